@@ -1,0 +1,58 @@
+# Each target does its own set-up. `make setup PYTHON=...` picks the interpreter; a torch that it
+# already has is used, and otherwise TORCH is installed.
+PYTHON ?= python3
+TORCH ?= torch==2.14.1
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell nproc)
+
+INTERPRETER := $(shell command -v $(PYTHON))
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# Lets checkouts in different folders share one ccache.
+export CCACHE_BASEDIR := $(CURDIR)
+
+CXX_FILES = $(shell find src python tests examples benchmarks -name '*.cpp' -o -name '*.h')
+
+.PHONY: setup test demo demo-cpp bench bench-kernels lint format sanitize clean
+
+setup: $(VENV)/installed
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
+	  -Cbuild-dir=$(BUILD) -Ccmake.define.STOKER_DEVELOP=ON
+
+$(VENV)/installed: requirements-dev.txt
+	tools/make_venv.sh '$(INTERPRETER)' $(VENV) '$(TORCH)'
+	touch $@
+
+test: setup
+	ctest --test-dir $(BUILD) --output-on-failure
+	$(BIN)/pytest
+
+demo: setup
+	$(BIN)/python examples/python/gpt.py $(if $(TEXT),"$(TEXT)")
+
+demo-cpp: setup
+	$(BUILD)/examples/cpp/gpt "$(or $(TEXT),$(shell $(BIN)/python -c 'import pydoc_data.topics as t; print(t.__file__)'))"
+
+bench: setup
+	$(BIN)/python benchmarks/steps.py $(ARGS)
+
+bench-kernels: setup
+	$(BIN)/python benchmarks/kernels.py --limits $(BUILD)/benchmarks/limits $(ARGS)
+
+lint: setup
+	$(BIN)/python tools/check_layers.py
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/python tools/tidy.py $(BUILD) --jobs $(JOBS)
+
+format: $(VENV)/installed
+	$(BIN)/ruff check --quiet --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-sanitize

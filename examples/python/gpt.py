@@ -1,0 +1,130 @@
+"""Train a small character GPT on a text file, and compare Stoker with plain PyTorch on it."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import stoker
+
+CONTEXT, WIDTH, HEADS, LAYERS, BATCH = 64, 128, 4, 4, 16
+Batch = tuple[Tensor, Tensor]
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x.add(self.mlp(x))
+
+
+class Gpt(nn.Module):
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__()
+        self.characters = nn.Embedding(vocabulary, WIDTH)
+        self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH))
+        self.body = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
+        self.head = nn.Linear(WIDTH, vocabulary)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.body(self.characters(ids) + self.positions[: ids.shape[1]]))
+        return logits
+
+
+def next_character_loss(model: nn.Module, batch: Batch) -> Tensor:
+    return F.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
+
+
+def random_batch(ids: Tensor) -> Batch:
+    windows = ids[torch.randint(len(ids) - CONTEXT, (BATCH, 1)) + torch.arange(CONTEXT + 1)]
+    return windows[:, :-1], windows[:, 1:]
+
+
+def read_text(path: Path | None) -> str:
+    if path is None:
+        return "\n".join(topics.values())
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        sys.exit(f"cannot read {path}: {error.strerror}")
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        print(f"{path} is not UTF-8; reading it as Windows-1252")
+        text = data.decode("cp1252", errors="replace")
+    if len(text) < 20 * CONTEXT:
+        sys.exit(f"{path} has {len(text)} characters; give a text of {20 * CONTEXT} or more")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@torch.no_grad()
+def generate(model: nn.Module, prompt: Tensor, length: int) -> list[int]:
+    ids = prompt[None]
+    for _ in range(length):
+        odds = (model(ids[:, -CONTEXT:])[:, -1] / 0.7).softmax(-1)
+        ids = torch.cat([ids, odds.multinomial(1)], dim=1)
+    return ids[0].tolist()
+
+
+def train(accelerator: stoker.Accelerator, ids: Tensor, updates: int) -> None:
+    split = len(ids) * 9 // 10
+    held_out = [random_batch(ids[split:].to(accelerator.device)) for _ in range(8)]
+    start = time.perf_counter()
+    for update in range(1, updates + 1):
+        loss = accelerator.step(random_batch(ids[:split]), next_character_loss)
+        if update == 1 or update % max(1, updates // 10) == 0:
+            with torch.no_grad(), accelerator.scope():
+                losses = [next_character_loss(accelerator.model, batch) for batch in held_out]
+            print(
+                f"update {update:5}/{updates}  loss {loss:.3f}  "
+                f"held-out {torch.stack(losses).mean():.3f}  {time.perf_counter() - start:5.1f} s",
+                flush=True,
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", nargs="?", type=Path, help="default: Python's own help topics")
+    parser.add_argument("--updates", type=int, default=1500)
+    arguments = parser.parse_args()
+    if arguments.updates < 1:
+        parser.error(f"--updates must be 1 or more, but got {arguments.updates}")
+
+    torch.manual_seed(0)
+    text = read_text(arguments.text)
+    alphabet = sorted(set(text))
+    numbers = {character: number for number, character in enumerate(alphabet)}
+    ids = torch.tensor([numbers[character] for character in text])
+    model = Gpt(len(alphabet))
+    print(f"{len(text):,} characters, {sum(p.numel() for p in model.parameters()):,} parameters")
+
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.updates)
+    accelerator = stoker.Accelerator(model, optimizer, scheduler=scheduler)
+    train(accelerator, ids, arguments.updates)
+
+    with accelerator.scope():
+        sample = generate(model, ids[:16].to(accelerator.device), 400)
+    print("\nA sample of what it writes:\n\n" + "".join(alphabet[number] for number in sample) + "\n")
+    batches = [random_batch(ids) for _ in range(4)]
+    result = stoker.verify(model, torch.optim.AdamW, batches, next_character_loss)
+    sys.exit(0 if result.ok else 1)
+
+
+if __name__ == "__main__":
+    main()

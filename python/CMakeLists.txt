@@ -1,0 +1,11 @@
+file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
+
+# pybind11 comes from torch's headers, so that both sides agree on its ABI.
+Python_add_library(_C MODULE WITH_SOABI ${sources})
+target_link_libraries(_C PRIVATE stoker "${STOKER_TORCH_ROOT}/lib/libtorch_python.so")
+set_target_properties(_C PROPERTIES
+  CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
+
+configure_file(_build.py.in _build.py @ONLY)
+install(TARGETS _C LIBRARY DESTINATION .)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_build.py" DESTINATION .)

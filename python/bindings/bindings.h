@@ -1,0 +1,77 @@
+#pragma once
+
+#include <pybind11/functional.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <memory>
+
+#include "stoker/core/host.h"
+#include "stoker/core/model.h"
+#include "stoker/core/tree.h"
+#include "stoker/optim/optimizer.h"
+#include "stoker/optim/scheduler.h"
+
+namespace stoker::python {
+
+namespace py = pybind11;
+
+void bind_config(py::module_& module);
+void bind_runtime(py::module_& module);
+void bind_optim(py::module_& module);
+void bind_train(py::module_& module);
+
+// Adapters of Python objects. They take the GIL as they need it. They hold their objects weakly,
+// and the Python fronts hold them strongly, so that the collector can see any cycle.
+std::shared_ptr<Model> adapt_model(py::handle module);
+std::shared_ptr<Optimizer> adapt_optimizer(py::handle optimizer);
+std::shared_ptr<Scheduler> adapt_scheduler(py::handle step);
+std::shared_ptr<Host> python_host();
+
+/// Tensors, numbers, sequences and mappings, to the depth of a forward function's result.
+/// Anything else becomes an empty node.
+Tree to_tree(py::handle value, int depth = 1);
+
+/// Passes torch's errors and warnings on to Python.
+template <class Function>
+auto guarded(Function function) {
+  return torch::wrap_pybind_function(std::move(function));
+}
+
+/// The same, with the GIL released.
+template <class Function>
+auto unlocked(Function function) {
+  return torch::wrap_pybind_function_no_gil(std::move(function));
+}
+
+/// A C++ guard for the length of a `with` block, which ends it by calling `close()`.
+struct Held {
+  template <class Guard>
+  static Held of(auto&... arguments) {
+    return {std::make_shared<Guard>(arguments...)};
+  }
+
+  std::shared_ptr<void> guard;
+};
+
+/// A Python object that may be let go of on any thread, with or without the GIL.
+class WeakObject {
+ public:
+  explicit WeakObject(py::handle object)
+      : reference_(new py::weakref(object), [](const py::weakref* reference) {
+          const py::gil_scoped_acquire gil;
+          delete reference;
+        }) {}
+
+  /// Needs the GIL.
+  py::object get() const {
+    py::object object = (*reference_)();
+    TORCH_INTERNAL_ASSERT(!object.is_none(), "a Python object died before its adapter");
+    return object;
+  }
+
+ private:
+  std::shared_ptr<py::weakref> reference_;
+};
+
+}  // namespace stoker::python

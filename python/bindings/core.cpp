@@ -1,0 +1,90 @@
+// Python's side of the interfaces in core/.
+
+#include "bindings.h"
+
+namespace stoker::python {
+namespace {
+
+class PythonModel final : public Model {
+ public:
+  explicit PythonModel(py::handle module) : module_(module) {}
+
+  NamedTensors parameters() const override { return named("named_parameters"); }
+  NamedTensors buffers() const override { return named("named_buffers"); }
+
+  void move_to(at::Device device) override {
+    const py::gil_scoped_acquire gil;
+    module_.get().attr("to")(device);
+  }
+
+ private:
+  NamedTensors named(const char* method) const {
+    const py::gil_scoped_acquire gil;
+    return py::list(module_.get().attr(method)()).cast<NamedTensors>();
+  }
+
+  WeakObject module_;
+};
+
+class PythonHost final : public Host {
+ public:
+  void check_interrupt() override {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  }
+
+  /// An optimizer's or a scheduler's step is Python code, which Ctrl-C could stop halfway. So for
+  /// the while, SIGINT is only noted.
+  void without_interrupts(c10::function_ref<void()> work) override {
+    const py::gil_scoped_acquire gil;
+    const py::object release = py::module_::import("stoker._interrupts").attr("hold")();
+    try {
+      const py::gil_scoped_release no_gil;
+      work();
+    } catch (...) {
+      release();
+      throw;
+    }
+    release();
+  }
+
+  void print(const std::string& line) override {
+    const py::gil_scoped_acquire gil;
+    py::print(line);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Model> adapt_model(py::handle module) {
+  TORCH_CHECK_TYPE(py::isinstance(module, py::module_::import("torch.nn").attr("Module")),
+                   "the model must be a torch.nn.Module, but got a ", Py_TYPE(module.ptr())->tp_name);
+  return std::make_shared<PythonModel>(module);
+}
+
+std::shared_ptr<Host> python_host() { return std::make_shared<PythonHost>(); }
+
+Tree to_tree(py::handle value, int depth) {
+  if (py::detail::make_caster<at::Tensor> tensor; tensor.load(value, /*convert=*/false)) {
+    return py::detail::cast_op<at::Tensor>(std::move(tensor));
+  }
+  if (depth > 0 && (py::isinstance<py::tuple>(value) || py::isinstance<py::list>(value))) {
+    Tree::List list;
+    for (const py::handle entry : value) list.push_back(to_tree(entry, depth - 1));
+    return list;
+  }
+  if (depth > 0 && py::hasattr(value, "items")) {
+    Tree::Dict dict;
+    for (const py::handle item : value.attr("items")()) {
+      const auto [key, entry] = item.cast<std::pair<py::object, py::object>>();
+      if (!entry.is_none()) dict.emplace_back(py::str(key), to_tree(entry, depth - 1));
+    }
+    return dict;
+  }
+  if (py::isinstance(value, py::module_::import("numbers").attr("Real"))) {
+    return value.cast<double>();
+  }
+  return {};
+}
+
+}  // namespace stoker::python

@@ -1,0 +1,10 @@
+#include "bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  using stoker::python::Held;
+  pybind11::class_<Held>(module, "Held").def("close", [](Held& held) { held.guard.reset(); });
+  stoker::python::bind_config(module);
+  stoker::python::bind_runtime(module);
+  stoker::python::bind_optim(module);
+  stoker::python::bind_train(module);
+}

@@ -1,0 +1,117 @@
+#include "bindings.h"
+#include "stoker/ops/channels_last.h"
+#include "stoker/train/accelerator.h"
+#include "stoker/train/verify.h"
+
+namespace stoker::python {
+namespace {
+
+// Python keeps a batch's structure, and the engine gets the list of its tensors.
+using Leaves = std::vector<at::Tensor>;
+
+Tree tree_of(const Leaves& leaves) { return Tree::List(leaves.begin(), leaves.end()); }
+
+std::unique_ptr<Accelerator> make_accelerator(const py::object& model, const py::object& optimizer,
+                                              const AcceleratorConfig& config,
+                                              const py::object& step_scheduler, EMA* ema,
+                                              std::optional<at::Device> device) {
+  const ModelRef adapted = adapt_model(model);
+  return std::make_unique<Accelerator>(
+      adapted, adapt_optimizer(optimizer), config,
+      Attachments{adapt_scheduler(step_scheduler), ema, device, python_host()});
+}
+
+at::Tensor step(Accelerator& accelerator, const Leaves& leaves, const py::function& forward) {
+  return accelerator.step(tree_of(leaves), [&](const Tree& moved) {
+    const py::gil_scoped_acquire gil;
+    return to_tree(forward(moved.tensors()));
+  });
+}
+
+void backward(Accelerator& accelerator, const py::object& loss, const py::object& count,
+              bool retain_graph) {
+  const Tree pair{to_tree(loss, 0), to_tree(count, 0)};
+  const py::gil_scoped_release no_gil;
+  const Loss read = loss_from(pair, {});
+  accelerator.backward(read.mean, read.count, retain_graph);
+}
+
+/// The text, the features and the ops, with the features that only Python knows of added.
+py::tuple report(const Accelerator& accelerator,
+                 const std::vector<std::pair<std::string, std::string>>& notes) {
+  Report report = accelerator.report();
+  for (const auto& [name, state] : notes) report.features.push_back({name, state});
+  py::list features;
+  py::list ops;
+  for (const auto& [name, state] : report.features) features.append(py::make_tuple(name, state));
+  for (const auto& use : report.ops) {
+    ops.append(py::make_tuple(use.op, use.taken, use.declined, use.reason));
+  }
+  return py::make_tuple(report.text(), features, ops);
+}
+
+/// `make_copy()` returns a model, its optimizer, and a function of a batch's number and tensors.
+Verification verify_copies(const py::function& make_copy, const std::vector<Leaves>& batches,
+                           const AcceleratorConfig& config) {
+  std::vector<py::tuple> copies;
+  const auto make_trainee = [&] {
+    const py::gil_scoped_acquire gil;
+    const py::tuple& copy = copies.emplace_back(make_copy());
+    const py::handle forward = copy[2].ptr();
+    return Trainee{adapt_model(copy[0]), adapt_optimizer(copy[1]),
+                   [forward](size_t number, const Tree& batch) {
+                     const py::gil_scoped_acquire gil;
+                     return to_tree(forward(number, batch.tensors()));
+                   }};
+  };
+  std::vector<Tree> trees;
+  trees.reserve(batches.size());
+  for (const Leaves& leaves : batches) trees.push_back(tree_of(leaves));
+  const py::gil_scoped_release no_gil;
+  return verify(make_trainee, trees, config, python_host());
+}
+
+void bind_accelerator(py::module_& module) {
+  py::class_<Accelerator>(module, "Accelerator")
+      .def(py::init(guarded(&make_accelerator)), py::keep_alive<1, 6>())
+      .def("step", unlocked(&step))
+      .def("backward", guarded(&backward))
+      .def("update", unlocked([](Accelerator& accelerator) { accelerator.update(); }))
+      .def("flush", unlocked([](Accelerator& accelerator) { accelerator.flush(); }))
+      .def("end_epoch", unlocked([](Accelerator& accelerator) { accelerator.end_epoch(); }))
+      .def("discard", &Accelerator::discard)
+      .def("scope", guarded([](const Accelerator& accelerator) {
+             return Held::of<runtime::Scope>(accelerator.scope_settings());
+           }))
+      .def("report", guarded(&report))
+      .def_property_readonly("device", &Accelerator::device)
+      .def_property_readonly("updates", &Accelerator::updates)
+      .def_property_readonly("skipped", &Accelerator::skipped)
+      .def_property_readonly("grad_norm", &Accelerator::grad_norm);
+  module.def("check_copied_views", guarded(&ops::check_copied_views));
+}
+
+void bind_verify(py::module_& module) {
+  py::class_<Verification>(module, "Verification", "How Stoker compares with plain PyTorch.")
+      .def_readonly("ok", &Verification::ok)
+      .def_readonly("max_error", &Verification::max_error)
+      .def_readonly("loss_error", &Verification::loss_error)
+      .def_readonly("gradient_error", &Verification::gradient_error)
+      .def_readonly("update_error", &Verification::update_error)
+      .def_readonly("speedup", &Verification::speedup)
+      .def_readonly("plain_seconds", &Verification::plain_seconds)
+      .def_readonly("stoker_seconds", &Verification::stoker_seconds)
+      .def_readonly("plain_peak_bytes", &Verification::plain_peak_bytes)
+      .def_readonly("stoker_peak_bytes", &Verification::stoker_peak_bytes)
+      .def("__repr__", &Verification::text);
+  module.def("verify", guarded(&verify_copies));
+}
+
+}  // namespace
+
+void bind_train(py::module_& module) {
+  bind_accelerator(module);
+  bind_verify(module);
+}
+
+}  // namespace stoker::python

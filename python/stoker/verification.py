@@ -1,0 +1,52 @@
+"""Checks Stoker against plain PyTorch on the user's own model."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stoker import _C, _tree
+from stoker._C import AcceleratorConfig, Verification
+from stoker.accelerator import ForwardFn, config_or_default
+
+MAX_UPDATES = 4
+
+
+def verify(
+    model: nn.Module,
+    make_optimizer: Callable[[Any], Optimizer],
+    batches: Iterable[Any],
+    forward_fn: ForwardFn,
+    config: AcceleratorConfig | None = None,
+) -> Verification:
+    """Train copies of `model` for a few updates, plain PyTorch beside Stoker, and compare them.
+
+    `make_optimizer(parameters)` builds an optimizer for a copy. The result is printed unless
+    `config.verbose` is off. `model` itself is left as it is.
+    """
+    config = config_or_default(config)
+    taken: Sequence[Any] = list(itertools.islice(batches, MAX_UPDATES * config.grad_accum_steps))
+
+    def make_copy() -> tuple[nn.Module, Optimizer, Callable[[int, list[Tensor]], Any]]:
+        twin = copy.deepcopy(model)
+        return (
+            twin,
+            make_optimizer(_Parameters(twin)),
+            lambda number, moved: forward_fn(twin, _tree.with_tensors(taken[number], moved)),
+        )
+
+    return _C.verify(make_copy, [_tree.tensors_of(batch) for batch in taken], config)
+
+
+class _Parameters(list[nn.Parameter]):
+    """A model's parameters, which also answer for the model, so that groups can be built by name."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model.parameters())
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)

@@ -1,0 +1,40 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS stoker/*.cpp)
+file(GLOB cpu_kernels CONFIGURE_DEPENDS stoker/kernels/cpu/*.cpp)
+list(REMOVE_ITEM sources ${cpu_kernels})
+
+add_library(stoker SHARED ${sources})
+add_library(stoker::stoker ALIAS stoker)
+target_compile_features(stoker PUBLIC cxx_std_20)
+target_include_directories(stoker PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}> $<INSTALL_INTERFACE:include>)
+target_link_libraries(stoker PUBLIC stoker::torch)
+target_compile_options(stoker PRIVATE -fno-semantic-interposition)
+set_target_properties(stoker PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
+
+# One build of the CPU kernels. The linker keeps the first copy of an inline function that it meets,
+# so builds must be added narrowest first.
+function(stoker_add_kernel_build name)
+  add_library(stoker_${name} OBJECT ${cpu_kernels})
+  target_include_directories(stoker_${name} PRIVATE .)
+  target_link_libraries(stoker_${name} PRIVATE stoker::torch)
+  target_compile_options(stoker_${name} PRIVATE
+    -ffp-contract=fast -fno-math-errno -fvisibility=hidden ${ARGN})
+  target_link_libraries(stoker PRIVATE $<BUILD_INTERFACE:$<TARGET_OBJECTS:stoker_${name}>>)
+  add_dependencies(stoker stoker_${name})
+endfunction()
+
+stoker_add_kernel_build(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  stoker_add_kernel_build(avx2 -DSTOKER_AVX2 -mavx2 -mfma -mtune=skylake)
+  stoker_add_kernel_build(avx512 -DSTOKER_AVX512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma
+    -mtune=skylake-avx512 -mprefer-vector-width=512)
+endif()
+
+include(CMakePackageConfigHelpers)
+configure_file(../cmake/stokerConfig.cmake.in stokerConfig.cmake @ONLY)
+write_basic_package_version_file(stokerConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(TARGETS stoker EXPORT stokerTargets LIBRARY DESTINATION lib)
+install(EXPORT stokerTargets NAMESPACE stoker:: DESTINATION lib/cmake/stoker)
+install(DIRECTORY stoker DESTINATION include FILES_MATCHING PATTERN "*.h" PATTERN cpu EXCLUDE)
+install(FILES ../cmake/StokerTorch.cmake "${CMAKE_CURRENT_BINARY_DIR}/stokerConfig.cmake"
+  "${CMAKE_CURRENT_BINARY_DIR}/stokerConfigVersion.cmake" DESTINATION lib/cmake/stoker)

@@ -1,0 +1,93 @@
+#include "stoker/core/options.h"
+
+#include <c10/util/StringUtil.h>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "stoker/core/overloaded.h"
+
+namespace stoker {
+namespace {
+
+template <class Field>
+void assign_exactly(std::string_view name, const OptionValue& value, Field& field,
+                    const char* kind) {
+  const auto* given = std::get_if<Field>(&value);
+  TORCH_CHECK_TYPE(given, name, " must be ", kind, ", but got ", to_text(value));
+  field = *given;
+}
+
+std::optional<double> as_number(const OptionValue& value) {
+  if (const auto* whole = std::get_if<int64_t>(&value)) return static_cast<double>(*whole);
+  if (const auto* real = std::get_if<double>(&value)) return *real;
+  return std::nullopt;
+}
+
+template <class Values>
+std::string listed(const Values& values) {
+  std::string text;
+  for (const auto& value : values) text += (text.empty() ? "" : ", ") + to_text(value);
+  return text;
+}
+
+}  // namespace
+
+std::string to_text(const OptionValue& value) {
+  return std::visit(
+      Overloaded{
+          [](std::monostate) -> std::string { return "None"; },
+          [](bool flag) -> std::string { return flag ? "True" : "False"; },
+          [](int64_t whole) { return std::to_string(whole); },
+          [](double real) {
+            const std::string text = c10::str(real);
+            return text.find_first_not_of("-0123456789") == std::string::npos ? text + ".0" : text;
+          },
+          [](const std::string& text) { return "'" + text + "'"; },
+          [](const std::vector<std::string>& texts) { return "[" + listed(texts) + "]"; },
+      },
+      value);
+}
+
+void assign(std::string_view name, const OptionValue& value, bool& field) {
+  assign_exactly(name, value, field, "True or False");
+}
+
+void assign(std::string_view name, const OptionValue& value, int64_t& field) {
+  assign_exactly(name, value, field, "an integer");
+}
+
+void assign(std::string_view name, const OptionValue& value, double& field) {
+  const std::optional<double> number = as_number(value);
+  assign_exactly(name, number ? OptionValue(*number) : value, field, "a number");
+}
+
+void assign(std::string_view name, const OptionValue& value, std::string& field) {
+  assign_exactly(name, value, field, "text");
+}
+
+void assign(std::string_view /*name*/, const OptionValue& value, OptionValue& field) {
+  field = value;
+}
+
+void Requirement::check(std::string_view name, const OptionValue& value) const {
+  TORCH_CHECK_VALUE(!holds || holds(value), name, " must be ", wording, ", but got ",
+                    to_text(value));
+}
+
+Requirement at_least(int64_t least) {
+  return {c10::str("a finite number, ", least, " or more"), [least](const OptionValue& value) {
+            const std::optional<double> number = as_number(value);
+            return number && std::isfinite(*number) && *number >= static_cast<double>(least);
+          }};
+}
+
+Requirement one_of(std::vector<OptionValue> choices) {
+  std::string wording = "one of " + listed(choices);
+  return {std::move(wording), [choices = std::move(choices)](const OptionValue& value) {
+            return std::ranges::find(choices, value) != choices.end();
+          }};
+}
+
+}  // namespace stoker

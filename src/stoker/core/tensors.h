@@ -1,0 +1,46 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace stoker {
+
+/// Tensors by name, in a fixed order: a model's parameters, or a state dictionary.
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+/// An ordinary strided CPU tensor, whose memory means what its strides say: no subclass with a
+/// dispatch of its own, no functorch wrapper, no lazy negation.
+inline bool is_plain_cpu(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kPlain({c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU,
+                                        c10::DispatchKey::AutocastCPU,
+                                        c10::DispatchKey::ADInplaceOrView});
+  return tensor.defined() && tensor.is_cpu() && kPlain.isSupersetOf(tensor.key_set());
+}
+
+inline bool is_plain_float(const at::Tensor& tensor) {
+  return is_plain_cpu(tensor) && tensor.scalar_type() == at::kFloat;
+}
+
+/// Whether two tensors of one shape keep their elements in the same order. The stride of a
+/// dimension of size 1 says nothing.
+inline bool same_layout(const at::Tensor& a, const at::Tensor& b) {
+  for (int64_t dim = 0; dim < a.dim(); ++dim) {
+    if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) return false;
+  }
+  return true;
+}
+
+/// Null for an undefined tensor, which is how kernels are told that an operand is absent.
+inline const float* floats(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.const_data_ptr<float>() : nullptr;
+}
+
+inline float* mutable_floats(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.mutable_data_ptr<float>() : nullptr;
+}
+
+}  // namespace stoker

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <optional>
+
+namespace stoker {
+
+/// The device that was asked for, with its index filled in, or else the best one present.
+/// Throws c10::ValueError if it is absent.
+c10::Device choose_device(std::optional<c10::Device> wanted);
+
+/// Waits until the device has finished its queued work.
+void synchronize(c10::Device device);
+
+}  // namespace stoker

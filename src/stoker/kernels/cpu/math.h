@@ -1,0 +1,63 @@
+#pragma once
+
+#include <algorithm>
+#include <limits>
+#include <numbers>
+
+#include "stoker/kernels/cpu/simd.h"
+
+namespace stoker::kernels::inline STOKER_ISA {
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+/// Horner's rule; the constant term comes first.
+template <class... Rest>
+Vec polynomial(Vec x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return splat(first);
+  } else {
+    return polynomial(x, rest...) * x + first;
+  }
+}
+
+/// e^x for x < 88, within 2 units in the last place. Results too small to be normal become zero,
+/// and NaN stays NaN.
+inline Vec exp(Vec x) {
+  // e^x = 2^n e^r, where n = round(x / ln 2). Adding 1.5 * 2^23 rounds to an integer and leaves it
+  // in the low bits, here with the exponent's bias.
+  constexpr float kRounder = 12582912.0F + 127.0F;
+  const Vec rounded = x * std::numbers::log2e_v<float> + kRounder;
+  const Vec n = rounded - kRounder;
+  // ln 2 is split so that the first product is exact.
+  const Vec r = x - n * 0.693359375F + n * 2.12194440e-4F;
+  const Vec power = std::bit_cast<Vec>(std::bit_cast<Words>(rounded) << 23);
+  const Vec series = polynomial(r, 1.0F, 1.0F, 0.49999994F, 0.16666521F, 0.041668389F,
+                                0.0083687100F, 0.0013814613F);
+  return x < -87.0F ? Vec{} : series * power;
+}
+
+/// The largest of `size` floats, passing over NaN; -infinity if there is none.
+inline float largest(const float* values, int64_t size) {
+  Vec top = splat(-kInfinity);
+  for_each_vector(0, size, [&](int64_t i, int64_t count) {
+    top = max(pad(load(values + i, count), count, -kInfinity), top);
+  });
+  return max_of_lanes(top);
+}
+
+/// Sums `term(index, count)` over the vectors of [0, size). Lanes from `count` on are left out.
+/// Summing in blocks keeps the rounding error of long rows small.
+template <class Term>
+[[gnu::always_inline]] inline float sum_over(int64_t size, const Term& term) {
+  constexpr int64_t kBlock = 64 * kLanes;
+  Vec total{};
+  for (int64_t begin = 0; begin < size; begin += kBlock) {
+    Vec block{};
+    for_each_vector(begin, std::min(size, begin + kBlock),
+                    [&](int64_t i, int64_t count) { block += pad(term(i, count), count, 0.0F); });
+    total += block;
+  }
+  return sum_of_lanes(total);
+}
+
+}  // namespace stoker::kernels::inline STOKER_ISA

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "stoker/kernels/cpu/simd.h"
+
+namespace stoker::kernels::inline STOKER_ISA {
+
+using Square = std::array<Vec, kLanes>;
+
+/// Swaps the off-diagonal `Size` x `Size` blocks of every diagonal block of twice that size.
+template <int Size>
+[[gnu::always_inline]] inline void swap_blocks(Square& square) {
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row) {
+    if ((row & Size) != 0) continue;
+    const Vec upper = square[row];
+    const Vec lower = square[row + Size];
+    [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+      square[row] =
+          __builtin_shufflevector(upper, lower, ((Lane & Size) ? kLanes + Lane - Size : Lane)...);
+      square[row + Size] =
+          __builtin_shufflevector(upper, lower, ((Lane & Size) ? kLanes + Lane : Lane + Size)...);
+    }(std::make_integer_sequence<int, kLanes>{});
+  }
+  if constexpr (Size > 1) swap_blocks<Size / 2>(square);
+}
+
+/// Writes the transpose of a `rows` x `columns` matrix. Each written row is padded with zeros to a
+/// whole number of vectors.
+inline void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
+                      float* to, int64_t to_stride) {
+  for (int64_t top = 0; top < rows; top += kLanes) {
+    const int64_t height = std::min(kLanes, rows - top);
+    const auto move_square = [&](int64_t left, int64_t tall, int64_t wide) {
+      Square square;
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] = i < tall ? load(from + (top + i) * from_stride + left, wide) : Vec{};
+      }
+      swap_blocks<kLanes / 2>(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < wide) store(to + (left + i) * to_stride + top, square[i]);
+      }
+    };
+    if (height == kLanes) {
+      for_each_vector(0, columns, [&](int64_t i, int64_t wide) { move_square(i, kLanes, wide); });
+    } else {
+      for_each_vector(0, columns, [&](int64_t i, int64_t wide) { move_square(i, height, wide); });
+    }
+  }
+}
+
+}  // namespace stoker::kernels::inline STOKER_ISA

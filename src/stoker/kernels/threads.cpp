@@ -1,0 +1,93 @@
+#include "stoker/kernels/threads.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
+#include <torch/csrc/stable/c/shim.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <exception>
+#include <new>
+#include <vector>
+
+#include "stoker/kernels/job.h"
+
+namespace stoker::kernels {
+namespace {
+
+struct alignas(64) Share {
+  std::atomic<int64_t> next;
+  int64_t end = 0;
+};
+
+struct Team {
+  static void run(int64_t thread, int64_t /*end*/, void* context) noexcept {
+    auto& team = *static_cast<Team*>(context);
+    try {
+      for (size_t turn = 0; turn < team.shares.size(); ++turn) {
+        Share& share = team.shares[(thread + turn) % team.shares.size()];
+        while (share.next.load(std::memory_order_relaxed) < share.end) {
+          const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
+          if (task < share.end) team.work(task);
+        }
+      }
+    } catch (...) {
+      if (!team.failed.test_and_set()) team.error = std::current_exception();
+    }
+  }
+
+  c10::function_ref<void(int64_t)> work;
+  std::vector<Share> shares;
+  std::atomic_flag failed;
+  std::exception_ptr error;
+};
+
+float* allocate_workspace() {
+  constexpr size_t kBytes = kWorkspaceFloats * sizeof(float);
+  void* memory = std::aligned_alloc(kBytes, kBytes);
+  if (memory == nullptr) throw std::bad_alloc();
+  // One huge page maps evenly onto the physically indexed L2 cache; small pages collide.
+  madvise(memory, kBytes, MADV_HUGEPAGE);
+  return static_cast<float*>(memory);
+}
+
+}  // namespace
+
+int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
+
+void for_each_task(int64_t count, c10::function_ref<void(int64_t)> work) {
+  const int64_t threads = count <= 1 ? 1 : std::min<int64_t>(thread_count(), count);
+  if (threads == 1) {
+    for (int64_t task = 0; task < count; ++task) work(task);
+    return;
+  }
+  Team team{work, std::vector<Share>(threads)};
+  for (int64_t thread = 0; thread < threads; ++thread) {
+    team.shares[thread].next.store(count * thread / threads, std::memory_order_relaxed);
+    team.shares[thread].end = count * (thread + 1) / threads;
+  }
+  // Unlike the inline at::parallel_for, this runs on torch's own OpenMP runtime whatever our compiler.
+  torch_parallel_for(0, threads, /*grain_size=*/1, &Team::run, &team);
+  if (team.error) std::rethrow_exception(team.error);
+}
+
+void for_each_piece(int64_t size, int64_t piece, c10::function_ref<void(int64_t, int64_t)> work) {
+  for_each_task(divide_up(size, piece),
+                [&](int64_t task) { work(task * piece, std::min(size, (task + 1) * piece)); });
+}
+
+float* workspace() {
+  thread_local const std::unique_ptr<float, void (*)(void*)> memory(allocate_workspace(),
+                                                                    std::free);
+  return memory.get();
+}
+
+std::shared_ptr<float> allocate_floats(int64_t count) {
+  const auto owner =
+      std::make_shared<c10::DataPtr>(c10::GetCPUAllocator()->allocate(count * sizeof(float)));
+  return {owner, static_cast<float*>(owner->get())};
+}
+
+}  // namespace stoker::kernels

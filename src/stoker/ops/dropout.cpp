@@ -1,0 +1,67 @@
+// Dropout that saves one bit an element for backward, where torch saves a float.
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/dropout_native.h>
+#include <ATen/ops/dropout.h>
+#include <ATen/ops/empty_strided.h>
+
+#include "stoker/ops/backward.h"
+#include "stoker/ops/random_bits.h"
+#include "stoker/ops/route.h"
+
+namespace stoker::ops {
+namespace {
+
+struct Dropout : torch::autograd::Function<Dropout> {
+  struct Facts {
+    Isa isa;
+    float scale;
+    c10::DimVector strides;  ///< The bits follow the order of the input's memory.
+  };
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input, double drop,
+                            Isa isa) {
+    const at::Tensor values = dense(input);
+    const at::Tensor words = draw_mask(isa, next_mask(drop), values.numel());
+    const auto scale = static_cast<float>(1 / (1 - drop));
+    context->save_for_backward({words});
+    Note<Facts>::write(context, {isa, scale, c10::DimVector(values.strides())});
+    return apply_mask(isa, values, words, scale);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const Facts& facts = Note<Facts>::read(context);
+    const at::Tensor& gradient = gradients[0];
+    const at::Tensor words = context->get_saved_variables()[0];
+    const auto masked = [&](const at::Tensor& values) {
+      return apply_mask(facts.isa, values, words, facts.scale);
+    };
+    const auto new_in_order = [&] {
+      return at::empty_strided(gradient.sizes(), facts.strides, at::kFloat);
+    };
+
+    if (needs_torch_ops(gradient)) return {gradient * masked(new_in_order().fill_(1)), {}, {}};
+    const bool in_order = gradient.strides() == at::IntArrayRef(facts.strides);
+    return {masked(in_order ? gradient : new_in_order().copy_(gradient)), {}, {}};
+  }
+};
+
+Routed<at::Tensor> dropout(const at::Tensor& input, double drop, bool train) {
+  if (!train || drop == 0) return kNothingToDo;
+  if (runtime::current_scope()->without_dropout) return input;
+  if (!is_plain_float(input)) return kNotPlainFloat;
+  if (input.numel() == 0) return kUnusualShape;
+  if (!can_drop_with(drop)) return Declined{"a probability next to 0 or 1"};
+  const std::optional<Isa> isa = mask_isa();
+  if (!isa) return kNoKernel;
+  return Dropout::apply(input, drop, *isa);
+}
+
+bool changes_dropout(const runtime::ScopeSettings& scope) {
+  return scope.kernels || scope.without_dropout;
+}
+
+const Route<at::_ops::dropout, &dropout, &at::native::dropout, &changes_dropout> kDropout;
+
+}  // namespace
+}  // namespace stoker::ops

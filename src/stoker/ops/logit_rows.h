@@ -1,0 +1,44 @@
+#pragma once
+
+// Cross-entropy on tensors, without autograd: what the routed op and the fused head share.
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "stoker/hardware/cpu.h"
+
+namespace stoker::ops {
+
+/// The labels of a batch of rows. Both tensors are contiguous; the weights may be undefined.
+struct Labels {
+  at::Tensor targets;
+  at::Tensor class_weights;
+  int64_t ignore_index = -100;
+  double smoothing = 0;
+
+  /// What a mean loss is divided by: the total weight of the targets that count.
+  /// Nothing if a target is out of range.
+  std::optional<double> total_weight(int64_t classes) const;
+};
+
+struct RowLosses {
+  at::Tensor losses;
+  at::Tensor normalisers;
+};
+
+/// The loss of each row of contiguous `logits`.
+RowLosses row_losses(Isa isa, const at::Tensor& logits, const Labels& labels);
+
+/// Writes the gradient of the logits into `result`, which may be `logits` itself.
+void logit_gradients(Isa isa, const at::Tensor& logits, const Labels& labels,
+                     const at::Tensor& normalisers, const at::Tensor& loss_gradients,
+                     const at::Tensor& result);
+
+/// The same gradient, from torch's differentiable ops.
+at::Tensor logit_gradients_by_torch(const at::Tensor& logits, const Labels& labels,
+                                    const at::Tensor& loss_gradients);
+
+std::optional<Isa> cross_entropy_isa();
+
+}  // namespace stoker::ops

@@ -1,0 +1,73 @@
+#include "stoker/ops/random_bits.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/PhiloxRNGEngine.h>
+#include <ATen/ops/empty.h>
+
+#include <cmath>
+#include <mutex>
+
+#include "stoker/core/tensors.h"
+#include "stoker/runtime/kernel_choice.h"
+
+namespace stoker::ops {
+namespace {
+
+using kernels::RandomBits;
+
+constexpr double kLevels = 1 << RandomBits::kDigits;
+
+double keep_threshold(double drop) { return std::round((1 - drop) * kLevels); }
+
+/// The definition of RandomBits, on torch's own Philox.
+bool reference_bit(RandomBits bits, int64_t index) {
+  uint32_t number = 0;
+  for (int block = 0; block < RandomBits::kDigits / 4; ++block) {
+    at::Philox4_32 philox(bits.seed, /*subsequence=*/block, /*offset=*/index / 32);
+    for (int i = 0; i < 4; ++i) number |= (~philox() >> (index % 32) & 1) << (4 * block + i);
+  }
+  return number < bits.threshold;
+}
+
+bool agrees(Isa isa) {
+  constexpr int64_t kSize = 333;
+  constexpr RandomBits kBits{.seed = 0x123456789abcdefULL, .threshold = 0xa5c396};
+  const at::Tensor input = runtime::sample({kSize});
+  const at::Tensor expected = input.clone();
+  for (int64_t i = 0; i < kSize; ++i) mutable_floats(expected)[i] *= reference_bit(kBits, i) ? 2 : 0;
+  return runtime::nearly_equal(apply_mask(isa, input, draw_mask(isa, kBits, kSize), 2), expected);
+}
+
+constinit const runtime::KernelChoice kChoice("dropout", &agrees);
+
+}  // namespace
+
+bool can_drop_with(double drop) {
+  return keep_threshold(drop) > 0 && keep_threshold(drop) < kLevels;
+}
+
+RandomBits next_mask(double drop) {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const std::scoped_lock lock(generator.mutex());
+  return {generator.get<at::CPUGeneratorImpl>()->random64(),
+          static_cast<uint32_t>(keep_threshold(drop))};
+}
+
+at::Tensor draw_mask(Isa isa, RandomBits bits, int64_t count) {
+  at::Tensor words = at::empty({kernels::divide_up(count, 32)}, at::kInt);
+  kernels::run(isa, kernels::DrawMask{bits, words.numel(),
+                                      static_cast<uint32_t*>(words.mutable_data_ptr())});
+  return words;
+}
+
+at::Tensor apply_mask(Isa isa, const at::Tensor& input, const at::Tensor& words, float scale) {
+  at::Tensor output = input.new_empty_strided(input.sizes(), input.strides());
+  kernels::run(isa, kernels::ApplyMask{input.numel(), floats(input),
+                                       static_cast<const uint32_t*>(words.const_data_ptr()), scale,
+                                       mutable_floats(output)});
+  return output;
+}
+
+std::optional<Isa> mask_isa() { return kChoice.get(); }
+
+}  // namespace stoker::ops

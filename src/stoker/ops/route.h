@@ -1,0 +1,153 @@
+#pragma once
+
+// How an op of torch's is sent to one of Stoker's kernels. An op's file defines a function with the
+// op's arguments that returns its result or declines, and a Route constant that names the two.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/library.h>
+
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "stoker/core/tensors.h"
+#include "stoker/kernels/job.h"
+#include "stoker/runtime/kernel_choice.h"
+#include "stoker/runtime/routes.h"
+#include "stoker/runtime/scope.h"
+
+namespace stoker::ops {
+
+/// Leaves a call to torch. Invalid arguments are declined too, so that torch words the error.
+struct Declined {
+  const char* reason;  ///< For the report; null if there was nothing to speed up.
+};
+
+inline constexpr Declined kNothingToDo{nullptr};
+inline constexpr Declined kNotPlainFloat{"not a plain fp32 CPU tensor"};
+inline constexpr Declined kUnusualShape{"an empty or unusual shape"};
+inline constexpr Declined kNoKernel{"no faster kernel for this CPU"};
+
+template <class Result>
+using Routed = std::variant<Declined, Result>;
+
+inline bool plain_floats(const auto&... tensors) { return (is_plain_float(tensors) && ...); }
+
+/// torch passes an absent operand either as nothing or as an undefined tensor.
+inline at::Tensor or_undefined(const std::optional<at::Tensor>& tensor) {
+  return tensor.value_or(at::Tensor());
+}
+
+/// Whether an optional operand is absent or is `size` contiguous floats.
+inline bool is_absent_or_vector(const at::Tensor& tensor, int64_t size) {
+  return !tensor.defined() ||
+         (is_plain_float(tensor) && tensor.numel() == size && tensor.is_contiguous());
+}
+
+inline at::Tensor new_floats(at::IntArrayRef shape,
+                             at::MemoryFormat format = at::MemoryFormat::Contiguous) {
+  return at::empty(shape, at::kFloat, format);
+}
+
+/// A tensor with the values of `tensor` and no gaps or overlaps.
+inline at::Tensor dense(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
+}
+
+/// New memory with the shape and strides of a dense tensor.
+inline at::Tensor new_like(const at::Tensor& tensor) {
+  return tensor.new_empty_strided(tensor.sizes(), tensor.strides());
+}
+
+/// The values of `tensor` with the strides of the dense tensor `model`.
+inline at::Tensor laid_out_like(const at::Tensor& tensor, const at::Tensor& model) {
+  return same_layout(tensor, model) ? tensor : new_like(model).copy_(tensor);
+}
+
+namespace detail {
+
+inline bool has_tangent(const at::Tensor& tensor) {
+  return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
+}
+inline bool has_tangent(const std::optional<at::Tensor>& tensor) {
+  return tensor && has_tangent(*tensor);
+}
+bool has_tangent(const auto& /*not_a_tensor*/) { return false; }
+
+/// Whether something below autograd wants to see torch's own ops: a tracer, a mode or functorch.
+inline bool is_being_transformed() {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWatchers(
+      {Key::Python, Key::PythonDispatcher, Key::PreDispatch, Key::Functionalize,
+       Key::FuncTorchDynamicLayerFrontMode, Key::FuncTorchDynamicLayerBackMode});
+  return !(c10::impl::tls_local_dispatch_key_set().included_ & kWatchers).empty();
+}
+
+inline bool with_kernels(const runtime::ScopeSettings& scope) { return scope.kernels; }
+
+}  // namespace detail
+
+using Applies = bool (*)(const runtime::ScopeSettings&);
+
+/// Sends `Op` (from at::_ops) to `Ours` in the scopes where `When` holds.
+///
+/// With no `Composite`, the op is a leaf. It is taken below autograd, so torch's derivative formulas
+/// stay in charge. Otherwise it is an op that torch builds from others, by the function `Composite`.
+/// It is then taken in place of autograd, and `Ours` must record its own backward.
+template <class Op, auto Ours, auto Composite = nullptr, Applies When = detail::with_kernels,
+          class Schema = typename Op::schema>
+class Route;
+
+template <class Op, auto Ours, auto Composite, Applies When, class Result, class... Arguments>
+class Route<Op, Ours, Composite, When, Result(Arguments...)> {
+ public:
+  Route() noexcept { number_ = runtime::add_route(Op::name, &install); }
+
+ private:
+  static constexpr bool kIsLeaf = std::is_null_pointer_v<decltype(Composite)>;
+
+  static Routed<Result> attempt(Arguments... arguments) {
+    if constexpr (!kIsLeaf) {
+      if (detail::is_being_transformed() || (detail::has_tangent(arguments) || ...)) {
+        return Declined{"under a tracer, a transform or forward-mode AD"};
+      }
+    }
+    return Ours(arguments...);
+  }
+
+  static Result call([[maybe_unused]] c10::DispatchKeySet keys, Arguments... arguments) {
+    if (const runtime::ScopeSettings* scope = runtime::current_scope(); scope && When(*scope)) {
+      Routed<Result> routed = attempt(arguments...);
+      if (auto* result = std::get_if<Result>(&routed)) {
+        if (scope->tally) scope->tally->count_taken(number_);
+        return std::move(*result);
+      }
+      const char* reason = std::get<Declined>(routed).reason;
+      if (scope->tally && reason) scope->tally->count_declined(number_, reason);
+    }
+    if constexpr (kIsLeaf) {
+      constexpr c10::DispatchKeySet kBackends(c10::DispatchKeySet::FULL_AFTER,
+                                              c10::DispatchKey::BackendSelect);
+      return Op::redispatch(keys & kBackends, arguments...);
+    } else {
+      return Composite(arguments...);
+    }
+  }
+
+  static void install() {
+    const std::string overload = Op::overload_name;
+    const std::string name = Op::name + (overload.empty() ? "" : "." + overload);
+    // Never destroyed: that would unregister the kernel while other threads may still call it.
+    static auto& library = *new torch::Library(
+        torch::Library::IMPL, "aten",
+        kIsLeaf ? c10::DispatchKey::BackendSelect : c10::DispatchKey::AutogradCPU, __FILE__,
+        __LINE__);
+    library.impl(name.c_str(), TORCH_FN(call));
+  }
+
+  static inline int number_ = 0;
+};
+
+}  // namespace stoker::ops

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <concepts>
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "stoker/optim/algorithms.h"
+
+namespace torch::optim {
+class Optimizer;
+}
+
+namespace stoker {
+namespace optim {
+
+/// A parameter with its group's settings and the state that its optimizer holds for it.
+struct Slot {
+  at::Tensor parameter;
+  Algorithm algorithm;
+  int64_t steps = 0;  ///< Left at 0 by an algorithm that does not count them.
+  std::array<at::Tensor, kernels::kMaxStates> state;  ///< Undefined before the first step.
+};
+
+/// Why an optimizer must run its own step.
+struct NotAdopted {
+  std::string reason;
+};
+
+}  // namespace optim
+
+/// The user's optimizer as the engine sees it. The user's object stays the only owner of settings
+/// and state: they are read from it for every update and written back to it.
+class Optimizer {
+ public:
+  virtual ~Optimizer() = default;
+
+  virtual std::string name() const = 0;
+
+  /// Every group's parameters, in order.
+  virtual std::vector<at::Tensor> parameters() const = 0;
+
+  /// A slot for each parameter that has a gradient.
+  virtual std::variant<std::vector<optim::Slot>, optim::NotAdopted> slots() const = 0;
+
+  /// Takes back the slots of an update, leaving what the optimizer's own step would have left.
+  virtual void store(std::span<const optim::Slot> slots) = 0;
+
+  /// The optimizer's own step.
+  virtual void step() = 0;
+};
+
+/// Takes a LibTorch optimizer, which must outlive whatever it is handed to, or an adapter.
+class OptimizerRef {
+ public:
+  template <std::derived_from<Optimizer> Adapter>
+  OptimizerRef(std::shared_ptr<Adapter> optimizer) : optimizer_(std::move(optimizer)) {}
+  OptimizerRef(torch::optim::Optimizer& optimizer);
+
+  Optimizer* operator->() const { return optimizer_.get(); }
+  Optimizer& operator*() const { return *optimizer_; }
+
+ private:
+  std::shared_ptr<Optimizer> optimizer_;
+};
+
+}  // namespace stoker

@@ -1,0 +1,81 @@
+#include "stoker/optim/update.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_set>
+
+#include "stoker/optim/fused_update.h"
+
+namespace stoker::optim {
+namespace {
+
+/// The parameters that have a gradient, each once.
+std::vector<at::Tensor> with_gradients(std::span<const at::Tensor> parameters) {
+  std::vector<at::Tensor> found;
+  std::unordered_set<const c10::TensorImpl*> seen(parameters.size());
+  for (const at::Tensor& parameter : parameters) {
+    if (parameter.grad().defined() && seen.insert(parameter.unsafeGetTensorImpl()).second) {
+      found.push_back(parameter);
+    }
+  }
+  return found;
+}
+
+/// torch.nn.utils.clip_grad_norm_'s factor.
+double clip_factor(double norm, double max_norm) {
+  return max_norm > 0 ? std::min(1.0, max_norm / (norm + 1e-6)) : 1.0;
+}
+
+/// Returns why it could not, or nothing if it did.
+std::optional<std::string> try_fused(Optimizer& optimizer, double scale, EMA* ema) {
+  auto offered = optimizer.slots();
+  if (auto* refusal = std::get_if<NotAdopted>(&offered)) return std::move(refusal->reason);
+  auto& slots = std::get<std::vector<Slot>>(offered);
+  if (auto obstacle = obstacle_to_fusing(slots)) return obstacle;
+  fused_update(slots, scale, ema);
+  optimizer.store(slots);
+  return std::nullopt;
+}
+
+void own_step(Optimizer& optimizer, std::span<const at::Tensor> gradients, double scale, EMA* ema) {
+  if (ema) ema->entries_to_update();  // Whatever it refuses, it refuses before the weights move.
+  if (scale != 1) {
+    const c10::NoGradGuard no_grad;
+    for (const at::Tensor& gradient : gradients) gradient.mul_(scale);
+  }
+  optimizer.step();
+  if (ema) fused_update({}, 1, ema);
+}
+
+}  // namespace
+
+UpdateResult update(Optimizer& optimizer, std::span<const at::Tensor> parameters,
+                    const UpdateSettings& settings) {
+  const std::vector<at::Tensor> live = with_gradients(parameters);
+  std::vector<at::Tensor> gradients;
+  gradients.reserve(live.size());
+  for (const at::Tensor& parameter : live) gradients.push_back(parameter.grad());
+
+  UpdateResult result{.grad_norm = global_norm(gradients) * settings.gradient_scale};
+  if (!std::isfinite(result.grad_norm)) {
+    const auto culprit = std::ranges::find_if(live, [](const at::Tensor& parameter) {
+      return !std::isfinite(global_norm({&parameter.grad(), 1}));
+    });
+    result.not_finite = culprit == live.end() ? live.front() : *culprit;
+    return result;
+  }
+
+  const double scale =
+      settings.gradient_scale * clip_factor(result.grad_norm, settings.max_grad_norm);
+  const std::optional<std::string> obstacle =
+      settings.fused ? try_fused(optimizer, scale, settings.ema) : "fused_optimizer is off";
+  if (obstacle) {
+    own_step(optimizer, gradients, scale, settings.ema);
+    result.why_not_fused = *obstacle;
+  }
+  return result;
+}
+
+}  // namespace stoker::optim

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+
+#include "stoker/optim/ema.h"
+#include "stoker/optim/optimizer.h"
+
+namespace stoker::optim {
+
+struct UpdateSettings {
+  double gradient_scale = 1;  ///< Turns the stored gradients into the true ones.
+  double max_grad_norm = 0;   ///< 0 for no clipping.
+  bool fused = true;
+  EMA* ema = nullptr;
+};
+
+struct UpdateResult {
+  double grad_norm = 0;  ///< Of the true gradients, before clipping.
+  /// A parameter whose gradient is not finite. If there is one, nothing was changed.
+  at::Tensor not_finite;
+  std::string why_not_fused;  ///< Empty if the fused pass ran.
+};
+
+/// Clips the gradients of the optimizer's `parameters`, steps it and moves the EMA. The gradients
+/// may be overwritten, and must be cleared afterwards.
+UpdateResult update(Optimizer& optimizer, std::span<const at::Tensor> parameters,
+                    const UpdateSettings& settings);
+
+}  // namespace stoker::optim

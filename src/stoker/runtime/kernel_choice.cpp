@@ -1,0 +1,117 @@
+#include "stoker/runtime/kernel_choice.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/env.h>
+
+#include <algorithm>
+#include <cmath>
+#include <mutex>
+#include <span>
+
+#include "stoker/runtime/scope.h"
+
+namespace stoker::runtime {
+namespace {
+
+void require_supported(Isa isa) {
+  TORCH_CHECK_VALUE(isa <= supported_isas().front(), "this CPU cannot run the ", name_of(isa),
+                    " kernels; the widest it has is ", name_of(supported_isas().front()));
+}
+
+std::optional<Isa> isa_from_environment() {
+  const std::string name = c10::utils::get_env("STOKER_CPU").value_or("");
+  if (name.empty()) return std::nullopt;
+  const std::optional<Isa> isa = isa_named(name);
+  TORCH_CHECK_VALUE(isa, "STOKER_CPU must be avx512, avx2 or portable, but is '", name, "'");
+  if (isa) require_supported(*isa);
+  return isa;
+}
+
+std::atomic<std::optional<Isa>>& pinned() {
+  static std::atomic<std::optional<Isa>> isa = isa_from_environment();
+  return isa;
+}
+
+std::atomic<int64_t> generation = 1;
+
+std::mutex failures_mutex;
+std::vector<std::string> failures;
+
+/// Runs a check free of whatever surrounds the op that set it off: a scope, autocast, grad mode,
+/// saved-tensor hooks or a dispatch mode.
+bool passes(bool (*agrees)(Isa), Isa isa) {
+  const Scope plain(nullptr);
+  const c10::InferenceMode ordinary_tensors(false);
+  const c10::AutoGradMode no_grad(false);
+  const c10::impl::ForceDispatchKeyGuard defaults(c10::default_included_set,
+                                                  c10::default_excluded_set);
+  return agrees(isa);
+}
+
+}  // namespace
+
+std::optional<Isa> KernelChoice::get() const {
+  // Threads that race here all reach the same answer.
+  if (const int64_t now = generation; generation_ != now) {
+    const std::optional<Isa> isa = choose();
+    choice_ = isa ? static_cast<int>(*isa) : -1;
+    generation_ = now;
+  }
+  const int choice = choice_;
+  return choice < 0 ? std::nullopt : std::optional(static_cast<Isa>(choice));
+}
+
+std::optional<Isa> KernelChoice::choose() const {
+  const std::optional<Isa> pin = pinned();
+  for (const Isa isa : supported_isas()) {
+    if (isa > widest_isa() || (isa < narrowest_ && isa != pin)) continue;
+    if (passes(agrees_, isa)) return isa;
+    std::string failure = c10::str("the ", name_of(isa), " build of the ", name_,
+                                   " kernel disagrees with torch and is not used");
+    TORCH_WARN("Stoker: ", failure, "; please report this, with the CPU's name");
+    const std::scoped_lock lock(failures_mutex);
+    failures.push_back(std::move(failure));
+  }
+  return std::nullopt;
+}
+
+Isa widest_isa() { return pinned().load().value_or(supported_isas().front()); }
+
+void pin_isa(std::optional<Isa> isa) {
+  if (isa) require_supported(*isa);
+  pinned() = isa;
+  ++generation;
+}
+
+std::vector<std::string> failed_checks() {
+  const std::scoped_lock lock(failures_mutex);
+  return failures;
+}
+
+at::Tensor sample(at::IntArrayRef shape, int salt) {
+  at::Tensor values = at::empty(shape, at::kFloat);
+  auto* data = values.mutable_data_ptr<float>();
+  for (int64_t i = 0; i < values.numel(); ++i) {
+    const auto position = static_cast<double>(i + 1);
+    data[i] = static_cast<float>(std::sin(position * (position + salt)));
+  }
+  return values;
+}
+
+bool nearly_equal(const at::Tensor& ours, const at::Tensor& torchs) {
+  constexpr float kTolerance = 5e-5F;
+  if (ours.sizes() != torchs.sizes()) return false;
+  const at::Tensor left = ours.contiguous();
+  const at::Tensor right = torchs.to(at::kFloat).contiguous();
+  const std::span got(left.const_data_ptr<float>(), left.numel());
+  const std::span wanted(right.const_data_ptr<float>(), right.numel());
+  float largest = 0;
+  for (const float value : wanted) largest = std::max(largest, std::abs(value));
+  return std::ranges::equal(
+      got, wanted, [&](float a, float b) { return std::abs(a - b) <= kTolerance * largest; });
+}
+
+}  // namespace stoker::runtime

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <atomic>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "stoker/hardware/cpu.h"
+
+namespace stoker::runtime {
+
+/// Picks the build of a kernel to run: the widest that the CPU has and that agrees with torch.
+class KernelChoice {
+ public:
+  /// `agrees(isa)` runs the kernel beside torch on a small input. It is called at first use, with
+  /// torch in its default state. Builds narrower than `narrowest` lose to torch's own op, and run
+  /// only when they are pinned.
+  constexpr KernelChoice(const char* name, bool (*agrees)(Isa), Isa narrowest = Isa::portable)
+      : name_(name), agrees_(agrees), narrowest_(narrowest) {}
+
+  /// Nothing if the op must be left to torch.
+  std::optional<Isa> get() const;
+
+ private:
+  std::optional<Isa> choose() const;
+
+  const char* name_;
+  bool (*agrees_)(Isa);
+  Isa narrowest_;
+  mutable std::atomic<int> choice_ = -1;  ///< An Isa, or -1 for none.
+  mutable std::atomic<int64_t> generation_ = 0;  ///< Of the pin that the choice was made under.
+};
+
+/// The widest build that may run: the pinned one, or else the widest that the CPU has.
+Isa widest_isa();
+
+/// Pins every kernel to `isa`, as STOKER_CPU in the environment does. Nothing unpins them.
+/// Throws c10::ValueError if the CPU cannot run it.
+void pin_isa(std::optional<Isa> isa);
+
+/// A line for each build of a kernel that has failed its check.
+std::vector<std::string> failed_checks();
+
+/// For checks: values in [-1, 1] that depend on `shape` and `salt` alone. No generator is used.
+at::Tensor sample(at::IntArrayRef shape, int salt = 0);
+
+/// For checks: equal to fp32 rounding, relative to the largest element. False for NaN.
+bool nearly_equal(const at::Tensor& ours, const at::Tensor& torchs);
+
+}  // namespace stoker::runtime

@@ -1,0 +1,58 @@
+#include "stoker/runtime/routes.h"
+
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <mutex>
+
+namespace stoker::runtime {
+namespace {
+
+struct ListedRoute {
+  std::string_view op;
+  void (*install)();
+};
+
+std::vector<ListedRoute>& routes() {
+  static std::vector<ListedRoute> listed;
+  return listed;
+}
+
+}  // namespace
+
+int add_route(std::string_view op, void (*install)()) {
+  TORCH_INTERNAL_ASSERT(routes().size() < OpTally::kMaxRoutes);
+  routes().push_back({op.substr(op.rfind(':') + 1), install});
+  return static_cast<int>(routes().size()) - 1;
+}
+
+void install_routes() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    for (const ListedRoute& route : routes()) route.install();
+  });
+}
+
+void OpTally::count_taken(int route) {
+  counts_[route].taken.fetch_add(1, std::memory_order_relaxed);
+}
+
+void OpTally::count_declined(int route, const char* reason) {
+  counts_[route].reason.store(reason, std::memory_order_relaxed);
+  counts_[route].declined.fetch_add(1, std::memory_order_relaxed);
+}
+
+std::vector<OpUse> OpTally::uses() const {
+  std::vector<OpUse> uses;
+  for (size_t route = 0; route < routes().size(); ++route) {
+    const Counts& counts = counts_[route];
+    if (counts.taken == 0 && counts.declined == 0) continue;
+    const char* reason = counts.reason;
+    uses.push_back(
+        {std::string(routes()[route].op), counts.taken, counts.declined, reason ? reason : ""});
+  }
+  std::ranges::sort(uses, {}, &OpUse::op);
+  return uses;
+}
+
+}  // namespace stoker::runtime

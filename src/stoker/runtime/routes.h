@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace stoker::runtime {
+
+/// Lists a route, to be registered with torch's dispatcher by `install`. Returns its number.
+int add_route(std::string_view op, void (*install)());
+
+/// Registers every route, once. Until the first scope calls this, torch is untouched.
+void install_routes();
+
+struct OpUse {
+  std::string op;
+  int64_t taken = 0;     ///< Calls that ran Stoker's kernel.
+  int64_t declined = 0;  ///< Calls that were left to torch.
+  std::string reason;    ///< Why the latest of those was.
+};
+
+/// Counts the calls of each route. Thread-safe.
+class OpTally {
+ public:
+  static constexpr int kMaxRoutes = 64;
+
+  void count_taken(int route);
+  /// `reason` must be a string literal.
+  void count_declined(int route, const char* reason);
+
+  /// The ops that were called at all, by name.
+  std::vector<OpUse> uses() const;
+
+ private:
+  struct Counts {
+    std::atomic<int64_t> taken;
+    std::atomic<int64_t> declined;
+    std::atomic<const char*> reason;
+  };
+
+  std::array<Counts, kMaxRoutes> counts_{};
+};
+
+}  // namespace stoker::runtime

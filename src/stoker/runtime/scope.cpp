@@ -1,0 +1,108 @@
+#include "stoker/runtime/scope.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+#include <pthread.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "stoker/runtime/pool.h"
+#include "stoker/runtime/routes.h"
+
+namespace stoker::runtime {
+namespace {
+
+using Settings = std::shared_ptr<const ScopeSettings>;
+
+/// Which scope each autograd node was made in. A thread numbers its nodes as it makes them, so it
+/// is enough to note the numbers at which its scope changed.
+class History {
+ public:
+  static History& instance() {
+    static History& history = *new History;
+    return history;
+  }
+
+  void note_change(const Settings& settings) {
+    const uint64_t next_node = at::sequence_number::peek();
+    const std::scoped_lock lock(mutex_);
+    std::vector<Change>& changes = by_thread_[at::RecordFunction::currentThreadId()];
+    // A stretch without nodes leaves no trace, so the history of a training loop does not grow.
+    if (!changes.empty() && changes.back().first_node == next_node) changes.pop_back();
+    if (settings != (changes.empty() ? nullptr : changes.back().settings)) {
+      changes.push_back({next_node, settings});
+    }
+  }
+
+  Settings settings_of(const torch::autograd::Node& node) {
+    const std::scoped_lock lock(mutex_);
+    const std::vector<Change>& changes = by_thread_[node.thread_id()];
+    const auto later = std::ranges::upper_bound(changes, node.sequence_nr(), {}, &Change::first_node);
+    return later == changes.begin() ? nullptr : std::prev(later)->settings;
+  }
+
+ private:
+  struct Change {
+    uint64_t first_node;
+    Settings settings;
+  };
+
+  History() {
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<uint64_t, std::vector<Change>> by_thread_;
+};
+
+/// The scope of the node that is running. It is kept in torch's thread-local state, which the
+/// engine restores when the node ends and hands on to any backward pass that the node starts.
+/// That is how the nodes which a reentrant checkpoint makes during backward get their scope.
+struct NodeScope final : c10::DebugInfoBase {
+  explicit NodeScope(Settings settings) : settings(std::move(settings)) {}
+  Settings settings;
+};
+
+struct Entered {
+  Settings settings;
+  const void* node = nullptr;  ///< The node that was running when the scope began.
+};
+
+thread_local Entered entered;
+
+}  // namespace
+
+Scope::Scope(Settings settings) {
+  pool::install();
+  install_routes();
+  History::instance().note_change(settings);
+  outer_settings_ = std::exchange(entered.settings, std::move(settings));
+  outer_node_ = std::exchange(entered.node, torch::autograd::get_current_node().get());
+}
+
+Scope::~Scope() {
+  entered = {std::move(outer_settings_), outer_node_};
+  History::instance().note_change(entered.settings);
+}
+
+const ScopeSettings* current_scope() {
+  const auto node = torch::autograd::get_current_node();
+  if (node.get() == entered.node || !node) return entered.settings.get();
+
+  const c10::DebugInfoKind slot = c10::DebugInfoKind::PRODUCER_INFO;  // torch itself leaves it free
+  if (const auto* known = dynamic_cast<const NodeScope*>(c10::ThreadLocalDebugInfo::get(slot))) {
+    return known->settings.get();
+  }
+  const auto found = std::make_shared<NodeScope>(History::instance().settings_of(*node));
+  c10::ThreadLocalDebugInfo::_push(slot, found);
+  return found->settings.get();
+}
+
+}  // namespace stoker::runtime

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+
+namespace stoker::runtime {
+
+class OpTally;
+
+/// What a scope changes about torch's ops.
+struct ScopeSettings {
+  bool kernels = false;
+  bool channels_last = false;
+  bool without_dropout = false;    ///< Lets two runs that draw masks differently be compared.
+  std::shared_ptr<OpTally> tally;  ///< Where routed ops are counted, if anywhere.
+};
+
+/// While it lives, the calling thread's ops take Stoker's kernels. Scopes nest; the innermost wins.
+///
+/// An autograd graph remembers the scope that it was built in, and its backward pass runs in that
+/// scope wherever it is started. A checkpointed block is thus recomputed exactly as it was first
+/// computed, dropout masks included.
+class Scope {
+ public:
+  /// Null settings give plain torch.
+  explicit Scope(std::shared_ptr<const ScopeSettings> settings);
+  ~Scope();
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+
+ private:
+  std::shared_ptr<const ScopeSettings> outer_settings_;
+  const void* outer_node_;
+};
+
+/// The settings for an op that is being called now, or null outside any scope.
+const ScopeSettings* current_scope();
+
+}  // namespace stoker::runtime

@@ -1,0 +1,187 @@
+#include "stoker/train/accelerator.h"
+
+#include <ATen/ops/full_like.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "stoker/hardware/device.h"
+#include "stoker/ops/channels_last.h"
+#include "stoker/optim/update.h"
+#include "stoker/runtime/kernel_choice.h"
+#include "stoker/runtime/pool.h"
+#include "stoker/train/window.h"
+
+namespace stoker {
+namespace {
+
+/// An optimizer may hold more than the model's parameters, such as a loss's temperature, or fewer.
+/// If it holds none of them, it was built for something else.
+void check_belongs(const NamedTensors& parameters, const std::vector<at::Tensor>& held,
+                   const char* holder) {
+  std::unordered_set<const c10::TensorImpl*> models;
+  for (const auto& named : parameters) models.insert(named.second.unsafeGetTensorImpl());
+  const bool any = std::ranges::any_of(
+      held, [&](const at::Tensor& tensor) { return models.contains(tensor.unsafeGetTensorImpl()); });
+  TORCH_CHECK_VALUE(any, "the ", holder, " was built on another model: none of its ", held.size(),
+                    " parameters is among this model's ", parameters.size(),
+                    "; build it from this model, after any copying or replacing of layers");
+}
+
+std::vector<at::Tensor> weights_of(EMA& ema) {
+  std::vector<at::Tensor> weights;
+  for (const EMA::Entry& entry : ema.entries_to_update()) weights.push_back(entry.weight);
+  return weights;
+}
+
+std::string name_in(const Model& model, const at::Tensor& parameter) {
+  for (const auto& [name, candidate] : model.parameters()) {
+    if (candidate.is_same(parameter)) return "'" + name + "'";
+  }
+  return c10::str("a parameter of shape ", parameter.sizes(), " outside the model");
+}
+
+}  // namespace
+
+Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConfig config,
+                         Attachments attachments)
+    : model_(std::move(model)),
+      optimizer_(std::move(optimizer)),
+      config_(std::move(config)),
+      attachments_(std::move(attachments)),
+      device_(choose_device(attachments_.device)),
+      window_(std::make_shared<Window>(optimizer_)) {
+  config_.validate();
+  runtime::widest_isa();  // A bad STOKER_CPU is refused here, and not in the middle of a step.
+  const NamedTensors parameters = model_->parameters();
+  check_belongs(parameters, optimizer_->parameters(), "optimizer");
+  if (attachments_.ema) {
+    check_belongs(parameters, weights_of(*attachments_.ema), "EMA");
+    hold_on_ema_ = attachments_.ema->take_over();
+  }
+
+  runtime::pool::install();
+  model_->move_to(device_);
+  scope_settings_ = std::make_shared<runtime::ScopeSettings>(
+      runtime::ScopeSettings{.kernels = config_.kernels && device_.is_cpu(),
+                             .channels_last = config_.channels_last && device_.is_cpu(),
+                             .tally = std::make_shared<runtime::OpTally>()});
+}
+
+at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
+  at::Tensor mean;
+  discarding_window_on_error([&] {
+    const Window::Turn turn(*window_);
+    last_output_ = {};
+    const Tree moved = batch.map([&](const at::Tensor& tensor) {
+      // Only a copy from the host is sure to be complete before the device reads it.
+      return tensor.device() == device_ ? tensor : tensor.to(device_, /*non_blocking=*/tensor.is_cpu());
+    });
+    Loss loss;
+    {
+      const runtime::Scope tuned = scope();
+      const Tree output = forward(moved);
+      loss = loss_from(output, moved);
+      last_output_ = output.map([](const at::Tensor& tensor) { return tensor.detach(); });
+    }
+    accumulate(loss, /*retain_graph=*/false);
+    mean = loss.mean.detach().squeeze();
+    update();
+  });
+  return mean;
+}
+
+void Accelerator::backward(const at::Tensor& loss, double count, bool retain_graph) {
+  discarding_window_on_error([&] { accumulate({loss, count}, retain_graph); });
+}
+
+void Accelerator::update() {
+  if (window_->micro_batches() >= config_.grad_accum_steps) flush();
+}
+
+void Accelerator::flush() {
+  if (window_->micro_batches() == 0) return;
+  discarding_window_on_error([&] {
+    const Window::Turn turn(*window_);
+    // Weights, optimizer state, EMA and schedule move together or not at all.
+    attachments_.host->without_interrupts([&] {
+      if (window_->has_samples()) apply_window();
+      window_->close();
+    });
+  });
+}
+
+void Accelerator::discard() {
+  window_->close();
+  ops::forget_copied_views();
+}
+
+void Accelerator::end_epoch() {
+  flush();
+  if (attachments_.scheduler && config_.scheduler_interval == "epoch") {
+    attachments_.scheduler->undo_manual_steps(*optimizer_);
+    attachments_.scheduler->step();
+  }
+}
+
+void Accelerator::turn_dropout_off() {
+  runtime::ScopeSettings settings = *scope_settings_;
+  settings.without_dropout = true;
+  scope_settings_ = std::make_shared<runtime::ScopeSettings>(std::move(settings));
+}
+
+void Accelerator::discarding_window_on_error(c10::function_ref<void()> work) {
+  try {
+    work();
+  } catch (...) {
+    discard();
+    throw;
+  }
+}
+
+void Accelerator::accumulate(const Loss& loss, bool retain_graph) {
+  loss.validate();
+  ops::check_copied_views();
+  const Window::Turn turn(*window_);
+  // The mean over nothing is NaN, and must not reach the gradients.
+  if (const double weight = window_->add(loss.count); weight > 0) {
+    loss.mean.backward(at::full_like(loss.mean, weight), retain_graph);
+  }
+  ops::forget_copied_views();  // Those of recomputed blocks, which were checked the first time.
+  attachments_.host->check_interrupt();
+}
+
+void Accelerator::apply_window() {
+  const SchedulerRef& scheduler = attachments_.scheduler;
+  if (scheduler) scheduler->undo_manual_steps(*optimizer_);
+  optim::UpdateResult result = optim::update(*optimizer_, window_->parameters(),
+                                             {.gradient_scale = window_->gradient_scale(),
+                                              .max_grad_norm = config_.max_grad_norm,
+                                              .fused = config_.fused_optimizer,
+                                              .ema = attachments_.ema});
+  grad_norm_ = result.grad_norm;
+  if (result.not_finite.defined()) return note_skip(result.not_finite);
+
+  ++updates_;
+  skips_in_a_row_ = 0;
+  why_not_fused_ = std::move(result.why_not_fused);
+  if (scheduler && config_.scheduler_interval == "update") scheduler->step();
+  if (updates_ == 1 && config_.verbose) attachments_.host->print(report().summary());
+}
+
+void Accelerator::note_skip(const at::Tensor& parameter) {
+  ++skipped_;
+  last_not_finite_ = name_in(*model_, parameter);
+  if (++skips_in_a_row_ == kMaxSkipsInARow) {
+    skips_in_a_row_ = 0;
+    TORCH_CHECK(false, kMaxSkipsInARow, " updates in a row were skipped; the gradient of ",
+                last_not_finite_, " is not finite. Check the data and lower the learning rate");
+  }
+  if (skipped_ == 1) {
+    TORCH_WARN("Stoker skipped an update because the gradient of ", last_not_finite_,
+               " is not finite. Further skips are counted in `skipped` and in report().");
+  }
+}
+
+}  // namespace stoker

@@ -1,0 +1,68 @@
+// How an Accelerator describes itself.
+
+#include <c10/util/StringUtil.h>
+
+#include <set>
+
+#include "stoker/runtime/kernel_choice.h"
+#include "stoker/runtime/pool.h"
+#include "stoker/train/accelerator.h"
+
+namespace stoker {
+namespace {
+
+std::string precision_of(const Model& model) {
+  std::set<std::string> others;
+  for (const auto& [name, parameter] : model.parameters()) {
+    if (parameter.is_floating_point() && parameter.scalar_type() != at::kFloat) {
+      others.emplace(c10::toString(parameter.scalar_type()));
+    }
+  }
+  return others.empty() ? "fp32" : "the model's own (it has " + c10::Join(", ", others) + " weights)";
+}
+
+std::string pool_state() {
+  if (!runtime::pool::is_installed()) return "off (the program has its own CPU allocator)";
+  if (!runtime::pool::keeps_pages()) return "off (STOKER_POOL=0)";
+  const runtime::pool::Stats stats = runtime::pool::stats();
+  return "on; tensors peaked at " + format_bytes(static_cast<double>(stats.peak_bytes));
+}
+
+}  // namespace
+
+Report Accelerator::report() const {
+  Report report{.ops = scope_settings_->tally->uses()};
+  const auto add = [&](const char* name, const auto&... parts) {
+    report.features.push_back({name, c10::str(parts...)});
+  };
+  const auto cpu_feature = [&](bool wanted, std::string_view when_on) {
+    return !wanted ? "off" : device_.is_cpu() ? when_on : "off (CPU only)";
+  };
+
+  add("device", device_);
+  add("precision", precision_of(*model_));
+  add("kernels", cpu_feature(config_.kernels, name_of(runtime::widest_isa())));
+  if (updates_ == 0) {
+    add("optimizer", optimizer_->name(), ", not stepped yet");
+  } else if (why_not_fused_.empty()) {
+    add("optimizer", optimizer_->name(), ", fused");
+  } else {
+    add("optimizer", optimizer_->name(), ", by its own step() as ", why_not_fused_);
+  }
+  add("updates", updates_, " made, ", skipped_, " skipped",
+      skipped_ > 0 ? " (last for the gradient of " + last_not_finite_ + ")" : "");
+  add("accumulation", config_.grad_accum_steps, " per update");
+  add("clipping", config_.max_grad_norm > 0 ? c10::str("at norm ", config_.max_grad_norm) : "off");
+  if (attachments_.ema) add("ema", "decay ", attachments_.ema->decay());
+  if (attachments_.scheduler) add("scheduler", "stepped each ", config_.scheduler_interval);
+  add("channels_last", cpu_feature(config_.channels_last, "on"));
+  add("memory pool", pool_state());
+  if (!device_.is_cpu()) {
+    add("gpu settings",
+        "torch's own; compile, tf32, cudnn_benchmark and deterministic are not applied");
+  }
+  for (const std::string& failure : runtime::failed_checks()) add("failed check", failure);
+  return report;
+}
+
+}  // namespace stoker

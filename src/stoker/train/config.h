@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "stoker/core/options.h"
+
+namespace stoker {
+
+/// docs/accelerator.md describes each option.
+struct AcceleratorConfig {
+  OptionValue dtype = "auto";
+  bool kernels = true;
+  OptionValue compile = "auto";
+  std::string compile_mode = "max-autotune";
+  int64_t grad_accum_steps = 1;
+  double max_grad_norm = 1.0;
+  bool gradient_checkpointing = false;
+  OptionValue memory_budget;
+  bool split_batch = false;
+  std::string scheduler_interval = "update";
+  bool deterministic = false;
+  bool channels_last = true;
+  bool turbo_dataloader = true;
+  int64_t num_workers = -1;
+  int64_t prefetch_factor = 4;
+  bool tf32 = true;
+  bool cudnn_benchmark = true;
+  OptionValue distributed = "auto";
+  OptionValue mesh;
+  OptionValue partition_rules;
+  bool fused_optimizer = true;
+  bool verbose = true;
+
+  static const OptionTable<AcceleratorConfig>& options();
+
+  /// Throws c10::ValueError for a value that is invalid, or that asks for something which this
+  /// version cannot do.
+  void validate() const;
+};
+
+}  // namespace stoker

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "stoker/core/tree.h"
+
+namespace stoker {
+
+/// A micro-batch's mean loss, and the number of things that it is the mean over.
+struct Loss {
+  at::Tensor mean;
+  double count = 1;
+
+  /// Throws unless `mean` is one floating-point number and `count` is finite and not negative.
+  void validate() const;
+};
+
+/// Reads what a forward function returned: a loss, a (loss, count) pair, or a dict with "loss" and
+/// perhaps "count". The default count is the leading size of the batch's first tensor.
+Loss loss_from(const Tree& output, const Tree& batch);
+
+/// Reads a count given as a number or as a tensor of one element.
+double count_from(const Tree& count);
+
+}  // namespace stoker

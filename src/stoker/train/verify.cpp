@@ -1,0 +1,297 @@
+#include "stoker/train/verify.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <iomanip>
+#include <limits>
+#include <sstream>
+
+#include "stoker/hardware/device.h"
+#include "stoker/runtime/pool.h"
+
+namespace stoker {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+using Batches = std::pair<size_t, size_t>;  // The numbers of its first batch and one past its last.
+
+Tensors state_of(const Model& model) {
+  Tensors tensors;
+  for (const auto& group : {model.parameters(), model.buffers()}) {
+    for (const auto& named : group) tensors.push_back(named.second);
+  }
+  return tensors;
+}
+
+void copy_state(const Tensors& from, const Model& to) {
+  const c10::NoGradGuard no_grad;
+  const Tensors targets = state_of(to);
+  TORCH_CHECK_VALUE(targets.size() == from.size(), "verify needs copies of one model, but one has ",
+                    from.size(), " tensors and another ", targets.size());
+  for (size_t i = 0; i < from.size(); ++i) targets[i].copy_(from[i]);
+}
+
+Tensors gradients_of(const Optimizer& optimizer) {
+  Tensors gradients;
+  for (const at::Tensor& parameter : optimizer.parameters()) gradients.push_back(parameter.grad());
+  return gradients;
+}
+
+/// Raises `worst` to |ours - plain| / |plain|. Anything that is not finite counts as infinite.
+void note_error(double& worst, const Tensors& ours, const Tensors& plain) {
+  const c10::NoGradGuard no_grad;
+  const auto dense = [](const at::Tensor& tensor) { return tensor.to_dense().cpu(); };
+  const auto square = [](const at::Tensor& tensor) {
+    return tensor.abs().to(at::kDouble).square().sum().item<double>();
+  };
+  double difference = 0;
+  double size = 0;
+  for (size_t i = 0; i < plain.size(); ++i) {
+    if (ours[i].defined() != plain[i].defined()) difference = INFINITY;
+    if (!ours[i].defined() || !plain[i].defined()) continue;
+    difference += square(dense(ours[i]) - dense(plain[i]));
+    size += square(dense(plain[i]));
+  }
+  const double error = difference == 0 ? 0 : std::sqrt(difference / size);
+  worst = std::isfinite(error) ? std::max(worst, error) : std::numeric_limits<double>::infinity();
+}
+
+/// The loop that a user writes without Stoker.
+class PlainLoop {
+ public:
+  PlainLoop(Trainee trainee, double max_grad_norm, at::Device device)
+      : trainee_(std::move(trainee)), max_grad_norm_(max_grad_norm), device_(device) {
+    trainee_.model->move_to(device);
+  }
+
+  const Trainee& trainee() const { return trainee_; }
+
+  /// Leaves the window's mean gradient in the parameters, and returns its losses.
+  Tensors accumulate(std::span<const Tree> batches, Batches window) {
+    Tensors losses;
+    double unit = 0;
+    double total = 0;
+    for (size_t number = window.first; number < window.second; ++number) {
+      const Tree batch = batches[number].map([&](const at::Tensor& t) { return t.to(device_); });
+      const Loss loss = loss_from(trainee_.forward(number, batch), batch);
+      loss.validate();
+      if (loss.count == 0) continue;
+      if (unit == 0) unit = loss.count;
+      total += loss.count;
+      (loss.mean * (loss.count / unit)).backward();
+      losses.push_back(loss.mean.detach().squeeze());
+    }
+    if (total != unit) scale_gradients(unit / total);
+    return losses;
+  }
+
+  void update() {
+    Tensors norms;
+    for (const at::Tensor& gradient : gradients_of(*trainee_.optimizer)) {
+      if (gradient.defined() && max_grad_norm_ > 0) {
+        norms.push_back(at::linalg_vector_norm(gradient.to_dense()));
+      }
+    }
+    if (!norms.empty()) {
+      const auto norm = at::linalg_vector_norm(at::stack(norms)).item<double>();
+      scale_gradients(std::min(1.0, max_grad_norm_ / (norm + 1e-6)));
+    }
+    trainee_.optimizer->step();
+    for (const at::Tensor& parameter : trainee_.optimizer->parameters()) {
+      parameter.mutable_grad().reset();
+    }
+  }
+
+ private:
+  void scale_gradients(double factor) const {
+    for (const at::Tensor& gradient : gradients_of(*trainee_.optimizer)) {
+      if (gradient.defined()) gradient.mul_(factor);
+    }
+  }
+
+  Trainee trainee_;
+  double max_grad_norm_;
+  at::Device device_;
+};
+
+/// Two copies with equal weights, one under an Accelerator whose windows are closed by hand.
+class Pair {
+ public:
+  Pair(const std::function<Trainee()>& make_copy, AcceleratorConfig config,
+       const std::shared_ptr<Host>& host)
+      : plain(make_copy(), config.max_grad_norm, choose_device({})),
+        ours(make_copy()),
+        accelerator(ours.model, ours.optimizer, by_hand(std::move(config)), {.host = host}) {
+    copy_state(state_of(*plain.trainee().model), *ours.model);
+  }
+
+  /// Returns the window's losses, and the factor that its gradients still need.
+  std::pair<Tensors, double> accumulate_ours(std::span<const Tree> batches, Batches window) {
+    Tensors losses;
+    double unit = 0;
+    double total = 0;
+    for (size_t number = window.first; number < window.second; ++number) {
+      const at::Tensor loss = accelerator.step(
+          batches[number], [&](const Tree& batch) { return ours.forward(number, batch); });
+      const double count = loss_from(accelerator.last_output(), batches[number]).count;
+      if (count == 0) continue;
+      if (unit == 0) unit = count;
+      total += count;
+      losses.push_back(loss);
+    }
+    return {losses, total == 0 ? 1 : unit / total};
+  }
+
+  PlainLoop plain;
+  Trainee ours;
+  Accelerator accelerator;
+
+ private:
+  static AcceleratorConfig by_hand(AcceleratorConfig config) {
+    config.grad_accum_steps = std::numeric_limits<int64_t>::max();
+    config.verbose = false;
+    return config;
+  }
+};
+
+void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const Batches> windows,
+                    Verification& result) {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const auto no_dropout =
+      std::make_shared<runtime::ScopeSettings>(runtime::ScopeSettings{.without_dropout = true});
+  pair.accelerator.turn_dropout_off();
+  const Trainee& plain = pair.plain.trainee();
+  for (const Batches& window : windows) {
+    const at::Tensor random_state = generator.get_state();
+    const auto [our_losses, scale] = pair.accumulate_ours(batches, window);
+    generator.set_state(random_state);
+    const Tensors plain_losses = [&] {
+      const runtime::Scope scope(no_dropout);
+      return pair.plain.accumulate(batches, window);
+    }();
+    note_error(result.loss_error, our_losses, plain_losses);
+
+    Tensors our_gradients = gradients_of(*pair.ours.optimizer);
+    const Tensors plain_gradients = gradients_of(*plain.optimizer);
+    for (at::Tensor& gradient : our_gradients) {
+      if (gradient.defined()) gradient = gradient * scale;
+    }
+    note_error(result.gradient_error, our_gradients, plain_gradients);
+
+    // Adam magnifies the rounding of tiny gradients, so both sides step from the same ones.
+    const Tensors our_parameters = pair.ours.optimizer->parameters();
+    for (size_t i = 0; i < our_parameters.size(); ++i) {
+      const at::Tensor& gradient = plain_gradients[i];
+      our_parameters[i].mutable_grad() = gradient.defined() ? gradient / scale : gradient;
+    }
+    pair.accelerator.flush();
+    pair.plain.update();
+    note_error(result.update_error, our_parameters, plain.optimizer->parameters());
+    copy_state(state_of(*plain.model), *pair.ours.model);
+  }
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+/// The two sides take turns, so that drift of the machine cancels.
+void measure_costs(Pair pair, std::span<const Tree> batches, std::span<const Batches> windows,
+                   Verification& result) {
+  constexpr int kRounds = 3;
+  const bool keeps_pages = runtime::pool::keeps_pages();
+  const auto restore = c10::make_scope_exit([&] { runtime::pool::set_keeps_pages(keeps_pages); });
+  int64_t model_bytes = 0;
+  for (const at::Tensor& tensor : state_of(*pair.ours.model)) {
+    if (tensor.is_cpu()) model_bytes += tensor.numel() * tensor.element_size();
+  }
+
+  struct Side {
+    int64_t resting_bytes;
+    int64_t peak_bytes = 0;
+    std::vector<double> seconds;
+  };
+  const auto take_turn = [&](Side& side, bool pooled, const auto& update) {
+    runtime::pool::set_keeps_pages(pooled);
+    runtime::pool::reset_peak();
+    const int64_t others = runtime::pool::stats().live_bytes - side.resting_bytes;
+    const auto start = std::chrono::steady_clock::now();
+    for (const Batches& window : windows) update(window);
+    synchronize(pair.accelerator.device());
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    side.seconds.push_back(elapsed.count() / static_cast<double>(windows.size()));
+    side.resting_bytes = runtime::pool::stats().live_bytes - others;
+    side.peak_bytes = std::max(side.peak_bytes, runtime::pool::stats().peak_bytes - others);
+  };
+
+  Side plain{model_bytes};
+  Side ours{model_bytes};
+  for (int round = 0; round <= kRounds; ++round) {
+    take_turn(plain, false, [&](Batches window) {
+      pair.plain.accumulate(batches, window);
+      pair.plain.update();
+    });
+    take_turn(ours, keeps_pages, [&](Batches window) {
+      pair.accumulate_ours(batches, window);
+      pair.accelerator.flush();
+    });
+  }
+  // The first round only warms up.
+  result.plain_seconds = median({plain.seconds.begin() + 1, plain.seconds.end()});
+  result.stoker_seconds = median({ours.seconds.begin() + 1, ours.seconds.end()});
+  result.speedup = result.plain_seconds / result.stoker_seconds;
+  result.plain_peak_bytes = plain.peak_bytes;
+  result.stoker_peak_bytes = ours.peak_bytes;
+}
+
+}  // namespace
+
+Verification verify(const std::function<Trainee()>& make_copy, std::span<const Tree> batches,
+                    const AcceleratorConfig& config, const std::shared_ptr<Host>& host) {
+  config.validate();
+  TORCH_CHECK_VALUE(!batches.empty(), "verify needs at least one batch, but got none");
+  std::vector<Batches> windows;
+  const auto length = static_cast<size_t>(config.grad_accum_steps);
+  for (size_t first = 0; first < batches.size(); first += length) {
+    windows.emplace_back(first, std::min(batches.size(), first + length));
+  }
+
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const auto restore =
+      c10::make_scope_exit([&, state = generator.get_state()] { generator.set_state(state); });
+  Verification result;
+  measure_errors(Pair(make_copy, config, host), batches, windows, result);
+  measure_costs(Pair(make_copy, config, host), batches, windows, result);
+  result.max_error = std::max({result.loss_error, result.gradient_error, result.update_error});
+  result.ok = std::max(result.loss_error, result.update_error) <= Verification::kTolerance &&
+              result.gradient_error <= Verification::kGradientTolerance;
+  if (config.verbose) host->print(result.text());
+  return result;
+}
+
+std::string Verification::text() const {
+  std::ostringstream text;
+  text << "Stoker " << (ok ? "agrees" : "DISAGREES") << " with plain PyTorch\n"
+       << std::scientific << std::setprecision(1) << "  relative error  " << max_error << " (loss "
+       << loss_error << ", gradients " << gradient_error << ", update " << update_error << ")\n"
+       << std::fixed << "  time per update " << stoker_seconds * 1e3 << " ms against "
+       << plain_seconds * 1e3 << " ms: " << std::setprecision(2) << speedup << "x\n"
+       << "  peak memory     " << format_bytes(static_cast<double>(stoker_peak_bytes))
+       << " against " << format_bytes(static_cast<double>(plain_peak_bytes));
+  return text.str();
+}
+
+std::ostream& operator<<(std::ostream& stream, const Verification& verification) {
+  return stream << verification.text();
+}
+
+}  // namespace stoker

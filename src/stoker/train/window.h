@@ -1,0 +1,62 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "stoker/optim/optimizer.h"
+
+namespace stoker {
+
+/// The gradients of the micro-batches since the last update, weighted by their counts.
+///
+/// They live in the parameters' `grad`, where another Accelerator's backward pass could add to
+/// them, as a GAN's generator does to its discriminator. So one window at a time has its gradients
+/// in place on a thread, and the others keep theirs aside.
+class Window : public std::enable_shared_from_this<Window> {
+ public:
+  explicit Window(OptimizerRef optimizer) : optimizer_(std::move(optimizer)) {}
+
+  /// Puts the window's gradients, and no others, in place for as long as it lives. An empty window
+  /// first reads the optimizer's parameters anew and clears their gradients.
+  class Turn {
+   public:
+    explicit Turn(Window& window);
+    ~Turn();
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+
+   private:
+    Window* window_;
+    std::unique_lock<std::recursive_mutex> lock_;
+  };
+
+  /// Adds a micro-batch, and returns the weight that its loss's gradient must have.
+  double add(double count);
+
+  /// Clears the gradients and the counts.
+  void close();
+
+  const std::vector<at::Tensor>& parameters() const { return parameters_; }
+  int64_t micro_batches() const { return micro_batches_; }
+  bool has_samples() const { return total_count_ > 0; }
+
+  /// Turns the accumulated gradients into their weighted mean.
+  double gradient_scale() const { return unit_count_ / total_count_; }
+
+ private:
+  void set_aside();
+
+  OptimizerRef optimizer_;
+  std::recursive_mutex mutex_;
+  std::vector<at::Tensor> parameters_;
+  std::vector<at::Tensor> aside_;
+  int64_t micro_batches_ = 0;
+  int turns_ = 0;
+  double total_count_ = 0;
+  double unit_count_ = 0;  ///< The first count has weight 1, so equal counts cost no rounding.
+};
+
+}  // namespace stoker

@@ -1,0 +1,62 @@
+import random
+
+import pytest
+import torch
+from support import assert_identical, assert_matches_float64, assert_same_specials, routed, scrambled
+
+SIZES = [2, 3, 5, 6, 7, 15, 16, 17, 31, 48, 63, 64, 65, 100, 129, 385, 800]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_shapes_strides_and_threads(seed, variant, set_threads):
+    rng = random.Random(seed)
+    set_threads(rng.randint(1, 5))
+    rows, depth, columns = rng.choices(SIZES, k=3)
+    batch = rng.choice([(), (), (1,), (3,)])
+    a, b = scrambled(rng, *batch, rows, depth), scrambled(rng, *batch, depth, columns)
+    addend = scrambled(rng, *rng.choice([(columns,), (rows, 1), (*batch, rows, columns)]))
+    factors = rng.choice([{}, {}, {"alpha": -0.5}, {"beta": 2, "alpha": 3}])
+    plain, adding = ("bmm", "baddbmm") if batch else ("mm", "addmm")
+    assert_matches_float64(getattr(torch, plain), (a, b), plain)
+    assert_matches_float64(lambda *t: getattr(torch, adding)(*t, **factors), (addend, a, b), adding)
+
+
+def test_expanded_operands(variant):
+    assert_matches_float64(
+        lambda a, b: torch.bmm(a.expand(3, 9, 20), b.expand(3, 20, 33)),
+        (torch.randn(1, 9, 1), torch.randn(1, 33)),
+        "bmm",
+    )
+
+
+def test_the_result_does_not_depend_on_the_number_of_threads(variant, set_threads):
+    a, b, results = torch.randn(301, 900), torch.randn(900, 515), []
+    for threads in (1, 2, 7, 32):
+        set_threads(threads)
+        with routed("mm"):
+            results.append(a @ b)
+    assert_identical(results[1:], results[:1] * 3)
+
+
+def test_nan_and_infinity_spread_as_in_torch(variant):
+    a, b = torch.randn(9, 20), torch.randn(20, 33)
+    a[2, 19], a[8, 0], b[5, 32] = torch.nan, torch.inf, -torch.inf
+    assert_same_specials(torch.mm, (a, b), "mm")
+
+
+def test_a_beta_of_zero_ignores_nan():
+    a = torch.randn(4, 4)
+    with routed():
+        assert_identical(torch.addmm(torch.full((4,), torch.nan), a, a, beta=0), a @ a)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 4), (3, 0, 4), (3, 4, 0), (1, 9, 5), (5, 1, 5), (5, 9, 1)])
+def test_empty_and_thin_shapes(shape):
+    rows, depth, columns = shape
+    inputs = torch.randn(columns), torch.randn(rows, depth), torch.randn(depth, columns)
+    assert_matches_float64(torch.addmm, inputs)
+
+
+def test_mismatched_shapes_get_torchs_error():
+    with routed(), pytest.raises(RuntimeError, match="cannot be multiplied"):
+        torch.ones(3, 4) @ torch.ones(5, 6)

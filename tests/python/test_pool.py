@@ -1,0 +1,89 @@
+"""The pool as a program sees it. tests/cpp has the allocator's own tests."""
+
+import resource
+
+import pytest
+import torch
+from support import accelerate, run_python, small_mlp
+
+import stoker
+
+MIB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def _installed():
+    accelerate(small_mlp())
+
+
+def resident_bytes():
+    with open("/proc/self/statm") as statm:  # noqa: PTH123
+        return int(statm.read().split()[1]) * resource.getpagesize()
+
+
+def test_bytes_are_counted_exactly():
+    import gc
+
+    gc.collect()
+    stoker.reset_pool_peak()
+    start = stoker.pool_stats().live_bytes
+    kept = [torch.empty(size, dtype=torch.uint8) for size in (0, 1, 100, 5 * MIB + 3)]
+    assert stoker.pool_stats().live_bytes - start == 5 * MIB + 104
+    del kept
+    assert stoker.pool_stats()[:2] == (start, start + 5 * MIB + 104)
+
+
+def test_pages_are_kept_until_the_cache_is_emptied():
+    stoker.empty_cache()
+    before = resident_bytes()
+    torch.ones(200 * MIB, dtype=torch.uint8)
+    assert resident_bytes() - before > 150 * MIB
+    stoker.empty_cache()
+    assert resident_bytes() - before < 20 * MIB
+
+
+def test_a_request_that_cannot_be_met_is_an_error_and_does_no_harm():
+    with pytest.raises(torch.OutOfMemoryError, match="CPU out of memory"):
+        torch.empty(2**60, dtype=torch.uint8)
+    assert torch.ones(MIB).sum() == MIB
+
+
+def test_forked_loader_workers_allocate_while_the_parents_threads_do():
+    result = run_python("""
+        import threading, stoker, torch
+        stoker.EMA(torch.nn.Linear(1, 1))
+        data = torch.arange(64.0)[:, None].repeat(1, 20_000)
+        done = threading.Event()
+
+        def churn():
+            while not done.is_set():
+                torch.empty(50_000)
+
+        thread = threading.Thread(target=churn)
+        thread.start()
+        loader = torch.utils.data.DataLoader(
+            data, 8, num_workers=2, multiprocessing_context="fork", timeout=60
+        )
+        try:
+            for _ in range(5):
+                assert torch.equal(torch.cat(list(loader)), data)
+        finally:
+            done.set()
+    """)
+    assert result.returncode == 0, result.stderr
+
+
+def test_it_is_installed_at_first_use_and_can_be_turned_off():
+    source = """
+        import stoker, torch
+        early = torch.ones(1000)
+        assert stoker.pool_stats().live_bytes == 0
+        model = torch.nn.Linear(1, 1)
+        accelerator = stoker.Accelerator(model, torch.optim.SGD(model.parameters()), device="cpu")
+        late = torch.ones(1000)
+        del early
+        live, _, held = stoker.pool_stats()
+        print(live, held > 0, accelerator.report().features["memory pool"][:3])
+    """
+    assert run_python(source, STOKER_POOL="1").stdout == "4000 True on;\n"
+    assert run_python(source, STOKER_POOL="0").stdout == "4000 False off\n"
