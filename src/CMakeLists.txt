@@ -9,6 +9,9 @@ target_include_directories(stoker PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}> $<INSTALL_INTERFACE:include>)
 target_link_libraries(stoker PUBLIC stoker::torch)
 target_compile_options(stoker PRIVATE -fno-semantic-interposition)
+if(NOT STOKER_SANITIZE)
+  target_link_options(stoker PRIVATE LINKER:--no-undefined)
+endif()
 set_target_properties(stoker PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
 
 # One build of the CPU kernels. The linker keeps the first copy of an inline function that it meets,

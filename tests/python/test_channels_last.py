@@ -30,7 +30,7 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 def test_a_view_of_a_convolutions_output_works(name):
     inputs = torch.randn(3, 4, 6, 6), torch.randn(8, 4, 3, 3)
-    assert_matches_float64(lambda x, w: USES[name](F.conv2d(x, w, padding=1)), inputs, "view", tolerance=1e-5)
+    assert_matches_float64(lambda x, w: USES[name](F.conv2d(x, w, padding=1)), inputs, "convolution", tolerance=1e-5)
 
 
 def test_a_write_that_a_copied_view_would_lose_is_an_error():

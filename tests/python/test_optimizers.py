@@ -50,10 +50,13 @@ def race(make_optimizer, steps=5, model=None, between=lambda optimizer, step: No
             a.grad = None if sits_out else torch.randn(a.shape, dtype=a.dtype)
             b.grad = None if sits_out else a.grad.clone()
         accelerator.update()
-        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 100)
+        # In float64: torch's own fp32 norm of a long tensor is the less exact side.
+        wide = [weight.grad.double() for weight in plain.values if weight.grad is not None]
+        norm = torch.nn.utils.get_total_norm(wide)
+        torch.nn.utils.clip_grads_with_norm_(plain.parameters(), 100, norm)
         theirs.step()
         torch._foreach_lerp_(averages, snapshot(plain), 0.25)
-        assert accelerator.grad_norm == pytest.approx(norm.item(), rel=1e-5)
+        assert accelerator.grad_norm == pytest.approx(norm.item(), rel=1e-6)
         between(ours, step)
         between(theirs, step)
 

@@ -1,30 +1,115 @@
-#include <ATen/ops/convolution_backward.h>
-#include <ATen/ops/convolution.h>
+// Two-dimensional convolution and its backward: by Stoker's methods where they win, and otherwise by
+// torch's on channels-last images.
 
+#include <ATen/ops/convolution.h>
+#include <ATen/ops/convolution_backward.h>
+#include <c10/core/InferenceMode.h>
+
+#include "stoker/ops/convolution_methods.h"
 #include "stoker/ops/route.h"
 
 namespace stoker::ops {
 namespace {
 
+using kernels::Pass;
+using Ints = c10::SymIntArrayRef;
+
 constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
 constexpr c10::DispatchKeySet kCpu(c10::DispatchKey::CPU);
+constexpr const char* kByTorch = "torch is faster for the shape, or a value is not finite";
 
-bool is_image_batch(const at::Tensor& tensor) { return is_plain_float(tensor) && tensor.dim() == 4; }
-
-Routed<at::Tensor> convolution(const at::Tensor& input, const at::Tensor& weight,
-                               const std::optional<at::Tensor>& bias, c10::SymIntArrayRef stride,
-                               c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation,
-                               bool transposed, c10::SymIntArrayRef output_padding,
-                               const c10::SymInt& groups) {
-  if (!is_image_batch(input) || !is_image_batch(weight) || c10::InferenceMode::is_enabled()) return kUnusualShape;
-  return at::_ops::convolution::redispatch(kCpu, input.contiguous(kChannelsLast), weight, bias,
-                                           stride, padding, dilation, transposed, output_padding,
-                                           groups);
+bool is_images(const at::Tensor& tensor) {
+  return is_plain_float(tensor) && tensor.dim() == 4 && tensor.numel() > 0;
 }
 
-bool with_channels_last(const runtime::ScopeSettings& scope) { return scope.channels_last; }
+/// The layout of a convolution's results: torch's choice, unless the scope asks for channels-last.
+/// In inference mode it is not asked for, as a copied view could then be written to unnoticed.
+at::MemoryFormat result_format(const at::Tensor& input, const at::Tensor& weight) {
+  const bool asked = runtime::current_scope()->channels_last && !c10::InferenceMode::is_enabled();
+  return asked || weight.suggest_memory_format() == kChannelsLast ? kChannelsLast
+                                                                  : input.suggest_memory_format();
+}
 
-const Route<at::_ops::convolution, &convolution, nullptr, &with_channels_last> kConvolution;
+/// Nothing unless the arguments make a valid, ordinary convolution.
+std::optional<kernels::ConvolutionShape> shape_of(const at::Tensor& input, const at::Tensor& weight,
+                                                  Ints stride, Ints padding, Ints dilation,
+                                                  bool transposed, int64_t groups) {
+  if (!runtime::current_scope()->kernels || transposed || groups < 1 ||
+      input.size(1) != weight.size(1) * groups) {
+    return std::nullopt;
+  }
+  for (const Ints values : {stride, padding, dilation}) {
+    if (values.empty() || values.size() > 2) return std::nullopt;
+  }
+  kernels::ConvolutionShape shape{input.size(0), input.size(1), weight.size(0)};
+  for (const int64_t dim : {2, 3}) {
+    const auto of = [&](Ints values) { return (dim == 2 ? values.front() : values.back()).expect_int(); };
+    kernels::Axis& axis = dim == 2 ? shape.y : shape.x;
+    axis = {input.size(dim), 0, weight.size(dim), of(stride), of(padding), of(dilation)};
+    const int64_t room = axis.input + 2 * axis.padding - axis.dilation * (axis.kernel - 1) - 1;
+    if (axis.stride < 1 || axis.dilation < 1 || axis.padding < 0 || room < 0) return std::nullopt;
+    axis.output = room / axis.stride + 1;
+  }
+  return shape;
+}
+
+Routed<at::Tensor> convolution(const at::Tensor& input, const at::Tensor& weight,
+                               const std::optional<at::Tensor>& given_bias, Ints stride,
+                               Ints padding, Ints dilation, bool transposed, Ints output_padding,
+                               const c10::SymInt& groups) {
+  if (!is_images(input) || !is_images(weight)) return Declined{"not a 2-D fp32 convolution"};
+  const at::MemoryFormat format = result_format(input, weight);
+  const at::Tensor images = input.contiguous(kChannelsLast);
+  const at::Tensor bias = or_undefined(given_bias);
+  const auto shape = shape_of(input, weight, stride, padding, dilation, transposed, groups.expect_int());
+  if (shape && is_absent_or_vector(bias, weight.size(0)) && (!bias.defined() || bias.dim() == 1)) {
+    if (const auto output = convolve(Pass::output, *shape, groups.expect_int(), {images, weight, bias})) {
+      return output->contiguous(format);
+    }
+  }
+  if (format != kChannelsLast) return Declined{kByTorch};
+  return ByTorch{at::_ops::convolution::redispatch(kCpu, images, weight, given_bias, stride, padding,
+                                                   dilation, transposed, output_padding, groups),
+                 kByTorch};
+}
+
+Routed<Three> convolution_backward(const at::Tensor& gradient, const at::Tensor& input,
+                                   const at::Tensor& weight, at::OptionalSymIntArrayRef bias_sizes,
+                                   Ints stride, Ints padding, Ints dilation, bool transposed,
+                                   Ints output_padding, const c10::SymInt& groups,
+                                   std::array<bool, 3> wanted) {
+  if (!is_images(gradient) || !is_images(input) || !is_images(weight)) {
+    return Declined{"not a 2-D fp32 convolution"};
+  }
+  const at::MemoryFormat format = result_format(input, weight);
+  const ConvolutionTensors tensors{input.contiguous(kChannelsLast), weight, {},
+                                   gradient.contiguous(kChannelsLast)};
+  const auto shape = shape_of(input, weight, stride, padding, dilation, transposed, groups.expect_int());
+  if (shape && gradient.sizes() == at::IntArrayRef{shape->samples, shape->output_channels,
+                                                   shape->y.output, shape->x.output}) {
+    const auto run = [&](bool is_wanted, Pass pass) {
+      return is_wanted ? convolve(pass, *shape, groups.expect_int(), tensors) : at::Tensor();
+    };
+    const auto dx = run(wanted[0], Pass::input_gradient);
+    if (const auto dw = dx ? run(wanted[1], Pass::weight_gradient) : std::nullopt; dx && dw) {
+      return Three{wanted[0] ? dx->contiguous(format) : *dx, *dw,
+                   wanted[2] ? tensors.output_gradient.sum({0, 2, 3}) : at::Tensor()};
+    }
+  }
+  if (format != kChannelsLast) return Declined{kByTorch};
+  return ByTorch{at::_ops::convolution_backward::redispatch(
+                     kCpu, tensors.output_gradient, tensors.input, weight, bias_sizes, stride,
+                     padding, dilation, transposed, output_padding, groups, wanted),
+                 kByTorch};
+}
+
+bool changes_convolution(const runtime::ScopeSettings& scope) {
+  return scope.kernels || scope.channels_last;
+}
+
+const Route<at::_ops::convolution, &convolution, nullptr, &changes_convolution> kConvolution;
+const Route<at::_ops::convolution_backward, &convolution_backward, nullptr, &changes_convolution>
+    kConvolutionBackward;
 
 }  // namespace
 }  // namespace stoker::ops

@@ -1,7 +1,7 @@
 // Cross-entropy that makes no tensor the size of the logits, where torch makes three.
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/cross_entropy_loss_native.h>
+#include <ATen/ops/cross_entropy_loss_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/cross_entropy_loss.h>
 
 #include "stoker/ops/backward.h"
@@ -80,7 +80,7 @@ Routed<at::Tensor> cross_entropy(const at::Tensor& logits, const at::Tensor& tar
   return CrossEntropy::apply(logits.contiguous(), labels, divisor, *isa);
 }
 
-const Route<at::_ops::cross_entropy_loss, &cross_entropy, &at::native::cross_entropy_loss_symint>
+const Route<at::_ops::cross_entropy_loss, &cross_entropy, &at::compositeimplicitautograd::cross_entropy_loss_symint>
     kCrossEntropy;
 
 }  // namespace

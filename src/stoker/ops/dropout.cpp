@@ -1,7 +1,7 @@
 // Dropout that saves one bit an element for backward, where torch saves a float.
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/dropout_native.h>
+#include <ATen/ops/dropout_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/empty_strided.h>
 
@@ -57,11 +57,7 @@ Routed<at::Tensor> dropout(const at::Tensor& input, double drop, bool train) {
   return Dropout::apply(input, drop, *isa);
 }
 
-bool changes_dropout(const runtime::ScopeSettings& scope) {
-  return scope.kernels || scope.without_dropout;
-}
-
-const Route<at::_ops::dropout, &dropout, &at::native::dropout, &changes_dropout> kDropout;
+const Route<at::_ops::dropout, &dropout, &at::compositeimplicitautograd::dropout, &changes_dropout> kDropout;
 
 }  // namespace
 }  // namespace stoker::ops

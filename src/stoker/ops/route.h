@@ -8,8 +8,10 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/library.h>
 
+#include <array>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <variant>
 
 #include "stoker/core/tensors.h"
@@ -30,8 +32,28 @@ inline constexpr Declined kNotPlainFloat{"not a plain fp32 CPU tensor"};
 inline constexpr Declined kUnusualShape{"an empty or unusual shape"};
 inline constexpr Declined kNoKernel{"no faster kernel for this CPU"};
 
+/// A result that torch's own op gave, on arguments that were rearranged for it.
 template <class Result>
-using Routed = std::variant<Declined, Result>;
+struct ByTorch {
+  Result result;
+  const char* reason;
+};
+
+template <class Result>
+ByTorch(Result, const char*) -> ByTorch<Result>;
+
+template <class Result>
+using Routed = std::variant<Declined, Result, ByTorch<Result>>;
+
+/// What norms and convolutions return, and which of those their backward is asked for.
+using Three = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+inline constexpr std::array<bool, 3> kAllWanted{true, true, true};
+
+inline bool nearly_equal(const Three& ours, const Three& torchs) {
+  return runtime::nearly_equal(std::get<0>(ours), std::get<0>(torchs)) &&
+         runtime::nearly_equal(std::get<1>(ours), std::get<1>(torchs)) &&
+         runtime::nearly_equal(std::get<2>(ours), std::get<2>(torchs));
+}
 
 inline bool plain_floats(const auto&... tensors) { return (is_plain_float(tensors) && ...); }
 
@@ -91,6 +113,10 @@ inline bool with_kernels(const runtime::ScopeSettings& scope) { return scope.ker
 
 using Applies = bool (*)(const runtime::ScopeSettings&);
 
+inline bool changes_dropout(const runtime::ScopeSettings& scope) {
+  return scope.kernels || scope.without_dropout;
+}
+
 /// Sends `Op` (from at::_ops) to `Ours` in the scopes where `When` holds.
 ///
 /// With no `Composite`, the op is a leaf. It is taken below autograd, so torch's derivative formulas
@@ -124,8 +150,10 @@ class Route<Op, Ours, Composite, When, Result(Arguments...)> {
         if (scope->tally) scope->tally->count_taken(number_);
         return std::move(*result);
       }
-      const char* reason = std::get<Declined>(routed).reason;
+      auto* by_torch = std::get_if<ByTorch<Result>>(&routed);
+      const char* reason = by_torch ? by_torch->reason : std::get<Declined>(routed).reason;
       if (scope->tally && reason) scope->tally->count_declined(number_, reason);
+      if (by_torch) return std::move(by_torch->result);
     }
     if constexpr (kIsLeaf) {
       constexpr c10::DispatchKeySet kBackends(c10::DispatchKeySet::FULL_AFTER,

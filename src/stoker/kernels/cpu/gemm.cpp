@@ -1,24 +1,25 @@
-// Threads share c out as a grid of blocks. For each slice of the depth, a thread packs its columns
-// of b into its own L2 cache and runs the rows of a past them. No thread waits for another.
+// Threads share c out as a grid of blocks, and none waits for another. A thread goes through its
+// block in stages. A stage is a piece of b, packed into the thread's L2 cache, with all the block's
+// rows of a run past it. Whatever the next rows and the next stage need is fetched meanwhile.
 
 #include "stoker/kernels/gemm.h"
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
-#include "stoker/kernels/cpu/tile.h"
+#include "stoker/kernels/cpu/packer.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
 namespace {
 
-// Packed b takes half of the smallest L2 cache that is usual with this instruction set.
-constexpr int64_t kPackedFloats = (kIsa == Isa::avx512 ? 512 : 256) * 1024 / sizeof(float);
-constexpr int64_t kMaxSlice = kIsa == Isa::avx512 ? 384 : 256;
-constexpr int64_t kStripRows = 8 * kTileRows;
-static_assert(kPackedFloats + kStripRows * kMaxSlice + kLanes <= kWorkspaceFloats);
-
-constexpr double kMultipliesPerThread = 1 << 18;
+// Two stages fit the smallest L2 cache that is usual with this instruction set.
+constexpr int64_t kStageFloats = (kIsa == Isa::avx512 ? 384 : 192) * 1024 / sizeof(float);
+constexpr int64_t kMaxSlice = 256;
+constexpr int64_t kStripRows = 16 * kTileRows;
+constexpr int64_t kStripFloats = kStripRows * kMaxSlice;
+static_assert(2 * (kStageFloats + kStripFloats) <= kWorkspaceFloats);
 
 struct Grid {
   int64_t block_rows;
@@ -26,26 +27,25 @@ struct Grid {
 };
 
 /// The grid whose slowest thread finishes first.
-Grid choose_grid(const Gemm& job, int64_t slice) {
+Grid choose_grid(const Gemm& job) {
+  constexpr double kMultipliesPerThread = 1 << 18;
   // What it costs to fetch an element of each operand, in units of one multiplication.
-  constexpr double kFetchA = 12;
-  constexpr double kFetchB = 16;
-  const double multiplies = 1.0 * job.batch * job.rows * job.columns * job.depth;
+  const double fetch_a = job.a.column_stride == 1 ? 4 : 8;
+  const double fetch_b = job.b.column_stride == 1 ? 8 : 12;
+  const double multiplies = static_cast<double>(job.batch * job.rows * job.columns) * job.depth;
   const auto threads =
       static_cast<int64_t>(std::clamp<double>(multiplies / kMultipliesPerThread, 1, thread_count()));
-  const int64_t panels = divide_up(job.columns, kTileColumns);
-  const int64_t fewest = divide_up(panels, kPackedFloats / (slice * kTileColumns));
 
   Grid best{};
   double best_cost = std::numeric_limits<double>::infinity();
-  for (int64_t across = fewest; across < fewest + threads && across <= panels; ++across) {
-    for (int64_t down = 1; down <= threads; ++down) {
-      const Grid grid{round_up(divide_up(job.rows, down), kTileRows),
-                      divide_up(panels, across) * kTileColumns};
+  for (int64_t across = 1; across <= threads; ++across) {
+    for (int64_t down = 1; down * across <= threads; ++down) {
+      const Grid grid{round_up(divide_up(job.rows, down), 2),
+                      round_up(divide_up(job.columns, across), kLanes)};
       const int64_t blocks = job.batch * divide_up(job.rows, grid.block_rows) *
                              divide_up(job.columns, grid.block_columns);
-      const double cost = divide_up(blocks, threads) * (grid.block_rows + kFetchB) *
-                          (grid.block_columns + kFetchA);
+      const double cost =
+          divide_up(blocks, threads) * (grid.block_rows + fetch_b) * (grid.block_columns + fetch_a);
       if (cost < best_cost) {
         best_cost = cost;
         best = grid;
@@ -55,94 +55,152 @@ Grid choose_grid(const Gemm& job, int64_t slice) {
   return best;
 }
 
-/// Lays `b` out as panels of `kTileColumns`, each contiguous.
-void pack_panels(Matrix b, int64_t depth, int64_t columns, float* packed) {
-  // Rows that are contiguous are read a few at a time from end to end, which prefetches well.
-  const int64_t band = b.column_stride == 1 ? 8 : depth;
-  for (int64_t top = 0; top < depth; top += band) {
-    for (int64_t left = 0; left < columns; left += kTileColumns) {
-      pack(b.from(top, left), std::min(band, depth - top), std::min(kTileColumns, columns - left),
-           packed + left * depth + top * kTileColumns, kTileColumns);
-    }
+/// One thread's block of c.
+class Block {
+ public:
+  /// `whole` is the block's product, except that its b is `b`, which is not packed yet.
+  Block(const Product& whole, Matrix b)
+      : whole_(whole),
+        b_(b),
+        slice_(divide_up(whole.depth, divide_up(whole.depth, kMaxSlice))),
+        slices_(divide_up(whole.depth, slice_)) {
+    const int64_t panels = divide_up(whole.columns, kTileColumns);
+    const int64_t most = kStageFloats / (slice_ * kTileColumns);
+    width_ = divide_up(panels, divide_up(panels, most)) * kTileColumns;
+    stages_ = divide_up(whole.columns, width_) * slices_;
   }
-}
 
-/// Gathers each tile's rows of a transposed `a`. Read in place, they would use a third of each
-/// cache line, at a stride that often maps them all to one cache set.
-void pack_strip(Matrix a, int64_t rows, int64_t depth, float* packed) {
-  for (int64_t k = 0; k < depth; ++k) {
-    const float* source = a.at(0, k);
-    for (int64_t row = 0; row < rows; row += kTileRows) {
-      float* target = packed + row * depth + k * kTileRows;
-      if (row + kTileRows <= rows) {
-        std::memcpy(target, source + row, kTileRows * sizeof(float));
+  void run() {
+    next_b_ = b_packer(0, 1);
+    if (packs_a()) next_a_ = a_packer(stage(0), 0, 1);
+    for (int64_t index = 0; index < stages_; ++index) {
+      next_b_.finish();
+      std::swap(panels_, next_panels_);
+      const Product now = stage(index);
+      const int64_t tiles = divide_up(now.rows, kTileRows) * divide_up(now.columns, kTileColumns);
+      const bool is_last = index + 1 == stages_;
+      next_b_ = is_last ? Packer() : b_packer(index + 1, tiles);
+      if (packs_a()) {
+        run_by_strips(now, is_last ? Product{} : stage(index + 1));
       } else {
-        std::copy(source + row, source + rows, target);
+        run_rows(now, /*prefetch_a=*/true);
       }
     }
   }
-}
 
-/// `block` times one slice of the depth, with `block.b` already packed into panels.
-void multiply_slice(const Product& block, float* strip) {
-  const bool packs_a = block.a.column_stride != 1;
-  Product tile = block;
-  for (int64_t row = 0; row < block.rows; row += tile.rows) {
-    if (packs_a) {
-      if (row % kStripRows == 0) {
-        pack_strip(block.a.from(row, 0), std::min(kStripRows, block.rows - row), block.depth, strip);
-      }
-      tile.rows = std::min(kTileRows, block.rows - row);
-      tile.a = {strip + row % kStripRows * block.depth, 1, kTileRows};
-    } else {
-      tile.rows = tile_height(block.rows - row);
-      tile.a = block.a.from(row, 0);
-    }
-    for (int64_t column = 0; column < block.columns; column += kTileColumns) {
-      tile.columns = std::min(kTileColumns, block.columns - column);
-      tile.b = block.b + column * block.depth;
-      tile.c = block.c + row * block.c_stride + column;
-      if (block.addend) tile.addend = block.addend + row * block.addend_stride + column;
-      multiply_tile(tile);
+ private:
+  /// A transposed a is packed too. In place, its rows often all fall in one cache set.
+  bool packs_a() const { return whole_.a.column_stride != 1; }
+
+  Product stage(int64_t index) const {
+    const int64_t k = index % slices_ * slice_;
+    const int64_t left = index / slices_ * width_;
+    Product part = whole_;
+    part.columns = std::min(width_, whole_.columns - left);
+    part.depth = std::min(slice_, whole_.depth - k);
+    part.a = whole_.a.from(0, k);
+    part.c += left;
+    if (part.addend) part.addend += left;
+    if (k > 0) part.accumulate();
+    return part;
+  }
+
+  Packer b_packer(int64_t index, int64_t calls) const {
+    const Product part = stage(index);
+    return {b_.from(index % slices_ * slice_, index / slices_ * width_),
+            part.depth,
+            part.columns,
+            kTileColumns,
+            next_panels_,
+            calls};
+  }
+
+  Packer a_packer(const Product& part, int64_t row, int64_t calls) const {
+    return {part.a.from(row, 0).transposed(),
+            part.depth,
+            std::min(kStripRows, part.rows - row),
+            kStripRows,
+            next_strip_,
+            calls};
+  }
+
+  void run_by_strips(const Product& now, const Product& next) {
+    for (int64_t row = 0; row < now.rows; row += kStripRows) {
+      next_a_.finish();
+      std::swap(strip_, next_strip_);
+      Product part = now.rows_from(row, std::min(kStripRows, now.rows - row));
+      part.a = {strip_, 1, kStripRows};
+      const int64_t tiles = divide_up(part.rows, kTileRows) * divide_up(now.columns, kTileColumns);
+      next_a_ = row + kStripRows < now.rows ? a_packer(now, row + kStripRows, tiles)
+                : next.rows > 0             ? a_packer(next, 0, tiles)
+                                            : Packer();
+      run_rows(part, /*prefetch_a=*/false);
     }
   }
-}
+
+  void run_rows(const Product& part, bool prefetch_a) {
+    const int64_t rows_per_tile = divide_up(kTileRows, divide_up(part.columns, kTileColumns));
+    for (int64_t row = 0; row < part.rows;) {
+      const Product band = part.rows_from(row, tile_height(part.rows - row));
+      row += band.rows;
+      int64_t ahead = row;
+      const int64_t end = prefetch_a ? std::min(part.rows, row + kTileRows) : row;
+      for (int64_t column = 0; column < part.columns; column += kTileColumns) {
+        if (const int64_t count = std::min(rows_per_tile, end - ahead); count > 0) {
+          prefetch(part.a.at(ahead, 0), part.a.row_stride, count, part.depth);
+          ahead += count;
+        }
+        next_a_.advance();
+        next_b_.advance();
+        Product tile = band;
+        tile.columns = std::min(kTileColumns, part.columns - column);
+        tile.b = panels_ + column * part.depth;
+        tile.b_stride = kTileColumns;
+        tile.c += column;
+        if (tile.addend) tile.addend += column;
+        multiply_tile(tile);
+      }
+    }
+  }
+
+  Product whole_;
+  Matrix b_;
+  int64_t slice_;   ///< The depth of a stage. It depends on the whole depth alone.
+  int64_t slices_;
+  int64_t width_ = 0;
+  int64_t stages_ = 0;
+  float* panels_ = workspace();
+  float* next_panels_ = panels_ + kStageFloats;
+  float* strip_ = next_panels_ + kStageFloats;
+  float* next_strip_ = strip_ + kStripFloats;
+  Packer next_a_;
+  Packer next_b_;
+};
 
 }  // namespace
 
 template <>
 void Gemm::run<kIsa>() const {
-  const int64_t slice = divide_up(depth, divide_up(depth, kMaxSlice));
-  const Grid grid = choose_grid(*this, slice);
+  const Grid grid = choose_grid(*this);
   const int64_t down = divide_up(rows, grid.block_rows);
   const int64_t across = divide_up(columns, grid.block_columns);
-
   for_each_task(batch * down * across, [&](int64_t task) {
     const int64_t matrix = task / (down * across);
     const int64_t top = task / across % down * grid.block_rows;
     const int64_t left = task % across * grid.block_columns;
-    float* const packed = workspace();
     Product block{.rows = std::min(grid.block_rows, rows - top),
                   .columns = std::min(grid.block_columns, columns - left),
-                  .b = packed,
-                  .b_stride = kTileColumns,
+                  .depth = depth,
+                  .a = a.from(top, 0),
                   .c = c + (matrix * rows + top) * columns + left,
                   .c_stride = columns,
                   .alpha = alpha,
                   .addend = bias ? bias + left : nullptr};
-    for (int64_t k = 0; k < depth; k += slice) {
-      block.depth = std::min(slice, depth - k);
-      block.a = a.from(top, k);
-      block.a.data += matrix * a_batch_stride;
-      if (accumulate || k > 0) {
-        block.addend = block.c;
-        block.addend_stride = columns;
-      }
-      Matrix b_slice = b.from(k, left);
-      b_slice.data += matrix * b_batch_stride;
-      pack_panels(b_slice, block.depth, block.columns, packed);
-      multiply_slice(block, packed + kPackedFloats);
-    }
+    if (accumulate) block.accumulate();
+    Matrix block_b = b.from(0, left);
+    block.a.data += matrix * a_batch_stride;
+    block_b.data += matrix * b_batch_stride;
+    Block(block, block_b).run();
   });
 }
 

@@ -77,6 +77,17 @@ inline void store(float* to, Vec value, int64_t count) {
 #endif
 }
 
+/// Asks for `rows` runs of `count` floats to be brought into the L2 cache.
+inline void prefetch(const float* data, int64_t stride, int64_t rows, int64_t count) {
+  constexpr int64_t kLine = 64 / sizeof(float);
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* run = data + row * stride;
+    for (int64_t i = 0; i < count; i += kLine) __builtin_prefetch(run + i, 0, 2);
+    __builtin_prefetch(run + count - 1, 0, 2);
+  }
+  asm volatile("");  // Else GCC deems a function that only prefetches useless, and drops its calls.
+}
+
 /// Calls `body(index, count)` for each vector of [begin, end). Inlining makes `count` a constant in
 /// the main loop, so only the last call pays for masks.
 template <class Body>
@@ -129,12 +140,12 @@ inline float max_of_lanes(Vec value) {
   return fold_lanes(value, [](Vec a, Vec b) { return max(a, b); });
 }
 
-/// Keeps lane i where bit i of `bits` is set, and zeroes the others.
-inline Vec keep_lanes(uint32_t bits, Vec value) {
+/// Keeps lane i where bit i of `bits` is set, and takes the others from `otherwise`.
+inline Vec keep_lanes(uint32_t bits, Vec value, Vec otherwise = Vec{}) {
 #ifdef STOKER_AVX512
-  return _mm512_maskz_mov_ps(static_cast<__mmask16>(bits), value);
+  return _mm512_mask_mov_ps(otherwise, static_cast<__mmask16>(bits), value);
 #else
-  return (bits & ((Words{} + 1U) << std::bit_cast<Words>(lane_numbers()))) != 0 ? value : Vec{};
+  return (bits & ((Words{} + 1U) << std::bit_cast<Words>(lane_numbers()))) != 0 ? value : otherwise;
 #endif
 }
 

@@ -55,6 +55,25 @@ void tile(const Product& product) {
   }
 }
 
+template <int Vectors>
+void copy_rows(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
+  const int64_t last_count = columns - (Vectors - 1) * kLanes;
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* source = from.data + row * from.row_stride;
+    std::array<Vec, Vectors> values;
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) {
+      values[v] = load(source + v * kLanes, v + 1 < Vectors ? kLanes : last_count);
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) store(to + row * to_stride + v * kLanes, values[v]);
+  }
+}
+
+constexpr auto kCopiers = []<int... Index>(std::integer_sequence<int, Index...>) {
+  return std::array{&copy_rows<Index + 1>...};
+}(std::make_integer_sequence<int, kTileVectors>{});
+
 constexpr auto kTiles = []<int... Index>(std::integer_sequence<int, Index...>) {
   return std::array{&tile<Index / kTileVectors + 1, Index % kTileVectors + 1>...};
 }(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
@@ -82,13 +101,11 @@ void multiply(const Product& product) {
 
 void pack(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
   if (from.column_stride != 1) {
-    return transpose(from.data, from.column_stride, columns, rows, to, to_stride);
+    return transpose<true>(from.data, from.column_stride, columns, rows, to, to_stride);
   }
-  for (int64_t row = 0; row < rows; ++row) {
-    const float* source = from.at(row, 0);
-    float* target = to + row * to_stride;
-    for_each_vector(0, columns,
-                    [&](int64_t i, int64_t count) { store(target + i, load(source + i, count)); });
+  for (int64_t left = 0; left < columns; left += kTileColumns) {
+    const int64_t width = std::min(kTileColumns, columns - left);
+    kCopiers[(width - 1) / kLanes](from.from(0, left), rows, width, to + left, to_stride);
   }
 }
 

@@ -33,6 +33,22 @@ struct Product {
   float alpha = 1;
   const float* addend = nullptr;  ///< Null for none. May be `c`, or a bias with a stride of 0.
   int64_t addend_stride = 0;
+
+  /// Makes it c += alpha a b.
+  Product& accumulate() {
+    addend = c;
+    addend_stride = c_stride;
+    return *this;
+  }
+
+  Product rows_from(int64_t row, int64_t count) const {
+    Product part = *this;
+    part.rows = count;
+    part.a.data = a.at(row, 0);
+    part.c += row * c_stride;
+    if (addend) part.addend += row * addend_stride;
+    return part;
+  }
 };
 
 /// Needs at most `kTileRows` rows and `kTileColumns` columns.

@@ -27,13 +27,14 @@ template <int Size>
   if constexpr (Size > 1) swap_blocks<Size / 2>(square);
 }
 
-/// Writes the transpose of a `rows` x `columns` matrix. Each written row is padded with zeros to a
-/// whole number of vectors.
-inline void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
+/// Writes the transpose of a `rows` x `columns` matrix. If `Padded`, each written row is filled
+/// with zeros up to a whole number of vectors.
+template <bool Padded>
+void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
                       float* to, int64_t to_stride) {
   for (int64_t top = 0; top < rows; top += kLanes) {
     const int64_t height = std::min(kLanes, rows - top);
-    const auto move_square = [&](int64_t left, int64_t tall, int64_t wide) {
+    const auto move_square = [&](int64_t left, int64_t tall, int64_t wide) __attribute__((always_inline)) {
       Square square;
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) {
@@ -42,7 +43,7 @@ inline void transpose(const float* from, int64_t from_stride, int64_t rows, int6
       swap_blocks<kLanes / 2>(square);
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) {
-        if (i < wide) store(to + (left + i) * to_stride + top, square[i]);
+        if (i < wide) store(to + (left + i) * to_stride + top, square[i], Padded ? kLanes : tall);
       }
     };
     if (height == kLanes) {

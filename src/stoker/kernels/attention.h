@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+
+#include "stoker/kernels/dropout.h"
+#include "stoker/kernels/job.h"
+#include "stoker/kernels/matrix.h"
+
+namespace stoker::kernels {
+
+/// Queries are taken this many at a time, so that one 64-bit word holds a key's bit for each.
+inline constexpr int64_t kQueryBlock = 64;
+inline constexpr int64_t kMaxHeadSize = 512;
+
+/// A matrix for each sample and head. A stride of 0 shares one among them.
+template <class Element>
+struct HeadsOf {
+  MatrixOf<Element> first;
+  int64_t sample_stride = 0;
+  int64_t head_stride = 0;
+
+  MatrixOf<Element> of(int64_t sample, int64_t head) const {
+    return {first.data + sample * sample_stride + head * head_stride, first.row_stride,
+            first.column_stride};
+  }
+};
+
+/// dropout(softmax(scale q k^T + bias, over the visible keys)) v. A query that sees no key gives
+/// zeros. The rows of q, k, v and of all results are contiguous.
+struct AttentionInput {
+  int64_t samples = 0;
+  int64_t heads = 0;
+  int64_t heads_per_key_head = 1;
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t key_size = 0;
+  int64_t value_size = 0;
+  HeadsOf<const float> q, k, v;
+  float scale = 1;
+
+  bool causal = false;
+  /// Query blocks x keys: bit i says whether the block's query i sees the key. Null if all do.
+  HeadsOf<const uint64_t> visible;
+  HeadsOf<const float> bias;  ///< Queries x keys, with a stride of 1 in one direction. May be null.
+
+  /// Laid out as samples x heads x query blocks x keys x 64. Unused if `keep_scale` is 0.
+  RandomBits kept;
+  float keep_scale = 0;
+};
+
+/// For each sample, head and query block, the 64 largest scores and then the 64 inverse sums.
+inline constexpr int64_t kNormalisersPerBlock = 2 * kQueryBlock;
+
+struct Attention {
+  AttentionInput input;
+  HeadsOf<float> output;
+  float* normalisers = nullptr;
+
+  template <Isa>
+  void run() const;
+};
+
+struct AttentionBackward {
+  AttentionInput input;
+  HeadsOf<const float> output, output_gradient;
+  const float* normalisers = nullptr;
+  HeadsOf<float> dq, dk, dv;
+
+  template <Isa>
+  void run() const;
+};
+
+}  // namespace stoker::kernels

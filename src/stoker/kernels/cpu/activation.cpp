@@ -1,0 +1,74 @@
+#include "stoker/kernels/activation.h"
+
+#include <numbers>
+
+#include "stoker/kernels/cpu/math.h"
+#include "stoker/kernels/threads.h"
+
+namespace stoker::kernels {
+namespace {
+
+/// Each activation is x times a gate, so its derivative is gate + x slope.
+struct Gate {
+  Vec value;
+  Vec slope;
+};
+
+constexpr float kInverseRootTau = std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>;
+
+/// The normal distribution function, within 1e-7 (Abramowitz and Stegun, 26.2.17).
+Gate normal_gate(Vec x) {
+  const Vec density = exp(-0.5F * x * x) * kInverseRootTau;
+  const Vec t = 1.0F / (1.0F + 0.2316419F * abs(x));
+  const Vec tail = density * t *
+                   polynomial(t, 0.319381530F, -0.356563782F, 1.781477937F, -1.821255978F,
+                              1.330274429F);
+  return {x < 0.0F ? tail : 1.0F - tail, density};
+}
+
+Gate logistic_gate(Vec x) {
+  const Vec small = exp(-abs(x));
+  const Vec upper = 1.0F / (1.0F + small);
+  const Vec lower = small * upper;
+  return {x < 0.0F ? lower : upper, lower * upper};
+}
+
+/// (1 + tanh u) / 2 is the logistic function of 2 u.
+Gate tanh_gate(Vec x) {
+  constexpr float kLinear = 4 * kInverseRootTau;
+  constexpr float kCubic = kLinear * 0.044715F;
+  const Vec square = x * x;
+  const Gate gate = logistic_gate(x * (kLinear + kCubic * square));
+  return {gate.value, gate.slope * (kLinear + 3 * kCubic * square)};
+}
+
+template <Gate (*GateOf)(Vec)>
+void activate(const Activate& job) {
+  for_each_piece(job.size, kElementsPerTask, [&](int64_t begin, int64_t end) {
+    if (job.gradient) {
+      for_each_vector(begin, end, [job](int64_t i, int64_t count) {
+        const Vec x = load(job.input + i, count);
+        const Gate gate = GateOf(x);
+        store(job.output + i, load(job.gradient + i, count) * (gate.value + x * gate.slope), count);
+      });
+    } else {
+      for_each_vector(begin, end, [job](int64_t i, int64_t count) {
+        const Vec x = load(job.input + i, count);
+        store(job.output + i, x * GateOf(x).value, count);
+      });
+    }
+  });
+}
+
+}  // namespace
+
+template <>
+void Activate::run<kIsa>() const {
+  switch (function) {
+    case Activation::gelu: return activate<normal_gate>(*this);
+    case Activation::gelu_tanh: return activate<tanh_gate>(*this);
+    case Activation::silu: return activate<logistic_gate>(*this);
+  }
+}
+
+}  // namespace stoker::kernels

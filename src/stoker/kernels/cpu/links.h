@@ -1,0 +1,71 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "stoker/kernels/convolution.h"
+#include "stoker/kernels/cpu/simd.h"
+
+namespace stoker::kernels::inline STOKER_ISA {
+
+/// For each position on one side of an axis, the positions on the other side that it is joined to.
+/// Padding, stride and dilation are all settled here, so loops over links need no bounds checks.
+class Links {
+ public:
+  struct Link {
+    int64_t position;
+    int64_t tap;
+  };
+
+  static Links of_outputs(const Axis& axis) {
+    return {axis.output, axis.kernel, axis.input, [&](int64_t output, int64_t tap) {
+              return output * axis.stride - axis.padding + tap * axis.dilation;
+            }};
+  }
+
+  static Links of_inputs(const Axis& axis) {
+    return {axis.input, axis.kernel, axis.output, [&](int64_t input, int64_t tap) -> int64_t {
+              const int64_t strides = input + axis.padding - tap * axis.dilation;
+              return strides % axis.stride == 0 ? strides / axis.stride : -1;
+            }};
+  }
+
+  std::span<const Link> operator[](int64_t position) const {
+    return {links_.data() + starts_[position], links_.data() + starts_[position + 1]};
+  }
+
+ private:
+  Links(int64_t positions, int64_t taps, int64_t others, const auto& other_of) : starts_{0} {
+    for (int64_t position = 0; position < positions; ++position) {
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        const int64_t other = other_of(position, tap);
+        if (other >= 0 && other < others) links_.push_back({other, tap});
+      }
+      starts_.push_back(links_.size());
+    }
+  }
+
+  std::vector<size_t> starts_;
+  std::vector<Link> links_;
+};
+
+template <int Vectors>
+struct Run {};
+
+/// Calls `body(first, Run<Vectors>, count)` on [0, channels) in runs of up to four vectors, which
+/// give the multipliers independent sums. `count` is the lanes of each vector.
+[[gnu::always_inline, gnu::flatten]] inline void for_each_run(int64_t channels, const auto& body) {
+  int64_t first = 0;
+  for (; first + 4 * kLanes <= channels; first += 4 * kLanes) {
+    body(first, Run<4>{}, kLanes);
+  }
+  if (first + 2 * kLanes <= channels) {
+    body(first, Run<2>{}, kLanes);
+    first += 2 * kLanes;
+  }
+  for_each_vector(first, channels, [&](int64_t i, int64_t count) {
+    body(i, Run<1>{}, count);
+  });
+}
+
+}  // namespace stoker::kernels::inline STOKER_ISA

@@ -1,0 +1,276 @@
+// Winograd convolution, F(4 x 4, 3 x 3). An image is cut into tiles of 4 x 4 outputs. After the
+// transforms, each of a tile's 36 points is a matrix product over channels, and of its own.
+// A task takes a few tiles from pixels to pixels while they are in its cache.
+
+#include <algorithm>
+#include <atomic>
+
+#include "stoker/kernels/convolution.h"
+#include "stoker/kernels/cpu/partial_sums.h"
+#include "stoker/kernels/cpu/tile.h"
+#include "stoker/kernels/cpu/transpose.h"
+#include "stoker/kernels/cpu/winograd_transforms.h"
+
+namespace stoker::kernels {
+namespace {
+
+using namespace winograd;
+
+constexpr int64_t kPoints = 36;
+constexpr int64_t kTaps = 9;
+constexpr int64_t kPanel = 64;   ///< Output channels of a task.
+constexpr int64_t kSlice = 128;  ///< Input channels that are transformed at once.
+
+alignas(64) constexpr std::array<float, kSlice> kZeros{};
+
+/// A matrix for each of the 36 points, with rows padded to whole vectors.
+struct Planes {
+  Planes(float* data, int64_t rows, int64_t columns)
+      : data(data),
+        row_stride(round_up(columns, kLanes)),
+        // An odd number of cache lines apart, so that the planes fall in different cache sets.
+        plane_stride((divide_up(rows * row_stride, 16) | 1) * 16) {}
+
+  float* at(int64_t point, int64_t row = 0) const {
+    return data + point * plane_stride + row * row_stride;
+  }
+  float* end() const { return at(kPoints); }
+
+  float* data;
+  int64_t row_stride, plane_stride;
+};
+
+/// A batch of images, as seen through the tiles of the output.
+template <class Element>
+struct Tiled {
+  Element* data;
+  int64_t height, width, channels;
+  int64_t pad_y, pad_x;
+  int64_t tiles_down, tiles_across;
+
+  /// The `Size` x `Size` pixels of a tile, from `channel` on. `outside` stands in for the rest.
+  template <int Size>
+  std::array<Element*, size_t{Size} * Size> pixels(int64_t tile, int64_t channel, Element* outside) const {
+    const int64_t sample = tile / (tiles_down * tiles_across);
+    const int64_t top = tile / tiles_across % tiles_down * 4 - pad_y;
+    const int64_t left = tile % tiles_across * 4 - pad_x;
+    const int64_t corner = ((sample * height + top) * width + left) * channels + channel;
+    std::array<Element*, size_t{Size} * Size> found;
+#pragma GCC unroll 6
+    for (int y = 0; y < Size; ++y) {
+      const bool row_inside = top + y >= 0 && top + y < height;
+#pragma GCC unroll 6
+      for (int x = 0; x < Size; ++x) {
+        const bool inside = row_inside && left + x >= 0 && left + x < width;
+        found[y * Size + x] = inside ? data + (corner + (y * width + x) * channels) : outside;
+      }
+    }
+    return found;
+  }
+};
+
+struct Range {
+  int64_t first, count;
+
+  static Range piece(int64_t index, int64_t size, int64_t total) {
+    return {index * size, std::min(size, total - index * size)};
+  }
+};
+
+/// Transforms tiles of an image into rows of `planes`.
+template <auto& Transform, int Size>
+void transform_tiles(const Tiled<const float>& image, Range tiles, Range channels,
+                     const Planes planes) {
+  for (int64_t row = 0; row < tiles.count; ++row) {
+    const auto pixels = image.pixels<Size>(tiles.first + row, channels.first, kZeros.data());
+    for_each_vector(0, channels.count, [&](int64_t c, int64_t count) {
+      float* const target = planes.at(0, row) + c;
+      in_two_dimensions(
+          Transform, [&](int64_t pixel) { return load(pixels[pixel] + c, count); },
+          [&](int64_t point, Vec value) { store(target + point * planes.plane_stride, value); });
+    });
+  }
+}
+
+/// Times zero, a finite value is zero and any other is NaN.
+bool all_finite(Vec sum_of_zeros) { return sum_of_lanes(sum_of_zeros) == 0; }
+
+bool write_tiles(const Planes planes, const Tiled<float>& image, Range tiles, Range channels,
+                 const float* bias) {
+  alignas(64) std::array<float, kPanel> discarded;
+  Vec check{};
+  for (int64_t row = 0; row < tiles.count; ++row) {
+    const auto pixels = image.pixels<4>(tiles.first + row, channels.first, discarded.data());
+    for_each_vector(0, channels.count, [&](int64_t c, int64_t count) {
+      const float* const source = planes.at(0, row) + c;
+      const Vec shift = bias ? load(bias + channels.first + c, count) : Vec{};
+      Vec total{};
+      in_two_dimensions(
+          to_output, [&](int64_t point) { return load(source + point * planes.plane_stride); },
+          [&](int64_t pixel, Vec value) {
+            total += value;
+            store(pixels[pixel] + c, value + shift, count);
+          });
+      check += total * 0.0F;
+    });
+  }
+  return all_finite(check);
+}
+
+/// The transformed filters, as a Planes for each panel of outputs and slice of inputs.
+class Filters {
+ public:
+  /// For the input's gradient, the two kinds of channel swap and the taps are reversed.
+  Filters(const float* weight, int64_t inputs, int64_t outputs, bool backward)
+      : inputs_(inputs),
+        outputs_(outputs),
+        block_floats_(kPoints * (std::min(inputs, kSlice) * round_up(std::min(outputs, kPanel), kLanes) + 32)),
+        memory_(allocate_floats(divide_up(outputs, kPanel) * divide_up(inputs, kSlice) * block_floats_)) {
+    constexpr int64_t kInputsPerTask = 16;
+    const int64_t groups = divide_up(inputs, kInputsPerTask);
+    const int64_t input_stride = kTaps * (backward ? outputs : 1);
+    const int64_t output_stride = kTaps * (backward ? 1 : inputs);
+    for_each_task(divide_up(outputs, kPanel) * groups, [&](int64_t task) {
+      const Range panel = Range::piece(task / groups, kPanel, outputs);
+      const Range group = Range::piece(task % groups, kInputsPerTask, inputs);
+      const Planes planes = of(task / groups, group.first / kSlice);
+      alignas(64) std::array<float, kTaps * kPanel> taps;
+      for (int64_t input = group.first; input < group.first + group.count; ++input) {
+        transpose<true>(weight + input * input_stride + panel.first * output_stride, output_stride,
+                        panel.count, kTaps, taps.data(), kPanel);
+        for (int64_t c = 0; c < panel.count; c += kLanes) {
+          in_two_dimensions(
+              from_weight,
+              [&](int64_t tap) { return load(&taps[(backward ? kTaps - 1 - tap : tap) * kPanel + c]); },
+              [&](int64_t point, Vec value) { store(planes.at(point, input % kSlice) + c, value); });
+        }
+      }
+    });
+  }
+
+  Planes of(int64_t panel, int64_t slice) const {
+    return {memory_.get() + (panel * divide_up(inputs_, kSlice) + slice) * block_floats_,
+            Range::piece(slice, kSlice, inputs_).count, Range::piece(panel, kPanel, outputs_).count};
+  }
+
+ private:
+  int64_t inputs_, outputs_, block_floats_;
+  std::shared_ptr<float> memory_;
+};
+
+int64_t tune(const char* name, int64_t otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }
+
+bool convolve(const Tiled<const float>& from, const Filters& filters, const float* bias,
+              const Tiled<float>& to, int64_t tiles) {
+  const int64_t most_tiles = tune("WT", 4) * kTileRows;
+  const int64_t chunk = divide_up(tiles, divide_up(tiles, most_tiles));
+  const int64_t chunks = divide_up(tiles, chunk);
+  std::atomic<bool> finite = true;
+  for_each_task(divide_up(to.channels, kPanel) * chunks, [&](int64_t task) {
+    const Range outputs = Range::piece(task / chunks, kPanel, to.channels);
+    const Range own = Range::piece(task % chunks, chunk, tiles);
+    const Planes sums(workspace(), own.count, outputs.count);
+    for (int64_t slice = 0; slice * kSlice < from.channels; ++slice) {
+      const Range inputs = Range::piece(slice, kSlice, from.channels);
+      const Planes points(sums.end(), own.count, inputs.count);
+      const Planes weights = filters.of(task / chunks, slice);
+      transform_tiles<from_input, 6>(from, own, inputs, points);
+      for (int64_t point = 0; point < kPoints; ++point) {
+        Product product{own.count,         sums.row_stride,    inputs.count,   {points.at(point), points.row_stride},
+                        weights.at(point), weights.row_stride, sums.at(point), sums.row_stride};
+        multiply(slice == 0 ? product : product.accumulate());
+      }
+    }
+    if (!write_tiles(sums, to, own, outputs, bias)) finite = false;
+  });
+  return finite;
+}
+
+/// Turns summed points, inputs by outputs, into taps. `gradient` is the first output's first input.
+bool write_filters(const Planes sums, int64_t inputs, int64_t outputs, float* gradient,
+                   int64_t output_stride, float* scratch) {
+  Vec check{};
+  for (int64_t input = 0; input < inputs; ++input) {
+    for (int64_t c = 0; c < outputs; c += kLanes) {
+      in_two_dimensions(
+          to_weight, [&](int64_t point) { return load(sums.at(point, input) + c); },
+          [&](int64_t tap, Vec value) {
+            check += value * 0.0F;
+            store(scratch + (input * kTaps + tap) * kPanel + c, value);
+          });
+    }
+  }
+  transpose<false>(scratch, kPanel, inputs * kTaps, outputs, gradient, output_stride);
+  return all_finite(check);
+}
+
+bool weight_gradient(const Tiled<const float>& input, const Tiled<const float>& upstream,
+                     int64_t tiles, float* result) {
+  // Small layers are also split by tiles, into parts that are added afterwards.
+  constexpr int64_t kEnoughTasks = 32;
+  const int64_t most_tiles = tune("WG", 32);
+  const int64_t across = divide_up(input.channels, kPanel);
+  const int64_t blocks = across * divide_up(upstream.channels, kPanel);
+  const int64_t part_tiles = std::max(divide_up(tiles, divide_up(kEnoughTasks, blocks)),
+                                      divide_up(tiles, divide_up(tiles, 4 * most_tiles)));
+  const int64_t parts = divide_up(tiles, part_tiles);
+  const int64_t size = upstream.channels * input.channels * kTaps;
+  const auto part_results = allocate_floats(parts > 1 ? parts * size : 0);
+
+  std::atomic<bool> finite = true;
+  for_each_task(parts * blocks, [&](int64_t task) {
+    const Range own = Range::piece(task / blocks, part_tiles, tiles);
+    const Range outputs = Range::piece(task % blocks / across, kPanel, upstream.channels);
+    const Range inputs = Range::piece(task % across, kPanel, input.channels);
+    const int64_t chunk = divide_up(own.count, divide_up(own.count, most_tiles));
+    const Planes sums(workspace(), inputs.count, outputs.count);
+    const Planes left(sums.end(), chunk, inputs.count);
+    const Planes right(left.end(), chunk, outputs.count);
+    for (int64_t done = 0; done < own.count; done += chunk) {
+      const Range now{own.first + done, std::min(chunk, own.count - done)};
+      transform_tiles<from_input, 6>(input, now, inputs, left);
+      transform_tiles<from_output, 4>(upstream, now, outputs, right);
+      for (int64_t point = 0; point < kPoints; ++point) {
+        Product product{inputs.count,    sums.row_stride,  now.count,      {left.at(point), 1, left.row_stride},
+                        right.at(point), right.row_stride, sums.at(point), sums.row_stride};
+        multiply(done == 0 ? product : product.accumulate());
+      }
+    }
+    float* const target = parts > 1 ? part_results.get() + task / blocks * size : result;
+    if (!write_filters(sums, inputs.count, outputs.count,
+                       target + (outputs.first * input.channels + inputs.first) * kTaps,
+                       input.channels * kTaps, sums.end())) {
+      finite = false;
+    }
+  });
+  if (parts > 1) add_parts(part_results.get(), parts, size, size, result);
+  return finite;
+}
+
+}  // namespace
+
+template <>
+void Winograd::run<kIsa>() const {
+  const auto& [samples, inputs, outputs, y, x] = shape;
+  if (pass == Pass::input_gradient) {
+    const int64_t down = divide_up(y.input, 4);
+    const int64_t across = divide_up(x.input, 4);
+    *finite = convolve(
+        {output_gradient, y.output, x.output, outputs, 2 - y.padding, 2 - x.padding, down, across},
+        Filters(weight, outputs, inputs, /*backward=*/true), nullptr,
+        {result, y.input, x.input, inputs, 0, 0, down, across}, samples * down * across);
+    return;
+  }
+  const int64_t down = divide_up(y.output, 4);
+  const int64_t across = divide_up(x.output, 4);
+  const int64_t tiles = samples * down * across;
+  const Tiled<const float> source{input, y.input, x.input, inputs, y.padding, x.padding, down, across};
+  *finite = pass == Pass::output
+                ? convolve(source, Filters(weight, inputs, outputs, /*backward=*/false), bias,
+                           {result, y.output, x.output, outputs, 0, 0, down, across}, tiles)
+                : weight_gradient(source,
+                                  {output_gradient, y.output, x.output, outputs, 0, 0, down, across},
+                                  tiles, result);
+}
+
+}  // namespace stoker::kernels

@@ -1,0 +1,110 @@
+#include "stoker/kernels/attention.h"
+
+#include <ATen/Context.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
+
+#include <cmath>
+
+#include "stoker/ops/attention_call.h"
+#include "stoker/ops/backward.h"
+#include "stoker/ops/random_bits.h"
+#include "stoker/ops/route.h"
+
+namespace stoker::ops {
+namespace {
+
+struct Attention : torch::autograd::Function<Attention> {
+  struct Facts {
+    Isa isa;
+    AttentionSettings settings;
+  };
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& q, const at::Tensor& k,
+                            const at::Tensor& v, const AttentionMask& mask, const Facts& facts,
+                            bool in_layout_of_q) {
+    at::Tensor output = in_layout_of_q ? at::empty_like(q) : at::Tensor();
+    if (!output.defined() || output.stride(3) != 1) {
+      output = new_floats({q.size(0), q.size(1), q.size(2), v.size(3)});
+    }
+    const at::Tensor normalisers =
+        AttentionCall{q, k, v, mask, facts.settings}.forward(facts.isa, output);
+    if (q.requires_grad() || k.requires_grad() || v.requires_grad()) {
+      context->save_for_backward({q, k, v, mask.visible, mask.bias, snapshot(output), normalisers});
+      Note<Facts>::write(context, facts);
+    }
+    return output;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const Facts& facts = Note<Facts>::read(context);
+    const variable_list saved = context->get_saved_variables();
+    const AttentionCall call{saved[0], saved[1], saved[2], {saved[3], saved[4]}, facts.settings};
+    const auto [dq, dk, dv] =
+        needs_torch_ops(gradients[0])
+            ? call.backward_by_torch(facts.isa, gradients[0])
+            : call.backward(facts.isa, gradients[0], saved[5], saved[6].contiguous());
+    return {dq, dk, dv, {}, {}, {}};
+  }
+};
+
+bool shapes_fit(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, bool grouped) {
+  return q.dim() == 4 && k.dim() == 4 && v.dim() == 4 && q.numel() > 0 && v.numel() > 0 &&
+         q.size(0) == k.size(0) && k.sizes().slice(0, 3) == v.sizes().slice(0, 3) &&
+         q.size(3) == k.size(3) && std::max(k.size(3), v.size(3)) <= kernels::kMaxHeadSize &&
+         (grouped ? q.size(1) % k.size(1) == 0 : q.size(1) == k.size(1));
+}
+
+Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                          const at::Tensor& mask, double drop, bool causal,
+                          std::optional<double> scale, bool grouped) {
+  if (!plain_floats(q, k, v)) return kNotPlainFloat;
+  if (!shapes_fit(q, k, v, grouped)) return kUnusualShape;
+  if (q.size(2) < 4) return Declined{"fewer than 4 queries"};
+  if (!at::globalContext().userEnabledFlashSDP()) return Declined{"sdpa_kernel chose another"};
+  if (drop != 0 && !can_drop_with(drop)) return Declined{"a probability next to 0 or 1"};
+  const std::array<int64_t, 4> scores{q.size(0), q.size(1), q.size(2), k.size(2)};
+  if (mask.defined()) {
+    if (mask.requires_grad()) return Declined{"the mask needs a gradient"};
+    if (causal || !is_plain_cpu(mask) || mask.dim() < 2 ||
+        (mask.scalar_type() != at::kBool && mask.scalar_type() != at::kFloat) ||
+        !at::is_expandable_to(mask.sizes(), scores)) {
+      return Declined{"an unusual mask"};
+    }
+  }
+  const std::optional<Isa> isa = attention_isa();
+  if (!isa) return kNoKernel;
+
+  AttentionSettings settings{scale.value_or(1 / std::sqrt(q.size(3))), causal};
+  if (drop != 0) {
+    settings.kept = next_mask(drop);
+    settings.keep_scale = static_cast<float>(1 / (1 - drop));
+  }
+  // The output has the layout that torch would give it, on which a later `.view` may rely.
+  const bool in_layout_of_q = drop == 0 && q.size(3) == v.size(3) && q.stride(3) == 1 &&
+                              k.stride(3) == 1 && v.stride(3) == 1 &&
+                              !(mask.defined() && mask.dim() == 3);
+  return Attention::apply(q, k, v,
+                          mask.defined() ? AttentionMask::from(mask.expand(scores)) : AttentionMask{},
+                          Attention::Facts{*isa, settings}, in_layout_of_q);
+}
+
+Routed<at::Tensor> attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                             const std::optional<at::Tensor>& mask, double drop, bool causal,
+                             std::optional<double> scale, bool grouped) {
+  const runtime::ScopeSettings& scope = *runtime::current_scope();
+  if (drop != 0 && scope.without_dropout) {
+    return at::scaled_dot_product_attention(q, k, v, mask, 0, causal, scale, grouped).contiguous();
+  }
+  if (!scope.kernels) return kNothingToDo;
+  return attend(q, k, v, or_undefined(mask), drop, causal, scale, grouped);
+}
+
+const Route<at::_ops::scaled_dot_product_attention, &attention,
+            &at::compositeimplicitautograd::scaled_dot_product_attention, &changes_dropout>
+    kAttention;
+
+}  // namespace
+}  // namespace stoker::ops

@@ -1,0 +1,50 @@
+#pragma once
+
+// Attention on tensors, without autograd.
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <optional>
+
+#include "stoker/hardware/cpu.h"
+#include "stoker/kernels/dropout.h"
+
+namespace stoker::ops {
+
+/// A mask, as the kernel takes it. Either tensor may be undefined.
+struct AttentionMask {
+  /// Reads a bool or additive mask that has been expanded to samples x heads x queries x keys.
+  static AttentionMask from(const at::Tensor& mask);
+
+  at::Tensor visible;  ///< Samples x heads x query blocks x keys, a bit for each query.
+  at::Tensor bias;     ///< The mask itself, if it has anything but 0 and -infinity.
+};
+
+struct AttentionSettings {
+  double scale = 1;
+  bool causal = false;
+  kernels::RandomBits kept;
+  float keep_scale = 0;  ///< 0 for no dropout.
+};
+
+/// q, k and v are samples x heads x positions x size.
+struct AttentionCall {
+  at::Tensor q, k, v;
+  AttentionMask mask;
+  AttentionSettings settings;
+
+  /// Fills `output`, and returns the normalisers that `backward` needs.
+  at::Tensor forward(Isa isa, const at::Tensor& output) const;
+
+  /// The gradients of q, k and v.
+  std::array<at::Tensor, 3> backward(Isa isa, const at::Tensor& gradient, const at::Tensor& output,
+                                     const at::Tensor& normalisers) const;
+
+  /// The same gradients, from torch's differentiable ops.
+  std::array<at::Tensor, 3> backward_by_torch(Isa isa, const at::Tensor& gradient) const;
+};
+
+std::optional<Isa> attention_isa();
+
+}  // namespace stoker::ops

@@ -1,0 +1,166 @@
+#include "stoker/ops/convolution_methods.h"
+
+#include <ATen/ops/convolution.h>
+#include <ATen/ops/convolution_backward.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "stoker/core/tensors.h"
+#include "stoker/ops/matmul.h"
+#include "stoker/runtime/kernel_choice.h"
+
+namespace stoker::ops {
+namespace {
+
+using kernels::Axis;
+using kernels::ConvolutionShape;
+using kernels::Pass;
+using Result = std::optional<at::Tensor>;
+using Method = Result (*)(Isa, Pass, const ConvolutionShape&, const ConvolutionTensors&);
+
+constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
+
+at::Tensor new_images(Pass pass, const ConvolutionShape& s) {
+  return pass == Pass::output
+             ? at::empty({s.samples, s.output_channels, s.y.output, s.x.output}, at::kFloat, kChannelsLast)
+             : at::empty({s.samples, s.input_channels, s.y.input, s.x.input}, at::kFloat, kChannelsLast);
+}
+
+/// A method that is one kernel.
+template <class Job>
+Result by_kernel(Isa isa, Pass pass, const ConvolutionShape& shape, const ConvolutionTensors& tensors) {
+  const at::Tensor weight = tensors.weight.contiguous();
+  const at::Tensor result = pass == Pass::weight_gradient ? at::empty(weight.sizes(), at::kFloat)
+                                                          : new_images(pass, shape);
+  Job job{{pass, shape, floats(tensors.input), floats(weight), floats(tensors.bias),
+           floats(tensors.output_gradient), mutable_floats(result)}};
+  bool finite = true;
+  if constexpr (std::is_same_v<Job, kernels::Winograd>) job.finite = &finite;
+  kernels::run(isa, job);
+  return finite ? Result(result) : std::nullopt;
+}
+
+/// A channels-last tensor as a matrix with a row for each pixel, or for each filter.
+at::Tensor as_rows(const at::Tensor& tensor, int64_t columns) {
+  return tensor.as_strided({tensor.numel() / columns, columns}, {columns, 1});
+}
+
+bool is_pointwise(const Axis& axis) { return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0; }
+
+int64_t patch_floats_per_image(const ConvolutionShape& shape) {
+  return shape.y.output * shape.x.output * shape.taps() * shape.input_channels;
+}
+
+/// Matrix products with patches of the input, a few images at a time. A pointwise convolution's
+/// input is its own patches.
+Result by_patches(Isa isa, Pass pass, const ConvolutionShape& shape, const ConvolutionTensors& tensors) {
+  constexpr int64_t kPatchFloats = int64_t{1} << 20;
+  const bool pointwise = is_pointwise(shape.y) && is_pointwise(shape.x);
+  const int64_t depth = shape.taps() * shape.input_channels;
+  const int64_t pixels = shape.y.output * shape.x.output;
+  const int64_t most = std::max<int64_t>(kPatchFloats / patch_floats_per_image(shape), 1);
+  const int64_t chunk =
+      pointwise ? shape.samples : kernels::divide_up(shape.samples, kernels::divide_up(shape.samples, most));
+
+  const bool of_weight = pass == Pass::weight_gradient;
+  const at::Tensor result = of_weight ? at::empty(tensors.weight.sizes(), at::kFloat, kChannelsLast)
+                                      : new_images(pass, shape);
+  const at::Tensor filters = as_rows(of_weight ? result : tensors.weight.contiguous(kChannelsLast), depth);
+  const at::Tensor& inputs = pass == Pass::input_gradient ? result : tensors.input;
+  const at::Tensor outputs =
+      as_rows(pass == Pass::output ? result : tensors.output_gradient, shape.output_channels);
+  const at::Tensor all_patches =
+      pointwise ? as_rows(inputs, depth) : at::empty({chunk * pixels, depth}, at::kFloat);
+
+  for (int64_t first = 0; first < shape.samples; first += chunk) {
+    ConvolutionShape part = shape;
+    part.samples = std::min(chunk, shape.samples - first);
+    const at::Tensor images = inputs.narrow(0, first, part.samples);
+    const at::Tensor rows = outputs.narrow(0, first * pixels, part.samples * pixels);
+    const at::Tensor patches = all_patches.narrow(0, 0, rows.size(0));
+    if (!pointwise && pass != Pass::input_gradient) {
+      kernels::run(isa, kernels::GatherPatches{part, floats(images), mutable_floats(patches)});
+    }
+    if (pass == Pass::output) {
+      multiply_into(isa, rows, patches, filters.t(), 1, tensors.bias);
+    } else if (of_weight) {
+      multiply_into(isa, filters, rows.t(), patches, 1, {}, /*accumulate=*/first > 0);
+    } else {
+      multiply_into(isa, patches, rows, filters);
+      if (!pointwise) kernels::run(isa, kernels::SumPatches{part, floats(patches), mutable_floats(images)});
+    }
+  }
+  return result;
+}
+
+/// Compares all three passes with torch's in float64, where it needs no generated code.
+template <Method Convolve, int64_t Stride, bool Grouped>
+bool agrees(Isa isa) {
+  using runtime::sample;
+  constexpr int64_t kChannels = 19;
+  constexpr int64_t kGroups = Grouped ? kChannels : 1;
+  constexpr Axis kAxis{.input = 5, .output = 4 / Stride + 1, .kernel = 3, .stride = Stride, .padding = 1};
+  const ConvolutionShape shape{2, kChannels, kChannels, kAxis, kAxis};
+  const at::Tensor input = sample({2, kChannels, 5, 5}).contiguous(kChannelsLast);
+  const at::Tensor weight = sample({kChannels, kChannels / kGroups, 3, 3}, 1);
+  const at::Tensor upstream =
+      sample({2, kChannels, kAxis.output, kAxis.output}, 2).contiguous(kChannelsLast);
+
+  const auto wide = [](const at::Tensor& tensor) { return tensor.to(at::kDouble).contiguous(); };
+  const at::Tensor output = at::convolution(wide(input), wide(weight), {}, {Stride, Stride}, {1, 1},
+                                            {1, 1}, false, {0, 0}, kGroups);
+  const auto [dx, dw, db] =
+      at::convolution_backward(wide(upstream), wide(input), wide(weight), {}, {Stride, Stride},
+                               {1, 1}, {1, 1}, false, {0, 0}, kGroups, {true, true, false});
+  const auto matches = [&](Pass pass, const at::Tensor& expected) {
+    const Result ours = Convolve(isa, pass, shape, {input, weight, {}, upstream});
+    return ours && runtime::nearly_equal(*ours, expected);
+  };
+  return matches(Pass::output, output) && matches(Pass::input_gradient, dx) &&
+         matches(Pass::weight_gradient, dw);
+}
+
+template <Method Convolve, int64_t Stride, bool Grouped>
+struct CheckedMethod {
+  constexpr explicit CheckedMethod(const char* name)
+      : choice(name, &agrees<Convolve, Stride, Grouped>, Isa::avx2) {}
+
+  Result operator()(Pass pass, const ConvolutionShape& shape, const ConvolutionTensors& tensors) const {
+    const std::optional<Isa> isa = choice.get();
+    return isa ? Convolve(*isa, pass, shape, tensors) : std::nullopt;
+  }
+
+  runtime::KernelChoice choice;
+};
+
+constinit const CheckedMethod<&by_kernel<kernels::Winograd>, 1, false> kWinograd("Winograd");
+constinit const CheckedMethod<&by_kernel<kernels::Depthwise>, 2, true> kDepthwise("depthwise");
+constinit const CheckedMethod<&by_patches, 2, false> kPatches("patch");
+
+bool suits_winograd(const ConvolutionShape& shape) {
+  const auto fits = [](const Axis& axis) {
+    return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1 && axis.padding <= 2;
+  };
+  // With fewer tiles, transforming the filters costs more than the tiles save. Thin images waste
+  // most of each tile.
+  const int64_t tiles = kernels::divide_up(shape.y.output, 4) * kernels::divide_up(shape.x.output, 4);
+  return fits(shape.y) && fits(shape.x) && std::min(shape.input_channels, shape.output_channels) >= 12 &&
+         shape.samples * tiles >= 24 && 2 * shape.y.output * shape.x.output >= 16 * tiles;
+}
+
+}  // namespace
+
+Result convolve(Pass pass, const ConvolutionShape& shape, int64_t groups,
+                const ConvolutionTensors& tensors) {
+  constexpr int64_t kMostPatchFloats = int64_t{8} << 20;
+  if (groups > 1) {
+    const bool depthwise = groups == shape.input_channels && groups == shape.output_channels;
+    return depthwise && groups >= 8 ? kDepthwise(pass, shape, tensors) : std::nullopt;
+  }
+  if (suits_winograd(shape)) return kWinograd(pass, shape, tensors);
+  if (patch_floats_per_image(shape) > kMostPatchFloats) return std::nullopt;
+  return kPatches(pass, shape, tensors);
+}
+
+}  // namespace stoker::ops

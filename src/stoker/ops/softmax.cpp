@@ -1,0 +1,57 @@
+#include "stoker/kernels/softmax.h"
+
+#include <ATen/ops/_softmax.h>
+#include <ATen/ops/_softmax_backward_data.h>
+
+#include "stoker/ops/route.h"
+
+namespace stoker::ops {
+namespace {
+
+/// Forward if `gradient` is undefined, else backward.
+at::Tensor over_rows(Isa isa, const at::Tensor& input, const at::Tensor& gradient = {}) {
+  const at::Tensor values = input.contiguous();
+  const at::Tensor upstream = gradient.defined() ? gradient.contiguous() : gradient;
+  at::Tensor output = new_floats(input.sizes());
+  kernels::run(isa, kernels::Softmax{input.numel() / input.size(-1), input.size(-1), floats(values),
+                                     floats(upstream), mutable_floats(output)});
+  return output;
+}
+
+bool agrees(Isa isa) {
+  const at::Tensor x = runtime::sample({3, 37}).mul_(4);
+  const at::Tensor upstream = runtime::sample({3, 37}, 1);
+  const at::Tensor y = at::_softmax(x, 1, false);
+  return runtime::nearly_equal(over_rows(isa, x), y) &&
+         runtime::nearly_equal(over_rows(isa, y, upstream),
+                               at::_softmax_backward_data(upstream, y, 1, at::kFloat));
+}
+
+constinit const runtime::KernelChoice kChoice("softmax", &agrees, Isa::avx2);
+
+Routed<at::Tensor> route(const at::Tensor& input, const at::Tensor& gradient, int64_t dim) {
+  if (!is_plain_float(input)) return kNotPlainFloat;
+  if (input.dim() == 0 || input.numel() == 0) return kUnusualShape;
+  if (dim != -1 && dim != input.dim() - 1) return Declined{"not over the last dimension"};
+  const std::optional<Isa> isa = kChoice.get();
+  if (!isa) return kNoKernel;
+  return over_rows(*isa, input, gradient);
+}
+
+Routed<at::Tensor> softmax(const at::Tensor& input, int64_t dim, bool half_to_float) {
+  if (half_to_float) return kNotPlainFloat;
+  return route(input, {}, dim);
+}
+
+Routed<at::Tensor> softmax_backward(const at::Tensor& gradient, const at::Tensor& output,
+                                    int64_t dim, at::ScalarType input_type) {
+  if (!is_plain_float(gradient) || input_type != at::kFloat) return kNotPlainFloat;
+  if (gradient.sizes() != output.sizes()) return kUnusualShape;
+  return route(output, gradient, dim);
+}
+
+const Route<at::_ops::_softmax, &softmax> kSoftmax;
+const Route<at::_ops::_softmax_backward_data, &softmax_backward> kSoftmaxBackward;
+
+}  // namespace
+}  // namespace stoker::ops
