@@ -68,21 +68,27 @@ double multiply_add_peak(int threads) {
   return 2.0 * kChains * kRounds * (kBytes / 4.0) * threads / seconds / 1e9;
 }
 
-/// y += a x over arrays far larger than any cache: two reads and a write for each element.
+/// The traffic of an optimizer's update, on arrays far larger than any cache: five are read and
+/// four of them written back. Fewer streams than that do not reach the memory's limit.
 double bandwidth(int threads) {
-  constexpr size_t kArrayBytes = size_t{512} << 20;
+  constexpr size_t kArrays = 5;
+  constexpr size_t kTotalBytes = size_t{1280} << 20;
   const std::unique_ptr<void, void (*)(void*)> memory(
-      std::aligned_alloc(size_t{2} << 20, 2 * kArrayBytes), std::free);
-  madvise(memory.get(), 2 * kArrayBytes, MADV_HUGEPAGE);
-  const size_t share = kArrayBytes / kBytes / threads;
-  const auto x_of = [&](int thread) { return static_cast<Vec*>(memory.get()) + 2 * share * thread; };
-  best_seconds(threads, [&](int thread) { std::fill_n(x_of(thread), 2 * share, Vec{} + 1); });
+      std::aligned_alloc(size_t{2} << 20, kTotalBytes), std::free);
+  madvise(memory.get(), kTotalBytes, MADV_HUGEPAGE);
+  const size_t length = kTotalBytes / kBytes / kArrays / threads - 7;  // Odd, to use all cache sets.
+  const auto arrays_of = [&](int thread) {
+    return static_cast<Vec*>(memory.get()) + kArrays * length * thread;
+  };
+  best_seconds(threads, [&](int thread) { std::fill_n(arrays_of(thread), kArrays * length, Vec{} + 1); });
   const double seconds = best_seconds(threads, [&](int thread) {
-    const Vec* x = x_of(thread);
-    Vec* y = x_of(thread) + share;
-    for (size_t i = 0; i < share; ++i) y[i] += 0.5F * x[i];
+    Vec* const arrays = arrays_of(thread);
+    for (size_t i = 0; i < length; ++i) {
+#pragma GCC unroll 4
+      for (size_t array = 1; array < kArrays; ++array) arrays[array * length + i] += arrays[i];
+    }
   });
-  return 3.0 * kArrayBytes / seconds / 1e9;
+  return static_cast<double>((2 * kArrays - 1) * length * kBytes * threads) / seconds / 1e9;
 }
 
 }  // namespace

@@ -18,6 +18,7 @@ namespace py = pybind11;
 
 void bind_config(py::module_& module);
 void bind_runtime(py::module_& module);
+void bind_ops(py::module_& module);
 void bind_optim(py::module_& module);
 void bind_train(py::module_& module);
 

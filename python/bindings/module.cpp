@@ -5,6 +5,7 @@ PYBIND11_MODULE(_C, module) {
   pybind11::class_<Held>(module, "Held").def("close", [](Held& held) { held.guard.reset(); });
   stoker::python::bind_config(module);
   stoker::python::bind_runtime(module);
+  stoker::python::bind_ops(module);
   stoker::python::bind_optim(module);
   stoker::python::bind_train(module);
 }

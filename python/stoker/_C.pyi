@@ -91,6 +91,16 @@ def verify(
     batches: list[list[Tensor]],
     config: AcceleratorConfig,
 ) -> Verification: ...
+def linear_cross_entropy(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor: ...
 def check_copied_views() -> None: ...
 def format_bytes(n: float) -> str: ...
 def release_free_pages() -> None: ...

@@ -10,6 +10,7 @@ from stoker._C import (
     Verification,
     cpu_variants,
     format_bytes,
+    linear_cross_entropy,
     pin_cpu_variant,
 )
 from stoker._C import __file__ as _extension
@@ -34,6 +35,7 @@ __all__ = [
     "cpu_variants",
     "empty_cache",
     "format_bytes",
+    "linear_cross_entropy",
     "pin_cpu_variant",
     "pool_stats",
     "reset_pool_peak",

@@ -2,6 +2,7 @@
 
 // Everything that a C++ program needs.
 
+#include "stoker/ops/linear_cross_entropy.h"
 #include "stoker/optim/ema.h"
 #include "stoker/runtime/pool.h"
 #include "stoker/train/accelerator.h"

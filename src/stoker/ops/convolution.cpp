@@ -6,6 +6,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include "stoker/ops/convolution_methods.h"
+#include "stoker/ops/layout.h"
 #include "stoker/ops/route.h"
 
 namespace stoker::ops {
@@ -59,16 +60,16 @@ Routed<at::Tensor> convolution(const at::Tensor& input, const at::Tensor& weight
                                const c10::SymInt& groups) {
   if (!is_images(input) || !is_images(weight)) return Declined{"not a 2-D fp32 convolution"};
   const at::MemoryFormat format = result_format(input, weight);
-  const at::Tensor images = input.contiguous(kChannelsLast);
+  const at::Tensor images = in_format(input, kChannelsLast);
   const at::Tensor bias = or_undefined(given_bias);
   const auto shape = shape_of(input, weight, stride, padding, dilation, transposed, groups.expect_int());
   if (shape && is_absent_or_vector(bias, weight.size(0)) && (!bias.defined() || bias.dim() == 1)) {
     if (const auto output = convolve(Pass::output, *shape, groups.expect_int(), {images, weight, bias})) {
-      return output->contiguous(format);
+      return in_format(*output, format);
     }
   }
   if (format != kChannelsLast) return Declined{kByTorch};
-  return ByTorch{at::_ops::convolution::redispatch(kCpu, images, weight, given_bias, stride, padding,
+  return ByTorch{at::_ops::convolution::redispatch(kCpu, images, in_format(weight, kChannelsLast), given_bias, stride, padding,
                                                    dilation, transposed, output_padding, groups),
                  kByTorch};
 }
@@ -82,9 +83,13 @@ Routed<Three> convolution_backward(const at::Tensor& gradient, const at::Tensor&
     return Declined{"not a 2-D fp32 convolution"};
   }
   const at::MemoryFormat format = result_format(input, weight);
-  const ConvolutionTensors tensors{input.contiguous(kChannelsLast), weight, {},
-                                   gradient.contiguous(kChannelsLast)};
+  const ConvolutionTensors tensors{in_format(input, kChannelsLast), weight, {},
+                                   in_format(gradient, kChannelsLast)};
   const auto shape = shape_of(input, weight, stride, padding, dilation, transposed, groups.expect_int());
+  // Autograd would otherwise copy the gradient into the weight's layout, more slowly.
+  const auto like_weight = [&](const at::Tensor& dw) {
+    return dw.defined() ? in_format(dw, weight.suggest_memory_format()) : dw;
+  };
   if (shape && gradient.sizes() == at::IntArrayRef{shape->samples, shape->output_channels,
                                                    shape->y.output, shape->x.output}) {
     const auto run = [&](bool is_wanted, Pass pass) {
@@ -92,15 +97,15 @@ Routed<Three> convolution_backward(const at::Tensor& gradient, const at::Tensor&
     };
     const auto dx = run(wanted[0], Pass::input_gradient);
     if (const auto dw = dx ? run(wanted[1], Pass::weight_gradient) : std::nullopt; dx && dw) {
-      return Three{wanted[0] ? dx->contiguous(format) : *dx, *dw,
+      return Three{wanted[0] ? in_format(*dx, format) : *dx, like_weight(*dw),
                    wanted[2] ? tensors.output_gradient.sum({0, 2, 3}) : at::Tensor()};
     }
   }
   if (format != kChannelsLast) return Declined{kByTorch};
-  return ByTorch{at::_ops::convolution_backward::redispatch(
-                     kCpu, tensors.output_gradient, tensors.input, weight, bias_sizes, stride,
-                     padding, dilation, transposed, output_padding, groups, wanted),
-                 kByTorch};
+  const auto [dx, dw, db] = at::_ops::convolution_backward::redispatch(
+      kCpu, tensors.output_gradient, tensors.input, in_format(weight, kChannelsLast), bias_sizes,
+      stride, padding, dilation, transposed, output_padding, groups, wanted);
+  return ByTorch{Three{dx, like_weight(dw), db}, kByTorch};
 }
 
 bool changes_convolution(const runtime::ScopeSettings& scope) {

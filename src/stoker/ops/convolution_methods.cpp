@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "stoker/core/tensors.h"
+#include "stoker/ops/layout.h"
 #include "stoker/ops/matmul.h"
 #include "stoker/runtime/kernel_choice.h"
 
@@ -30,7 +31,7 @@ at::Tensor new_images(Pass pass, const ConvolutionShape& s) {
 /// A method that is one kernel.
 template <class Job>
 Result by_kernel(Isa isa, Pass pass, const ConvolutionShape& shape, const ConvolutionTensors& tensors) {
-  const at::Tensor weight = tensors.weight.contiguous();
+  const at::Tensor weight = in_format(tensors.weight, at::MemoryFormat::Contiguous);
   const at::Tensor result = pass == Pass::weight_gradient ? at::empty(weight.sizes(), at::kFloat)
                                                           : new_images(pass, shape);
   Job job{{pass, shape, floats(tensors.input), floats(weight), floats(tensors.bias),
@@ -46,50 +47,37 @@ at::Tensor as_rows(const at::Tensor& tensor, int64_t columns) {
   return tensor.as_strided({tensor.numel() / columns, columns}, {columns, 1});
 }
 
-bool is_pointwise(const Axis& axis) { return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0; }
-
-int64_t patch_floats_per_image(const ConvolutionShape& shape) {
-  return shape.y.output * shape.x.output * shape.taps() * shape.input_channels;
+bool is_pointwise(const ConvolutionShape& shape) {
+  const auto along = [](const Axis& axis) {
+    return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0;
+  };
+  return along(shape.y) && along(shape.x);
 }
 
-/// Matrix products with patches of the input, a few images at a time. A pointwise convolution's
-/// input is its own patches.
+/// Matrix products with the input's patches. A pointwise convolution's input is its own patches.
 Result by_patches(Isa isa, Pass pass, const ConvolutionShape& shape, const ConvolutionTensors& tensors) {
-  constexpr int64_t kPatchFloats = int64_t{1} << 20;
-  const bool pointwise = is_pointwise(shape.y) && is_pointwise(shape.x);
   const int64_t depth = shape.taps() * shape.input_channels;
-  const int64_t pixels = shape.y.output * shape.x.output;
-  const int64_t most = std::max<int64_t>(kPatchFloats / patch_floats_per_image(shape), 1);
-  const int64_t chunk =
-      pointwise ? shape.samples : kernels::divide_up(shape.samples, kernels::divide_up(shape.samples, most));
-
   const bool of_weight = pass == Pass::weight_gradient;
   const at::Tensor result = of_weight ? at::empty(tensors.weight.sizes(), at::kFloat, kChannelsLast)
                                       : new_images(pass, shape);
-  const at::Tensor filters = as_rows(of_weight ? result : tensors.weight.contiguous(kChannelsLast), depth);
-  const at::Tensor& inputs = pass == Pass::input_gradient ? result : tensors.input;
+  const at::Tensor filters = as_rows(of_weight ? result : in_format(tensors.weight, kChannelsLast), depth);
+  const at::Tensor& images = pass == Pass::input_gradient ? result : tensors.input;
   const at::Tensor outputs =
       as_rows(pass == Pass::output ? result : tensors.output_gradient, shape.output_channels);
-  const at::Tensor all_patches =
-      pointwise ? as_rows(inputs, depth) : at::empty({chunk * pixels, depth}, at::kFloat);
+  const bool pointwise = is_pointwise(shape);
+  const at::Tensor patches =
+      pointwise ? as_rows(images, depth) : at::empty({outputs.size(0), depth}, at::kFloat);
 
-  for (int64_t first = 0; first < shape.samples; first += chunk) {
-    ConvolutionShape part = shape;
-    part.samples = std::min(chunk, shape.samples - first);
-    const at::Tensor images = inputs.narrow(0, first, part.samples);
-    const at::Tensor rows = outputs.narrow(0, first * pixels, part.samples * pixels);
-    const at::Tensor patches = all_patches.narrow(0, 0, rows.size(0));
-    if (!pointwise && pass != Pass::input_gradient) {
-      kernels::run(isa, kernels::GatherPatches{part, floats(images), mutable_floats(patches)});
-    }
-    if (pass == Pass::output) {
-      multiply_into(isa, rows, patches, filters.t(), 1, tensors.bias);
-    } else if (of_weight) {
-      multiply_into(isa, filters, rows.t(), patches, 1, {}, /*accumulate=*/first > 0);
-    } else {
-      multiply_into(isa, patches, rows, filters);
-      if (!pointwise) kernels::run(isa, kernels::SumPatches{part, floats(patches), mutable_floats(images)});
-    }
+  if (pass == Pass::input_gradient) {
+    multiply_into(isa, patches, outputs, filters);
+    if (!pointwise) kernels::run(isa, kernels::SumPatches{shape, floats(patches), mutable_floats(images)});
+    return result;
+  }
+  if (!pointwise) kernels::run(isa, kernels::GatherPatches{shape, floats(images), mutable_floats(patches)});
+  if (of_weight) {
+    multiply_into(isa, filters, outputs.t(), patches);
+  } else {
+    multiply_into(isa, outputs, patches, filters.t(), 1, tensors.bias);
   }
   return result;
 }
@@ -149,18 +137,24 @@ bool suits_winograd(const ConvolutionShape& shape) {
          shape.samples * tiles >= 24 && 2 * shape.y.output * shape.x.output >= 16 * tiles;
 }
 
+/// Patches pay where each is used for many filters and all of them fit in cache. Elsewhere oneDNN's
+/// direct convolution wins.
+bool suits_patches(const ConvolutionShape& shape) {
+  constexpr int64_t kMostFloats = int64_t{2} << 20;
+  const int64_t floats = shape.samples * shape.y.output * shape.x.output * shape.taps() * shape.input_channels;
+  return is_pointwise(shape) || (shape.output_channels >= 128 && floats <= kMostFloats);
+}
+
 }  // namespace
 
 Result convolve(Pass pass, const ConvolutionShape& shape, int64_t groups,
                 const ConvolutionTensors& tensors) {
-  constexpr int64_t kMostPatchFloats = int64_t{8} << 20;
   if (groups > 1) {
     const bool depthwise = groups == shape.input_channels && groups == shape.output_channels;
     return depthwise && groups >= 8 ? kDepthwise(pass, shape, tensors) : std::nullopt;
   }
   if (suits_winograd(shape)) return kWinograd(pass, shape, tensors);
-  if (patch_floats_per_image(shape) > kMostPatchFloats) return std::nullopt;
-  return kPatches(pass, shape, tensors);
+  return suits_patches(shape) ? kPatches(pass, shape, tensors) : std::nullopt;
 }
 
 }  // namespace stoker::ops

@@ -77,7 +77,7 @@ at::Tensor logit_gradients_by_torch(const at::Tensor& logits, const Labels& labe
                                     const at::Tensor& loss_gradients) {
   const int64_t classes = logits.size(1);
   const at::Tensor ignored = labels.targets == labels.ignore_index;
-  at::Tensor shares = at::one_hot(labels.targets.masked_fill(ignored, 0), classes).to(at::kFloat) *
+  at::Tensor shares = at::one_hot(labels.targets.masked_fill(ignored, 0), classes).to(logits.scalar_type()) *
                           (1 - labels.smoothing) +
                       labels.smoothing / static_cast<double>(classes);
   if (labels.class_weights.defined()) shares = shares * labels.class_weights;

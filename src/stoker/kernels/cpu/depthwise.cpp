@@ -4,7 +4,7 @@
 #include "stoker/kernels/convolution.h"
 #include "stoker/kernels/cpu/links.h"
 #include "stoker/kernels/cpu/partial_sums.h"
-#include "stoker/kernels/cpu/transpose.h"
+#include "stoker/kernels/cpu/shuffle.h"
 
 namespace stoker::kernels {
 namespace {
@@ -13,40 +13,68 @@ struct Images {
   int64_t height, width;
 };
 
-/// Each pixel of `to` is the weighted sum of the pixels of `from` that it is linked to.
+/// What one row of results is made from.
+struct Row {
+  const float* image;
+  int64_t image_width;
+  std::span<const Links::Link> rows;
+  const float* taps;  ///< Kernel height x kernel width x padded channels.
+  int64_t kernel_width;
+  int64_t channels;
+  const float* bias;
+};
+
+/// `Pixels` neighbours whose links are the same but for a shift of `step` each. They share the loads
+/// of the taps.
+template <int Pixels>
+void filter_pixels(const Row row, std::span<const Links::Link> columns, int64_t step, float* result) {
+  const int64_t channels = row.channels;
+  const int64_t padded = round_up(channels, kLanes);
+  for_each_run(channels, [&]<int Vectors>(int64_t first, Run<Vectors>, int64_t count) {
+    std::array<Vec, size_t{Pixels} * Vectors> sums;
+#pragma GCC unroll 16
+    for (int i = 0; i < Pixels * Vectors; ++i) {
+      sums[i] = row.bias ? load(row.bias + first + i % Vectors * kLanes, count) : Vec{};
+    }
+    for (const auto [y_from, y_tap] : row.rows) {
+      for (const auto [x_from, x_tap] : columns) {
+        const float* const pixel = row.image + (y_from * row.image_width + x_from) * channels + first;
+        const float* const tap = row.taps + (y_tap * row.kernel_width + x_tap) * padded + first;
+#pragma GCC unroll 16
+        for (int i = 0; i < Pixels * Vectors; ++i) {
+          const int64_t lane = i % Vectors * kLanes;
+          sums[i] += load(pixel + i / Vectors * step * channels + lane, count) * load(tap + lane);
+        }
+      }
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < Pixels * Vectors; ++i) {
+      store(result + i / Vectors * channels + first + i % Vectors * kLanes, sums[i], count);
+    }
+  });
+}
+
+/// Each pixel of the result is the weighted sum of the pixels of `from` that it is linked to.
 void filter(const Depthwise& job, const float* from, Images source, const Links& down,
             const Links& across, Images target) {
+  constexpr int kTogether = kIsa == Isa::avx512 ? 4 : 2;
   const int64_t channels = job.shape.input_channels;
   const int64_t padded = round_up(channels, kLanes);
-  const int64_t kernel_width = job.shape.x.kernel;
-  const auto by_tap = allocate_floats(job.shape.taps() * padded);
-  transpose<true>(job.weight, job.shape.taps(), channels, job.shape.taps(), by_tap.get(), padded);
+  const auto taps = allocate_floats(job.shape.taps() * padded);
+  transpose<true>(job.weight, job.shape.taps(), channels, job.shape.taps(), taps.get(), padded);
 
-  for_each_row(job.shape.samples * target.height, target.width * channels, [&](int64_t row) {
-    const float* const image = from + row / target.height * source.height * source.width * channels;
-    const float* const bias = job.bias;
-    const auto rows = down[row % target.height];
-    for (int64_t x = 0; x < target.width; ++x) {
-      float* const pixel = job.result + (row * target.width + x) * channels;
-      const auto columns = across[x];
-      for_each_run(channels, [&]<int Vectors>(int64_t first, Run<Vectors>, int64_t count) {
-        std::array<Vec, Vectors> sums;
-#pragma GCC unroll 4
-        for (int v = 0; v < Vectors; ++v) sums[v] = bias ? load(bias + first + v * kLanes, count) : Vec{};
-        for (const auto [y_from, y_tap] : rows) {
-          const float* const line = image + y_from * source.width * channels + first;
-          const float* const taps = by_tap.get() + y_tap * kernel_width * padded + first;
-          for (const auto [x_from, x_tap] : columns) {
-#pragma GCC unroll 4
-            for (int v = 0; v < Vectors; ++v) {
-              sums[v] += load(line + x_from * channels + v * kLanes, count) *
-                         load(taps + x_tap * padded + v * kLanes);
-            }
-          }
-        }
-#pragma GCC unroll 4
-        for (int v = 0; v < Vectors; ++v) store(pixel + first + v * kLanes, sums[v], count);
-      });
+  for_each_row(job.shape.samples * target.height, target.width * channels, [&](int64_t y) {
+    const Row row{from + y / target.height * source.height * source.width * channels,
+                  source.width, down[y % target.height], taps.get(), job.shape.x.kernel, channels,
+                  job.bias};
+    for (int64_t x = 0; x < target.width;) {
+      float* const result = job.result + (y * target.width + x) * channels;
+      if (x + kTogether <= target.width && across.are_alike(x, kTogether)) {
+        filter_pixels<kTogether>(row, across[x], across[x + 1][0].position - across[x][0].position, result);
+        x += kTogether;
+      } else {
+        filter_pixels<1>(row, across[x++], 0, result);
+      }
     }
   });
 }

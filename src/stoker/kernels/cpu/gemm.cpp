@@ -5,10 +5,12 @@
 #include "stoker/kernels/gemm.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <utility>
 
 #include "stoker/kernels/cpu/packer.h"
+#include "stoker/kernels/cpu/partial_sums.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
@@ -16,9 +18,10 @@ namespace {
 
 // Two stages fit the smallest L2 cache that is usual with this instruction set.
 constexpr int64_t kStageFloats = (kIsa == Isa::avx512 ? 384 : 192) * 1024 / sizeof(float);
-constexpr int64_t kMaxSlice = 256;
-constexpr int64_t kStripRows = 16 * kTileRows;
-constexpr int64_t kStripFloats = kStripRows * kMaxSlice;
+constexpr int64_t kMaxSlice = kIsa == Isa::avx512 ? 384 : 256;
+constexpr int64_t kStripRows = 8 * kTileRows;
+constexpr int64_t kStripStride = kMaxSlice + 16;  // Spreads a tile's rows over the cache sets.
+constexpr int64_t kStripFloats = kStripRows * kStripStride;
 static_assert(2 * (kStageFloats + kStripFloats) <= kWorkspaceFloats);
 
 struct Grid {
@@ -116,12 +119,8 @@ class Block {
   }
 
   Packer a_packer(const Product& part, int64_t row, int64_t calls) const {
-    return {part.a.from(row, 0).transposed(),
-            part.depth,
-            std::min(kStripRows, part.rows - row),
-            kStripRows,
-            next_strip_,
-            calls};
+    const int64_t rows = std::min(kStripRows, part.rows - row);
+    return {part.a.from(row, 0), rows, part.depth, kStripStride, next_strip_, calls};
   }
 
   void run_by_strips(const Product& now, const Product& next) {
@@ -129,7 +128,7 @@ class Block {
       next_a_.finish();
       std::swap(strip_, next_strip_);
       Product part = now.rows_from(row, std::min(kStripRows, now.rows - row));
-      part.a = {strip_, 1, kStripRows};
+      part.a = {strip_, kStripStride};
       const int64_t tiles = divide_up(part.rows, kTileRows) * divide_up(now.columns, kTileColumns);
       next_a_ = row + kStripRows < now.rows ? a_packer(now, row + kStripRows, tiles)
                 : next.rows > 0             ? a_packer(next, 0, tiles)
@@ -177,30 +176,56 @@ class Block {
   Packer next_b_;
 };
 
+void multiply_block(const Gemm& job, int64_t matrix, int64_t top, int64_t left, Grid grid) {
+  Product block{.rows = std::min(grid.block_rows, job.rows - top),
+                .columns = std::min(grid.block_columns, job.columns - left),
+                .depth = job.depth,
+                .a = job.a.from(top, 0),
+                .c = job.c + (matrix * job.rows + top) * job.columns + left,
+                .c_stride = job.columns,
+                .alpha = job.alpha,
+                .addend = job.bias ? job.bias + left : nullptr};
+  if (job.accumulate) block.accumulate();
+  Matrix b = job.b.from(0, left);
+  block.a.data += matrix * job.a_batch_stride;
+  b.data += matrix * job.b_batch_stride;
+  Block(block, b).run();
+}
+
+/// A small c with a great depth, such as the gradient of a narrow layer's weight, is shared out by
+/// depth. With a grid, every thread would read most of both operands.
+int64_t depth_parts(const Gemm& job) {
+  if (job.batch > 1 || job.bias || job.accumulate || job.rows * job.columns > 256 * 128) return 1;
+  return std::bit_floor<uint64_t>(std::clamp<int64_t>(job.depth / 768, 1, 64));
+}
+
+void multiply_by_parts(const Gemm& job, int64_t parts) {
+  const int64_t size = job.rows * job.columns;
+  const int64_t stride = round_up(size, 16);
+  const auto sums = allocate_floats(parts * stride);
+  for_each_task(parts, [&](int64_t index) {
+    const int64_t first = job.depth * index / parts;
+    Gemm part = job;
+    part.depth = job.depth * (index + 1) / parts - first;
+    part.a = job.a.from(0, first);
+    part.b = job.b.from(first, 0);
+    part.c = sums.get() + index * stride;
+    multiply_block(part, 0, 0, 0, {job.rows, job.columns});
+  });
+  add_parts(sums.get(), parts, stride, size, job.c);
+}
+
 }  // namespace
 
 template <>
 void Gemm::run<kIsa>() const {
+  if (const int64_t parts = depth_parts(*this); parts > 1) return multiply_by_parts(*this, parts);
   const Grid grid = choose_grid(*this);
   const int64_t down = divide_up(rows, grid.block_rows);
   const int64_t across = divide_up(columns, grid.block_columns);
   for_each_task(batch * down * across, [&](int64_t task) {
-    const int64_t matrix = task / (down * across);
-    const int64_t top = task / across % down * grid.block_rows;
-    const int64_t left = task % across * grid.block_columns;
-    Product block{.rows = std::min(grid.block_rows, rows - top),
-                  .columns = std::min(grid.block_columns, columns - left),
-                  .depth = depth,
-                  .a = a.from(top, 0),
-                  .c = c + (matrix * rows + top) * columns + left,
-                  .c_stride = columns,
-                  .alpha = alpha,
-                  .addend = bias ? bias + left : nullptr};
-    if (accumulate) block.accumulate();
-    Matrix block_b = b.from(0, left);
-    block.a.data += matrix * a_batch_stride;
-    block_b.data += matrix * b_batch_stride;
-    Block(block, block_b).run();
+    multiply_block(*this, task / (down * across), task / across % down * grid.block_rows,
+                   task % across * grid.block_columns, grid);
   });
 }
 

@@ -34,6 +34,17 @@ class Links {
     return {links_.data() + starts_[position], links_.data() + starts_[position + 1]};
   }
 
+  /// Whether `count` positions in a row all have links, and to the same taps.
+  bool are_alike(int64_t first, int64_t count) const {
+    const std::span<const Link> model = (*this)[first];
+    if (model.empty()) return false;
+    for (int64_t position = first + 1; position < first + count; ++position) {
+      const std::span<const Link> links = (*this)[position];
+      if (links.size() != model.size() || links[0].tap != model[0].tap) return false;
+    }
+    return true;
+  }
+
  private:
   Links(int64_t positions, int64_t taps, int64_t others, const auto& other_of) : starts_{0} {
     for (int64_t position = 0; position < positions; ++position) {

@@ -4,7 +4,7 @@
 #include <array>
 #include <utility>
 
-#include "stoker/kernels/cpu/transpose.h"
+#include "stoker/kernels/cpu/shuffle.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 namespace {

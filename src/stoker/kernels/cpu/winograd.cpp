@@ -4,11 +4,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <optional>
 
 #include "stoker/kernels/convolution.h"
 #include "stoker/kernels/cpu/partial_sums.h"
 #include "stoker/kernels/cpu/tile.h"
-#include "stoker/kernels/cpu/transpose.h"
+#include "stoker/kernels/cpu/shuffle.h"
 #include "stoker/kernels/cpu/winograd_transforms.h"
 
 namespace stoker::kernels {
@@ -28,8 +29,12 @@ struct Planes {
   Planes(float* data, int64_t rows, int64_t columns)
       : data(data),
         row_stride(round_up(columns, kLanes)),
-        // An odd number of cache lines apart, so that the planes fall in different cache sets.
-        plane_stride((divide_up(rows * row_stride, 16) | 1) * 16) {}
+        plane_stride(floats_for(rows, columns) / kPoints) {}
+
+  /// Planes lie an odd number of cache lines apart, so that they fall in different cache sets.
+  static int64_t floats_for(int64_t rows, int64_t columns) {
+    return kPoints * 16 * (divide_up(rows * round_up(columns, kLanes), 16) | 1);
+  }
 
   float* at(int64_t point, int64_t row = 0) const {
     return data + point * plane_stride + row * row_stride;
@@ -67,10 +72,25 @@ struct Tiled {
     }
     return found;
   }
+
+  /// Asks for the tile's last four columns, in a narrow layer, where memory is the slower part.
+  /// `halo` is how far the tile's pixels reach past 4 x 4.
+  void prefetch_tile(int64_t tile, int64_t halo) const {
+    if (channels > kPanel) return;
+    const int64_t top = tile / tiles_across % tiles_down * 4 - pad_y;
+    const int64_t first_row = std::max<int64_t>(top, 0);
+    const int64_t left = tile % tiles_across * 4 - pad_x + halo;
+    if (left >= width) return;
+    const int64_t sample = tile / (tiles_down * tiles_across);
+    prefetch(data + ((sample * height + first_row) * width + left) * channels, width * channels,
+             std::min(height, top + 4 + halo) - first_row, std::min<int64_t>(4, width - left) * channels);
+  }
 };
 
 struct Range {
   int64_t first, count;
+
+  int64_t end() const { return first + count; }
 
   static Range piece(int64_t index, int64_t size, int64_t total) {
     return {index * size, std::min(size, total - index * size)};
@@ -117,65 +137,84 @@ bool write_tiles(const Planes planes, const Tiled<float>& image, Range tiles, Ra
   return all_finite(check);
 }
 
-/// The transformed filters, as a Planes for each panel of outputs and slice of inputs.
-class Filters {
- public:
-  /// For the input's gradient, the two kinds of channel swap and the taps are reversed.
-  Filters(const float* weight, int64_t inputs, int64_t outputs, bool backward)
-      : inputs_(inputs),
-        outputs_(outputs),
-        block_floats_(kPoints * (std::min(inputs, kSlice) * round_up(std::min(outputs, kPanel), kLanes) + 32)),
-        memory_(allocate_floats(divide_up(outputs, kPanel) * divide_up(inputs, kSlice) * block_floats_)) {
-    constexpr int64_t kInputsPerTask = 16;
-    const int64_t groups = divide_up(inputs, kInputsPerTask);
+/// A layer's filters. For the input's gradient, the two kinds of channel swap and the taps reverse.
+struct Filters {
+  const float* weight;
+  int64_t inputs, outputs;
+  bool backward;
+
+  /// Writes a row of `planes` for each of the inputs, from row `top` on.
+  void transform(Range some_inputs, Range panel, const Planes planes, int64_t top = 0) const {
     const int64_t input_stride = kTaps * (backward ? outputs : 1);
     const int64_t output_stride = kTaps * (backward ? 1 : inputs);
-    for_each_task(divide_up(outputs, kPanel) * groups, [&](int64_t task) {
-      const Range panel = Range::piece(task / groups, kPanel, outputs);
-      const Range group = Range::piece(task % groups, kInputsPerTask, inputs);
-      const Planes planes = of(task / groups, group.first / kSlice);
-      alignas(64) std::array<float, kTaps * kPanel> taps;
-      for (int64_t input = group.first; input < group.first + group.count; ++input) {
-        transpose<true>(weight + input * input_stride + panel.first * output_stride, output_stride,
-                        panel.count, kTaps, taps.data(), kPanel);
-        for (int64_t c = 0; c < panel.count; c += kLanes) {
-          in_two_dimensions(
-              from_weight,
-              [&](int64_t tap) { return load(&taps[(backward ? kTaps - 1 - tap : tap) * kPanel + c]); },
-              [&](int64_t point, Vec value) { store(planes.at(point, input % kSlice) + c, value); });
-        }
+    alignas(64) std::array<float, kTaps * kPanel> taps;
+    for (int64_t row = 0; row < some_inputs.count; ++row) {
+      transpose<true>(weight + (some_inputs.first + row) * input_stride + panel.first * output_stride,
+                      output_stride, panel.count, kTaps, taps.data(), kPanel);
+      for (int64_t c = 0; c < panel.count; c += kLanes) {
+        in_two_dimensions(
+            from_weight,
+            [&](int64_t tap) { return load(&taps[(backward ? kTaps - 1 - tap : tap) * kPanel + c]); },
+            [&](int64_t point, Vec value) { store(planes.at(point, top + row) + c, value); });
       }
+    }
+  }
+};
+
+/// All the filters, transformed once for every task to share.
+class SharedFilters {
+ public:
+  explicit SharedFilters(const Filters& filters)
+      : filters_(filters),
+        slices_(divide_up(filters.inputs, kSlice)),
+        block_floats_(Planes::floats_for(std::min(filters.inputs, kSlice), std::min(filters.outputs, kPanel))),
+        memory_(allocate_floats(divide_up(filters.outputs, kPanel) * slices_ * block_floats_)) {
+    constexpr int64_t kInputsPerTask = 16;
+    const int64_t groups = divide_up(filters.inputs, kInputsPerTask);
+    for_each_task(divide_up(filters.outputs, kPanel) * groups, [&](int64_t task) {
+      const Range inputs = Range::piece(task % groups, kInputsPerTask, filters.inputs);
+      filters.transform(inputs, Range::piece(task / groups, kPanel, filters.outputs),
+                        of(task / groups, inputs.first / kSlice), inputs.first % kSlice);
     });
   }
 
   Planes of(int64_t panel, int64_t slice) const {
-    return {memory_.get() + (panel * divide_up(inputs_, kSlice) + slice) * block_floats_,
-            Range::piece(slice, kSlice, inputs_).count, Range::piece(panel, kPanel, outputs_).count};
+    return {memory_.get() + (panel * slices_ + slice) * block_floats_,
+            Range::piece(slice, kSlice, filters_.inputs).count,
+            Range::piece(panel, kPanel, filters_.outputs).count};
   }
 
  private:
-  int64_t inputs_, outputs_, block_floats_;
+  Filters filters_;
+  int64_t slices_, block_floats_;
   std::shared_ptr<float> memory_;
 };
 
-int64_t tune(const char* name, int64_t otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }
-
 bool convolve(const Tiled<const float>& from, const Filters& filters, const float* bias,
               const Tiled<float>& to, int64_t tiles) {
-  const int64_t most_tiles = tune("WT", 4) * kTileRows;
-  const int64_t chunk = divide_up(tiles, divide_up(tiles, most_tiles));
-  const int64_t chunks = divide_up(tiles, chunk);
+  // Transformed filters are four times the size of the weights. A wide layer with few tiles would
+  // spend its time fetching them, so each task makes its own, a few at a time and in cache.
+  const bool shares = tiles > 192 || filters.inputs * filters.outputs < 192 * 192;
+  const std::optional<SharedFilters> shared = shares ? std::optional<SharedFilters>(filters) : std::nullopt;
+  const int64_t slice_size = shares ? kSlice : 32;
+  const int64_t chunks = divide_up(tiles, shares ? 4 * kTileRows : 11 * kTileRows);
+  const int64_t chunk = divide_up(tiles, chunks);
+
   std::atomic<bool> finite = true;
   for_each_task(divide_up(to.channels, kPanel) * chunks, [&](int64_t task) {
     const Range outputs = Range::piece(task / chunks, kPanel, to.channels);
     const Range own = Range::piece(task % chunks, chunk, tiles);
     const Planes sums(workspace(), own.count, outputs.count);
-    for (int64_t slice = 0; slice * kSlice < from.channels; ++slice) {
-      const Range inputs = Range::piece(slice, kSlice, from.channels);
+    for (int64_t slice = 0; slice * slice_size < from.channels; ++slice) {
+      const Range inputs = Range::piece(slice, slice_size, from.channels);
       const Planes points(sums.end(), own.count, inputs.count);
-      const Planes weights = filters.of(task / chunks, slice);
+      const Planes weights =
+          shared ? shared->of(task / chunks, slice) : Planes(points.end(), inputs.count, outputs.count);
+      if (!shared) filters.transform(inputs, outputs, weights);
       transform_tiles<from_input, 6>(from, own, inputs, points);
       for (int64_t point = 0; point < kPoints; ++point) {
+        if (point < own.count) to.prefetch_tile(own.first + point, 0);
+        if (own.end() + point < tiles && point < chunk) from.prefetch_tile(own.end() + point, 2);
         Product product{own.count,         sums.row_stride,    inputs.count,   {points.at(point), points.row_stride},
                         weights.at(point), weights.row_stride, sums.at(point), sums.row_stride};
         multiply(slice == 0 ? product : product.accumulate());
@@ -208,11 +247,11 @@ bool weight_gradient(const Tiled<const float>& input, const Tiled<const float>& 
                      int64_t tiles, float* result) {
   // Small layers are also split by tiles, into parts that are added afterwards.
   constexpr int64_t kEnoughTasks = 32;
-  const int64_t most_tiles = tune("WG", 32);
+  constexpr int64_t kMostTiles = 32;
   const int64_t across = divide_up(input.channels, kPanel);
   const int64_t blocks = across * divide_up(upstream.channels, kPanel);
   const int64_t part_tiles = std::max(divide_up(tiles, divide_up(kEnoughTasks, blocks)),
-                                      divide_up(tiles, divide_up(tiles, 4 * most_tiles)));
+                                      divide_up(tiles, divide_up(tiles, 4 * kMostTiles)));
   const int64_t parts = divide_up(tiles, part_tiles);
   const int64_t size = upstream.channels * input.channels * kTaps;
   const auto part_results = allocate_floats(parts > 1 ? parts * size : 0);
@@ -222,7 +261,7 @@ bool weight_gradient(const Tiled<const float>& input, const Tiled<const float>& 
     const Range own = Range::piece(task / blocks, part_tiles, tiles);
     const Range outputs = Range::piece(task % blocks / across, kPanel, upstream.channels);
     const Range inputs = Range::piece(task % across, kPanel, input.channels);
-    const int64_t chunk = divide_up(own.count, divide_up(own.count, most_tiles));
+    const int64_t chunk = divide_up(own.count, divide_up(own.count, kMostTiles));
     const Planes sums(workspace(), inputs.count, outputs.count);
     const Planes left(sums.end(), chunk, inputs.count);
     const Planes right(left.end(), chunk, outputs.count);
@@ -231,6 +270,10 @@ bool weight_gradient(const Tiled<const float>& input, const Tiled<const float>& 
       transform_tiles<from_input, 6>(input, now, inputs, left);
       transform_tiles<from_output, 4>(upstream, now, outputs, right);
       for (int64_t point = 0; point < kPoints; ++point) {
+        if (now.end() + point < own.end() && point < chunk) {
+          input.prefetch_tile(now.end() + point, 2);
+          upstream.prefetch_tile(now.end() + point, 0);
+        }
         Product product{inputs.count,    sums.row_stride,  now.count,      {left.at(point), 1, left.row_stride},
                         right.at(point), right.row_stride, sums.at(point), sums.row_stride};
         multiply(done == 0 ? product : product.accumulate());
@@ -257,7 +300,7 @@ void Winograd::run<kIsa>() const {
     const int64_t across = divide_up(x.input, 4);
     *finite = convolve(
         {output_gradient, y.output, x.output, outputs, 2 - y.padding, 2 - x.padding, down, across},
-        Filters(weight, outputs, inputs, /*backward=*/true), nullptr,
+        {weight, outputs, inputs, /*backward=*/true}, nullptr,
         {result, y.input, x.input, inputs, 0, 0, down, across}, samples * down * across);
     return;
   }
@@ -266,7 +309,7 @@ void Winograd::run<kIsa>() const {
   const int64_t tiles = samples * down * across;
   const Tiled<const float> source{input, y.input, x.input, inputs, y.padding, x.padding, down, across};
   *finite = pass == Pass::output
-                ? convolve(source, Filters(weight, inputs, outputs, /*backward=*/false), bias,
+                ? convolve(source, {weight, inputs, outputs, /*backward=*/false}, bias,
                            {result, y.output, x.output, outputs, 0, 0, down, across}, tiles)
                 : weight_gradient(source,
                                   {output_gradient, y.output, x.output, outputs, 0, 0, down, across},

@@ -1,0 +1,214 @@
+"""Time each of Stoker's kernels beside torch's fastest form of the same op.
+
+The two take turns, and the speed-up is the median ratio of neighbouring turns. Both draw on
+Stoker's pool, so neither pays for page faults. Ops are timed forward and backward together.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from machine import DEFAULT_PROGRAM, Limits, measure_limits
+from torch import Tensor, nn
+
+import stoker
+
+Scope = Callable[[], AbstractContextManager[None]]
+Timed = Callable[[], float]
+QUIET = stoker.AcceleratorConfig(verbose=False)
+
+
+@dataclass
+class Case:
+    name: str
+    ours: Timed
+    torchs: Timed
+    flops: float = 0
+    moved_bytes: float = 0
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def op_case(
+    scope: Scope, name: str, op: Callable[..., Tensor], *inputs: Tensor, flops: float = 0,
+    replacement: Callable[..., Tensor] | None = None,
+) -> Case:
+    leaves = [tensor.requires_grad_() for tensor in inputs]
+    upstream = torch.randn_like(op(*leaves))
+
+    def timed(function: Callable[..., Tensor]) -> float:
+        return seconds(lambda: torch.autograd.grad(function(*leaves), leaves, upstream))
+
+    def ours() -> float:
+        with scope():
+            return timed(replacement or op)
+
+    return Case(name, ours, partial(timed, op), flops)
+
+
+def images(*shape: int) -> Tensor:
+    return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+def product_cases(scope: Scope) -> Iterator[Case]:
+    for rows, inputs, outputs in [(32, 512, 1024), (392, 384, 1536), (1024, 256, 1024), (2048, 2048, 2048)]:
+        x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)
+        flops = 6 * rows * inputs * outputs
+        yield op_case(scope, f"linear {rows} x {inputs} to {outputs}", F.linear, x, weight, flops=flops)
+    a, b = torch.randn(32, 128, 64), torch.randn(32, 64, 128)
+    yield op_case(scope, "bmm 32 of 128 x 64 x 128", torch.bmm, a, b, flops=6 * 32 * 128 * 64 * 128)
+
+
+def attention_cases(scope: Scope) -> Iterator[Case]:
+    variants: dict[str, dict[str, Any]] = {"": {}, " causal": {"is_causal": True}, " dropout": {"dropout_p": 0.1}}
+    for shape in [(8, 4, 128, 64), (1, 8, 1024, 64)]:
+        for label, options in variants.items():
+            op = partial(F.scaled_dot_product_attention, **options)
+            name = f"attention {shape[2]} keys{label}"
+            yield op_case(scope, name, op, *(torch.randn(shape) for _ in range(3)))
+
+
+def convolution_cases(scope: Scope) -> Iterator[Case]:
+    # Images, their size, input and output channels, kernel size, stride, groups.
+    for count, size, inputs, outputs, kernel, stride, groups in [
+        (32, 32, 32, 32, 3, 1, 1),
+        (32, 8, 128, 128, 3, 1, 1),
+        (8, 7, 512, 512, 3, 1, 1),
+        (8, 4, 512, 512, 3, 1, 1),
+        (32, 32, 32, 64, 3, 2, 1),
+        (32, 16, 64, 128, 3, 2, 1),
+        (32, 32, 32, 64, 1, 2, 1),
+        (8, 14, 256, 512, 3, 2, 1),
+        (16, 32, 32, 32, 5, 1, 1),
+        (32, 32, 3, 32, 3, 1, 1),
+        (8, 128, 3, 64, 7, 2, 1),
+        (8, 28, 128, 512, 1, 1, 1),
+        (8, 56, 16, 96, 1, 1, 1),
+        (8, 28, 144, 144, 3, 1, 144),
+        (8, 56, 96, 96, 3, 2, 96),
+        (8, 28, 96, 96, 7, 1, 96),
+    ]:
+        op = partial(F.conv2d, stride=stride, padding=kernel // 2, groups=groups)
+        kind = "depthwise" if groups > 1 else f"{inputs} to {outputs}"
+        name = f"conv {kernel}x{kernel}/{stride} {kind}, {count} of {size}x{size}"
+        weight = images(outputs, inputs // groups, kernel, kernel)
+        yield op_case(scope, name, op, images(count, inputs, size, size), weight)
+
+
+def elementwise_cases(scope: Scope) -> Iterator[Case]:
+    unary: dict[str, Callable[[Tensor], Tensor]] = {
+        "dropout": partial(F.dropout, p=0.1),
+        "gelu": F.gelu,
+        "gelu tanh": partial(F.gelu, approximate="tanh"),
+        "silu": F.silu,
+        "softmax": partial(F.softmax, dim=-1),
+        "layer norm": partial(F.layer_norm, normalized_shape=[768], weight=torch.ones(768, requires_grad=True)),
+        "rms norm": partial(F.rms_norm, normalized_shape=[768]),
+    }
+    for name, op in unary.items():
+        yield op_case(scope, f"{name} 1024 x 768", op, torch.randn(1024, 768))
+    for name, norm in {"batch norm": nn.BatchNorm2d(64), "group norm": nn.GroupNorm(8, 64)}.items():
+        yield op_case(scope, f"{name} 32 x 64 x 16 x 16", norm, images(32, 64, 16, 16))
+
+
+def loss_cases(scope: Scope) -> Iterator[Case]:
+    targets = torch.randint(16384, (1024,))
+    loss = partial(F.cross_entropy, target=targets)
+    yield op_case(scope, "cross-entropy 1024 x 16384", loss, torch.randn(1024, 16384))
+    yield op_case(
+        scope,
+        "linear cross-entropy 1024 x 256 to 16384",
+        lambda x, weight: loss(F.linear(x, weight)),
+        torch.randn(1024, 256),
+        torch.randn(16384, 256) / 16,
+        flops=6 * 1024 * 256 * 16384,
+        replacement=partial(stoker.linear_cross_entropy, target=targets),
+    )
+
+
+def update_cases(_: Scope) -> Iterator[Case]:
+    """An update reads 24 bytes of each parameter and writes 16."""
+    sizes = [11_700_000] + [590_000, 147_000, 147_000, 1536, 384] * 13
+    model, plain = (nn.ParameterList(torch.randn(size) for size in sizes) for _ in range(2))
+    gradients = [torch.randn(size) for size in sizes]
+    optimizer = torch.optim.AdamW(model.parameters())
+    accelerator = stoker.Accelerator(model, optimizer, config=QUIET, ema=stoker.EMA(model), device="cpu")
+    fused = torch.optim.AdamW(plain.parameters(), fused=True)
+    weights: list[Tensor] = list(plain)
+    averages = [weight.detach().clone() for weight in weights]
+
+    def fill_gradients(parameters: nn.ParameterList) -> None:
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient.clone()
+
+    def ours() -> float:
+        accelerator.backward(model[-1].sum())
+        fill_gradients(model)
+        return seconds(accelerator.update)
+
+    @torch.no_grad()
+    def by_torch() -> None:
+        nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+        fused.step()
+        torch._foreach_lerp_(averages, weights, 1e-4)
+
+    def torchs() -> float:
+        fill_gradients(plain)
+        return seconds(by_torch)
+
+    yield Case("clip, AdamW and EMA on 23M parameters", ours, torchs, moved_bytes=40 * sum(sizes))
+
+
+def run(case: Case, limits: Limits, duration: float) -> None:
+    turns = [(case.ours(), case.torchs())]
+    end = time.perf_counter() + duration
+    while len(turns) < 6 or time.perf_counter() < end:
+        turns.append((case.ours(), case.torchs()))
+    ours, torchs = (statistics.median(side) for side in zip(*turns[1:], strict=True))
+    speedup = statistics.median(slow / fast for fast, slow in turns[1:])
+    floor = case.flops / limits.flops + case.moved_bytes / limits.bytes_per_second
+    share = f"{floor / ours:9.0%}" if floor else ""
+    print(f"{case.name:46}{ours * 1e3:10.2f}{torchs * 1e3:10.2f}{speedup:9.2f}x{share}", flush=True)
+
+
+GROUPS = {
+    "products": product_cases,
+    "attention": attention_cases,
+    "convolution": convolution_cases,
+    "elementwise": elementwise_cases,
+    "loss": loss_cases,
+    "update": update_cases,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each case")
+    parser.add_argument("--limits", type=Path, default=DEFAULT_PROGRAM, help="the limits program")
+    arguments = parser.parse_args()
+
+    torch.manual_seed(0)
+    limits = measure_limits(arguments.limits)
+    model = nn.Linear(1, 1)
+    scope = stoker.Accelerator(model, torch.optim.SGD(model.parameters()), device="cpu").scope
+    print(f"{'':46}{'Stoker ms':>10}{'torch ms':>10}{'speed-up':>10}{'of limit':>9}")
+    for group in arguments.groups:
+        for case in GROUPS[group](scope):
+            run(case, limits, arguments.seconds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+#include "stoker/ops/layout.h"
+
+#include <ATen/ops/empty.h>
+
+#include "stoker/core/tensors.h"
+#include "stoker/kernels/transpose.h"
+#include "stoker/runtime/kernel_choice.h"
+#include "stoker/runtime/scope.h"
+
+namespace stoker::ops {
+namespace {
+
+constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
+
+at::Tensor transposed(Isa isa, const at::Tensor& tensor, at::MemoryFormat format) {
+  at::Tensor result = at::empty(tensor.sizes(), at::kFloat, format);
+  const int64_t channels = tensor.size(1);
+  const int64_t pixels = tensor.size(2) * tensor.size(3);
+  const bool to_last = format == kChannelsLast;
+  kernels::run(isa, kernels::Transpose{tensor.size(0), to_last ? channels : pixels,
+                                       to_last ? pixels : channels, floats(tensor),
+                                       mutable_floats(result)});
+  return result;
+}
+
+bool agrees(Isa isa) {
+  const at::Tensor images = runtime::sample({2, 19, 5, 7});
+  return runtime::nearly_equal(transposed(isa, images, kChannelsLast), images);
+}
+
+constinit const runtime::KernelChoice kChoice("transpose", &agrees, Isa::avx2);
+
+}  // namespace
+
+at::Tensor in_format(const at::Tensor& tensor, at::MemoryFormat format) {
+  const auto other = format == kChannelsLast ? at::MemoryFormat::Contiguous : kChannelsLast;
+  const runtime::ScopeSettings* scope = runtime::current_scope();
+  if (scope && scope->kernels && !tensor.is_contiguous(format) && tensor.is_contiguous(other)) {
+    if (const std::optional<Isa> isa = kChoice.get()) return transposed(*isa, tensor, format);
+  }
+  return tensor.contiguous(format);
+}
+
+}  // namespace stoker::ops

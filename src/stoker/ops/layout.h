@@ -1,0 +1,11 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace stoker::ops {
+
+/// `tensor.contiguous(format)` for a plain fp32 tensor of four dimensions. Between the contiguous
+/// and channels-last formats it is several times faster, in a scope with Stoker's kernels.
+at::Tensor in_format(const at::Tensor& tensor, at::MemoryFormat format);
+
+}  // namespace stoker::ops

@@ -1,0 +1,98 @@
+import random
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_identical, assert_matches_float64, assert_same_specials, results_and_gradients, routed, scrambled
+
+OPS = "convolution", "convolution_backward"
+
+
+def operands(rng, samples, channels, filters, size, kernel, groups=1):
+    return [
+        scrambled(rng, samples, channels, *size),
+        scrambled(rng, filters, channels // groups, *kernel),
+        rng.choice([None, torch.randn(filters)]),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_winograd_is_within_its_stated_error(seed, variant, set_threads):
+    rng = random.Random(seed)
+    set_threads(rng.randint(1, 5))
+    channels, filters = rng.choices([12, 16, 33, 64, 70, 150], k=2)
+    size = rng.choices([9, 10, 12, 23], k=2)
+    inputs = operands(rng, rng.choice([6, 13]), channels, filters, size, (3, 3))
+    padding = rng.choice([0, 1, 1, 2, (0, 2)])
+    assert_matches_float64(partial(F.conv2d, padding=padding), inputs, *OPS, tolerance=1e-5)
+
+
+def random_geometry(rng):
+    options = {
+        "stride": rng.choices([1, 1, 2, 3], k=2),
+        "padding": rng.choices([0, 1, 3], k=2),
+        "dilation": rng.choices([1, 1, 2], k=2),
+    }
+    return rng.choices([13, 14, 21], k=2), rng.choices([1, 2, 3, 7], k=2), options
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_depthwise(seed, variant, set_threads):
+    rng = random.Random(seed)
+    set_threads(rng.randint(1, 5))
+    channels = rng.choice([8, 19, 48, 64, 117])
+    size, kernel, options = random_geometry(rng)
+    inputs = operands(rng, rng.choice([1, 5]), channels, channels, size, kernel, groups=channels)
+    assert_matches_float64(partial(F.conv2d, groups=channels, **options), inputs, *OPS)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_other_geometry(seed, variant, set_threads):
+    rng = random.Random(seed)
+    set_threads(rng.randint(1, 5))
+    size, kernel, options = random_geometry(rng) if seed % 4 else ((5, 9), (1, 1), {})
+    inputs = operands(rng, rng.choice([1, 9]), rng.choice([1, 3, 20, 70]), rng.choice([1, 7, 40]), size, kernel)
+    assert_matches_float64(partial(F.conv2d, **options), inputs, tolerance=5e-6)
+
+
+METHODS = {
+    "winograd": ((16, 16, 3, 3), {"padding": 1}),
+    "depthwise": ((16, 1, 3, 3), {"groups": 16}),
+    "strided": ((20, 16, 3, 3), {"stride": 2}),
+    "pointwise": ((20, 16, 1, 1), {}),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("operand", range(2))
+@pytest.mark.parametrize("special", [torch.nan, torch.inf])
+def test_nan_and_infinity_reach_only_what_they_reach_in_torch(method, operand, special):
+    shape, options = METHODS[method]
+    inputs = [torch.randn(4, 16, 12, 12), torch.randn(shape)]
+    inputs[operand][(1, 2, 5, 6) if operand == 0 else (3, 0, shape[2] // 2, shape[3] // 2)] = special
+    assert_same_specials(partial(F.conv2d, **options), inputs)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_result_does_not_depend_on_the_number_of_threads(method, set_threads):
+    shape, options = METHODS[method]
+    inputs, results = [torch.randn(16, 16, 30, 30), torch.randn(shape)], []
+    for threads in (1, 7):
+        set_threads(threads)
+        with routed(*OPS):
+            results.append(results_and_gradients(partial(F.conv2d, **options), inputs, torch.float32))
+    assert_identical(*results)
+
+
+def test_other_convolutions_are_left_to_torch():
+    x = torch.randn(2, 8, 6, 6)
+    check = partial(assert_matches_float64, tolerance=5e-6)
+    check(partial(F.conv2d, groups=2), [x, torch.randn(6, 4, 3, 3)])
+    check(partial(F.conv_transpose2d, stride=2), [x, torch.randn(8, 5, 3, 3)])
+    check(F.conv1d, [x[:, :, 0], torch.randn(5, 8, 3)])
+    check(F.conv2d, [x[:0], torch.randn(5, 8, 3, 3)])
+    with routed(), pytest.raises(RuntimeError, match="to have 7 channels"):
+        F.conv2d(x, torch.randn(5, 7, 3, 3))
+    with routed(), pytest.raises(RuntimeError, match="Kernel size can't be greater"):
+        F.conv2d(x, torch.randn(5, 8, 7, 7))
