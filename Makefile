@@ -36,7 +36,7 @@ demo-cpp: setup
 	$(BUILD)/examples/cpp/gpt "$(or $(TEXT),$(shell $(BIN)/python -c 'import pydoc_data.topics as t; print(t.__file__)'))"
 
 bench: setup
-	$(BIN)/python benchmarks/steps.py $(ARGS)
+	$(BIN)/python benchmarks/steps.py --limits $(BUILD)/benchmarks/limits $(ARGS)
 
 bench-kernels: setup
 	$(BIN)/python benchmarks/kernels.py --limits $(BUILD)/benchmarks/limits $(ARGS)
@@ -53,6 +53,22 @@ format: $(VENV)/installed
 	$(BIN)/ruff check --quiet --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+# The tests of every kernel, under AddressSanitizer and UndefinedBehaviorSanitizer. The pool is
+# off, so that each tensor is an allocation of its own.
+SANITIZED := $(abspath $(BUILD))-sanitize
+sanitize: $(VENV)/installed
+	cmake -S . -B $(SANITIZED) -G Ninja -DSTOKER_SANITIZE=ON -DSTOKER_PYTHON=ON \
+	  -DPython_EXECUTABLE=$(BIN)/python
+	cmake --build $(SANITIZED)
+	cmake --install $(SANITIZED) --prefix $(SANITIZED)/site/stoker >/dev/null
+	cp python/stoker/*.py $(SANITIZED)/site/stoker
+	@# -S keeps out the editable install, which would load the ordinary build.
+	STOKER_POOL=0 ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	PYTHONPATH="$(SANITIZED)/site:$$($(BIN)/python -c 'import sys; print(":".join(sys.path))')" \
+	  $(BIN)/python -S -m pytest --capture=sys tests/python/ops tests/python/test_optimizers.py \
+	  tests/python/test_channels_last.py
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-sanitize

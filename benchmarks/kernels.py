@@ -42,7 +42,11 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def op_case(
-    scope: Scope, name: str, op: Callable[..., Tensor], *inputs: Tensor, flops: float = 0,
+    scope: Scope,
+    name: str,
+    op: Callable[..., Tensor],
+    *inputs: Tensor,
+    flops: float = 0,
     replacement: Callable[..., Tensor] | None = None,
 ) -> Case:
     leaves = [tensor.requires_grad_() for tensor in inputs]
@@ -63,16 +67,27 @@ def images(*shape: int) -> Tensor:
 
 
 def product_cases(scope: Scope) -> Iterator[Case]:
-    for rows, inputs, outputs in [(32, 512, 1024), (392, 384, 1536), (1024, 256, 1024), (2048, 2048, 2048)]:
+    for rows, inputs, outputs in [
+        (32, 512, 1024),
+        (392, 384, 1536),
+        (1024, 256, 1024),
+        (2048, 2048, 2048),
+    ]:
         x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)
         flops = 6 * rows * inputs * outputs
-        yield op_case(scope, f"linear {rows} x {inputs} to {outputs}", F.linear, x, weight, flops=flops)
+        yield op_case(
+            scope, f"linear {rows} x {inputs} to {outputs}", F.linear, x, weight, flops=flops
+        )
     a, b = torch.randn(32, 128, 64), torch.randn(32, 64, 128)
     yield op_case(scope, "bmm 32 of 128 x 64 x 128", torch.bmm, a, b, flops=6 * 32 * 128 * 64 * 128)
 
 
 def attention_cases(scope: Scope) -> Iterator[Case]:
-    variants: dict[str, dict[str, Any]] = {"": {}, " causal": {"is_causal": True}, " dropout": {"dropout_p": 0.1}}
+    variants: dict[str, dict[str, Any]] = {
+        "": {},
+        " causal": {"is_causal": True},
+        " dropout": {"dropout_p": 0.1},
+    }
     for shape in [(8, 4, 128, 64), (1, 8, 1024, 64)]:
         for label, options in variants.items():
             op = partial(F.scaled_dot_product_attention, **options)
@@ -114,7 +129,9 @@ def elementwise_cases(scope: Scope) -> Iterator[Case]:
         "gelu tanh": partial(F.gelu, approximate="tanh"),
         "silu": F.silu,
         "softmax": partial(F.softmax, dim=-1),
-        "layer norm": partial(F.layer_norm, normalized_shape=[768], weight=torch.ones(768, requires_grad=True)),
+        "layer norm": partial(
+            F.layer_norm, normalized_shape=[768], weight=torch.ones(768, requires_grad=True)
+        ),
         "rms norm": partial(F.rms_norm, normalized_shape=[768]),
     }
     for name, op in unary.items():
@@ -144,7 +161,9 @@ def update_cases(_: Scope) -> Iterator[Case]:
     model, plain = (nn.ParameterList(torch.randn(size) for size in sizes) for _ in range(2))
     gradients = [torch.randn(size) for size in sizes]
     optimizer = torch.optim.AdamW(model.parameters())
-    accelerator = stoker.Accelerator(model, optimizer, config=QUIET, ema=stoker.EMA(model), device="cpu")
+    accelerator = stoker.Accelerator(
+        model, optimizer, config=QUIET, ema=stoker.EMA(model), device="cpu"
+    )
     fused = torch.optim.AdamW(plain.parameters(), fused=True)
     weights: list[Tensor] = list(plain)
     averages = [weight.detach().clone() for weight in weights]

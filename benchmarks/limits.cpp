@@ -46,7 +46,8 @@ double best_seconds(int threads, const Work& work) {
     }
   }
   std::chrono::duration<double> best = marks[1] - marks[0];
-  for (int run = 1; run < kRuns; ++run) best = std::min<decltype(best)>(best, marks[run + 1] - marks[run]);
+  for (int run = 1; run < kRuns; ++run)
+    best = std::min<decltype(best)>(best, marks[run + 1] - marks[run]);
   return best.count();
 }
 
@@ -76,11 +77,13 @@ double bandwidth(int threads) {
   const std::unique_ptr<void, void (*)(void*)> memory(
       std::aligned_alloc(size_t{2} << 20, kTotalBytes), std::free);
   madvise(memory.get(), kTotalBytes, MADV_HUGEPAGE);
-  const size_t length = kTotalBytes / kBytes / kArrays / threads - 7;  // Odd, to use all cache sets.
+  const size_t length =
+      kTotalBytes / kBytes / kArrays / threads - 7;  // Odd, to use all cache sets.
   const auto arrays_of = [&](int thread) {
     return static_cast<Vec*>(memory.get()) + kArrays * length * thread;
   };
-  best_seconds(threads, [&](int thread) { std::fill_n(arrays_of(thread), kArrays * length, Vec{} + 1); });
+  best_seconds(threads,
+               [&](int thread) { std::fill_n(arrays_of(thread), kArrays * length, Vec{} + 1); });
   const double seconds = best_seconds(threads, [&](int thread) {
     Vec* const arrays = arrays_of(thread);
     for (size_t i = 0; i < length; ++i) {

@@ -1,4 +1,4 @@
-"""Models from Hugging Face and timm, unedited and at awkward sizes.
+"""Models from torch.nn, Hugging Face and timm, unedited and at awkward sizes.
 
 Weights and inputs are random: these jobs measure speed and memory, not accuracy.
 """
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+CLASSES = 37
 
 
 @dataclass
@@ -30,20 +32,43 @@ def language_job(model: nn.Module, shapes: list[tuple[int, int]], vocabulary: in
     return Job(model, batches, lambda model, batch: model(**batch).loss)
 
 
+def classifier_job(model: nn.Module, *shape: int) -> Job:
+    batches = [(torch.randn(shape), torch.randint(CLASSES, shape[:1])) for _ in range(2)]
+    return Job(model, batches, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
+
+
 def image_job(name: str, images: int, size: int, **options: Any) -> Job:
     import timm
 
-    batches = [(torch.randn(images, 3, size, size), torch.randint(37, (images,))) for _ in range(2)]
-    model = timm.create_model(name, num_classes=37, **options)
-    return Job(model, batches, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
+    model = timm.create_model(name, num_classes=CLASSES, **options)
+    return classifier_job(model, images, 3, size, size)
+
+
+def perceptron() -> Job:
+    """So small that the update and the fixed cost of a step are most of it."""
+    layers = [nn.Linear(784, 600), nn.ReLU(), nn.Linear(600, 300), nn.ReLU()]
+    return classifier_job(nn.Sequential(*layers, nn.Linear(300, CLASSES)), 50, 784)
+
+
+def transformer() -> Job:
+    """torch.nn's encoder, with its default dropout."""
+    layers = [nn.TransformerEncoderLayer(240, 5, 900, batch_first=True) for _ in range(3)]
+    pooled = [nn.AdaptiveAvgPool2d((1, None)), nn.Flatten(), nn.Linear(240, CLASSES)]
+    return classifier_job(nn.Sequential(*layers, *pooled), 7, 100, 240)
 
 
 def gpt2() -> Job:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config = GPT2Config(
-        vocab_size=10_007, n_embd=312, n_head=6, n_layer=3, n_positions=160, use_cache=False,
-        bos_token_id=0, eos_token_id=0,
+        vocab_size=10_007,
+        n_embd=312,
+        n_head=6,
+        n_layer=3,
+        n_positions=160,
+        use_cache=False,
+        bos_token_id=0,
+        eos_token_id=0,
     )
     return language_job(GPT2LMHeadModel(config), [(5, 131), (5, 97)], config.vocab_size)
 
@@ -53,8 +78,13 @@ def llama() -> Job:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
-        vocab_size=8_003, hidden_size=360, intermediate_size=968, num_hidden_layers=3,
-        num_attention_heads=9, num_key_value_heads=3, use_cache=False,
+        vocab_size=8_003,
+        hidden_size=360,
+        intermediate_size=968,
+        num_hidden_layers=3,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        use_cache=False,
     )
     return language_job(LlamaForCausalLM(config), [(3, 250), (3, 173)], config.vocab_size)
 
@@ -64,8 +94,14 @@ def t5() -> Job:
     from transformers import T5Config, T5ForConditionalGeneration
 
     config = T5Config(
-        vocab_size=6_001, d_model=264, d_kv=44, d_ff=1000, num_layers=2, num_heads=6,
-        decoder_start_token_id=0, use_cache=False,
+        vocab_size=6_001,
+        d_model=264,
+        d_kv=44,
+        d_ff=1000,
+        num_layers=2,
+        num_heads=6,
+        decoder_start_token_id=0,
+        use_cache=False,
     )
     return language_job(T5ForConditionalGeneration(config), [(7, 61), (7, 45)], config.vocab_size)
 
@@ -87,5 +123,6 @@ def convnext() -> Job:
 
 
 JOBS: dict[str, Callable[[], Job]] = {
-    job.__name__: job for job in (gpt2, llama, t5, vit, resnet18, mobilenet, convnext)
+    job.__name__: job
+    for job in (perceptron, transformer, gpt2, llama, t5, vit, resnet18, mobilenet, convnext)
 }

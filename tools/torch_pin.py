@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 ANY_SUPPORTED = "torch>=2.11"
-_PRINT_FOLDER = "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+_PRINT_FOLDER = (
+    "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+)
 
 
 def find_torch() -> Path | None:
@@ -23,7 +25,9 @@ def find_torch() -> Path | None:
     outside = {name: value for name, value in os.environ.items() if name not in isolation}
     for environment in (outside, dict(os.environ)):
         command = [sys.executable, "-c", _PRINT_FOLDER]
-        found = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        found = subprocess.run(
+            command, env=environment, capture_output=True, text=True, check=False
+        )
         if found.returncode == 0:
             return Path(found.stdout.strip())
     return None

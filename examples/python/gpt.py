@@ -120,7 +120,9 @@ def main() -> None:
 
     with accelerator.scope():
         sample = generate(model, ids[:16].to(accelerator.device), 400)
-    print("\nA sample of what it writes:\n\n" + "".join(alphabet[number] for number in sample) + "\n")
+    print(
+        "\nA sample of what it writes:\n\n" + "".join(alphabet[number] for number in sample) + "\n"
+    )
     batches = [random_batch(ids) for _ in range(4)]
     result = stoker.verify(model, torch.optim.AdamW, batches, next_character_loss)
     sys.exit(0 if result.ok else 1)

@@ -50,21 +50,23 @@ void bind_options(py::module_& module, const char* class_name, const char* doc) 
            }),
            "A copy with some options changed.")
       .def("to_dict", to_dict)
-      .def("__setattr__", guarded([=](Config& config, const py::str& name, const py::object& value) {
+      .def("__setattr__",
+           guarded([=](Config& config, const py::str& name, const py::object& value) {
              py::dict one;
              one[name] = value;
              config = changed(config, one);
            }))
-      .def("__eq__",
-           [=](const Config& a, const Config& b) { return to_dict(a).equal(to_dict(b)); },
-           py::is_operator())
+      .def(
+          "__eq__", [=](const Config& a, const Config& b) { return to_dict(a).equal(to_dict(b)); },
+          py::is_operator())
       .def("__repr__",
            [class_name](const Config& config) {
              std::string arguments;
              for (const std::string_view name : Config::options().names()) {
                const auto& get = Config::options().find(name).get;
                if (get(config) == get({})) continue;
-               arguments += c10::str(arguments.empty() ? "" : ", ", name, "=", to_text(get(config)));
+               arguments +=
+                   c10::str(arguments.empty() ? "" : ", ", name, "=", to_text(get(config)));
              }
              return c10::str(class_name, "(", arguments, ")");
            })

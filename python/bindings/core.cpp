@@ -58,7 +58,8 @@ class PythonHost final : public Host {
 
 std::shared_ptr<Model> adapt_model(py::handle module) {
   TORCH_CHECK_TYPE(py::isinstance(module, py::module_::import("torch.nn").attr("Module")),
-                   "the model must be a torch.nn.Module, but got a ", Py_TYPE(module.ptr())->tp_name);
+                   "the model must be a torch.nn.Module, but got a ",
+                   Py_TYPE(module.ptr())->tp_name);
   return std::make_shared<PythonModel>(module);
 }
 

@@ -4,17 +4,18 @@
 namespace stoker::python {
 
 void bind_ops(py::module_& module) {
-  module.def("linear_cross_entropy",
-             unlocked([](const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,
-                         const std::optional<at::Tensor>& bias, int64_t ignore_index,
-                         const std::string& reduction, double label_smoothing) {
-               return linear_cross_entropy(input, weight, target, bias.value_or(at::Tensor()),
-                                           {ignore_index, reduction, label_smoothing});
-             }),
-             py::arg("input"), py::arg("weight"), py::arg("target"), py::arg("bias") = py::none(),
-             py::kw_only(), py::arg("ignore_index") = -100, py::arg("reduction") = "mean",
-             py::arg("label_smoothing") = 0.0,
-             "cross_entropy(linear(input, weight, bias), target), never holding all the logits.");
+  module.def(
+      "linear_cross_entropy",
+      unlocked([](const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,
+                  const std::optional<at::Tensor>& bias, int64_t ignore_index,
+                  const std::string& reduction, double label_smoothing) {
+        return linear_cross_entropy(input, weight, target, bias.value_or(at::Tensor()),
+                                    {ignore_index, reduction, label_smoothing});
+      }),
+      py::arg("input"), py::arg("weight"), py::arg("target"), py::arg("bias") = py::none(),
+      py::kw_only(), py::arg("ignore_index") = -100, py::arg("reduction") = "mean",
+      py::arg("label_smoothing") = 0.0,
+      "cross_entropy(linear(input, weight, bias), target), never holding all the logits.");
 }
 
 }  // namespace stoker::python

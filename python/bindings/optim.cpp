@@ -9,7 +9,8 @@ void bind_optim(py::module_& module) {
         return std::make_unique<EMA>(adapt_model(model), decay);
       })))
       .def("update", unlocked([](EMA& ema) { ema.update(); }))
-      .def("swap", guarded([](EMA& ema) { return Held::of<EMA::Swap>(ema); }), py::keep_alive<0, 1>())
+      .def("swap", guarded([](EMA& ema) { return Held::of<EMA::Swap>(ema); }),
+           py::keep_alive<0, 1>())
       .def("averages", [](const EMA& ema) { return ema.state_dict().averages; })
       .def("load", guarded([](EMA& ema, double decay, int64_t updates, NamedTensors averages) {
              ema.load_state_dict({decay, updates, std::move(averages)});

@@ -56,7 +56,8 @@ class PythonOptimizer final : public Optimizer {
     const py::gil_scoped_acquire gil;
     std::vector<at::Tensor> all;
     for (const py::handle group : optimizer_.get().attr("param_groups")) {
-      for (const py::handle parameter : group["params"]) all.push_back(parameter.cast<at::Tensor>());
+      for (const py::handle parameter : group["params"])
+        all.push_back(parameter.cast<at::Tensor>());
     }
     return all;
   }
@@ -87,7 +88,8 @@ class PythonOptimizer final : public Optimizer {
     const py::object optimizer = optimizer_.get();
     const py::object states = optimizer.attr("state");
     for (const Slot& slot : slots) {
-      if (!optim::state_names(slot.algorithm).empty()) write(slot, states[py::cast(slot.parameter)]);
+      if (!optim::state_names(slot.algorithm).empty())
+        write(slot, states[py::cast(slot.parameter)]);
     }
     optimizer.attr("_opt_called") = true;  // How torch's schedulers know that a step was taken.
   }
@@ -105,7 +107,8 @@ class PythonOptimizer final : public Optimizer {
 
   static void read(const py::dict& state, Slot& slot) {
     size_t index = 0;
-    for (const char* name : optim::state_names(slot.algorithm)) slot.state[index++] = entry(state, name);
+    for (const char* name : optim::state_names(slot.algorithm))
+      slot.state[index++] = entry(state, name);
     if (!optim::counts_steps(slot.algorithm)) return;
     if (const at::Tensor steps = entry(state, "step"); steps.defined()) {
       slot.steps = steps.item<int64_t>();

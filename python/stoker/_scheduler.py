@@ -46,7 +46,9 @@ def _driven(base: type) -> type:
 def check_usable(scheduler: Any, optimizer: Optimizer) -> None:
     """Refuse a scheduler that would not change this optimizer's rate."""
     if not callable(getattr(scheduler, "step", None)):
-        raise TypeError(f"the scheduler needs a step() method, but got a {type(scheduler).__name__}")
+        raise TypeError(
+            f"the scheduler needs a step() method, but got a {type(scheduler).__name__}"
+        )
     if getattr(scheduler, "optimizer", optimizer) is not optimizer:
         raise ValueError("the scheduler was built on another optimizer; build it on this one")
 

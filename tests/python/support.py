@@ -5,12 +5,15 @@ import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import stoker
+
+ROOT = Path(__file__).parents[2]
 
 
 def accelerate(model, optimizer=None, *, loader=None, scheduler=None, ema=None, **options):

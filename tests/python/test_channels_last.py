@@ -18,7 +18,9 @@ USES = {
     "flatten": lambda y: y.view(len(y), -1),
     "after an op that saves its output": lambda y: y.tanh().view(-1),
     "of a slice": lambda y: y[1:].view(-1, 4),
-    "channel shuffle": lambda y: y.view(3, 2, 4, 6, 6).transpose(1, 2).contiguous().view(3, 8, 6, 6),
+    "channel shuffle": lambda y: (
+        y.view(3, 2, 4, 6, 6).transpose(1, 2).contiguous().view(3, 8, 6, 6)
+    ),
     "batch with channels": lambda y: y.view(24, 1, 6, 6),
     "view_as": lambda y: y.view_as(torch.empty(3, 288)),
     "then in place": lambda y: y.view(3, -1).mul_(2),
@@ -30,7 +32,9 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 def test_a_view_of_a_convolutions_output_works(name):
     inputs = torch.randn(3, 4, 6, 6), torch.randn(8, 4, 3, 3)
-    assert_matches_float64(lambda x, w: USES[name](F.conv2d(x, w, padding=1)), inputs, "convolution", tolerance=1e-5)
+    assert_matches_float64(
+        lambda x, w: USES[name](F.conv2d(x, w, padding=1)), inputs, "convolution", tolerance=1e-5
+    )
 
 
 def test_a_write_that_a_copied_view_would_lose_is_an_error():

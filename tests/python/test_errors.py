@@ -7,7 +7,17 @@ import signal
 
 import pytest
 import torch
-from support import Weights, accelerate, assert_identical, classify, dot, labelled, run_python, small_mlp, snapshot
+from support import (
+    Weights,
+    accelerate,
+    assert_identical,
+    classify,
+    dot,
+    labelled,
+    run_python,
+    small_mlp,
+    snapshot,
+)
 
 import stoker
 from stoker import AcceleratorConfig
@@ -129,7 +139,9 @@ def fail(*_):
     raise LookupError("the user's own error")
 
 
-@pytest.mark.parametrize(("trouble", "error"), [(fail, LookupError), (press_ctrl_c, KeyboardInterrupt)])
+@pytest.mark.parametrize(
+    ("trouble", "error"), [(fail, LookupError), (press_ctrl_c, KeyboardInterrupt)]
+)
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_a_failed_step_discards_the_window_and_the_next_one_works(trouble, error, phase):
     model = Weights(0.0)

@@ -1,6 +1,8 @@
 """The pool as a program sees it. tests/cpp has the allocator's own tests."""
 
+import gc
 import resource
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,13 +19,10 @@ def _installed():
 
 
 def resident_bytes():
-    with open("/proc/self/statm") as statm:  # noqa: PTH123
-        return int(statm.read().split()[1]) * resource.getpagesize()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 def test_bytes_are_counted_exactly():
-    import gc
-
     gc.collect()
     stoker.reset_pool_peak()
     start = stoker.pool_stats().live_bytes

@@ -74,8 +74,12 @@ def checkpointed(*kinds):
 
 
 @pytest.mark.parametrize("kinds", [(True,), (False,), (True, True), (True, False), (False, True)])
-@pytest.mark.parametrize(("forward_inside", "backward_inside"), [(True, True), (True, False), (False, True)])
-def test_a_checkpoint_recomputes_the_same_masks_wherever_backward_runs(kinds, forward_inside, backward_inside):
+@pytest.mark.parametrize(
+    ("forward_inside", "backward_inside"), [(True, True), (True, False), (False, True)]
+)
+def test_a_checkpoint_recomputes_the_same_masks_wherever_backward_runs(
+    kinds, forward_inside, backward_inside
+):
     def gradients(function):
         torch.manual_seed(0)
         leaves = torch.randn(2, 3, 9, 16).requires_grad_(), torch.randn(16, 16).requires_grad_()
@@ -135,14 +139,18 @@ def offloaded(x, weight):
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize(
-    "use", [second_order, forward_mode, batched_gradients, per_sample_gradients, inference, offloaded]
+    "use",
+    [second_order, forward_mode, batched_gradients, per_sample_gradients, inference, offloaded],
 )
 def test_other_uses_of_autograd_give_torchs_results(use):
     x, weight = torch.randn(2, 16, 8, 8), torch.randn(16, 16, 3, 3) / 8
     math = nn.attention.SDPBackend.MATH  # torch's fused attention has first derivatives only.
     with nn.attention.sdpa_kernel(math):
         expected = use(x.double(), weight.double())
-    with routed(), nn.attention.sdpa_kernel(math) if use is forward_mode else contextlib.nullcontext():
+    with (
+        routed(),
+        nn.attention.sdpa_kernel(math) if use is forward_mode else contextlib.nullcontext(),
+    ):
         ours = use(x, weight)
     assert_near(ours, expected, 1e-4)
 
@@ -167,7 +175,9 @@ def test_a_model_can_be_traced_for_compilation_inside_the_scope():
 
 
 def test_the_profiler_may_start_inside_a_scope_and_stop_outside():
-    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True)
+    profiler = torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True
+    )
     with routed():
         profiler.start()
         torch.ones(4, 4) @ torch.ones(4, 4)

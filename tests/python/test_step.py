@@ -8,7 +8,16 @@ import weakref
 
 import pytest
 import torch
-from support import Weights, accelerate, assert_identical, classify, dot, labelled, small_mlp, snapshot
+from support import (
+    Weights,
+    accelerate,
+    assert_identical,
+    classify,
+    dot,
+    labelled,
+    small_mlp,
+    snapshot,
+)
 from torch import nn
 
 import stoker

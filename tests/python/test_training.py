@@ -122,7 +122,10 @@ def test_two_accelerators_train_a_gan_as_plain_pytorch_does(window):
     nets = [nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, n)) for n in (4, 1)]
     generator, critic = nets
     plain = copy.deepcopy(nets)
-    ours = [accelerate(n, torch.optim.SGD(n.parameters(), 0.1, 0.5), grad_accum_steps=window) for n in nets]
+    ours = [
+        accelerate(n, torch.optim.SGD(n.parameters(), 0.1, 0.5), grad_accum_steps=window)
+        for n in nets
+    ]
     optimizers = [torch.optim.SGD(net.parameters(), 0.1, 0.5) for net in plain]
 
     def generator_loss(generator, critic, noise):
@@ -156,7 +159,9 @@ def test_a_gan_learns_the_mean_of_its_data():
     mean = torch.tensor([2.0, -1.0])
     for _ in range(1500):
         real, fake = mean + 0.5 * torch.randn(64, 2), generator(torch.randn(64, 4))
-        judge.step((real, fake.detach()), lambda m, b: (F.softplus(-m(b[0])) + F.softplus(m(b[1]))).mean())
+        judge.step(
+            (real, fake.detach()), lambda m, b: (F.softplus(-m(b[0])) + F.softplus(m(b[1]))).mean()
+        )
         forger.step(fake, lambda _, fake: F.softplus(-critic(fake)).mean())
     assert (generator(torch.randn(4096, 4)).mean(0) - mean).abs().max() < 0.3
 
@@ -165,10 +170,18 @@ def test_a_hugging_face_model_agrees():
     from transformers import BertConfig, BertForSequenceClassification
 
     config = BertConfig(
-        vocab_size=99, hidden_size=48, num_hidden_layers=2, num_attention_heads=3, intermediate_size=70
+        vocab_size=99,
+        hidden_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=3,
+        intermediate_size=70,
     )
     mask = (torch.arange(21) < torch.tensor([[21], [9], [15]])).long()
-    batch = {"input_ids": torch.randint(99, (3, 21)), "attention_mask": mask, "labels": torch.tensor([0, 1, 1])}
+    batch = {
+        "input_ids": torch.randint(99, (3, 21)),
+        "attention_mask": mask,
+        "labels": torch.tensor([0, 1, 1]),
+    }
     result = stoker.verify(
         BertForSequenceClassification(config), torch.optim.AdamW, [batch] * 2, lambda m, b: m(**b)
     )

@@ -36,13 +36,17 @@ def test_it_notices_a_different_gradient():
 
 def test_it_notices_a_different_update():
     rates = iter([0.1, 0.2, 0.1, 0.1])
-    result = stoker.verify(small_mlp(), lambda p: torch.optim.SGD(p, next(rates)), labelled(2), classify)
+    result = stoker.verify(
+        small_mlp(), lambda p: torch.optim.SGD(p, next(rates)), labelled(2), classify
+    )
     assert (result.ok, result.update_error > 1e-3) == (False, True)
 
 
 @pytest.mark.filterwarnings("ignore:Stoker skipped")
 def test_nan_is_not_agreement():
-    result = stoker.verify(small_mlp(), torch.optim.AdamW, labelled(1), lambda m, b: classify(m, b) * torch.nan)
+    result = stoker.verify(
+        small_mlp(), torch.optim.AdamW, labelled(1), lambda m, b: classify(m, b) * torch.nan
+    )
     assert (result.ok, result.max_error) == (False, torch.inf)
 
 

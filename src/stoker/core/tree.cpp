@@ -66,21 +66,22 @@ Tree Tree::map(c10::function_ref<at::Tensor(const at::Tensor&)> change) const {
 }
 
 std::string Tree::describe() const {
-  return std::visit(
-      Overloaded{
-          [](std::monostate) -> std::string { return "no tensor"; },
-          [](const at::Tensor& leaf) -> std::string {
-            return leaf.defined() ? c10::str("a tensor of shape ", leaf.sizes()) : "no tensor";
-          },
-          [](double number) { return c10::str("the number ", number); },
-          [](const List& list) { return c10::str("a list of ", list.size()); },
-          [](const Dict& dict) {
-            std::string keys;
-            for (const auto& entry : dict) keys += (keys.empty() ? "'" : ", '") + entry.first + "'";
-            return "a dict with keys [" + keys + "]";
-          },
-      },
-      node_);
+  return std::visit(Overloaded{
+                        [](std::monostate) -> std::string { return "no tensor"; },
+                        [](const at::Tensor& leaf) -> std::string {
+                          return leaf.defined() ? c10::str("a tensor of shape ", leaf.sizes())
+                                                : "no tensor";
+                        },
+                        [](double number) { return c10::str("the number ", number); },
+                        [](const List& list) { return c10::str("a list of ", list.size()); },
+                        [](const Dict& dict) {
+                          std::string keys;
+                          for (const auto& entry : dict)
+                            keys += (keys.empty() ? "'" : ", '") + entry.first + "'";
+                          return "a dict with keys [" + keys + "]";
+                        },
+                    },
+                    node_);
 }
 
 }  // namespace stoker

@@ -68,7 +68,8 @@ void for_each_task(int64_t count, c10::function_ref<void(int64_t)> work) {
     team.shares[thread].next.store(count * thread / threads, std::memory_order_relaxed);
     team.shares[thread].end = count * (thread + 1) / threads;
   }
-  // Unlike the inline at::parallel_for, this runs on torch's own OpenMP runtime whatever our compiler.
+  // Unlike the inline at::parallel_for, this runs on torch's own OpenMP runtime whatever our
+  // compiler.
   torch_parallel_for(0, threads, /*grain_size=*/1, &Team::run, &team);
   if (team.error) std::rethrow_exception(team.error);
 }

@@ -52,7 +52,7 @@ Routed<at::Tensor> route(Activation function, const at::Tensor& input, const at:
 }
 
 Routed<at::Tensor> route_gelu(const at::Tensor& gradient, const at::Tensor& input,
-                                 std::string_view approximate) {
+                              std::string_view approximate) {
   if (approximate != "none" && approximate != "tanh") return Declined{"an unknown approximation"};
   return route(approximate == "tanh" ? Activation::gelu_tanh : Activation::gelu, input, gradient);
 }

@@ -86,9 +86,9 @@ Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Te
   const bool in_layout_of_q = drop == 0 && q.size(3) == v.size(3) && q.stride(3) == 1 &&
                               k.stride(3) == 1 && v.stride(3) == 1 &&
                               !(mask.defined() && mask.dim() == 3);
-  return Attention::apply(q, k, v,
-                          mask.defined() ? AttentionMask::from(mask.expand(scores)) : AttentionMask{},
-                          Attention::Facts{*isa, settings}, in_layout_of_q);
+  return Attention::apply(
+      q, k, v, mask.defined() ? AttentionMask::from(mask.expand(scores)) : AttentionMask{},
+      Attention::Facts{*isa, settings}, in_layout_of_q);
 }
 
 Routed<at::Tensor> attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,

@@ -74,7 +74,8 @@ bool find_visible(const at::Tensor& mask, const at::Tensor& words) {
       const Element* values = source.of(sample, head).at(row, 0);
       const uint64_t bit = rows == 1 ? ~uint64_t{0} : uint64_t{1} << (row - top);
       for (int64_t key = 0; key < keys; ++key) {
-        const bool seen = std::is_same_v<Element, float> ? values[key] != kHidden : values[key] != 0;
+        const bool seen =
+            std::is_same_v<Element, float> ? values[key] != kHidden : values[key] != 0;
         bits[key] |= seen ? bit : 0;
         biased |= std::is_same_v<Element, float> && seen && values[key] != 0;
       }
@@ -149,7 +150,9 @@ std::pair<at::Tensor, at::Tensor> whole_weights(Isa isa, const AttentionCall& ca
 bool agrees(Isa isa) {
   using runtime::nearly_equal;
   using runtime::sample;
-  const AttentionCall call{sample({1, 1, 19, 5}), sample({1, 1, 21, 5}, 1), sample({1, 1, 21, 7}, 2),
+  const AttentionCall call{sample({1, 1, 19, 5}),
+                           sample({1, 1, 21, 5}, 1),
+                           sample({1, 1, 21, 7}, 2),
                            AttentionMask::from(sample({1, 1, 19, 21}, 3)),
                            {.scale = 2, .causal = true, .kept = {5, 0xc00000}, .keep_scale = 1.25}};
   const at::Tensor upstream = sample({1, 1, 19, 7}, 4);
@@ -193,11 +196,11 @@ std::array<at::Tensor, 3> AttentionCall::backward(Isa isa, const at::Tensor& gra
   const at::Tensor result = with_contiguous_rows(output);
   const at::Tensor upstream = with_contiguous_rows(gradient);
   std::array gradients{new_gradient_of(q), new_gradient_of(k), new_gradient_of(v)};
-  kernels::run(isa, kernels::AttentionBackward{
-                        input_of(call), heads_of<const float>(result),
-                        heads_of<const float>(upstream), floats(normalisers),
-                        heads_of<float>(gradients[0]), heads_of<float>(gradients[1]),
-                        heads_of<float>(gradients[2])});
+  kernels::run(
+      isa, kernels::AttentionBackward{input_of(call), heads_of<const float>(result),
+                                      heads_of<const float>(upstream), floats(normalisers),
+                                      heads_of<float>(gradients[0]), heads_of<float>(gradients[1]),
+                                      heads_of<float>(gradients[2])});
   return gradients;
 }
 

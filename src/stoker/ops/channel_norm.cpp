@@ -1,5 +1,5 @@
-// BatchNorm in training and GroupNorm, on channels-last tensors. They are one computation: BatchNorm
-// is GroupNorm with the whole batch as one sample and a group for each channel.
+// BatchNorm in training and GroupNorm, on channels-last tensors. They are one computation:
+// BatchNorm is GroupNorm with the whole batch as one sample and a group for each channel.
 
 #include "stoker/kernels/channel_norm.h"
 
@@ -111,7 +111,8 @@ Three differentiate(Isa isa, const Groups& groups, const at::Tensor& gradient, c
   const at::Tensor upstream = gradient.contiguous(kChannelsLast);
   Channels channels(groups);
   for (int64_t group = 0; group < groups.total(); ++group) {
-    groups.for_each_channel(group, [&](int64_t entry, int64_t) { channels.centres[entry] = means[group]; });
+    groups.for_each_channel(
+        group, [&](int64_t entry, int64_t) { channels.centres[entry] = means[group]; });
   }
   channels.sum(isa, x, upstream);
 
@@ -201,7 +202,8 @@ Routed<Three> backward(const Groups& groups, Isa isa, const at::Tensor& gradient
                        const at::Tensor& x, const Optional& weight, const at::Tensor& means,
                        const at::Tensor& inverses, std::array<bool, 3> wanted) {
   if (!plain_floats(gradient, means, inverses) || gradient.sizes() != x.sizes() ||
-      !is_absent_or_vector(means, groups.total()) || !is_absent_or_vector(inverses, groups.total())) {
+      !is_absent_or_vector(means, groups.total()) ||
+      !is_absent_or_vector(inverses, groups.total())) {
     return kNotPlainFloat;
   }
   return differentiate(isa, groups, gradient, x, floats(or_undefined(weight)), floats(means),
@@ -231,8 +233,9 @@ Routed<Three> group_norm(const at::Tensor& x, const Optional& weight, const Opti
   const Routed<Isa> isa = admit(x, {weight, bias});
   if (const auto* declined = std::get_if<Declined>(&isa)) return *declined;
   if (!divides_channels(x, samples, channels, count)) return kUnusualShape;
-  const Normalised result = normalise(std::get<Isa>(isa), Groups::of_samples(x, count), x,
-                                      floats(or_undefined(weight)), floats(or_undefined(bias)), eps);
+  const Normalised result =
+      normalise(std::get<Isa>(isa), Groups::of_samples(x, count), x, floats(or_undefined(weight)),
+                floats(or_undefined(bias)), eps);
   return Three{result.output, result.means.resize_({x.size(0), count}),
                result.inverses.resize_({x.size(0), count})};
 }

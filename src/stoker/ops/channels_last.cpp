@@ -36,7 +36,8 @@ Routed<at::Tensor> view(const at::Tensor& self, c10::SymIntArrayRef size) {
     tensor->set_storage_keep_dtype(copy.storage());
     tensor->set_sizes_and_strides(copy.sizes(), copy.strides(), /*storage_offset=*/0);
   } else {
-    copied_views.push_back({tensor->version_counter(), tensor->version_counter().current_version()});
+    copied_views.push_back(
+        {tensor->version_counter(), tensor->version_counter().current_version()});
   }
   return copy.view(shape);
 }

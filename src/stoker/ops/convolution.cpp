@@ -1,5 +1,5 @@
-// Two-dimensional convolution and its backward: by Stoker's methods where they win, and otherwise by
-// torch's on channels-last images.
+// Two-dimensional convolution and its backward: by Stoker's methods where they win, and otherwise
+// by torch's on channels-last images.
 
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
@@ -44,7 +44,9 @@ std::optional<kernels::ConvolutionShape> shape_of(const at::Tensor& input, const
   }
   kernels::ConvolutionShape shape{input.size(0), input.size(1), weight.size(0)};
   for (const int64_t dim : {2, 3}) {
-    const auto of = [&](Ints values) { return (dim == 2 ? values.front() : values.back()).expect_int(); };
+    const auto of = [&](Ints values) {
+      return (dim == 2 ? values.front() : values.back()).expect_int();
+    };
     kernels::Axis& axis = dim == 2 ? shape.y : shape.x;
     axis = {input.size(dim), 0, weight.size(dim), of(stride), of(padding), of(dilation)};
     const int64_t room = axis.input + 2 * axis.padding - axis.dilation * (axis.kernel - 1) - 1;
@@ -62,15 +64,18 @@ Routed<at::Tensor> convolution(const at::Tensor& input, const at::Tensor& weight
   const at::MemoryFormat format = result_format(input, weight);
   const at::Tensor images = in_format(input, kChannelsLast);
   const at::Tensor bias = or_undefined(given_bias);
-  const auto shape = shape_of(input, weight, stride, padding, dilation, transposed, groups.expect_int());
+  const auto shape =
+      shape_of(input, weight, stride, padding, dilation, transposed, groups.expect_int());
   if (shape && is_absent_or_vector(bias, weight.size(0)) && (!bias.defined() || bias.dim() == 1)) {
-    if (const auto output = convolve(Pass::output, *shape, groups.expect_int(), {images, weight, bias})) {
+    if (const auto output =
+            convolve(Pass::output, *shape, groups.expect_int(), {images, weight, bias})) {
       return in_format(*output, format);
     }
   }
   if (format != kChannelsLast) return Declined{kByTorch};
-  return ByTorch{at::_ops::convolution::redispatch(kCpu, images, in_format(weight, kChannelsLast), given_bias, stride, padding,
-                                                   dilation, transposed, output_padding, groups),
+  return ByTorch{at::_ops::convolution::redispatch(kCpu, images, in_format(weight, kChannelsLast),
+                                                   given_bias, stride, padding, dilation,
+                                                   transposed, output_padding, groups),
                  kByTorch};
 }
 
@@ -83,9 +88,10 @@ Routed<Three> convolution_backward(const at::Tensor& gradient, const at::Tensor&
     return Declined{"not a 2-D fp32 convolution"};
   }
   const at::MemoryFormat format = result_format(input, weight);
-  const ConvolutionTensors tensors{in_format(input, kChannelsLast), weight, {},
-                                   in_format(gradient, kChannelsLast)};
-  const auto shape = shape_of(input, weight, stride, padding, dilation, transposed, groups.expect_int());
+  const ConvolutionTensors tensors{
+      in_format(input, kChannelsLast), weight, {}, in_format(gradient, kChannelsLast)};
+  const auto shape =
+      shape_of(input, weight, stride, padding, dilation, transposed, groups.expect_int());
   // Autograd would otherwise copy the gradient into the weight's layout, more slowly.
   const auto like_weight = [&](const at::Tensor& dw) {
     return dw.defined() ? in_format(dw, weight.suggest_memory_format()) : dw;

@@ -23,14 +23,16 @@ using Method = Result (*)(Isa, Pass, const ConvolutionShape&, const ConvolutionT
 constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
 
 at::Tensor new_images(Pass pass, const ConvolutionShape& s) {
-  return pass == Pass::output
-             ? at::empty({s.samples, s.output_channels, s.y.output, s.x.output}, at::kFloat, kChannelsLast)
-             : at::empty({s.samples, s.input_channels, s.y.input, s.x.input}, at::kFloat, kChannelsLast);
+  return pass == Pass::output ? at::empty({s.samples, s.output_channels, s.y.output, s.x.output},
+                                          at::kFloat, kChannelsLast)
+                              : at::empty({s.samples, s.input_channels, s.y.input, s.x.input},
+                                          at::kFloat, kChannelsLast);
 }
 
 /// A method that is one kernel.
 template <class Job>
-Result by_kernel(Isa isa, Pass pass, const ConvolutionShape& shape, const ConvolutionTensors& tensors) {
+Result by_kernel(Isa isa, Pass pass, const ConvolutionShape& shape,
+                 const ConvolutionTensors& tensors) {
   const at::Tensor weight = in_format(tensors.weight, at::MemoryFormat::Contiguous);
   const at::Tensor result = pass == Pass::weight_gradient ? at::empty(weight.sizes(), at::kFloat)
                                                           : new_images(pass, shape);
@@ -55,12 +57,14 @@ bool is_pointwise(const ConvolutionShape& shape) {
 }
 
 /// Matrix products with the input's patches. A pointwise convolution's input is its own patches.
-Result by_patches(Isa isa, Pass pass, const ConvolutionShape& shape, const ConvolutionTensors& tensors) {
+Result by_patches(Isa isa, Pass pass, const ConvolutionShape& shape,
+                  const ConvolutionTensors& tensors) {
   const int64_t depth = shape.taps() * shape.input_channels;
   const bool of_weight = pass == Pass::weight_gradient;
   const at::Tensor result = of_weight ? at::empty(tensors.weight.sizes(), at::kFloat, kChannelsLast)
                                       : new_images(pass, shape);
-  const at::Tensor filters = as_rows(of_weight ? result : in_format(tensors.weight, kChannelsLast), depth);
+  const at::Tensor filters =
+      as_rows(of_weight ? result : in_format(tensors.weight, kChannelsLast), depth);
   const at::Tensor& images = pass == Pass::input_gradient ? result : tensors.input;
   const at::Tensor outputs =
       as_rows(pass == Pass::output ? result : tensors.output_gradient, shape.output_channels);
@@ -70,10 +74,12 @@ Result by_patches(Isa isa, Pass pass, const ConvolutionShape& shape, const Convo
 
   if (pass == Pass::input_gradient) {
     multiply_into(isa, patches, outputs, filters);
-    if (!pointwise) kernels::run(isa, kernels::SumPatches{shape, floats(patches), mutable_floats(images)});
+    if (!pointwise)
+      kernels::run(isa, kernels::SumPatches{shape, floats(patches), mutable_floats(images)});
     return result;
   }
-  if (!pointwise) kernels::run(isa, kernels::GatherPatches{shape, floats(images), mutable_floats(patches)});
+  if (!pointwise)
+    kernels::run(isa, kernels::GatherPatches{shape, floats(images), mutable_floats(patches)});
   if (of_weight) {
     multiply_into(isa, filters, outputs.t(), patches);
   } else {
@@ -88,7 +94,8 @@ bool agrees(Isa isa) {
   using runtime::sample;
   constexpr int64_t kChannels = 19;
   constexpr int64_t kGroups = Grouped ? kChannels : 1;
-  constexpr Axis kAxis{.input = 5, .output = 4 / Stride + 1, .kernel = 3, .stride = Stride, .padding = 1};
+  constexpr Axis kAxis{
+      .input = 5, .output = 4 / Stride + 1, .kernel = 3, .stride = Stride, .padding = 1};
   const ConvolutionShape shape{2, kChannels, kChannels, kAxis, kAxis};
   const at::Tensor input = sample({2, kChannels, 5, 5}).contiguous(kChannelsLast);
   const at::Tensor weight = sample({kChannels, kChannels / kGroups, 3, 3}, 1);
@@ -114,7 +121,8 @@ struct CheckedMethod {
   constexpr explicit CheckedMethod(const char* name)
       : choice(name, &agrees<Convolve, Stride, Grouped>, Isa::avx2) {}
 
-  Result operator()(Pass pass, const ConvolutionShape& shape, const ConvolutionTensors& tensors) const {
+  Result operator()(Pass pass, const ConvolutionShape& shape,
+                    const ConvolutionTensors& tensors) const {
     const std::optional<Isa> isa = choice.get();
     return isa ? Convolve(*isa, pass, shape, tensors) : std::nullopt;
   }
@@ -132,8 +140,10 @@ bool suits_winograd(const ConvolutionShape& shape) {
   };
   // With fewer tiles, transforming the filters costs more than the tiles save. Thin images waste
   // most of each tile.
-  const int64_t tiles = kernels::divide_up(shape.y.output, 4) * kernels::divide_up(shape.x.output, 4);
-  return fits(shape.y) && fits(shape.x) && std::min(shape.input_channels, shape.output_channels) >= 12 &&
+  const int64_t tiles =
+      kernels::divide_up(shape.y.output, 4) * kernels::divide_up(shape.x.output, 4);
+  return fits(shape.y) && fits(shape.x) &&
+         std::min(shape.input_channels, shape.output_channels) >= 12 &&
          shape.samples * tiles >= 24 && 2 * shape.y.output * shape.x.output >= 16 * tiles;
 }
 
@@ -141,7 +151,8 @@ bool suits_winograd(const ConvolutionShape& shape) {
 /// direct convolution wins.
 bool suits_patches(const ConvolutionShape& shape) {
   constexpr int64_t kMostFloats = int64_t{2} << 20;
-  const int64_t floats = shape.samples * shape.y.output * shape.x.output * shape.taps() * shape.input_channels;
+  const int64_t floats =
+      shape.samples * shape.y.output * shape.x.output * shape.taps() * shape.input_channels;
   return is_pointwise(shape) || (shape.output_channels >= 128 && floats <= kMostFloats);
 }
 

@@ -1,8 +1,8 @@
 // Cross-entropy that makes no tensor the size of the logits, where torch makes three.
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/cross_entropy_loss_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/cross_entropy_loss_compositeimplicitautograd_dispatch.h>
 
 #include "stoker/ops/backward.h"
 #include "stoker/ops/logit_rows.h"
@@ -76,11 +76,13 @@ Routed<at::Tensor> cross_entropy(const at::Tensor& logits, const at::Tensor& tar
   if (!isa) return kNoKernel;
 
   std::optional<double> divisor;
-  if (reduction != at::Reduction::None) divisor = reduction == at::Reduction::Mean ? *total_weight : 1;
+  if (reduction != at::Reduction::None)
+    divisor = reduction == at::Reduction::Mean ? *total_weight : 1;
   return CrossEntropy::apply(logits.contiguous(), labels, divisor, *isa);
 }
 
-const Route<at::_ops::cross_entropy_loss, &cross_entropy, &at::compositeimplicitautograd::cross_entropy_loss_symint>
+const Route<at::_ops::cross_entropy_loss, &cross_entropy,
+            &at::compositeimplicitautograd::cross_entropy_loss_symint>
     kCrossEntropy;
 
 }  // namespace

@@ -1,8 +1,8 @@
 // Dropout that saves one bit an element for backward, where torch saves a float.
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/dropout_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/dropout.h>
+#include <ATen/ops/dropout_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/empty_strided.h>
 
 #include "stoker/ops/backward.h"
@@ -57,7 +57,8 @@ Routed<at::Tensor> dropout(const at::Tensor& input, double drop, bool train) {
   return Dropout::apply(input, drop, *isa);
 }
 
-const Route<at::_ops::dropout, &dropout, &at::compositeimplicitautograd::dropout, &changes_dropout> kDropout;
+const Route<at::_ops::dropout, &dropout, &at::compositeimplicitautograd::dropout, &changes_dropout>
+    kDropout;
 
 }  // namespace
 }  // namespace stoker::ops

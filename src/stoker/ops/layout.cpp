@@ -17,9 +17,9 @@ at::Tensor transposed(Isa isa, const at::Tensor& tensor, at::MemoryFormat format
   const int64_t channels = tensor.size(1);
   const int64_t pixels = tensor.size(2) * tensor.size(3);
   const bool to_last = format == kChannelsLast;
-  kernels::run(isa, kernels::Transpose{tensor.size(0), to_last ? channels : pixels,
-                                       to_last ? pixels : channels, floats(tensor),
-                                       mutable_floats(result)});
+  kernels::run(
+      isa, kernels::Transpose{tensor.size(0), to_last ? channels : pixels,
+                              to_last ? pixels : channels, floats(tensor), mutable_floats(result)});
   return result;
 }
 

@@ -53,8 +53,9 @@ Sweep sweep_by_torch(const Head& head, const at::Tensor& upstream, Wanted wanted
     losses.push_back(at::cross_entropy_loss(logits, labels.targets, {}, at::Reduction::None, -1,
                                             head.smoothing));
     if (wanted == Wanted{}) continue;
-    const at::Tensor slope = logit_gradients_by_torch(logits, labels, upstream.slice(0, top, top + chunk))
-                                 .to(rows.scalar_type());
+    const at::Tensor slope =
+        logit_gradients_by_torch(logits, labels, upstream.slice(0, top, top + chunk))
+            .to(rows.scalar_type());
     if (wanted[0]) input_gradients.push_back(slope.mm(head.weight));
     if (wanted[1]) add_to(result.gradients[1], slope.t().mm(rows).to(wide));
     if (wanted[2]) add_to(result.gradients[2], slope.sum(0, false, wide));
@@ -198,10 +199,11 @@ at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weigh
     };
     loss = ops::LinearCrossEntropy::apply(
         rows, weight, bias.defined() ? std::optional(bias) : std::nullopt, targets,
-        ops::LinearCrossEntropy::Facts{options.label_smoothing, summed,
-                                       {wants(rows), wants(weight), wants(bias)}});
+        ops::LinearCrossEntropy::Facts{
+            options.label_smoothing, summed, {wants(rows), wants(weight), wants(bias)}});
   }
-  if (!summed) return loss.new_zeros({target.numel()}).index_copy(0, counted, loss).view(target.sizes());
+  if (!summed)
+    return loss.new_zeros({target.numel()}).index_copy(0, counted, loss).view(target.sizes());
   return options.reduction == "mean" ? loss / counted.numel() : loss;
 }
 

@@ -33,9 +33,9 @@ bool agrees(Isa isa) {
   const at::Tensor gradient = at::empty(logits.sizes(), at::kFloat);
   logit_gradients(isa, logits, labels, ours.normalisers, upstream, gradient);
   return runtime::nearly_equal(
-             ours.losses, at::cross_entropy_loss(logits, labels.targets, labels.class_weights,
-                                                 at::Reduction::None, labels.ignore_index,
-                                                 labels.smoothing)) &&
+             ours.losses,
+             at::cross_entropy_loss(logits, labels.targets, labels.class_weights,
+                                    at::Reduction::None, labels.ignore_index, labels.smoothing)) &&
          runtime::nearly_equal(gradient, logit_gradients_by_torch(logits, labels, upstream));
 }
 
@@ -77,9 +77,10 @@ at::Tensor logit_gradients_by_torch(const at::Tensor& logits, const Labels& labe
                                     const at::Tensor& loss_gradients) {
   const int64_t classes = logits.size(1);
   const at::Tensor ignored = labels.targets == labels.ignore_index;
-  at::Tensor shares = at::one_hot(labels.targets.masked_fill(ignored, 0), classes).to(logits.scalar_type()) *
-                          (1 - labels.smoothing) +
-                      labels.smoothing / static_cast<double>(classes);
+  at::Tensor shares =
+      at::one_hot(labels.targets.masked_fill(ignored, 0), classes).to(logits.scalar_type()) *
+          (1 - labels.smoothing) +
+      labels.smoothing / static_cast<double>(classes);
   if (labels.class_weights.defined()) shares = shares * labels.class_weights;
   return loss_gradients.masked_fill(ignored, 0).unsqueeze(1) *
          (logits.softmax(1) * shares.sum(1, /*keepdim=*/true) - shares);

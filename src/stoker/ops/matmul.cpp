@@ -15,8 +15,9 @@ namespace {
 
 /// The kernel reads rows or columns that are contiguous.
 at::Tensor with_unit_stride(const at::Tensor& tensor) {
-  return tensor.stride(-1) == 1 || tensor.stride(-2) == 1 ? tensor
-                                                          : new_floats(tensor.sizes()).copy_(tensor);
+  return tensor.stride(-1) == 1 || tensor.stride(-2) == 1
+             ? tensor
+             : new_floats(tensor.sizes()).copy_(tensor);
 }
 
 kernels::Matrix matrix_of(const at::Tensor& tensor) {

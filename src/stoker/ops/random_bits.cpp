@@ -34,7 +34,8 @@ bool agrees(Isa isa) {
   constexpr RandomBits kBits{.seed = 0x123456789abcdefULL, .threshold = 0xa5c396};
   const at::Tensor input = runtime::sample({kSize});
   const at::Tensor expected = input.clone();
-  for (int64_t i = 0; i < kSize; ++i) mutable_floats(expected)[i] *= reference_bit(kBits, i) ? 2 : 0;
+  for (int64_t i = 0; i < kSize; ++i)
+    mutable_floats(expected)[i] *= reference_bit(kBits, i) ? 2 : 0;
   return runtime::nearly_equal(apply_mask(isa, input, draw_mask(isa, kBits, kSize), 2), expected);
 }
 

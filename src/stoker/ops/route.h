@@ -101,9 +101,9 @@ bool has_tangent(const auto& /*not_a_tensor*/) { return false; }
 /// Whether something below autograd wants to see torch's own ops: a tracer, a mode or functorch.
 inline bool is_being_transformed() {
   using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kWatchers(
-      {Key::Python, Key::PythonDispatcher, Key::PreDispatch, Key::Functionalize,
-       Key::FuncTorchDynamicLayerFrontMode, Key::FuncTorchDynamicLayerBackMode});
+  constexpr c10::DispatchKeySet kWatchers({Key::Python, Key::PythonDispatcher, Key::PreDispatch,
+                                           Key::Functionalize, Key::FuncTorchDynamicLayerFrontMode,
+                                           Key::FuncTorchDynamicLayerBackMode});
   return !(c10::impl::tls_local_dispatch_key_set().included_ & kWatchers).empty();
 }
 
@@ -119,9 +119,9 @@ inline bool changes_dropout(const runtime::ScopeSettings& scope) {
 
 /// Sends `Op` (from at::_ops) to `Ours` in the scopes where `When` holds.
 ///
-/// With no `Composite`, the op is a leaf. It is taken below autograd, so torch's derivative formulas
-/// stay in charge. Otherwise it is an op that torch builds from others, by the function `Composite`.
-/// It is then taken in place of autograd, and `Ours` must record its own backward.
+/// With no `Composite`, the op is a leaf. It is taken below autograd, so torch's derivative
+/// formulas stay in charge. Otherwise it is an op that torch builds from others, by the function
+/// `Composite`. It is then taken in place of autograd, and `Ours` must record its own backward.
 template <class Op, auto Ours, auto Composite = nullptr, Applies When = detail::with_kernels,
           class Schema = typename Op::schema>
 class Route;

@@ -90,7 +90,8 @@ Routed<Three> layer_norm(const at::Tensor& input, c10::SymIntArrayRef row, const
   }
   const std::optional<Isa> isa = kChoice.get();
   if (!isa) return kNoKernel;
-  return normalise(*isa, input, std::ssize(row), or_undefined(weight), or_undefined(bias), eps, true);
+  return normalise(*isa, input, std::ssize(row), or_undefined(weight), or_undefined(bias), eps,
+                   true);
 }
 
 Routed<Three> layer_norm_backward(const at::Tensor& gradient, const at::Tensor& input,
@@ -168,7 +169,8 @@ Routed<at::Tensor> rms_norm(const at::Tensor& input, c10::SymIntArrayRef row,
 
 const Route<at::_ops::native_layer_norm, &layer_norm> kLayerNorm;
 const Route<at::_ops::native_layer_norm_backward, &layer_norm_backward> kLayerNormBackward;
-const Route<at::_ops::rms_norm, &rms_norm, &at::compositeimplicitautograd::rms_norm_symint> kRmsNorm;
+const Route<at::_ops::rms_norm, &rms_norm, &at::compositeimplicitautograd::rms_norm_symint>
+    kRmsNorm;
 
 }  // namespace
 }  // namespace stoker::ops

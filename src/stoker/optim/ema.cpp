@@ -36,7 +36,8 @@ EMA::EMA(ModelRef model, double decay) {
 }
 
 void EMA::set_decay(double decay) {
-  TORCH_CHECK_VALUE(decay >= 0 && decay <= 1, "an EMA's decay must be from 0 to 1, but got ", decay);
+  TORCH_CHECK_VALUE(decay >= 0 && decay <= 1, "an EMA's decay must be from 0 to 1, but got ",
+                    decay);
   decay_ = decay;
 }
 
@@ -99,7 +100,8 @@ const std::vector<EMA::Entry>& EMA::entries_to_update() {
                 "' changed shape from ", entry.average.sizes(), " to ", entry.weight.sizes(),
                 "; make the EMA after the model has its final shape");
     if (entry.average.device() != entry.weight.device() ||
-        (entry.weight.is_non_overlapping_and_dense() && !same_layout(entry.average, entry.weight))) {
+        (entry.weight.is_non_overlapping_and_dense() &&
+         !same_layout(entry.average, entry.weight))) {
       entry.average = copy_in_layout_of(entry.weight, entry.average);
     }
   }

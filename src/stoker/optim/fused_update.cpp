@@ -58,7 +58,8 @@ bool overlap(std::span<const Slot> slots) {
   std::vector<std::span<const float>> ranges;
   ranges.reserve(slots.size());
   for (const Slot& slot : slots) {
-    if (slot.parameter.numel() > 0) ranges.emplace_back(floats(slot.parameter), slot.parameter.numel());
+    if (slot.parameter.numel() > 0)
+      ranges.emplace_back(floats(slot.parameter), slot.parameter.numel());
   }
   std::ranges::sort(ranges, {}, [](auto range) { return range.data(); });
   return std::ranges::adjacent_find(ranges, [](auto low, auto high) {
@@ -107,8 +108,8 @@ double global_norm(std::span<const at::Tensor> gradients) {
     // Repeated indices of a sparse gradient add up before they are squared.
     at::Tensor values = gradient.is_sparse() ? gradient.coalesce().values() : gradient;
     const at::ScalarType wide = values.is_mps() ? at::kFloat : at::kDouble;
-    const at::Tensor norm = at::linalg_vector_norm(
-        values, 2, std::nullopt, false, c10::promoteTypes(values.scalar_type(), wide));
+    const at::Tensor norm = at::linalg_vector_norm(values, 2, std::nullopt, false,
+                                                   c10::promoteTypes(values.scalar_type(), wide));
     others.push_back(others.empty() ? norm : norm.to(others.front().options()));
   }
   double sum = isa ? sum_of_squares(*isa, ours) : 0;
@@ -141,7 +142,8 @@ void fused_update(std::span<Slot> slots, double gradient_scale, EMA* ema) {
   const std::optional<Isa> isa = kChoice.get();
   std::vector<at::Tensor> gradients;
   std::vector<kernels::UpdateTarget> targets;
-  for (Slot& slot : slots) targets.push_back(target_of(slot, gradients.emplace_back(prepare(slot))));
+  for (Slot& slot : slots)
+    targets.push_back(target_of(slot, gradients.emplace_back(prepare(slot))));
 
   // A weight that is not stepped is averaged after those that are, whose memory it may share.
   std::vector<kernels::UpdateTarget> only_averaged;

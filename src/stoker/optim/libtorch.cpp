@@ -55,7 +55,8 @@ class AdoptedOptimizer final : public AnyOptimizer {
   Slots slots() const override {
     std::vector<Slot> slots;
     for (const auto& group : wrapped().param_groups()) {
-      const optim::Algorithm algorithm = algorithm_of(dynamic_cast<const Options&>(group.options()));
+      const optim::Algorithm algorithm =
+          algorithm_of(dynamic_cast<const Options&>(group.options()));
       for (const at::Tensor& parameter : group.params()) {
         if (!parameter.grad().defined()) continue;
         Slot& slot = slots.emplace_back(Slot{parameter, algorithm});

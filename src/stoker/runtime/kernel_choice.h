@@ -29,7 +29,7 @@ class KernelChoice {
   const char* name_;
   bool (*agrees_)(Isa);
   Isa narrowest_;
-  mutable std::atomic<int> choice_ = -1;  ///< An Isa, or -1 for none.
+  mutable std::atomic<int> choice_ = -1;         ///< An Isa, or -1 for none.
   mutable std::atomic<int64_t> generation_ = 0;  ///< Of the pin that the choice was made under.
 };
 

@@ -43,7 +43,8 @@ class History {
   Settings settings_of(const torch::autograd::Node& node) {
     const std::scoped_lock lock(mutex_);
     const std::vector<Change>& changes = by_thread_[node.thread_id()];
-    const auto later = std::ranges::upper_bound(changes, node.sequence_nr(), {}, &Change::first_node);
+    const auto later =
+        std::ranges::upper_bound(changes, node.sequence_nr(), {}, &Change::first_node);
     return later == changes.begin() ? nullptr : std::prev(later)->settings;
   }
 

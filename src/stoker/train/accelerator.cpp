@@ -22,8 +22,9 @@ void check_belongs(const NamedTensors& parameters, const std::vector<at::Tensor>
                    const char* holder) {
   std::unordered_set<const c10::TensorImpl*> models;
   for (const auto& named : parameters) models.insert(named.second.unsafeGetTensorImpl());
-  const bool any = std::ranges::any_of(
-      held, [&](const at::Tensor& tensor) { return models.contains(tensor.unsafeGetTensorImpl()); });
+  const bool any = std::ranges::any_of(held, [&](const at::Tensor& tensor) {
+    return models.contains(tensor.unsafeGetTensorImpl());
+  });
   TORCH_CHECK_VALUE(any, "the ", holder, " was built on another model: none of its ", held.size(),
                     " parameters is among this model's ", parameters.size(),
                     "; build it from this model, after any copying or replacing of layers");
@@ -76,7 +77,8 @@ at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
     last_output_ = {};
     const Tree moved = batch.map([&](const at::Tensor& tensor) {
       // Only a copy from the host is sure to be complete before the device reads it.
-      return tensor.device() == device_ ? tensor : tensor.to(device_, /*non_blocking=*/tensor.is_cpu());
+      return tensor.device() == device_ ? tensor
+                                        : tensor.to(device_, /*non_blocking=*/tensor.is_cpu());
     });
     Loss loss;
     {

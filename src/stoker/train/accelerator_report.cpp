@@ -18,7 +18,8 @@ std::string precision_of(const Model& model) {
       others.emplace(c10::toString(parameter.scalar_type()));
     }
   }
-  return others.empty() ? "fp32" : "the model's own (it has " + c10::Join(", ", others) + " weights)";
+  return others.empty() ? "fp32"
+                        : "the model's own (it has " + c10::Join(", ", others) + " weights)";
 }
 
 std::string pool_state() {

@@ -16,8 +16,8 @@ void Loss::validate() const {
   TORCH_CHECK_TYPE(mean.defined(), "the loss must be a tensor, but is undefined");
   TORCH_CHECK_VALUE(mean.numel() == 1, "the loss must be a scalar, but has shape ", mean.sizes(),
                     "; reduce it, for example with .mean()");
-  TORCH_CHECK_TYPE(mean.is_floating_point(), "the loss must be a real floating-point tensor, but is ",
-                   mean.scalar_type());
+  TORCH_CHECK_TYPE(mean.is_floating_point(),
+                   "the loss must be a real floating-point tensor, but is ", mean.scalar_type());
   TORCH_CHECK_VALUE(std::isfinite(count) && count >= 0,
                     "the count must be a finite number, 0 or more, but got ", count);
   TORCH_CHECK_VALUE(count == 0 || mean.requires_grad(),
@@ -43,8 +43,7 @@ Loss loss_from(const Tree& output, const Tree& batch) {
     mean = named;
     count = output.find("count");
   }
-  TORCH_CHECK_TYPE(mean->as<at::Tensor>(),
-                   "the loss must be a tensor, but got ", mean->describe(),
+  TORCH_CHECK_TYPE(mean->as<at::Tensor>(), "the loss must be a tensor, but got ", mean->describe(),
                    "; a forward function returns a loss, (loss, count) or a dict with 'loss'");
   return {mean->tensor(), count ? count_from(*count) : default_count(batch)};
 }

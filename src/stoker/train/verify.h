@@ -60,10 +60,11 @@ Verification verify(MakeModel make_model, MakeOptimizer make_optimizer,
     using Made = decltype(make_optimizer(model->parameters()));
     // Not make_shared: LibTorch's optimizers cannot all be moved.
     const std::shared_ptr<Made> optimizer(new Made(make_optimizer(model->parameters())));
-    return Trainee{
-        model, *optimizer,
-        [model, &forward](size_t, const Tree& batch) mutable -> Tree { return forward(model, batch); },
-        optimizer};
+    return Trainee{model, *optimizer,
+                   [model, &forward](size_t, const Tree& batch) mutable -> Tree {
+                     return forward(model, batch);
+                   },
+                   optimizer};
   };
   return verify(make_copy, batches, config, std::make_shared<Host>());
 }

@@ -4,7 +4,13 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches_float64, assert_same_specials, results_and_gradients, routed, scrambled
+from support import (
+    assert_matches_float64,
+    assert_same_specials,
+    results_and_gradients,
+    routed,
+    scrambled,
+)
 
 FUNCTIONS = {
     "gelu": (F.gelu, "gelu", "gelu_backward"),

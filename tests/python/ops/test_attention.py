@@ -6,7 +6,15 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_identical, assert_matches_float64, assert_near, assert_same_specials, results_and_gradients, routed, scrambled
+from support import (
+    assert_identical,
+    assert_matches_float64,
+    assert_near,
+    assert_same_specials,
+    results_and_gradients,
+    routed,
+    scrambled,
+)
 
 import stoker
 
@@ -15,7 +23,15 @@ attend = F.scaled_dot_product_attention
 
 
 def random_mask(rng, samples, heads, queries, keys):
-    shape = rng.choice([(queries, keys), (samples, 1, 1, keys), (samples, 1, queries, keys), (1, heads, queries, keys), (samples, heads, queries, 1)])
+    shape = rng.choice(
+        [
+            (queries, keys),
+            (samples, 1, 1, keys),
+            (samples, 1, queries, keys),
+            (1, heads, queries, keys),
+            (samples, heads, queries, 1),
+        ]
+    )
     visible = scrambled(rng, *shape) > -0.5
     if shape[-1] > 1:
         visible[..., rng.randrange(keys) :][..., 1 : rng.choice([1, 200])] = False
@@ -40,7 +56,11 @@ def test_random_shapes_layouts_and_masks(seed, variant, set_threads):
     ]
     kind = rng.choice(["plain", "causal", "masked", "masked"])
     mask = random_mask(rng, samples, key_heads * group, queries, keys) if kind == "masked" else None
-    options = {"is_causal": kind == "causal", "enable_gqa": group > 1, "scale": rng.choice([None, 0.2])}
+    options = {
+        "is_causal": kind == "causal",
+        "enable_gqa": group > 1,
+        "scale": rng.choice([None, 0.2]),
+    }
 
     def function(q, k, v):
         typed = mask.to(q) if mask is not None and mask.is_floating_point() else mask
@@ -51,7 +71,9 @@ def test_random_shapes_layouts_and_masks(seed, variant, set_threads):
 
 
 def test_the_largest_head_size(variant):
-    assert_matches_float64(attend, [torch.randn(1, 1, 130, 512) for _ in range(3)], OP, tolerance=5e-6)
+    assert_matches_float64(
+        attend, [torch.randn(1, 1, 130, 512) for _ in range(3)], OP, tolerance=5e-6
+    )
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -85,7 +107,9 @@ def test_a_row_that_is_masked_by_a_huge_number_attends_evenly_as_in_torch(varian
     mask = torch.zeros(5, 7)
     mask[2] = torch.finfo(torch.float32).min
     inputs = [torch.randn(1, 1, length, 8) for length in (5, 7, 7)]
-    assert_matches_float64(lambda q, k, v: attend(q, k, v, mask.to(q))[..., [0, 1, 3, 4], :], inputs, OP)
+    assert_matches_float64(
+        lambda q, k, v: attend(q, k, v, mask.to(q))[..., [0, 1, 3, 4], :], inputs, OP
+    )
     with routed(OP):
         assert_near(attend(*inputs, mask)[0, 0, 2], inputs[2][0, 0].mean(0), 1e-6)
 

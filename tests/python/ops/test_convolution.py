@@ -4,7 +4,14 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_identical, assert_matches_float64, assert_same_specials, results_and_gradients, routed, scrambled
+from support import (
+    assert_identical,
+    assert_matches_float64,
+    assert_same_specials,
+    results_and_gradients,
+    routed,
+    scrambled,
+)
 
 OPS = "convolution", "convolution_backward"
 
@@ -52,7 +59,9 @@ def test_any_other_geometry(seed, variant, set_threads):
     rng = random.Random(seed)
     set_threads(rng.randint(1, 5))
     size, kernel, options = random_geometry(rng) if seed % 4 else ((5, 9), (1, 1), {})
-    inputs = operands(rng, rng.choice([1, 9]), rng.choice([1, 3, 20, 70]), rng.choice([1, 7, 40]), size, kernel)
+    inputs = operands(
+        rng, rng.choice([1, 9]), rng.choice([1, 3, 20, 70]), rng.choice([1, 7, 40]), size, kernel
+    )
     assert_matches_float64(partial(F.conv2d, **options), inputs, tolerance=5e-6)
 
 
@@ -70,7 +79,9 @@ METHODS = {
 def test_nan_and_infinity_reach_only_what_they_reach_in_torch(method, operand, special):
     shape, options = METHODS[method]
     inputs = [torch.randn(4, 16, 12, 12), torch.randn(shape)]
-    inputs[operand][(1, 2, 5, 6) if operand == 0 else (3, 0, shape[2] // 2, shape[3] // 2)] = special
+    inputs[operand][(1, 2, 5, 6) if operand == 0 else (3, 0, shape[2] // 2, shape[3] // 2)] = (
+        special
+    )
     assert_same_specials(partial(F.conv2d, **options), inputs)
 
 
@@ -81,7 +92,9 @@ def test_the_result_does_not_depend_on_the_number_of_threads(method, set_threads
     for threads in (1, 7):
         set_threads(threads)
         with routed(*OPS):
-            results.append(results_and_gradients(partial(F.conv2d, **options), inputs, torch.float32))
+            results.append(
+                results_and_gradients(partial(F.conv2d, **options), inputs, torch.float32)
+            )
     assert_identical(*results)
 
 

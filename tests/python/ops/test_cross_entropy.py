@@ -4,7 +4,13 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_identical, assert_matches_float64, assert_same_specials, routed, scrambled
+from support import (
+    assert_identical,
+    assert_matches_float64,
+    assert_same_specials,
+    routed,
+    scrambled,
+)
 
 import stoker
 
@@ -27,7 +33,9 @@ def test_random_shapes_and_options(seed, variant, set_threads):
     }
 
     def loss(logits):
-        return F.cross_entropy(logits, targets, weights if weights is None else weights.to(logits), **options)
+        return F.cross_entropy(
+            logits, targets, weights if weights is None else weights.to(logits), **options
+        )
 
     logits = scrambled(rng, rows, classes).mul_(3).add_(rng.choice([0, 1000]))
     assert_matches_float64(loss, [logits], OP)
@@ -61,7 +69,9 @@ def test_the_gradient_reuses_the_memory_of_logits_that_nobody_holds():
     assert stoker.pool_stats().peak_bytes - start < 1.1 * 256 * 4096 * 4
 
 
-@pytest.mark.parametrize("hold", [lambda t: t, lambda t: t.detach()[1:], lambda t: t.detach().numpy()])
+@pytest.mark.parametrize(
+    "hold", [lambda t: t, lambda t: t.detach()[1:], lambda t: t.detach().numpy()]
+)
 def test_logits_that_the_user_holds_are_not_overwritten(hold):
     with routed(OP):
         logits = torch.randn(4, 9, requires_grad=True) * 2

@@ -24,7 +24,10 @@ def test_it_equals_linear_and_then_cross_entropy(seed, dtype, variant):
     targets[torch.rand(rows) < rng.choice([0, 0.2])] = -100
     bias = rng.choice([None, torch.randn(classes)])
     inputs = [scrambled(rng, *rows, 9), scrambled(rng, classes, 9).div_(3), targets, bias]
-    options = {"reduction": rng.choice(["mean", "sum", "none"]), "label_smoothing": rng.choice([0, 0.1])}
+    options = {
+        "reduction": rng.choice(["mean", "sum", "none"]),
+        "label_smoothing": rng.choice([0, 0.1]),
+    }
     ours = results_and_gradients(lambda *t: linear_cross_entropy(*t, **options), inputs, dtype)
     expected = results_and_gradients(lambda *t: two_steps(*t, **options), inputs, torch.float64)
     for got, wanted in zip(ours, expected, strict=True):
@@ -71,6 +74,10 @@ def test_with_every_target_ignored_the_mean_is_nan_as_in_torch():
     ],
 )
 def test_bad_arguments_are_refused(changes, error, message):
-    good = {"input": torch.zeros(2, 3), "weight": torch.zeros(5, 3), "target": torch.zeros(2).long()}
+    good = {
+        "input": torch.zeros(2, 3),
+        "weight": torch.zeros(5, 3),
+        "target": torch.zeros(2).long(),
+    }
     with pytest.raises(error, match=message):
         linear_cross_entropy(**good | changes)

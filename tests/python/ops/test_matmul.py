@@ -2,7 +2,13 @@ import random
 
 import pytest
 import torch
-from support import assert_identical, assert_matches_float64, assert_same_specials, routed, scrambled
+from support import (
+    assert_identical,
+    assert_matches_float64,
+    assert_same_specials,
+    routed,
+    scrambled,
+)
 
 SIZES = [2, 3, 5, 6, 7, 15, 16, 17, 31, 48, 63, 64, 65, 100, 129, 385, 800]
 
@@ -50,7 +56,9 @@ def test_a_beta_of_zero_ignores_nan():
         assert_identical(torch.addmm(torch.full((4,), torch.nan), a, a, beta=0), a @ a)
 
 
-@pytest.mark.parametrize("shape", [(0, 3, 4), (3, 0, 4), (3, 4, 0), (1, 9, 5), (5, 1, 5), (5, 9, 1)])
+@pytest.mark.parametrize(
+    "shape", [(0, 3, 4), (3, 0, 4), (3, 4, 0), (1, 9, 5), (5, 1, 5), (5, 9, 1)]
+)
 def test_empty_and_thin_shapes(shape):
     rows, depth, columns = shape
     inputs = torch.randn(columns), torch.randn(rows, depth), torch.randn(depth, columns)

@@ -25,7 +25,9 @@ def test_layer_norm_and_rms_norm(seed, variant, set_threads):
     weight, bias = maybe(rng, *row), maybe(rng, *row)
     ops = "native_layer_norm", "native_layer_norm_backward"
     assert_matches_float64(lambda x, w, b: F.layer_norm(x, row, w, b), [x, weight, bias], *ops)
-    assert_matches_float64(lambda x, w: F.rms_norm(x, row, w, 1e-5), [x.contiguous(), weight], "rms_norm")
+    assert_matches_float64(
+        lambda x, w: F.rms_norm(x, row, w, 1e-5), [x.contiguous(), weight], "rms_norm"
+    )
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -20,9 +20,9 @@ constexpr float kInverseRootTau = std::numbers::inv_sqrtpi_v<float> / std::numbe
 Gate normal_gate(Vec x) {
   const Vec density = exp(-0.5F * x * x) * kInverseRootTau;
   const Vec t = 1.0F / (1.0F + 0.2316419F * abs(x));
-  const Vec tail = density * t *
-                   polynomial(t, 0.319381530F, -0.356563782F, 1.781477937F, -1.821255978F,
-                              1.330274429F);
+  const Vec tail =
+      density * t *
+      polynomial(t, 0.319381530F, -0.356563782F, 1.781477937F, -1.821255978F, 1.330274429F);
   return {x < 0.0F ? tail : 1.0F - tail, density};
 }
 

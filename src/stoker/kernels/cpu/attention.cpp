@@ -19,7 +19,8 @@ namespace {
 
 constexpr int64_t kKeyBlock = 128;
 constexpr int64_t kTileFloats = kKeyBlock * kQueryBlock;
-static_assert(3 * kTileFloats + (4 * kQueryBlock + 2 * kKeyBlock) * kMaxHeadSize <= kWorkspaceFloats);
+static_assert(3 * kTileFloats + (4 * kQueryBlock + 2 * kKeyBlock) * kMaxHeadSize <=
+              kWorkspaceFloats);
 
 using PerQuery = std::array<float, kQueryBlock>;
 
@@ -95,16 +96,28 @@ class QueryBlock {
 
   /// to += tile^T x rows: a row for each query.
   void add_over_keys(const float* tile, const float* rows, int64_t size, MatrixOf<float> to) const {
-    multiply(Product{queries, size, keys, {tile, 1, kQueryBlock}, rows, round_up(size, kLanes),
-                     to.data, to.row_stride}
+    multiply(Product{queries,
+                     size,
+                     keys,
+                     {tile, 1, kQueryBlock},
+                     rows,
+                     round_up(size, kLanes),
+                     to.data,
+                     to.row_stride}
                  .accumulate());
   }
 
   /// to += tile x rows: a row for each key.
   void add_over_queries(const float* tile, const float* rows, int64_t size,
                         MatrixOf<float> to) const {
-    multiply(Product{keys, size, queries, {tile, kQueryBlock, 1}, rows, round_up(size, kLanes),
-                     to.at(left, 0), to.row_stride}
+    multiply(Product{keys,
+                     size,
+                     queries,
+                     {tile, kQueryBlock, 1},
+                     rows,
+                     round_up(size, kLanes),
+                     to.at(left, 0),
+                     to.row_stride}
                  .accumulate());
   }
 
@@ -228,7 +241,8 @@ void backward(QueryBlock block, const HeadGradients& head, const float* all_norm
   float* const ds = block.take(kTileFloats);
   pack(block.q, block.queries, in.key_size, q_rows, block.key_stride);
   pack(upstream, block.queries, in.value_size, do_rows, block.value_stride);
-  pack(Matrix{do_rows, 1, block.value_stride}, in.value_size, block.queries, do_columns, kQueryBlock);
+  pack(Matrix{do_rows, 1, block.value_stride}, in.value_size, block.queries, do_columns,
+       kQueryBlock);
   PerQuery row_sums{};
   for (int64_t query = 0; query < block.queries; ++query) {
     const float* output = head.output.at(block.top + query, 0);

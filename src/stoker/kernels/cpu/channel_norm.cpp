@@ -25,9 +25,11 @@ void sum_columns(int64_t rows, int64_t channels, float* sums, const Term& term) 
       Vec sum{};
       if (bottom - top == kBand) {
 #pragma GCC unroll 8
-        for (int row = 0; row < kBand; ++row) sum += term((top + row) * channels + column, column, count);
+        for (int row = 0; row < kBand; ++row)
+          sum += term((top + row) * channels + column, column, count);
       } else {
-        for (int64_t row = top; row < bottom; ++row) sum += term(row * channels + column, column, count);
+        for (int64_t row = top; row < bottom; ++row)
+          sum += term(row * channels + column, column, count);
       }
       store(sums + column, load(sums + column) + sum);
     });
@@ -35,7 +37,8 @@ void sum_columns(int64_t rows, int64_t channels, float* sums, const Term& term) 
 }
 
 /// The piece's own mean and its squared deviations from that. The second pass finds it in cache.
-void moments_of_piece(const float* x, int64_t rows, int64_t channels, float* means, float* squares) {
+void moments_of_piece(const float* x, int64_t rows, int64_t channels, float* means,
+                      float* squares) {
   sum_columns(rows, channels, means,
               [=](int64_t at, int64_t /*column*/, int64_t count) { return load(x + at, count); });
   for (int64_t i = 0; i < channels; i += kLanes) {
@@ -121,7 +124,8 @@ void ChannelAffine::run<kIsa>() const {
         Vec value = (load(job.input + at, count) - load(job.centres + c, count)) *
                         load(job.input_scales + c, count) +
                     load(job.shifts + c, count);
-        if (job.gradient) value += load(job.gradient + at, count) * load(job.gradient_scales + c, count);
+        if (job.gradient)
+          value += load(job.gradient + at, count) * load(job.gradient_scales + c, count);
         store(job.output + at, value, count);
       });
     }

@@ -37,9 +37,10 @@ void CrossEntropy::run<kIsa>() const {
     if (target == input.ignore_index) return;
     losses[row] = target_share(input, target) * (log_sum - (logits[target] - top));
     if (input.smoothing == 0) return;
-    losses[row] += smoothing_share(input) * sum_over(input.classes, [&](int64_t i, int64_t count) {
-      return class_weights_at(input, i, count) * (log_sum - (load(logits + i, count) - top));
-    });
+    losses[row] +=
+        smoothing_share(input) * sum_over(input.classes, [&](int64_t i, int64_t count) {
+          return class_weights_at(input, i, count) * (log_sum - (load(logits + i, count) - top));
+        });
   });
 }
 

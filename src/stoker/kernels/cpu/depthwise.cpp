@@ -24,10 +24,11 @@ struct Row {
   const float* bias;
 };
 
-/// `Pixels` neighbours whose links are the same but for a shift of `step` each. They share the loads
-/// of the taps.
+/// `Pixels` neighbours whose links are the same but for a shift of `step` each. They share the
+/// loads of the taps.
 template <int Pixels>
-void filter_pixels(const Row row, std::span<const Links::Link> columns, int64_t step, float* result) {
+void filter_pixels(const Row row, std::span<const Links::Link> columns, int64_t step,
+                   float* result) {
   const int64_t channels = row.channels;
   const int64_t padded = round_up(channels, kLanes);
   for_each_run(channels, [&]<int Vectors>(int64_t first, Run<Vectors>, int64_t count) {
@@ -38,7 +39,8 @@ void filter_pixels(const Row row, std::span<const Links::Link> columns, int64_t 
     }
     for (const auto [y_from, y_tap] : row.rows) {
       for (const auto [x_from, x_tap] : columns) {
-        const float* const pixel = row.image + (y_from * row.image_width + x_from) * channels + first;
+        const float* const pixel =
+            row.image + (y_from * row.image_width + x_from) * channels + first;
         const float* const tap = row.taps + (y_tap * row.kernel_width + x_tap) * padded + first;
 #pragma GCC unroll 16
         for (int i = 0; i < Pixels * Vectors; ++i) {
@@ -65,12 +67,17 @@ void filter(const Depthwise& job, const float* from, Images source, const Links&
 
   for_each_row(job.shape.samples * target.height, target.width * channels, [&](int64_t y) {
     const Row row{from + y / target.height * source.height * source.width * channels,
-                  source.width, down[y % target.height], taps.get(), job.shape.x.kernel, channels,
+                  source.width,
+                  down[y % target.height],
+                  taps.get(),
+                  job.shape.x.kernel,
+                  channels,
                   job.bias};
     for (int64_t x = 0; x < target.width;) {
       float* const result = job.result + (y * target.width + x) * channels;
       if (x + kTogether <= target.width && across.are_alike(x, kTogether)) {
-        filter_pixels<kTogether>(row, across[x], across[x + 1][0].position - across[x][0].position, result);
+        filter_pixels<kTogether>(row, across[x], across[x + 1][0].position - across[x][0].position,
+                                 result);
         x += kTogether;
       } else {
         filter_pixels<1>(row, across[x++], 0, result);
@@ -85,7 +92,8 @@ void add_row(const Axis& x, int64_t channels, const float* inputs, const float* 
   for (int64_t tap = 0; tap < x.kernel; ++tap) {
     const int64_t offset = tap * x.dilation - x.padding;
     const int64_t begin = offset >= 0 ? 0 : divide_up(-offset, x.stride);
-    const int64_t end = offset >= x.input ? 0 : std::min(x.output, divide_up(x.input - offset, x.stride));
+    const int64_t end =
+        offset >= x.input ? 0 : std::min(x.output, divide_up(x.input - offset, x.stride));
     float* const totals = taps + tap * round_up(channels, kLanes);
     for_each_run(channels, [&]<int Vectors>(int64_t first, Run<Vectors>, int64_t count) {
       std::array<Vec, Vectors> sums{};
@@ -112,7 +120,8 @@ void weight_gradient(const Depthwise& job) {
   const int64_t padded = round_up(channels, kLanes);
   const int64_t size = shape.taps() * padded;
   const int64_t rows = shape.samples * shape.y.output;
-  const int64_t piece = std::max(divide_up(rows, kMostParts), divide_up<int64_t>(128, shape.x.output));
+  const int64_t piece =
+      std::max(divide_up(rows, kMostParts), divide_up<int64_t>(128, shape.x.output));
   const int64_t parts = divide_up(rows, piece);
   const auto sums = allocate_floats(parts * size);
   const Links down = Links::of_outputs(shape.y);

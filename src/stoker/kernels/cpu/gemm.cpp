@@ -36,8 +36,8 @@ Grid choose_grid(const Gemm& job) {
   const double fetch_a = job.a.column_stride == 1 ? 4 : 8;
   const double fetch_b = job.b.column_stride == 1 ? 8 : 12;
   const double multiplies = static_cast<double>(job.batch * job.rows * job.columns) * job.depth;
-  const auto threads =
-      static_cast<int64_t>(std::clamp<double>(multiplies / kMultipliesPerThread, 1, thread_count()));
+  const auto threads = static_cast<int64_t>(
+      std::clamp<double>(multiplies / kMultipliesPerThread, 1, thread_count()));
 
   Grid best{};
   double best_cost = std::numeric_limits<double>::infinity();
@@ -164,7 +164,7 @@ class Block {
 
   Product whole_;
   Matrix b_;
-  int64_t slice_;   ///< The depth of a stage. It depends on the whole depth alone.
+  int64_t slice_;  ///< The depth of a stage. It depends on the whole depth alone.
   int64_t slices_;
   int64_t width_ = 0;
   int64_t stages_ = 0;

@@ -74,9 +74,7 @@ struct Run {};
     body(first, Run<2>{}, kLanes);
     first += 2 * kLanes;
   }
-  for_each_vector(first, channels, [&](int64_t i, int64_t count) {
-    body(i, Run<1>{}, count);
-  });
+  for_each_vector(first, channels, [&](int64_t i, int64_t count) { body(i, Run<1>{}, count); });
 }
 
 }  // namespace stoker::kernels::inline STOKER_ISA

@@ -7,8 +7,8 @@
 
 namespace stoker::kernels::inline STOKER_ISA {
 
-/// total = the sum of `parts` arrays of `size` floats that lie `stride` apart, added in their order.
-/// `total` may be the first of them.
+/// total = the sum of `parts` arrays of `size` floats that lie `stride` apart, added in their
+/// order. `total` may be the first of them.
 inline void add_parts(const float* first, int64_t parts, int64_t stride, int64_t size,
                       float* total) {
   const int64_t piece = round_up(std::max<int64_t>(4 * kElementsPerTask / parts, 256), kLanes);

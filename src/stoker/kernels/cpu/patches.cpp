@@ -8,7 +8,8 @@ namespace stoker::kernels {
 namespace {
 
 void copy(const float* from, int64_t size, float* to) {
-  for_each_vector(0, size, [=](int64_t i, int64_t count) { store(to + i, load(from + i, count), count); });
+  for_each_vector(0, size,
+                  [=](int64_t i, int64_t count) { store(to + i, load(from + i, count), count); });
 }
 
 }  // namespace
@@ -27,7 +28,8 @@ void GatherPatches::run<kIsa>() const {
     for (int64_t output = 0; output < x.output; ++output) {
       float* const patch = patches + (row * x.output + output) * depth;
       const auto columns = across[output];
-      if (std::ssize(rows) < y.kernel || std::ssize(columns) < x.kernel) std::fill_n(patch, depth, 0.0F);
+      if (std::ssize(rows) < y.kernel || std::ssize(columns) < x.kernel)
+        std::fill_n(patch, depth, 0.0F);
       // Without dilation, a row of taps is one run of memory.
       const int64_t run = x.dilation == 1 ? std::ssize(columns) : 1;
       for (const auto [y_from, y_tap] : rows) {

@@ -20,9 +20,9 @@ void forward_row(const RowNorm job, int64_t row) {
         share * sum_over(job.columns, [&](int64_t i, int64_t count) { return load(x + i, count); });
   }
   const float variance = share * sum_over(job.columns, [&](int64_t i, int64_t count) {
-    const Vec centred = load(x + i, count) - mean;
-    return centred * centred;
-  });
+                           const Vec centred = load(x + i, count) - mean;
+                           return centred * centred;
+                         });
   const float inverse = job.inverse_deviations[row] = 1 / std::sqrt(variance + job.eps);
   for_each_vector(0, job.columns, [&](int64_t i, int64_t count) {
     const Vec normal = (load(x + i, count) - mean) * inverse;
@@ -37,7 +37,9 @@ void backward_row(const RowNormBackward job, int64_t row, float* weight_sums, fl
   const float* dy = job.gradient + row * job.columns;
   const float mean = job.means ? job.means[row] : 0;
   const float inverse = job.inverse_deviations[row];
-  const auto normal = [&](int64_t i, int64_t count) { return (load(x + i, count) - mean) * inverse; };
+  const auto normal = [&](int64_t i, int64_t count) {
+    return (load(x + i, count) - mean) * inverse;
+  };
 
   Vec g_total{};
   const float gn_total = sum_over(job.columns, [&](int64_t i, int64_t count) {
@@ -71,7 +73,8 @@ void RowNorm::run<kIsa>() const {
 template <>
 void RowNormBackward::run<kIsa>() const {
   constexpr int64_t kMostParts = 256;
-  const int64_t piece = std::max({rows_per_task(columns), divide_up(rows, kMostParts), int64_t{16}});
+  const int64_t piece =
+      std::max({rows_per_task(columns), divide_up(rows, kMostParts), int64_t{16}});
   const int64_t parts = divide_up(rows, piece);
   const int64_t padded = round_up(columns, 16);
   const auto sums = allocate_floats(parts * 2 * padded);

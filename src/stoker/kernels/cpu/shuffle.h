@@ -30,11 +30,12 @@ template <int Size>
 /// Writes the transpose of a `rows` x `columns` matrix. If `Padded`, each written row is filled
 /// with zeros up to a whole number of vectors.
 template <bool Padded>
-void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
-                      float* to, int64_t to_stride) {
+void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
+               int64_t to_stride) {
   for (int64_t top = 0; top < rows; top += kLanes) {
     const int64_t height = std::min(kLanes, rows - top);
-    const auto move_square = [&](int64_t left, int64_t tall, int64_t wide) __attribute__((always_inline)) {
+    const auto move_square = [&](int64_t left, int64_t tall,
+                                 int64_t wide) __attribute__((always_inline)) {
       Square square;
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) {

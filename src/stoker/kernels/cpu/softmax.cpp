@@ -9,12 +9,12 @@ namespace {
 void forward(const float* x, float* y, int64_t size) {
   const float top = largest(x, size);
   const float scale = 1 / sum_over(size, [=](int64_t i, int64_t count) {
-    const Vec power = exp(load(x + i, count) - top);
-    store(y + i, power, count);
-    return power;
-  });
-  for_each_vector(0, size,
-                  [=](int64_t i, int64_t count) { store(y + i, load(y + i, count) * scale, count); });
+                        const Vec power = exp(load(x + i, count) - top);
+                        store(y + i, power, count);
+                        return power;
+                      });
+  for_each_vector(
+      0, size, [=](int64_t i, int64_t count) { store(y + i, load(y + i, count) * scale, count); });
 }
 
 void backward(const float* y, const float* dy, float* dx, int64_t size) {

@@ -25,8 +25,8 @@ struct Product {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;
-  Matrix a;                   ///< Any strides.
-  const float* b = nullptr;   ///< Rows are contiguous and readable up to a whole vector.
+  Matrix a;                  ///< Any strides.
+  const float* b = nullptr;  ///< Rows are contiguous and readable up to a whole vector.
   int64_t b_stride = 0;
   float* c = nullptr;
   int64_t c_stride = 0;

@@ -8,8 +8,8 @@
 
 #include "stoker/kernels/convolution.h"
 #include "stoker/kernels/cpu/partial_sums.h"
-#include "stoker/kernels/cpu/tile.h"
 #include "stoker/kernels/cpu/shuffle.h"
+#include "stoker/kernels/cpu/tile.h"
 #include "stoker/kernels/cpu/winograd_transforms.h"
 
 namespace stoker::kernels {
@@ -55,7 +55,8 @@ struct Tiled {
 
   /// The `Size` x `Size` pixels of a tile, from `channel` on. `outside` stands in for the rest.
   template <int Size>
-  std::array<Element*, size_t{Size} * Size> pixels(int64_t tile, int64_t channel, Element* outside) const {
+  std::array<Element*, size_t{Size} * Size> pixels(int64_t tile, int64_t channel,
+                                                   Element* outside) const {
     const int64_t sample = tile / (tiles_down * tiles_across);
     const int64_t top = tile / tiles_across % tiles_down * 4 - pad_y;
     const int64_t left = tile % tiles_across * 4 - pad_x;
@@ -83,7 +84,8 @@ struct Tiled {
     if (left >= width) return;
     const int64_t sample = tile / (tiles_down * tiles_across);
     prefetch(data + ((sample * height + first_row) * width + left) * channels, width * channels,
-             std::min(height, top + 4 + halo) - first_row, std::min<int64_t>(4, width - left) * channels);
+             std::min(height, top + 4 + halo) - first_row,
+             std::min<int64_t>(4, width - left) * channels);
   }
 };
 
@@ -149,12 +151,15 @@ struct Filters {
     const int64_t output_stride = kTaps * (backward ? 1 : inputs);
     alignas(64) std::array<float, kTaps * kPanel> taps;
     for (int64_t row = 0; row < some_inputs.count; ++row) {
-      transpose<true>(weight + (some_inputs.first + row) * input_stride + panel.first * output_stride,
-                      output_stride, panel.count, kTaps, taps.data(), kPanel);
+      transpose<true>(
+          weight + (some_inputs.first + row) * input_stride + panel.first * output_stride,
+          output_stride, panel.count, kTaps, taps.data(), kPanel);
       for (int64_t c = 0; c < panel.count; c += kLanes) {
         in_two_dimensions(
             from_weight,
-            [&](int64_t tap) { return load(&taps[(backward ? kTaps - 1 - tap : tap) * kPanel + c]); },
+            [&](int64_t tap) {
+              return load(&taps[(backward ? kTaps - 1 - tap : tap) * kPanel + c]);
+            },
             [&](int64_t point, Vec value) { store(planes.at(point, top + row) + c, value); });
       }
     }
@@ -167,7 +172,8 @@ class SharedFilters {
   explicit SharedFilters(const Filters& filters)
       : filters_(filters),
         slices_(divide_up(filters.inputs, kSlice)),
-        block_floats_(Planes::floats_for(std::min(filters.inputs, kSlice), std::min(filters.outputs, kPanel))),
+        block_floats_(Planes::floats_for(std::min(filters.inputs, kSlice),
+                                         std::min(filters.outputs, kPanel))),
         memory_(allocate_floats(divide_up(filters.outputs, kPanel) * slices_ * block_floats_)) {
     constexpr int64_t kInputsPerTask = 16;
     const int64_t groups = divide_up(filters.inputs, kInputsPerTask);
@@ -195,7 +201,8 @@ bool convolve(const Tiled<const float>& from, const Filters& filters, const floa
   // Transformed filters are four times the size of the weights. A wide layer with few tiles would
   // spend its time fetching them, so each task makes its own, a few at a time and in cache.
   const bool shares = tiles > 192 || filters.inputs * filters.outputs < 192 * 192;
-  const std::optional<SharedFilters> shared = shares ? std::optional<SharedFilters>(filters) : std::nullopt;
+  const std::optional<SharedFilters> shared =
+      shares ? std::optional<SharedFilters>(filters) : std::nullopt;
   const int64_t slice_size = shares ? kSlice : 32;
   const int64_t chunks = divide_up(tiles, shares ? 4 * kTileRows : 11 * kTileRows);
   const int64_t chunk = divide_up(tiles, chunks);
@@ -208,15 +215,17 @@ bool convolve(const Tiled<const float>& from, const Filters& filters, const floa
     for (int64_t slice = 0; slice * slice_size < from.channels; ++slice) {
       const Range inputs = Range::piece(slice, slice_size, from.channels);
       const Planes points(sums.end(), own.count, inputs.count);
-      const Planes weights =
-          shared ? shared->of(task / chunks, slice) : Planes(points.end(), inputs.count, outputs.count);
+      const Planes weights = shared ? shared->of(task / chunks, slice)
+                                    : Planes(points.end(), inputs.count, outputs.count);
       if (!shared) filters.transform(inputs, outputs, weights);
       transform_tiles<from_input, 6>(from, own, inputs, points);
       for (int64_t point = 0; point < kPoints; ++point) {
         if (point < own.count) to.prefetch_tile(own.first + point, 0);
         if (own.end() + point < tiles && point < chunk) from.prefetch_tile(own.end() + point, 2);
-        Product product{own.count,         sums.row_stride,    inputs.count,   {points.at(point), points.row_stride},
-                        weights.at(point), weights.row_stride, sums.at(point), sums.row_stride};
+        Product product{own.count,         sums.row_stride,
+                        inputs.count,      {points.at(point), points.row_stride},
+                        weights.at(point), weights.row_stride,
+                        sums.at(point),    sums.row_stride};
         multiply(slice == 0 ? product : product.accumulate());
       }
     }
@@ -274,8 +283,9 @@ bool weight_gradient(const Tiled<const float>& input, const Tiled<const float>& 
           input.prefetch_tile(now.end() + point, 2);
           upstream.prefetch_tile(now.end() + point, 0);
         }
-        Product product{inputs.count,    sums.row_stride,  now.count,      {left.at(point), 1, left.row_stride},
-                        right.at(point), right.row_stride, sums.at(point), sums.row_stride};
+        Product product{
+            inputs.count,    sums.row_stride,  now.count,      {left.at(point), 1, left.row_stride},
+            right.at(point), right.row_stride, sums.at(point), sums.row_stride};
         multiply(done == 0 ? product : product.accumulate());
       }
     }
@@ -307,13 +317,14 @@ void Winograd::run<kIsa>() const {
   const int64_t down = divide_up(y.output, 4);
   const int64_t across = divide_up(x.output, 4);
   const int64_t tiles = samples * down * across;
-  const Tiled<const float> source{input, y.input, x.input, inputs, y.padding, x.padding, down, across};
+  const Tiled<const float> source{input,     y.input,   x.input, inputs,
+                                  y.padding, x.padding, down,    across};
   *finite = pass == Pass::output
                 ? convolve(source, {weight, inputs, outputs, /*backward=*/false}, bias,
                            {result, y.output, x.output, outputs, 0, 0, down, across}, tiles)
-                : weight_gradient(source,
-                                  {output_gradient, y.output, x.output, outputs, 0, 0, down, across},
-                                  tiles, result);
+                : weight_gradient(
+                      source, {output_gradient, y.output, x.output, outputs, 0, 0, down, across},
+                      tiles, result);
 }
 
 }  // namespace stoker::kernels

@@ -1,0 +1,106 @@
+"""Stoker as a user installs it, outside the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, run_python
+
+TRAINS = """
+    import stoker, torch
+    model = torch.nn.Linear(4, 4)
+    accelerator = stoker.Accelerator(model, torch.optim.AdamW(model.parameters()), device="cpu")
+    accelerator.step(torch.ones(4, 4), lambda model, batch: model(batch).sum())
+    print(stoker.cmake_prefix_path)
+"""
+
+
+def run(*command, **environment):
+    """With no CUDA toolkit on the path."""
+    path = [folder for folder in os.environ["PATH"].split(":") if not Path(folder, "nvcc").exists()]
+    environment = os.environ | {"PATH": ":".join([*path, "/usr/bin"]), **environment}
+    result = subprocess.run(
+        command, env=environment, capture_output=True, errors="replace", check=False
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+def new_environment(folder):
+    """A virtual environment that has torch, by links, and no Stoker. Returns its Python."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/python*/site-packages")
+    for entry in Path(torch.__file__).parents[1].iterdir():
+        if "stoker" not in entry.name and not entry.name.startswith(("pip", "scikit_build")):
+            (packages / entry.name).symlink_to(entry)
+    return folder / "bin" / "python"
+
+
+def pip(python, *arguments, **environment):
+    return run(sys.executable, "-m", "pip", "--python", python, *arguments, **environment)
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """Builds a wheel from a git URL of the working tree, and installs it."""
+    folder = tmp_path_factory.mktemp("packaging")
+    repository = folder / "repository"
+    ignored = shutil.ignore_patterns(".*", "build*", "dist", "__pycache__")
+    shutil.copytree(ROOT, repository, ignore=ignored)
+    git = "git", "-C", repository, "-c", "user.name=Test", "-c", "user.email=test@localhost"
+    for command in (["init"], ["add", "."], ["commit", "--message=Test"]):
+        run(*git, *command)
+
+    python = new_environment(folder / "environment")
+    pip(python, "wheel", "--no-deps", "--wheel-dir", folder, f"git+{repository.as_uri()}")
+    (wheel,) = folder.glob("stoker-*.whl")
+    pip(python, "install", wheel)
+    shutil.rmtree(repository)
+    result = run_python(TRAINS, python=python, cwd=folder)
+    assert "AdamW, fused" in result.stdout, result.stderr
+    return python, wheel, Path(result.stdout.splitlines()[-1])
+
+
+def test_the_wheel_is_pinned_to_its_torch_and_stands_alone(installed):
+    python, wheel, prefix = installed
+    assert prefix.is_relative_to(python.parents[1])
+    with zipfile.ZipFile(wheel) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith("/METADATA"))
+        assert (
+            f"Requires-Dist: torch=={torch.__version__.split('+')[0]}\n"
+            in archive.read(name).decode()
+        )
+        assert "stoker/py.typed" in archive.namelist()
+
+
+def test_another_torch_is_a_clear_import_error(installed, tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.99.0+cpu'")
+    result = run_python("import stoker", python=installed[0], cwd=tmp_path)
+    assert re.search(
+        r"ImportError: Stoker was built for torch 2\.\d+\.\d+, but torch 2\.99", result.stderr
+    )
+
+
+def test_an_outside_cmake_project_links_it_without_python(installed, tmp_path):
+    source, build = (
+        shutil.copytree(ROOT / "examples" / "cpp", tmp_path / "source"),
+        tmp_path / "build",
+    )
+    cmake = Path(sys.executable).with_name("cmake")
+    run(cmake, "-S", source, "-B", build, f"-DCMAKE_PREFIX_PATH={installed[2]}")
+    run(cmake, "--build", build)
+    libraries = [line.split()[0] for line in run("ldd", build / "gpt").splitlines()]
+    assert "libstoker.so" in libraries
+    assert not [library for library in libraries if "python" in library]
+
+    output = run(build / "gpt", ROOT / "README.md", "40")
+    losses = [float(loss) for loss in re.findall(r"loss (\d\.\d+)\n", output)]
+    assert losses[-1] < 0.7 * losses[0]
+    assert "agrees with plain PyTorch" in output

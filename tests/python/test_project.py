@@ -1,0 +1,98 @@
+"""The demo, the docs' samples, the benchmarks and the project's own tools."""
+
+import importlib.util
+import re
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, run_python
+
+import stoker
+
+
+def run_script(path, *arguments):
+    command = [sys.executable, ROOT / path, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def load(path):
+    spec = importlib.util.spec_from_file_location(path, ROOT / path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def test_the_demo_learns_and_agrees_with_plain_pytorch():
+    result = run_script("examples/python/gpt.py", "--updates", "40")
+    assert result.returncode == 0, result.stderr
+    losses = [float(loss) for loss in re.findall(r"held-out (\S+)", result.stdout)]
+    assert losses[-1] < 0.8 * losses[0]
+    assert "agrees with plain PyTorch" in result.stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_the_demo_reads_text_as_people_save_it(encoding, tmp_path):
+    text = "Café au lait.\n" * 100
+    (tmp_path / "text").write_text(text, encoding=encoding, newline="\r\n")
+    assert load("examples/python/gpt.py").read_text(tmp_path / "text") == text
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_a_pages_python_samples_run_and_its_links_lead_somewhere(page):
+    text = page.read_text()
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    if samples := re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        result = run_python("\n".join(samples))
+        assert result.returncode == 0, result.stderr
+
+
+def test_every_option_is_documented_and_typed():
+    manual, stub = (
+        (ROOT / "docs/accelerator.md").read_text(),
+        (ROOT / "python/stoker/_C.pyi").read_text(),
+    )
+    for name in stoker.AcceleratorConfig().to_dict():
+        assert f"`{name}`" in manual
+        assert f"    {name}: " in stub
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "row"),
+    [
+        (
+            "steps.py",
+            ["--jobs", "perceptron", "--peers", "tuned", "--rounds", "1"],
+            "geometric mean",
+        ),
+        ("kernels.py", ["--groups", "elementwise", "update", "--seconds", "0"], "clip, AdamW"),
+    ],
+)
+def test_a_benchmark_runs(script, arguments, row, tmp_path):
+    limits = tmp_path / "limits"
+    limits.write_text("#!/bin/sh\necho 100 10\n")
+    limits.chmod(0o755)
+    result = run_script(f"benchmarks/{script}", *arguments, "--limits", limits)
+    assert row in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("file", "header", "allowed"),
+    [
+        ("ops/a.cpp", "stoker/runtime/b.h", True),
+        ("ops/a.cpp", "stoker/ops/b.h", True),
+        ("ops/a.cpp", "stoker/optim/b.h", False),
+        ("core/a.h", "stoker/train/b.h", False),
+        ("core/a.h", "../train/b.h", False),
+        ("ops/a.cpp", "stoker/kernels/cpu/simd.h", False),
+        ("train/a.cpp", "pybind11/pybind11.h", False),
+        ("novel/a.cpp", "vector", False),
+    ],
+)
+def test_the_layer_check(file, header, allowed, tmp_path):
+    (tmp_path / file).parent.mkdir()
+    (tmp_path / file).write_text(f'#include "{header}"\n')
+    assert len(list(load("tools/check_layers.py").faults(tmp_path))) == (not allowed)

@@ -1,0 +1,36 @@
+"""Fails if a folder of src/stoker includes one that is not on a layer below it."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# Lowest first. Folders on one layer do not know each other.
+LAYERS = [{"core"}, {"hardware"}, {"kernels"}, {"runtime"}, {"ops", "optim"}, {"train"}]
+PYTHON_HEADER = re.compile(r"pybind11/|Python\.h|torch/python\.h|torch/extension\.h")
+
+
+def faults(root: Path) -> Iterator[str]:
+    rank = {folder: level for level, layer in enumerate(LAYERS) for folder in layer}
+    for path in sorted(path for path in root.glob("*/**/*") if path.is_file()):
+        place = path.relative_to(root)
+        folder = place.parts[0]
+        if folder not in rank:
+            yield f"{place}: {folder}/ is on no layer; add it to LAYERS"
+            continue
+        for header in re.findall(
+            r'^\s*#\s*include\s*["<](.+?)[">]', path.read_text(), re.MULTILINE
+        ):
+            top, used, *_ = [*header.split("/"), ""]
+            if PYTHON_HEADER.search(header):
+                yield f"{place}: includes {header}, but the library must be free of Python"
+            elif top == "..":
+                yield f"{place}: includes {header}; write the path from stoker/"
+            elif top == "stoker" and used != folder and rank.get(used, len(LAYERS)) >= rank[folder]:
+                yield f"{place}: includes {header}, which is not on a layer below {folder}/"
+            elif header.startswith("stoker/kernels/cpu/") and place.parent != Path("kernels/cpu"):
+                yield f"{place}: includes {header}, which is built once per instruction set"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(faults(Path(__file__).parents[1] / "src" / "stoker")) or 0)

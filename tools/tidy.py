@@ -1,0 +1,40 @@
+"""Runs clang-tidy on each source file of a build, once."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path)
+    parser.add_argument("only", nargs="*", help="check only files whose path has one of these")
+    parser.add_argument("--jobs", type=int, default=1)
+    arguments = parser.parse_args()
+
+    # Kernels are compiled once per instruction set. The last and widest build is the one checked.
+    commands = json.loads((arguments.build / "compile_commands.json").read_text())
+    by_file = {command["file"]: command for command in commands}
+    files = [file for file in by_file if any(part in file for part in arguments.only or [""])]
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(arguments.jobs) as pool:
+        (Path(folder) / "compile_commands.json").write_text(json.dumps(list(by_file.values())))
+
+        def passes(file: str) -> bool:
+            command = ["clang-tidy", "--quiet", "-p", folder, file]
+            result = subprocess.run(command, capture_output=True, text=True, check=False)
+            if result.returncode != 0:
+                print(result.stdout or result.stderr, flush=True)
+            return result.returncode == 0
+
+        failures = list(pool.map(passes, files)).count(False)
+    print(f"clang-tidy: {len(files)} files checked, {failures} with findings")
+    sys.exit(1 if failures else 0)
+
+
+if __name__ == "__main__":
+    main()
