@@ -94,7 +94,8 @@ class Record:
 
 def race(job_name: str, contenders: list[str], rounds: int) -> dict[str, Record]:
     context = multiprocessing.get_context("spawn")
-    pipes, processes = {}, []
+    pipes: dict[str, Connection] = {}
+    processes = []
     records = {contender: Record() for contender in contenders}
 
     def turn(contender: str, duration: float) -> float:
@@ -173,7 +174,8 @@ def main() -> None:
         print(
             f"{name:10}{seconds * 1e3:7.1f}"
             + "".join(f"{ratio:15.2f}" for ratio in rows[-1])
-            + f"{limit_seconds(job, limits) / seconds:10.0%}{ours.warm_up * len(job.batches):11.2f}",
+            + f"{limit_seconds(job, limits) / seconds:10.0%}"
+            + f"{ours.warm_up * len(job.batches):11.2f}",
             flush=True,
         )
     means = (statistics.geometric_mean(column) for column in zip(*rows, strict=True))

@@ -21,7 +21,8 @@ def faults(root: Path) -> Iterator[str]:
         for header in re.findall(
             r'^\s*#\s*include\s*["<](.+?)[">]', path.read_text(), re.MULTILINE
         ):
-            top, used, *_ = [*header.split("/"), ""]
+            top, _, rest = str(header).partition("/")
+            used = rest.partition("/")[0]
             if PYTHON_HEADER.search(header):
                 yield f"{place}: includes {header}, but the library must be free of Python"
             elif top == "..":

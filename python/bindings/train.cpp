@@ -1,5 +1,4 @@
 #include "bindings.h"
-#include "stoker/ops/channels_last.h"
 #include "stoker/train/accelerator.h"
 #include "stoker/train/verify.h"
 
@@ -88,7 +87,6 @@ void bind_accelerator(py::module_& module) {
       .def_property_readonly("updates", &Accelerator::updates)
       .def_property_readonly("skipped", &Accelerator::skipped)
       .def_property_readonly("grad_norm", &Accelerator::grad_norm);
-  module.def("check_copied_views", guarded(&ops::check_copied_views));
 }
 
 void bind_verify(py::module_& module) {

@@ -1,6 +1,7 @@
 """Steps a torch scheduler so that the user's own `scheduler.step()` does not count again."""
 
 import functools
+import inspect
 import warnings
 import weakref
 from collections.abc import Callable
@@ -35,6 +36,11 @@ def _driven(base: type) -> type:
     def step(self: Any, *args: Any, **kwargs: Any) -> None:
         if not _drivers.get(self):
             base.step(self, *args, **kwargs)  # type: ignore[attr-defined]
+        elif args or kwargs:
+            raise ValueError(
+                "an Accelerator steps this scheduler, so step() takes no position; to step it "
+                "yourself, do not hand it in"
+            )
 
     def reduce(self: Any, protocol: int) -> Any:
         return (_blank, (base,), *base.__reduce_ex__(self, protocol)[2:])  # type: ignore[call-arg]
@@ -43,12 +49,24 @@ def _driven(base: type) -> type:
     return type(base.__name__, (base,), members)
 
 
+def _class_of(scheduler: Any) -> Any:
+    return getattr(scheduler, "_undriven", type(scheduler))
+
+
 def check_usable(scheduler: Any, optimizer: Optimizer) -> None:
     """Refuse a scheduler that would not change this optimizer's rate."""
     if not callable(getattr(scheduler, "step", None)):
         raise TypeError(
             f"the scheduler needs a step() method, but got a {type(scheduler).__name__}"
         )
+    if not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        try:
+            inspect.signature(_class_of(scheduler).step).bind(scheduler)
+        except TypeError as error:
+            raise TypeError(
+                f"an Accelerator calls step() with no arguments, but {type(scheduler).__name__} is "
+                f"{error}; do not hand it in, and step it yourself"
+            ) from None
     if getattr(scheduler, "optimizer", optimizer) is not optimizer:
         raise ValueError("the scheduler was built on another optimizer; build it on this one")
 
@@ -63,8 +81,7 @@ def driver_for(scheduler: Any, interval: str) -> Callable[[], None] | None:
             "set scheduler_interval='epoch'.",
             stacklevel=3,
         )
-    base = getattr(scheduler, "_undriven", type(scheduler))
-    return lambda: base.step(scheduler)
+    return functools.partial(_class_of(scheduler).step, scheduler)
 
 
 def hand_over(scheduler: Any, driver: Callable[[], None]) -> None:

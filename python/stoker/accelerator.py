@@ -114,7 +114,6 @@ class Accelerator:
         """Stoker's kernels for any other code on this thread, such as evaluation."""
         with closing(self._native.scope()):
             yield
-        _C.check_copied_views()
 
     def report(self) -> Report:
         """What is on, what fell back and why, and which ops took Stoker's kernels."""
@@ -126,7 +125,7 @@ class Accelerator:
         text, features, ops = self._native.report(notes)
         report = Report(text)
         report.features = dict(features)
-        report.ops = {name: OpUse(*use) for name, *use in ops}
+        report.ops = {use[0]: OpUse(*use[1:]) for use in ops}
         return report
 
     @property

@@ -42,6 +42,13 @@ class EMA:
         with closing(self._native.swap()):
             yield
 
+    def __getstate__(self) -> tuple[nn.Module, dict[str, Any]]:
+        return self.model, self.state_dict()
+
+    def __setstate__(self, state: tuple[nn.Module, dict[str, Any]]) -> None:
+        EMA.__init__(self, state[0])
+        self.load_state_dict(state[1])
+
     def state_dict(self) -> dict[str, Any]:
         """`decay`, `updates`, and `averages` by parameter name."""
         averages = dict(self._native.averages())

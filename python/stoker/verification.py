@@ -42,7 +42,7 @@ def verify(
 
 
 class _Parameters(list[nn.Parameter]):
-    """A model's parameters, which also answer for the model, so that groups can be built by name."""
+    """A model's parameters, with the model's attributes too, for building groups by name."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model.parameters())

@@ -1,61 +1,136 @@
-"""Channels-last activations never change a model's results or break its `.view`."""
+"""A model cannot tell channels-last activations from ordinary ones."""
 
 import copy
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import accelerate, assert_matches_float64, routed
+from support import accelerate, assert_matches_float64, assert_near, routed
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
-def write_through_view(y):
-    y.view(len(y), -1)[:, 5] = 7
+def changed(y, write):
+    write(y)
     return y
 
 
+def with_hook(y):
+    def erase_first(gradient):
+        gradient = gradient.clone()
+        gradient[0].view(-1).zero_()
+        return gradient
+
+    y.register_hook(erase_first)
+    return F.conv2d(y, torch.ones(4, 8, 3, 3).to(y))
+
+
+def windows(y):
+    sample, channel, row, column = y.stride()
+    return y.as_strided((3, 8, 5, 2, 6), (sample, channel, row, row, column)).clone()
+
+
 USES = {
-    "flatten": lambda y: y.view(len(y), -1),
-    "after an op that saves its output": lambda y: y.tanh().view(-1),
-    "of a slice": lambda y: y[1:].view(-1, 4),
+    "view": lambda y: y.view(len(y), -1),
+    "view after an op that saves its output": lambda y: y.tanh().view(-1),
+    "view of a slice": lambda y: y[1:].view(-1, 4),
+    "view after pooling and joining": lambda y: torch.cat([F.max_pool2d(y, 2)] * 2, 1).view(3, -1),
+    "view after a gate": lambda y: (y * y.mean((2, 3), keepdim=True).sigmoid()).view(24, -1),
+    "view after growing from one pixel": lambda y: F.interpolate(
+        F.adaptive_avg_pool2d(y, 1), 4
+    ).view(-1),
+    "view as another type": lambda y: torch.view_as_complex(y.view(3, 8, 6, 3, 2)).abs(),
     "channel shuffle": lambda y: (
         y.view(3, 2, 4, 6, 6).transpose(1, 2).contiguous().view(3, 8, 6, 6)
     ),
-    "batch with channels": lambda y: y.view(24, 1, 6, 6),
-    "view_as": lambda y: y.view_as(torch.empty(3, 288)),
-    "then in place": lambda y: y.view(3, -1).mul_(2),
-    "written through": write_through_view,
-    "original used again": lambda y: y.view(3, -1).sum(1)[:, None, None, None] * y,
+    "view of the user's own layout": lambda y: (
+        y.to(memory_format=torch.channels_last).permute(0, 2, 3, 1).view(-1)
+    ),
+    "view and then in place": lambda y: y.view(3, 8, -1).view(3, -1).relu_(),
+    "write through a view": lambda y: changed(y, lambda y: y[1:].view(-1).zero_()),
+    "write through flatten": lambda y: changed(y, lambda y: y.flatten(1)[:, :50].mul_(2)),
+    "write through data": lambda y: changed(y, lambda y: y.data.clamp_(min=0)),
+    "write under a view": lambda y: y.view(3, -1) * y.mul_(2).sum(),
+    "write through a view in a hook": with_hook,
+    "strides that were read": windows,
+    "instance norm of one sample": lambda y: F.conv2d(
+        F.instance_norm(y[:1]), torch.eye(8).to(y)[:, :, None, None].repeat(1, 1, 3, 3)
+    ),
+    "nll_loss": lambda y: F.nll_loss(y.sigmoid().log(), torch.ones(3, 6, 6).long()),
+    "max_pool3d": lambda y: F.max_pool3d(y, (2, 1, 1)),
 }
 
 
 @pytest.mark.parametrize("name", USES)
-def test_a_view_of_a_convolutions_output_works(name):
-    inputs = torch.randn(3, 4, 6, 6), torch.randn(8, 4, 3, 3)
+def test_a_use_of_a_convolutions_output_gives_torchs_result(name):
+    def function(x, weight):
+        y = F.conv2d(x, weight, padding=1)
+        assert y.is_contiguous() == (y.dtype == torch.float64)
+        return USES[name](y)
+
     assert_matches_float64(
-        lambda x, w: USES[name](F.conv2d(x, w, padding=1)), inputs, "convolution", tolerance=1e-5
+        function, [torch.randn(3, 4, 6, 6), torch.randn(8, 4, 3, 3) / 6], tolerance=5e-6
     )
 
 
-def test_a_write_that_a_copied_view_would_lose_is_an_error():
-    def forward(model, x):
+def test_tensors_that_leave_the_scope_can_be_viewed():
+    model, x = nn.Conv2d(4, 8, 3), torch.randn(3, 4, 6, 6, requires_grad=True)
+    with routed():
         y = model(x)
-        y[1:].view(-1).zero_()
-        return y.sum()
+        (gradient,) = torch.autograd.grad(y.square().sum(), x)
+    assert_near(y.view(3, -1), model(x).view(3, -1), 1e-6)
+    assert gradient.view(-1).shape == (x.numel(),)
+    accelerator = accelerate(model)
+    accelerator.step(x, lambda m, x: {"loss": m(x).sum(), "y": m(x)})
+    assert_near(accelerator.last_output["y"].view(3, -1), y.view(3, -1), 1e-6)
 
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_later_view_does_not_change_what_a_checkpoint_recomputes(reentrant, kernels):
     model, x = nn.Conv2d(4, 8, 3), torch.randn(3, 4, 6, 6)
-    with pytest.raises(RuntimeError, match="set channels_last=False"):
-        accelerate(model).step(x, forward)
-    expected = forward(model, x)
-    torch.testing.assert_close(accelerate(model, channels_last=False).step(x, forward), expected)
+
+    def noisy(y):
+        return (F.dropout(y, 0.5) * torch.rand_like(y)).square()
+
+    def gradient(run):
+        torch.manual_seed(1)
+        model.zero_grad()
+        with routed(kernels=kernels):
+            y = model(x)
+            (run(y).sum() + y.view(3, -1).mean()).backward()
+        return model.weight.grad
+
+    assert_near(
+        gradient(lambda y: checkpoint(noisy, y, use_reentrant=reentrant)), gradient(noisy), 1e-6
+    )
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_group_norm_keeps_its_digits_when_the_mean_is_large(kernels):
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.GroupNorm(2, 4)), torch.randn(3, 4, 20, 20)
+    model[0].bias.data.fill_(100)
+    with routed(kernels=kernels):
+        ours = model(x)
+    assert_near(ours, model.double()(x.double()), 1e-4)
 
 
 @pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("channels_last", [True, False])
-def test_the_option_sets_the_layout_of_activations(kernels, channels_last):
+def test_the_layout_lasts_through_the_usual_layers(kernels, channels_last):
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 3, padding=1),
+        nn.BatchNorm2d(16),
+        nn.ReLU6(inplace=True),
+        nn.MaxPool2d(2),
+        nn.Dropout(0.0),
+        nn.Conv2d(16, 16, 1),
+        nn.SiLU(),
+        nn.Upsample(scale_factor=2),
+    )
     with routed(kernels=kernels, channels_last=channels_last):
-        y = nn.Conv2d(16, 16, 3, padding=1)(torch.randn(4, 16, 8, 8))
-    assert y.is_contiguous() != channels_last
+        y = model(torch.randn(4, 3, 8, 8))
+        assert (y + y * 2).is_contiguous() != channels_last
 
 
 def test_the_weights_keep_their_layout():

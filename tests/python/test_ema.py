@@ -83,3 +83,11 @@ def test_state_of_another_model_is_refused_whole(other, message):
 def test_a_decay_out_of_range_is_refused(decay):
     with pytest.raises(ValueError, match="decay must be from 0 to 1"):
         stoker.EMA(Weights(0.0), decay)
+
+
+def test_a_copy_follows_the_copy_of_its_model():
+    ema = stoker.EMA(Weights(0.0), 0.5)
+    twin = copy.deepcopy(ema)
+    twin.model.values[0].data.fill_(2)
+    twin.update()
+    assert (average(twin), average(ema)) == (1, 0)

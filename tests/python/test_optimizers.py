@@ -211,3 +211,18 @@ def test_a_plateau_scheduler_is_left_to_the_user():
     scheduler.step(0.5)
     assert (scheduler.last_epoch, scheduler.best) == (1, 0.5)
     assert "step it yourself" in accelerator.report()
+
+
+def test_a_scheduler_that_needs_its_position_is_refused():
+    class ByEpoch:
+        def __init__(self, optimizer):
+            self.optimizer = optimizer
+
+        def step(self, epoch):
+            self.optimizer.param_groups[0]["lr"] = 1 / (epoch + 1)
+
+    with pytest.raises(TypeError, match="missing a required argument: 'epoch'"):
+        scheduled(ByEpoch)
+    _, scheduler, _accelerator = scheduled(partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=2))
+    with pytest.raises(ValueError, match="takes no position"):
+        scheduler.step(0.5)

@@ -215,3 +215,30 @@ def test_with_kernels_off_no_op_is_routed():
     accelerator = accelerate(small_mlp(0.5), kernels=False)
     accelerator.step(labelled(1)[0], classify)
     assert (accelerator.report().ops, accelerator.report().features["kernels"]) == ({}, "off")
+
+
+def test_a_zero_grad_left_over_from_a_plain_loop_loses_nothing():
+    model = Weights(0.0)
+    accelerator = accelerate(model, grad_accum_steps=2)
+    for gradient in (1.0, 3.0):
+        accelerator.step([gradient], dot)
+        accelerator.optimizer.zero_grad()
+    assert model.values[0] == -2
+
+
+def test_a_group_that_is_added_within_a_window_is_clipped_and_cleared():
+    model = Weights(0.0, 0.0)
+    optimizer = torch.optim.SGD([model.values[0]], 1)
+    accelerator = accelerate(model, optimizer, grad_accum_steps=2, max_grad_norm=1)
+    accelerator.step([3.0, 4.0], dot)
+    optimizer.add_param_group({"params": [model.values[1]]})
+    accelerator.step([3.0, 4.0], dot)
+    assert (accelerator.grad_norm, model.values[1].grad) == (5, None)
+
+
+def test_an_update_that_reaches_no_parameter_warns():
+    model = Weights(0.0)
+    accelerator = accelerate(model)
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    with pytest.warns(UserWarning, match="updated nothing"):
+        accelerator.step([1.0], dot)

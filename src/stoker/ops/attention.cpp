@@ -85,7 +85,7 @@ Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Te
   // The output has the layout that torch would give it, on which a later `.view` may rely.
   const bool in_layout_of_q = drop == 0 && q.size(3) == v.size(3) && q.stride(3) == 1 &&
                               k.stride(3) == 1 && v.stride(3) == 1 &&
-                              !(mask.defined() && mask.dim() == 3);
+                              (!mask.defined() || mask.dim() != 3);
   return Attention::apply(
       q, k, v, mask.defined() ? AttentionMask::from(mask.expand(scores)) : AttentionMask{},
       Attention::Facts{*isa, settings}, in_layout_of_q);

@@ -158,18 +158,21 @@ bool agrees(Isa isa) {
                                                      true, 1e-5, kAllWanted));
 }
 
-constinit const runtime::KernelChoice kChoice("channel norm", &agrees, Isa::avx2);
+constinit const runtime::KernelChoice kBatchChoice("batch norm", &agrees, Isa::avx2);
+// On every CPU, since torch's channels-last GroupNorm loses digits when the mean is large.
+constinit const runtime::KernelChoice kGroupChoice("group norm", &agrees);
 
 /// The build to run, or why not. Each of `per_channel` may be absent.
-Routed<Isa> admit(const at::Tensor& x, std::initializer_list<Optional> per_channel) {
+Routed<Isa> admit(const runtime::KernelChoice& choice, const at::Tensor& x,
+                  std::initializer_list<Optional> per_channel) {
   if (!is_plain_float(x)) return kNotPlainFloat;
-  if (x.dim() != 4 || x.numel() == 0 || !x.is_contiguous(kChannelsLast) || x.size(1) < 8) {
-    return Declined{"not channels-last with 8 or more channels"};
+  if (x.dim() != 4 || x.numel() == 0 || !x.is_contiguous(kChannelsLast)) {
+    return Declined{"not channels-last"};
   }
   for (const Optional& operand : per_channel) {
     if (!is_absent_or_vector(or_undefined(operand), x.size(1))) return kNotPlainFloat;
   }
-  const std::optional<Isa> isa = kChoice.get();
+  const std::optional<Isa> isa = choice.get();
   if (!isa) return kNoKernel;
   return *isa;
 }
@@ -180,7 +183,7 @@ Routed<Three> batch_norm(const at::Tensor& x, const Optional& weight, const Opti
                          const Optional& running_mean, const Optional& running_variance,
                          bool training, double momentum, double eps) {
   if (!training) return kRunningStatistics;
-  const Routed<Isa> isa = admit(x, {weight, bias, running_mean, running_variance});
+  const Routed<Isa> isa = admit(kBatchChoice, x, {weight, bias, running_mean, running_variance});
   if (const auto* declined = std::get_if<Declined>(&isa)) return *declined;
   const Groups groups = Groups::of_batch(x);
   const Normalised result = normalise(std::get<Isa>(isa), groups, x, floats(or_undefined(weight)),
@@ -216,7 +219,7 @@ Routed<Three> batch_norm_backward(const at::Tensor& gradient, const at::Tensor& 
                                   const Optional& inverses, bool training, double /*eps*/,
                                   std::array<bool, 3> wanted) {
   if (!training) return kRunningStatistics;
-  const Routed<Isa> isa = admit(x, {weight});
+  const Routed<Isa> isa = admit(kBatchChoice, x, {weight});
   if (const auto* declined = std::get_if<Declined>(&isa)) return *declined;
   return backward(Groups::of_batch(x), std::get<Isa>(isa), gradient, x, weight, or_undefined(means),
                   or_undefined(inverses), wanted);
@@ -230,7 +233,7 @@ bool divides_channels(const at::Tensor& x, const c10::SymInt& samples, const c10
 Routed<Three> group_norm(const at::Tensor& x, const Optional& weight, const Optional& bias,
                          const c10::SymInt& samples, const c10::SymInt& channels,
                          const c10::SymInt& /*pixels*/, int64_t count, double eps) {
-  const Routed<Isa> isa = admit(x, {weight, bias});
+  const Routed<Isa> isa = admit(kGroupChoice, x, {weight, bias});
   if (const auto* declined = std::get_if<Declined>(&isa)) return *declined;
   if (!divides_channels(x, samples, channels, count)) return kUnusualShape;
   const Normalised result =
@@ -245,7 +248,7 @@ Routed<Three> group_norm_backward(const at::Tensor& gradient, const at::Tensor& 
                                   const Optional& weight, const c10::SymInt& samples,
                                   const c10::SymInt& channels, const c10::SymInt& /*pixels*/,
                                   int64_t count, std::array<bool, 3> wanted) {
-  const Routed<Isa> isa = admit(x, {weight});
+  const Routed<Isa> isa = admit(kGroupChoice, x, {weight});
   if (const auto* declined = std::get_if<Declined>(&isa)) return *declined;
   if (!divides_channels(x, samples, channels, count)) return kUnusualShape;
   return backward(Groups::of_samples(x, count), std::get<Isa>(isa), gradient, x, weight, means,

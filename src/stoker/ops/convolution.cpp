@@ -1,9 +1,7 @@
-// Two-dimensional convolution and its backward: by Stoker's methods where they win, and otherwise
-// by torch's on channels-last images.
+// Two-dimensional convolution and its backward, by Stoker's methods where they win.
 
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
-#include <c10/core/InferenceMode.h>
 
 #include "stoker/ops/convolution_methods.h"
 #include "stoker/ops/layout.h"
@@ -23,20 +21,24 @@ bool is_images(const at::Tensor& tensor) {
   return is_plain_float(tensor) && tensor.dim() == 4 && tensor.numel() > 0;
 }
 
-/// The layout of a convolution's results: torch's choice, unless the scope asks for channels-last.
-/// In inference mode it is not asked for, as a copied view could then be written to unnoticed.
+/// The layout that torch gives a convolution's results.
 at::MemoryFormat result_format(const at::Tensor& input, const at::Tensor& weight) {
-  const bool asked = runtime::current_scope()->channels_last && !c10::InferenceMode::is_enabled();
-  return asked || weight.suggest_memory_format() == kChannelsLast ? kChannelsLast
-                                                                  : input.suggest_memory_format();
+  return weight.suggest_memory_format() == kChannelsLast ? kChannelsLast
+                                                         : input.suggest_memory_format();
+}
+
+/// Whether torch's op would begin by making the weight channels-last, which `in_format` does
+/// faster.
+bool rearranges_weight(const at::Tensor& input, const at::Tensor& weight) {
+  return input.suggest_memory_format() == kChannelsLast && weight.is_contiguous() &&
+         !weight.is_contiguous(kChannelsLast);
 }
 
 /// Nothing unless the arguments make a valid, ordinary convolution.
 std::optional<kernels::ConvolutionShape> shape_of(const at::Tensor& input, const at::Tensor& weight,
                                                   Ints stride, Ints padding, Ints dilation,
                                                   bool transposed, int64_t groups) {
-  if (!runtime::current_scope()->kernels || transposed || groups < 1 ||
-      input.size(1) != weight.size(1) * groups) {
+  if (transposed || groups < 1 || input.size(1) != weight.size(1) * groups) {
     return std::nullopt;
   }
   for (const Ints values : {stride, padding, dilation}) {
@@ -62,18 +64,18 @@ Routed<at::Tensor> convolution(const at::Tensor& input, const at::Tensor& weight
                                const c10::SymInt& groups) {
   if (!is_images(input) || !is_images(weight)) return Declined{"not a 2-D fp32 convolution"};
   const at::MemoryFormat format = result_format(input, weight);
-  const at::Tensor images = in_format(input, kChannelsLast);
   const at::Tensor bias = or_undefined(given_bias);
   const auto shape =
       shape_of(input, weight, stride, padding, dilation, transposed, groups.expect_int());
-  if (shape && is_absent_or_vector(bias, weight.size(0)) && (!bias.defined() || bias.dim() == 1)) {
-    if (const auto output =
-            convolve(Pass::output, *shape, groups.expect_int(), {images, weight, bias})) {
+  if (shape && has_method(*shape, groups.expect_int()) &&
+      is_absent_or_vector(bias, weight.size(0)) && (!bias.defined() || bias.dim() == 1)) {
+    if (const auto output = convolve(Pass::output, *shape, groups.expect_int(),
+                                     {in_format(input, kChannelsLast), weight, bias})) {
       return in_format(*output, format);
     }
   }
-  if (format != kChannelsLast) return Declined{kByTorch};
-  return ByTorch{at::_ops::convolution::redispatch(kCpu, images, in_format(weight, kChannelsLast),
+  if (!rearranges_weight(input, weight)) return Declined{kByTorch};
+  return ByTorch{at::_ops::convolution::redispatch(kCpu, input, in_format(weight, kChannelsLast),
                                                    given_bias, stride, padding, dilation,
                                                    transposed, output_padding, groups),
                  kByTorch};
@@ -88,16 +90,17 @@ Routed<Three> convolution_backward(const at::Tensor& gradient, const at::Tensor&
     return Declined{"not a 2-D fp32 convolution"};
   }
   const at::MemoryFormat format = result_format(input, weight);
-  const ConvolutionTensors tensors{
-      in_format(input, kChannelsLast), weight, {}, in_format(gradient, kChannelsLast)};
   const auto shape =
       shape_of(input, weight, stride, padding, dilation, transposed, groups.expect_int());
   // Autograd would otherwise copy the gradient into the weight's layout, more slowly.
   const auto like_weight = [&](const at::Tensor& dw) {
     return dw.defined() ? in_format(dw, weight.suggest_memory_format()) : dw;
   };
-  if (shape && gradient.sizes() == at::IntArrayRef{shape->samples, shape->output_channels,
-                                                   shape->y.output, shape->x.output}) {
+  if (shape && has_method(*shape, groups.expect_int()) &&
+      gradient.sizes() == at::IntArrayRef{shape->samples, shape->output_channels, shape->y.output,
+                                          shape->x.output}) {
+    const ConvolutionTensors tensors{
+        in_format(input, kChannelsLast), weight, {}, in_format(gradient, kChannelsLast)};
     const auto run = [&](bool is_wanted, Pass pass) {
       return is_wanted ? convolve(pass, *shape, groups.expect_int(), tensors) : at::Tensor();
     };
@@ -107,20 +110,15 @@ Routed<Three> convolution_backward(const at::Tensor& gradient, const at::Tensor&
                    wanted[2] ? tensors.output_gradient.sum({0, 2, 3}) : at::Tensor()};
     }
   }
-  if (format != kChannelsLast) return Declined{kByTorch};
+  if (!rearranges_weight(input, weight)) return Declined{kByTorch};
   const auto [dx, dw, db] = at::_ops::convolution_backward::redispatch(
-      kCpu, tensors.output_gradient, tensors.input, in_format(weight, kChannelsLast), bias_sizes,
-      stride, padding, dilation, transposed, output_padding, groups, wanted);
+      kCpu, gradient, input, in_format(weight, kChannelsLast), bias_sizes, stride, padding,
+      dilation, transposed, output_padding, groups, wanted);
   return ByTorch{Three{dx, like_weight(dw), db}, kByTorch};
 }
 
-bool changes_convolution(const runtime::ScopeSettings& scope) {
-  return scope.kernels || scope.channels_last;
-}
-
-const Route<at::_ops::convolution, &convolution, nullptr, &changes_convolution> kConvolution;
-const Route<at::_ops::convolution_backward, &convolution_backward, nullptr, &changes_convolution>
-    kConvolutionBackward;
+const Route<at::_ops::convolution, &convolution> kConvolution;
+const Route<at::_ops::convolution_backward, &convolution_backward> kConvolutionBackward;
 
 }  // namespace
 }  // namespace stoker::ops

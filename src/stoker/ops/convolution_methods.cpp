@@ -61,8 +61,8 @@ Result by_patches(Isa isa, Pass pass, const ConvolutionShape& shape,
                   const ConvolutionTensors& tensors) {
   const int64_t depth = shape.taps() * shape.input_channels;
   const bool of_weight = pass == Pass::weight_gradient;
-  const at::Tensor result = of_weight ? at::empty(tensors.weight.sizes(), at::kFloat, kChannelsLast)
-                                      : new_images(pass, shape);
+  at::Tensor result = of_weight ? at::empty(tensors.weight.sizes(), at::kFloat, kChannelsLast)
+                                : new_images(pass, shape);
   const at::Tensor filters =
       as_rows(of_weight ? result : in_format(tensors.weight, kChannelsLast), depth);
   const at::Tensor& images = pass == Pass::input_gradient ? result : tensors.input;
@@ -153,19 +153,21 @@ bool suits_patches(const ConvolutionShape& shape) {
   constexpr int64_t kMostFloats = int64_t{2} << 20;
   const int64_t floats =
       shape.samples * shape.y.output * shape.x.output * shape.taps() * shape.input_channels;
-  return is_pointwise(shape) || (shape.output_channels >= 128 && floats <= kMostFloats);
+  if (is_pointwise(shape)) return std::min(shape.input_channels, shape.output_channels) >= 32;
+  return shape.output_channels >= 128 && floats <= kMostFloats;
 }
 
 }  // namespace
 
+bool has_method(const ConvolutionShape& shape, int64_t groups) {
+  if (groups == 1) return suits_winograd(shape) || suits_patches(shape);
+  return groups >= 8 && groups == shape.input_channels && groups == shape.output_channels;
+}
+
 Result convolve(Pass pass, const ConvolutionShape& shape, int64_t groups,
                 const ConvolutionTensors& tensors) {
-  if (groups > 1) {
-    const bool depthwise = groups == shape.input_channels && groups == shape.output_channels;
-    return depthwise && groups >= 8 ? kDepthwise(pass, shape, tensors) : std::nullopt;
-  }
-  if (suits_winograd(shape)) return kWinograd(pass, shape, tensors);
-  return suits_patches(shape) ? kPatches(pass, shape, tensors) : std::nullopt;
+  if (groups > 1) return kDepthwise(pass, shape, tensors);
+  return suits_winograd(shape) ? kWinograd(pass, shape, tensors) : kPatches(pass, shape, tensors);
 }
 
 }  // namespace stoker::ops

@@ -15,8 +15,11 @@ struct ConvolutionTensors {
   at::Tensor input, weight, bias, output_gradient;
 };
 
-/// Runs one pass by the fastest method for its shape. Images come and go channels-last.
-/// Nothing if torch's own op is faster, or is needed for values that are not finite.
+/// Whether one of Stoker's methods is faster than torch's op for this shape.
+bool has_method(const kernels::ConvolutionShape& shape, int64_t groups);
+
+/// Runs one pass by that method. Images come and go channels-last.
+/// Nothing if torch's op is needed after all: on this CPU, or for values that are not finite.
 std::optional<at::Tensor> convolve(kernels::Pass pass, const kernels::ConvolutionShape& shape,
                                    int64_t groups, const ConvolutionTensors& tensors);
 

@@ -70,7 +70,8 @@ Routed<at::Tensor> cross_entropy(const at::Tensor& logits, const at::Tensor& tar
     return Declined{"unusual class weights"};
   }
   const std::optional<double> total_weight = labels.total_weight(logits.size(1));
-  if (!total_weight || !(smoothing >= 0 && smoothing <= 1)) return Declined{"a value out of range"};
+  if (!total_weight || smoothing < 0 || smoothing > 1 || std::isnan(smoothing))
+    return Declined{"a value out of range"};
   if (*total_weight == 0) return Declined{"no target has any weight"};
   const std::optional<Isa> isa = cross_entropy_isa();
   if (!isa) return kNoKernel;

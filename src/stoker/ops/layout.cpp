@@ -35,7 +35,8 @@ constinit const runtime::KernelChoice kChoice("transpose", &agrees, Isa::avx2);
 at::Tensor in_format(const at::Tensor& tensor, at::MemoryFormat format) {
   const auto other = format == kChannelsLast ? at::MemoryFormat::Contiguous : kChannelsLast;
   const runtime::ScopeSettings* scope = runtime::current_scope();
-  if (scope && scope->kernels && !tensor.is_contiguous(format) && tensor.is_contiguous(other)) {
+  if (scope && scope->kernels && is_plain_float(tensor) && !tensor.is_contiguous(format) &&
+      tensor.is_contiguous(other)) {
     if (const std::optional<Isa> isa = kChoice.get()) return transposed(*isa, tensor, format);
   }
   return tensor.contiguous(format);

@@ -4,8 +4,8 @@
 
 namespace stoker::ops {
 
-/// `tensor.contiguous(format)` for a plain fp32 tensor of four dimensions. Between the contiguous
-/// and channels-last formats it is several times faster, in a scope with Stoker's kernels.
+/// `tensor.contiguous(format)` without autograd. For fp32 images that go between the contiguous and
+/// channels-last formats it is several times faster, in a scope with Stoker's kernels.
 at::Tensor in_format(const at::Tensor& tensor, at::MemoryFormat format);
 
 }  // namespace stoker::ops

@@ -134,7 +134,7 @@ class Route<Op, Ours, Composite, When, Result(Arguments...)> {
  private:
   static constexpr bool kIsLeaf = std::is_null_pointer_v<decltype(Composite)>;
 
-  static Routed<Result> attempt(Arguments... arguments) {
+  static Routed<Result> attempt(const Arguments&... arguments) {
     if constexpr (!kIsLeaf) {
       if (detail::is_being_transformed() || (detail::has_tangent(arguments) || ...)) {
         return Declined{"under a tracer, a transform or forward-mode AD"};
@@ -143,6 +143,7 @@ class Route<Op, Ours, Composite, When, Result(Arguments...)> {
     return Ours(arguments...);
   }
 
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
   static Result call([[maybe_unused]] c10::DispatchKeySet keys, Arguments... arguments) {
     if (const runtime::ScopeSettings* scope = runtime::current_scope(); scope && When(*scope)) {
       Routed<Result> routed = attempt(arguments...);

@@ -24,7 +24,7 @@ void overwrite(const at::Tensor& weight, const at::Tensor& values) {
 
 }  // namespace
 
-EMA::EMA(ModelRef model, double decay) {
+EMA::EMA(const ModelRef& model, double decay) {
   set_decay(decay);
   runtime::pool::install();
   const c10::NoGradGuard no_grad;

@@ -15,7 +15,7 @@ namespace stoker {
 /// wider. Buffers are not averaged.
 class EMA {
  public:
-  explicit EMA(ModelRef model, double decay = 0.9999);
+  explicit EMA(const ModelRef& model, double decay = 0.9999);
   EMA(const EMA&) = delete;
   EMA& operator=(const EMA&) = delete;
 

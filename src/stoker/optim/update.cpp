@@ -58,7 +58,8 @@ UpdateResult update(Optimizer& optimizer, std::span<const at::Tensor> parameters
   gradients.reserve(live.size());
   for (const at::Tensor& parameter : live) gradients.push_back(parameter.grad());
 
-  UpdateResult result{.grad_norm = global_norm(gradients) * settings.gradient_scale};
+  UpdateResult result{.grad_norm = global_norm(gradients) * settings.gradient_scale,
+                      .gradients = gradients.size()};
   if (!std::isfinite(result.grad_norm)) {
     const auto culprit = std::ranges::find_if(live, [](const at::Tensor& parameter) {
       return !std::isfinite(global_norm({&parameter.grad(), 1}));

@@ -16,6 +16,7 @@ struct UpdateSettings {
 
 struct UpdateResult {
   double grad_norm = 0;  ///< Of the true gradients, before clipping.
+  size_t gradients = 0;  ///< How many parameters had one.
   /// A parameter whose gradient is not finite. If there is one, nothing was changed.
   at::Tensor not_finite;
   std::string why_not_fused;  ///< Empty if the fused pass ran.

@@ -7,7 +7,6 @@
 #include <unordered_set>
 
 #include "stoker/hardware/device.h"
-#include "stoker/ops/channels_last.h"
 #include "stoker/optim/update.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/pool.h"
@@ -114,10 +113,7 @@ void Accelerator::flush() {
   });
 }
 
-void Accelerator::discard() {
-  window_->close();
-  ops::forget_copied_views();
-}
+void Accelerator::discard() { window_->close(); }
 
 void Accelerator::end_epoch() {
   flush();
@@ -144,13 +140,12 @@ void Accelerator::discarding_window_on_error(c10::function_ref<void()> work) {
 
 void Accelerator::accumulate(const Loss& loss, bool retain_graph) {
   loss.validate();
-  ops::check_copied_views();
   const Window::Turn turn(*window_);
   // The mean over nothing is NaN, and must not reach the gradients.
   if (const double weight = window_->add(loss.count); weight > 0) {
     loss.mean.backward(at::full_like(loss.mean, weight), retain_graph);
   }
-  ops::forget_copied_views();  // Those of recomputed blocks, which were checked the first time.
+  window_->hold_gradients();
   attachments_.host->check_interrupt();
 }
 
@@ -165,6 +160,12 @@ void Accelerator::apply_window() {
   grad_norm_ = result.grad_norm;
   if (result.not_finite.defined()) return note_skip(result.not_finite);
 
+  if (result.gradients == 0) {
+    TORCH_WARN(
+        "Stoker updated nothing: the loss gave no gradient to any of the optimizer's "
+        "parameters. If the model's parameters were replaced, build the optimizer and the "
+        "Accelerator again.");
+  }
   ++updates_;
   skips_in_a_row_ = 0;
   why_not_fused_ = std::move(result.why_not_fused);

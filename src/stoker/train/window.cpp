@@ -1,6 +1,6 @@
 #include "stoker/train/window.h"
 
-#include <utility>
+#include <algorithm>
 
 namespace stoker {
 
@@ -11,28 +11,38 @@ Window::Turn::Turn(Window& window) : window_(&window), lock_(window.mutex_) {
   }
   latest = window.weak_from_this();
 
-  if (window.micro_batches_ == 0 && window.turns_ == 0) {
+  window.put_in_place();
+  if (window.turns_ == 0) {
     window.parameters_ = window.optimizer_->parameters();
-    window.close();
+    if (window.micro_batches_ == 0) window.close();
   }
-  // Backwards, so that a parameter that is listed twice ends with what its first entry took.
-  for (size_t i = window.aside_.size(); i-- > 0;) {
-    window.parameters_[i].mutable_grad() = std::move(window.aside_[i]);
-  }
-  window.aside_.clear();
   ++window.turns_;
 }
 
 Window::Turn::~Turn() { --window_->turns_; }
 
+void Window::hold_gradients() {
+  held_.clear();
+  for (const at::Tensor& parameter : parameters_) held_.push_back(parameter.grad());
+}
+
 void Window::set_aside() {
   // A window that is locked has moved to another thread and is in use there.
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || (micro_batches_ == 0 && turns_ == 0) || !aside_.empty()) return;
-  aside_.reserve(parameters_.size());
-  for (const at::Tensor& parameter : parameters_) {
-    aside_.push_back(std::exchange(parameter.mutable_grad(), {}));
+  if (!lock || (micro_batches_ == 0 && turns_ == 0) || is_aside_) return;
+  put_in_place();
+  hold_gradients();
+  for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
+  is_aside_ = true;
+}
+
+void Window::put_in_place() {
+  const auto has_gradient = [](const at::Tensor& parameter) { return parameter.grad().defined(); };
+  if (is_aside_ || std::ranges::none_of(parameters_, has_gradient)) {
+    for (size_t i = 0; i < held_.size(); ++i) parameters_[i].mutable_grad() = held_[i];
   }
+  held_.clear();
+  is_aside_ = false;
 }
 
 double Window::add(double count) {
@@ -43,10 +53,11 @@ double Window::add(double count) {
 }
 
 void Window::close() {
-  if (aside_.empty()) {
+  if (!is_aside_) {
     for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
   }
-  aside_.clear();
+  held_.clear();
+  is_aside_ = false;
   micro_batches_ = 0;
   total_count_ = 0;
   unit_count_ = 0;

@@ -20,7 +20,7 @@ class Window : public std::enable_shared_from_this<Window> {
   explicit Window(OptimizerRef optimizer) : optimizer_(std::move(optimizer)) {}
 
   /// Puts the window's gradients, and no others, in place for as long as it lives. An empty window
-  /// first reads the optimizer's parameters anew and clears their gradients.
+  /// clears whatever gradients its parameters have.
   class Turn {
    public:
     explicit Turn(Window& window);
@@ -36,6 +36,10 @@ class Window : public std::enable_shared_from_this<Window> {
   /// Adds a micro-batch, and returns the weight that its loss's gradient must have.
   double add(double count);
 
+  /// Keeps a reference to each gradient, so that a `zero_grad()` left over from a plain loop does
+  /// not lose the micro-batches so far.
+  void hold_gradients();
+
   /// Clears the gradients and the counts.
   void close();
 
@@ -48,11 +52,13 @@ class Window : public std::enable_shared_from_this<Window> {
 
  private:
   void set_aside();
+  void put_in_place();
 
   OptimizerRef optimizer_;
   std::recursive_mutex mutex_;
   std::vector<at::Tensor> parameters_;
-  std::vector<at::Tensor> aside_;
+  std::vector<at::Tensor> held_;
+  bool is_aside_ = false;
   int64_t micro_batches_ = 0;
   int turns_ = 0;
   double total_count_ = 0;

@@ -35,6 +35,12 @@ def test_winograd_is_within_its_stated_error(seed, variant, set_threads):
     assert_matches_float64(partial(F.conv2d, padding=padding), inputs, *OPS, tolerance=1e-5)
 
 
+@pytest.mark.parametrize("samples", [3, 17])
+def test_winograd_in_a_wide_layer_with_few_tiles(samples, variant):
+    inputs = [torch.randn(samples, 200, 10, 11), torch.randn(210, 200, 3, 3), torch.randn(210)]
+    assert_matches_float64(partial(F.conv2d, padding=1), inputs, *OPS, tolerance=1e-5)
+
+
 def random_geometry(rng):
     options = {
         "stride": rng.choices([1, 1, 2, 3], k=2),
@@ -55,21 +61,20 @@ def test_depthwise(seed, variant, set_threads):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_any_other_geometry(seed, variant, set_threads):
+def test_wide_layers_of_any_geometry(seed, variant, set_threads):
     rng = random.Random(seed)
     set_threads(rng.randint(1, 5))
-    size, kernel, options = random_geometry(rng) if seed % 4 else ((5, 9), (1, 1), {})
-    inputs = operands(
-        rng, rng.choice([1, 9]), rng.choice([1, 3, 20, 70]), rng.choice([1, 7, 40]), size, kernel
-    )
-    assert_matches_float64(partial(F.conv2d, **options), inputs, tolerance=5e-6)
+    size, kernel, options = random_geometry(rng) if seed % 4 else ((25, 39), (1, 1), {})
+    channels = rng.choice([1, 3, 11] if seed % 4 else [32, 70])
+    inputs = operands(rng, rng.choice([1, 3]), channels, rng.choice([128, 141]), size, kernel)
+    assert_matches_float64(partial(F.conv2d, **options), inputs, *OPS, tolerance=5e-6)
 
 
 METHODS = {
-    "winograd": ((16, 16, 3, 3), {"padding": 1}),
-    "depthwise": ((16, 1, 3, 3), {"groups": 16}),
-    "strided": ((20, 16, 3, 3), {"stride": 2}),
-    "pointwise": ((20, 16, 1, 1), {}),
+    "winograd": ((16, 32, 3, 3), {"padding": 1}),
+    "depthwise": ((32, 1, 3, 3), {"groups": 32}),
+    "strided": ((128, 32, 3, 3), {"stride": 2}),
+    "pointwise": ((40, 32, 1, 1), {}),
 }
 
 
@@ -78,7 +83,7 @@ METHODS = {
 @pytest.mark.parametrize("special", [torch.nan, torch.inf])
 def test_nan_and_infinity_reach_only_what_they_reach_in_torch(method, operand, special):
     shape, options = METHODS[method]
-    inputs = [torch.randn(4, 16, 12, 12), torch.randn(shape)]
+    inputs = [torch.randn(4, 32, 12, 12), torch.randn(shape)]
     inputs[operand][(1, 2, 5, 6) if operand == 0 else (3, 0, shape[2] // 2, shape[3] // 2)] = (
         special
     )
@@ -88,7 +93,7 @@ def test_nan_and_infinity_reach_only_what_they_reach_in_torch(method, operand, s
 @pytest.mark.parametrize("method", METHODS)
 def test_the_result_does_not_depend_on_the_number_of_threads(method, set_threads):
     shape, options = METHODS[method]
-    inputs, results = [torch.randn(16, 16, 30, 30), torch.randn(shape)], []
+    inputs, results = [torch.randn(16, 32, 30, 30), torch.randn(shape)], []
     for threads in (1, 7):
         set_threads(threads)
         with routed(*OPS):
@@ -101,6 +106,7 @@ def test_the_result_does_not_depend_on_the_number_of_threads(method, set_threads
 def test_other_convolutions_are_left_to_torch():
     x = torch.randn(2, 8, 6, 6)
     check = partial(assert_matches_float64, tolerance=5e-6)
+    check(partial(F.conv2d, stride=2), [x, torch.randn(5, 8, 3, 3), torch.randn(5)])
     check(partial(F.conv2d, groups=2), [x, torch.randn(6, 4, 3, 3)])
     check(partial(F.conv_transpose2d, stride=2), [x, torch.randn(8, 5, 3, 3)])
     check(F.conv1d, [x[:, :, 0], torch.randn(5, 8, 3)])

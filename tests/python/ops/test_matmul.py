@@ -27,6 +27,10 @@ def test_random_shapes_strides_and_threads(seed, variant, set_threads):
     assert_matches_float64(lambda *t: getattr(torch, adding)(*t, **factors), (addend, a, b), adding)
 
 
+def test_a_small_result_of_great_depth(variant):
+    assert_matches_float64(torch.mm, (torch.randn(9001, 20).t(), torch.randn(9001, 33)), "mm")
+
+
 def test_expanded_operands(variant):
     assert_matches_float64(
         lambda a, b: torch.bmm(a.expand(3, 9, 20), b.expand(3, 20, 33)),
