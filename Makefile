@@ -15,7 +15,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 
 CXX_FILES = $(shell find src python tests examples benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup test demo demo-cpp bench bench-kernels lint format sanitize clean
+.PHONY: setup test test-large demo demo-cpp bench bench-kernels lint format sanitize clean
 
 setup: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -28,6 +28,10 @@ $(VENV)/installed: requirements-dev.txt
 test: setup
 	ctest --test-dir $(BUILD) --output-on-failure
 	$(BIN)/pytest
+
+# Tensors of more than 2^31 elements. Needs 20 GB of memory.
+test-large: setup
+	$(BIN)/pytest tests/large
 
 demo: setup
 	$(BIN)/python examples/python/gpt.py $(if $(TEXT),"$(TEXT)")

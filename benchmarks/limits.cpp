@@ -28,7 +28,7 @@ using Vec [[gnu::vector_size(kBytes)]] = float;
 template <class Work>
 double best_seconds(int threads, const Work& work) {
   using Clock = std::chrono::steady_clock;
-  constexpr int kRuns = 10;
+  constexpr int kRuns = 30;
   std::vector<Clock::time_point> marks;
   marks.reserve(kRuns + 1);
   std::barrier gate(threads, [&]() noexcept { marks.push_back(Clock::now()); });

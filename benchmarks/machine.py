@@ -23,7 +23,7 @@ def measure_limits(program: Path) -> Limits:
     output = subprocess.run([program, str(threads)], capture_output=True, text=True, check=True)
     gigaflops, gigabytes = map(float, output.stdout.split())
     print(
-        f"torch {torch.__version__}, {threads} threads, {stoker.cpu_variants()[0]}: "
+        f"torch {torch.__version__}, {threads} threads, on a CPU with {stoker.cpu_variants()[0]}: "
         f"{gigaflops:.0f} GFLOP/s, {gigabytes:.0f} GB/s"
     )
     return Limits(gigaflops * 1e9, gigabytes * 1e9)

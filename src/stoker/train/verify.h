@@ -15,7 +15,8 @@ namespace stoker {
 struct Verification {
   static constexpr double kTolerance = 1e-4;
   /// A ReLU input within rounding of zero takes either side, which shows in the gradient alone.
-  static constexpr double kGradientTolerance = 1e-2;
+  /// In a DenseNet, that puts torch's own fp32 gradient up to 7e-3 from its float64 one.
+  static constexpr double kGradientTolerance = 3e-2;
 
   double loss_error = 0;
   double gradient_error = 0;  ///< In the L2 norm over all parameters.

@@ -19,6 +19,7 @@ namespace {
 // Two stages fit the smallest L2 cache that is usual with this instruction set.
 constexpr int64_t kStageFloats = (kIsa == Isa::avx512 ? 384 : 192) * 1024 / sizeof(float);
 constexpr int64_t kMaxSlice = kIsa == Isa::avx512 ? 384 : 256;
+constexpr int64_t kColumnsPerFetch = 64;  // How much is multiplied between bursts of fetching.
 constexpr int64_t kStripRows = 8 * kTileRows;
 constexpr int64_t kStripStride = kMaxSlice + 16;  // Spreads a tile's rows over the cache sets.
 constexpr int64_t kStripFloats = kStripRows * kStripStride;
@@ -58,6 +59,10 @@ Grid choose_grid(const Gemm& job) {
   return best;
 }
 
+int64_t fetches_in(const Product& part) {
+  return divide_up(part.rows, kTileRows) * divide_up(part.columns, kColumnsPerFetch);
+}
+
 /// One thread's block of c.
 class Block {
  public:
@@ -80,9 +85,8 @@ class Block {
       next_b_.finish();
       std::swap(panels_, next_panels_);
       const Product now = stage(index);
-      const int64_t tiles = divide_up(now.rows, kTileRows) * divide_up(now.columns, kTileColumns);
       const bool is_last = index + 1 == stages_;
-      next_b_ = is_last ? Packer() : b_packer(index + 1, tiles);
+      next_b_ = is_last ? Packer() : b_packer(index + 1, fetches_in(now));
       if (packs_a()) {
         run_by_strips(now, is_last ? Product{} : stage(index + 1));
       } else {
@@ -129,34 +133,34 @@ class Block {
       std::swap(strip_, next_strip_);
       Product part = now.rows_from(row, std::min(kStripRows, now.rows - row));
       part.a = {strip_, kStripStride};
-      const int64_t tiles = divide_up(part.rows, kTileRows) * divide_up(now.columns, kTileColumns);
-      next_a_ = row + kStripRows < now.rows ? a_packer(now, row + kStripRows, tiles)
-                : next.rows > 0             ? a_packer(next, 0, tiles)
+      next_a_ = row + kStripRows < now.rows ? a_packer(now, row + kStripRows, fetches_in(part))
+                : next.rows > 0             ? a_packer(next, 0, fetches_in(part))
                                             : Packer();
       run_rows(part, /*prefetch_a=*/false);
     }
   }
 
   void run_rows(const Product& part, bool prefetch_a) {
-    const int64_t rows_per_tile = divide_up(kTileRows, divide_up(part.columns, kTileColumns));
+    const int64_t rows_per_fetch = divide_up(kTileRows, divide_up(part.columns, kColumnsPerFetch));
     for (int64_t row = 0; row < part.rows;) {
       const Product band = part.rows_from(row, tile_height(part.rows - row));
       row += band.rows;
       int64_t ahead = row;
       const int64_t end = prefetch_a ? std::min(part.rows, row + kTileRows) : row;
+      Product tile = band;
+      tile.b_stride = kTileColumns;
       for (int64_t column = 0; column < part.columns; column += kTileColumns) {
-        if (const int64_t count = std::min(rows_per_tile, end - ahead); count > 0) {
-          prefetch(part.a.at(ahead, 0), part.a.row_stride, count, part.depth);
+        if (column % kColumnsPerFetch == 0) {
+          const int64_t count = std::min(rows_per_fetch, end - ahead);
+          if (count > 0) prefetch(part.a.at(ahead, 0), part.a.row_stride, count, part.depth);
           ahead += count;
+          next_a_.advance();
+          next_b_.advance();
         }
-        next_a_.advance();
-        next_b_.advance();
-        Product tile = band;
         tile.columns = std::min(kTileColumns, part.columns - column);
         tile.b = panels_ + column * part.depth;
-        tile.b_stride = kTileColumns;
-        tile.c += column;
-        if (tile.addend) tile.addend += column;
+        tile.c = band.c + column;
+        if (band.addend) tile.addend = band.addend + column;
         multiply_tile(tile);
       }
     }

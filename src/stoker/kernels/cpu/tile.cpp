@@ -28,6 +28,7 @@ void tile(const Product& product) {
   const int64_t a_row_stride = product.a.row_stride;
   const int64_t a_step = product.a.column_stride;
   const int64_t b_step = product.b_stride;
+#pragma GCC unroll 2
   for (int64_t left = product.depth; left > 0; --left, a += a_step, b += b_step) {
     Vec b_row[Vectors];
 #pragma GCC unroll 4
