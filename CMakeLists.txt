@@ -3,6 +3,7 @@ project(stoker VERSION 0.1.0 LANGUAGES CXX)
 
 option(STOKER_PYTHON "Build the Python extension" OFF)
 option(STOKER_DEVELOP "Build the tests and examples, with warnings as errors" OFF)
+option(STOKER_FETCH_GTEST "Download GoogleTest if it is not installed" OFF)
 option(STOKER_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

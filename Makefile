@@ -5,6 +5,7 @@ TORCH ?= torch==2.14.1
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
+FETCH_GTEST = OFF
 
 INTERPRETER := $(shell command -v $(PYTHON))
 BIN := $(abspath $(VENV))/bin
@@ -19,14 +20,15 @@ CXX_FILES = $(shell find src python tests examples benchmarks -name '*.cpp' -o -
 
 setup: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
-	  -Cbuild-dir=$(BUILD) -Ccmake.define.STOKER_DEVELOP=ON
+	  -Cbuild-dir=$(BUILD) -Ccmake.define.STOKER_DEVELOP=ON -Ccmake.define.STOKER_FETCH_GTEST=$(FETCH_GTEST)
 
-$(VENV)/installed: requirements-dev.txt
+$(VENV)/installed: requirements-dev.txt tools/make_venv.sh
 	tools/make_venv.sh '$(INTERPRETER)' $(VENV) '$(TORCH)'
 	touch $@
 
+test: FETCH_GTEST = ON
 test: setup
-	ctest --test-dir $(BUILD) --output-on-failure
+	ctest --test-dir $(BUILD) --no-tests=error --output-on-failure
 	$(BIN)/pytest
 
 # Tensors of more than 2^31 elements. Needs 20 GB of memory.

@@ -15,3 +15,5 @@ if version=$(installed_torch "$venv/bin/python"); then torch="torch==$version"; 
 
 echo "Installing $torch and the development tools into $venv"
 "$venv/bin/python" -m pip install --quiet 'pip>=23.1' "$torch" -r requirements-dev.txt
+# For the packaging tests, whose isolated builds must not reach the network.
+"$venv/bin/python" -m pip download --quiet --dest "$venv/wheels" scikit-build-core cmake ninja

@@ -19,7 +19,8 @@ def main() -> None:
     # Kernels are compiled once per instruction set. The last and widest build is the one checked.
     commands = json.loads((arguments.build / "compile_commands.json").read_text())
     by_file = {command["file"]: command for command in commands}
-    files = [file for file in by_file if any(part in file for part in arguments.only or [""])]
+    ours = [file for file in by_file if not Path(file).is_relative_to(arguments.build.resolve())]
+    files = [file for file in ours if any(part in file for part in arguments.only or [""])]
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(arguments.jobs) as pool:
         (Path(folder) / "compile_commands.json").write_text(json.dumps(list(by_file.values())))

@@ -1,9 +1,16 @@
 find_package(GTest QUIET)
 if(NOT GTest_FOUND)
-  # Building and installing Stoker must not need GoogleTest, but testing it must not pass without.
-  add_test(NAME googletest_is_installed COMMAND sh -c
-    "echo 'GoogleTest was not found. Install it (libgtest-dev) and run make test again.'; exit 1")
-  return()
+  # Only `make test` asks for the download, so that the other targets work without a network.
+  if(NOT STOKER_FETCH_GTEST)
+    return()
+  endif()
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  set(BUILD_GMOCK OFF)
+  set(CMAKE_COMPILE_WARNING_AS_ERROR OFF)
+  FetchContent_Declare(googletest
+    GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.15.2 GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(googletest)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)

@@ -43,8 +43,9 @@ def new_environment(folder):
     return folder / "bin" / "python"
 
 
-def pip(python, *arguments, **environment):
-    return run(sys.executable, "-m", "pip", "--python", python, *arguments, **environment)
+def pip(python, *arguments):
+    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(Path(sys.prefix, "wheels"))}
+    return run(sys.executable, "-m", "pip", "--python", python, *arguments, **offline)
 
 
 @pytest.fixture(scope="module")

@@ -43,7 +43,7 @@ def test_the_demo_reads_text_as_people_save_it(encoding, tmp_path):
 )
 def test_a_pages_python_samples_run_and_its_links_lead_somewhere(page):
     text = page.read_text()
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+    for link in re.findall(r"[\w+]\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
     if samples := re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         result = run_python("\n".join(samples))

@@ -242,3 +242,13 @@ def test_an_update_that_reaches_no_parameter_warns():
     model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
     with pytest.warns(UserWarning, match="updated nothing"):
         accelerator.step([1.0], dot)
+
+
+def test_a_zero_grad_before_the_update_drops_the_gradient_as_in_torch():
+    model = Weights(0.0)
+    accelerator = accelerate(model, grad_accum_steps=2)
+    accelerator.backward(100 * model.values[0])
+    accelerator.optimizer.zero_grad()
+    accelerator.backward(2 * model.values[0])
+    accelerator.update()
+    assert model.values[0] == -1

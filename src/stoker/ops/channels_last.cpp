@@ -11,6 +11,7 @@
 #include <ATen/ops/conv2d_compositeimplicitautograd_dispatch.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/version.h>
 
 #include <algorithm>
 #include <string_view>
@@ -118,8 +119,10 @@ bool ignores_layout(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
   name.remove_prefix(std::string_view("aten::").size());
   // A mask follows the order of memory, which a recomputed block must find unchanged.
   if (name == "dropout") return arguments[1].toDouble() == 0 || !arguments[2].toBool();
-  // torch's own channels-last form loses digits when the mean is large.
-  if (name == "group_norm") return scope.kernels;
+  // torch's own channels-last form loses digits when the mean is large. In older releases,
+  // its derivative also refuses batched gradients.
+  if (name == "group_norm")
+    return scope.kernels && (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14);
   return listed.contains(name) || (op.hasTag(at::Tag::pointwise) && name != "clone");
 }
 

@@ -98,7 +98,8 @@ void Accelerator::backward(const at::Tensor& loss, double count, bool retain_gra
 }
 
 void Accelerator::update() {
-  if (window_->micro_batches() >= config_.grad_accum_steps) flush();
+  if (window_->micro_batches() >= config_.grad_accum_steps) return flush();
+  if (window_->micro_batches() > 0) window_->hold_gradients();
 }
 
 void Accelerator::flush() {
@@ -145,7 +146,6 @@ void Accelerator::accumulate(const Loss& loss, bool retain_graph) {
   if (const double weight = window_->add(loss.count); weight > 0) {
     loss.mean.backward(at::full_like(loss.mean, weight), retain_graph);
   }
-  window_->hold_gradients();
   attachments_.host->check_interrupt();
 }
 

@@ -22,6 +22,7 @@ Window::Turn::Turn(Window& window) : window_(&window), lock_(window.mutex_) {
 Window::Turn::~Turn() { --window_->turns_; }
 
 void Window::hold_gradients() {
+  if (is_aside_) return;
   held_.clear();
   for (const at::Tensor& parameter : parameters_) held_.push_back(parameter.grad());
 }

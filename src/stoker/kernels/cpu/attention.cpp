@@ -31,6 +31,15 @@ void zero_rows(MatrixOf<float> matrix, int64_t rows, int64_t columns) {
   }
 }
 
+/// Hands out the thread's workspace piece by piece.
+class Scratch {
+ public:
+  float* take(int64_t floats) { return std::exchange(unused_, unused_ + floats); }
+
+ private:
+  float* unused_ = workspace();
+};
+
 /// One block of queries of one head, as it meets each block of keys in turn.
 class QueryBlock {
  public:
@@ -43,19 +52,17 @@ class QueryBlock {
         key_stride(round_up(input.key_size, kLanes)),
         value_stride(round_up(input.value_size, kLanes)),
         q(input.q.of(sample, head).from(top, 0)),
-        scores(take(kTileFloats)),
-        k_rows(take(kKeyBlock * key_stride)),
-        v_rows(take(kKeyBlock * value_stride)),
+        scores(scratch.take(kTileFloats)),
+        k_rows(scratch.take(kKeyBlock * key_stride)),
+        v_rows(scratch.take(kKeyBlock * value_stride)),
         k_(input.k.of(sample, head / input.heads_per_key_head)),
         v_(input.v.of(sample, head / input.heads_per_key_head)),
         visible_(input.visible.first.data ? input.visible.of(sample, head).at(block, 0) : nullptr),
         bias_(input.bias.first.data ? input.bias.of(sample, head).from(top, 0) : Matrix{}),
-        q_columns_(take(input.key_size * kQueryBlock)),
-        bias_tile_(take(kTileFloats)) {
+        q_columns_(scratch.take(input.key_size * kQueryBlock)),
+        bias_tile_(scratch.take(kTileFloats)) {
     pack(q.transposed(), in.key_size, queries, q_columns_, kQueryBlock);
   }
-
-  float* take(int64_t floats) { return std::exchange(unused_, unused_ + floats); }
 
   /// Moves to the next run of keys that any of the queries sees, packs them, and computes their
   /// scores, with -infinity where a key is hidden. False at the end.
@@ -121,19 +128,17 @@ class QueryBlock {
                  .accumulate());
   }
 
- private:
-  float* unused_ = workspace();
-
- public:
+  Scratch scratch;
   const AttentionInput& in;
   const int64_t number;  ///< Among all blocks of all heads.
-  const int64_t top, queries, lanes;
+  const int64_t top, queries;
+  const int64_t lanes;  ///< The queries, rounded up to whole vectors.
   const int64_t key_stride, value_stride;
   const Matrix q;
   float* const scores;
   float* const k_rows;
   float* const v_rows;
-  int64_t left = 0;
+  int64_t left = 0;  ///< The first key of the current tile.
   int64_t keys = 0;
 
  private:
@@ -182,7 +187,8 @@ void scale_rows(const float* from, int64_t from_stride, const PerQuery& factors,
 /// summed before shrinks when that rises.
 void forward(QueryBlock block, MatrixOf<float> output, float* normalisers) {
   const int64_t size = block.in.value_size;
-  const MatrixOf<float> total{block.take(kQueryBlock * block.value_stride), block.value_stride};
+  const MatrixOf<float> total{block.scratch.take(kQueryBlock * block.value_stride),
+                              block.value_stride};
   zero_rows(total, block.queries, size);
   PerQuery largest;
   PerQuery sums{};
@@ -235,10 +241,10 @@ void backward(QueryBlock block, const HeadGradients& head, const float* all_norm
   const AttentionInput& in = block.in;
   const float* const normalisers = all_normalisers + block.number * kNormalisersPerBlock;
   const Matrix upstream = head.output_gradient.from(block.top, 0);
-  float* const q_rows = block.take(kQueryBlock * block.key_stride);
-  float* const do_rows = block.take(kQueryBlock * block.value_stride);
-  float* const do_columns = block.take(in.value_size * kQueryBlock);
-  float* const ds = block.take(kTileFloats);
+  float* const q_rows = block.scratch.take(kQueryBlock * block.key_stride);
+  float* const do_rows = block.scratch.take(kQueryBlock * block.value_stride);
+  float* const do_columns = block.scratch.take(in.value_size * kQueryBlock);
+  float* const ds = block.scratch.take(kTileFloats);
   pack(block.q, block.queries, in.key_size, q_rows, block.key_stride);
   pack(upstream, block.queries, in.value_size, do_rows, block.value_stride);
   pack(Matrix{do_rows, 1, block.value_stride}, in.value_size, block.queries, do_columns,
