@@ -45,7 +45,7 @@ bench: setup
 	$(BIN)/python benchmarks/steps.py --limits $(BUILD)/benchmarks/limits $(ARGS)
 
 bench-kernels: setup
-	$(BIN)/python benchmarks/kernels.py --limits $(BUILD)/benchmarks/limits $(ARGS)
+	$(BIN)/python benchmarks/ops.py --limits $(BUILD)/benchmarks/limits $(ARGS)
 
 lint: setup
 	$(BIN)/python tools/check_layers.py

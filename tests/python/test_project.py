@@ -65,10 +65,10 @@ def test_every_option_is_documented_and_typed():
     [
         (
             "steps.py",
-            ["--jobs", "perceptron", "--peers", "tuned", "--rounds", "1"],
+            ["--jobs", "gpt2", "--peers", "tuned", "--rounds", "1"],
             "geometric mean",
         ),
-        ("kernels.py", ["--groups", "elementwise", "update", "--seconds", "0"], "clip, AdamW"),
+        ("ops.py", ["--groups", "elementwise", "update", "--seconds", "0"], "clip, AdamW"),
     ],
 )
 def test_a_benchmark_runs(script, arguments, row, tmp_path):
