@@ -16,7 +16,8 @@ export CCACHE_BASEDIR := $(CURDIR)
 
 CXX_FILES = $(shell find src python tests examples benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup test test-large demo demo-cpp bench bench-kernels lint format sanitize clean
+.PHONY: setup test test-large demo demo-cpp lint format sanitize clean
+.PHONY: bench bench-kernels bench-optimizers bench-precision bench-convergence
 
 setup: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -47,6 +48,15 @@ bench: setup
 bench-kernels: setup
 	$(BIN)/python benchmarks/ops.py --limits $(BUILD)/benchmarks/limits $(ARGS)
 
+bench-optimizers: setup
+	$(BIN)/python benchmarks/optimizers.py --limits $(BUILD)/benchmarks/limits $(ARGS)
+
+bench-precision: setup
+	$(BIN)/python benchmarks/precision.py $(ARGS)
+
+bench-convergence: setup
+	$(BIN)/python benchmarks/convergence.py $(ARGS)
+
 lint: setup
 	$(BIN)/python tools/check_layers.py
 	$(BIN)/ruff format --check .
@@ -74,7 +84,8 @@ sanitize: $(VENV)/installed
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	PYTHONPATH="$(SANITIZED)/site:$$($(BIN)/python -c 'import sys; print(":".join(sys.path))')" \
 	  $(BIN)/python -S -m pytest --capture=sys tests/python/ops tests/python/test_optimizers.py \
-	  tests/python/test_channels_last.py
+	  tests/python/test_channels_last.py tests/python/test_rules.py tests/python/test_narrow_state.py \
+	  tests/python/test_ema.py tests/python/test_factory.py
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-sanitize

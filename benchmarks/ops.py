@@ -6,7 +6,6 @@ Stoker's pool, so neither pays for page faults. Ops are timed forward and backwa
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -18,12 +17,11 @@ import torch
 import torch.nn.functional as F
 from machine import DEFAULT_PROGRAM, Limits, measure_limits
 from torch import Tensor, nn
+from turns import Timed, ratio, seconds, take_turns
 
 import stoker
 
 Scope = Callable[[], AbstractContextManager[None]]
-Timed = Callable[[], float]
-QUIET = stoker.AcceleratorConfig(verbose=False)
 
 
 @dataclass
@@ -32,13 +30,6 @@ class Case:
     ours: Timed
     torchs: Timed
     flops: float = 0
-    moved_bytes: float = 0
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def op_case(
@@ -155,49 +146,11 @@ def loss_cases(scope: Scope) -> Iterator[Case]:
     )
 
 
-def update_cases(_: Scope) -> Iterator[Case]:
-    """An update reads 24 bytes of each parameter and writes 16."""
-    sizes = [11_700_000] + [590_000, 147_000, 147_000, 1536, 384] * 13
-    model, plain = (nn.ParameterList(torch.randn(size) for size in sizes) for _ in range(2))
-    gradients = [torch.randn(size) for size in sizes]
-    optimizer = torch.optim.AdamW(model.parameters())
-    accelerator = stoker.Accelerator(
-        model, optimizer, config=QUIET, ema=stoker.EMA(model), device="cpu"
-    )
-    fused = torch.optim.AdamW(plain.parameters(), fused=True)
-    weights: list[Tensor] = list(plain)
-    averages = [weight.detach().clone() for weight in weights]
-
-    def fill_gradients(parameters: nn.ParameterList) -> None:
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient.clone()
-
-    def ours() -> float:
-        accelerator.backward(model[-1].sum())
-        fill_gradients(model)
-        return seconds(accelerator.update)
-
-    @torch.no_grad()
-    def by_torch() -> None:
-        nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
-        fused.step()
-        torch._foreach_lerp_(averages, weights, 1e-4)
-
-    def torchs() -> float:
-        fill_gradients(plain)
-        return seconds(by_torch)
-
-    yield Case("clip, AdamW and EMA on 23M parameters", ours, torchs, moved_bytes=40 * sum(sizes))
-
-
 def run(case: Case, limits: Limits, duration: float) -> None:
-    turns = [(case.ours(), case.torchs())]
-    end = time.perf_counter() + duration
-    while len(turns) < 6 or time.perf_counter() < end:
-        turns.append((case.ours(), case.torchs()))
-    ours, torchs = (statistics.median(side) for side in zip(*turns[1:], strict=True))
-    speedup = statistics.median(slow / fast for fast, slow in turns[1:])
-    floor = case.flops / limits.flops + case.moved_bytes / limits.bytes_per_second
+    our_times, torch_times = take_turns([case.ours, case.torchs], duration)
+    ours, torchs = statistics.median(our_times), statistics.median(torch_times)
+    speedup = ratio(torch_times, our_times)
+    floor = case.flops / limits.flops
     share = f"{floor / ours:9.0%}" if floor else ""
     print(f"{case.name:46}{ours * 1e3:10.2f}{torchs * 1e3:10.2f}{speedup:9.2f}x{share}", flush=True)
 
@@ -208,7 +161,6 @@ GROUPS = {
     "convolution": convolution_cases,
     "elementwise": elementwise_cases,
     "loss": loss_cases,
-    "update": update_cases,
 }
 
 
@@ -222,7 +174,8 @@ def main() -> None:
     torch.manual_seed(0)
     limits = measure_limits(arguments.limits)
     model = nn.Linear(1, 1)
-    scope = stoker.Accelerator(model, torch.optim.SGD(model.parameters()), device="cpu").scope
+    optimizer, config = stoker.SGD(model.parameters()), stoker.AcceleratorConfig(dtype="fp32")
+    scope = stoker.Accelerator(model, optimizer, None, config, device="cpu").scope
     print(f"{'':46}{'Stoker ms':>10}{'torch ms':>10}{'speed-up':>10}{'of limit':>9}")
     for group in arguments.groups:
         for case in GROUPS[group](scope):

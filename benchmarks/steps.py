@@ -25,6 +25,7 @@ from machine import DEFAULT_PROGRAM, Limits, measure_limits
 from models import JOBS, Job
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
+from turns import ratio
 
 import stoker
 
@@ -163,17 +164,12 @@ def main() -> None:
     rows = []
     for name in arguments.jobs:
         *peers, ours = race(name, [*arguments.peers, "stoker"], arguments.rounds).values()
-        speedups = [
-            statistics.median(
-                slow / fast for slow, fast in zip(peer.seconds, ours.seconds, strict=True)
-            )
-            for peer in peers
-        ]
+        speedups = [ratio(peer.seconds, ours.seconds) for peer in peers]
         rows.append([*speedups, min(speedups), ours.peak / peers[0].peak])
         job, seconds = JOBS[name](), statistics.median(ours.seconds)
         print(
             f"{name:10}{seconds * 1e3:7.1f}"
-            + "".join(f"{ratio:15.2f}" for ratio in rows[-1])
+            + "".join(f"{value:15.2f}" for value in rows[-1])
             + f"{limit_seconds(job, limits) / seconds:10.0%}"
             + f"{ours.warm_up * len(job.batches):11.2f}",
             flush=True,

@@ -28,7 +28,7 @@ endfunction()
 
 stoker_add_kernel_build(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  stoker_add_kernel_build(avx2 -DSTOKER_AVX2 -mavx2 -mfma -mtune=skylake)
+  stoker_add_kernel_build(avx2 -DSTOKER_AVX2 -mavx2 -mfma -mf16c -mtune=skylake)
   stoker_add_kernel_build(avx512 -DSTOKER_AVX512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma
     -mtune=skylake-avx512 -mprefer-vector-width=512)
 endif()

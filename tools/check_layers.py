@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # Lowest first. Folders on one layer do not know each other.
-LAYERS = [{"core"}, {"hardware"}, {"kernels"}, {"runtime"}, {"ops", "optim"}, {"train"}]
+LAYERS = [
+    {"core"},
+    {"hardware"},
+    {"kernels"},
+    {"runtime"},
+    {"precision"},
+    {"ops", "optim"},
+    {"train"},
+]
 PYTHON_HEADER = re.compile(r"pybind11/|Python\.h|torch/python\.h|torch/extension\.h")
 
 

@@ -73,6 +73,12 @@ def read_text(path: Path | None) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def encode(text: str) -> tuple[Tensor, list[str]]:
+    alphabet = sorted(set(text))
+    numbers = {character: number for number, character in enumerate(alphabet)}
+    return torch.tensor([numbers[character] for character in text]), alphabet
+
+
 @torch.no_grad()
 def generate(model: nn.Module, prompt: Tensor, length: int) -> list[int]:
     ids = prompt[None]
@@ -108,14 +114,12 @@ def main() -> None:
 
     torch.manual_seed(0)
     text = read_text(arguments.text)
-    alphabet = sorted(set(text))
-    numbers = {character: number for number, character in enumerate(alphabet)}
-    ids = torch.tensor([numbers[character] for character in text])
+    ids, alphabet = encode(text)
     model = Gpt(len(alphabet))
     print(f"{len(text):,} characters, {sum(p.numel() for p in model.parameters()):,} parameters")
 
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.updates)
+    scheduler = stoker.create_cosine_schedule(optimizer, arguments.updates // 20, arguments.updates)
     accelerator = stoker.Accelerator(model, optimizer, scheduler=scheduler)
     train(accelerator, ids, arguments.updates)
 

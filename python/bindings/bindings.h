@@ -19,7 +19,9 @@ namespace py = pybind11;
 void bind_config(py::module_& module);
 void bind_runtime(py::module_& module);
 void bind_ops(py::module_& module);
+void bind_precision(py::module_& module);
 void bind_optim(py::module_& module);
+void bind_optimizer(py::module_& module);
 void bind_train(py::module_& module);
 
 // Adapters of Python objects. They take the GIL as they need it. They hold their objects weakly,
@@ -32,6 +34,11 @@ std::shared_ptr<Host> python_host();
 /// Tensors, numbers, sequences and mappings, to the depth of a forward function's result.
 /// Anything else becomes an empty node.
 Tree to_tree(py::handle value, int depth = 1);
+
+/// Python keeps a batch's structure, and the engine gets the list of its tensors.
+using Leaves = std::vector<at::Tensor>;
+
+inline Tree tree_of(const Leaves& leaves) { return Tree::List(leaves.begin(), leaves.end()); }
 
 /// Passes torch's errors and warnings on to Python.
 template <class Function>

@@ -1,88 +1,89 @@
 #include "stoker/train/config.h"
 
-#include "bindings.h"
+#include "options.h"
+#include "stoker/precision/policy.h"
 
 namespace stoker::python {
 namespace {
 
-OptionValue to_option(std::string_view name, py::handle value) {
-  if (value.is_none()) return {};
-  if (py::isinstance<py::bool_>(value)) return value.cast<bool>();
+std::optional<std::string> as_text(py::handle value) {
   if (py::isinstance<py::str>(value)) return value.cast<std::string>();
-  if (THPDtype_Check(value.ptr())) {
+  if (THPDtype_Check(value.ptr()))
     return py::str(value).attr("removeprefix")("torch.").cast<std::string>();
-  }
-  const py::module_ numbers = py::module_::import("numbers");
-  try {
-    if (py::isinstance(value, numbers.attr("Integral"))) return value.cast<int64_t>();
-    if (py::isinstance(value, numbers.attr("Real"))) return value.cast<double>();
-    return value.cast<std::vector<std::string>>();
-  } catch (const py::cast_error&) {
-    TORCH_CHECK_TYPE(false, name, " cannot be ", std::string(py::repr(value)),
-                     "; options take None, a bool, a number, text or a list of texts");
-  }
+  if (py::isinstance<Policy>(value)) return value.cast<Policy>().text();
+  return std::nullopt;
 }
 
-/// Makes a Python class of a config struct, with keywords and attributes from its option table.
-template <class Config>
-void bind_options(py::module_& module, const char* class_name, const char* doc) {
-  const auto changed = [](Config config, const py::dict& values) {
-    for (const auto& [key, value] : values) {
-      const std::string name = py::str(key);
-      Config::options().find(name);
-      Config::options().set(config, name, to_option(name, value));
-    }
-    return config;
-  };
-  const auto to_dict = [](const Config& config) {
-    py::dict values;
-    for (const std::string_view name : Config::options().names()) {
-      values[py::cast(name)] = Config::options().find(name).get(config);
-    }
-    return values;
-  };
+/// numpy's numbers and tensors of one element too.
+std::optional<double> as_number(py::handle value) {
+  if (PyFloat_Check(value.ptr())) return PyFloat_AsDouble(value.ptr());
+  if (PyBool_Check(value.ptr())) return std::nullopt;
+  const Tree leaf = to_tree(value, 0);
+  if (const auto* number = leaf.as<double>()) return *number;
+  const auto* tensor = leaf.as<at::Tensor>();
+  return tensor && tensor->numel() == 1 ? std::optional(tensor->item<double>()) : std::nullopt;
+}
 
-  py::class_<Config> bound(module, class_name, doc);
-  bound.attr("__module__") = "stoker";
-  bound.def(py::init(guarded([=](const py::kwargs& values) { return changed({}, values); })))
-      .def("replace", guarded([=](const Config& config, const py::kwargs& values) {
-             return changed(config, values);
-           }),
-           "A copy with some options changed.")
-      .def("to_dict", to_dict)
-      .def("__setattr__",
-           guarded([=](Config& config, const py::str& name, const py::object& value) {
-             py::dict one;
-             one[name] = value;
-             config = changed(config, one);
-           }))
-      .def(
-          "__eq__", [=](const Config& a, const Config& b) { return to_dict(a).equal(to_dict(b)); },
-          py::is_operator())
-      .def("__repr__",
-           [class_name](const Config& config) {
-             std::string arguments;
-             for (const std::string_view name : Config::options().names()) {
-               const auto& get = Config::options().find(name).get;
-               if (get(config) == get({})) continue;
-               arguments +=
-                   c10::str(arguments.empty() ? "" : ", ", name, "=", to_text(get(config)));
-             }
-             return c10::str(class_name, "(", arguments, ")");
-           })
-      .def(py::pickle(to_dict, [=](const py::dict& values) { return changed({}, values); }));
-  for (const std::string_view name : Config::options().names()) {
-    bound.def_property_readonly(std::string(name).c_str(), [name](const Config& config) {
-      return Config::options().find(name).get(config);
-    });
+std::optional<OptionValue> as_list(py::handle value) {
+  if (!py::isinstance<py::tuple>(value) && !py::isinstance<py::list>(value)) return std::nullopt;
+  Numbers numbers;
+  std::vector<std::string> texts;
+  for (const py::handle entry : value) {
+    if (const std::optional<double> number = as_number(entry); number || entry.is_none()) {
+      numbers.push_back(number);
+    } else if (std::optional<std::string> text = as_text(entry)) {
+      texts.push_back(std::move(*text));
+    }
   }
+  if (texts.size() == py::len(value)) return texts;
+  if (numbers.size() == py::len(value)) return numbers;
+  return std::nullopt;
 }
 
 }  // namespace
 
+OptionValue to_option(std::string_view name, py::handle value) {
+  if (value.is_none()) return {};
+  if (PyBool_Check(value.ptr())) return value.cast<bool>();
+  if (py::detail::make_caster<int64_t> whole;
+      PyLong_Check(value.ptr()) && whole.load(value, false)) {
+    return static_cast<int64_t>(whole);
+  }
+  if (std::optional<OptionValue> list = as_list(value)) return std::move(*list);
+  if (const std::optional<double> number = as_number(value)) return *number;
+  if (std::optional<std::string> text = as_text(value)) return std::move(*text);
+  TORCH_CHECK_TYPE(false, name, " cannot be ", std::string(py::repr(value)),
+                   "; options take None, a bool, a number, text, or a list of numbers or of texts");
+}
+
+OptionValues to_options(const py::dict& values) {
+  OptionValues options;
+  for (const auto& [key, value] : values) {
+    const std::string name = py::str(key);
+    options.emplace_back(name, to_option(name, value));
+  }
+  return options;
+}
+
+py::object from_option(const OptionValue& value) {
+  const auto* numbers = std::get_if<Numbers>(&value);
+  return numbers ? py::tuple(py::cast(*numbers)) : py::cast(value);
+}
+
+py::dict from_options(const OptionValues& values) {
+  py::dict dict;
+  for (const auto& [name, value] : values) dict[py::cast(name)] = from_option(value);
+  return dict;
+}
+
+std::string config_text(const py::object& source) {
+  return py::module_::import("stoker._files")
+      .attr("config_bytes")(source, kMaxConfigBytes)
+      .cast<std::string>();
+}
+
 void bind_config(py::module_& module) {
-  bind_options<AcceleratorConfig>(module, "AcceleratorConfig",
-                                  "The options of an Accelerator, given by keyword.");
+  bind_options<AcceleratorConfig>(module, "AcceleratorConfig", "The options of an Accelerator.");
 }
 
 }  // namespace stoker::python

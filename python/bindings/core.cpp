@@ -9,18 +9,43 @@ class PythonModel final : public Model {
  public:
   explicit PythonModel(py::handle module) : module_(module) {}
 
-  NamedTensors parameters() const override { return named("named_parameters"); }
-  NamedTensors buffers() const override { return named("named_buffers"); }
+  NamedTensors parameters() const override {
+    const py::gil_scoped_acquire gil;
+    return py::list(module_.get().attr("named_parameters")()).cast<NamedTensors>();
+  }
+
+  NamedTensors buffers() const override {
+    const py::gil_scoped_acquire gil;
+    return helper("persistent_buffers").cast<NamedTensors>();
+  }
 
   void move_to(at::Device device) override {
     const py::gil_scoped_acquire gil;
     module_.get().attr("to")(device);
   }
 
- private:
-  NamedTensors named(const char* method) const {
+  std::function<void()> switch_mode(bool training) override {
     const py::gil_scoped_acquire gil;
-    return py::list(module_.get().attr(method)()).cast<NamedTensors>();
+    return helper("switch_mode", training).cast<std::function<void()>>();
+  }
+
+  std::vector<BatchNormLayer> batch_norms() const override {
+    const py::gil_scoped_acquire gil;
+    std::vector<BatchNormLayer> found;
+    for (const py::handle layer : helper("batch_norms")) {
+      found.push_back({layer.attr("num_batches_tracked").cast<at::Tensor>(),
+                       layer.attr("momentum").cast<std::optional<double>>(),
+                       [weak = WeakObject(layer)](std::optional<double> momentum) {
+                         const py::gil_scoped_acquire held;
+                         weak.get().attr("momentum") = momentum;
+                       }});
+    }
+    return found;
+  }
+
+ private:
+  py::object helper(const char* name, auto... arguments) const {
+    return py::module_::import("stoker._model").attr(name)(module_.get(), arguments...);
   }
 
   WeakObject module_;

@@ -6,6 +6,8 @@ PYBIND11_MODULE(_C, module) {
   stoker::python::bind_config(module);
   stoker::python::bind_runtime(module);
   stoker::python::bind_ops(module);
+  stoker::python::bind_precision(module);
   stoker::python::bind_optim(module);
+  stoker::python::bind_optimizer(module);
   stoker::python::bind_train(module);
 }

@@ -1,15 +1,23 @@
-#include "bindings.h"
+// Averages and schedules.
+
+#include "options.h"
 #include "stoker/optim/ema.h"
+#include "stoker/optim/optimizer_config.h"
+#include "stoker/optim/swa.h"
 
 namespace stoker::python {
+namespace {
 
-void bind_optim(py::module_& module) {
+using Device = std::optional<at::Device>;
+
+void bind_ema(py::module_& module) {
   py::class_<EMA>(module, "EMA")
-      .def(py::init(guarded([](const py::object& model, double decay) {
-        return std::make_unique<EMA>(adapt_model(model), decay);
+      .def(py::init(guarded([](const py::object& model, double decay, Device device) {
+        return std::make_unique<EMA>(adapt_model(model), decay, device);
       })))
       .def("update", unlocked([](EMA& ema) { ema.update(); }))
-      .def("swap", guarded([](EMA& ema) { return Held::of<EMA::Swap>(ema); }),
+      .def("swap",
+           guarded([](EMA& ema) { return Held::of<optim::Averages::Swap>(ema.averages()); }),
            py::keep_alive<0, 1>())
       .def("averages", [](const EMA& ema) { return ema.state_dict().averages; })
       .def("load", guarded([](EMA& ema, double decay, int64_t updates, NamedTensors averages) {
@@ -18,6 +26,78 @@ void bind_optim(py::module_& module) {
       .def_property("decay", &EMA::decay,
                     py::cpp_function(guarded([](EMA& ema, double decay) { ema.set_decay(decay); })))
       .def_property_readonly("updates", &EMA::updates);
+}
+
+/// `run(announce)` announces the tensors of each batch before its pass.
+void finalize(SWA& swa, const std::optional<py::function>& run) {
+  if (!run) return swa.finalize();
+  swa.finalize_with([&](c10::function_ref<void(const Tree&)> announce) {
+    (*run)(py::cpp_function([&](const Leaves& leaves) { announce(tree_of(leaves)); }));
+  });
+}
+
+void bind_swa(py::module_& module) {
+  py::class_<SWA>(module, "SWA")
+      .def(py::init(guarded([](const py::object& model, int64_t start, double lr, Device device) {
+        return std::make_unique<SWA>(adapt_model(model), start, lr, device);
+      })))
+      .def("attach_optimizer", guarded([](SWA& swa, const py::object& optimizer) {
+             swa.attach_optimizer(adapt_optimizer(optimizer));
+           }))
+      .def("update", unlocked([](SWA& swa, int64_t epoch) { swa.update(epoch); }))
+      .def("finalize", guarded(&finalize))
+      .def("averages", [](const SWA& swa) { return swa.state_dict().averages; })
+      .def("load", guarded([](SWA& swa, int64_t count, NamedTensors averages) {
+             swa.load_state_dict({count, std::move(averages)});
+           }))
+      .def_property_readonly("count", &SWA::count);
+}
+
+void bind_schedules(py::module_& module) {
+  bind_options<Schedule>(module, "Schedule", "The shape of a learning-rate schedule.")
+      .def("rates",
+           guarded([](const Schedule& schedule, int64_t steps, const std::vector<double>& base) {
+             at_least(0).check("last_epoch", steps);
+             return schedule.rates(steps, base);
+           }))
+      .def_static("names",
+                  [] { return std::vector(Schedule::names().begin(), Schedule::names().end()); });
+  bind_options<SchedulerConfig>(module, "SchedulerConfig", "A schedule, for OptimizerFactory.")
+      .def("schedule", guarded([](const SchedulerConfig& config) { return config.schedule(); }));
+}
+
+void bind_optimizer_config(py::module_& module) {
+  py::class_<OptimizerConfig>(module, "OptimizerConfig")
+      .def(py::init(guarded(
+          [](std::string name, const py::dict& options, std::optional<SchedulerConfig> scheduler) {
+            return OptimizerConfig{std::move(name), to_options(options), std::move(scheduler)};
+          })))
+      .def_readonly("name", &OptimizerConfig::name)
+      .def_property_readonly("scheduler",
+                             [](const OptimizerConfig& config) { return config.scheduler; })
+      .def("options", [](const OptimizerConfig& config) { return from_options(config.options); })
+      .def("options_with_rate", guarded([](const OptimizerConfig& config) {
+             return from_options(config.options_with_rate());
+           }))
+      .def("plain_name", &OptimizerConfig::plain_name)
+      .def("to_json", guarded([](const OptimizerConfig& config) { return config.to_json(); }))
+      .def_static("from_json", guarded([](const py::object& source) {
+                    return OptimizerConfig::from_json(config_text(source));
+                  }));
+  module.def("plain_name", &plain_name);
+  module.def("refuse_name", guarded([](std::string_view kind, std::string_view name,
+                                       const std::vector<std::string>& known) {
+               refuse_name(kind, name, std::vector<std::string_view>(known.begin(), known.end()));
+             }));
+}
+
+}  // namespace
+
+void bind_optim(py::module_& module) {
+  bind_ema(module);
+  bind_swa(module);
+  bind_schedules(module);
+  bind_optimizer_config(module);
 }
 
 }  // namespace stoker::python

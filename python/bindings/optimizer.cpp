@@ -1,56 +1,101 @@
-// torch.optim's optimizers and schedulers, behind the engine's interfaces.
+// Python's optimizers and schedulers, behind the engine's interfaces.
 
 #include <ATen/ops/scalar_tensor.h>
 
-#include "bindings.h"
+#include "options.h"
+#include "stoker/optim/fused_update.h"
 
 namespace stoker::python {
 namespace {
 
+using optim::Algorithm;
 using optim::Slot;
 
-/// Settings may be tensors of one element.
-double number(py::handle value) { return py::float_(py::reinterpret_borrow<py::object>(value)); }
+py::object helper(const char* name) { return py::module_::import("stoker._optimizer").attr(name); }
 
-bool flag(const py::dict& group, const char* name) {
-  return group.contains(name) && py::bool_(group[name]);
+/// Reads the options that the group has, unchecked. It may have other keys too.
+Algorithm read_group(Algorithm algorithm, const py::dict& group) {
+  std::visit(
+      [&](auto& rule) {
+        for (const auto& option : rule.options()) {
+          const py::str key(option.name.data(), option.name.size());
+          if (group.contains(key)) option.set(rule, to_option(option.name, group[key]));
+        }
+      },
+      algorithm);
+  return algorithm;
 }
 
-optim::Algorithm adam_of(const py::dict& group) {
-  const py::sequence betas = group["betas"];
-  return optim::Adam{.lr = number(group["lr"]),
-                     .beta1 = number(betas[0]),
-                     .beta2 = number(betas[1]),
-                     .eps = number(group["eps"]),
-                     .weight_decay = number(group["weight_decay"]),
-                     .decoupled_weight_decay = flag(group, "decoupled_weight_decay"),
-                     .amsgrad = flag(group, "amsgrad"),
-                     .maximize = flag(group, "maximize")};
+at::Tensor entry(const py::dict& state, const char* name) {
+  PyObject* found = PyDict_GetItemString(state.ptr(), name);
+  return found && found != Py_None ? py::cast<at::Tensor>(found) : at::Tensor();
 }
 
-optim::Algorithm sgd_of(const py::dict& group) {
-  return optim::Sgd{.lr = number(group["lr"]),
-                    .momentum = number(group["momentum"]),
-                    .dampening = number(group["dampening"]),
-                    .weight_decay = number(group["weight_decay"]),
-                    .nesterov = flag(group, "nesterov"),
-                    .maximize = flag(group, "maximize")};
+int64_t steps_in(const py::dict& state) {
+  int64_t steps = 0;
+  if (state.contains("step")) assign("step", to_option("step", state["step"]), steps);
+  return steps;
+}
+
+void read_state(const py::dict& state, Slot& slot) {
+  const rules::StateNames names = slot.state_names();
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (names[i]) slot.state[i] = entry(state, names[i]);
+  }
+  if (slot.counts_steps()) slot.steps = steps_in(state);
+}
+
+void write_state(const Slot& slot, const py::dict& state) {
+  if (slot.counts_steps()) {
+    if (state.contains("step") && py::hasattr(state["step"], "fill_")) {
+      entry(state, "step").fill_(slot.steps);
+    } else {
+      state["step"] = at::scalar_tensor(slot.steps, at::kFloat);
+    }
+  }
+  const rules::StateNames names = slot.state_names();
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (names[i]) state[names[i]] = slot.state[i];
+  }
+}
+
+/// A slot for each parameter that has a gradient. torch's optimizers have their own limits.
+std::vector<Slot> read_slots(py::handle optimizer, const Algorithm& defaults, bool is_torchs) {
+  const py::object find_state = optimizer.attr("state").attr("get");
+  std::vector<Slot> slots;
+  for (const py::handle group : optimizer.attr("param_groups")) {
+    const Algorithm algorithm = read_group(defaults, group.cast<py::dict>());
+    if (!is_torchs) optim::validate(algorithm);
+    for (const py::handle parameter : group["params"]) {
+      auto tensor = parameter.cast<at::Tensor>();
+      if (!tensor.grad().defined()) continue;
+      Slot& slot = slots.emplace_back(std::move(tensor), algorithm, is_torchs);
+      if (const py::object state = find_state(parameter); !state.is_none()) read_state(state, slot);
+    }
+  }
+  return slots;
+}
+
+void write_slots(py::handle optimizer, std::span<const Slot> slots) {
+  const py::object states = optimizer.attr("state");
+  for (const Slot& slot : slots) {
+    if (slot.counts_steps() || slot.state[0].defined())
+      write_state(slot, states[py::cast(slot.parameter)]);
+  }
 }
 
 class PythonOptimizer final : public Optimizer {
  public:
   explicit PythonOptimizer(py::handle optimizer)
-      : optimizer_(optimizer), name_(py::str(py::type::handle_of(optimizer).attr("__name__"))) {
-    const py::module_ torch_optim = py::module_::import("torch.optim");
-    // A subclass may have changed the rule, so only the exact types are adopted.
-    const auto is = [&](const char* type) {
-      return py::type::handle_of(optimizer).is(torch_optim.attr(type));
-    };
-    if (is("Adam") || is("AdamW")) algorithm_of_ = &adam_of;
-    if (is("SGD")) algorithm_of_ = &sgd_of;
+      : optimizer_(optimizer),
+        name_(py::str(py::type::handle_of(optimizer).attr("__name__"))),
+        is_stokers_(py::hasattr(optimizer, "_stoker_rule")) {
+    const py::object rule = helper("rule_of")(optimizer);
+    if (!rule.is_none()) defaults_ = &optim::algorithm_named(rule.cast<std::string>());
   }
 
   std::string name() const override { return name_; }
+  bool is_stokers() const override { return is_stokers_; }
 
   std::vector<at::Tensor> parameters() const override {
     const py::gil_scoped_acquire gil;
@@ -63,35 +108,23 @@ class PythonOptimizer final : public Optimizer {
   }
 
   std::variant<std::vector<Slot>, optim::NotAdopted> slots() const override {
-    if (!algorithm_of_) return optim::NotAdopted{"it has no fused form"};
+    if (!defaults_) return optim::NotAdopted{"it has no fused form"};
     const py::gil_scoped_acquire gil;
-    const py::object optimizer = optimizer_.get();
-    const py::object why = py::module_::import("stoker._optimizer").attr("why_own_step")(optimizer);
+    const py::object why = helper("why_own_step")(optimizer_.get());
     if (!why.is_none()) return optim::NotAdopted{why.cast<std::string>()};
-
-    const py::object find_state = optimizer.attr("state").attr("get");
-    std::vector<Slot> slots;
-    for (const py::handle group : optimizer.attr("param_groups")) {
-      const optim::Algorithm algorithm = algorithm_of_(group.cast<py::dict>());
-      for (const py::handle parameter : group["params"]) {
-        Slot slot{parameter.cast<at::Tensor>(), algorithm};
-        if (!slot.parameter.grad().defined()) continue;
-        if (const py::object state = find_state(parameter); !state.is_none()) read(state, slot);
-        slots.push_back(std::move(slot));
-      }
-    }
-    return slots;
+    return read_slots(optimizer_.get(), *defaults_, !is_stokers_);
   }
 
   void store(std::span<const Slot> slots) override {
     const py::gil_scoped_acquire gil;
+    write_slots(optimizer_.get(), slots);
+    optimizer_.get().attr("_opt_called") = true;  // How torch's schedulers know of a step.
+  }
+
+  void set_learning_rate(double rate) override {
+    const py::gil_scoped_acquire gil;
     const py::object optimizer = optimizer_.get();
-    const py::object states = optimizer.attr("state");
-    for (const Slot& slot : slots) {
-      if (!optim::state_names(slot.algorithm).empty())
-        write(slot, states[py::cast(slot.parameter)]);
-    }
-    optimizer.attr("_opt_called") = true;  // How torch's schedulers know that a step was taken.
+    helper("set_rates")(optimizer, std::vector(py::len(optimizer.attr("param_groups")), rate));
   }
 
   void step() override {
@@ -100,36 +133,10 @@ class PythonOptimizer final : public Optimizer {
   }
 
  private:
-  static at::Tensor entry(const py::dict& state, const char* name) {
-    PyObject* found = PyDict_GetItemString(state.ptr(), name);
-    return found && found != Py_None ? py::cast<at::Tensor>(found) : at::Tensor();
-  }
-
-  static void read(const py::dict& state, Slot& slot) {
-    size_t index = 0;
-    for (const char* name : optim::state_names(slot.algorithm))
-      slot.state[index++] = entry(state, name);
-    if (!optim::counts_steps(slot.algorithm)) return;
-    if (const at::Tensor steps = entry(state, "step"); steps.defined()) {
-      slot.steps = steps.item<int64_t>();
-    }
-  }
-
-  static void write(const Slot& slot, const py::dict& state) {
-    if (optim::counts_steps(slot.algorithm)) {
-      if (const at::Tensor steps = entry(state, "step"); steps.defined()) {
-        steps.fill_(slot.steps);
-      } else {
-        state["step"] = at::scalar_tensor(slot.steps, at::kFloat);
-      }
-    }
-    size_t index = 0;
-    for (const char* name : optim::state_names(slot.algorithm)) state[name] = slot.state[index++];
-  }
-
   WeakObject optimizer_;
   std::string name_;
-  optim::Algorithm (*algorithm_of_)(const py::dict&) = nullptr;
+  bool is_stokers_;
+  const Algorithm* defaults_ = nullptr;
 };
 
 class PythonScheduler final : public Scheduler {
@@ -145,15 +152,53 @@ class PythonScheduler final : public Scheduler {
   WeakObject step_;
 };
 
+void step_alone(const py::object& optimizer, std::string_view rule) {
+  std::vector<Slot> slots =
+      read_slots(optimizer, optim::algorithm_named(rule), /*is_torchs=*/false);
+  {
+    const py::gil_scoped_release no_gil;
+    optim::fused_update(slots, 1);
+  }
+  write_slots(optimizer, slots);
+}
+
+void check_saved_state(std::string_view rule, const py::dict& group, const at::Tensor& parameter,
+                       const py::dict& state) {
+  Slot slot(parameter, read_group(optim::algorithm_named(rule), group));
+  slot.steps = steps_in(state);
+  NamedTensors tensors;
+  for (const auto& [key, value] : state) {
+    const std::string name = py::str(key);
+    if (name == "step" || value.is_none()) continue;
+    const Tree leaf = to_tree(value, 0);
+    TORCH_CHECK_TYPE(leaf.as<at::Tensor>(), "the saved state's '", name,
+                     "' must be a tensor, but is ", Py_TYPE(value.ptr())->tp_name);
+    tensors.emplace_back(name, leaf);
+  }
+  slot.load_state(tensors);
+}
+
 }  // namespace
 
 std::shared_ptr<Optimizer> adapt_optimizer(py::handle optimizer) {
-  py::module_::import("stoker._optimizer").attr("check_usable")(optimizer);
+  helper("check_usable")(optimizer);
   return std::make_shared<PythonOptimizer>(optimizer);
 }
 
 std::shared_ptr<Scheduler> adapt_scheduler(py::handle step) {
   return step.is_none() ? nullptr : std::make_shared<PythonScheduler>(step);
+}
+
+void bind_optimizer(py::module_& module) {
+  module.def("rule_options", guarded([](std::string_view rule, const py::dict& given) {
+               return from_options(optim::options_of(
+                   optim::with_options(optim::algorithm_named(rule), to_options(given))));
+             }));
+  module.def("check_group", guarded([](std::string_view rule, const py::dict& group) {
+               optim::validate(read_group(optim::algorithm_named(rule), group));
+             }));
+  module.def("check_saved_state", guarded(&check_saved_state));
+  module.def("step_alone", guarded(&step_alone));
 }
 
 }  // namespace stoker::python

@@ -5,19 +5,15 @@
 namespace stoker::python {
 namespace {
 
-// Python keeps a batch's structure, and the engine gets the list of its tensors.
-using Leaves = std::vector<at::Tensor>;
-
-Tree tree_of(const Leaves& leaves) { return Tree::List(leaves.begin(), leaves.end()); }
-
 std::unique_ptr<Accelerator> make_accelerator(const py::object& model, const py::object& optimizer,
                                               const AcceleratorConfig& config,
                                               const py::object& step_scheduler, EMA* ema,
-                                              std::optional<at::Device> device) {
+                                              std::optional<at::Device> device,
+                                              std::optional<LossScaleConfig> loss_scale) {
   const ModelRef adapted = adapt_model(model);
   return std::make_unique<Accelerator>(
       adapted, adapt_optimizer(optimizer), config,
-      Attachments{adapt_scheduler(step_scheduler), ema, device, python_host()});
+      Attachments{adapt_scheduler(step_scheduler), ema, device, python_host(), loss_scale});
 }
 
 at::Tensor step(Accelerator& accelerator, const Leaves& leaves, const py::function& forward) {
@@ -83,6 +79,9 @@ void bind_accelerator(py::module_& module) {
              return Held::of<runtime::Scope>(accelerator.scope_settings());
            }))
       .def("report", guarded(&report))
+      .def("loss_scale", &Accelerator::loss_scale, py::return_value_policy::reference_internal)
+      .def("output_dtype",
+           [](const Accelerator& accelerator) { return accelerator.precision().output; })
       .def_property_readonly("device", &Accelerator::device)
       .def_property_readonly("updates", &Accelerator::updates)
       .def_property_readonly("skipped", &Accelerator::skipped)
@@ -92,6 +91,7 @@ void bind_accelerator(py::module_& module) {
 void bind_verify(py::module_& module) {
   py::class_<Verification>(module, "Verification", "How Stoker compares with plain PyTorch.")
       .def_readonly("ok", &Verification::ok)
+      .def_readonly("precision", &Verification::precision)
       .def_readonly("max_error", &Verification::max_error)
       .def_readonly("loss_error", &Verification::loss_error)
       .def_readonly("gradient_error", &Verification::gradient_error)

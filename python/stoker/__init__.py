@@ -7,6 +7,9 @@ from stoker._version import __version__ as __version__  # First: it checks torch
 # isort: split
 from stoker._C import (
     AcceleratorConfig,
+    LossScaleConfig,
+    Policy,
+    SchedulerConfig,
     Verification,
     cpu_variants,
     format_bytes,
@@ -16,28 +19,55 @@ from stoker._C import (
 from stoker._C import __file__ as _extension
 from stoker.accelerator import Accelerator
 from stoker.ema import EMA
+from stoker.factory import OptimizerConfig, OptimizerFactory
 from stoker.memory import PoolStats, empty_cache, pool_stats, reset_pool_peak
+from stoker.optimizers import SGD, Adafactor, FusedAdamW, Lion, Muon, RMSProp
+from stoker.precision import DynamicLossScale, PrecisionHandler
 from stoker.report import OpUse, Report
+from stoker.schedules import LRSchedule, create_cosine_schedule, get_scheduler
+from stoker.swa import SWA
 from stoker.verification import verify
+
+register_optimizer = OptimizerFactory.register_optimizer
+register_scheduler = OptimizerFactory.register_scheduler
 
 cmake_prefix_path: str = str(_Path(_extension).parent)
 """What a CMake project adds to CMAKE_PREFIX_PATH to `find_package(stoker)`."""
 
 __all__ = [
     "EMA",
+    "SGD",
+    "SWA",
     "Accelerator",
     "AcceleratorConfig",
+    "Adafactor",
+    "DynamicLossScale",
+    "FusedAdamW",
+    "LRSchedule",
+    "Lion",
+    "LossScaleConfig",
+    "Muon",
     "OpUse",
+    "OptimizerConfig",
+    "OptimizerFactory",
+    "Policy",
     "PoolStats",
+    "PrecisionHandler",
+    "RMSProp",
     "Report",
+    "SchedulerConfig",
     "Verification",
     "cmake_prefix_path",
     "cpu_variants",
+    "create_cosine_schedule",
     "empty_cache",
     "format_bytes",
+    "get_scheduler",
     "linear_cross_entropy",
     "pin_cpu_variant",
     "pool_stats",
+    "register_optimizer",
+    "register_scheduler",
     "reset_pool_peak",
     "verify",
 ]

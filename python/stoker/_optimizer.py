@@ -2,21 +2,57 @@
 
 import inspect
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from stoker.optimizers import OPTIMIZERS
 
-def check_usable(optimizer: object) -> None:
-    """Refuse an optimizer that cannot be stepped once a window."""
-    name = type(optimizer).__name__
+# A subclass may have changed the rule, so only the exact types are adopted.
+_RULES: dict[type, str] = {
+    torch.optim.Adam: "adamw",
+    torch.optim.AdamW: "adamw",
+    torch.optim.SGD: "sgd",
+    torch.optim.RMSprop: "rmsprop",
+    torch.optim.Adafactor: "adafactor",
+    torch.optim.Muon: "muon",
+    **{optimizer: optimizer._stoker_rule for optimizer in OPTIMIZERS},
+}
+
+
+def rule_of(optimizer: Optimizer) -> str | None:
+    """The name of the fused update's rule that can stand in for the optimizer's step."""
+    return _RULES.get(type(optimizer))
+
+
+def check_is_optimizer(optimizer: object) -> None:
     if not isinstance(optimizer, Optimizer):
+        name = type(optimizer).__name__
         raise TypeError(f"the optimizer must be a torch.optim.Optimizer, but got a {name}")
+
+
+def check_usable(optimizer: Optimizer) -> None:
+    """Refuse an optimizer that cannot be stepped once a window."""
+    check_is_optimizer(optimizer)
+    name = type(optimizer).__name__
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is inspect.Parameter.empty:
         raise ValueError(
             f"{name} evaluates the loss again within its step, which an Accelerator cannot do; "
             "use another optimizer"
         )
+
+
+def set_rates(optimizer: Optimizer, rates: list[float]) -> None:
+    groups = optimizer.param_groups
+    if len(rates) != len(groups):
+        raise ValueError(
+            f"there are rates for {len(rates)} parameter groups, but the optimizer has "
+            f"{len(groups)}; the state must come from the same optimizer"
+        )
+    for group, rate in zip(groups, rates, strict=True):
+        is_tensor = isinstance(group["lr"], torch.Tensor)
+        group["lr"] = group["lr"].fill_(rate) if is_tensor else rate
 
 
 def why_own_step(optimizer: Optimizer) -> str | None:

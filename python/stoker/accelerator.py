@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoker import _C, _scheduler, _tree
-from stoker._C import AcceleratorConfig
+from stoker._C import AcceleratorConfig, LossScaleConfig
 from stoker.ema import EMA
+from stoker.precision import DynamicLossScale, cast_floats, check_loss_scale_config
 from stoker.report import OpUse, Report
 
 ForwardFn = Callable[[Any, Any], Any]
@@ -42,6 +43,7 @@ class Accelerator:
         scheduler: Any = None,
         ema: EMA | None = None,
         device: torch.device | str | int | None = None,
+        loss_scale: LossScaleConfig | None = None,
     ) -> None:
         if loader is not None and not (isinstance(loader, Iterable) or hasattr(loader, "__len__")):
             raise TypeError(
@@ -50,6 +52,7 @@ class Accelerator:
             )
         if ema is not None and not isinstance(ema, EMA):
             raise TypeError(f"ema must be a stoker.EMA, but got a {type(ema).__name__}")
+        check_loss_scale_config(loss_scale)
         if scheduler is not None:
             _scheduler.check_usable(scheduler, optimizer)
         self._config = config_or_default(config).replace()
@@ -63,7 +66,9 @@ class Accelerator:
             self._step_scheduler,
             ema._native if ema else None,
             None if device is None else torch.device(device),
+            loss_scale,
         )
+        self._output_dtype = self._native.output_dtype()
         if self._step_scheduler:
             _scheduler.hand_over(scheduler, self._step_scheduler)
         self.last_output: Any = None
@@ -74,12 +79,14 @@ class Accelerator:
 
         `forward_fn(model, batch)` returns a mean loss, `(mean loss, count)`, or a dict with `loss`
         and perhaps `count`. Micro-batches are weighted by count, which by default is the leading
-        size of the batch's first tensor. Returns the loss, detached.
+        size of the batch's first tensor. Returns the loss, detached and unscaled.
         """
 
         def forward(moved: list[Tensor]) -> Any:
             output = forward_fn(self._model, _tree.with_tensors(batch, moved))
             self.last_output = _tree.map_tensors(Tensor.detach, output)
+            if self._output_dtype:
+                self.last_output = cast_floats(self.last_output, self._output_dtype)
             return output
 
         self.last_output = None
@@ -111,7 +118,7 @@ class Accelerator:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Stoker's kernels for any other code on this thread, such as evaluation."""
+        """Stoker's kernels and precision for any other code on this thread, such as evaluation."""
         with closing(self._native.scope()):
             yield
 
@@ -151,6 +158,12 @@ class Accelerator:
     @property
     def device(self) -> torch.device:
         return self._native.device
+
+    @property
+    def loss_scale(self) -> DynamicLossScale | None:
+        """None unless the loss is scaled: in fp16, or when a `loss_scale` was handed in."""
+        native = self._native.loss_scale()
+        return DynamicLossScale._of(native) if native else None
 
     @property
     def updates(self) -> int:

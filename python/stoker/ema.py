@@ -4,20 +4,25 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from stoker import _C
 
 
 class EMA:
-    """Keeps `average += (1 - decay) * (weight - average)` for each parameter, in fp32.
+    """Keeps `average += (1 - decay) * (weight - average)` for parameters and buffers.
 
-    It starts as a copy of the weights. Handed to an Accelerator, it moves with each update.
+    It starts as a copy of them in fp32, on their device or on `device`. Integer buffers are copied.
+    Handed to an Accelerator, it moves with each update.
     """
 
-    def __init__(self, model: nn.Module, decay: float = 0.9999) -> None:
+    def __init__(
+        self, model: nn.Module, decay: float = 0.9999, *, device: torch.device | str | None = None
+    ) -> None:
         self.model = model
-        self._native = _C.EMA(model, decay)
+        self._device = None if device is None else torch.device(device)
+        self._native = _C.EMA(model, decay, self._device)
 
     @property
     def decay(self) -> float:
@@ -42,15 +47,15 @@ class EMA:
         with closing(self._native.swap()):
             yield
 
-    def __getstate__(self) -> tuple[nn.Module, dict[str, Any]]:
-        return self.model, self.state_dict()
+    def __getstate__(self) -> tuple[nn.Module, dict[str, Any], torch.device | None]:
+        return self.model, self.state_dict(), self._device
 
-    def __setstate__(self, state: tuple[nn.Module, dict[str, Any]]) -> None:
-        EMA.__init__(self, state[0])
+    def __setstate__(self, state: tuple[nn.Module, dict[str, Any], torch.device | None]) -> None:
+        EMA.__init__(self, state[0], device=state[2])
         self.load_state_dict(state[1])
 
     def state_dict(self) -> dict[str, Any]:
-        """`decay`, `updates`, and `averages` by parameter name."""
+        """`decay`, `updates`, and `averages` by name."""
         averages = dict(self._native.averages())
         return {"decay": self.decay, "updates": self.updates, "averages": averages}
 

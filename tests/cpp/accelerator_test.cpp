@@ -1,63 +1,18 @@
 #include <gtest/gtest.h>
-#include <torch/nn/module.h>
-#include <torch/nn/modules/linear.h>
+#include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/schedulers/step_lr.h>
 #include <torch/optim/sgd.h>
-#include <torch/utils.h>
 
-#include "stoker/stoker.h"
+#include "support.h"
 
 namespace stoker {
 namespace {
 
-using torch::Tensor;
 namespace optimizers = torch::optim;
 using Parameters = std::vector<Tensor>;
-
-struct Net : torch::nn::Module {
-  Tensor loss(const Tree& batch) {
-    const Tensor hidden = torch::dropout(torch::gelu(first(batch[0])), dropout, true);
-    return torch::cross_entropy_loss(second(hidden), batch[1]);
-  }
-
-  torch::nn::Linear first = register_module("first", torch::nn::Linear(12, 33));
-  torch::nn::Linear second = register_module("second", torch::nn::Linear(33, 5));
-  Tensor unused = register_parameter("unused", torch::ones(3));
-  double dropout = 0;
-};
-
-std::shared_ptr<Net> make_net() {
-  torch::manual_seed(0);
-  return std::make_shared<Net>();
-}
-
-Tree make_batch(int64_t rows = 8) {
-  return {torch::randn({rows, 12}), torch::randint(5, {rows}, torch::kLong)};
-}
-
-/// One weight, whose gradient is the batch.
-struct Scalar : torch::nn::Module {
-  Accelerator::Forward forward() {
-    return [this](const Tree& gradient) { return weight * *gradient.as<double>(); };
-  }
-  double value() const { return weight.item<double>(); }
-
-  Tensor weight = register_parameter("weight", torch::zeros({}));
-};
-
-AcceleratorConfig quiet(int64_t window = 1) {
-  return {.grad_accum_steps = window, .max_grad_norm = 0, .verbose = false};
-}
-
-void expect_same_weights(const Net& ours, const Net& plain) {
-  for (const auto& item : plain.named_parameters()) {
-    EXPECT_TRUE(ours.named_parameters()[item.key()].allclose(item.value(), 1e-5, 1e-6))
-        << item.key();
-  }
-}
 
 /// Steps under Stoker, then by the optimizer itself, then under Stoker again, so that each must
 /// carry on from the state that the other left. Gradients are equal on both sides.
@@ -93,13 +48,14 @@ TEST(Accelerator, AdoptsLibTorchsOptimizersWithTheirStateKeptTrue) {
   using namespace optimizers;
   expect_same_updates<AdamW>(AdamWOptions(0.01).weight_decay(0.1), "AdamW, fused");
   expect_same_updates<Adam>(AdamOptions(0.01).weight_decay(0.1).amsgrad(true), "Adam, fused");
-  expect_same_updates<SGD>(SGDOptions(0.1).weight_decay(0.1), "SGD, fused");
-  expect_same_updates<SGD>(SGDOptions(0.1).momentum(0.9).dampening(0.2), "SGD, fused");
-  expect_same_updates<SGD>(SGDOptions(0.1).momentum(0.9).nesterov(true), "SGD, fused");
+  expect_same_updates<optimizers::SGD>(SGDOptions(0.1).weight_decay(0.1), "SGD, fused");
+  expect_same_updates<optimizers::SGD>(SGDOptions(0.1).momentum(0.9).dampening(0.2), "SGD, fused");
+  expect_same_updates<optimizers::SGD>(SGDOptions(0.1).momentum(0.9).nesterov(true), "SGD, fused");
+  expect_same_updates<RMSprop>(RMSpropOptions(0.01).momentum(0.5).centered(true), "RMSprop, fused");
 }
 
 TEST(Accelerator, AnyOtherOptimizerRunsItsOwnStep) {
-  expect_same_updates<optimizers::RMSprop>(optimizers::RMSpropOptions(0.01), "RMSprop, by its own");
+  expect_same_updates<optimizers::Adagrad>(optimizers::AdagradOptions(0.01), "Adagrad, by its own");
 }
 
 TEST(Accelerator, UnevenMicroBatchesGiveTheGradientOfOneLargeBatch) {
@@ -177,8 +133,7 @@ TEST(Accelerator, RefusesBadArguments) {
   EXPECT_THROW(Accelerator(other, optimizer), c10::ValueError);
   EXPECT_THROW(Accelerator(model, optimizer, quiet(0)), c10::ValueError);
   EXPECT_THROW(Accelerator(model, optimizer, {.dtype = "int8"}), c10::ValueError);
-  AcceleratorConfig config;
-  EXPECT_THROW(AcceleratorConfig::options().set(config, "kernel", true), c10::TypeError);
+  EXPECT_THROW(AcceleratorConfig::options().with({}, {{"kernel", true}}), c10::TypeError);
   EXPECT_THROW(make_batch()[2], c10::IndexError);
 }
 

@@ -16,13 +16,14 @@ import stoker
 ROOT = Path(__file__).parents[2]
 
 
-def accelerate(model, optimizer=None, *, loader=None, scheduler=None, ema=None, **options):
-    """A quiet Accelerator on the CPU that does not clip; by default, SGD at rate 1."""
+def accelerate(model, optimizer=None, *, loader=None, **options):
+    """A quiet fp32 Accelerator on the CPU that does not clip; by default, SGD at rate 1."""
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=1.0)
-    config = stoker.AcceleratorConfig(**{"verbose": False, "max_grad_norm": 0, **options})
-    return stoker.Accelerator(
-        model, optimizer, loader, config, scheduler=scheduler, ema=ema, device="cpu"
+    attached = {name: options.pop(name, None) for name in ("scheduler", "ema", "loss_scale")}
+    config = stoker.AcceleratorConfig(dtype="fp32", verbose=False, max_grad_norm=0).replace(
+        **options
     )
+    return stoker.Accelerator(model, optimizer, loader, config, device="cpu", **attached)
 
 
 @contextmanager

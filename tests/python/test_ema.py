@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support import Weights, accelerate, assert_identical, dot
+from support import Weights, accelerate, assert_identical, dot, run_python
 
 import stoker
 
@@ -91,3 +91,62 @@ def test_a_copy_follows_the_copy_of_its_model():
     twin.model.values[0].data.fill_(2)
     twin.update()
     assert (average(twin), average(ema)) == (1, 0)
+
+
+def test_buffers_are_averaged_or_copied_and_caches_are_left_out():
+    model = torch.nn.BatchNorm1d(1, momentum=1)
+    model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    model.register_buffer("wide_mask", model.mask.double())
+    model.register_buffer("cache", torch.zeros(3), persistent=False)
+    model.num_batches_tracked.fill_(2**40)
+    ema = stoker.EMA(model, 0.5)
+    accelerate(model, ema=ema).step(torch.tensor([[7.0], [9.0]]), lambda model, x: model(x).sum())
+    assert ema.state_dict()["averages"].keys() == model.state_dict().keys()
+    with ema.average_parameters():
+        assert (model.running_mean, model.num_batches_tracked) == (4, 2**40 + 1)
+        assert model.mask.tolist() == model.wide_mask.tolist() == [0, -torch.inf]
+    assert model.running_mean == 8
+
+
+def test_it_follows_a_buffer_that_the_model_replaces():
+    model = Weights(0.0)
+    model.register_buffer("level", torch.zeros(1))
+    ema = stoker.EMA(model, 0.5)
+    for level, expected in [([2.0], [1]), ([4.0, 6.0], [4, 6])]:
+        model.level = torch.tensor(level)
+        ema.update()
+        assert ema.state_dict()["averages"]["level"].tolist() == expected
+
+
+def test_it_resumes_midway_bit_for_bit():
+    def train(model, state, batches):
+        ema = stoker.EMA(model, 0.9)
+        ema.load_state_dict(state or ema.state_dict())
+        accelerator = accelerate(model, ema=ema, grad_accum_steps=4)
+        for batch in batches:
+            accelerator.step([batch], dot)
+        return ema.state_dict()
+
+    batches, model = torch.randn(40, 33), Weights(torch.zeros(33))
+    resumed = train(model, train(model, None, batches[:20]), batches[20:])
+    assert_identical(resumed, train(Weights(torch.zeros(33)), None, batches))
+    assert resumed["updates"] == 10
+
+
+def test_it_stays_in_ram_for_a_model_on_another_device():
+    """torch's lazy device stands in for a GPU: its tensors have no memory on the CPU."""
+    result = run_python("""
+        import stoker, torch, torch._lazy.ts_backend
+        torch._lazy.ts_backend.init()
+        model = torch.nn.Linear(1, 1, bias=False).to("lazy")
+        torch.nn.init.zeros_(model.weight)
+        in_ram, beside = stoker.EMA(model, 0.5, device="cpu"), stoker.EMA(model, 0.5)
+        model.weight.grad = torch.ones(1, 1, device="lazy")
+        stoker.Lion(model.parameters(), lr=2).step()
+        for ema, device in [(in_ram, "cpu"), (beside, "lazy")]:
+            ema.update()
+            average = ema.state_dict()["averages"]["weight"]
+            assert (average.device.type, average.item()) == (device, -1), average
+        assert model.weight.item() == -2
+    """)
+    assert result.returncode == 0, result.stderr

@@ -30,8 +30,8 @@ from stoker import AcceleratorConfig
         ({"grad_accum_steps": 0}, ValueError, "grad_accum_steps must be .* 1 or more, but got 0"),
         ({"grad_accum_steps": 2.5}, TypeError, "must be an integer, but got 2.5"),
         ({"grad_accum_steps": True}, TypeError, "must be an integer, but got True"),
-        ({"grad_accum_steps": 10**30}, TypeError, "grad_accum_steps cannot be"),
-        ({"max_grad_norm": float("nan")}, ValueError, "max_grad_norm must be a finite"),
+        ({"grad_accum_steps": 10**30}, TypeError, "must be an integer, but got 1e.30"),
+        ({"max_grad_norm": float("nan")}, ValueError, "max_grad_norm must be finite"),
         ({"kernels": "no"}, TypeError, "kernels must be True or False, but got 'no'"),
         ({"scheduler_interval": "step"}, ValueError, "one of 'update', 'epoch'"),
         ({"dtype": object()}, TypeError, "dtype cannot be"),
@@ -49,7 +49,6 @@ def test_a_bad_option_is_refused(options, error, message):
 @pytest.mark.parametrize(
     "options",
     [
-        {"dtype": "bf16"},
         {"compile": True},
         {"gradient_checkpointing": True},
         {"memory_budget": "6GiB"},

@@ -68,14 +68,18 @@ def test_every_option_is_documented_and_typed():
             ["--jobs", "gpt2", "--peers", "tuned", "--rounds", "1"],
             "geometric mean",
         ),
-        ("ops.py", ["--groups", "elementwise", "update", "--seconds", "0"], "clip, AdamW"),
+        ("ops.py", ["--groups", "elementwise", "--seconds", "0"], "group norm"),
+        ("optimizers.py", ["--cases", "lion", "--seconds", "0"], "lion"),
+        ("precision.py", ["--jobs", "perceptron", "--seconds", "0"], "perceptron"),
+        ("convergence.py", ["--cases", "8-bit-state", "--updates", "2"], "8-bit-state"),
     ],
 )
 def test_a_benchmark_runs(script, arguments, row, tmp_path):
     limits = tmp_path / "limits"
     limits.write_text("#!/bin/sh\necho 100 10\n")
     limits.chmod(0o755)
-    result = run_script(f"benchmarks/{script}", *arguments, "--limits", limits)
+    has_limits = script in ("steps.py", "ops.py", "optimizers.py")
+    result = run_script(f"benchmarks/{script}", *arguments, *["--limits", limits] * has_limits)
     assert row in result.stdout, result.stderr
 
 

@@ -206,9 +206,9 @@ def test_the_report_names_what_ran_and_why_not():
     accelerator = accelerate(small_mlp(0.5).double())
     accelerator.step((torch.randn(8, 12).double(), torch.zeros(8).long()), classify)
     report = accelerator.report()
-    assert report.ops["addmm"] == (0, 2, "not a plain fp32 CPU tensor")
+    assert report.ops["addmm"] == (0, 2, "not plain CPU tensors of fp32, bf16 or fp16 alike")
     assert "own step() as a parameter is not a plain, dense fp32 tensor" in report
-    assert "Double" in report.features["precision"]
+    assert "fp64" in report.features["precision"]
 
 
 def test_with_kernels_off_no_op_is_routed():

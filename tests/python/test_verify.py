@@ -9,7 +9,7 @@ import stoker
 def test_a_model_with_dropout_agrees_and_is_left_alone(window, capsys):
     model, batches = small_mlp(dropout=0.5), labelled(2) + labelled(3, (5, 12))
     weights, random_state = snapshot(model), torch.get_rng_state()
-    config = stoker.AcceleratorConfig(grad_accum_steps=window, max_grad_norm=0.1)
+    config = stoker.AcceleratorConfig(dtype="fp32", grad_accum_steps=window, max_grad_norm=0.1)
     result = stoker.verify(model, lambda p: torch.optim.AdamW(p, 0.01), batches, classify, config)
 
     assert result.ok

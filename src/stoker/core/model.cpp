@@ -1,6 +1,7 @@
 #include "stoker/core/model.h"
 
 #include <torch/nn/module.h>
+#include <torch/nn/modules/batchnorm.h>
 
 #include <unordered_set>
 
@@ -16,6 +17,15 @@ NamedTensors without_repeats(const torch::OrderedDict<std::string, at::Tensor>& 
   return distinct;
 }
 
+template <class Layer>
+void note_if_batch_norm(const std::shared_ptr<torch::nn::Module>& module,
+                        std::vector<BatchNormLayer>& found) {
+  const auto layer = std::dynamic_pointer_cast<Layer>(module);
+  if (!layer || !layer->is_training() || !layer->options.track_running_stats()) return;
+  found.push_back({layer->num_batches_tracked, layer->options.momentum(),
+                   [layer](std::optional<double> momentum) { layer->options.momentum(momentum); }});
+}
+
 class LibTorchModel final : public Model {
  public:
   explicit LibTorchModel(std::shared_ptr<torch::nn::Module> module) : module_(std::move(module)) {}
@@ -24,7 +34,33 @@ class LibTorchModel final : public Model {
   NamedTensors buffers() const override { return without_repeats(module_->named_buffers()); }
   void move_to(at::Device device) override { module_->to(device); }
 
+  std::function<void()> switch_mode(bool training) override {
+    std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes;
+    for (const auto& module : modules()) modes.emplace_back(module, module->is_training());
+    module_->train(training);
+    return [modes] {
+      for (const auto& [module, mode] : modes) module->train(mode);
+    };
+  }
+
+  std::vector<BatchNormLayer> batch_norms() const override {
+    std::vector<BatchNormLayer> found;
+    for (const auto& module : modules()) {
+      note_if_batch_norm<torch::nn::BatchNorm1dImpl>(module, found);
+      note_if_batch_norm<torch::nn::BatchNorm2dImpl>(module, found);
+      note_if_batch_norm<torch::nn::BatchNorm3dImpl>(module, found);
+    }
+    return found;
+  }
+
  private:
+  /// Parents first. LibTorch's own list needs the top module to be owned by a shared pointer.
+  std::vector<std::shared_ptr<torch::nn::Module>> modules() const {
+    auto all = module_->modules(/*include_self=*/false);
+    all.insert(all.begin(), module_);
+    return all;
+  }
+
   std::shared_ptr<torch::nn::Module> module_;
 };
 

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <concepts>
+#include <functional>
 #include <memory>
+#include <optional>
 
 #include "stoker/core/tensors.h"
 
@@ -11,6 +13,13 @@ class Module;
 
 namespace stoker {
 
+/// A BatchNorm layer that keeps running statistics.
+struct BatchNormLayer {
+  at::Tensor num_batches_tracked;
+  std::optional<double> momentum;
+  std::function<void(std::optional<double>)> set_momentum;
+};
+
 /// A model as the engine sees it, whichever language it is written in: named tensors on a device.
 /// The forward pass is a callable that each step is given.
 class Model {
@@ -19,10 +28,18 @@ class Model {
 
   /// A tied tensor appears once, under its first name.
   virtual NamedTensors parameters() const = 0;
+
+  /// Those of its state dictionary, and no caches.
   virtual NamedTensors buffers() const = 0;
 
   /// Parameters stay the same tensor objects, so that optimizers remain valid.
   virtual void move_to(at::Device device) = 0;
+
+  /// Puts the model in training or evaluation mode. Returns what gives each module its mode back.
+  virtual std::function<void()> switch_mode(bool training) = 0;
+
+  /// Those that are in training mode.
+  virtual std::vector<BatchNormLayer> batch_norms() const = 0;
 };
 
 /// Takes a model in any of the forms in which C++ programs hold one.

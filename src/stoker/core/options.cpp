@@ -28,8 +28,19 @@ std::optional<double> as_number(const OptionValue& value) {
 template <class Values>
 std::string listed(const Values& values) {
   std::string text;
-  for (const auto& value : values) text += (text.empty() ? "" : ", ") + to_text(value);
+  for (const auto& value : values) text += (text.empty() ? "" : ", ") + to_text(value_of(value));
   return text;
+}
+
+template <class Test>
+Requirement in_range(const std::string& range, Test test) {
+  return {"finite and " + range, [test](const OptionValue& value) {
+            const auto fits = [&](std::optional<double> number) {
+              return !number || (std::isfinite(*number) && test(*number));
+            };
+            const auto* numbers = std::get_if<Numbers>(&value);
+            return numbers ? std::ranges::all_of(*numbers, fits) : fits(as_number(value));
+          }};
 }
 
 }  // namespace
@@ -46,6 +57,7 @@ std::string to_text(const OptionValue& value) {
           },
           [](const std::string& text) { return "'" + text + "'"; },
           [](const std::vector<std::string>& texts) { return "[" + listed(texts) + "]"; },
+          [](const Numbers& numbers) { return "(" + listed(numbers) + ")"; },
       },
       value);
 }
@@ -55,7 +67,11 @@ void assign(std::string_view name, const OptionValue& value, bool& field) {
 }
 
 void assign(std::string_view name, const OptionValue& value, int64_t& field) {
-  assign_exactly(name, value, field, "an integer");
+  // As in 1e4, or a tenth of a total.
+  const auto* real = std::get_if<double>(&value);
+  const bool is_whole = real && std::abs(*real) < 0x1p53 && *real == std::trunc(*real);
+  assign_exactly(name, is_whole ? OptionValue(static_cast<int64_t>(*real)) : value, field,
+                 "an integer");
 }
 
 void assign(std::string_view name, const OptionValue& value, double& field) {
@@ -77,10 +93,24 @@ void Requirement::check(std::string_view name, const OptionValue& value) const {
 }
 
 Requirement at_least(int64_t least) {
-  return {c10::str("a finite number, ", least, " or more"), [least](const OptionValue& value) {
-            const std::optional<double> number = as_number(value);
-            return number && std::isfinite(*number) && *number >= static_cast<double>(least);
-          }};
+  return in_range(c10::str(least, " or more"), [=](double number) { return number >= least; });
+}
+
+Requirement at_most(int64_t most) {
+  return in_range(c10::str(most, " or less"), [=](double number) { return number <= most; });
+}
+
+Requirement above(int64_t bound) {
+  return in_range(c10::str("more than ", bound), [=](double number) { return number > bound; });
+}
+
+Requirement between(int64_t least, int64_t most) {
+  return in_range(c10::str("from ", least, " to ", most),
+                  [=](double number) { return number >= least && number <= most; });
+}
+
+Requirement below_one() {
+  return in_range("from 0 to less than 1", [](double number) { return number >= 0 && number < 1; });
 }
 
 Requirement one_of(std::vector<OptionValue> choices) {

@@ -2,8 +2,10 @@
 
 #include <c10/util/Exception.h>
 
+#include <array>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -13,9 +15,15 @@
 
 namespace stoker {
 
+/// A tuple such as Adam's betas. An entry may be None.
+using Numbers = std::vector<std::optional<double>>;
+
 /// An option's value as it arrives from Python or a file. The first alternative is None.
-using OptionValue =
-    std::variant<std::monostate, bool, int64_t, double, std::string, std::vector<std::string>>;
+using OptionValue = std::variant<std::monostate, bool, int64_t, double, std::string,
+                                 std::vector<std::string>, Numbers>;
+
+/// Options by name, in the order given.
+using OptionValues = std::vector<std::pair<std::string, OptionValue>>;
 
 /// The value as a user would type it.
 std::string to_text(const OptionValue& value);
@@ -27,6 +35,36 @@ void assign(std::string_view name, const OptionValue& value, double& field);
 void assign(std::string_view name, const OptionValue& value, std::string& field);
 void assign(std::string_view name, const OptionValue& value, OptionValue& field);
 
+template <class Field>
+void assign(std::string_view name, const OptionValue& value, std::optional<Field>& field) {
+  if (std::holds_alternative<std::monostate>(value)) return field.reset();
+  assign(name, value, field.emplace());
+}
+
+template <class Field, size_t Size>
+void assign(std::string_view name, const OptionValue& value, std::array<Field, Size>& field) {
+  const auto* numbers = std::get_if<Numbers>(&value);
+  TORCH_CHECK_TYPE(numbers && numbers->size() == Size, name, " must be ", Size,
+                   " numbers, but got ", to_text(value));
+  for (size_t i = 0; i < Size; ++i) {
+    const std::optional<double>& number = (*numbers)[i];
+    assign(name, number ? OptionValue(*number) : OptionValue(), field[i]);
+  }
+}
+
+/// The reverse of `assign`.
+inline OptionValue value_of(OptionValue field) { return field; }
+
+template <class Field>
+OptionValue value_of(const std::optional<Field>& field) {
+  return field ? OptionValue(*field) : OptionValue();
+}
+
+template <class Field, size_t Size>
+OptionValue value_of(const std::array<Field, Size>& field) {
+  return Numbers(field.begin(), field.end());
+}
+
 /// What a value must satisfy, and the words that say so after "must be".
 struct Requirement {
   std::string wording;
@@ -36,8 +74,14 @@ struct Requirement {
   void check(std::string_view name, const OptionValue& value) const;
 };
 
-/// A finite number that is `least` or more.
+// These ask for a finite number in a range. They pass None, and hold a tuple's entries to the
+// range.
 Requirement at_least(int64_t least);
+Requirement at_most(int64_t most);
+Requirement above(int64_t bound);
+Requirement between(int64_t least, int64_t most);
+Requirement below_one();  ///< And not negative.
+
 Requirement one_of(std::vector<OptionValue> choices);
 
 /// The options of a config struct, by name. The struct gives their types and defaults, so that
@@ -49,7 +93,7 @@ class OptionTable {
     template <class Field>
     Option(std::string_view name, Field Config::* member, Requirement requirement = {})
         : name(name),
-          get([member](const Config& config) { return OptionValue(config.*member); }),
+          get([member](const Config& config) { return value_of(config.*member); }),
           set([name, member](Config& config, const OptionValue& value) {
             assign(name, value, config.*member);
           }),
@@ -79,18 +123,27 @@ class OptionTable {
                      "'?");
   }
 
-  /// Leaves `config` unchanged if the value is refused.
-  void set(Config& config, std::string_view name, const OptionValue& value) const {
-    const Option& option = find(name);
-    Config changed = config;
-    option.set(changed, value);
-    option.requirement.check(name, option.get(changed));
-    config = std::move(changed);
+  /// `config` with `values` set, and then validated as a whole.
+  Config with(Config config, const OptionValues& values) const {
+    for (const auto& [name, value] : values) find(name).set(config, value);
+    validate(config);
+    return config;
   }
 
+  OptionValues values_of(const Config& config) const {
+    OptionValues values;
+    for (const Option& option : options_) values.emplace_back(option.name, option.get(config));
+    return values;
+  }
+
+  /// Checks each option, and then calls the struct's `check_together`, if it has one.
   void validate(const Config& config) const {
     for (const Option& option : options_) option.requirement.check(option.name, option.get(config));
+    if constexpr (requires { config.check_together(); }) config.check_together();
   }
+
+  auto begin() const { return options_.begin(); }
+  auto end() const { return options_.end(); }
 
  private:
   std::vector<Option> options_;

@@ -28,6 +28,24 @@ inline bool is_plain_float(const at::Tensor& tensor) {
   return is_plain_cpu(tensor) && tensor.scalar_type() == at::kFloat;
 }
 
+inline bool is_half(at::ScalarType type) { return type == at::kBFloat16 || type == at::kHalf; }
+inline bool is_half(const at::Tensor& tensor) { return is_half(tensor.scalar_type()); }
+
+inline bool is_fp8(at::ScalarType type) {
+  return type == at::kFloat8_e4m3fn || type == at::kFloat8_e5m2;
+}
+
+inline bool is_plain_float_or_half(const at::Tensor& tensor) {
+  return is_plain_cpu(tensor) && (tensor.scalar_type() == at::kFloat || is_half(tensor));
+}
+
+/// The tensor in fp32, or as it is if it is undefined or at least that wide.
+inline at::Tensor widened(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.element_size() < 4 && tensor.is_floating_point()
+             ? tensor.to(at::kFloat)
+             : tensor;
+}
+
 /// Whether two tensors of one shape keep their elements in the same order. The stride of a
 /// dimension of size 1 says nothing.
 inline bool same_layout(const at::Tensor& a, const at::Tensor& b) {

@@ -1,5 +1,7 @@
 #include "stoker/core/text.h"
 
+#include <c10/util/Exception.h>
+
 #include <algorithm>
 #include <array>
 #include <cctype>
@@ -34,6 +36,19 @@ std::string lower_case(std::string_view text) {
     letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   }
   return lower;
+}
+
+std::string plain_name(std::string_view name) {
+  std::string plain = lower_case(name);
+  std::erase_if(plain, [](char letter) { return letter == ' ' || letter == '-' || letter == '_'; });
+  return plain;
+}
+
+void refuse_name(std::string_view kind, std::string_view name,
+                 std::span<const std::string_view> known) {
+  C10_THROW_ERROR(ValueError,
+                  c10::str("unknown ", kind, " '", name, "'; did you mean '", nearest(name, known),
+                           "'? The choices are ", c10::Join(", ", known)));
 }
 
 std::string_view nearest(std::string_view word, std::span<const std::string_view> candidates) {

@@ -48,6 +48,11 @@ std::vector<at::Tensor> Tree::tensors() const {
   return found;
 }
 
+double Tree::leading_size() const {
+  const std::vector<at::Tensor> all = tensors();
+  return all.empty() || all[0].dim() == 0 ? 1 : static_cast<double>(all[0].size(0));
+}
+
 Tree Tree::map(c10::function_ref<at::Tensor(const at::Tensor&)> change) const {
   if (const auto* leaf = as<at::Tensor>(); leaf && leaf->defined()) return change(*leaf);
   if (const auto* list = as<List>()) {

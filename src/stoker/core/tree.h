@@ -51,6 +51,9 @@ class Tree {
   /// The tensors, depth first.
   std::vector<at::Tensor> tensors() const;
 
+  /// The first size of the first tensor, which is a batch's number of samples; 1 if there is none.
+  double leading_size() const;
+
   /// The same structure, with `change` applied to each tensor.
   Tree map(c10::function_ref<at::Tensor(const at::Tensor&)> change) const;
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "stoker/kernels/format.h"
 #include "stoker/kernels/job.h"
 
 namespace stoker::kernels {
@@ -12,9 +13,9 @@ enum class Activation : std::uint8_t { gelu, gelu_tanh, silu };
 struct Activate {
   Activation function = Activation::gelu;
   int64_t size = 0;
-  const float* input = nullptr;
-  const float* gradient = nullptr;
-  float* output = nullptr;
+  Array input;  ///< All three are f32, bf16 or f16 alike.
+  Array gradient;
+  MutableArray output;
 
   template <Isa>
   void run() const;

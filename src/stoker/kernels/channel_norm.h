@@ -2,9 +2,11 @@
 
 // The passes over channels-last memory that BatchNorm and GroupNorm are made of. A tensor is
 // `samples` x `rows` x `channels`, and a per-channel array is `samples` x `channels`.
+// The tensors of a pass are f32, bf16 or f16 alike.
 
 #include <cstdint>
 
+#include "stoker/kernels/format.h"
 #include "stoker/kernels/job.h"
 
 namespace stoker::kernels {
@@ -19,8 +21,8 @@ struct ChannelShape {
 /// With it: first = the sum of dy, and second = the sum of dy (x - centre).
 struct ChannelSums {
   ChannelShape shape;
-  const float* input = nullptr;
-  const float* gradient = nullptr;
+  Array input;
+  Array gradient;
   const float* centres = nullptr;
   double* first = nullptr;
   double* second = nullptr;
@@ -32,13 +34,13 @@ struct ChannelSums {
 /// output = (x - centre) input_scale + dy gradient_scale + shift. The gradient may be null.
 struct ChannelAffine {
   ChannelShape shape;
-  const float* input = nullptr;
-  const float* gradient = nullptr;
+  Array input;
+  Array gradient;
   const float* centres = nullptr;
   const float* input_scales = nullptr;
   const float* gradient_scales = nullptr;
   const float* shifts = nullptr;
-  float* output = nullptr;
+  MutableArray output;
 
   template <Isa>
   void run() const;

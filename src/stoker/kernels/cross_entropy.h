@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "stoker/kernels/format.h"
 #include "stoker/kernels/job.h"
 
 namespace stoker::kernels {
@@ -13,7 +14,7 @@ namespace stoker::kernels {
 struct LogitRows {
   int64_t rows = 0;
   int64_t classes = 0;
-  const float* logits = nullptr;
+  Array logits;  ///< f32, bf16 or f16, as their gradients are.
   const int64_t* targets = nullptr;
   const float* class_weights = nullptr;  ///< Null for all ones.
   int64_t ignore_index = -100;
@@ -39,7 +40,7 @@ struct CrossEntropyBackward {
   LogitRows input;
   const RowNormaliser* normalisers = nullptr;
   const float* loss_gradients = nullptr;  ///< One per row.
-  float* logit_gradients = nullptr;       ///< May be the logits themselves.
+  MutableArray logit_gradients;           ///< May be the logits themselves.
 
   template <Isa>
   void run() const;

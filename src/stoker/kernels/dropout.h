@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "stoker/kernels/format.h"
 #include "stoker/kernels/job.h"
 
 namespace stoker::kernels {
@@ -32,10 +33,10 @@ struct DrawMask {
 /// output[i] = input[i] * (bit i of `words` ? scale : 0). A dropped NaN stays NaN, as in torch.
 struct ApplyMask {
   int64_t size = 0;
-  const float* input = nullptr;
+  Array input;  ///< f32, bf16 or f16, as the output is.
   const uint32_t* words = nullptr;
   float scale = 1;
-  float* output = nullptr;
+  MutableArray output;
 
   template <Isa>
   void run() const;

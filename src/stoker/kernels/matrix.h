@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "stoker/kernels/format.h"
+
 namespace stoker::kernels {
 
 /// A strided matrix in someone else's memory. Strides count elements.
@@ -21,5 +23,21 @@ struct MatrixOf {
 };
 
 using Matrix = MatrixOf<const float>;
+
+/// A strided matrix in any format.
+struct Operand {
+  Array values;
+  int64_t row_stride = 0;
+  int64_t column_stride = 1;
+
+  Operand from(int64_t row, int64_t column) const {
+    return {values.from(row * row_stride + column * column_stride), row_stride, column_stride};
+  }
+
+  template <class Element>
+  MatrixOf<const Element> as() const {
+    return {values.as<Element>(), row_stride, column_stride};
+  }
+};
 
 }  // namespace stoker::kernels

@@ -5,8 +5,12 @@
 #include <span>
 #include <variant>
 
+#include "stoker/kernels/format.h"
 #include "stoker/kernels/job.h"
 #include "stoker/kernels/rules/adam.h"
+#include "stoker/kernels/rules/descent.h"
+#include "stoker/kernels/rules/lion.h"
+#include "stoker/kernels/rules/rmsprop.h"
 #include "stoker/kernels/rules/sgd.h"
 
 namespace stoker::kernels {
@@ -14,31 +18,36 @@ namespace stoker::kernels {
 /// The first pass of an update: the sum of squares of all gradients. It is finite exactly when
 /// every element is.
 struct SumOfSquares {
-  std::span<const std::span<const float>> tensors;
+  struct Tensor {
+    Array values;
+    int64_t size = 0;
+  };
+
+  std::span<const Tensor> tensors;
   double* result = nullptr;
 
   template <Isa>
   void run() const;
 };
 
-/// Leaves the weight as it is, for a tensor that is only averaged.
-struct NoRule {};
+using Rule = std::variant<rules::Descent, rules::AdamW, rules::Lion, rules::RMSProp, rules::SGD>;
 
-using Rule = std::variant<NoRule, AdamRule<false>, AdamRule<true>, SgdRule<false>, SgdRule<true>>;
-
-inline constexpr int kMaxStates = 3;
-
-/// One parameter. Its arrays hold their elements in the same order.
+/// One parameter. Its arrays are f32, bf16 or f16, and hold their elements in the same order.
+/// narrow_state.h says how those under 32 bits are written.
 struct UpdateTarget {
   Rule rule;
+  rules::Age age;
+  int64_t number = 0;  ///< Keeps its rounding noise apart from other tensors'.
   int64_t size = 0;
-  float* weight = nullptr;
-  const float* gradient = nullptr;
-  std::array<float*, kMaxStates> state{};
+  MutableArray weight;
+  Array gradient;  ///< Null for a tensor that is only averaged.
+  std::array<MutableArray, rules::kMaxStates> state;
+  bool state_is_packed = false;
   float* average = nullptr;  ///< Null for none.
 };
 
-/// The second pass: scales each gradient, applies the rule and moves the average.
+/// The second pass: scales each gradient, applies the rule and moves the average. Where the average
+/// would not be finite, as in a mask of infinities, it takes the weight's value.
 struct FusedUpdate {
   std::span<const UpdateTarget> targets;
   float gradient_scale = 1;

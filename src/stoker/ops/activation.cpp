@@ -18,8 +18,8 @@ at::Tensor activate(Isa isa, Activation function, const at::Tensor& input,
   const at::Tensor x = dense(input);
   const at::Tensor upstream = gradient.defined() ? laid_out_like(gradient, x) : gradient;
   at::Tensor output = new_like(x);
-  kernels::run(isa, kernels::Activate{function, x.numel(), floats(x), floats(upstream),
-                                      mutable_floats(output)});
+  kernels::run(isa, kernels::Activate{function, x.numel(), array_of(x), array_of(upstream),
+                                      mutable_array_of(output)});
   return output;
 }
 
@@ -42,9 +42,7 @@ bool agrees(Isa isa) {
 constinit const runtime::KernelChoice kChoice("activation", &agrees, Isa::avx2);
 
 Routed<at::Tensor> route(Activation function, const at::Tensor& input, const at::Tensor& gradient) {
-  if (!is_plain_float(input) || (gradient.defined() && !is_plain_float(gradient))) {
-    return kNotPlainFloat;
-  }
+  if (!plain_and_alike(input, gradient)) return kUnusualTensor;
   if (gradient.defined() && gradient.sizes() != input.sizes()) return kUnusualShape;
   const std::optional<Isa> isa = kChoice.get();
   if (!isa) return kNoKernel;

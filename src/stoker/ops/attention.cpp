@@ -16,6 +16,7 @@
 namespace stoker::ops {
 namespace {
 
+/// 16-bit tensors are saved as they are, and widened for each pass.
 struct Attention : torch::autograd::Function<Attention> {
   struct Facts {
     Isa isa;
@@ -25,12 +26,13 @@ struct Attention : torch::autograd::Function<Attention> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& q, const at::Tensor& k,
                             const at::Tensor& v, const AttentionMask& mask, const Facts& facts,
                             bool in_layout_of_q) {
-    at::Tensor output = in_layout_of_q ? at::empty_like(q) : at::Tensor();
+    at::Tensor output = in_layout_of_q ? at::empty_like(q, at::kFloat) : at::Tensor();
     if (!output.defined() || output.stride(3) != 1) {
       output = new_floats({q.size(0), q.size(1), q.size(2), v.size(3)});
     }
-    const at::Tensor normalisers =
-        AttentionCall{q, k, v, mask, facts.settings}.forward(facts.isa, output);
+    const AttentionCall call{widened(q), widened(k), widened(v), mask, facts.settings};
+    const at::Tensor normalisers = call.forward(facts.isa, output);
+    output = output.to(q.scalar_type());
     if (q.requires_grad() || k.requires_grad() || v.requires_grad()) {
       context->save_for_backward({q, k, v, mask.visible, mask.bias, snapshot(output), normalisers});
       Note<Facts>::write(context, facts);
@@ -41,11 +43,16 @@ struct Attention : torch::autograd::Function<Attention> {
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const Facts& facts = Note<Facts>::read(context);
     const variable_list saved = context->get_saved_variables();
-    const AttentionCall call{saved[0], saved[1], saved[2], {saved[3], saved[4]}, facts.settings};
+    const AttentionCall call{widened(saved[0]),
+                             widened(saved[1]),
+                             widened(saved[2]),
+                             {saved[3], saved[4]},
+                             facts.settings};
+    const at::Tensor upstream = widened(gradients[0]);
     const auto [dq, dk, dv] =
         needs_torch_ops(gradients[0])
-            ? call.backward_by_torch(facts.isa, gradients[0])
-            : call.backward(facts.isa, gradients[0], saved[5], saved[6].contiguous());
+            ? call.backward_by_torch(facts.isa, upstream)
+            : call.backward(facts.isa, upstream, widened(saved[5]), saved[6].contiguous());
     return {dq, dk, dv, {}, {}, {}};
   }
 };
@@ -60,7 +67,9 @@ bool shapes_fit(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, b
 Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                           const at::Tensor& mask, double drop, bool causal,
                           std::optional<double> scale, bool grouped) {
-  if (!plain_floats(q, k, v)) return kNotPlainFloat;
+  if (!plain_and_alike(q, k, v)) return kUnusualTensor;
+  // With dropout, torch would store all the scores.
+  if (drop == 0 && q.scalar_type() == at::kBFloat16 && runtime::has_bf16_tiles()) return kNative;
   if (!shapes_fit(q, k, v, grouped)) return kUnusualShape;
   if (q.size(2) < 4) return Declined{"fewer than 4 queries"};
   if (!at::globalContext().userEnabledFlashSDP()) return Declined{"sdpa_kernel chose another"};
@@ -69,7 +78,8 @@ Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Te
   if (mask.defined()) {
     if (mask.requires_grad()) return Declined{"the mask needs a gradient"};
     if (causal || !is_plain_cpu(mask) || mask.dim() < 2 ||
-        (mask.scalar_type() != at::kBool && mask.scalar_type() != at::kFloat) ||
+        (mask.scalar_type() != at::kBool && mask.scalar_type() != at::kFloat &&
+         mask.dtype() != q.dtype()) ||
         !at::is_expandable_to(mask.sizes(), scores)) {
       return Declined{"an unusual mask"};
     }

@@ -169,7 +169,7 @@ constinit const runtime::KernelChoice kChoice("attention", &agrees, Isa::avx2);
 }  // namespace
 
 AttentionMask AttentionMask::from(const at::Tensor& mask) {
-  const at::Tensor distinct = without_repeats(mask.detach()).contiguous();
+  const at::Tensor distinct = widened(without_repeats(mask.detach())).contiguous();
   const at::Tensor words = at::zeros(
       {distinct.size(0), distinct.size(1), divide_up(distinct.size(2), kQueryBlock), mask.size(3)},
       at::kLong);

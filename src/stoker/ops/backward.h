@@ -17,7 +17,7 @@ using torch::autograd::variable_list;
 /// Whether a backward pass must use torch's ops and not a kernel: because it is itself being
 /// differentiated, or because its gradient is batched or otherwise unusual.
 inline bool needs_torch_ops(const at::Tensor& gradient) {
-  return c10::GradMode::is_enabled() || !is_plain_float(gradient) ||
+  return c10::GradMode::is_enabled() || !is_plain_float_or_half(gradient) ||
          gradient._fw_grad(/*level=*/0).defined();
 }
 

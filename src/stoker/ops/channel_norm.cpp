@@ -53,15 +53,15 @@ struct Channels {
         shifts(first.size()) {}
 
   void sum(Isa isa, const at::Tensor& x, const at::Tensor& gradient) {
-    kernels::run(isa, kernels::ChannelSums{shape, floats(x), floats(gradient), centres.data(),
+    kernels::run(isa, kernels::ChannelSums{shape, array_of(x), array_of(gradient), centres.data(),
                                            first.data(), second.data()});
   }
 
   at::Tensor affine(Isa isa, const at::Tensor& x, const at::Tensor& gradient) const {
-    at::Tensor output = new_floats(x.sizes(), kChannelsLast);
-    kernels::run(isa, kernels::ChannelAffine{shape, floats(x), floats(gradient), centres.data(),
+    at::Tensor output = at::empty(x.sizes(), x.options(), kChannelsLast);
+    kernels::run(isa, kernels::ChannelAffine{shape, array_of(x), array_of(gradient), centres.data(),
                                              input_scales.data(), gradient_scales.data(),
-                                             shifts.data(), mutable_floats(output)});
+                                             shifts.data(), mutable_array_of(output)});
     return output;
   }
 
@@ -162,10 +162,14 @@ constinit const runtime::KernelChoice kBatchChoice("batch norm", &agrees, Isa::a
 // On every CPU, since torch's channels-last GroupNorm loses digits when the mean is large.
 constinit const runtime::KernelChoice kGroupChoice("group norm", &agrees);
 
-/// The build to run, or why not. Each of `per_channel` may be absent.
+/// The build to run, or why not. Each of `per_channel`, of which the weight is first, may be
+/// absent.
 Routed<Isa> admit(const runtime::KernelChoice& choice, const at::Tensor& x,
                   std::initializer_list<Optional> per_channel) {
-  if (!is_plain_float(x)) return kNotPlainFloat;
+  // Only with an fp32 weight does torch give a 16-bit input fp32 statistics.
+  if (!is_plain_float_or_half(x) || (is_half(x) && !or_undefined(*per_channel.begin()).defined())) {
+    return kNotPlainFloat;
+  }
   if (x.dim() != 4 || x.numel() == 0 || !x.is_contiguous(kChannelsLast)) {
     return Declined{"not channels-last"};
   }
@@ -204,8 +208,8 @@ Routed<Three> batch_norm(const at::Tensor& x, const Optional& weight, const Opti
 Routed<Three> backward(const Groups& groups, Isa isa, const at::Tensor& gradient,
                        const at::Tensor& x, const Optional& weight, const at::Tensor& means,
                        const at::Tensor& inverses, std::array<bool, 3> wanted) {
-  if (!plain_floats(gradient, means, inverses) || gradient.sizes() != x.sizes() ||
-      !is_absent_or_vector(means, groups.total()) ||
+  if (!plain_and_alike(gradient, x) || !plain_floats(means, inverses) ||
+      gradient.sizes() != x.sizes() || !is_absent_or_vector(means, groups.total()) ||
       !is_absent_or_vector(inverses, groups.total())) {
     return kNotPlainFloat;
   }

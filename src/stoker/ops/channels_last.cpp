@@ -168,7 +168,7 @@ Routed<at::Tensor> conv2d(const at::Tensor& input, const at::Tensor& weight,
                           const std::optional<at::Tensor>& bias, c10::SymIntArrayRef stride,
                           c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation,
                           const c10::SymInt& groups) {
-  if (!plain_floats(input, weight) || input.dim() != 4 || input.size(3) < 2 ||
+  if (!plain_and_alike(input, weight) || input.dim() != 4 || input.size(3) < 2 ||
       input.is_contiguous(kChannelsLast) || !is_as_torch_makes_it(input) ||
       !is_as_torch_makes_it(weight) || c10::impl::tls_is_dispatch_key_excluded(kLayoutMark)) {
     return kNothingToDo;

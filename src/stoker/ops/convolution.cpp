@@ -1,4 +1,5 @@
-// Two-dimensional convolution and its backward, by Stoker's methods where they win.
+// Two-dimensional convolution and its backward, by Stoker's methods where they win. Any 16-bit
+// convolution that the CPU has no instructions for is widened, and comes here again as fp32.
 
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
@@ -15,6 +16,7 @@ using Ints = c10::SymIntArrayRef;
 
 constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
 constexpr c10::DispatchKeySet kCpu(c10::DispatchKey::CPU);
+constexpr c10::DispatchKeySet kRouted({c10::DispatchKey::BackendSelect, c10::DispatchKey::CPU});
 constexpr const char* kByTorch = "torch is faster for the shape, or a value is not finite";
 
 bool is_images(const at::Tensor& tensor) {
@@ -62,6 +64,13 @@ Routed<at::Tensor> convolution(const at::Tensor& input, const at::Tensor& weight
                                const std::optional<at::Tensor>& given_bias, Ints stride,
                                Ints padding, Ints dilation, bool transposed, Ints output_padding,
                                const c10::SymInt& groups) {
+  if (is_half(input) && plain_and_alike(input, weight, or_undefined(given_bias))) {
+    if (runtime::has_native_products(input.scalar_type())) return kNative;
+    const at::Tensor output = at::_ops::convolution::redispatch(
+        kRouted, widened(input), widened(weight), widened(or_undefined(given_bias)), stride,
+        padding, dilation, transposed, output_padding, groups);
+    return ByTorch{output.to(input.scalar_type()), nullptr};
+  }
   if (!is_images(input) || !is_images(weight)) return Declined{"not a 2-D fp32 convolution"};
   const at::MemoryFormat format = result_format(input, weight);
   const at::Tensor bias = or_undefined(given_bias);
@@ -86,6 +95,16 @@ Routed<Three> convolution_backward(const at::Tensor& gradient, const at::Tensor&
                                    Ints stride, Ints padding, Ints dilation, bool transposed,
                                    Ints output_padding, const c10::SymInt& groups,
                                    std::array<bool, 3> wanted) {
+  if (is_half(input) && plain_and_alike(input, weight, gradient)) {
+    if (runtime::has_native_products(input.scalar_type())) return kNative;
+    const auto [dx, dw, db] = at::_ops::convolution_backward::redispatch(
+        kRouted, widened(gradient), widened(input), widened(weight), bias_sizes, stride, padding,
+        dilation, transposed, output_padding, groups, wanted);
+    const auto narrowed = [&](const at::Tensor& result) {
+      return result.defined() ? result.to(input.scalar_type()) : result;
+    };
+    return ByTorch{Three{narrowed(dx), narrowed(dw), narrowed(db)}, nullptr};
+  }
   if (!is_images(gradient) || !is_images(input) || !is_images(weight)) {
     return Declined{"not a 2-D fp32 convolution"};
   }

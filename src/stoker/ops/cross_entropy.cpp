@@ -5,8 +5,8 @@
 #include <ATen/ops/cross_entropy_loss_compositeimplicitautograd_dispatch.h>
 
 #include "stoker/ops/backward.h"
+#include "stoker/ops/front_route.h"
 #include "stoker/ops/logit_rows.h"
-#include "stoker/ops/route.h"
 
 namespace stoker::ops {
 namespace {
@@ -40,23 +40,24 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     const Labels labels{saved[1], saved[2], facts.ignore_index, facts.smoothing};
     const at::Tensor per_row = (gradients[0] / facts.divisor).expand({logits.size(0)});
     if (needs_torch_ops(gradients[0])) {
-      return {logit_gradients_by_torch(as_input(logits, 0), labels, per_row), {}, {}, {}};
+      return {logit_gradients_by_torch(widened(as_input(logits, 0)), labels, per_row), {}, {}, {}};
     }
 
     // The gradient takes the logits' place if nothing else will read them.
     const bool is_last_use = facts.users_logits.expired() && logits.storage().use_count() == 1 &&
                              !torch::autograd::get_current_graph_task_keep_graph();
     const at::Tensor values = logits.contiguous();
-    const at::Tensor result = is_last_use ? values : new_floats(logits.sizes());
+    const at::Tensor result = is_last_use ? values : new_like(values);
     logit_gradients(facts.isa, values, labels, saved[3].contiguous(), per_row.contiguous(), result);
     return {result, {}, {}, {}};
   }
 };
 
-Routed<at::Tensor> cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
-                                 const std::optional<at::Tensor>& class_weights, int64_t reduction,
-                                 const c10::SymInt& ignore_index, double smoothing) {
-  if (!is_plain_float(logits) || !is_plain_cpu(targets)) return kNotPlainFloat;
+/// The loss is fp32, whatever the logits are.
+Routed<at::Tensor> in_fp32(const at::Tensor& logits, const at::Tensor& targets,
+                           const std::optional<at::Tensor>& class_weights, int64_t reduction,
+                           const c10::SymInt& ignore_index, double smoothing) {
+  if (!is_plain_float_or_half(logits) || !is_plain_cpu(targets)) return kUnusualTensor;
   if (targets.scalar_type() != at::kLong) return Declined{"the targets are not class indices"};
   if (logits.dim() != 2 || logits.numel() == 0 || targets.dim() != 1 ||
       targets.size(0) != logits.size(0)) {
@@ -82,6 +83,24 @@ Routed<at::Tensor> cross_entropy(const at::Tensor& logits, const at::Tensor& tar
   return CrossEntropy::apply(logits.contiguous(), labels, divisor, *isa);
 }
 
+Routed<at::Tensor> cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
+                                 const std::optional<at::Tensor>& class_weights, int64_t reduction,
+                                 const c10::SymInt& ignore_index, double smoothing) {
+  if (!plain_and_alike(logits, or_undefined(class_weights))) return kUnusualTensor;
+  Routed<at::Tensor> routed =
+      in_fp32(logits, targets, class_weights, reduction, ignore_index, smoothing);
+  if (auto* loss = std::get_if<at::Tensor>(&routed)) *loss = loss->to(logits.scalar_type());
+  return routed;
+}
+
+/// Autocast would make an fp32 copy of the logits.
+constexpr auto kUnderAutocast = [](at::ScalarType /*type*/, const auto&... arguments) {
+  Routed<at::Tensor> routed = in_fp32(arguments...);
+  return std::holds_alternative<Declined>(routed) ? kNothingToDo : routed;  // Counted further on.
+};
+
+const FrontRoute<at::_ops::cross_entropy_loss, BeforeAutocast, kUnderAutocast>
+    kAutocastCrossEntropy;
 const Route<at::_ops::cross_entropy_loss, &cross_entropy,
             &at::compositeimplicitautograd::cross_entropy_loss_symint>
     kCrossEntropy;

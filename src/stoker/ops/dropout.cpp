@@ -37,7 +37,7 @@ struct Dropout : torch::autograd::Function<Dropout> {
       return apply_mask(facts.isa, values, words, facts.scale);
     };
     const auto new_in_order = [&] {
-      return at::empty_strided(gradient.sizes(), facts.strides, at::kFloat);
+      return at::empty_strided(gradient.sizes(), facts.strides, gradient.scalar_type());
     };
 
     if (needs_torch_ops(gradient)) return {gradient * masked(new_in_order().fill_(1)), {}, {}};
@@ -49,7 +49,7 @@ struct Dropout : torch::autograd::Function<Dropout> {
 Routed<at::Tensor> dropout(const at::Tensor& input, double drop, bool train) {
   if (!train || drop == 0) return kNothingToDo;
   if (runtime::current_scope()->without_dropout) return input;
-  if (!is_plain_float(input)) return kNotPlainFloat;
+  if (!is_plain_float_or_half(input)) return kUnusualTensor;
   if (input.numel() == 0) return kUnusualShape;
   if (!can_drop_with(drop)) return Declined{"a probability next to 0 or 1"};
   const std::optional<Isa> isa = mask_isa();

@@ -12,6 +12,7 @@
 #include "stoker/ops/backward.h"
 #include "stoker/ops/logit_rows.h"
 #include "stoker/ops/matmul.h"
+#include "stoker/runtime/autocast.h"
 
 namespace stoker {
 namespace ops {
@@ -175,6 +176,15 @@ void check_arguments(const at::Tensor& input, const at::Tensor& weight, const at
 at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight,
                                 const at::Tensor& target, const at::Tensor& bias,
                                 const CrossEntropyOptions& options) {
+  if (const auto type = runtime::autocast_type(input.device().type())) {
+    const runtime::Autocast off(input.device().type(), std::nullopt);
+    const auto cast = [&](const at::Tensor& tensor) {
+      const bool eligible =
+          tensor.defined() && (tensor.scalar_type() == at::kFloat || is_half(tensor));
+      return eligible ? tensor.to(*type) : tensor;
+    };
+    return linear_cross_entropy(cast(input), cast(weight), target, cast(bias), options);
+  }
   ops::check_arguments(input, weight, target, bias, options);
   at::Tensor rows = input.reshape({-1, input.size(-1)});
   at::Tensor targets = target.reshape({-1});

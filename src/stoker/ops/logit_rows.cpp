@@ -8,8 +8,8 @@
 
 #include <span>
 
-#include "stoker/core/tensors.h"
 #include "stoker/kernels/cross_entropy.h"
+#include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
 
 namespace stoker::ops {
@@ -18,7 +18,7 @@ namespace {
 kernels::LogitRows rows_of(const at::Tensor& logits, const Labels& labels) {
   return {.rows = logits.size(0),
           .classes = logits.size(1),
-          .logits = floats(logits),
+          .logits = runtime::array_of(logits),
           .targets = labels.targets.const_data_ptr<int64_t>(),
           .class_weights = floats(labels.class_weights),
           .ignore_index = labels.ignore_index,
@@ -66,7 +66,8 @@ RowLosses row_losses(Isa isa, const at::Tensor& logits, const Labels& labels) {
 void logit_gradients(Isa isa, const at::Tensor& logits, const Labels& labels,
                      const at::Tensor& normalisers, const at::Tensor& loss_gradients,
                      const at::Tensor& result) {
-  float* const output = mutable_floats(result);  // First, as it may move copy-on-write logits.
+  // First, as it may move copy-on-write logits.
+  const kernels::MutableArray output = runtime::mutable_array_of(result);
   kernels::run(isa, kernels::CrossEntropyBackward{
                         rows_of(logits, labels),
                         static_cast<const kernels::RowNormaliser*>(normalisers.const_data_ptr()),

@@ -7,6 +7,8 @@
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/mm.h>
 
+#include <algorithm>
+
 #include "stoker/kernels/gemm.h"
 #include "stoker/ops/route.h"
 
@@ -17,11 +19,16 @@ namespace {
 at::Tensor with_unit_stride(const at::Tensor& tensor) {
   return tensor.stride(-1) == 1 || tensor.stride(-2) == 1
              ? tensor
-             : new_floats(tensor.sizes()).copy_(tensor);
+             : at::empty(tensor.sizes(), tensor.options()).copy_(tensor);
 }
 
-kernels::Matrix matrix_of(const at::Tensor& tensor) {
-  return {floats(tensor), tensor.stride(-2), tensor.stride(-1)};
+kernels::Operand operand_of(const at::Tensor& tensor, at::ScalarType read_as) {
+  kernels::Array values = array_of(tensor);
+  if (values.format == kernels::Format::f32 && is_half(read_as)) {
+    values.format =
+        read_as == at::kHalf ? kernels::Format::f32_as_f16 : kernels::Format::f32_as_bf16;
+  }
+  return {values, tensor.stride(-2), tensor.stride(-1)};
 }
 
 bool agrees(Isa isa) {
@@ -38,11 +45,28 @@ bool agrees(Isa isa) {
 
 constinit const runtime::KernelChoice kChoice("matrix product", &agrees, Isa::avx2);
 
+bool agrees_when_narrow(Isa isa) {
+  return std::ranges::all_of(
+      std::array{at::kBFloat16, at::kHalf, at::kFloat8_e4m3fn, at::kFloat8_e5m2},
+      [&](at::ScalarType type) {
+        const at::Tensor a = runtime::sample({13, 19}).to(type);
+        const at::Tensor wide = runtime::sample({70, 19}, 1).t();
+        const at::Tensor b = wide.to(type);
+        const at::Tensor c = new_floats({13, 70});
+        multiply_into(isa, c, a, is_half(type) ? wide : b);
+        return runtime::nearly_equal(c, (widened(a).unsqueeze(2) * widened(b)).sum(1));
+      });
+}
+
+constinit const runtime::KernelChoice kNarrowChoice("narrow product", &agrees_when_narrow);
+
 /// beta * addend + alpha * a b, for tensors of `Dims` dimensions. The addend may be undefined.
 template <int Dims>
 Routed<at::Tensor> product(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
                            const at::Scalar& beta, const at::Scalar& alpha) {
-  if (!plain_floats(a, b) || (addend.defined() && !is_plain_float(addend))) return kNotPlainFloat;
+  if (!b.defined() || !plain_and_alike(a, b, addend)) return kUnusualTensor;
+  const bool narrow = is_half(a);
+  if (narrow && runtime::has_native_products(a.scalar_type())) return kNative;
   if (a.dim() != Dims || b.dim() != Dims || a.size(-1) != b.size(-2) || a.numel() == 0 ||
       b.numel() == 0 || (Dims == 3 && a.size(0) != b.size(0))) {
     return kUnusualShape;
@@ -51,22 +75,22 @@ Routed<at::Tensor> product(const at::Tensor& addend, const at::Tensor& a, const 
   shape.back() = b.size(-1);
   if (addend.defined() && !at::is_expandable_to(addend.sizes(), shape)) return kUnusualShape;
   if (alpha.isComplex() || beta.isComplex() || alpha.equal(0)) return Declined{"an unusual factor"};
-  if (a.size(-2) == 1 || b.size(-1) == 1) return Declined{"a matrix-vector product"};
-  const std::optional<Isa> isa = kChoice.get();
+  if (!narrow && (a.size(-2) == 1 || b.size(-1) == 1)) return Declined{"a matrix-vector product"};
+  const std::optional<Isa> isa = (narrow ? kNarrowChoice : kChoice).get();
   if (!isa) return kNoKernel;
 
-  at::Tensor c = new_floats(shape);
   // As in BLAS, a beta of zero means that the addend is not read, even if it holds NaN.
-  if (!addend.defined() || beta.equal(0)) {
-    multiply_into(*isa, c, a, b, alpha.toFloat());
-  } else if (beta.equal(1) && addend.dim() == 1 && is_absent_or_vector(addend, shape.back())) {
-    multiply_into(*isa, c, a, b, alpha.toFloat(), addend);
-  } else {
-    c.copy_(addend);
-    if (!beta.equal(1)) c.mul_(beta);
-    multiply_into(*isa, c, a, b, alpha.toFloat(), {}, /*accumulate=*/true);
+  const at::Tensor bias = beta.equal(0) ? at::Tensor() : widened(addend);
+  if (!bias.defined() ||
+      (beta.equal(1) && bias.dim() == 1 && is_absent_or_vector(bias, shape.back()))) {
+    at::Tensor c = at::empty(shape, a.options());
+    multiply_into(*isa, c, a, b, alpha.toFloat(), bias);
+    return c;
   }
-  return c;
+  const at::Tensor c = new_floats(shape).copy_(bias);
+  if (!beta.equal(1)) c.mul_(beta);
+  multiply_into(*isa, c, a, b, alpha.toFloat(), {}, /*accumulate=*/true);
+  return c.to(a.scalar_type());
 }
 
 template <int Dims>
@@ -82,6 +106,7 @@ const Route<at::_ops::baddbmm, &product<3>> kBaddbmm;
 }  // namespace
 
 std::optional<Isa> product_isa() { return kChoice.get(); }
+std::optional<Isa> narrow_product_isa() { return kNarrowChoice.get(); }
 
 void multiply_into(Isa isa, const at::Tensor& c, const at::Tensor& a, const at::Tensor& b,
                    float alpha, const at::Tensor& bias, bool accumulate) {
@@ -92,11 +117,11 @@ void multiply_into(Isa isa, const at::Tensor& c, const at::Tensor& a, const at::
                                   .rows = a.size(-2),
                                   .columns = b.size(-1),
                                   .depth = a.size(-1),
-                                  .a = matrix_of(left),
-                                  .b = matrix_of(right),
+                                  .a = operand_of(left, a.scalar_type()),
+                                  .b = operand_of(right, a.scalar_type()),
                                   .a_batch_stride = batched ? left.stride(0) : 0,
                                   .b_batch_stride = batched ? right.stride(0) : 0,
-                                  .c = mutable_floats(c),
+                                  .c = mutable_array_of(c),
                                   .alpha = alpha,
                                   .bias = floats(bias),
                                   .accumulate = accumulate});

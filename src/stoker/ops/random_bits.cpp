@@ -7,7 +7,7 @@
 #include <cmath>
 #include <mutex>
 
-#include "stoker/core/tensors.h"
+#include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
 
 namespace stoker::ops {
@@ -63,9 +63,9 @@ at::Tensor draw_mask(Isa isa, RandomBits bits, int64_t count) {
 
 at::Tensor apply_mask(Isa isa, const at::Tensor& input, const at::Tensor& words, float scale) {
   at::Tensor output = input.new_empty_strided(input.sizes(), input.strides());
-  kernels::run(isa, kernels::ApplyMask{input.numel(), floats(input),
+  kernels::run(isa, kernels::ApplyMask{input.numel(), runtime::array_of(input),
                                        static_cast<const uint32_t*>(words.const_data_ptr()), scale,
-                                       mutable_floats(output)});
+                                       runtime::mutable_array_of(output)});
   return output;
 }
 

@@ -16,11 +16,15 @@
 
 #include "stoker/core/tensors.h"
 #include "stoker/kernels/job.h"
+#include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/routes.h"
 #include "stoker/runtime/scope.h"
 
 namespace stoker::ops {
+
+using runtime::array_of;
+using runtime::mutable_array_of;
 
 /// Leaves a call to torch. Invalid arguments are declined too, so that torch words the error.
 struct Declined {
@@ -29,6 +33,8 @@ struct Declined {
 
 inline constexpr Declined kNothingToDo{nullptr};
 inline constexpr Declined kNotPlainFloat{"not a plain fp32 CPU tensor"};
+inline constexpr Declined kUnusualTensor{"not plain CPU tensors of fp32, bf16 or fp16 alike"};
+inline constexpr Declined kNative{"the CPU has instructions for the type"};
 inline constexpr Declined kUnusualShape{"an empty or unusual shape"};
 inline constexpr Declined kNoKernel{"no faster kernel for this CPU"};
 
@@ -56,6 +62,12 @@ inline bool nearly_equal(const Three& ours, const Three& torchs) {
 }
 
 inline bool plain_floats(const auto&... tensors) { return (is_plain_float(tensors) && ...); }
+
+/// Whether the tensors are plain, and all fp32, all bf16 or all fp16. The others may be undefined.
+inline bool plain_and_alike(const at::Tensor& first, const auto&... others) {
+  return is_plain_float_or_half(first) &&
+         ((!others.defined() || (is_plain_cpu(others) && others.dtype() == first.dtype())) && ...);
+}
 
 /// torch passes an absent operand either as nothing or as an undefined tensor.
 inline at::Tensor or_undefined(const std::optional<at::Tensor>& tensor) {
@@ -107,6 +119,33 @@ inline bool is_being_transformed() {
   return !(c10::impl::tls_local_dispatch_key_set().included_ & kWatchers).empty();
 }
 
+bool is_watched(const auto&... arguments) {
+  return is_being_transformed() || (has_tangent(arguments) || ...);
+}
+
+/// Notes a call in the scope's tally. Returns its result, unless it was declined.
+template <class Result>
+std::optional<Result> count(Routed<Result> routed, const runtime::ScopeSettings& scope, int route) {
+  if (auto* result = std::get_if<Result>(&routed)) {
+    if (scope.tally) scope.tally->count_taken(route);
+    return std::move(*result);
+  }
+  auto* by_torch = std::get_if<ByTorch<Result>>(&routed);
+  const char* reason = by_torch ? by_torch->reason : std::get<Declined>(routed).reason;
+  if (scope.tally && reason) scope.tally->count_declined(route, reason);
+  if (!by_torch) return std::nullopt;
+  return std::move(by_torch->result);
+}
+
+template <class Op, class Kernel>
+void register_kernel(c10::DispatchKey key, Kernel kernel) {
+  const std::string overload = Op::overload_name;
+  const std::string name = Op::name + (overload.empty() ? "" : "." + overload);
+  // Never destroyed: that would unregister the kernel while other threads may still call it.
+  static auto& library = *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+  library.impl(name.c_str(), std::move(kernel));
+}
+
 inline bool with_kernels(const runtime::ScopeSettings& scope) { return scope.kernels; }
 
 }  // namespace detail
@@ -136,7 +175,7 @@ class Route<Op, Ours, Composite, When, Result(Arguments...)> {
 
   static Routed<Result> attempt(const Arguments&... arguments) {
     if constexpr (!kIsLeaf) {
-      if (detail::is_being_transformed() || (detail::has_tangent(arguments) || ...)) {
+      if (detail::is_watched(arguments...)) {
         return Declined{"under a tracer, a transform or forward-mode AD"};
       }
     }
@@ -146,15 +185,8 @@ class Route<Op, Ours, Composite, When, Result(Arguments...)> {
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
   static Result call([[maybe_unused]] c10::DispatchKeySet keys, Arguments... arguments) {
     if (const runtime::ScopeSettings* scope = runtime::current_scope(); scope && When(*scope)) {
-      Routed<Result> routed = attempt(arguments...);
-      if (auto* result = std::get_if<Result>(&routed)) {
-        if (scope->tally) scope->tally->count_taken(number_);
+      if (auto result = detail::count(attempt(arguments...), *scope, number_))
         return std::move(*result);
-      }
-      auto* by_torch = std::get_if<ByTorch<Result>>(&routed);
-      const char* reason = by_torch ? by_torch->reason : std::get<Declined>(routed).reason;
-      if (scope->tally && reason) scope->tally->count_declined(number_, reason);
-      if (by_torch) return std::move(by_torch->result);
     }
     if constexpr (kIsLeaf) {
       constexpr c10::DispatchKeySet kBackends(c10::DispatchKeySet::FULL_AFTER,
@@ -166,14 +198,8 @@ class Route<Op, Ours, Composite, When, Result(Arguments...)> {
   }
 
   static void install() {
-    const std::string overload = Op::overload_name;
-    const std::string name = Op::name + (overload.empty() ? "" : "." + overload);
-    // Never destroyed: that would unregister the kernel while other threads may still call it.
-    static auto& library = *new torch::Library(
-        torch::Library::IMPL, "aten",
-        kIsLeaf ? c10::DispatchKey::BackendSelect : c10::DispatchKey::AutogradCPU, __FILE__,
-        __LINE__);
-    library.impl(name.c_str(), TORCH_FN(call));
+    using Key = c10::DispatchKey;
+    detail::register_kernel<Op>(kIsLeaf ? Key::BackendSelect : Key::AutogradCPU, TORCH_FN(call));
   }
 
   static inline int number_ = 0;

@@ -1,65 +1,37 @@
 #include "stoker/optim/algorithms.h"
 
-#include <array>
-#include <cmath>
-
 namespace stoker::optim {
-namespace {
 
-template <bool AmsGrad>
-kernels::AdamRule<AmsGrad> adam_rule(const Adam& adam, double step) {
-  const double coupled = adam.decoupled_weight_decay ? 0 : adam.weight_decay;
-  const double decoupled = adam.decoupled_weight_decay ? adam.weight_decay : 0;
-  return {.direction = adam.maximize ? -1.0F : 1.0F,
-          .coupled_decay = static_cast<float>(coupled),
-          .weight_factor = static_cast<float>(1 - adam.lr * decoupled),
-          .one_minus_beta1 = static_cast<float>(1 - adam.beta1),
-          .beta2 = static_cast<float>(adam.beta2),
-          .one_minus_beta2 = static_cast<float>(1 - adam.beta2),
-          .step_size = static_cast<float>(adam.lr / (1 - std::pow(adam.beta1, step))),
-          .root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(adam.beta2, step))),
-          .eps = static_cast<float>(adam.eps)};
+const std::vector<Algorithm>& all_algorithms() {
+  static const auto all = []<size_t... Index>(std::index_sequence<Index...>) {
+    return std::vector{Algorithm(std::in_place_index<Index>)...};
+  }(std::make_index_sequence<std::variant_size_v<Algorithm>>());
+  return all;
 }
 
-template <bool Momentum>
-kernels::SgdRule<Momentum> sgd_rule(const Sgd& sgd, bool is_first) {
-  return {.direction = sgd.maximize ? -1.0F : 1.0F,
-          .weight_decay = static_cast<float>(sgd.weight_decay),
-          .lr = static_cast<float>(sgd.lr),
-          .momentum = static_cast<float>(sgd.momentum),
-          .gradient_share = static_cast<float>(is_first ? 1 : 1 - sgd.dampening),
-          .nesterov = sgd.nesterov};
+std::string_view name_of(const Algorithm& algorithm) {
+  return std::visit([](const auto& rule) { return rule.kName; }, algorithm);
 }
 
-}  // namespace
-
-std::span<const char* const> Adam::state_names() const {
-  static constexpr std::array kNames{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
-  return std::span(kNames).first(amsgrad ? 3 : 2);
+const Algorithm& algorithm_named(std::string_view name) {
+  std::vector<std::string_view> names;
+  for (const Algorithm& algorithm : all_algorithms()) {
+    if (names.emplace_back(name_of(algorithm)) == name) return algorithm;
+  }
+  refuse_name("optimizer", name, names);
 }
 
-kernels::Rule Adam::rule(int64_t steps_taken) const {
-  const auto step = static_cast<double>(steps_taken + 1);
-  if (amsgrad) return adam_rule<true>(*this, step);
-  return adam_rule<false>(*this, step);
+OptionValues options_of(const Algorithm& algorithm) {
+  return std::visit([](const auto& rule) { return rule.options().values_of(rule); }, algorithm);
 }
 
-std::span<const char* const> Sgd::state_names() const {
-  static constexpr std::array kNames{"momentum_buffer"};
-  return std::span(kNames).first(momentum != 0 ? 1 : 0);
+Algorithm with_options(const Algorithm& algorithm, const OptionValues& values) {
+  return std::visit(
+      [&](const auto& rule) -> Algorithm { return rule.options().with(rule, values); }, algorithm);
 }
 
-kernels::Rule Sgd::rule(int64_t steps_taken) const {
-  if (momentum != 0) return sgd_rule<true>(*this, steps_taken == 0);
-  return sgd_rule<false>(*this, steps_taken == 0);
-}
-
-std::span<const char* const> state_names(const Algorithm& algorithm) {
-  return std::visit([](const auto& settings) { return settings.state_names(); }, algorithm);
-}
-
-bool counts_steps(const Algorithm& algorithm) {
-  return std::visit([](const auto& settings) { return settings.kCountsSteps; }, algorithm);
+void validate(const Algorithm& algorithm) {
+  std::visit([](const auto& rule) { rule.options().validate(rule); }, algorithm);
 }
 
 }  // namespace stoker::optim

@@ -1,49 +1,35 @@
 #pragma once
 
-// The optimizers that the fused update can stand in for: their settings as torch names them, the
-// state they keep, and the rule for one step.
-
-#include <cstdint>
-#include <span>
+#include <string_view>
 #include <variant>
+#include <vector>
 
 #include "stoker/kernels/update.h"
+#include "stoker/optim/adafactor.h"
+#include "stoker/optim/muon.h"
 
 namespace stoker::optim {
 
-struct Adam {
-  static constexpr bool kCountsSteps = true;
+/// An optimizer's rule, with the settings of one parameter group.
+using Algorithm = std::variant<rules::AdamW, rules::Lion, rules::SGD, rules::RMSProp,
+                               rules::Adafactor, rules::Muon>;
 
-  double lr = 1e-3;
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double eps = 1e-8;
-  double weight_decay = 0;
-  bool decoupled_weight_decay = false;  ///< True makes it AdamW.
-  bool amsgrad = false;
-  bool maximize = false;
+template <class Rule>
+concept Elementwise = std::is_constructible_v<kernels::Rule, Rule>;
 
-  std::span<const char* const> state_names() const;
-  kernels::Rule rule(int64_t steps_taken) const;
-};
+/// Each algorithm, with its defaults.
+const std::vector<Algorithm>& all_algorithms();
 
-struct Sgd {
-  static constexpr bool kCountsSteps = false;
+std::string_view name_of(const Algorithm& algorithm);
 
-  double lr = 1e-3;
-  double momentum = 0;
-  double dampening = 0;
-  double weight_decay = 0;
-  bool nesterov = false;
-  bool maximize = false;
+/// Throws c10::ValueError, with the nearest name, if there is none.
+const Algorithm& algorithm_named(std::string_view name);
 
-  std::span<const char* const> state_names() const;
-  kernels::Rule rule(int64_t steps_taken) const;
-};
+OptionValues options_of(const Algorithm& algorithm);
 
-using Algorithm = std::variant<Adam, Sgd>;
+/// Throws, naming the option, if one is unknown or if the result is not valid.
+Algorithm with_options(const Algorithm& algorithm, const OptionValues& values);
 
-std::span<const char* const> state_names(const Algorithm& algorithm);
-bool counts_steps(const Algorithm& algorithm);
+void validate(const Algorithm& algorithm);
 
 }  // namespace stoker::optim

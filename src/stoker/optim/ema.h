@@ -1,47 +1,36 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
-#include "stoker/core/model.h"
+#include "stoker/optim/averages.h"
 
 namespace stoker {
 
-/// An exponential moving average of a model's parameters:
+/// An exponential moving average of a model's parameters and buffers:
 ///
 ///     average += (1 - decay) (weight - average)
 ///
-/// It starts as a copy of the weights and is kept in fp32, or in the weights' own type if that is
-/// wider. Buffers are not averaged.
+/// It starts as a copy of them, and is kept as optim::Averages says.
 class EMA {
  public:
-  explicit EMA(const ModelRef& model, double decay = 0.9999);
+  /// With the CPU as its `device`, the average of a GPU model takes none of the GPU's memory.
+  explicit EMA(const ModelRef& model, double decay = 0.9999,
+               std::optional<at::Device> device = std::nullopt);
   EMA(const EMA&) = delete;
   EMA& operator=(const EMA&) = delete;
 
   /// Does nothing while an Accelerator has the EMA, since its updates move the average already.
   void update();
 
-  /// While it lives, the model holds the averages in place of its weights.
-  class [[nodiscard]] Swap {
-   public:
-    explicit Swap(EMA& ema);
-    ~Swap();
-    Swap(const Swap&) = delete;
-    Swap& operator=(const Swap&) = delete;
-
-   private:
-    EMA* ema_;
-    std::vector<at::Tensor> weights_;
-  };
-  Swap average_parameters() { return Swap(*this); }
+  /// While the result lives, the model holds the averages in place of its weights.
+  optim::Averages::Swap average_parameters() { return optim::Averages::Swap(averages_); }
 
   struct State {
     double decay = 0;
     int64_t updates = 0;
-    NamedTensors averages;  ///< By parameter name; the live tensors, not copies.
+    NamedTensors averages;  ///< The live tensors, not copies.
   };
-  State state_dict() const;
+  State state_dict() const { return {decay_, updates_, averages_.tensors()}; }
   /// Changes nothing unless every name and shape fits.
   void load_state_dict(const State& state);
 
@@ -51,26 +40,16 @@ class EMA {
 
   // What follows is for the Accelerator and its update.
 
-  struct Entry {
-    std::string name;
-    at::Tensor weight;
-    at::Tensor average;
-  };
-
   /// `update` does nothing for as long as the result is kept.
   std::shared_ptr<void> take_over();
 
-  /// The entries, with each average on its weight's device and in its layout.
-  /// Throws while the averages are swapped in.
-  const std::vector<Entry>& entries_to_update();
-
+  optim::Averages& averages() { return averages_; }
   void count_update() { ++updates_; }
 
  private:
-  std::vector<Entry> entries_;
-  double decay_ = 0;
+  double decay_;
+  optim::Averages averages_;
   int64_t updates_ = 0;
-  int swaps_ = 0;
   std::weak_ptr<void> driver_;
 };
 

@@ -1,65 +1,32 @@
 #include "stoker/optim/fused_update.h"
 
-#include <ATen/TensorOperators.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/linalg_vector_norm.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/zeros_like.h>
+#include <ATen/ops/where.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_map>
 
-#include "stoker/runtime/kernel_choice.h"
+#include "stoker/kernels/narrow_state.h"
+#include "stoker/optim/narrow_state.h"
+#include "stoker/optim/step_by_torch.h"
+#include "stoker/optim/update_kernel.h"
+#include "stoker/runtime/arrays.h"
 
 namespace stoker::optim {
 namespace {
 
-double sum_of_squares(Isa isa, std::span<const std::span<const float>> tensors) {
-  double sum = 0;
-  kernels::run(isa, kernels::SumOfSquares{tensors, &sum});
-  return sum;
-}
-
-bool agrees(Isa isa) {
-  using runtime::nearly_equal;
-  constexpr int64_t kSize = 37;
-  const at::Tensor gradient = runtime::sample({kSize});
-  const at::Tensor start = runtime::sample({kSize}, 1);
-  const at::Tensor weight = start.clone();
-  const at::Tensor average = start.clone();
-  const at::Tensor mean = at::zeros_like(start);
-  const at::Tensor square = at::zeros_like(start);
-  const kernels::UpdateTarget target{Adam{.lr = 0.5, .eps = 0.25}.rule(0),
-                                     kSize,
-                                     mutable_floats(weight),
-                                     floats(gradient),
-                                     {mutable_floats(mean), mutable_floats(square)},
-                                     mutable_floats(average)};
-  kernels::run(isa, kernels::FusedUpdate{{&target, 1}, 1, 0.5});
-
-  const std::span values(floats(gradient), kSize);
-  const at::Tensor expected = start - 0.5 * gradient / (gradient.abs() + 0.25);
-  return nearly_equal(weight, expected) && nearly_equal(average, (start + expected) / 2) &&
-         nearly_equal(mean, 0.1 * gradient) && nearly_equal(square, 0.001 * gradient * gradient) &&
-         std::abs(sum_of_squares(isa, {&values, 1}) - (gradient * gradient).sum().item<double>()) <
-             1e-4;
-}
-
-constinit const runtime::KernelChoice kChoice("update", &agrees);
-
-bool is_dense_float(const at::Tensor& tensor) {
-  return is_plain_float(tensor) && tensor.is_non_overlapping_and_dense();
-}
+using Entry = Averages::Entry;
 
 /// Whether any memory belongs to two slots, which two threads would then update at once.
 bool overlap(std::span<const Slot> slots) {
-  std::vector<std::span<const float>> ranges;
+  std::vector<std::span<const char>> ranges;
   ranges.reserve(slots.size());
   for (const Slot& slot : slots) {
-    if (slot.parameter.numel() > 0)
-      ranges.emplace_back(floats(slot.parameter), slot.parameter.numel());
+    const at::Tensor& weight = slot.parameter;
+    if (suits_kernel(weight) && weight.numel() > 0) {
+      ranges.emplace_back(static_cast<const char*>(weight.const_data_ptr()), weight.nbytes());
+    }
   }
   std::ranges::sort(ranges, {}, [](auto range) { return range.data(); });
   return std::ranges::adjacent_find(ranges, [](auto low, auto high) {
@@ -67,119 +34,177 @@ bool overlap(std::span<const Slot> slots) {
          }) != ranges.end();
 }
 
-/// Gives the slot all its state, in the parameter's layout. Returns its gradient in that layout.
-at::Tensor prepare(Slot& slot) {
+void check(const Slot& slot) {
   const at::Tensor& weight = slot.parameter;
-  const auto in_layout = [&](const at::Tensor& tensor) {
-    return same_layout(tensor, weight) ? tensor : at::empty_like(weight).copy_(tensor);
-  };
-  if (!counts_steps(slot.algorithm)) slot.steps = slot.state[0].defined() ? 1 : 0;
-  for (at::Tensor& state : std::span(slot.state).first(state_names(slot.algorithm).size())) {
-    state = state.defined() ? in_layout(state) : at::zeros_like(weight);
-  }
-  return in_layout(weight.grad());
+  slot.check_state();
+  TORCH_CHECK_VALUE(weight.grad().sizes() == weight.sizes(), "a gradient has shape ",
+                    weight.grad().sizes(), ", but its parameter has ", weight.sizes());
+  TORCH_CHECK_VALUE(
+      !weight.is_complex() || !std::holds_alternative<rules::Adafactor>(slot.algorithm),
+      "Adafactor cannot step a complex parameter; use FusedAdamW");
 }
 
-kernels::UpdateTarget target_of(const Slot& slot, const at::Tensor& gradient) {
-  kernels::UpdateTarget target{
-      .rule = std::visit([&](const auto& settings) { return settings.rule(slot.steps); },
-                         slot.algorithm),
-      .size = slot.parameter.numel(),
-      .weight = mutable_floats(slot.parameter),
-      .gradient = floats(gradient)};
-  for (size_t i = 0; i < state_names(slot.algorithm).size(); ++i) {
-    target.state[i] = mutable_floats(slot.state[i]);
+/// The slot's gradient, dense and if possible in its weight's layout.
+at::Tensor in_layout_of(const at::Tensor& weight, const at::Tensor& gradient) {
+  const at::Tensor dense = gradient.layout() == at::kStrided ? gradient : gradient.to_dense();
+  return same_layout(dense, weight) || !weight.is_non_overlapping_and_dense()
+             ? dense
+             : at::empty_like(weight, dense.options()).copy_(dense);
+}
+
+void blend_by_torch(const Entry& entry, double rate) {
+  const at::Tensor& average = entry.average;
+  if (!average.is_floating_point() && !average.is_complex())
+    return void(average.copy_(entry.weight));
+  const at::Tensor weight = entry.weight.to(average.options());
+  average.copy_(at::where(average.lerp_(weight, rate).isfinite(), average, weight));
+}
+
+/// Hands slots to the kernel, each with its average.
+class Pass {
+ public:
+  Pass(const Blend& blend, bool shares_memory)
+      : isa_(update_isa()), rate_(blend.rate), shares_memory_(shares_memory) {
+    for (const Entry& entry : blend.entries) unmoved_[entry.weight.unsafeGetTensorImpl()] = &entry;
   }
-  return target;
+
+  /// Steps the slot by the next `run` at the latest. The gradient must live until then.
+  void add(const Slot& slot, const kernels::Rule& rule, const at::Tensor& gradient, double scale,
+           int64_t number) {
+    const at::Tensor& weight = slot.parameter;
+    const bool packed = slot.packs_state();
+    if (!isa_ || !suits_kernel(weight) || !suits_kernel(gradient) ||
+        (packed && !weight.is_contiguous())) {
+      ++by_torch_;
+      return step_by_torch(slot, rule, gradient, scale, number);
+    }
+    kernels::UpdateTarget& target = targets_.emplace_back(
+        kernels::UpdateTarget{rule, slot.age(), number, weight.numel(),
+                              runtime::mutable_array_of(weight), runtime::array_of(gradient)});
+    target.state_is_packed = packed;
+    for (int i = 0; i < rules::kMaxStates && !std::holds_alternative<rules::Descent>(rule); ++i) {
+      const at::Tensor& state = slot.state[i];
+      target.state[i] = is_packed(state) ? kernels::MutableArray(state.mutable_data_ptr(), {})
+                                         : runtime::mutable_array_of(state);
+    }
+    if (shares_memory_) return run(scale);
+    const auto found = unmoved_.find(weight.unsafeGetTensorImpl());
+    if (found != unmoved_.end() && takes(*found->second)) {
+      target.average = mutable_floats(found->second->average);
+      unmoved_.erase(found);
+    }
+  }
+
+  void run(double scale) {
+    if (isa_ && !targets_.empty()) {
+      kernels::run(*isa_, kernels::FusedUpdate{targets_, static_cast<float>(scale),
+                                               static_cast<float>(rate_)});
+    }
+    targets_.clear();
+  }
+
+  /// Comes last, since a weight that is not stepped may share the memory of one that is.
+  void move_other_averages() {
+    // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): they are independent.
+    for (const auto& [weight, entry] : unmoved_) {
+      if (!takes(*entry)) {
+        blend_by_torch(*entry, rate_);
+        continue;
+      }
+      // The kernel only reads it, and a writable pointer would end any copy-on-write sharing.
+      const kernels::Array values = runtime::array_of(entry->weight);
+      targets_.push_back({.size = entry->weight.numel(),
+                          .weight = {const_cast<void*>(values.data), values.format},
+                          .average = mutable_floats(entry->average)});
+    }
+    run(1);
+  }
+
+  size_t by_torch() const { return by_torch_; }
+
+ private:
+  bool takes(const Entry& entry) const {
+    return isa_ && suits_kernel(entry.weight) && is_plain_float(entry.average);
+  }
+
+  std::optional<Isa> isa_;
+  double rate_;
+  bool shares_memory_;
+  std::unordered_map<const c10::TensorImpl*, const Entry*> unmoved_;
+  std::vector<kernels::UpdateTarget> targets_;
+  size_t by_torch_ = 0;
+};
+
+/// One matrix at a time, so that only one direction is in memory.
+template <class Rule>
+void step_matrix(Pass& pass, const Slot& slot, const Rule& rule, const at::Tensor& gradient,
+                 double scale, int64_t number) {
+  if (slot.parameter.numel() == 0) return;
+  rules::DirectionInput input{slot.parameter, widened(gradient), scale, {}, slot.steps};
+  std::ranges::transform(slot.state, input.state.begin(), widened);
+  const rules::Direction direction = rule.direction(input);
+  for (int i = 0; i < rules::kMaxStates; ++i) {
+    if (input.state[i].is_same(slot.state[i])) continue;
+    store_rounded(slot.state[i], input.state[i], kernels::noise_key(slot.steps, number, i + 1));
+  }
+  const at::Tensor values = in_layout_of(slot.parameter, direction.values);
+  pass.add(slot, direction.descent, values, 1, number);
+  pass.run(1);
 }
 
 }  // namespace
 
-double global_norm(std::span<const at::Tensor> gradients) {
-  const c10::NoGradGuard no_grad;
-  const std::optional<Isa> isa = kChoice.get();
-  std::vector<std::span<const float>> ours;
-  std::vector<at::Tensor> others;
-  for (const at::Tensor& gradient : gradients) {
-    if (isa && is_dense_float(gradient)) {
-      ours.emplace_back(floats(gradient), gradient.numel());
-      continue;
-    }
-    // Repeated indices of a sparse gradient add up before they are squared.
-    at::Tensor values = gradient.is_sparse() ? gradient.coalesce().values() : gradient;
-    const at::ScalarType wide = values.is_mps() ? at::kFloat : at::kDouble;
-    const at::Tensor norm = at::linalg_vector_norm(values, 2, std::nullopt, false,
-                                                   c10::promoteTypes(values.scalar_type(), wide));
-    others.push_back(others.empty() ? norm : norm.to(others.front().options()));
+std::optional<std::string> reason_for_own_step(std::span<const Slot> slots) {
+  if (slots.empty() || !slots.front().is_torchs) return std::nullopt;
+  const auto any = [&](const auto& test) {
+    return std::ranges::any_of(slots, test, &Slot::parameter);
+  };
+  if (any([](const at::Tensor& weight) { return weight.grad().is_sparse(); })) {
+    return "a gradient is sparse";
   }
-  double sum = isa ? sum_of_squares(*isa, ours) : 0;
-  if (!others.empty()) sum += at::stack(others).square().sum().item<double>();
-  return std::sqrt(sum);
-}
-
-std::optional<std::string> obstacle_to_fusing(std::span<const Slot> slots) {
-  if (!kChoice.get()) return "the kernel failed its check";
+  // torch would round most changes to a 16-bit weight away.
+  if (any([](const at::Tensor& weight) { return is_half(weight); })) return std::nullopt;
+  if (!update_isa()) return "the kernel failed its check";
   for (const Slot& slot : slots) {
     const at::Tensor& weight = slot.parameter;
     if (!weight.is_cpu()) return c10::str("the weights are on ", weight.device());
-    if (!is_dense_float(weight)) return "a parameter is not a plain, dense fp32 tensor";
-    if (weight.grad().is_sparse()) return "a gradient is sparse";
-    if (!is_plain_float(weight.grad()) || weight.grad().sizes() != weight.sizes()) {
-      return "a gradient is not a plain fp32 tensor of its parameter's shape";
-    }
-    for (const at::Tensor& state : slot.state) {
-      if (state.defined() && (!is_plain_float(state) || state.sizes() != weight.sizes())) {
-        return "its state does not match a parameter's shape and type";
-      }
-    }
+    if (!suits_kernel(weight)) return "a parameter is not a plain, dense fp32 tensor";
+    if (!is_plain_float(weight.grad())) return "a gradient is not a plain fp32 tensor";
   }
   if (overlap(slots)) return "two parameters share memory";
   return std::nullopt;
 }
 
-void fused_update(std::span<Slot> slots, double gradient_scale, EMA* ema) {
+size_t fused_update(std::span<Slot> slots, double gradient_scale, const Blend& blend) {
   const c10::NoGradGuard no_grad;
-  const std::optional<Isa> isa = kChoice.get();
+  std::ranges::for_each(slots, check);
   std::vector<at::Tensor> gradients;
-  std::vector<kernels::UpdateTarget> targets;
-  for (Slot& slot : slots)
-    targets.push_back(target_of(slot, gradients.emplace_back(prepare(slot))));
-
-  // A weight that is not stepped is averaged after those that are, whose memory it may share.
-  std::vector<kernels::UpdateTarget> only_averaged;
-  std::vector<const EMA::Entry*> left_to_torch;
-  if (ema) {
-    std::unordered_map<const c10::TensorImpl*, size_t> stepped(slots.size());
-    for (size_t i = 0; i < slots.size(); ++i) stepped[slots[i].parameter.unsafeGetTensorImpl()] = i;
-    for (const EMA::Entry& entry : ema->entries_to_update()) {
-      if (!isa || !is_dense_float(entry.weight) || !is_dense_float(entry.average)) {
-        left_to_torch.push_back(&entry);
-      } else if (const auto found = stepped.find(entry.weight.unsafeGetTensorImpl());
-                 found != stepped.end()) {
-        targets[found->second].average = mutable_floats(entry.average);
-      } else {
-        only_averaged.push_back({.size = entry.weight.numel(),
-                                 .weight = mutable_floats(entry.weight),
-                                 .average = mutable_floats(entry.average)});
-      }
-    }
+  for (Slot& slot : slots) {
+    slot.prepare_state();
+    gradients.push_back(in_layout_of(slot.parameter, slot.parameter.grad()));
   }
 
-  const double rate = ema ? 1 - ema->decay() : 0;
-  if (isa) {
-    for (const auto* part : {&targets, &only_averaged}) {
-      kernels::run(*isa, kernels::FusedUpdate{*part, static_cast<float>(gradient_scale),
-                                              static_cast<float>(rate)});
+  Pass pass(blend, overlap(slots));
+  const auto for_each_rule = [&](const auto& work) {
+    for (int64_t i = 0; i < std::ssize(slots); ++i) {
+      std::visit([&](const auto& rule) { work(rule, i); }, slots[i].algorithm);
     }
-  }
-  for (const EMA::Entry* entry : left_to_torch) {
-    entry->average.lerp_(entry->weight.to(entry->average.scalar_type()), rate);
-  }
+  };
+  for_each_rule([&]<class Rule>(const Rule& rule, int64_t i) {
+    if constexpr (Elementwise<Rule>) pass.add(slots[i], rule, gradients[i], gradient_scale, i);
+  });
+  pass.run(gradient_scale);
+  for_each_rule([&]<class Rule>(const Rule& rule, int64_t i) {
+    if constexpr (!Elementwise<Rule>)
+      step_matrix(pass, slots[i], rule, gradients[i], gradient_scale, i);
+  });
+  pass.move_other_averages();
+
   for (Slot& slot : slots) {
     ++slot.steps;
     slot.parameter.unsafeGetTensorImpl()->bump_version();  // Stale graphs must notice.
   }
-  if (ema) ema->count_update();
+  return pass.by_torch();
 }
 
 }  // namespace stoker::optim

@@ -1,26 +1,28 @@
 #pragma once
 
-// The two passes of an update, on tensors.
+// The second pass of an update, on tensors.
 
 #include <optional>
 #include <span>
 #include <string>
 
-#include "stoker/optim/ema.h"
-#include "stoker/optim/optimizer.h"
+#include "stoker/optim/averages.h"
+#include "stoker/optim/slot.h"
 
 namespace stoker::optim {
 
-/// The L2 norm of all `gradients` together, which may be of any type, layout or device.
-/// It is finite exactly when every element is.
-double global_norm(std::span<const at::Tensor> gradients);
+/// Averages that are to move towards their weights by `rate`.
+struct Blend {
+  std::span<const Averages::Entry> entries;
+  double rate = 0;
+};
 
-/// What stops `fused_update` from taking these slots, if anything does.
-std::optional<std::string> obstacle_to_fusing(std::span<const Slot> slots);
+/// Why one of torch's optimizers had better step these slots itself, if it had.
+std::optional<std::string> reason_for_own_step(std::span<const Slot> slots);
 
-/// Steps each slot with its gradient times `gradient_scale`, and moves the averages of `ema` if it
-/// is not null, in one pass over memory. State that a slot lacks is made first, so that a failure
-/// to allocate changes nothing.
-void fused_update(std::span<Slot> slots, double gradient_scale, EMA* ema);
+/// Steps each slot with its gradient times `gradient_scale` and moves the averages, in one pass
+/// over memory. State is checked and made first, so that a failure of either changes nothing.
+/// Returns how many slots did not suit the kernel, and took torch's ops.
+size_t fused_update(std::span<Slot> slots, double gradient_scale, const Blend& blend = {});
 
 }  // namespace stoker::optim

@@ -4,13 +4,16 @@
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/lbfgs.h>
+#include <torch/optim/rmsprop.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 #include <torch/optim/sgd.h>
 
 #include <algorithm>
 #include <typeinfo>
 
+#include "stoker/optim/lr_schedule.h"
 #include "stoker/optim/optimizer.h"
+#include "stoker/optim/optimizers.h"
 #include "stoker/optim/scheduler.h"
 
 namespace stoker {
@@ -25,8 +28,10 @@ class AnyOptimizer : public Optimizer {
   explicit AnyOptimizer(torch::optim::Optimizer& optimizer) : optimizer_(&optimizer) {}
 
   std::string name() const override {
+    // "torch::optim::AdamW" and "stoker::OptimizerOf<stoker::rules::AdamW>" are both "AdamW".
     const std::string qualified = c10::demangle(typeid(*optimizer_).name());
-    return qualified.substr(qualified.rfind(':') + 1);
+    const std::string last = qualified.substr(qualified.rfind(':') + 1);
+    return last.substr(0, last.find('>'));
   }
 
   std::vector<at::Tensor> parameters() const override {
@@ -41,10 +46,26 @@ class AnyOptimizer : public Optimizer {
   void store(std::span<const Slot> /*slots*/) override {}
   void step() override { optimizer_->step({}); }
 
+  void set_learning_rate(double rate) override {
+    for (auto& group : optimizer_->param_groups()) group.options().set_lr(rate);
+  }
+
   torch::optim::Optimizer& wrapped() const { return *optimizer_; }
 
  private:
   torch::optim::Optimizer* optimizer_;
+};
+
+class OwnOptimizer final : public AnyOptimizer {
+ public:
+  explicit OwnOptimizer(FusedOptimizer& optimizer) : AnyOptimizer(optimizer), own_(&optimizer) {}
+
+  bool is_stokers() const override { return true; }
+  Slots slots() const override { return own_->slots(); }
+  void store(std::span<const Slot> slots) override { own_->store(slots); }
+
+ private:
+  FusedOptimizer* own_;
 };
 
 template <class Options, class State>
@@ -59,7 +80,8 @@ class AdoptedOptimizer final : public AnyOptimizer {
           algorithm_of(dynamic_cast<const Options&>(group.options()));
       for (const at::Tensor& parameter : group.params()) {
         if (!parameter.grad().defined()) continue;
-        Slot& slot = slots.emplace_back(Slot{parameter, algorithm});
+        Slot& slot = slots.emplace_back(parameter, algorithm, /*is_torchs=*/true);
+        if constexpr (kIsSgd) slot.steps = updates_;
         const auto found = wrapped().state().find(parameter.unsafeGetTensorImpl());
         if (found != wrapped().state().end()) read(dynamic_cast<State&>(*found->second), slot);
       }
@@ -68,8 +90,9 @@ class AdoptedOptimizer final : public AnyOptimizer {
   }
 
   void store(std::span<const Slot> slots) override {
+    ++updates_;
     for (const Slot& slot : slots) {
-      if (optim::state_names(slot.algorithm).empty()) continue;
+      if (!slot.state[0].defined()) continue;
       auto& state = wrapped().state()[slot.parameter.unsafeGetTensorImpl()];
       if (!state) state = std::make_unique<State>();
       write(slot, dynamic_cast<State&>(*state));
@@ -78,29 +101,39 @@ class AdoptedOptimizer final : public AnyOptimizer {
 
  private:
   static constexpr bool kIsSgd = std::is_same_v<Options, torch::optim::SGDOptions>;
+  static constexpr bool kIsRmsProp = std::is_same_v<Options, torch::optim::RMSpropOptions>;
 
   static optim::Algorithm algorithm_of(const Options& options) {
     if constexpr (kIsSgd) {
-      return optim::Sgd{.lr = options.lr(),
+      return rules::SGD{.lr = options.lr(),
                         .momentum = options.momentum(),
                         .dampening = options.dampening(),
                         .weight_decay = options.weight_decay(),
                         .nesterov = options.nesterov()};
+    } else if constexpr (kIsRmsProp) {
+      return rules::RMSProp{.lr = options.lr(),
+                            .alpha = options.alpha(),
+                            .eps = options.eps(),
+                            .weight_decay = options.weight_decay(),
+                            .momentum = options.momentum(),
+                            .centered = options.centered()};
     } else {
-      return optim::Adam{
+      return rules::AdamW{
           .lr = options.lr(),
-          .beta1 = std::get<0>(options.betas()),
-          .beta2 = std::get<1>(options.betas()),
+          .betas = {std::get<0>(options.betas()), std::get<1>(options.betas())},
           .eps = options.eps(),
           .weight_decay = options.weight_decay(),
-          .decoupled_weight_decay = std::is_same_v<Options, torch::optim::AdamWOptions>,
-          .amsgrad = options.amsgrad()};
+          .amsgrad = options.amsgrad(),
+          .decoupled_weight_decay = std::is_same_v<Options, torch::optim::AdamWOptions>};
     }
   }
 
   static void read(const State& state, Slot& slot) {
     if constexpr (kIsSgd) {
       slot.state = {state.momentum_buffer()};
+    } else if constexpr (kIsRmsProp) {
+      slot.steps = state.step();
+      slot.state = {state.square_avg(), state.momentum_buffer(), state.grad_avg()};
     } else {
       slot.steps = state.step();
       slot.state = {state.exp_avg(), state.exp_avg_sq(), state.max_exp_avg_sq()};
@@ -110,11 +143,16 @@ class AdoptedOptimizer final : public AnyOptimizer {
   static void write(const Slot& slot, State& state) {
     if constexpr (kIsSgd) {
       state.momentum_buffer(slot.state[0]);
+    } else if constexpr (kIsRmsProp) {
+      state.step(slot.steps).square_avg(slot.state[0]).momentum_buffer(slot.state[1]);
+      state.grad_avg(slot.state[2]);
     } else {
       state.step(slot.steps).exp_avg(slot.state[0]).exp_avg_sq(slot.state[1]);
       state.max_exp_avg_sq(slot.state[2]);
     }
   }
+
+  int64_t updates_ = 0;  ///< Stands in for SGD's steps, which its state has no place for.
 };
 
 /// A subclass may have changed the rule, so only the exact types are adopted.
@@ -130,9 +168,14 @@ std::shared_ptr<Optimizer> adapt(torch::optim::Optimizer& optimizer) {
   if (type == typeid(Adam)) {
     return std::make_shared<AdoptedOptimizer<AdamOptions, AdamParamState>>(optimizer);
   }
-  if (type == typeid(SGD)) {
+  if (type == typeid(torch::optim::SGD)) {
     return std::make_shared<AdoptedOptimizer<SGDOptions, SGDParamState>>(optimizer);
   }
+  if (type == typeid(RMSprop)) {
+    return std::make_shared<AdoptedOptimizer<RMSpropOptions, RMSpropParamState>>(optimizer);
+  }
+  if (auto* own = dynamic_cast<FusedOptimizer*>(&optimizer))
+    return std::make_shared<OwnOptimizer>(*own);
   return std::make_shared<AnyOptimizer>(optimizer);
 }
 
@@ -168,11 +211,27 @@ class LibTorchScheduler final : public Scheduler {
   std::vector<double> rates_;
 };
 
+class OwnScheduler final : public Scheduler {
+ public:
+  explicit OwnScheduler(LRSchedule& schedule) : schedule_(&schedule), hold_(schedule.take_over()) {}
+
+  void step() override { schedule_->advance(); }
+
+ private:
+  LRSchedule* schedule_;
+  std::shared_ptr<void> hold_;
+};
+
+std::shared_ptr<Scheduler> adapt(torch::optim::LRScheduler& scheduler) {
+  if (auto* own = dynamic_cast<LRSchedule*>(&scheduler))
+    return std::make_shared<OwnScheduler>(*own);
+  return std::make_shared<LibTorchScheduler>(scheduler);
+}
+
 }  // namespace
 
 OptimizerRef::OptimizerRef(torch::optim::Optimizer& optimizer) : optimizer_(adapt(optimizer)) {}
 
-SchedulerRef::SchedulerRef(torch::optim::LRScheduler& scheduler)
-    : scheduler_(std::make_shared<LibTorchScheduler>(scheduler)) {}
+SchedulerRef::SchedulerRef(torch::optim::LRScheduler& scheduler) : scheduler_(adapt(scheduler)) {}
 
 }  // namespace stoker

@@ -2,7 +2,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <array>
 #include <concepts>
 #include <memory>
 #include <span>
@@ -10,7 +9,7 @@
 #include <variant>
 #include <vector>
 
-#include "stoker/optim/algorithms.h"
+#include "stoker/optim/slot.h"
 
 namespace torch::optim {
 class Optimizer;
@@ -18,14 +17,6 @@ class Optimizer;
 
 namespace stoker {
 namespace optim {
-
-/// A parameter with its group's settings and the state that its optimizer holds for it.
-struct Slot {
-  at::Tensor parameter;
-  Algorithm algorithm;
-  int64_t steps = 0;  ///< Left at 0 by an algorithm that does not count them.
-  std::array<at::Tensor, kernels::kMaxStates> state;  ///< Undefined before the first step.
-};
 
 /// Why an optimizer must run its own step.
 struct NotAdopted {
@@ -42,6 +33,9 @@ class Optimizer {
 
   virtual std::string name() const = 0;
 
+  /// Whether it is one of Stoker's, whose own step is the fused update too.
+  virtual bool is_stokers() const { return false; }
+
   /// Every group's parameters, in order.
   virtual std::vector<at::Tensor> parameters() const = 0;
 
@@ -50,6 +44,9 @@ class Optimizer {
 
   /// Takes back the slots of an update, leaving what the optimizer's own step would have left.
   virtual void store(std::span<const optim::Slot> slots) = 0;
+
+  /// Of every group.
+  virtual void set_learning_rate(double rate) = 0;
 
   /// The optimizer's own step.
   virtual void step() = 0;

@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "stoker/optim/fused_update.h"
+#include "stoker/optim/norm.h"
 
 namespace stoker::optim {
 namespace {
@@ -28,25 +29,30 @@ double clip_factor(double norm, double max_norm) {
   return max_norm > 0 ? std::min(1.0, max_norm / (norm + 1e-6)) : 1.0;
 }
 
-/// Returns why it could not, or nothing if it did.
-std::optional<std::string> try_fused(Optimizer& optimizer, double scale, EMA* ema) {
+/// Why the optimizer must run its own step, or nothing if the fused update has stood in for it.
+std::optional<std::string> try_fused(Optimizer& optimizer, double scale, const Blend& blend,
+                                     UpdateResult& result) {
   auto offered = optimizer.slots();
   if (auto* refusal = std::get_if<NotAdopted>(&offered)) return std::move(refusal->reason);
   auto& slots = std::get<std::vector<Slot>>(offered);
-  if (auto obstacle = obstacle_to_fusing(slots)) return obstacle;
-  fused_update(slots, scale, ema);
+  if (auto reason = reason_for_own_step(slots)) return reason;
+  const size_t by_torch = fused_update(slots, scale, blend);
   optimizer.store(slots);
+  result.method = by_torch == 0
+                      ? "fused"
+                      : c10::str("with ", by_torch, " of ", slots.size(),
+                                 " tensors on torch's ops, for their device, type or layout");
   return std::nullopt;
 }
 
-void own_step(Optimizer& optimizer, std::span<const at::Tensor> gradients, double scale, EMA* ema) {
-  if (ema) ema->entries_to_update();  // Whatever it refuses, it refuses before the weights move.
+void own_step(Optimizer& optimizer, std::span<const at::Tensor> gradients, double scale,
+              const Blend& blend) {
   if (scale != 1) {
     const c10::NoGradGuard no_grad;
     for (const at::Tensor& gradient : gradients) gradient.mul_(scale);
   }
   optimizer.step();
-  if (ema) fused_update({}, 1, ema);
+  fused_update({}, 1, blend);
 }
 
 }  // namespace
@@ -70,12 +76,19 @@ UpdateResult update(Optimizer& optimizer, std::span<const at::Tensor> parameters
 
   const double scale =
       settings.gradient_scale * clip_factor(result.grad_norm, settings.max_grad_norm);
+  // Whatever the EMA refuses, it refuses before the weights move.
+  EMA* const ema = settings.ema;
+  const Blend blend = ema ? Blend{ema->averages().entries_to_update(), 1 - ema->decay()} : Blend{};
   const std::optional<std::string> obstacle =
-      settings.fused ? try_fused(optimizer, scale, settings.ema) : "fused_optimizer is off";
+      settings.fused ? try_fused(optimizer, scale, blend, result) : "fused_optimizer is off";
   if (obstacle) {
-    own_step(optimizer, gradients, scale, settings.ema);
-    result.why_not_fused = *obstacle;
+    own_step(optimizer, gradients, scale, blend);
+    result.method = "by its own step() as " + *obstacle;
+    result.rounds_to_nearest =
+        !optimizer.is_stokers() &&
+        std::ranges::any_of(live, [](const at::Tensor& weight) { return is_half(weight); });
   }
+  if (ema) ema->count_update();
   return result;
 }
 

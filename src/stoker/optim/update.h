@@ -19,7 +19,8 @@ struct UpdateResult {
   size_t gradients = 0;  ///< How many parameters had one.
   /// A parameter whose gradient is not finite. If there is one, nothing was changed.
   at::Tensor not_finite;
-  std::string why_not_fused;  ///< Empty if the fused pass ran.
+  std::string method;              ///< For the report: "fused", or what ran instead and why.
+  bool rounds_to_nearest = false;  ///< Whether the optimizer's own step took 16-bit weights.
 };
 
 /// Clips the gradients of the optimizer's `parameters`, steps it and moves the EMA. The gradients

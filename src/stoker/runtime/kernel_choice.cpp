@@ -1,5 +1,6 @@
 #include "stoker/runtime/kernel_choice.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
@@ -85,6 +86,14 @@ void pin_isa(std::optional<Isa> isa) {
   pinned() = isa;
   ++generation;
 }
+
+bool has_native_products(at::ScalarType type) {
+  const HalfProducts& cpu = half_products();
+  return ((type == at::kBFloat16 && cpu.bf16) || (type == at::kHalf && cpu.fp16)) &&
+         !pinned().load() && at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+}
+
+bool has_bf16_tiles() { return half_products().bf16_tiles && has_native_products(at::kBFloat16); }
 
 std::vector<std::string> failed_checks() {
   const std::scoped_lock lock(failures_mutex);

@@ -40,6 +40,13 @@ Isa widest_isa();
 /// Throws c10::ValueError if the CPU cannot run it.
 void pin_isa(std::optional<Isa> isa);
 
+/// Whether products of this 16-bit type are left to torch, because the CPU has instructions for
+/// them. Never while a build is pinned.
+bool has_native_products(at::ScalarType type);
+
+/// Whether those instructions are AMX's, for bf16.
+bool has_bf16_tiles();
+
 /// A line for each build of a kernel that has failed its check.
 std::vector<std::string> failed_checks();
 

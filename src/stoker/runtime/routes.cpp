@@ -48,8 +48,12 @@ std::vector<OpUse> OpTally::uses() const {
     const Counts& counts = counts_[route];
     if (counts.taken == 0 && counts.declined == 0) continue;
     const char* reason = counts.reason;
-    uses.push_back(
-        {std::string(routes()[route].op), counts.taken, counts.declined, reason ? reason : ""});
+    // An op may have several routes.
+    auto use = std::ranges::find(uses, routes()[route].op, &OpUse::op);
+    if (use == uses.end()) use = uses.insert(use, {std::string(routes()[route].op)});
+    use->taken += counts.taken;
+    use->declined += counts.declined;
+    if (reason) use->reason = reason;
   }
   std::ranges::sort(uses, {}, &OpUse::op);
   return uses;

@@ -80,9 +80,18 @@ thread_local Entered entered;
 
 }  // namespace
 
+Settings shared(const ScopeSettings& settings) {
+  thread_local std::vector<Settings> known;
+  const auto found =
+      std::ranges::find_if(known, [&](const Settings& old) { return *old == settings; });
+  return found != known.end() ? *found
+                              : known.emplace_back(std::make_shared<ScopeSettings>(settings));
+}
+
 Scope::Scope(Settings settings) {
   pool::install();
   install_routes();
+  if (settings && settings->autocast) autocast_.emplace(settings->device, settings->autocast);
   History::instance().note_change(settings);
   outer_settings_ = std::exchange(entered.settings, std::move(settings));
   outer_node_ = std::exchange(entered.node, torch::autograd::get_current_node().get());

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+
+#include "stoker/runtime/autocast.h"
 
 namespace stoker::runtime {
 
@@ -10,9 +13,18 @@ class OpTally;
 struct ScopeSettings {
   bool kernels = false;
   bool channels_last = false;
-  bool without_dropout = false;    ///< Lets two runs that draw masks differently be compared.
-  std::shared_ptr<OpTally> tally;  ///< Where routed ops are counted, if anywhere.
+  bool without_dropout = false;  ///< Lets two runs that draw masks differently be compared.
+  c10::DeviceType device = c10::kCPU;
+  std::optional<c10::ScalarType> autocast;  ///< Nothing leaves torch's autocast as it is.
+  std::optional<c10::ScalarType> fp8;       ///< The type of linear layers' forward operands.
+  std::shared_ptr<OpTally> tally;           ///< Where routed ops are counted, if anywhere.
+
+  bool operator==(const ScopeSettings&) const = default;
 };
+
+/// One lasting copy for all equal settings that have no tally. A thread remembers each change of
+/// its scope, so a scope that is entered at every step must not bring new settings each time.
+std::shared_ptr<const ScopeSettings> shared(const ScopeSettings& settings);
 
 /// While it lives, the calling thread's ops take Stoker's kernels. Scopes nest; the innermost wins.
 ///
@@ -30,6 +42,7 @@ class Scope {
  private:
   std::shared_ptr<const ScopeSettings> outer_settings_;
   const void* outer_node_;
+  std::optional<Autocast> autocast_;
 };
 
 /// The settings for an op that is being called now, or null outside any scope.

@@ -8,6 +8,7 @@
 
 #include "stoker/hardware/device.h"
 #include "stoker/optim/update.h"
+#include "stoker/precision/casts.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/pool.h"
 #include "stoker/train/window.h"
@@ -31,7 +32,7 @@ void check_belongs(const NamedTensors& parameters, const std::vector<at::Tensor>
 
 std::vector<at::Tensor> weights_of(EMA& ema) {
   std::vector<at::Tensor> weights;
-  for (const EMA::Entry& entry : ema.entries_to_update()) weights.push_back(entry.weight);
+  for (const auto& entry : ema.averages().entries_to_update()) weights.push_back(entry.weight);
   return weights;
 }
 
@@ -54,6 +55,10 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
       window_(std::make_shared<Window>(optimizer_)) {
   config_.validate();
   runtime::widest_isa();  // A bad STOKER_CPU is refused here, and not in the middle of a step.
+  precision_ = Precision::choose(config_.dtype, *model_, device_);
+  if (attachments_.loss_scale || precision_.needs_loss_scale) {
+    loss_scale_.emplace(attachments_.loss_scale.value_or(LossScaleConfig()));
+  }
   const NamedTensors parameters = model_->parameters();
   check_belongs(parameters, optimizer_->parameters(), "optimizer");
   if (attachments_.ema) {
@@ -62,10 +67,14 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
   }
 
   runtime::pool::install();
+  if (precision_.weights) cast_weights(*model_, *precision_.weights);
   model_->move_to(device_);
   scope_settings_ = std::make_shared<runtime::ScopeSettings>(
       runtime::ScopeSettings{.kernels = config_.kernels && device_.is_cpu(),
                              .channels_last = config_.channels_last && device_.is_cpu(),
+                             .device = device_.type(),
+                             .autocast = precision_.autocast,
+                             .fp8 = precision_.fp8,
                              .tally = std::make_shared<runtime::OpTally>()});
 }
 
@@ -74,11 +83,12 @@ at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
   discarding_window_on_error([&] {
     const Window::Turn turn(*window_);
     last_output_ = {};
-    const Tree moved = batch.map([&](const at::Tensor& tensor) {
+    Tree moved = batch.map([&](const at::Tensor& tensor) {
       // Only a copy from the host is sure to be complete before the device reads it.
       return tensor.device() == device_ ? tensor
                                         : tensor.to(device_, /*non_blocking=*/tensor.is_cpu());
     });
+    if (precision_.inputs) moved = cast_floats(moved, *precision_.inputs);
     Loss loss;
     {
       const runtime::Scope tuned = scope();
@@ -86,8 +96,9 @@ at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
       loss = loss_from(output, moved);
       last_output_ = output.map([](const at::Tensor& tensor) { return tensor.detach(); });
     }
+    if (precision_.output) last_output_ = cast_floats(last_output_, *precision_.output);
     accumulate(loss, /*retain_graph=*/false);
-    mean = loss.mean.detach().squeeze();
+    mean = widened(loss.mean.detach()).squeeze();
     update();
   });
   return mean;
@@ -144,21 +155,26 @@ void Accelerator::accumulate(const Loss& loss, bool retain_graph) {
   const Window::Turn turn(*window_);
   // The mean over nothing is NaN, and must not reach the gradients.
   if (const double weight = window_->add(loss.count); weight > 0) {
-    loss.mean.backward(at::full_like(loss.mean, weight), retain_graph);
+    const runtime::Autocast off(device_.type(), std::nullopt);  // The caller may be in a scope.
+    const at::Tensor wide = widened(loss.mean);
+    wide.backward(at::full_like(wide, weight * loss_factor()), retain_graph);
   }
   attachments_.host->check_interrupt();
 }
 
 void Accelerator::apply_window() {
+  const runtime::Autocast off(device_.type(), std::nullopt);
   const SchedulerRef& scheduler = attachments_.scheduler;
   if (scheduler) scheduler->undo_manual_steps(*optimizer_);
-  optim::UpdateResult result = optim::update(*optimizer_, window_->parameters(),
-                                             {.gradient_scale = window_->gradient_scale(),
-                                              .max_grad_norm = config_.max_grad_norm,
-                                              .fused = config_.fused_optimizer,
-                                              .ema = attachments_.ema});
+  optim::UpdateResult result =
+      optim::update(*optimizer_, window_->parameters(),
+                    {.gradient_scale = window_->gradient_scale() / loss_factor(),
+                     .max_grad_norm = config_.max_grad_norm,
+                     .fused = config_.fused_optimizer,
+                     .ema = attachments_.ema});
   grad_norm_ = result.grad_norm;
   if (result.not_finite.defined()) return note_skip(result.not_finite);
+  if (loss_scale_) loss_scale_->adjust(/*gradients_are_finite=*/true);
 
   if (result.gradients == 0) {
     TORCH_WARN(
@@ -166,9 +182,14 @@ void Accelerator::apply_window() {
         "parameters. If the model's parameters were replaced, build the optimizer and the "
         "Accelerator again.");
   }
+  if (updates_ == 0 && result.rounds_to_nearest) {
+    TORCH_WARN(optimizer_->name(), " steps 16-bit weights ", result.method,
+               ", which rounds small changes away. Keep the weights in fp32 and set dtype='bf16', "
+               "or use an optimizer that Stoker fuses.");
+  }
   ++updates_;
   skips_in_a_row_ = 0;
-  why_not_fused_ = std::move(result.why_not_fused);
+  update_method_ = std::move(result.method);
   if (scheduler && config_.scheduler_interval == "update") scheduler->step();
   if (updates_ == 1 && config_.verbose) attachments_.host->print(report().summary());
 }
@@ -176,12 +197,18 @@ void Accelerator::apply_window() {
 void Accelerator::note_skip(const at::Tensor& parameter) {
   ++skipped_;
   last_not_finite_ = name_in(*model_, parameter);
+  if (loss_scale_) {
+    // Overflow is how the scale is found, and is a fault only when the scale can fall no further.
+    const bool can_fall = !loss_scale_->is_at_minimum();
+    loss_scale_->adjust(/*gradients_are_finite=*/false);
+    if (can_fall) return;
+  }
   if (++skips_in_a_row_ == kMaxSkipsInARow) {
     skips_in_a_row_ = 0;
     TORCH_CHECK(false, kMaxSkipsInARow, " updates in a row were skipped; the gradient of ",
                 last_not_finite_, " is not finite. Check the data and lower the learning rate");
   }
-  if (skipped_ == 1) {
+  if (!std::exchange(has_warned_of_skips_, true)) {
     TORCH_WARN("Stoker skipped an update because the gradient of ", last_not_finite_,
                " is not finite. Further skips are counted in `skipped` and in report().");
   }

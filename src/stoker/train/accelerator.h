@@ -11,6 +11,8 @@
 #include "stoker/optim/ema.h"
 #include "stoker/optim/optimizer.h"
 #include "stoker/optim/scheduler.h"
+#include "stoker/precision/loss_scale.h"
+#include "stoker/precision/precision.h"
 #include "stoker/runtime/scope.h"
 #include "stoker/train/config.h"
 #include "stoker/train/loss.h"
@@ -26,6 +28,8 @@ struct Attachments {
   EMA* ema = nullptr;
   std::optional<at::Device> device;  ///< By default, the best one present.
   std::shared_ptr<Host> host = std::make_shared<Host>();
+  /// Scales the loss in any precision. Without it, fp16 is scaled with the defaults.
+  std::optional<LossScaleConfig> loss_scale;
 };
 
 /// Runs training steps of a model and its optimizer on Stoker's tuned path.
@@ -42,7 +46,8 @@ class Accelerator {
   /// Returns a mean loss, {mean loss, count}, or a dict with "loss" and perhaps "count".
   using Forward = std::function<Tree(const Tree& batch)>;
 
-  /// An update throws once this many in a row have been skipped.
+  /// An update throws once this many in a row have been skipped, with any loss scale at its
+  /// minimum.
   static constexpr int64_t kMaxSkipsInARow = 100;
 
   /// Moves the model to the device. Throws, with nothing changed, if the arguments do not fit.
@@ -55,7 +60,7 @@ class Accelerator {
   Accelerator& operator=(const Accelerator&) = delete;
 
   /// Forward and backward on one micro-batch, then the update if that fills the window.
-  /// Returns the loss, detached and 0-dimensional.
+  /// Returns the loss: detached, unscaled, 0-dimensional and at least fp32.
   at::Tensor step(const Tree& batch, const Forward& forward);
 
   /// The first half of `step`, for a mean loss that was computed inside `scope()`.
@@ -73,7 +78,8 @@ class Accelerator {
   /// Flushes, and steps a scheduler whose interval is the epoch.
   void end_epoch();
 
-  /// Stoker's kernels for any other code on this thread, for as long as the result lives.
+  /// Stoker's kernels and precision for any other code on this thread, for as long as the result
+  /// lives.
   [[nodiscard]] runtime::Scope scope() const { return runtime::Scope(scope_settings_); }
 
   const std::shared_ptr<const runtime::ScopeSettings>& scope_settings() const {
@@ -86,6 +92,11 @@ class Accelerator {
   Optimizer& optimizer() const { return *optimizer_; }
   const AcceleratorConfig& config() const { return config_; }
   at::Device device() const { return device_; }
+  const Precision& precision() const { return precision_; }
+
+  /// Null if the loss is not scaled.
+  DynamicLossScale* loss_scale() { return loss_scale_ ? &*loss_scale_ : nullptr; }
+
   int64_t updates() const { return updates_; }
   int64_t skipped() const { return skipped_; }
 
@@ -101,6 +112,7 @@ class Accelerator {
  private:
   void discarding_window_on_error(c10::function_ref<void()> work);
   void accumulate(const Loss& loss, bool retain_graph);
+  double loss_factor() const { return loss_scale_ ? loss_scale_->loss_scale() : 1; }
   void apply_window();
   void note_skip(const at::Tensor& parameter);
 
@@ -109,6 +121,8 @@ class Accelerator {
   AcceleratorConfig config_;
   Attachments attachments_;
   at::Device device_;
+  Precision precision_;
+  std::optional<DynamicLossScale> loss_scale_;
   std::shared_ptr<const runtime::ScopeSettings> scope_settings_;
   std::shared_ptr<Window> window_;
   std::shared_ptr<void> hold_on_ema_;
@@ -118,8 +132,9 @@ class Accelerator {
   int64_t updates_ = 0;
   int64_t skipped_ = 0;
   int64_t skips_in_a_row_ = 0;
+  bool has_warned_of_skips_ = false;
   std::string last_not_finite_;
-  std::string why_not_fused_;
+  std::string update_method_;
 };
 
 }  // namespace stoker

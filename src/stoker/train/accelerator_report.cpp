@@ -2,25 +2,12 @@
 
 #include <c10/util/StringUtil.h>
 
-#include <set>
-
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/pool.h"
 #include "stoker/train/accelerator.h"
 
 namespace stoker {
 namespace {
-
-std::string precision_of(const Model& model) {
-  std::set<std::string> others;
-  for (const auto& [name, parameter] : model.parameters()) {
-    if (parameter.is_floating_point() && parameter.scalar_type() != at::kFloat) {
-      others.emplace(c10::toString(parameter.scalar_type()));
-    }
-  }
-  return others.empty() ? "fp32"
-                        : "the model's own (it has " + c10::Join(", ", others) + " weights)";
-}
 
 std::string pool_state() {
   if (!runtime::pool::is_installed()) return "off (the program has its own CPU allocator)";
@@ -41,15 +28,10 @@ Report Accelerator::report() const {
   };
 
   add("device", device_);
-  add("precision", precision_of(*model_));
+  add("precision", precision_.description);
   add("kernels", cpu_feature(config_.kernels, name_of(runtime::widest_isa())));
-  if (updates_ == 0) {
-    add("optimizer", optimizer_->name(), ", not stepped yet");
-  } else if (why_not_fused_.empty()) {
-    add("optimizer", optimizer_->name(), ", fused");
-  } else {
-    add("optimizer", optimizer_->name(), ", by its own step() as ", why_not_fused_);
-  }
+  add("optimizer", optimizer_->name(), ", ", updates_ == 0 ? "not stepped yet" : update_method_);
+  if (loss_scale_) add("loss scale", loss_scale_->loss_scale());
   add("updates", updates_, " made, ", skipped_, " skipped",
       skipped_ > 0 ? " (last for the gradient of " + last_not_finite_ + ")" : "");
   add("accumulation", config_.grad_accum_steps, " per update");

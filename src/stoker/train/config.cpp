@@ -2,25 +2,12 @@
 
 #include <c10/util/env.h>
 
-#include <algorithm>
+#include "stoker/precision/precision.h"
 
 namespace stoker {
 namespace {
 
 using Config = AcceleratorConfig;
-
-std::vector<std::string> dtype_names(const OptionValue& dtype) {
-  if (const auto* name = std::get_if<std::string>(&dtype)) return {*name};
-  if (const auto* names = std::get_if<std::vector<std::string>>(&dtype)) return *names;
-  return {};
-}
-
-bool allows_fp32(const OptionValue& dtype) {
-  return std::ranges::any_of(dtype_names(dtype), [](const std::string& given) {
-    const std::string name = lower_case(given);
-    return name == "auto" || name == "fp32" || name == "f32" || name == "float32";
-  });
-}
 
 /// Refuses `name` unless it has its default, since nothing would act on it.
 void require_default(const Config& config, std::string_view name, std::string_view feature) {
@@ -34,10 +21,7 @@ void require_default(const Config& config, std::string_view name, std::string_vi
 
 const OptionTable<Config>& Config::options() {
   static const OptionTable<Config> table{
-      {"dtype",
-       &Config::dtype,
-       {"a name such as 'fp32', or a list of names",
-        [](const OptionValue& value) { return !dtype_names(value).empty(); }}},
+      {"dtype", &Config::dtype},
       {"kernels", &Config::kernels},
       {"compile", &Config::compile, one_of({"auto", true, false})},
       {"compile_mode", &Config::compile_mode},
@@ -63,10 +47,10 @@ const OptionTable<Config>& Config::options() {
   return table;
 }
 
+void Config::check_together() const { Precision::check(dtype); }
+
 void Config::validate() const {
   options().validate(*this);
-  TORCH_CHECK_VALUE(allows_fp32(dtype), "dtype=", to_text(dtype),
-                    " is not available in this version of Stoker; use 'fp32' or 'auto'");
   if (compile != OptionValue(false)) require_default(*this, "compile", "torch.compile support");
   require_default(*this, "compile_mode", "torch.compile support");
   require_default(*this, "gradient_checkpointing", "the memory planner");

@@ -33,6 +33,7 @@ struct AcceleratorConfig {
   bool verbose = true;
 
   static const OptionTable<AcceleratorConfig>& options();
+  void check_together() const;
 
   /// Throws c10::ValueError for a value that is invalid, or that asks for something which this
   /// version cannot do.

@@ -3,14 +3,6 @@
 #include <cmath>
 
 namespace stoker {
-namespace {
-
-double default_count(const Tree& batch) {
-  const std::vector<at::Tensor> tensors = batch.tensors();
-  return tensors.empty() || tensors[0].dim() == 0 ? 1 : static_cast<double>(tensors[0].size(0));
-}
-
-}  // namespace
 
 void Loss::validate() const {
   TORCH_CHECK_TYPE(mean.defined(), "the loss must be a tensor, but is undefined");
@@ -45,7 +37,7 @@ Loss loss_from(const Tree& output, const Tree& batch) {
   }
   TORCH_CHECK_TYPE(mean->as<at::Tensor>(), "the loss must be a tensor, but got ", mean->describe(),
                    "; a forward function returns a loss, (loss, count) or a dict with 'loss'");
-  return {mean->tensor(), count ? count_from(*count) : default_count(batch)};
+  return {mean->tensor(), count ? count_from(*count) : batch.leading_size()};
 }
 
 }  // namespace stoker

@@ -15,6 +15,7 @@
 #include <sstream>
 
 #include "stoker/hardware/device.h"
+#include "stoker/optim/norm.h"
 #include "stoker/runtime/pool.h"
 
 namespace stoker {
@@ -150,6 +151,26 @@ class Pair {
     return {losses, total == 0 ? 1 : unit / total};
   }
 
+  /// The same, once any loss scale has fallen far enough. The factor undoes that too.
+  std::pair<Tensors, double> accumulate_without_overflow(std::span<const Tree> batches,
+                                                         Batches window) {
+    DynamicLossScale* const scale = accelerator.loss_scale();
+    if (!scale) return accumulate_ours(batches, window);
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    const at::Tensor random_state = generator.get_state();
+    while (true) {
+      auto [losses, factor] = accumulate_ours(batches, window);
+      Tensors gradients = gradients_of(*ours.optimizer);
+      std::erase_if(gradients, [](const at::Tensor& gradient) { return !gradient.defined(); });
+      if (std::isfinite(optim::global_norm(gradients)) || scale->is_at_minimum()) {
+        return {std::move(losses), factor / scale->loss_scale()};
+      }
+      accelerator.discard();
+      scale->adjust(/*gradients_are_finite=*/false);
+      generator.set_state(random_state);
+    }
+  }
+
   PlainLoop plain;
   Trainee ours;
   Accelerator accelerator;
@@ -168,10 +189,15 @@ void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const Ba
   const auto no_dropout =
       std::make_shared<runtime::ScopeSettings>(runtime::ScopeSettings{.without_dropout = true});
   pair.accelerator.turn_dropout_off();
+  const Precision& precision = pair.accelerator.precision();
+  result.precision = precision.description;
+  result.tolerances = is_fp8(precision.coarsest)    ? Verification::k8Bit
+                      : is_half(precision.coarsest) ? Verification::k16Bit
+                                                    : Verification::kFp32;
   const Trainee& plain = pair.plain.trainee();
   for (const Batches& window : windows) {
     const at::Tensor random_state = generator.get_state();
-    const auto [our_losses, scale] = pair.accumulate_ours(batches, window);
+    const auto [our_losses, scale] = pair.accumulate_without_overflow(batches, window);
     generator.set_state(random_state);
     const Tensors plain_losses = [&] {
       const runtime::Scope scope(no_dropout);
@@ -182,7 +208,7 @@ void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const Ba
     Tensors our_gradients = gradients_of(*pair.ours.optimizer);
     const Tensors plain_gradients = gradients_of(*plain.optimizer);
     for (at::Tensor& gradient : our_gradients) {
-      if (gradient.defined()) gradient = gradient * scale;
+      if (gradient.defined()) gradient = widened(gradient) * scale;
     }
     note_error(result.gradient_error, our_gradients, plain_gradients);
 
@@ -190,7 +216,8 @@ void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const Ba
     const Tensors our_parameters = pair.ours.optimizer->parameters();
     for (size_t i = 0; i < our_parameters.size(); ++i) {
       const at::Tensor& gradient = plain_gradients[i];
-      our_parameters[i].mutable_grad() = gradient.defined() ? gradient / scale : gradient;
+      our_parameters[i].mutable_grad() =
+          gradient.defined() ? (gradient / scale).to(our_parameters[i].dtype()) : gradient;
     }
     pair.accelerator.flush();
     pair.plain.update();
@@ -272,8 +299,8 @@ Verification verify(const std::function<Trainee()>& make_copy, std::span<const T
   measure_errors(Pair(make_copy, config, host), batches, windows, result);
   measure_costs(Pair(make_copy, config, host), batches, windows, result);
   result.max_error = std::max({result.loss_error, result.gradient_error, result.update_error});
-  result.ok = std::max(result.loss_error, result.update_error) <= Verification::kTolerance &&
-              result.gradient_error <= Verification::kGradientTolerance;
+  result.ok = std::max(result.loss_error, result.update_error) <= result.tolerances.values &&
+              result.gradient_error <= result.tolerances.gradients;
   if (config.verbose) host->print(result.text());
   return result;
 }
@@ -281,6 +308,7 @@ Verification verify(const std::function<Trainee()>& make_copy, std::span<const T
 std::string Verification::text() const {
   std::ostringstream text;
   text << "Stoker " << (ok ? "agrees" : "DISAGREES") << " with plain PyTorch\n"
+       << "  precision       " << precision << "\n"
        << std::scientific << std::setprecision(1) << "  relative error  " << max_error << " (loss "
        << loss_error << ", gradients " << gradient_error << ", update " << update_error << ")\n"
        << std::fixed << "  time per update " << stoker_seconds * 1e3 << " ms against "

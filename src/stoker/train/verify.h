@@ -13,11 +13,19 @@ namespace stoker {
 /// How Stoker compares with plain PyTorch on one model. Errors are relative, and the worst of all
 /// updates. Both sides start each update from the same weights, with dropout off.
 struct Verification {
-  static constexpr double kTolerance = 1e-4;
+  struct Tolerances {
+    double values;
+    double gradients;
+  };
   /// A ReLU input within rounding of zero takes either side, which shows in the gradient alone.
   /// In a DenseNet, that puts torch's own fp32 gradient up to 7e-3 from its float64 one.
-  static constexpr double kGradientTolerance = 3e-2;
+  static constexpr Tolerances kFp32{1e-4, 3e-2};
+  // The plain side keeps the model's own precision, so that these measure what narrowing costs.
+  static constexpr Tolerances k16Bit{2e-2, 0.25};
+  static constexpr Tolerances k8Bit{0.1, 0.5};
 
+  std::string precision;
+  Tolerances tolerances = kFp32;
   double loss_error = 0;
   double gradient_error = 0;  ///< In the L2 norm over all parameters.
   double update_error = 0;    ///< Of the weights after an update from equal gradients.

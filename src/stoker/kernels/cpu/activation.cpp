@@ -42,19 +42,19 @@ Gate tanh_gate(Vec x) {
   return {gate.value, gate.slope * (kLinear + 3 * kCubic * square)};
 }
 
-template <Gate (*GateOf)(Vec)>
-void activate(const Activate& job) {
-  for_each_piece(job.size, kElementsPerTask, [&](int64_t begin, int64_t end) {
-    if (job.gradient) {
-      for_each_vector(begin, end, [job](int64_t i, int64_t count) {
-        const Vec x = load(job.input + i, count);
+template <Gate (*GateOf)(Vec), class Element>
+void activate(int64_t size, const Element* input, const Element* gradient, Element* output) {
+  for_each_piece(size, kElementsPerTask, [&](int64_t begin, int64_t end) {
+    if (gradient) {
+      for_each_vector(begin, end, [=](int64_t i, int64_t count) {
+        const Vec x = load(input + i, count);
         const Gate gate = GateOf(x);
-        store(job.output + i, load(job.gradient + i, count) * (gate.value + x * gate.slope), count);
+        store(output + i, load(gradient + i, count) * (gate.value + x * gate.slope), count);
       });
     } else {
-      for_each_vector(begin, end, [job](int64_t i, int64_t count) {
-        const Vec x = load(job.input + i, count);
-        store(job.output + i, x * GateOf(x).value, count);
+      for_each_vector(begin, end, [=](int64_t i, int64_t count) {
+        const Vec x = load(input + i, count);
+        store(output + i, x * GateOf(x).value, count);
       });
     }
   });
@@ -64,11 +64,12 @@ void activate(const Activate& job) {
 
 template <>
 void Activate::run<kIsa>() const {
-  switch (function) {
-    case Activation::gelu: return activate<normal_gate>(*this);
-    case Activation::gelu_tanh: return activate<tanh_gate>(*this);
-    case Activation::silu: return activate<logistic_gate>(*this);
-  }
+  with_float_or_half(input.format, [this]<class Element> {
+    const auto with_gate = function == Activation::gelu   ? &activate<normal_gate, Element>
+                           : function == Activation::silu ? &activate<logistic_gate, Element>
+                                                          : &activate<tanh_gate, Element>;
+    with_gate(size, input.as<Element>(), gradient.as<Element>(), output.as<Element>());
+  });
 }
 
 }  // namespace stoker::kernels

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "stoker/kernels/cpu/simd.h"
+#include "stoker/kernels/cpu/formats.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
@@ -37,7 +37,8 @@ void sum_columns(int64_t rows, int64_t channels, float* sums, const Term& term) 
 }
 
 /// The piece's own mean and its squared deviations from that. The second pass finds it in cache.
-void moments_of_piece(const float* x, int64_t rows, int64_t channels, float* means,
+template <class Element>
+void moments_of_piece(const Element* x, int64_t rows, int64_t channels, float* means,
                       float* squares) {
   sum_columns(rows, channels, means,
               [=](int64_t at, int64_t /*column*/, int64_t count) { return load(x + at, count); });
@@ -51,7 +52,8 @@ void moments_of_piece(const float* x, int64_t rows, int64_t channels, float* mea
   });
 }
 
-void gradient_sums_of_piece(const float* x, const float* dy, const float* centres, int64_t rows,
+template <class Element>
+void gradient_sums_of_piece(const Element* x, const Element* dy, const float* centres, int64_t rows,
                             int64_t channels, float* sums, float* products) {
   sum_columns(rows, channels, products, [=](int64_t at, int64_t column, int64_t count) {
     return load(dy + at, count) * (load(x + at, count) - load(centres + column, count));
@@ -60,6 +62,26 @@ void gradient_sums_of_piece(const float* x, const float* dy, const float* centre
     __builtin_prefetch(x + at + rows * channels, 0, 2);
     return load(dy + at, count);
   });
+}
+
+template <class Element>
+void affine_rows(const ChannelAffine job, int64_t sample, int64_t top, int64_t bottom) {
+  const int64_t channels = job.shape.channels;
+  for (int64_t row = top; row < bottom; ++row) {
+    const int64_t start = (sample * job.shape.rows + row) * channels;
+    for_each_vector(0, channels, [&](int64_t column, int64_t count) {
+      const int64_t c = sample * channels + column;
+      const int64_t at = start + column;
+      Vec value = (load(job.input.as<Element>() + at, count) - load(job.centres + c, count)) *
+                      load(job.input_scales + c, count) +
+                  load(job.shifts + c, count);
+      if (job.gradient) {
+        value +=
+            load(job.gradient.as<Element>() + at, count) * load(job.gradient_scales + c, count);
+      }
+      store(job.output.as<Element>() + at, value, count);
+    });
+  }
 }
 
 }  // namespace
@@ -78,12 +100,12 @@ void ChannelSums::run<kIsa>() const {
     const int64_t sample = task / pieces;
     const int64_t start = (sample * rows + task % pieces * piece) * channels;
     float* own = parts.get() + task * 2 * padded;
-    if (gradient) {
-      gradient_sums_of_piece(input + start, gradient + start, centres + sample * channels,
+    with_float_or_half(input.format, [&]<class Element> {
+      const Element* x = input.as<Element>() + start;
+      if (!gradient) return moments_of_piece(x, height(task % pieces), channels, own, own + padded);
+      gradient_sums_of_piece(x, gradient.as<Element>() + start, centres + sample * channels,
                              height(task % pieces), channels, own, own + padded);
-    } else {
-      moments_of_piece(input + start, height(task % pieces), channels, own, own + padded);
-    }
+    });
   });
 
   for_each_row(shape.samples, pieces * channels, [&](int64_t sample) {
@@ -113,22 +135,10 @@ void ChannelAffine::run<kIsa>() const {
   const int64_t piece = rows_per_task(channels);
   const int64_t pieces = divide_up(shape.rows, piece);
   for_each_task(shape.samples * pieces, [&](int64_t task) {
-    const ChannelAffine job = *this;
-    const int64_t sample = task / pieces;
     const int64_t top = task % pieces * piece;
-    for (int64_t row = top; row < std::min(job.shape.rows, top + piece); ++row) {
-      const int64_t start = (sample * job.shape.rows + row) * channels;
-      for_each_vector(0, channels, [&](int64_t column, int64_t count) {
-        const int64_t c = sample * channels + column;
-        const int64_t at = start + column;
-        Vec value = (load(job.input + at, count) - load(job.centres + c, count)) *
-                        load(job.input_scales + c, count) +
-                    load(job.shifts + c, count);
-        if (job.gradient)
-          value += load(job.gradient + at, count) * load(job.gradient_scales + c, count);
-        store(job.output + at, value, count);
-      });
-    }
+    with_float_or_half(input.format, [&]<class Element> {
+      affine_rows<Element>(*this, task / pieces, top, std::min(shape.rows, top + piece));
+    });
   });
 }
 

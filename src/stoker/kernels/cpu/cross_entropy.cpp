@@ -18,12 +18,10 @@ float smoothing_share(const LogitRows& input) {
   return input.smoothing / static_cast<float>(input.classes);
 }
 
-}  // namespace
-
-template <>
-void CrossEntropy::run<kIsa>() const {
+template <class Element>
+void forward(const LogitRows& input, float* losses, RowNormaliser* normalisers) {
   for_each_row(input.rows, input.classes, [&](int64_t row) {
-    const float* logits = input.logits + row * input.classes;
+    const Element* logits = input.logits.as<Element>() + row * input.classes;
     const float top = largest(logits, input.classes);
     const float log_sum = std::log(sum_over(input.classes, [&](int64_t i, int64_t count) {
       // Has the next row on its way while this one, now in cache, keeps the arithmetic busy.
@@ -35,7 +33,7 @@ void CrossEntropy::run<kIsa>() const {
     const int64_t target = input.targets[row];
     losses[row] = 0;
     if (target == input.ignore_index) return;
-    losses[row] = target_share(input, target) * (log_sum - (logits[target] - top));
+    losses[row] = target_share(input, target) * (log_sum - (load(logits + target, 1)[0] - top));
     if (input.smoothing == 0) return;
     losses[row] +=
         smoothing_share(input) * sum_over(input.classes, [&](int64_t i, int64_t count) {
@@ -44,8 +42,9 @@ void CrossEntropy::run<kIsa>() const {
   });
 }
 
-template <>
-void CrossEntropyBackward::run<kIsa>() const {
+template <class Element>
+void backward(const LogitRows& input, const RowNormaliser* normalisers, const float* loss_gradients,
+              Element* logit_gradients) {
   const float total_weight = sum_over(
       input.classes, [&](int64_t i, int64_t count) { return class_weights_at(input, i, count); });
   for_each_row(input.rows, input.classes, [&](int64_t row) {
@@ -55,14 +54,34 @@ void CrossEntropyBackward::run<kIsa>() const {
     const float on_each = ignored ? 0 : loss_gradients[row] * smoothing_share(input);
     const float on_all = on_target + on_each * total_weight;
 
-    const float* logits = input.logits + row * input.classes;
-    float* gradients = logit_gradients + row * input.classes;
+    const Element* logits = input.logits.as<Element>() + row * input.classes;
+    Element* gradients = logit_gradients + row * input.classes;
     const RowNormaliser normaliser = normalisers[row];
-    for_each_vector(0, input.classes, [&, job = input](int64_t i, int64_t count) {
+    const auto slope = [=, job = input](int64_t i, int64_t count) {
       const Vec p = exp(load(logits + i, count) - normaliser.largest - normaliser.log_sum);
-      store(gradients + i, on_all * p - on_each * class_weights_at(job, i, count), count);
+      return on_all * p - on_each * class_weights_at(job, i, count);
+    };
+    // First, as the gradients may overwrite the logits; and apart, so that it is rounded only once.
+    const Vec at_target = ignored ? Vec{} : slope(target, 1) - on_target;
+    for_each_vector(0, input.classes, [=](int64_t i, int64_t count) {
+      store(gradients + i, slope(i, count), count);
     });
-    if (!ignored) gradients[target] -= on_target;
+    if (!ignored) store(gradients + target, at_target, 1);
+  });
+}
+
+}  // namespace
+
+template <>
+void CrossEntropy::run<kIsa>() const {
+  with_float_or_half(input.logits.format,
+                     [this]<class Element> { forward<Element>(input, losses, normalisers); });
+}
+
+template <>
+void CrossEntropyBackward::run<kIsa>() const {
+  with_float_or_half(input.logits.format, [this]<class Element> {
+    backward(input, normalisers, loss_gradients, logit_gradients.as<Element>());
   });
 }
 

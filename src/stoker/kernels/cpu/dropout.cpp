@@ -1,5 +1,6 @@
 #include "stoker/kernels/dropout.h"
 
+#include "stoker/kernels/cpu/formats.h"
 #include "stoker/kernels/cpu/philox.h"
 #include "stoker/kernels/threads.h"
 
@@ -14,10 +15,13 @@ void DrawMask::run<kIsa>() const {
 
 template <>
 void ApplyMask::run<kIsa>() const {
-  for_each_piece(size, kElementsPerTask, [this](int64_t begin, int64_t end) {
-    for_each_vector(begin, end, [job = *this](int64_t i, int64_t count) {
-      const Vec factor = keep_lanes(bits_at(job.words, i), splat(job.scale));
-      store(job.output + i, load(job.input + i, count) * factor, count);
+  with_float_or_half(input.format, [this]<class Element> {
+    for_each_piece(size, kElementsPerTask, [this](int64_t begin, int64_t end) {
+      for_each_vector(begin, end, [job = *this](int64_t i, int64_t count) {
+        const Vec factor = keep_lanes(bits_at(job.words, i), splat(job.scale));
+        store(job.output.as<Element>() + i, load(job.input.as<Element>() + i, count) * factor,
+              count);
+      });
     });
   });
 }

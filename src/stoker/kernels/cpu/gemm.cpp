@@ -9,6 +9,7 @@
 #include <limits>
 #include <utility>
 
+#include "stoker/kernels/cpu/formats.h"
 #include "stoker/kernels/cpu/packer.h"
 #include "stoker/kernels/cpu/partial_sums.h"
 #include "stoker/kernels/threads.h"
@@ -66,47 +67,54 @@ int64_t fetches_in(const Product& part) {
 /// One thread's block of c.
 class Block {
  public:
-  /// `whole` is the block's product, except that its b is `b`, which is not packed yet.
-  Block(const Product& whole, Matrix b)
+  /// `whole` is the block's product, but for the three matrices.
+  Block(const Product& whole, Operand a, Operand b, MutableArray c)
       : whole_(whole),
+        a_(a),
         b_(b),
+        c_(c),
         slice_(divide_up(whole.depth, divide_up(whole.depth, kMaxSlice))),
         slices_(divide_up(whole.depth, slice_)) {
     const int64_t panels = divide_up(whole.columns, kTileColumns);
     const int64_t most = kStageFloats / (slice_ * kTileColumns);
     width_ = divide_up(panels, divide_up(panels, most)) * kTileColumns;
     stages_ = divide_up(whole.columns, width_) * slices_;
+    if (rounds_c()) sums_ = allocate_floats((slices_ == 1 ? kTileRows : whole.rows) * width_);
   }
 
   void run() {
     next_b_ = b_packer(0, 1);
-    if (packs_a()) next_a_ = a_packer(stage(0), 0, 1);
+    if (packs_a()) next_a_ = a_packer(0, 0, 1);
     for (int64_t index = 0; index < stages_; ++index) {
       next_b_.finish();
       std::swap(panels_, next_panels_);
       const Product now = stage(index);
-      const bool is_last = index + 1 == stages_;
-      next_b_ = is_last ? Packer() : b_packer(index + 1, fetches_in(now));
+      next_b_ = index + 1 == stages_ ? Packer() : b_packer(index + 1, fetches_in(now));
       if (packs_a()) {
-        run_by_strips(now, is_last ? Product{} : stage(index + 1));
+        run_by_strips(index, now);
       } else {
-        run_rows(now, /*prefetch_a=*/true);
+        run_rows(index, 0, now);
       }
     }
   }
 
  private:
   /// A transposed a is packed too. In place, its rows often all fall in one cache set.
-  bool packs_a() const { return whole_.a.column_stride != 1; }
+  bool packs_a() const { return a_.column_stride != 1 || a_.values.format != Format::f32; }
+  bool rounds_c() const { return c_.format != Format::f32; }
+
+  int64_t depth_before(int64_t index) const { return index % slices_ * slice_; }
+  int64_t columns_before(int64_t index) const { return index / slices_ * width_; }
 
   Product stage(int64_t index) const {
-    const int64_t k = index % slices_ * slice_;
-    const int64_t left = index / slices_ * width_;
+    const int64_t k = depth_before(index);
+    const int64_t left = columns_before(index);
     Product part = whole_;
     part.columns = std::min(width_, whole_.columns - left);
     part.depth = std::min(slice_, whole_.depth - k);
-    part.a = whole_.a.from(0, k);
-    part.c += left;
+    part.a = a_.from(0, k).as<float>();
+    part.c = rounds_c() ? sums_.get() : c_.as<float>() + left;
+    if (rounds_c()) part.c_stride = slices_ == 1 ? 0 : width_;
     if (part.addend) part.addend += left;
     if (k > 0) part.accumulate();
     return part;
@@ -114,7 +122,7 @@ class Block {
 
   Packer b_packer(int64_t index, int64_t calls) const {
     const Product part = stage(index);
-    return {b_.from(index % slices_ * slice_, index / slices_ * width_),
+    return {b_.from(depth_before(index), columns_before(index)),
             part.depth,
             part.columns,
             kTileColumns,
@@ -122,28 +130,47 @@ class Block {
             calls};
   }
 
-  Packer a_packer(const Product& part, int64_t row, int64_t calls) const {
-    const int64_t rows = std::min(kStripRows, part.rows - row);
-    return {part.a.from(row, 0), rows, part.depth, kStripStride, next_strip_, calls};
+  Packer a_packer(int64_t index, int64_t row, int64_t calls) const {
+    return {a_.from(row, depth_before(index)),
+            std::min(kStripRows, whole_.rows - row),
+            stage(index).depth,
+            kStripStride,
+            next_strip_,
+            calls};
   }
 
-  void run_by_strips(const Product& now, const Product& next) {
+  void run_by_strips(int64_t index, Product now) {
     for (int64_t row = 0; row < now.rows; row += kStripRows) {
       next_a_.finish();
       std::swap(strip_, next_strip_);
+      now.a = {strip_, 0};
       Product part = now.rows_from(row, std::min(kStripRows, now.rows - row));
-      part.a = {strip_, kStripStride};
-      next_a_ = row + kStripRows < now.rows ? a_packer(now, row + kStripRows, fetches_in(part))
-                : next.rows > 0             ? a_packer(next, 0, fetches_in(part))
+      part.a.row_stride = kStripStride;
+      next_a_ = row + kStripRows < now.rows ? a_packer(index, row + kStripRows, fetches_in(part))
+                : index + 1 < stages_       ? a_packer(index + 1, 0, fetches_in(part))
                                             : Packer();
-      run_rows(part, /*prefetch_a=*/false);
+      run_rows(index, row, part);
     }
   }
 
-  void run_rows(const Product& part, bool prefetch_a) {
+  /// Moves a band of finished sums into a 16-bit c, while they are in the L1 cache.
+  void round_band(int64_t index, int64_t top, const Product& band) const {
+    with_float_or_half(c_.format, [&]<class Half> {
+      Half* const corner = c_.as<Half>() + top * whole_.c_stride + columns_before(index);
+      for (int64_t row = 0; row < band.rows; ++row) {
+        convert(band.c + row * band.c_stride, band.columns, corner + row * whole_.c_stride);
+      }
+    });
+  }
+
+  /// `part` is the stage's rows from `top` on.
+  void run_rows(int64_t index, int64_t top, const Product& part) {
+    const bool prefetch_a = !packs_a();
+    const bool is_finished = rounds_c() && index % slices_ == slices_ - 1;
     const int64_t rows_per_fetch = divide_up(kTileRows, divide_up(part.columns, kColumnsPerFetch));
     for (int64_t row = 0; row < part.rows;) {
-      const Product band = part.rows_from(row, tile_height(part.rows - row));
+      Product band = part.rows_from(row, tile_height(part.rows - row));
+      if (rounds_c()) band.c_stride = width_;
       row += band.rows;
       int64_t ahead = row;
       const int64_t end = prefetch_a ? std::min(part.rows, row + kTileRows) : row;
@@ -163,12 +190,16 @@ class Block {
         if (band.addend) tile.addend = band.addend + column;
         multiply_tile(tile);
       }
+      if (is_finished) round_band(index, top + row - band.rows, band);
     }
   }
 
   Product whole_;
-  Matrix b_;
-  int64_t slice_;  ///< The depth of a stage. It depends on the whole depth alone.
+  Operand a_;
+  Operand b_;
+  MutableArray c_;
+  std::shared_ptr<float> sums_;  ///< For a 16-bit c. With one slice, all bands share one place.
+  int64_t slice_;                ///< The depth of a stage. It depends on the whole depth alone.
   int64_t slices_;
   int64_t width_ = 0;
   int64_t stages_ = 0;
@@ -181,19 +212,20 @@ class Block {
 };
 
 void multiply_block(const Gemm& job, int64_t matrix, int64_t top, int64_t left, Grid grid) {
+  const MutableArray c = job.c.from((matrix * job.rows + top) * job.columns + left);
   Product block{.rows = std::min(grid.block_rows, job.rows - top),
                 .columns = std::min(grid.block_columns, job.columns - left),
                 .depth = job.depth,
-                .a = job.a.from(top, 0),
-                .c = job.c + (matrix * job.rows + top) * job.columns + left,
+                .c = c.as<float>(),
                 .c_stride = job.columns,
                 .alpha = job.alpha,
                 .addend = job.bias ? job.bias + left : nullptr};
   if (job.accumulate) block.accumulate();
-  Matrix b = job.b.from(0, left);
-  block.a.data += matrix * job.a_batch_stride;
-  b.data += matrix * job.b_batch_stride;
-  Block(block, b).run();
+  Operand a = job.a.from(top, 0);
+  Operand b = job.b.from(0, left);
+  a.values = a.values.from(matrix * job.a_batch_stride);
+  b.values = b.values.from(matrix * job.b_batch_stride);
+  Block(block, a, b, c).run();
 }
 
 /// A small c with a great depth, such as the gradient of a narrow layer's weight, is shared out by
@@ -216,7 +248,9 @@ void multiply_by_parts(const Gemm& job, int64_t parts) {
     part.c = sums.get() + index * stride;
     multiply_block(part, 0, 0, 0, {job.rows, job.columns});
   });
-  add_parts(sums.get(), parts, stride, size, job.c);
+  with_float_or_half(job.c.format, [&]<class Element> {
+    add_parts(sums.get(), parts, stride, size, job.c.as<Element>());
+  });
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <limits>
 #include <numbers>
 
-#include "stoker/kernels/cpu/simd.h"
+#include "stoker/kernels/cpu/formats.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 
@@ -36,8 +36,9 @@ inline Vec exp(Vec x) {
   return x < -87.0F ? Vec{} : series * power;
 }
 
-/// The largest of `size` floats, passing over NaN; -infinity if there is none.
-inline float largest(const float* values, int64_t size) {
+/// The largest of `size` values, passing over NaN; -infinity if there is none.
+template <class Element>
+float largest(const Element* values, int64_t size) {
   Vec top = splat(-kInfinity);
   for_each_vector(0, size, [&](int64_t i, int64_t count) {
     top = max(pad(load(values + i, count), count, -kInfinity), top);

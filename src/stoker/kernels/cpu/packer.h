@@ -7,7 +7,7 @@
 
 namespace stoker::kernels::inline STOKER_ISA {
 
-/// Packs a matrix into contiguous panels of `width` columns, a little at a time.
+/// Packs a matrix into contiguous fp32 panels of `width` columns, a little at a time.
 ///
 /// Packing is bound by the memory's latency, and multiplying by arithmetic. Calling `advance`
 /// between tiles hides the one behind the other: each call copies what the last one prefetched.
@@ -16,7 +16,7 @@ class Packer {
   Packer() = default;
 
   /// The work is spread over `calls` calls of `advance`.
-  Packer(Matrix from, int64_t depth, int64_t columns, int64_t width, float* to, int64_t calls)
+  Packer(Operand from, int64_t depth, int64_t columns, int64_t width, float* to, int64_t calls)
       : from_(from),
         depth_(depth),
         columns_(columns),
@@ -46,15 +46,20 @@ class Packer {
 
   bool by_rows() const { return from_.column_stride == 1; }
 
+  static void fetch(const Operand& start, int64_t stride, int64_t runs, int64_t count) {
+    const int64_t bytes = bytes_of(start.values.format);
+    prefetch(start.values.as<char>(), stride * bytes, runs, count * bytes);
+  }
+
   void fetch_up_to(int64_t end) {
     end = std::clamp(end, fetched_, pieces_);
     const int64_t begin = std::exchange(fetched_, end);
-    if (by_rows()) return prefetch(from_.at(begin, 0), from_.row_stride, end - begin, columns_);
+    if (by_rows()) return fetch(from_.from(begin, 0), from_.row_stride, end - begin, columns_);
     for (int64_t piece = begin; piece < end; ++piece) {
       const int64_t top = piece % runs_ * kRun;
       const int64_t left = piece / runs_ * kLanes;
-      prefetch(from_.at(top, left), from_.column_stride, std::min(kLanes, columns_ - left),
-               std::min(kRun, depth_ - top));
+      fetch(from_.from(top, left), from_.column_stride, std::min(kLanes, columns_ - left),
+            std::min(kRun, depth_ - top));
     }
   }
 
@@ -75,7 +80,7 @@ class Packer {
     }
   }
 
-  Matrix from_;
+  Operand from_;
   int64_t depth_ = 0;
   int64_t columns_ = 0;
   int64_t width_ = 0;

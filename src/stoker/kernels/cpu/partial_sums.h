@@ -2,15 +2,15 @@
 
 #include <algorithm>
 
-#include "stoker/kernels/cpu/simd.h"
+#include "stoker/kernels/cpu/formats.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 
 /// total = the sum of `parts` arrays of `size` floats that lie `stride` apart, added in their
 /// order. `total` may be the first of them.
-inline void add_parts(const float* first, int64_t parts, int64_t stride, int64_t size,
-                      float* total) {
+template <class Element>
+void add_parts(const float* first, int64_t parts, int64_t stride, int64_t size, Element* total) {
   const int64_t piece = round_up(std::max<int64_t>(4 * kElementsPerTask / parts, 256), kLanes);
   for_each_piece(size, piece, [=](int64_t begin, int64_t end) {
     for_each_vector(begin, end, [=](int64_t i, int64_t count) {

@@ -77,11 +77,12 @@ inline void store(float* to, Vec value, int64_t count) {
 #endif
 }
 
-/// Asks for `rows` runs of `count` floats to be brought into the L2 cache.
-inline void prefetch(const float* data, int64_t stride, int64_t rows, int64_t count) {
-  constexpr int64_t kLine = 64 / sizeof(float);
+/// Asks for `rows` runs of `count` elements to be brought into the L2 cache.
+template <class Element>
+void prefetch(const Element* data, int64_t stride, int64_t rows, int64_t count) {
+  constexpr int64_t kLine = 64 / sizeof(Element);
   for (int64_t row = 0; row < rows; ++row) {
-    const float* run = data + row * stride;
+    const Element* run = data + row * stride;
     for (int64_t i = 0; i < count; i += kLine) __builtin_prefetch(run + i, 0, 2);
     __builtin_prefetch(run + count - 1, 0, 2);
   }

@@ -4,8 +4,6 @@
 #include <array>
 #include <utility>
 
-#include "stoker/kernels/cpu/shuffle.h"
-
 namespace stoker::kernels::inline STOKER_ISA {
 namespace {
 
@@ -56,25 +54,6 @@ void tile(const Product& product) {
   }
 }
 
-template <int Vectors>
-void copy_rows(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
-  const int64_t last_count = columns - (Vectors - 1) * kLanes;
-  for (int64_t row = 0; row < rows; ++row) {
-    const float* source = from.data + row * from.row_stride;
-    std::array<Vec, Vectors> values;
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) {
-      values[v] = load(source + v * kLanes, v + 1 < Vectors ? kLanes : last_count);
-    }
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) store(to + row * to_stride + v * kLanes, values[v]);
-  }
-}
-
-constexpr auto kCopiers = []<int... Index>(std::integer_sequence<int, Index...>) {
-  return std::array{&copy_rows<Index + 1>...};
-}(std::make_integer_sequence<int, kTileVectors>{});
-
 constexpr auto kTiles = []<int... Index>(std::integer_sequence<int, Index...>) {
   return std::array{&tile<Index / kTileVectors + 1, Index % kTileVectors + 1>...};
 }(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
@@ -97,16 +76,6 @@ void multiply(const Product& product) {
       if (product.addend) part.addend = product.addend + row * product.addend_stride + column;
       multiply_tile(part);
     }
-  }
-}
-
-void pack(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
-  if (from.column_stride != 1) {
-    return transpose<true>(from.data, from.column_stride, columns, rows, to, to_stride);
-  }
-  for (int64_t left = 0; left < columns; left += kTileColumns) {
-    const int64_t width = std::min(kTileColumns, columns - left);
-    kCopiers[(width - 1) / kLanes](from.from(0, left), rows, width, to + left, to_stride);
   }
 }
 

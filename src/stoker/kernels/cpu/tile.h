@@ -61,4 +61,7 @@ void multiply(const Product& product);
 /// padded with zeros to whole vectors.
 void pack(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride);
 
+/// The same from any format.
+void pack(const Operand& from, int64_t rows, int64_t columns, float* to, int64_t to_stride);
+
 }  // namespace stoker::kernels::inline STOKER_ISA

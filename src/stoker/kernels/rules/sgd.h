@@ -1,34 +1,59 @@
 #pragma once
 
-#include <array>
+#include "stoker/kernels/rules/rule.h"
 
-namespace stoker::kernels {
+namespace stoker::rules {
 
-/// One step of SGD:
-///
-///     b  = momentum b + gradient_share g
+///     g += weight_decay w
+///     b  = momentum b + (1 - dampening) g, but g at first
 ///     w -= lr b, or with Nesterov's look-ahead, lr (g + momentum b)
-template <bool Momentum>
-struct SgdRule {
-  static constexpr int kStates = Momentum ? 1 : 0;
+struct SGD {
+  static constexpr const char* kName = "sgd";
+  static constexpr bool kCountsSteps = false;
+  static constexpr StateNames kStateNames{"momentum_buffer"};
 
-  float direction;  ///< -1 to maximise, else 1.
-  float weight_decay;
-  float lr;
-  float momentum;
-  float gradient_share;  ///< 1 - dampening, but 1 on the first step.
-  bool nesterov;
+  double lr = 1e-3;
+  double momentum = 0;
+  double dampening = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+  bool maximize = false;
 
-  template <class Math, class Value>
-  void apply(Value& weight, Value gradient, std::array<Value, kStates>& state) const {
-    gradient *= direction;
-    if (weight_decay != 0) gradient += weight_decay * weight;
-    if constexpr (Momentum) {
-      state[0] = momentum * state[0] + gradient_share * gradient;
-      gradient = nesterov ? gradient + momentum * state[0] : state[0];
-    }
-    weight -= lr * gradient;
+  bool keeps(int /*state*/) const { return momentum != 0; }
+
+  static const OptionTable<SGD>& options() {
+    static const OptionTable<SGD> table{{"lr", &SGD::lr, at_least(0)},
+                                        {"momentum", &SGD::momentum, at_least(0)},
+                                        {"dampening", &SGD::dampening, between(0, 1)},
+                                        {"weight_decay", &SGD::weight_decay, at_least(0)},
+                                        {"nesterov", &SGD::nesterov},
+                                        {"maximize", &SGD::maximize}};
+    return table;
+  }
+
+  void check_together() const {
+    TORCH_CHECK_VALUE(!nesterov || (momentum > 0 && dampening == 0),
+                      "nesterov needs a momentum and no dampening, but got momentum=", momentum,
+                      " and dampening=", dampening);
+  }
+
+  template <class Math>
+  auto step(Age age) const {
+    using Real = typename Math::Real;
+    using Value = typename Math::Value;
+    const Real direction = maximize ? -1 : 1;
+    const Real share = age.is_new ? 1 : 1 - dampening;
+    return [=, lr = Real(lr), momentum = Real(momentum), decay = Real(weight_decay),
+            nesterov = nesterov](Value& w, Value g, auto& state) {
+      g = direction * g;
+      if (decay != 0) g = g + decay * w;
+      if (momentum != 0) {
+        state[0] = momentum * state[0] + share * g;
+        g = nesterov ? g + momentum * state[0] : state[0];
+      }
+      w = w - lr * g;
+    };
   }
 };
 
-}  // namespace stoker::kernels
+}  // namespace stoker::rules

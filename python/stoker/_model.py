@@ -1,0 +1,34 @@
+"""What only Python can tell about a model."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def persistent_buffers(model: nn.Module) -> list[tuple[str, Tensor]]:
+    found: dict[int, tuple[str, Tensor]] = {}
+    for path, module in model.named_modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and name not in module._non_persistent_buffers_set:
+                found.setdefault(id(buffer), (f"{path}.{name}" if path else name, buffer))
+    return list(found.values())
+
+
+def switch_mode(model: nn.Module, training: bool) -> Callable[[], None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.train(training)
+
+    def restore() -> None:
+        for module, mode in modes:
+            module.training = mode
+
+    return restore
+
+
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, _BatchNorm) and module.training and module.track_running_stats
+    ]

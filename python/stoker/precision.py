@@ -1,0 +1,146 @@
+"""Mixed precision and loss scaling, for loops that have no Accelerator."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoker import _C, _tree
+from stoker._C import LossScaleConfig, Policy
+
+
+def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
+    return _tree.map_tensors(lambda leaf: _C.cast_float(leaf, dtype), tree)
+
+
+def check_loss_scale_config(config: object) -> None:
+    if config is not None and not isinstance(config, LossScaleConfig):
+        raise TypeError(f"expected a LossScaleConfig, but got {config!r}")
+
+
+class DynamicLossScale:
+    """The factor that keeps small fp16 gradients from vanishing.
+
+    It shrinks whenever they overflow, and grows after `growth_interval` updates in a row without.
+    """
+
+    def __init__(self, config: LossScaleConfig | None = None) -> None:
+        check_loss_scale_config(config)
+        self._native = _C.DynamicLossScale(config or LossScaleConfig())
+
+    @classmethod
+    def _of(cls, native: _C.DynamicLossScale) -> "DynamicLossScale":
+        scale = cls.__new__(cls)
+        scale._native = native
+        return scale
+
+    @property
+    def loss_scale(self) -> float:
+        return self._native.state()[0]
+
+    @property
+    def config(self) -> LossScaleConfig:
+        """A copy of the settings."""
+        return self._native.config()
+
+    def scale(self, losses: Any) -> Any:
+        """Multiply the floating-point leaves. 16-bit ones become fp32."""
+        return _tree.map_tensors(self._native.scale, losses)
+
+    def unscale(self, gradients: Any) -> Any:
+        """Divide the floating-point leaves. 16-bit ones become fp32."""
+        return _tree.map_tensors(self._native.unscale, gradients)
+
+    def adjust(self, gradients_are_finite: bool | Tensor) -> None:
+        """Call once for each update, made or skipped."""
+        self._native.adjust(bool(gradients_are_finite))
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(zip(("loss_scale", "clean_updates"), self._native.state(), strict=True))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if missing := {"loss_scale", "clean_updates"} - state.keys():
+            raise ValueError(
+                f"the loss scale's state lacks {sorted(missing)}; pass its state_dict()"
+            )
+        self._native.load(state["loss_scale"], state["clean_updates"])
+
+
+class PrecisionHandler:
+    """Applies a policy such as "p=f32,c=bf16,o=f32" to trees of tensors and to functions.
+
+    Without `use_dynamic_scale`, the scale stays at the config's initial one, or at 1 with no config.
+    """
+
+    def __init__(
+        self,
+        policy: Policy | str | torch.dtype,
+        use_dynamic_scale: bool = True,
+        loss_scale_config: LossScaleConfig | None = None,
+    ) -> None:
+        check_loss_scale_config(loss_scale_config)
+        self._policy = Policy.from_string(str(policy))
+        self._native = _C.PrecisionHandler(self._policy, use_dynamic_scale, loss_scale_config)
+
+    @property
+    def policy(self) -> Policy:
+        return self._policy
+
+    @property
+    def loss_scale(self) -> DynamicLossScale:
+        return DynamicLossScale._of(self._native.loss_scale())
+
+    def cast_params(self, tree: Any) -> Any:
+        """Cast the floating-point leaves to the parameters' type. A module is cast in place."""
+        if not isinstance(tree, nn.Module):
+            return cast_floats(tree, self._policy.param_dtype)
+        _C.cast_weights(tree, self._policy.param_dtype)
+        return tree
+
+    def cast_for_compute(self, tree: Any) -> Any:
+        """Cast the floating-point leaves to the compute type."""
+        return cast_floats(tree, self._policy.compute_dtype)
+
+    def cast_for_output(self, tree: Any) -> Any:
+        """Cast the floating-point leaves to the output type."""
+        return cast_floats(tree, self._policy.output_dtype)
+
+    def inference_wrapper(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Run `fn` in the compute type with no gradients, and cast its result for output."""
+
+        @functools.wraps(fn, updated=())
+        def infer(*args: Any, **kwargs: Any) -> Any:
+            result = None
+
+            def run(inputs: list[Tensor]) -> list[Tensor]:
+                nonlocal result
+                result = _call(fn, (args, kwargs), inputs)
+                return _tree.tensors_of(result)
+
+            outputs = self._native.infer(_tree.tensors_of((args, kwargs)), run)
+            return _tree.with_tensors(result, outputs)
+
+        return infer
+
+    def training_step_wrapper(
+        self, fn: Callable[..., Tensor]
+    ) -> Callable[..., tuple[Tensor, bool]]:
+        """Run `fn`, which returns a loss, in the compute type, and then a scaled backward pass.
+
+        The result returns the loss and whether the gradients are finite. If they are, the true
+        gradients have been added to `.grad`. If not, `.grad` is as it was.
+        """
+
+        @functools.wraps(fn, updated=())
+        def step(*args: Any, **kwargs: Any) -> tuple[Tensor, bool]:
+            run = functools.partial(_call, fn, (args, kwargs))
+            return self._native.train(_tree.tensors_of((args, kwargs)), run)
+
+        return step
+
+
+def _call(fn: Callable[..., Any], arguments: Any, tensors: list[Tensor]) -> Any:
+    args, kwargs = _tree.with_tensors(arguments, tensors)
+    return fn(*args, **kwargs)

@@ -1,0 +1,68 @@
+"""Learning-rate schedules with warm-up."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from stoker import _C, _optimizer
+
+
+class LRSchedule(LRScheduler):
+    """A torch scheduler whose rate depends on the number of steps alone. See `get_scheduler`."""
+
+    def __init__(self, optimizer: Optimizer, schedule: _C.Schedule) -> None:
+        _optimizer.check_is_optimizer(optimizer)
+        groups = optimizer.param_groups
+        schedule.rates(0, [float(group.get("initial_lr", group["lr"])) for group in groups])
+        self.schedule = schedule
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[float | Tensor]:
+        for group in self.optimizer.param_groups[len(self.base_lrs) :]:
+            self.base_lrs.append(group.setdefault("initial_lr", float(group["lr"])))
+        return [*self.schedule.rates(self.last_epoch, [float(rate) for rate in self.base_lrs])]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values only, so that `torch.load(weights_only=True)` opens them."""
+        base_lrs = [float(rate) for rate in self.base_lrs]
+        return {
+            "schedule": self.schedule.to_dict(),
+            "last_epoch": self.last_epoch,
+            "base_lrs": base_lrs,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Sets the optimizer's rates too, so that the two may be restored in either order."""
+        if missing := {"schedule", "last_epoch", "base_lrs"} - state_dict.keys():
+            raise ValueError(
+                f"the schedule's state lacks {sorted(missing)}; pass an LRSchedule's state_dict()"
+            )
+        schedule = _C.Schedule.from_dict(state_dict["schedule"])
+        rates = schedule.rates(state_dict["last_epoch"], state_dict["base_lrs"])
+        _optimizer.set_rates(self.optimizer, rates)
+        self.schedule, self.last_epoch = schedule, state_dict["last_epoch"]
+        self.base_lrs, self._last_lr = list(state_dict["base_lrs"]), [*rates]
+        self._step_count = self.last_epoch + 1
+
+
+def get_scheduler(
+    name: str,
+    optimizer: Optimizer,
+    warmup_steps: int = 0,
+    total_steps: int | None = None,
+    max_lr: float | None = None,
+    min_lr: float = 0.0,
+) -> LRSchedule:
+    """A "cosine", "linear", "onecycle" or "constant" schedule.
+
+    The rate rises in a line from 0 over `warmup_steps`, which count within `total_steps`, to
+    `max_lr`: by default, the optimizer's rate. It then falls to `min_lr`, and stays there.
+    """
+    return LRSchedule(optimizer, _C.Schedule(name, warmup_steps, total_steps, max_lr, min_lr))
+
+
+def create_cosine_schedule(optimizer: Optimizer, warmup_steps: int, total_steps: int) -> LRSchedule:
+    """A warm-up, and then half a cosine down to 0."""
+    return get_scheduler("cosine", optimizer, warmup_steps, total_steps)

@@ -1,0 +1,77 @@
+"""Stochastic weight averaging."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stoker import _C, _tree
+
+
+def _call_on_inputs(model: nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(batch[0] if isinstance(batch, (list, tuple)) else batch)
+
+
+class SWA:
+    """The plain mean of a model's weights at the ends of its last epochs, kept as an EMA's is."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        swa_start_epoch: int,
+        swa_lr: float,
+        *,
+        device: torch.device | str | None = None,
+    ) -> None:
+        self.model = model
+        self.optimizer: Optimizer | None = None
+        self._native = _C.SWA(
+            model, swa_start_epoch, swa_lr, None if device is None else torch.device(device)
+        )
+
+    @property
+    def count(self) -> int:
+        """How many sets of weights the mean is over."""
+        return self._native.count
+
+    def attach_optimizer(self, optimizer: Optimizer) -> None:
+        """Name the optimizer whose rate `update` sets."""
+        self._native.attach_optimizer(optimizer)
+        self.optimizer = optimizer
+
+    def update(self, epoch: int) -> None:
+        """From `swa_start_epoch` on, add the weights to the mean and set the rate to `swa_lr`."""
+        self._native.update(epoch)
+
+    def finalize(
+        self,
+        loader: Iterable[Any] | None = None,
+        forward_fn: Callable[[Any, Any], object] = _call_on_inputs,
+    ) -> None:
+        """Install the mean, and measure BatchNorm's statistics anew on `loader`, if given.
+
+        By default the model is called on a tensor, on a sequence's first entry or with a mapping's
+        keywords. If anything fails, the model is left as it was.
+        """
+
+        def run(announce: Callable[[list[Tensor]], None]) -> None:
+            device = next(self.model.buffers()).device
+            for batch in () if loader is None else loader:
+                announce(_tree.tensors_of(batch))
+                forward_fn(self.model, _tree.map_tensors(lambda leaf: leaf.to(device), batch))
+
+        self._native.finalize(None if loader is None else run)
+
+    def state_dict(self) -> dict[str, Any]:
+        """`count`, and `averages` by name."""
+        return {"count": self.count, "averages": dict(self._native.averages())}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Changes nothing unless every name and shape fits."""
+        if missing := {"count", "averages"} - state.keys():
+            raise ValueError(f"the SWA state lacks {sorted(missing)}; pass an SWA's state_dict()")
+        self._native.load(state["count"], list(state["averages"].items()))

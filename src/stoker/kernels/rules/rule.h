@@ -1,0 +1,32 @@
+#pragma once
+
+// An element-wise optimizer is one struct in this folder, listed in kernels::Rule and
+// optim::Algorithm. Its fields are its settings, named as torch names them, and it has:
+//
+//   kName          what the factory calls it
+//   kCountsSteps   whether its state has a "step"
+//   kStateNames    the arrays that it may keep for a parameter, and `keeps(i)`, whether it does
+//   options()      the table that checks its settings and serves every language
+//   step<Math>()   a function that updates a weight and its state from a gradient
+//
+// `Math` has the types `Real` and `Value`, and `root`, `max` and `sign`. A Value is a vector in the
+// CPU kernel and a whole tensor elsewhere, so a step must assign and never use += or its like.
+
+#include <array>
+#include <cstdint>
+
+#include "stoker/core/options.h"
+
+namespace stoker::rules {
+
+inline constexpr int kMaxStates = 3;
+
+using StateNames = std::array<const char*, kMaxStates>;
+
+/// How far a parameter's training has come.
+struct Age {
+  int64_t steps = 0;   ///< Before this one.
+  bool is_new = true;  ///< Whether its state was made for this step.
+};
+
+}  // namespace stoker::rules

@@ -1,0 +1,153 @@
+// Linear layers in 16 and 8 bits. The input is saved in that precision, and each gradient is
+// written straight in the type of what it belongs to. In 16 bits, the weight is never copied.
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/matmul.h>
+
+#include "stoker/ops/backward.h"
+#include "stoker/ops/fp8.h"
+#include "stoker/ops/front_route.h"
+#include "stoker/ops/matmul.h"
+
+namespace stoker::ops {
+namespace {
+
+using Optional = std::optional<at::Tensor>;
+
+at::Tensor as_rows(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
+
+Scaled narrowed(const at::Tensor& tensor, at::ScalarType type) {
+  return is_fp8(type) ? quantise_to_fp8(tensor, type) : Scaled{tensor.to(type)};
+}
+
+struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
+  struct Facts {
+    Isa isa;
+    at::ScalarType type;  ///< Of the forward product's operands.
+    at::ScalarType input_type = at::kFloat;
+    at::ScalarType weight_type = at::kFloat;
+    float input_unit = 1;
+    float weight_unit = 1;
+    bool has_bias = false;
+    bool weight_is_transposed = false;
+  };
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
+                            const at::Tensor& weight, const Optional& bias, Facts facts) {
+    const bool in_8_bits = is_fp8(facts.type);
+    const Scaled x = narrowed(input, facts.type);
+    const Scaled w = in_8_bits || is_half(weight) ? narrowed(weight, facts.type) : Scaled{weight};
+    c10::DimVector shape(input.sizes());
+    shape.back() = weight.size(0);
+    at::Tensor output = at::empty(shape, in_8_bits ? input.scalar_type() : facts.type);
+    multiply_into(facts.isa, as_rows(output), as_rows(x.values), w.values.t(), x.unit * w.unit,
+                  bias ? bias->to(at::kFloat).contiguous() : at::Tensor());
+
+    context->save_for_backward({weight.requires_grad() ? x.values : at::Tensor(),
+                                input.requires_grad() ? w.values : at::Tensor()});
+    Note<Facts>::write(
+        context, {facts.isa, facts.type, input.scalar_type(), weight.scalar_type(), x.unit, w.unit,
+                  bias.has_value(), weight.stride(0) < weight.stride(1)});
+    return output;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const Facts& facts = Note<Facts>::read(context);
+    const variable_list saved = context->get_saved_variables();
+    const at::Tensor& x = saved[0];
+    const at::Tensor& w = saved[1];
+    const at::Tensor upstream = as_rows(gradients[0]);
+    const bool wants_dx = w.defined() && context->needs_input_grad(0);
+    const bool wants_dw = x.defined() && context->needs_input_grad(1);
+    at::Tensor dx;
+    at::Tensor dw;
+    if (needs_torch_ops(upstream)) {
+      // Rounding has the derivative of the identity.
+      const auto restored = [](const at::Tensor& values, float unit, at::ScalarType type,
+                               int input) {
+        return as_input((values.detach().to(at::kFloat) * unit).to(type), input).to(at::kFloat);
+      };
+      const at::Tensor g = gradients[0].to(at::kFloat);
+      if (wants_dx) dx = g.matmul(restored(w, facts.weight_unit, facts.weight_type, 1));
+      if (wants_dw) {
+        dw = as_rows(g).t().mm(as_rows(restored(x, facts.input_unit, facts.input_type, 0)));
+      }
+    } else if (wants_dx || wants_dw) {
+      const Scaled g = narrowed(upstream, is_fp8(facts.type) ? at::kFloat8_e5m2 : facts.type);
+      if (wants_dx) {
+        c10::DimVector shape(gradients[0].sizes());
+        shape.back() = w.size(1);
+        dx = at::empty(shape, facts.input_type);
+        multiply_into(facts.isa, as_rows(dx), g.values, w, g.unit * facts.weight_unit);
+      }
+      if (wants_dw) {
+        at::Tensor left = g.values;
+        at::Tensor right = as_rows(x);
+        if (facts.weight_is_transposed) std::swap(left, right);
+        dw = at::empty({left.size(1), right.size(1)}, facts.weight_type);
+        multiply_into(facts.isa, dw, left.t(), right, g.unit * facts.input_unit);
+        if (facts.weight_is_transposed) dw = dw.t();
+      }
+    }
+    const bool wants_db = facts.has_bias && context->needs_input_grad(2);
+    return {dx, dw, wants_db ? upstream.sum(0) : at::Tensor(), {}};
+  }
+};
+
+Routed<at::Tensor> linear(at::ScalarType type, const at::Tensor& input, const at::Tensor& weight,
+                          const Optional& given_bias) {
+  const bool in_8_bits = is_fp8(type);
+  if (!in_8_bits &&
+      (!is_half(type) || runtime::current_scope()->fp8 || runtime::has_native_products(type))) {
+    return kNothingToDo;
+  }
+  const at::Tensor bias = or_undefined(given_bias);
+  if (!is_plain_float_or_half(input) || !is_plain_float_or_half(weight) ||
+      (bias.defined() && !is_plain_float_or_half(bias)) ||
+      (in_8_bits && input.dtype() != weight.dtype())) {
+    return kUnusualTensor;
+  }
+  if (input.dim() == 0 || input.numel() == 0 || weight.dim() != 2 || weight.numel() == 0 ||
+      input.size(-1) != weight.size(1) ||
+      (bias.defined() && bias.sizes() != weight.sizes().slice(0, 1))) {
+    return kUnusualShape;
+  }
+  const std::optional<Isa> isa = narrow_product_isa();
+  if (!isa) return kNoKernel;
+  return NarrowLinear::apply(input, weight, bias.defined() ? given_bias : std::nullopt,
+                             NarrowLinear::Facts{*isa, type});
+}
+
+// LibTorch's Linear and some Python layers spell the same thing as a product with a parameter.
+
+bool is_weight(const at::Tensor& matrix) {
+  const at::TensorBase& base = matrix.is_view() ? matrix._base() : matrix;
+  return matrix.dim() == 2 && base.requires_grad() && base.is_leaf();
+}
+
+Routed<at::Tensor> matmul(at::ScalarType type, const at::Tensor& input, const at::Tensor& matrix) {
+  return is_weight(matrix) ? linear(type, input, matrix.t(), {}) : kNothingToDo;
+}
+
+Routed<at::Tensor> addmm(at::ScalarType type, const at::Tensor& bias, const at::Tensor& input,
+                         const at::Tensor& matrix, const at::Scalar& beta,
+                         const at::Scalar& alpha) {
+  const bool is_layer =
+      is_weight(matrix) && input.dim() == 2 && bias.dim() == 1 && beta.equal(1) && alpha.equal(1);
+  return is_layer ? linear(type, input, matrix.t(), bias) : kNothingToDo;
+}
+
+template <class Place>
+struct Routes {
+  FrontRoute<at::_ops::linear, Place, &linear> of_linear;
+  FrontRoute<at::_ops::matmul, Place, &matmul> of_matmul;
+  FrontRoute<at::_ops::addmm, Place, &addmm> of_addmm;
+};
+
+const Routes<BeforeAutocast> kIn16Bits;
+const Routes<BeforeAutogradInFp8> kIn8Bits;
+
+}  // namespace
+}  // namespace stoker::ops

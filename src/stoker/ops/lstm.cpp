@@ -1,0 +1,28 @@
+// Under autocast, torch hands an LSTM to oneDNN in 16 bits even where oneDNN has no such kernel and
+// throws. It runs in fp32 then.
+
+#include <ATen/ops/mkldnn_rnn_layer.h>
+
+#include "stoker/ops/front_route.h"
+
+namespace stoker::ops {
+namespace {
+
+using Layer = at::_ops::mkldnn_rnn_layer;
+using Results = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
+
+template <class Argument>
+Argument in_fp32(const Argument& argument) {
+  if constexpr (std::is_same_v<Argument, at::Tensor>) return widened(argument);
+  return argument;
+}
+
+constexpr auto kLayer = [](at::ScalarType type, const auto&... arguments) -> Routed<Results> {
+  if (type == at::kBFloat16 && runtime::has_native_products(type)) return kNothingToDo;
+  return ByTorch{Layer::call(in_fp32(arguments)...), "in fp32, as oneDNN lacks the type here"};
+};
+
+const FrontRoute<Layer, BeforeAutocast, kLayer> kLstm;
+
+}  // namespace
+}  // namespace stoker::ops

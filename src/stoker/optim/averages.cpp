@@ -1,0 +1,135 @@
+#include "stoker/optim/averages.h"
+
+#include <ATen/ops/empty_like.h>
+#include <c10/core/GradMode.h>
+
+#include <string_view>
+#include <unordered_map>
+
+#include "stoker/hardware/device.h"
+#include "stoker/optim/fused_update.h"
+#include "stoker/runtime/pool.h"
+
+namespace stoker::optim {
+namespace {
+
+/// Writes past autograd's version counter, so that a graph built before a swap survives it.
+void overwrite(const at::Tensor& weight, const at::Tensor& values) {
+  weight.variable_data().copy_(values);
+}
+
+/// Expanded, sparse and quantised buffers cannot be written element by element.
+bool can_average(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_quantized() &&
+         (tensor.is_non_overlapping_and_dense() || std::ranges::count(tensor.strides(), 0) == 0);
+}
+
+}  // namespace
+
+Averages::Averages(ModelRef model, const char* owner, std::optional<at::Device> device)
+    : model_(std::move(model)), owner_(owner) {
+  if (device) device_ = choose_device(device);
+  runtime::pool::install();
+  for (auto& [name, weight] : model_->parameters()) {
+    if (can_average(weight))
+      entries_.push_back({std::move(name), weight, copy_for(weight, weight)});
+  }
+  parameters_ = entries_.size();
+  follow_buffers();
+}
+
+at::Tensor Averages::copy_for(const at::Tensor& weight, const at::Tensor& values) const {
+  const c10::NoGradGuard no_grad;
+  const bool is_narrow = weight.is_floating_point() && weight.element_size() < 4;
+  return at::empty_like(weight, weight.options()
+                                    .dtype(is_narrow ? at::kFloat : weight.scalar_type())
+                                    .device(device_.value_or(weight.device())))
+      .copy_(values);
+}
+
+/// A model may replace a buffer at any time, as moving it does. One of a new shape starts afresh.
+void Averages::follow_buffers() {
+  NamedTensors buffers = model_->buffers();
+  std::unordered_map<std::string, at::Tensor> known;
+  for (Entry& entry : std::span(entries_).subspan(parameters_)) known[entry.name] = entry.average;
+  std::vector<Entry> followed;
+  for (auto& [name, buffer] : buffers) {
+    if (!can_average(buffer)) continue;
+    const at::Tensor& old = known[name];
+    const bool fits = old.defined() && old.sizes() == buffer.sizes();
+    followed.push_back({std::move(name), buffer, fits ? old : copy_for(buffer, buffer)});
+  }
+  entries_.resize(parameters_);
+  std::ranges::move(followed, std::back_inserter(entries_));
+}
+
+std::span<const Averages::Entry> Averages::entries_to_update() {
+  TORCH_CHECK(swaps_ == 0, "cannot update while the model holds the ", owner_,
+              "'s averages; leave average_parameters() first");
+  follow_buffers();
+  for (Entry& entry : entries_) {
+    TORCH_CHECK(entry.average.sizes() == entry.weight.sizes(), "parameter '", entry.name,
+                "' changed shape from ", entry.average.sizes(), " to ", entry.weight.sizes(),
+                "; make the ", owner_, " after the model has its final shape");
+    if (entry.average.device() != device_.value_or(entry.weight.device()) ||
+        (entry.weight.is_non_overlapping_and_dense() &&
+         !same_layout(entry.average, entry.weight))) {
+      entry.average = copy_for(entry.weight, entry.average);
+    }
+  }
+  return entries_;
+}
+
+void Averages::blend(double rate) { fused_update({}, 1, {entries_to_update(), rate}); }
+
+Averages::Swap::Swap(Averages& averages) : averages_(&averages) {
+  const c10::NoGradGuard no_grad;
+  averages.follow_buffers();
+  // The weights wait where the averages are kept.
+  for (const Entry& entry : averages.entries_) {
+    weights_and_copies_.emplace_back(
+        entry.weight, entry.weight.to(entry.average.device(), entry.weight.scalar_type(),
+                                      /*non_blocking=*/false, /*copy=*/true));
+  }
+  for (const Entry& entry : averages.entries_) overwrite(entry.weight, entry.average);
+  ++averages.swaps_;
+}
+
+Averages::Swap::~Swap() {
+  for (const auto& [weight, copy] : weights_and_copies_) overwrite(weight, copy);
+  --averages_->swaps_;
+}
+
+void Averages::Swap::keep() {
+  for (const auto& [weight, copy] : weights_and_copies_) {
+    if (!weight.is_inference()) weight.unsafeGetTensorImpl()->bump_version();
+  }
+  weights_and_copies_.clear();
+}
+
+NamedTensors Averages::tensors() const {
+  NamedTensors named;
+  for (const Entry& entry : entries_) named.emplace_back(entry.name, entry.average);
+  return named;
+}
+
+void Averages::load(const NamedTensors& saved) {
+  follow_buffers();
+  std::unordered_map<std::string_view, at::Tensor> given(saved.begin(), saved.end());
+  std::vector<at::Tensor> sources;
+  for (const Entry& entry : entries_) {
+    const auto found = given.extract(entry.name);
+    TORCH_CHECK_VALUE(found, "the ", owner_, " state has no average for '", entry.name,
+                      "'; it must come from the same model");
+    TORCH_CHECK_VALUE(found.mapped().sizes() == entry.weight.sizes(), "the ", owner_, " state's '",
+                      entry.name, "' has shape ", found.mapped().sizes(), ", but the model's has ",
+                      entry.weight.sizes());
+    sources.push_back(found.mapped());
+  }
+  TORCH_CHECK_VALUE(given.empty(), "the ", owner_, " state has '", given.begin()->first,
+                    "', which the model lacks; it must come from the same model");
+  const c10::NoGradGuard no_grad;
+  for (size_t i = 0; i < sources.size(); ++i) entries_[i].average.copy_(sources[i]);
+}
+
+}  // namespace stoker::optim

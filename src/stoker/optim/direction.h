@@ -1,0 +1,33 @@
+#pragma once
+
+// An optimizer that looks at whole matrices is a struct like those of kernels/rules/rule.h, with
+// two other members in place of `keeps` and `step`:
+//
+//   state_shape(i, weight's shape)   the shape of a state, or nothing if it is not kept
+//   direction(input)                 moves the state, and says how the weight is to change
+//
+// The fused update then makes that change, with its rounding and averaging.
+
+#include <ATen/core/Tensor.h>
+
+#include "stoker/kernels/rules/descent.h"
+
+namespace stoker::rules {
+
+using Shape = std::vector<int64_t>;
+
+/// The gradient and the state are at least as wide as fp32.
+struct DirectionInput {
+  at::Tensor weight;
+  at::Tensor gradient;  ///< Must be left as it is.
+  double gradient_scale = 1;
+  std::array<at::Tensor, kMaxStates> state;
+  int64_t steps = 0;
+};
+
+struct Direction {
+  at::Tensor values;
+  Descent descent;
+};
+
+}  // namespace stoker::rules

@@ -1,0 +1,73 @@
+#include "stoker/optim/muon.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/addmm.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "stoker/runtime/scope.h"
+
+namespace stoker::rules {
+namespace {
+
+/// Newton-Schulz iterations, in bf16 as in torch, take the singular values of `x` close to 1.
+at::Tensor orthogonalised(const Muon& muon, const at::Tensor& matrix) {
+  // Stoker's products, since torch's are a hundred times slower on a CPU without bf16.
+  const runtime::Scope scope(runtime::shared({.kernels = true}));
+  const runtime::Autocast off(matrix.device().type(), std::nullopt);
+
+  const bool is_tall = matrix.size(0) > matrix.size(1);
+  at::Tensor x = (is_tall ? matrix.t() : matrix).to(at::kBFloat16);
+  x.div_(x.norm().clamp_min(muon.eps));
+  const auto [a, b, c] = muon.ns_coefficients;
+  for (int64_t step = 0; step < muon.ns_steps; ++step) {
+    const at::Tensor gram = x.mm(x.t());
+    x = at::addmm(x, at::addmm(gram, gram, gram, b, c), x, a);
+  }
+  return is_tall ? x.t() : x;
+}
+
+double shape_factor(const std::optional<std::string>& kind, double rows, double columns) {
+  if (kind == "match_rms_adamw") return 0.2 * std::sqrt(std::max(rows, columns));
+  return std::sqrt(kind == "spectral_unclamped" ? rows / columns : std::max(1.0, rows / columns));
+}
+
+}  // namespace
+
+const OptionTable<Muon>& Muon::options() {
+  static const OptionTable<Muon> table{
+      {"lr", &Muon::lr, at_least(0)},
+      {"weight_decay", &Muon::weight_decay, at_least(0)},
+      {"momentum", &Muon::momentum, below_one()},
+      {"nesterov", &Muon::nesterov},
+      {"ns_coefficients", &Muon::ns_coefficients, between(-100, 100)},
+      {"eps", &Muon::eps, above(0)},
+      {"ns_steps", &Muon::ns_steps, between(0, 99)},
+      {"adjust_lr_fn", &Muon::adjust_lr_fn,
+       one_of({std::monostate(), "original", "match_rms_adamw", "spectral_unclamped"})},
+      {"use_muon", &Muon::use_muon},
+      {"adamw_betas", &Muon::adamw_betas, below_one()},
+      {"adamw_eps", &Muon::adamw_eps, at_least(0)}};
+  return table;
+}
+
+std::optional<AdamW> Muon::delegate_for(const at::Tensor& weight) const {
+  if (use_muon && weight.dim() == 2 && !weight.is_complex()) return std::nullopt;
+  return AdamW{.lr = lr, .betas = adamw_betas, .eps = adamw_eps, .weight_decay = weight_decay};
+}
+
+std::optional<Shape> Muon::state_shape(int /*state*/, at::IntArrayRef weight) const {
+  return weight.vec();
+}
+
+Direction Muon::direction(const DirectionInput& input) const {
+  const at::Tensor& average = input.state[0];
+  at::Tensor x = input.gradient * input.gradient_scale;
+  average.lerp_(x, 1 - momentum);
+  nesterov ? x.lerp_(average, momentum) : x.copy_(average);
+  return {orthogonalised(*this, x),
+          {1 - lr * weight_decay, lr * shape_factor(adjust_lr_fn, x.size(0), x.size(1))}};
+}
+
+}  // namespace stoker::rules

@@ -1,0 +1,44 @@
+#include "stoker/precision/casts.h"
+
+#include <ATen/ops/where.h>
+
+#include <cmath>
+#include <unordered_set>
+
+namespace stoker {
+namespace {
+
+at::Tensor cast(const at::Tensor& tensor, at::ScalarType type) {
+  if (!tensor.is_floating_point() || tensor.scalar_type() == type) return tensor;
+  if (!is_fp8(type)) return tensor.to(type);
+  // torch's own cast hides an infinity or invents one, depending on the type and the release.
+  const double limit = type == at::kFloat8_e4m3fn ? 448 : 57344;
+  const at::Tensor wide = widened(tensor);
+  return at::where(wide.isfinite(), wide.clamp(-limit, limit), NAN).to(type);
+}
+
+std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.') + 1); }
+
+}  // namespace
+
+Tree cast_floats(const Tree& tree, at::ScalarType type) {
+  return tree.map([=](const at::Tensor& tensor) { return cast(tensor, type); });
+}
+
+void cast_weights(const Model& model, at::ScalarType type) {
+  const auto convert = [=](const at::Tensor& tensor) {
+    if (!tensor.is_floating_point() || tensor.scalar_type() == type) return;
+    tensor.mutable_grad().reset();
+    tensor.set_data(cast(tensor.detach(), type));
+  };
+  std::unordered_set<std::string> modules;
+  for (const auto& [name, parameter] : model.parameters()) {
+    modules.insert(module_of(name));
+    convert(parameter);
+  }
+  for (const auto& [name, buffer] : model.buffers()) {
+    if (modules.contains(module_of(name))) convert(buffer);
+  }
+}
+
+}  // namespace stoker

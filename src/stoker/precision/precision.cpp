@@ -1,0 +1,126 @@
+#include "stoker/precision/precision.h"
+
+#include <ATen/detail/CUDAHooksInterface.h>
+
+#include <algorithm>
+
+#include "stoker/precision/policy.h"
+#include "stoker/runtime/kernel_choice.h"
+
+namespace stoker {
+namespace {
+
+std::vector<std::string> entries_of(const OptionValue& dtype) {
+  if (const auto* name = std::get_if<std::string>(&dtype)) return {*name};
+  const auto* names = std::get_if<std::vector<std::string>>(&dtype);
+  TORCH_CHECK_VALUE(
+      names && !names->empty(),
+      "dtype must be a name such as 'bf16', a policy such as 'p=f32,c=bf16', or a list "
+      "of them, but got ",
+      to_text(dtype));
+  return *names;
+}
+
+bool is_auto(const std::string& entry) { return plain_name(entry) == "auto"; }
+bool is_policy(const std::string& entry) { return entry.find('=') != std::string::npos; }
+
+bool has_instructions(at::Device device, at::ScalarType type) {
+  if (is_fp8(type)) return false;
+  if (!is_half(type)) return true;
+  if (device.is_cpu()) return runtime::has_native_products(type);
+  // Ampere and later.
+  return type == at::kHalf || !device.is_cuda() ||
+         at::detail::getCUDAHooks().supportsBFloat16ConvolutionWithCuDNNv8();
+}
+
+/// On a CPU, only AMX makes whole steps reliably faster than Stoker's fp32.
+at::ScalarType fastest_type(at::Device device) {
+  if (device.is_cuda()) return has_instructions(device, at::kBFloat16) ? at::kBFloat16 : at::kHalf;
+  return device.is_cpu() && runtime::has_bf16_tiles() ? at::kBFloat16 : at::kFloat;
+}
+
+/// fp32, unless some weight is of another floating-point type.
+at::ScalarType weight_type(const Model& model) {
+  for (const auto& [name, weight] : model.parameters()) {
+    if (weight.is_floating_point() && weight.scalar_type() != at::kFloat)
+      return weight.scalar_type();
+  }
+  return at::kFloat;
+}
+
+Policy policy_of(const std::string& entry, at::ScalarType weights, at::Device device) {
+  if (is_policy(entry)) return Policy::from_string(entry);
+  const at::ScalarType named = is_auto(entry) ? fastest_type(device) : dtype_named(entry);
+  const bool is_models_own = weights != at::kFloat && (is_auto(entry) || named == at::kFloat);
+  return {weights, is_models_own ? weights : named};
+}
+
+/// Why the policy cannot train, if it cannot.
+std::optional<std::string> obstacle(const Policy& policy, at::Device device) {
+  const at::ScalarType weights = policy.param_dtype;
+  const at::ScalarType compute = policy.compute_dtype;
+  if (is_fp8(weights)) return "FP8 weights cannot be trained; ask for 'p=f32,c=f8_e4m3'";
+  if (is_fp8(compute) && !device.is_cpu()) return "FP8 runs on the CPU only; ask for 'bf16'";
+  if (compute == weights || (is_fp8(compute) && weights != at::kDouble) ||
+      (is_half(compute) && weights == at::kFloat)) {
+    return std::nullopt;
+  }
+  return c10::str(dtype_name(weights), " weights cannot be computed with in ", dtype_name(compute),
+                  "; ask for 'p=", compute == at::kDouble ? "fp64" : "fp32",
+                  ",c=", dtype_name(compute), "'");
+}
+
+std::string describe(const Policy& policy, at::Device device) {
+  const at::ScalarType compute = policy.compute_dtype;
+  std::string text = dtype_name(compute);
+  if (is_fp8(compute)) text += " in linear layers";
+  if (!has_instructions(device, compute)) text += " (emulated)";
+  if (compute != at::kFloat) text += ", with " + dtype_name(policy.param_dtype) + " weights";
+  return text;
+}
+
+Precision precision_of(const std::string& entry, const Policy& policy, at::Device device) {
+  const at::ScalarType working = policy.working_dtype();
+  Precision precision{.coarsest = policy.compute_dtype,
+                      .needs_loss_scale = working == at::kHalf,
+                      .description = describe(policy, device)};
+  if (is_fp8(policy.compute_dtype)) precision.fp8 = policy.compute_dtype;
+  if (is_policy(entry)) {
+    precision.weights = policy.param_dtype;
+    if (policy.param_dtype != at::kFloat) precision.inputs = policy.param_dtype;
+    precision.output = is_fp8(policy.output_dtype) ? working : policy.output_dtype;
+  }
+  // A model that its user has cast is left to its own types, unless one is asked for.
+  const bool is_asked_for =
+      is_policy(entry) || (!is_auto(entry) && dtype_named(entry) != at::kFloat);
+  if (is_half(working) && (is_asked_for || policy.param_dtype == at::kFloat)) {
+    precision.autocast = working;
+  }
+  return precision;
+}
+
+}  // namespace
+
+void Precision::check(const OptionValue& dtype) {
+  for (const std::string& entry : entries_of(dtype)) {
+    if (!is_auto(entry)) Policy::from_string(entry);
+  }
+}
+
+Precision Precision::choose(const OptionValue& dtype, const Model& model, at::Device device) {
+  const std::vector<std::string> entries = entries_of(dtype);
+  const at::ScalarType weights = weight_type(model);
+  for (const bool natively : {true, false}) {
+    for (const std::string& entry : entries) {
+      const Policy policy = policy_of(entry, weights, device);
+      if (!obstacle(policy, device) &&
+          (!natively || has_instructions(device, policy.compute_dtype))) {
+        return precision_of(entry, policy, device);
+      }
+    }
+  }
+  TORCH_CHECK_VALUE(false, "dtype=", to_text(dtype), " cannot be used: ",
+                    obstacle(policy_of(entries[0], weights, device), device).value_or(""));
+}
+
+}  // namespace stoker

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "stoker/core/model.h"
+#include "stoker/core/options.h"
+
+namespace stoker {
+
+/// What an Accelerator's `dtype` option comes to, for one model on one device.
+struct Precision {
+  std::optional<at::ScalarType> weights;  ///< What a policy casts the model to.
+  std::optional<at::ScalarType> inputs;   ///< What a policy casts batches to.
+  std::optional<at::ScalarType> output;   ///< What a policy casts `last_output` to.
+  std::optional<at::ScalarType> autocast;
+  std::optional<at::ScalarType> fp8;
+  at::ScalarType coarsest = at::kFloat;  ///< Of the types that the arithmetic passes through.
+  bool needs_loss_scale = false;
+  std::string description;
+
+  /// Throws c10::ValueError unless `dtype` is "auto", a type's name, a policy or a list of those.
+  static void check(const OptionValue& dtype);
+
+  /// A name is the type to compute in, and leaves the weights as they are. Of a list, the first
+  /// entry that the device has instructions for is taken, or else the first that can run at all.
+  static Precision choose(const OptionValue& dtype, const Model& model, at::Device device);
+};
+
+}  // namespace stoker
