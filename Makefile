@@ -49,7 +49,7 @@ bench-kernels: setup
 	$(BIN)/python benchmarks/ops.py --limits $(BUILD)/benchmarks/limits $(ARGS)
 
 bench-optimizers: setup
-	$(BIN)/python benchmarks/optimizers.py --limits $(BUILD)/benchmarks/limits $(ARGS)
+	$(BIN)/python benchmarks/optimizers.py $(ARGS)
 
 bench-precision: setup
 	$(BIN)/python benchmarks/precision.py $(ARGS)

@@ -1,7 +1,7 @@
 """Time an update of 23M parameters (clipping, the optimizer, EMA) beside torch's fastest form.
 
 torch's side is the fastest of its fused, foreach and plain forms. The limit is the bytes that the
-two passes must move, at the measured bandwidth.
+two passes must move, at the bandwidth that an in-place sum of two large arrays gets in its own turn.
 """
 
 import argparse
@@ -10,11 +10,9 @@ import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from machine import DEFAULT_PROGRAM, measure_limits
 from torch import Tensor, nn, optim
 from turns import Timed, ratio, seconds, take_turns
 
@@ -22,6 +20,7 @@ import stoker
 
 # BERT at the size of MiniLM-L6.
 SHAPES = [(30522, 384)] + 6 * [*4 * [(384, 384)], (1536, 384), (384, 1536), (1536,), *9 * [(384,)]]
+STREAMED_BYTES = 12 * 2**26
 Make = Callable[..., optim.Optimizer]
 
 
@@ -120,29 +119,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--seconds", type=float, default=5.0, help="for each case")
-    parser.add_argument("--limits", type=Path, default=DEFAULT_PROGRAM, help="the limits program")
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
-    limits = measure_limits(arguments.limits)
-    print(f"{'':14}{'Stoker ms':>10}{'torch ms':>10}{'speed-up':>10}{'of limit':>9}")
+    total, term = torch.ones(STREAMED_BYTES // 12), torch.ones(STREAMED_BYTES // 12)
+    print(f"{'':14}{'Stoker ms':>10}{'torch ms':>10}{'speed-up':>10}{'of limit':>9}{'GB/s':>6}")
     for name in arguments.cases:
         case = CASES[name]
         gradients = case.weights()
         known = inspect.signature(case.torchs).parameters
         forms = [{}, *({form: True} for form in ("fused", "foreach") if form in known)]
-        contenders = [stoker_update(case, gradients)]
+        contenders = [partial(seconds, lambda: total.add_(term)), stoker_update(case, gradients)]
         contenders += [torch_update(case, gradients, **form) for form in forms]
-        ours, *others = take_turns(contenders, arguments.seconds)
-        torchs, time, moved = (
-            min(others, key=statistics.median),
-            statistics.median(ours),
-            case.moved_bytes(),
-        )
+        streams, ours, *others = take_turns(contenders, arguments.seconds)
+        torchs, moved = min(others, key=statistics.median), case.moved_bytes()
+        share = f"{ratio(streams, ours) * moved / STREAMED_BYTES:.0%}" if moved else ""
         print(
-            f"{name:14}{time * 1e3:10.1f}{statistics.median(torchs) * 1e3:10.1f}"
-            + f"{ratio(torchs, ours):9.2f}x"
-            + (f"{moved / limits.bytes_per_second / time:9.0%}" if moved else ""),
+            f"{name:14}{statistics.median(ours) * 1e3:10.1f}{statistics.median(torchs) * 1e3:10.1f}"
+            f"{ratio(torchs, ours):9.2f}x{share:>9}"
+            f"{STREAMED_BYTES / statistics.median(streams) / 1e9:6.0f}",
             flush=True,
         )
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -188,7 +189,7 @@ def transformer():
 
 MODELS = {
     "convolutional": (convolutional, (8, 3, 12, 12)),
-    "transformer": (transformer, (8, 7, 24)),
+    "transformer": (transformer, (12, 7, 24)),
     "lstm": (lambda: Recurrent(nn.LSTM), (8, 5, 6)),
     "gru": (lambda: Recurrent(nn.GRU), (8, 5, 6)),
 }
@@ -216,7 +217,7 @@ def test_whole_models_train_where_onednn_has_no_16_bit_kernels():
             for dtype in ("bf16", "fp16"):
                 assert accelerate(make(), dtype=dtype).step(labelled(1, shape)[0], classify) > 0
     """
-    result = run_python(source, cwd=__file__.rpartition("/")[0], ONEDNN_MAX_CPU_ISA="AVX2")
+    result = run_python(source, cwd=Path(__file__).parent, ONEDNN_MAX_CPU_ISA="AVX2")
     assert result.returncode == 0, result.stderr
 
 
@@ -247,6 +248,16 @@ def test_a_policy_casts_weights_inputs_and_output_but_not_tables():
 )
 def test_the_choice_on_a_cpu_without_16_bit_instructions(dtype, chosen):
     assert accelerate(small_mlp(), dtype=dtype).report().features["precision"] == chosen
+
+
+def test_auto_takes_bf16_for_large_products_on_a_cpu_that_has_it():
+    def chosen(model):
+        return accelerate(model, dtype="auto").report().features["precision"][:4]
+
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    assert chosen(small_mlp()) == "fp32"
+    assert chosen(nn.Linear(1024, 1024)) == ("bf16" if "avx512_bf16" in flags else "fp32")
+    assert chosen(nn.Conv2d(512, 512, 3)) == ("bf16" if "amx_bf16" in flags else "fp32")
 
 
 def test_auto_leaves_a_model_that_its_user_has_cast():

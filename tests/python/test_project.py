@@ -78,7 +78,7 @@ def test_a_benchmark_runs(script, arguments, row, tmp_path):
     limits = tmp_path / "limits"
     limits.write_text("#!/bin/sh\necho 100 10\n")
     limits.chmod(0o755)
-    has_limits = script in ("steps.py", "ops.py", "optimizers.py")
+    has_limits = script in ("steps.py", "ops.py")
     result = run_script(f"benchmarks/{script}", *arguments, *["--limits", limits] * has_limits)
     assert row in result.stdout, result.stderr
 

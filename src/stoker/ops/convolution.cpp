@@ -23,6 +23,11 @@ bool is_images(const at::Tensor& tensor) {
   return is_plain_float(tensor) && tensor.dim() == 4 && tensor.numel() > 0;
 }
 
+/// oneDNN's grouped convolutions are slower in 16 bits than in fp32.
+bool is_native(const at::Tensor& input, const c10::SymInt& groups) {
+  return groups == 1 && runtime::has_native_products(input.scalar_type());
+}
+
 /// The layout that torch gives a convolution's results.
 at::MemoryFormat result_format(const at::Tensor& input, const at::Tensor& weight) {
   return weight.suggest_memory_format() == kChannelsLast ? kChannelsLast
@@ -65,7 +70,7 @@ Routed<at::Tensor> convolution(const at::Tensor& input, const at::Tensor& weight
                                Ints padding, Ints dilation, bool transposed, Ints output_padding,
                                const c10::SymInt& groups) {
   if (is_half(input) && plain_and_alike(input, weight, or_undefined(given_bias))) {
-    if (runtime::has_native_products(input.scalar_type())) return kNative;
+    if (is_native(input, groups)) return kNative;
     const at::Tensor output = at::_ops::convolution::redispatch(
         kRouted, widened(input), widened(weight), widened(or_undefined(given_bias)), stride,
         padding, dilation, transposed, output_padding, groups);
@@ -96,7 +101,7 @@ Routed<Three> convolution_backward(const at::Tensor& gradient, const at::Tensor&
                                    Ints output_padding, const c10::SymInt& groups,
                                    std::array<bool, 3> wanted) {
   if (is_half(input) && plain_and_alike(input, weight, gradient)) {
-    if (runtime::has_native_products(input.scalar_type())) return kNative;
+    if (is_native(input, groups)) return kNative;
     const auto [dx, dw, db] = at::_ops::convolution_backward::redispatch(
         kRouted, widened(gradient), widened(input), widened(weight), bias_sizes, stride, padding,
         dilation, transposed, output_padding, groups, wanted);

@@ -1,10 +1,11 @@
 // Linear layers in 16 and 8 bits. The input is saved in that precision, and each gradient is
-// written straight in the type of what it belongs to. In 16 bits, the weight is never copied.
+// written straight in the type of what it belongs to. In 16 bits, no copy of the weight is kept.
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/matmul.h>
+#include <ATen/ops/mm.h>
 
 #include "stoker/ops/backward.h"
 #include "stoker/ops/fp8.h"
@@ -22,9 +23,43 @@ Scaled narrowed(const at::Tensor& tensor, at::ScalarType type) {
   return is_fp8(type) ? quantise_to_fp8(tensor, type) : Scaled{tensor.to(type)};
 }
 
+/// Layers that share an input, as attention's three do, share its 16-bit copy too.
+at::Tensor shared_cast(const at::Tensor& input, at::ScalarType type) {
+  // A leaf may be changed from outside torch, where its version would not show that.
+  if (input.scalar_type() == type || input.is_leaf()) return input.to(type);
+  using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  struct Latest {
+    Weak input, copy;
+    int64_t version;
+  };
+  thread_local std::optional<Latest> latest;
+  if (latest && latest->input._unsafe_get_target() == input.unsafeGetTensorImpl() &&
+      latest->version == input._version()) {
+    if (at::Tensor copy(latest->copy.lock()); copy.defined() && copy.scalar_type() == type)
+      return copy;
+  }
+  at::Tensor copy = input.to(type);
+  latest = {Weak(input.getIntrusivePtr()), Weak(copy.getIntrusivePtr()), input._version()};
+  return copy;
+}
+
+/// c = a b + bias. With no `isa`, by torch's 16-bit product.
+void multiply(std::optional<Isa> isa, at::Tensor c, const Scaled& a, const Scaled& b,
+              const at::Tensor& bias = {}) {
+  if (isa) {
+    return multiply_into(*isa, c, a.values, b.values, a.unit * b.unit,
+                         bias.defined() ? widened(bias).contiguous() : bias);
+  }
+  const at::ScalarType type = a.values.scalar_type();
+  at::Tensor sums = c.scalar_type() == type ? c : at::empty(c.sizes(), type);
+  bias.defined() ? at::addmm_out(sums, bias.to(type), a.values, b.values.to(type))
+                 : at::mm_out(sums, a.values, b.values.to(type));
+  if (!sums.is_same(c)) c.copy_(sums);
+}
+
 struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
   struct Facts {
-    Isa isa;
+    std::optional<Isa> isa;
     at::ScalarType type;  ///< Of the forward product's operands.
     at::ScalarType input_type = at::kFloat;
     at::ScalarType weight_type = at::kFloat;
@@ -37,13 +72,14 @@ struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const Optional& bias, Facts facts) {
     const bool in_8_bits = is_fp8(facts.type);
-    const Scaled x = narrowed(input, facts.type);
+    const Scaled x =
+        in_8_bits ? narrowed(input, facts.type) : Scaled{shared_cast(input, facts.type)};
     const Scaled w = in_8_bits || is_half(weight) ? narrowed(weight, facts.type) : Scaled{weight};
     c10::DimVector shape(input.sizes());
     shape.back() = weight.size(0);
     at::Tensor output = at::empty(shape, in_8_bits ? input.scalar_type() : facts.type);
-    multiply_into(facts.isa, as_rows(output), as_rows(x.values), w.values.t(), x.unit * w.unit,
-                  bias ? bias->to(at::kFloat).contiguous() : at::Tensor());
+    multiply(facts.isa, as_rows(output), {as_rows(x.values), x.unit}, {w.values.t(), w.unit},
+             or_undefined(bias));
 
     context->save_for_backward({weight.requires_grad() ? x.values : at::Tensor(),
                                 input.requires_grad() ? w.values : at::Tensor()});
@@ -80,14 +116,14 @@ struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
         c10::DimVector shape(gradients[0].sizes());
         shape.back() = w.size(1);
         dx = at::empty(shape, facts.input_type);
-        multiply_into(facts.isa, as_rows(dx), g.values, w, g.unit * facts.weight_unit);
+        multiply(facts.isa, as_rows(dx), g, {w, facts.weight_unit});
       }
       if (wants_dw) {
         at::Tensor left = g.values;
         at::Tensor right = as_rows(x);
         if (facts.weight_is_transposed) std::swap(left, right);
         dw = at::empty({left.size(1), right.size(1)}, facts.weight_type);
-        multiply_into(facts.isa, dw, left.t(), right, g.unit * facts.input_unit);
+        multiply(facts.isa, dw, {left.t(), g.unit}, {right, facts.input_unit});
         if (facts.weight_is_transposed) dw = dw.t();
       }
     }
@@ -99,10 +135,7 @@ struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
 Routed<at::Tensor> linear(at::ScalarType type, const at::Tensor& input, const at::Tensor& weight,
                           const Optional& given_bias) {
   const bool in_8_bits = is_fp8(type);
-  if (!in_8_bits &&
-      (!is_half(type) || runtime::current_scope()->fp8 || runtime::has_native_products(type))) {
-    return kNothingToDo;
-  }
+  if (!in_8_bits && (!is_half(type) || runtime::current_scope()->fp8)) return kNothingToDo;
   const at::Tensor bias = or_undefined(given_bias);
   if (!is_plain_float_or_half(input) || !is_plain_float_or_half(weight) ||
       (bias.defined() && !is_plain_float_or_half(bias)) ||
@@ -114,10 +147,14 @@ Routed<at::Tensor> linear(at::ScalarType type, const at::Tensor& input, const at
       (bias.defined() && bias.sizes() != weight.sizes().slice(0, 1))) {
     return kUnusualShape;
   }
-  const std::optional<Isa> isa = narrow_product_isa();
-  if (!isa) return kNoKernel;
+  // With few rows, casting the weight for torch would cost more than its faster product saves.
+  constexpr int64_t kFewRows = 64;
+  const bool by_torch = runtime::has_native_products(type) &&
+                        (is_half(weight) || input.numel() > kFewRows * input.size(-1));
+  const std::optional<Isa> isa = by_torch ? std::nullopt : narrow_product_isa();
+  if (!isa && !by_torch) return kNoKernel;
   return NarrowLinear::apply(input, weight, bias.defined() ? given_bias : std::nullopt,
-                             NarrowLinear::Facts{*isa, type});
+                             NarrowLinear::Facts{isa, type});
 }
 
 // LibTorch's Linear and some Python layers spell the same thing as a product with a parameter.

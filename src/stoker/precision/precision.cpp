@@ -33,10 +33,23 @@ bool has_instructions(at::Device device, at::ScalarType type) {
          at::detail::getCUDAHooks().supportsBFloat16ConvolutionWithCuDNNv8();
 }
 
-/// On a CPU, only AMX makes whole steps reliably faster than Stoker's fp32.
-at::ScalarType fastest_type(at::Device device) {
+/// Whether 16-bit products would gain more than their casts cost. A small model's never do. Without
+/// AMX, nor do convolutions, where fp32 has Winograd.
+bool gains_from_bf16_on_cpu(const Model& model) {
+  constexpr int64_t kFewestWeights = int64_t{1} << 20;
+  int64_t in_matrices = 0;
+  int64_t in_filters = 0;
+  for (const auto& [name, weight] : model.parameters()) {
+    if (weight.dim() >= 2) (weight.dim() == 2 ? in_matrices : in_filters) += weight.numel();
+  }
+  return runtime::has_native_products(at::kBFloat16) &&
+         in_matrices + in_filters >= kFewestWeights &&
+         (runtime::has_bf16_tiles() || in_matrices >= 4 * in_filters);
+}
+
+at::ScalarType fastest_type(const Model& model, at::Device device) {
   if (device.is_cuda()) return has_instructions(device, at::kBFloat16) ? at::kBFloat16 : at::kHalf;
-  return device.is_cpu() && runtime::has_bf16_tiles() ? at::kBFloat16 : at::kFloat;
+  return device.is_cpu() && gains_from_bf16_on_cpu(model) ? at::kBFloat16 : at::kFloat;
 }
 
 /// fp32, unless some weight is of another floating-point type.
@@ -48,9 +61,10 @@ at::ScalarType weight_type(const Model& model) {
   return at::kFloat;
 }
 
-Policy policy_of(const std::string& entry, at::ScalarType weights, at::Device device) {
+Policy policy_of(const std::string& entry, const Model& model, at::Device device) {
   if (is_policy(entry)) return Policy::from_string(entry);
-  const at::ScalarType named = is_auto(entry) ? fastest_type(device) : dtype_named(entry);
+  const at::ScalarType weights = weight_type(model);
+  const at::ScalarType named = is_auto(entry) ? fastest_type(model, device) : dtype_named(entry);
   const bool is_models_own = weights != at::kFloat && (is_auto(entry) || named == at::kFloat);
   return {weights, is_models_own ? weights : named};
 }
@@ -109,10 +123,9 @@ void Precision::check(const OptionValue& dtype) {
 
 Precision Precision::choose(const OptionValue& dtype, const Model& model, at::Device device) {
   const std::vector<std::string> entries = entries_of(dtype);
-  const at::ScalarType weights = weight_type(model);
   for (const bool natively : {true, false}) {
     for (const std::string& entry : entries) {
-      const Policy policy = policy_of(entry, weights, device);
+      const Policy policy = policy_of(entry, model, device);
       if (!obstacle(policy, device) &&
           (!natively || has_instructions(device, policy.compute_dtype))) {
         return precision_of(entry, policy, device);
@@ -120,7 +133,7 @@ Precision Precision::choose(const OptionValue& dtype, const Model& model, at::De
     }
   }
   TORCH_CHECK_VALUE(false, "dtype=", to_text(dtype), " cannot be used: ",
-                    obstacle(policy_of(entries[0], weights, device), device).value_or(""));
+                    obstacle(policy_of(entries[0], model, device), device).value_or(""));
 }
 
 }  // namespace stoker

@@ -82,6 +82,19 @@ def test_a_linear_layer_rounds_its_fp32_operands_and_saves_no_copy_of_the_weight
     assert [saved[0].dtype, saved[1].data_ptr()] == [dtype, inputs[1].data_ptr()]
 
 
+def test_layers_share_the_cast_of_an_input_until_it_changes():
+    x, weight = torch.randn(4, 5, requires_grad=True) * 1, torch.eye(5, requires_grad=True)
+    saved = []
+    with (
+        routed("linear", dtype="bf16"),
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+    ):
+        first, second = F.linear(x, weight), F.linear(x, weight)
+        assert saved[0].data_ptr() == saved[2].data_ptr()
+        assert_identical(F.linear(x.neg_(), weight), -first)
+    assert_identical(first, second)
+
+
 def in_fp8(tensor, dtype):
     scale = torch.tensor(torch.finfo(dtype).max) / tensor.abs().max().float()
     return (tensor.float() * scale).to(dtype).double() / scale.double()

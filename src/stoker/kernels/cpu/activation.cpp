@@ -17,7 +17,7 @@ struct Gate {
 constexpr float kInverseRootTau = std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>;
 
 /// The normal distribution function, within 1e-7 (Abramowitz and Stegun, 26.2.17).
-Gate normal_gate(Vec x) {
+[[gnu::always_inline]] inline Gate normal_gate(Vec x) {
   const Vec density = exp(-0.5F * x * x) * kInverseRootTau;
   const Vec t = 1.0F / (1.0F + 0.2316419F * abs(x));
   const Vec tail =
@@ -26,7 +26,7 @@ Gate normal_gate(Vec x) {
   return {x < 0.0F ? tail : 1.0F - tail, density};
 }
 
-Gate logistic_gate(Vec x) {
+[[gnu::always_inline]] inline Gate logistic_gate(Vec x) {
   const Vec small = exp(-abs(x));
   const Vec upper = 1.0F / (1.0F + small);
   const Vec lower = small * upper;
@@ -34,7 +34,7 @@ Gate logistic_gate(Vec x) {
 }
 
 /// (1 + tanh u) / 2 is the logistic function of 2 u.
-Gate tanh_gate(Vec x) {
+[[gnu::always_inline]] inline Gate tanh_gate(Vec x) {
   constexpr float kLinear = 4 * kInverseRootTau;
   constexpr float kCubic = kLinear * 0.044715F;
   const Vec square = x * x;

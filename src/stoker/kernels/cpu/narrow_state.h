@@ -53,14 +53,17 @@ void unpack_block(const uint8_t* block, float* values) {
 
 /// Calls `meanwhile(index)` for each vector.
 template <bool Signed>
-void pack_block(const float* values, Noise noise, uint8_t* block, const auto& meanwhile) {
+void pack_block(const float* values, Noise noise, uint8_t* block, const auto meanwhile) {
   constexpr int32_t kTopCode = Signed ? 127 : 255;
   const auto magnitude = [=](int64_t i) { return std::bit_cast<Ints>(abs(load(values + i))); };
+  const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
   Ints tops{};
-  for (int64_t i = 0; i < kPackedBlock; i += kLanes)
-    tops = magnitude(i) > tops ? magnitude(i) : tops;
-  const auto top = std::bit_cast<int32_t>(fold_lanes(std::bit_cast<Vec>(tops), [](Vec a, Vec b) {
-    return std::bit_cast<Ints>(a) > std::bit_cast<Ints>(b) ? a : b;
+  for (int64_t i = 0; i < kPackedBlock; i += 4 * kLanes) {
+    tops = larger(tops, larger(larger(magnitude(i), magnitude(i + kLanes)),
+                               larger(magnitude(i + 2 * kLanes), magnitude(i + 3 * kLanes))));
+  }
+  const auto top = std::bit_cast<int32_t>(fold_lanes(std::bit_cast<Vec>(tops), [&](Vec a, Vec b) {
+    return std::bit_cast<Vec>(larger(std::bit_cast<Ints>(a), std::bit_cast<Ints>(b)));
   }));
   // The largest may round up by one.
   const auto base = static_cast<uint16_t>(std::max((top >> kPackedShift) + 1 - kTopCode, 0));

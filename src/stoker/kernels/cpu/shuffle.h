@@ -47,11 +47,12 @@ void transpose(const Element* from, int64_t from_stride, int64_t rows, int64_t c
         if (i < wide) store(to + (left + i) * to_stride + top, square[i], Padded ? kLanes : tall);
       }
     };
-    if (height == kLanes) {
-      for_each_vector(0, columns, [&](int64_t i, int64_t wide) { move_square(i, kLanes, wide); });
-    } else {
-      for_each_vector(0, columns, [&](int64_t i, int64_t wide) { move_square(i, height, wide); });
-    }
+    // Whole squares come first, with their sizes as constants.
+    int64_t left = 0;
+    for (; height == kLanes && left + kLanes <= columns; left += kLanes)
+      move_square(left, kLanes, kLanes);
+    for (; left < columns; left += kLanes)
+      move_square(left, height, std::min(kLanes, columns - left));
   }
 }
 

@@ -90,10 +90,10 @@ void prefetch(const Element* data, int64_t stride, int64_t rows, int64_t count) 
 }
 
 /// Calls `body(index, count)` for each vector of [begin, end). Inlining makes `count` a constant in
-/// the main loop, so only the last call pays for masks.
+/// the main loop, so only the last call pays for masks. GCC inlines a large body only if the
+/// caller is marked `flatten`.
 template <class Body>
-[[gnu::always_inline, gnu::flatten]] inline void for_each_vector(int64_t begin, int64_t end,
-                                                                 const Body& body) {
+[[gnu::always_inline]] inline void for_each_vector(int64_t begin, int64_t end, const Body& body) {
   int64_t index = begin;
   for (; index + kLanes <= end; index += kLanes) body(index, kLanes);
   if (index < end) body(index, end - index);

@@ -94,9 +94,13 @@ struct Run {
   float* average = nullptr;
 };
 
-// Arguments are copies, so that stores through the pointers cannot alias them.
 template <class Step>
-void step_run(const Step step, const Run run, const FusedUpdate job) {
+[[gnu::flatten]] void step_run(const Step& given_step, const Run& given_run,
+                               const FusedUpdate& given_job) {
+  // Stores through the pointers cannot alias copies, which therefore stay in registers.
+  const Step step = given_step;
+  const Run run = given_run;
+  const FusedUpdate job = given_job;
   for_each_vector(0, run.size, [&](int64_t i, int64_t count) {
     Vec weight = load(run.weight + i, count);
     std::array<Vec, rules::kMaxStates> state{};
@@ -116,6 +120,15 @@ void step_run(const Step step, const Run run, const FusedUpdate job) {
 
 bool is_narrow(Array array) { return array && array.format != Format::f32; }
 
+struct Fetcher {
+  void operator()(int64_t index) const {
+    __builtin_prefetch(first.from(index).data, 0, 2);
+    __builtin_prefetch(second.from(index).data, 0, 2);
+  }
+
+  Array first, second;
+};
+
 /// Takes a target that has narrow arrays through the L1 cache, a block at a time.
 class Stage {
  public:
@@ -130,6 +143,7 @@ class Stage {
       run.state[s] =
           target_.state_is_packed ? state_[s].data() : widened(target_.state[s], size, state_[s]);
       if (!target_.state_is_packed) continue;
+      prefetch(packed_block(s) + 2 * kPackedBytes, 0, 1, kPackedBytes);
       (s == 0 ? unpack_block<true> : unpack_block<false>)(packed_block(s), run.state[s]);
       std::fill(state_[s].begin() + size, state_[s].end(), 0.0F);
     }
@@ -140,7 +154,7 @@ class Stage {
   void close(const Run& run, float average_rate) {
     for (int s = 0; s < rules::kMaxStates; ++s) {
       if (!run.state[s]) continue;
-      const auto fetch = [&](int64_t i) { fetch_ahead(s, i); };
+      const auto fetch = fetcher(s);
       if (!target_.state_is_packed) {
         narrow(run.state[s], run.size, s + 1, target_.state[s]);
       } else if (s == 0) {
@@ -183,14 +197,11 @@ class Stage {
   }
 
   /// Packing is arithmetic alone, and would leave the memory idle.
-  void fetch_ahead(int state, int64_t index) const {
-    const int64_t ahead = first_ + 2 * kPackedBlock + index;
-    if (state == 0) {
-      __builtin_prefetch(target_.weight.from(ahead).data, 1, 2);
-      __builtin_prefetch(target_.gradient.from(ahead).data, 0, 2);
-    } else if (target_.average) {
-      __builtin_prefetch(target_.average + ahead, 1, 2);
-    }
+  Fetcher fetcher(int state) const {
+    const int64_t ahead = first_ + 2 * kPackedBlock;
+    if (state == 0) return {target_.weight.from(ahead), target_.gradient.from(ahead)};
+    const Array other = target_.average ? Array(target_.average) : target_.gradient;
+    return {other.from(ahead), other.from(ahead)};
   }
 
   const UpdateTarget target_;

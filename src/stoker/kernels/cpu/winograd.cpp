@@ -101,8 +101,8 @@ struct Range {
 
 /// Transforms tiles of an image into rows of `planes`.
 template <auto& Transform, int Size>
-void transform_tiles(const Tiled<const float>& image, Range tiles, Range channels,
-                     const Planes planes) {
+[[gnu::flatten]] void transform_tiles(const Tiled<const float>& image, Range tiles, Range channels,
+                                      const Planes planes) {
   for (int64_t row = 0; row < tiles.count; ++row) {
     const auto pixels = image.pixels<Size>(tiles.first + row, channels.first, kZeros.data());
     for_each_vector(0, channels.count, [&](int64_t c, int64_t count) {
@@ -117,8 +117,8 @@ void transform_tiles(const Tiled<const float>& image, Range tiles, Range channel
 /// Times zero, a finite value is zero and any other is NaN.
 bool all_finite(Vec sum_of_zeros) { return sum_of_lanes(sum_of_zeros) == 0; }
 
-bool write_tiles(const Planes planes, const Tiled<float>& image, Range tiles, Range channels,
-                 const float* bias) {
+[[gnu::flatten]] bool write_tiles(const Planes planes, const Tiled<float>& image, Range tiles,
+                                  Range channels, const float* bias) {
   alignas(64) std::array<float, kPanel> discarded;
   Vec check{};
   for (int64_t row = 0; row < tiles.count; ++row) {
