@@ -26,7 +26,7 @@ CASES = {
 
 
 def train(ids: Tensor, dtype: str, state_bits: int, updates: int) -> tuple[float, int]:
-    """The held-out loss, and the bytes of the optimizer's state. Every run sees the same batches."""
+    """The held-out loss, and the bytes of the optimizer's state. All runs see the same batches."""
     torch.manual_seed(0)
     split = len(ids) * 9 // 10
     held_out = [demo.random_batch(ids[split:]) for _ in range(50)]

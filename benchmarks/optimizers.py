@@ -1,7 +1,7 @@
 """Time an update of 23M parameters (clipping, the optimizer, EMA) beside torch's fastest form.
 
 torch's side is the fastest of its fused, foreach and plain forms. The limit is the bytes that the
-two passes must move, at the bandwidth that an in-place sum of two large arrays gets in its own turn.
+two passes must move, at the bandwidth that a sum of two large arrays gets in a turn of its own.
 """
 
 import argparse
@@ -129,7 +129,10 @@ def main() -> None:
         gradients = case.weights()
         known = inspect.signature(case.torchs).parameters
         forms = [{}, *({form: True} for form in ("fused", "foreach") if form in known)]
-        contenders = [partial(seconds, lambda: total.add_(term)), stoker_update(case, gradients)]
+        contenders: list[Timed] = [
+            partial(seconds, lambda: total.add_(term)),
+            stoker_update(case, gradients),
+        ]
         contenders += [torch_update(case, gradients, **form) for form in forms]
         streams, ours, *others = take_turns(contenders, arguments.seconds)
         torchs, moved = min(others, key=statistics.median), case.moved_bytes()

@@ -29,8 +29,8 @@ class Block(nn.Module):
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        update: Tensor = self.mlp(x)
-        return x + update
+        output: Tensor = x + self.mlp(x)
+        return output
 
 
 class Gpt(nn.Module):

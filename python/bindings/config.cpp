@@ -49,6 +49,8 @@ OptionValue to_option(std::string_view name, py::handle value) {
       PyLong_Check(value.ptr()) && whole.load(value, false)) {
     return static_cast<int64_t>(whole);
   }
+  const bool is_numpys = py::hasattr(value, "__array_interface__");
+  if (is_numpys) return to_option(name, value.attr("tolist")());
   if (std::optional<OptionValue> list = as_list(value)) return std::move(*list);
   if (const std::optional<double> number = as_number(value)) return *number;
   if (std::optional<std::string> text = as_text(value)) return std::move(*text);

@@ -33,7 +33,8 @@ class PythonModel final : public Model {
     const py::gil_scoped_acquire gil;
     std::vector<BatchNormLayer> found;
     for (const py::handle layer : helper("batch_norms")) {
-      found.push_back({layer.attr("num_batches_tracked").cast<at::Tensor>(),
+      found.push_back({helper_of(layer, "float_tensors").cast<Leaves>(),
+                       layer.attr("num_batches_tracked").cast<at::Tensor>(),
                        layer.attr("momentum").cast<std::optional<double>>(),
                        [weak = WeakObject(layer)](std::optional<double> momentum) {
                          const py::gil_scoped_acquire held;
@@ -44,8 +45,12 @@ class PythonModel final : public Model {
   }
 
  private:
+  static py::object helper_of(py::handle module, const char* name, auto... arguments) {
+    return py::module_::import("stoker._model").attr(name)(module, arguments...);
+  }
+
   py::object helper(const char* name, auto... arguments) const {
-    return py::module_::import("stoker._model").attr(name)(module_.get(), arguments...);
+    return helper_of(module_.get(), name, arguments...);
   }
 
   WeakObject module_;

@@ -38,9 +38,12 @@ void finalize(SWA& swa, const std::optional<py::function>& run) {
 
 void bind_swa(py::module_& module) {
   py::class_<SWA>(module, "SWA")
-      .def(py::init(guarded([](const py::object& model, int64_t start, double lr, Device device) {
-        return std::make_unique<SWA>(adapt_model(model), start, lr, device);
-      })))
+      .def(py::init(guarded(
+          [](const py::object& model, const py::object& start_epoch, double lr, Device device) {
+            int64_t start = 0;
+            assign("swa_start_epoch", to_option("swa_start_epoch", start_epoch), start);
+            return std::make_unique<SWA>(adapt_model(model), start, lr, device);
+          })))
       .def("attach_optimizer", guarded([](SWA& swa, const py::object& optimizer) {
              swa.attach_optimizer(adapt_optimizer(optimizer));
            }))
@@ -60,6 +63,7 @@ void bind_schedules(py::module_& module) {
              at_least(0).check("last_epoch", steps);
              return schedule.rates(steps, base);
            }))
+      .def("rests_at", &Schedule::rests_at)
       .def_static("names",
                   [] { return std::vector(Schedule::names().begin(), Schedule::names().end()); });
   bind_options<SchedulerConfig>(module, "SchedulerConfig", "A schedule, for OptimizerFactory.")

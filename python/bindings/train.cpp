@@ -82,6 +82,9 @@ void bind_accelerator(py::module_& module) {
       .def("loss_scale", &Accelerator::loss_scale, py::return_value_policy::reference_internal)
       .def("output_dtype",
            [](const Accelerator& accelerator) { return accelerator.precision().output; })
+      .def("cast_output", guarded([](const Accelerator& accelerator, const at::Tensor& tensor) {
+             return accelerator.precision().cast_output(tensor);
+           }))
       .def_property_readonly("device", &Accelerator::device)
       .def_property_readonly("updates", &Accelerator::updates)
       .def_property_readonly("skipped", &Accelerator::skipped)

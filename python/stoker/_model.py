@@ -26,6 +26,17 @@ def switch_mode(model: nn.Module, training: bool) -> Callable[[], None]:
     return restore
 
 
+def check_initialised(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters() if isinstance(model, nn.Module) else ():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"'{name}' has no values to average yet; run the model once first")
+
+
+def float_tensors(layer: nn.Module) -> list[Tensor]:
+    tensors: list[Tensor] = [*layer.parameters(), *layer.buffers()]
+    return [tensor for tensor in tensors if tensor.is_floating_point()]
+
+
 def batch_norms(model: nn.Module) -> list[nn.Module]:
     return [
         module

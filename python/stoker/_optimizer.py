@@ -43,14 +43,12 @@ def check_usable(optimizer: Optimizer) -> None:
         )
 
 
+def rates_of(optimizer: Optimizer) -> list[float]:
+    return [float(group["lr"]) for group in optimizer.param_groups]
+
+
 def set_rates(optimizer: Optimizer, rates: list[float]) -> None:
-    groups = optimizer.param_groups
-    if len(rates) != len(groups):
-        raise ValueError(
-            f"there are rates for {len(rates)} parameter groups, but the optimizer has "
-            f"{len(groups)}; the state must come from the same optimizer"
-        )
-    for group, rate in zip(groups, rates, strict=True):
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
         is_tensor = isinstance(group["lr"], torch.Tensor)
         group["lr"] = group["lr"].fill_(rate) if is_tensor else rate
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from stoker import _C, _scheduler, _tree
 from stoker._C import AcceleratorConfig, LossScaleConfig
 from stoker.ema import EMA
-from stoker.precision import DynamicLossScale, cast_floats, check_loss_scale_config
+from stoker.precision import DynamicLossScale, check_loss_scale_config
 from stoker.report import OpUse, Report
 
 ForwardFn = Callable[[Any, Any], Any]
@@ -86,7 +86,7 @@ class Accelerator:
             output = forward_fn(self._model, _tree.with_tensors(batch, moved))
             self.last_output = _tree.map_tensors(Tensor.detach, output)
             if self._output_dtype:
-                self.last_output = cast_floats(self.last_output, self._output_dtype)
+                self.last_output = _tree.map_tensors(self._native.cast_output, self.last_output)
             return output
 
         self.last_output = None

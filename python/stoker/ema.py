@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stoker import _C
+from stoker import _C, _model
 
 
 class EMA:
@@ -20,6 +20,7 @@ class EMA:
     def __init__(
         self, model: nn.Module, decay: float = 0.9999, *, device: torch.device | str | None = None
     ) -> None:
+        _model.check_initialised(model)
         self.model = model
         self._device = None if device is None else torch.device(device)
         self._native = _C.EMA(model, decay, self._device)

@@ -136,7 +136,7 @@ def _grouped(params: Parameters, mask: DecayMask | None) -> list[Any]:
         raise TypeError("params must be a model or an iterable of tensors, but is one tensor")
     if isinstance(params, nn.Module):
         params = params.named_parameters()
-    entries = list(params.items() if isinstance(params, Mapping) else params)
+    entries: list[Any] = list(params.items() if isinstance(params, Mapping) else params)
     is_named = all(isinstance(entry, tuple) for entry in entries)
     if mask is None:
         return [entry[1] for entry in entries] if is_named else entries

@@ -15,7 +15,7 @@ from stoker import _C, _interrupts
 
 @dataclass
 class _Uncast:
-    """Hides a parameter's state from torch's loader, which would cast it to the parameter's type."""
+    """Hides state from torch's loader, which would cast it to its parameter's type."""
 
     entries: dict[str, Any]
 

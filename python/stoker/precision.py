@@ -57,6 +57,13 @@ class DynamicLossScale:
         """Call once for each update, made or skipped."""
         self._native.adjust(bool(gradients_are_finite))
 
+    def __getstate__(self) -> tuple[LossScaleConfig, dict[str, Any]]:
+        return self.config, self.state_dict()
+
+    def __setstate__(self, state: tuple[LossScaleConfig, dict[str, Any]]) -> None:
+        DynamicLossScale.__init__(self, state[0])
+        self.load_state_dict(state[1])
+
     def state_dict(self) -> dict[str, Any]:
         return dict(zip(("loss_scale", "clean_updates"), self._native.state(), strict=True))
 
@@ -71,7 +78,7 @@ class DynamicLossScale:
 class PrecisionHandler:
     """Applies a policy such as "p=f32,c=bf16,o=f32" to trees of tensors and to functions.
 
-    Without `use_dynamic_scale`, the scale stays at the config's initial one, or at 1 with no config.
+    Without `use_dynamic_scale`, the scale stays at the config's initial one, or else at 1.
     """
 
     def __init__(
@@ -83,6 +90,15 @@ class PrecisionHandler:
         check_loss_scale_config(loss_scale_config)
         self._policy = Policy.from_string(str(policy))
         self._native = _C.PrecisionHandler(self._policy, use_dynamic_scale, loss_scale_config)
+        self._is_dynamic = use_dynamic_scale
+
+    def __getstate__(self) -> tuple[Policy, bool, DynamicLossScale]:
+        return self._policy, self._is_dynamic, self.loss_scale
+
+    def __setstate__(self, state: tuple[Policy, bool, DynamicLossScale]) -> None:
+        policy, is_dynamic, scale = state
+        PrecisionHandler.__init__(self, policy, is_dynamic, scale.config)
+        self.loss_scale.load_state_dict(scale.state_dict())
 
     @property
     def policy(self) -> Policy:

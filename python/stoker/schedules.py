@@ -10,7 +10,7 @@ from stoker import _C, _optimizer
 
 
 class LRSchedule(LRScheduler):
-    """A torch scheduler whose rate depends on the number of steps alone. See `get_scheduler`."""
+    """A torch scheduler that follows a Schedule. See `get_scheduler`."""
 
     def __init__(self, optimizer: Optimizer, schedule: _C.Schedule) -> None:
         _optimizer.check_is_optimizer(optimizer)
@@ -22,6 +22,8 @@ class LRSchedule(LRScheduler):
     def get_lr(self) -> list[float | Tensor]:
         for group in self.optimizer.param_groups[len(self.base_lrs) :]:
             self.base_lrs.append(group.setdefault("initial_lr", float(group["lr"])))
+        if self.schedule.rests_at(self.last_epoch):
+            return [*_optimizer.rates_of(self.optimizer)]
         return [*self.schedule.rates(self.last_epoch, [float(rate) for rate in self.base_lrs])]
 
     def state_dict(self) -> dict[str, Any]:
@@ -34,16 +36,25 @@ class LRSchedule(LRScheduler):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Sets the optimizer's rates too, so that the two may be restored in either order."""
+        """The optimizer may be restored before or after, or not at all."""
         if missing := {"schedule", "last_epoch", "base_lrs"} - state_dict.keys():
             raise ValueError(
                 f"the schedule's state lacks {sorted(missing)}; pass an LRSchedule's state_dict()"
             )
         schedule = _C.Schedule.from_dict(state_dict["schedule"])
-        rates = schedule.rates(state_dict["last_epoch"], state_dict["base_lrs"])
-        _optimizer.set_rates(self.optimizer, rates)
-        self.schedule, self.last_epoch = schedule, state_dict["last_epoch"]
-        self.base_lrs, self._last_lr = list(state_dict["base_lrs"]), [*rates]
+        last_epoch, base_lrs = state_dict["last_epoch"], list(state_dict["base_lrs"])
+        rates = schedule.rates(max(last_epoch, 0), base_lrs)  # -1 is a phase that has not begun.
+        present = _optimizer.rates_of(self.optimizer)
+        if len(rates) != len(present):
+            raise ValueError(
+                f"the schedule has rates for {len(rates)} parameter groups, but the optimizer has "
+                f"{len(present)}; the state must come from the same optimizer"
+            )
+        # Other rates than this schedule's last were restored, or are a later phase's.
+        if last_epoch >= 0 and present == [float(rate) for rate in self._last_lr]:
+            _optimizer.set_rates(self.optimizer, rates)
+        self.schedule, self.last_epoch, self.base_lrs = schedule, last_epoch, base_lrs
+        self._last_lr = [*_optimizer.rates_of(self.optimizer)]
         self._step_count = self.last_epoch + 1
 
 

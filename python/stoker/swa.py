@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker import _C, _tree
+from stoker import _C, _model, _tree
+from stoker.precision import cast_floats
 
 
 def _call_on_inputs(model: nn.Module, batch: Any) -> Any:
+    for dtype in {weight.dtype for weight in model.parameters()} & {torch.bfloat16, torch.float16}:
+        batch = cast_floats(batch, dtype)
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(batch[0] if isinstance(batch, (list, tuple)) else batch)
@@ -27,7 +30,9 @@ class SWA:
         *,
         device: torch.device | str | None = None,
     ) -> None:
+        _model.check_initialised(model)
         self.model = model
+        self._settings = swa_start_epoch, swa_lr, device
         self.optimizer: Optimizer | None = None
         self._native = _C.SWA(
             model, swa_start_epoch, swa_lr, None if device is None else torch.device(device)
@@ -65,6 +70,16 @@ class SWA:
                 forward_fn(self.model, _tree.map_tensors(lambda leaf: leaf.to(device), batch))
 
         self._native.finalize(None if loader is None else run)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.model, self.optimizer, self._settings, self.state_dict()
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        model, optimizer, (start, rate, device), saved = state
+        SWA.__init__(self, model, start, rate, device=device)
+        self.load_state_dict(saved)
+        if optimizer:
+            self.attach_optimizer(optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         """`count`, and `averages` by name."""

@@ -134,7 +134,6 @@ def test_changes_far_below_a_weights_spacing_add_up(kind, dtype, start, spacing,
         (stoker.FusedAdamW, torch.bfloat16, torch.float32),
         (stoker.FusedAdamW, torch.float16, torch.float32),
         (torch.optim.AdamW, torch.bfloat16, torch.bfloat16),
-        (torch.optim.AdamW, torch.float16, torch.float32),
     ],
 )
 def test_adamw_on_16_bit_weights_follows_fp32_on_average(kind, dtype, state_dtype):
@@ -159,6 +158,21 @@ def test_torchs_own_step_still_takes_the_state_of_bf16_weights():
     model.values[0].grad = torch.ones_like(model.values[0])
     optimizer.step()
     assert model.values[0].tolist() == pytest.approx([-1] * 3, rel=0.02)
+
+
+def test_an_optimizer_that_would_keep_squares_in_fp16_is_refused():
+    model = Weights(torch.zeros(3))
+    with pytest.raises(ValueError, match="AdamW would keep its state in fp16"):
+        accelerate(model, torch.optim.AdamW(model.parameters()), dtype="p=f16")
+    assert model.values[0].dtype == torch.float32
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_gradient_too_small_for_fp16_still_moves_an_fp16_weight(fused):
+    model = Weights(torch.zeros(3, dtype=torch.float16))
+    accelerator = accelerate(model, stoker.Lion(model.parameters(), 0.5), fused_optimizer=fused)
+    accelerator.step([], lambda model, _: model.values[0].float().sum() * 1e-9)
+    assert model.values[0].tolist() == [-0.5] * 3
 
 
 def test_an_optimizer_that_would_round_to_nearest_warns():

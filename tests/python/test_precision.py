@@ -103,12 +103,16 @@ def test_an_fp16_loss_survives_a_scale_beyond_its_range():
 
 def test_nan_on_every_step_ends_at_the_minimum_with_an_error_that_names_a_parameter():
     accelerator = accelerate(one_weight(), dtype="fp16")
-    with (  # noqa: PT012
-        pytest.warns(UserWarning, match="'weight' is not finite"),
-        pytest.raises(RuntimeError, match="100 updates in a row .* gradient of 'weight'"),
-    ):
+
+    def train():
         for _ in range(200):
             accelerator.step(math.nan, through_a_layer)
+
+    with (
+        pytest.warns(UserWarning, match="'weight' is not finite"),
+        pytest.raises(RuntimeError, match=r"100 updates in a row .* gradient of 'weight'"),
+    ):
+        train()
     assert (accelerator.loss_scale.loss_scale, accelerator.skipped) == (1, 115)
 
 
@@ -214,26 +218,36 @@ def test_whole_models_train_where_onednn_has_no_16_bit_kernels():
         from support import accelerate, classify, labelled
         stoker.pin_cpu_variant(stoker.cpu_variants()[0])
         for make, shape in test_precision.MODELS.values():
-            for dtype in ("bf16", "fp16"):
-                assert accelerate(make(), dtype=dtype).step(labelled(1, shape)[0], classify) > 0
+            for dtype, kernels in [("bf16", True), ("fp16", True), ("fp16", False)]:
+                accelerator = accelerate(make(), dtype=dtype, kernels=kernels)
+                assert accelerator.step(labelled(1, shape)[0], classify) > 0
     """
     result = run_python(source, cwd=Path(__file__).parent, ONEDNN_MAX_CPU_ISA="AVX2")
     assert result.returncode == 0, result.stderr
 
 
-def test_a_policy_casts_weights_inputs_and_output_but_not_tables():
+def test_a_policy_casts_weights_and_output_but_not_norms_tables_labels_or_the_loss():
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
-    model.register_buffer("table", torch.rand(3))
+    model[0].register_buffer("table", torch.rand(3))
     optimizer, ema = stoker.FusedAdamW(model.parameters()), stoker.EMA(model)
-    accelerator = accelerate(model, optimizer, ema=ema, dtype=stoker.Policy("bf16", None, "f32"))
-    loss = accelerator.step(
-        torch.randn(8, 3), lambda model, x: {"loss": model(x)[0, 0], "type": x.dtype, "x": x}
-    )
-    types = {tensor.dtype for tensor in (*model.parameters(), model[1].running_mean)}
-    assert types == {accelerator.last_output["type"]} == {torch.bfloat16}
-    assert {loss.dtype, accelerator.last_output["x"].dtype, model.table.dtype} == {torch.float32}
+    accelerator = accelerate(model, optimizer, ema=ema, dtype=stoker.Policy("bf16", None, "f16"))
+
+    def forward(model, x):
+        return {"loss": model(x).float()[0, 0], "label": x[0, 0].item(), "output": model(x)}
+
+    accelerator.step(torch.full((8, 3), 1001.0), forward)
+    narrow = [name for name, value in model.state_dict().items() if value.dtype == torch.bfloat16]
+    assert narrow == ["0.weight", "0.bias"]
+    loss, label, output = accelerator.last_output.values()
+    assert (loss.dtype, label, output.dtype) == (torch.float32, 1001, torch.float16)
     assert accelerator.report().features["precision"].endswith("with bf16 weights")
     assert "FusedAdamW, fused" in accelerator.report()
+
+
+def test_frozen_bf16_weights_do_not_decide_the_precision():
+    model = small_mlp()
+    model[0].bfloat16().requires_grad_(False)
+    assert accelerate(model, dtype="fp16").step(labelled(1)[0], classify) > 0
 
 
 @pytest.mark.usefixtures("variant")

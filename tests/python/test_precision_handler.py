@@ -127,3 +127,17 @@ def test_the_scale_moves_as_torchs_grad_scaler_does_and_is_restored():
 def test_a_bad_loss_scale_setting_is_refused_by_name(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         LossScaleConfig(**options)
+
+
+def test_an_fp8_policy_gives_results_in_the_working_type():
+    infer = PrecisionHandler("c=f8_e4m3").inference_wrapper(torch.nn.functional.linear)
+    torch.testing.assert_close(
+        infer(torch.ones(1, 800), torch.ones(1, 800)), torch.tensor([[800.0]])
+    )
+
+
+def test_a_copy_keeps_the_policy_and_the_scale():
+    handler = PrecisionHandler("c=f16", loss_scale_config=LossScaleConfig(64))
+    handler.loss_scale.adjust(False)
+    twin = pickle.loads(pickle.dumps(handler))
+    assert (twin.policy, twin.loss_scale.loss_scale) == (handler.policy, 32)

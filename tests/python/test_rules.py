@@ -5,6 +5,7 @@ import inspect
 import pickle
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from support import Weights, accelerate, assert_identical, assert_near, dot, snapshot
@@ -368,3 +369,9 @@ def test_a_grad_scaler_and_torchs_schedulers_drive_it():
         scaler.update()
         scheduler.step()
     assert model.values[0] == -1.5
+
+
+def test_numpy_values_are_taken_as_settings():
+    options = {"lr": np.float32(0.5), "betas": np.array([0.5, 0.25]), "maximize": np.True_}
+    defaults = stoker.Lion([torch.zeros(1)], **options).defaults
+    assert defaults == {"lr": 0.5, "betas": (0.5, 0.25), "weight_decay": 0, "maximize": True}

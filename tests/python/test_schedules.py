@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import pytest
 import torch
@@ -120,3 +121,31 @@ def test_state_for_other_groups_is_refused():
     with pytest.raises(ValueError, match="rates for 2 parameter groups"):
         scheduler.load_state_dict(stoker.get_scheduler("constant", optimizer_at(2, 3)).state_dict())
     assert scheduler.get_last_lr() == scheduler.base_lrs == [1]
+
+
+@pytest.mark.parametrize("steps", [2, 7])
+@pytest.mark.parametrize("ours_first", [False, True])
+def test_it_resumes_as_a_phase_of_a_sequence(steps, ours_first):
+    def sequence():
+        optimizer = optimizer_at(1)
+        makers = [
+            lambda: lr_scheduler.ExponentialLR(optimizer, 0.5),
+            lambda: stoker.get_scheduler("linear", optimizer, 1, 20),
+        ]
+        phases = [make() for make in makers[:: -1 if ours_first else 1]]
+        return lr_scheduler.SequentialLR(optimizer, phases, [4])
+
+    unbroken, resumed = sequence(), sequence()
+    rates_of(unbroken, steps)
+    resumed.optimizer.load_state_dict(unbroken.optimizer.state_dict())
+    resumed.load_state_dict(unbroken.state_dict())
+    assert rates_of(resumed, 5).equal(rates_of(unbroken, 5))
+
+
+def test_a_constant_schedule_lets_an_edit_last_and_can_be_pickled():
+    scheduler = stoker.get_scheduler("constant", optimizer_at(1), 2)
+    rates_of(scheduler, 2)
+    scheduler = pickle.loads(pickle.dumps(scheduler))
+    scheduler.optimizer.param_groups[0]["lr"] = 0.25
+    scheduler.step()
+    assert scheduler.get_last_lr() == [0.25]

@@ -90,3 +90,14 @@ def test_bad_use_is_refused():
         stoker.SWA(normed(), 3, 0.1).finalize([])
     with pytest.raises(ValueError, match=r"the SWA state has no average for '0\.weight'"):
         started(normed()).load_state_dict(started(Weights(0.0)).state_dict())
+    with pytest.raises(ValueError, match="run the model once first"):
+        stoker.SWA(nn.LazyLinear(3), 0.75 * 20, 0.1)
+
+
+def test_a_bf16_models_statistics_are_measured_in_fp32():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.BatchNorm1d(1)).bfloat16()
+    nn.init.ones_(model[0].weight)
+    swa = copy.deepcopy(started(model))
+    swa.finalize([torch.full((2, 1), 1.0 + (batch >= 500)) for batch in range(1000)])
+    assert_identical(swa.model[1].running_mean, torch.tensor([1.5], dtype=torch.bfloat16))
+    assert swa.model[1].weight.dtype == torch.bfloat16

@@ -22,7 +22,9 @@ void note_if_batch_norm(const std::shared_ptr<torch::nn::Module>& module,
                         std::vector<BatchNormLayer>& found) {
   const auto layer = std::dynamic_pointer_cast<Layer>(module);
   if (!layer || !layer->is_training() || !layer->options.track_running_stats()) return;
-  found.push_back({layer->num_batches_tracked, layer->options.momentum(),
+  std::vector<at::Tensor> floats = layer->parameters();
+  floats.insert(floats.end(), {layer->running_mean, layer->running_var});
+  found.push_back({std::move(floats), layer->num_batches_tracked, layer->options.momentum(),
                    [layer](std::optional<double> momentum) { layer->options.momentum(momentum); }});
 }
 

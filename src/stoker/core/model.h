@@ -15,6 +15,7 @@ namespace stoker {
 
 /// A BatchNorm layer that keeps running statistics.
 struct BatchNormLayer {
+  std::vector<at::Tensor> floats;  ///< The statistics, and any weight and bias.
   at::Tensor num_batches_tracked;
   std::optional<double> momentum;
   std::function<void(std::optional<double>)> set_momentum;

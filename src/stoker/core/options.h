@@ -120,7 +120,7 @@ class OptionTable {
       if (option.name == name) return option;
     }
     TORCH_CHECK_TYPE(false, "unknown option '", name, "'; did you mean '", nearest(name, names()),
-                     "'?");
+                     "'? The options are ", c10::Join(", ", names()));
   }
 
   /// `config` with `values` set, and then validated as a whole.

@@ -7,6 +7,8 @@
 #include <ATen/ops/matmul.h>
 #include <ATen/ops/mm.h>
 
+#include <cstring>
+
 #include "stoker/ops/backward.h"
 #include "stoker/ops/fp8.h"
 #include "stoker/ops/front_route.h"
@@ -23,28 +25,25 @@ Scaled narrowed(const at::Tensor& tensor, at::ScalarType type) {
   return is_fp8(type) ? quantise_to_fp8(tensor, type) : Scaled{tensor.to(type)};
 }
 
-/// Layers that share an input, as attention's three do, share its 16-bit copy too.
+/// Layers that share an input, as attention's three do, share its 16-bit copy too. The values are
+/// compared, since a write through `.data` leaves no other trace.
 at::Tensor shared_cast(const at::Tensor& input, at::ScalarType type) {
-  // A leaf may be changed from outside torch, where its version would not show that.
-  if (input.scalar_type() == type || input.is_leaf()) return input.to(type);
-  using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-  struct Latest {
-    Weak input, copy;
-    int64_t version;
-  };
-  thread_local std::optional<Latest> latest;
-  if (latest && latest->input._unsafe_get_target() == input.unsafeGetTensorImpl() &&
-      latest->version == input._version()) {
-    if (at::Tensor copy(latest->copy.lock()); copy.defined() && copy.scalar_type() == type)
-      return copy;
-  }
   at::Tensor copy = input.to(type);
-  latest = {Weak(input.getIntrusivePtr()), Weak(copy.getIntrusivePtr()), input._version()};
+  if (copy.is_same(input)) return copy;
+  using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  thread_local Weak latest(at::Tensor().getIntrusivePtr());
+  at::Tensor earlier(latest.lock());
+  if (earlier.defined() && earlier.scalar_type() == type && earlier.sizes() == copy.sizes() &&
+      earlier.strides() == copy.strides() && earlier.is_inference() == copy.is_inference() &&
+      std::memcmp(earlier.const_data_ptr(), copy.const_data_ptr(), copy.nbytes()) == 0) {
+    return earlier;
+  }
+  latest = Weak(copy.getIntrusivePtr());
   return copy;
 }
 
 /// c = a b + bias. With no `isa`, by torch's 16-bit product.
-void multiply(std::optional<Isa> isa, at::Tensor c, const Scaled& a, const Scaled& b,
+void multiply(std::optional<Isa> isa, const at::Tensor& c, const Scaled& a, const Scaled& b,
               const at::Tensor& bias = {}) {
   if (isa) {
     return multiply_into(*isa, c, a.values, b.values, a.unit * b.unit,
@@ -52,7 +51,7 @@ void multiply(std::optional<Isa> isa, at::Tensor c, const Scaled& a, const Scale
   }
   const at::ScalarType type = a.values.scalar_type();
   at::Tensor sums = c.scalar_type() == type ? c : at::empty(c.sizes(), type);
-  bias.defined() ? at::addmm_out(sums, bias.to(type), a.values, b.values.to(type))
+  bias.defined() ? at::addmm_out(sums, bias, a.values, b.values.to(type))
                  : at::mm_out(sums, a.values, b.values.to(type));
   if (!sums.is_same(c)) c.copy_(sums);
 }
@@ -79,7 +78,7 @@ struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
     shape.back() = weight.size(0);
     at::Tensor output = at::empty(shape, in_8_bits ? input.scalar_type() : facts.type);
     multiply(facts.isa, as_rows(output), {as_rows(x.values), x.unit}, {w.values.t(), w.unit},
-             or_undefined(bias));
+             bias ? bias->to(output.scalar_type()) : at::Tensor());
 
     context->save_for_backward({weight.requires_grad() ? x.values : at::Tensor(),
                                 input.requires_grad() ? w.values : at::Tensor()});

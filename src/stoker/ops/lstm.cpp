@@ -22,7 +22,14 @@ constexpr auto kLayer = [](at::ScalarType type, const auto&... arguments) -> Rou
   return ByTorch{Layer::call(in_fp32(arguments)...), "in fp32, as oneDNN lacks the type here"};
 };
 
-const FrontRoute<Layer, BeforeAutocast, kLayer> kLstm;
+/// With Stoker's kernels off too.
+struct InAnyScope : BeforeAutocast {
+  static std::optional<at::ScalarType> type_in(const runtime::ScopeSettings& /*scope*/) {
+    return runtime::autocast_type(at::kCPU);
+  }
+};
+
+const FrontRoute<Layer, InAnyScope, kLayer> kLstm;
 
 }  // namespace
 }  // namespace stoker::ops

@@ -26,6 +26,7 @@ std::shared_ptr<void> LRSchedule::take_over() {
 }
 
 void LRSchedule::advance() {
+  if (state_.schedule.rests_at(state_.steps + 1)) return void(++state_.steps);
   load_state_dict({state_.schedule, state_.steps + 1, state_.base_rates});
 }
 

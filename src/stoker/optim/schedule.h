@@ -24,6 +24,11 @@ struct Schedule {
   static std::span<const std::string_view> names();
   void check_together() const;
 
+  /// Whether the step that makes `steps` leaves the rates alone, so that edits to them last.
+  bool rests_at(int64_t steps) const {
+    return steps > warmup_steps && plain_name(name) == "constant";
+  }
+
   /// Each group's rate after `steps` updates. Groups keep the proportions of their `base_rates`.
   std::vector<double> rates(int64_t steps, const std::vector<double>& base_rates) const;
 };

@@ -41,10 +41,9 @@ std::array<int64_t, 2> packed_shape(const at::Tensor& parameter) {
   return {kernels::divide_up(parameter.numel(), kernels::kPackedBlock), kernels::kPackedBytes};
 }
 
-/// fp16 is too narrow for squared gradients, so not even torch's optimizers keep it.
 at::ScalarType state_type(const Slot& slot) {
   const at::ScalarType type = slot.parameter.scalar_type();
-  return is_half(type) && !(slot.is_torchs && type == at::kBFloat16) ? at::kFloat : type;
+  return is_half(type) && !slot.is_torchs ? at::kFloat : type;
 }
 
 at::Tensor prepared(const Slot& slot, int index, at::IntArrayRef shape) {

@@ -3,7 +3,40 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
+#include <list>
+
 namespace stoker {
+namespace {
+
+/// Lends a layer to a measurement: in fp32, where a long mean would stall in 16 bits.
+class Measured {
+ public:
+  explicit Measured(BatchNormLayer layer)
+      : layer_(std::move(layer)), count_(layer_.num_batches_tracked.clone()) {
+    for (const at::Tensor& tensor : layer_.floats) {
+      if (is_half(tensor)) narrow_.emplace_back(tensor, tensor.variable_data());
+    }
+    for (const auto& [tensor, data] : narrow_) tensor.set_data(widened(data));
+  }
+
+  ~Measured() {
+    for (const auto& [tensor, data] : narrow_) tensor.set_data(data.copy_(tensor));
+    layer_.set_momentum(layer_.momentum);
+    layer_.num_batches_tracked.copy_(count_);
+  }
+
+  Measured(const Measured&) = delete;
+  Measured& operator=(const Measured&) = delete;
+
+  void set_momentum(double momentum) const { layer_.set_momentum(momentum); }
+
+ private:
+  BatchNormLayer layer_;
+  at::Tensor count_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> narrow_;
+};
+
+}  // namespace
 
 SWA::SWA(const ModelRef& model, int64_t swa_start_epoch, double swa_lr,
          std::optional<at::Device> device)
@@ -40,24 +73,17 @@ void SWA::finalize_with(c10::function_ref<void(c10::function_ref<void(const Tree
   const c10::NoGradGuard no_grad;
   optim::Averages::Swap swap(averages_);
   const auto restore_modes = c10::make_scope_exit(averages_.model().switch_mode(true));
-  const std::vector<BatchNormLayer> layers = averages_.model().batch_norms();
+  std::list<Measured> layers;
+  for (BatchNormLayer& layer : averages_.model().batch_norms())
+    layers.emplace_back(std::move(layer));
   if (layers.empty()) return swap.keep();
 
-  std::vector<at::Tensor> counts;
-  counts.reserve(layers.size());
-  for (const BatchNormLayer& layer : layers) counts.push_back(layer.num_batches_tracked.clone());
-  const auto restore_layers = c10::make_scope_exit([&] {
-    for (size_t i = 0; i < layers.size(); ++i) {
-      layers[i].set_momentum(layers[i].momentum);
-      layers[i].num_batches_tracked.copy_(counts[i]);
-    }
-  });
   // With these momenta, the running statistics are means that weigh each sample alike.
   double seen = 0;
   run([&](const Tree& batch) {
     const double samples = batch.leading_size();
     seen += samples;
-    for (const BatchNormLayer& layer : layers) layer.set_momentum(seen > 0 ? samples / seen : 0);
+    for (const Measured& layer : layers) layer.set_momentum(seen > 0 ? samples / seen : 0);
   });
   TORCH_CHECK_VALUE(seen > 0,
                     "the loader gave no samples to measure BatchNorm's statistics on; pass the "

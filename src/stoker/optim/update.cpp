@@ -45,11 +45,15 @@ std::optional<std::string> try_fused(Optimizer& optimizer, double scale, const B
   return std::nullopt;
 }
 
-void own_step(Optimizer& optimizer, std::span<const at::Tensor> gradients, double scale,
+void own_step(Optimizer& optimizer, std::span<const at::Tensor> parameters, double scale,
               const Blend& blend) {
   if (scale != 1) {
     const c10::NoGradGuard no_grad;
-    for (const at::Tensor& gradient : gradients) gradient.mul_(scale);
+    for (const at::Tensor& parameter : parameters) {
+      // Unscaled in 16 bits, a gradient may vanish. Stoker's optimizers take a wider one.
+      if (optimizer.is_stokers()) parameter.mutable_grad() = widened(parameter.grad());
+      parameter.grad().mul_(scale);
+    }
   }
   optimizer.step();
   fused_update({}, 1, blend);
@@ -82,7 +86,7 @@ UpdateResult update(Optimizer& optimizer, std::span<const at::Tensor> parameters
   const std::optional<std::string> obstacle =
       settings.fused ? try_fused(optimizer, scale, blend, result) : "fused_optimizer is off";
   if (obstacle) {
-    own_step(optimizer, gradients, scale, blend);
+    own_step(optimizer, live, scale, blend);
     result.method = "by its own step() as " + *obstacle;
     result.rounds_to_nearest =
         !optimizer.is_stokers() &&

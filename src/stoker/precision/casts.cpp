@@ -31,14 +31,17 @@ void cast_weights(const Model& model, at::ScalarType type) {
     tensor.mutable_grad().reset();
     tensor.set_data(cast(tensor.detach(), type));
   };
-  std::unordered_set<std::string> modules;
-  for (const auto& [name, parameter] : model.parameters()) {
-    modules.insert(module_of(name));
-    convert(parameter);
+  const bool narrows = c10::elementSize(type) < 4;
+  const NamedTensors parameters = model.parameters();
+  std::unordered_set<std::string> norms;
+  for (const auto& [name, parameter] : parameters) {
+    if (narrows && name == module_of(name) + "weight" && parameter.dim() == 1)
+      norms.insert(module_of(name));
   }
-  for (const auto& [name, buffer] : model.buffers()) {
-    if (modules.contains(module_of(name))) convert(buffer);
+  for (const auto& [name, parameter] : parameters) {
+    if (!norms.contains(module_of(name))) convert(parameter);
   }
+  for (const auto& named : narrows ? NamedTensors() : model.buffers()) convert(named.second);
 }
 
 }  // namespace stoker

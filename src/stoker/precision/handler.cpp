@@ -68,7 +68,7 @@ Tree PrecisionHandler::compute(const Function& function, const Tree& inputs) con
 PrecisionHandler::Function PrecisionHandler::inference_wrapper(Function function) const {
   return [this, function = std::move(function)](const Tree& inputs) {
     const c10::NoGradGuard no_grad;
-    return cast_for_output(compute(function, inputs));
+    return cast_floats(compute(function, inputs), policy_.result_dtype());
   };
 }
 

@@ -91,6 +91,10 @@ std::string Policy::text() const {
          ",o=" + dtype_name(output_dtype);
 }
 
+c10::ScalarType Policy::result_dtype() const {
+  return is_fp8(output_dtype) ? working_dtype() : output_dtype;
+}
+
 c10::ScalarType Policy::working_dtype() const {
   if (!is_fp8(compute_dtype)) return compute_dtype;
   return is_fp8(param_dtype) ? at::kFloat : param_dtype;

@@ -27,6 +27,9 @@ struct Policy {
   /// The type of activations. FP8 exists only inside linear layers, with its scale.
   c10::ScalarType working_dtype() const;
 
+  /// The type that a model's results are given in: for the same reason, never FP8.
+  c10::ScalarType result_dtype() const;
+
   bool operator==(const Policy&) const = default;
 };
 

@@ -52,10 +52,10 @@ at::ScalarType fastest_type(const Model& model, at::Device device) {
   return device.is_cpu() && gains_from_bf16_on_cpu(model) ? at::kBFloat16 : at::kFloat;
 }
 
-/// fp32, unless some weight is of another floating-point type.
+/// fp32, unless some trainable weight is of another floating-point type.
 at::ScalarType weight_type(const Model& model) {
   for (const auto& [name, weight] : model.parameters()) {
-    if (weight.is_floating_point() && weight.scalar_type() != at::kFloat)
+    if (weight.requires_grad() && weight.is_floating_point() && weight.scalar_type() != at::kFloat)
       return weight.scalar_type();
   }
   return at::kFloat;
@@ -101,8 +101,8 @@ Precision precision_of(const std::string& entry, const Policy& policy, at::Devic
   if (is_fp8(policy.compute_dtype)) precision.fp8 = policy.compute_dtype;
   if (is_policy(entry)) {
     precision.weights = policy.param_dtype;
-    if (policy.param_dtype != at::kFloat) precision.inputs = policy.param_dtype;
-    precision.output = is_fp8(policy.output_dtype) ? working : policy.output_dtype;
+    if (policy.param_dtype == at::kDouble) precision.inputs = policy.param_dtype;
+    precision.output = policy.result_dtype();
   }
   // A model that its user has cast is left to its own types, unless one is asked for.
   const bool is_asked_for =
@@ -114,6 +114,10 @@ Precision precision_of(const std::string& entry, const Policy& policy, at::Devic
 }
 
 }  // namespace
+
+at::Tensor Precision::cast_output(const at::Tensor& tensor) const {
+  return output && tensor.is_floating_point() && tensor.dim() > 0 ? tensor.to(*output) : tensor;
+}
 
 void Precision::check(const OptionValue& dtype) {
   for (const std::string& entry : entries_of(dtype)) {

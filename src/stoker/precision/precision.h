@@ -11,13 +11,16 @@ namespace stoker {
 /// What an Accelerator's `dtype` option comes to, for one model on one device.
 struct Precision {
   std::optional<at::ScalarType> weights;  ///< What a policy casts the model to.
-  std::optional<at::ScalarType> inputs;   ///< What a policy casts batches to.
+  std::optional<at::ScalarType> inputs;   ///< What a policy widens batches to.
   std::optional<at::ScalarType> output;   ///< What a policy casts `last_output` to.
   std::optional<at::ScalarType> autocast;
   std::optional<at::ScalarType> fp8;
   at::ScalarType coarsest = at::kFloat;  ///< Of the types that the arithmetic passes through.
   bool needs_loss_scale = false;
   std::string description;
+
+  /// A tensor of `last_output`. Scalars, such as the loss and its count, are left exact.
+  at::Tensor cast_output(const at::Tensor& tensor) const;
 
   /// Throws c10::ValueError unless `dtype` is "auto", a type's name, a policy or a list of those.
   static void check(const OptionValue& dtype);

@@ -30,6 +30,19 @@ void check_belongs(const NamedTensors& parameters, const std::vector<at::Tensor>
                     "; build it from this model, after any copying or replacing of layers");
 }
 
+/// In fp16, squared gradients and a usual epsilon are zero, and a step would divide by that.
+void check_can_step_fp16(const Optimizer& optimizer, const Precision& precision) {
+  const bool has_fp16 =
+      precision.weights ? precision.weights == at::kHalf
+                        : std::ranges::any_of(optimizer.parameters(), [](const at::Tensor& weight) {
+                            return weight.requires_grad() && weight.scalar_type() == at::kHalf;
+                          });
+  TORCH_CHECK_VALUE(
+      !has_fp16 || optimizer.is_stokers() || optimizer.name() == "SGD", optimizer.name(),
+      " would keep its state in fp16, as the weights are, which is too narrow; use one "
+      "of Stoker's optimizers, or keep the weights in fp32 and set dtype='fp16'");
+}
+
 std::vector<at::Tensor> weights_of(EMA& ema) {
   std::vector<at::Tensor> weights;
   for (const auto& entry : ema.averages().entries_to_update()) weights.push_back(entry.weight);
@@ -61,6 +74,7 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
   }
   const NamedTensors parameters = model_->parameters();
   check_belongs(parameters, optimizer_->parameters(), "optimizer");
+  check_can_step_fp16(*optimizer_, precision_);
   if (attachments_.ema) {
     check_belongs(parameters, weights_of(*attachments_.ema), "EMA");
     hold_on_ema_ = attachments_.ema->take_over();
@@ -94,9 +108,9 @@ at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
       const runtime::Scope tuned = scope();
       const Tree output = forward(moved);
       loss = loss_from(output, moved);
-      last_output_ = output.map([](const at::Tensor& tensor) { return tensor.detach(); });
+      last_output_ = output.map(
+          [&](const at::Tensor& tensor) { return precision_.cast_output(tensor.detach()); });
     }
-    if (precision_.output) last_output_ = cast_floats(last_output_, *precision_.output);
     accumulate(loss, /*retain_graph=*/false);
     mean = widened(loss.mean.detach()).squeeze();
     update();

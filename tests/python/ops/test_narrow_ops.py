@@ -72,7 +72,7 @@ def test_a_linear_layer_rounds_its_fp32_operands_and_saves_no_copy_of_the_weight
         torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
     ):
         ours, upstream = run(F.linear, inputs)
-    wide = [x.to(dtype).double() for x in inputs[:2]] + [inputs[2].double()]
+    wide = [x.to(dtype).double() for x in inputs]
     expected = run(F.linear, wide, upstream.double())[0]
     rounding = 0.51 * torch.finfo(dtype).eps
     for got, wanted, tolerance in zip(
@@ -91,7 +91,8 @@ def test_layers_share_the_cast_of_an_input_until_it_changes():
     ):
         first, second = F.linear(x, weight), F.linear(x, weight)
         assert saved[0].data_ptr() == saved[2].data_ptr()
-        assert_identical(F.linear(x.neg_(), weight), -first)
+        x.data.neg_()
+        assert_identical(F.linear(x, weight), -first)
     assert_identical(first, second)
 
 
