@@ -142,7 +142,8 @@ def test_damaged_json_is_refused_or_read_as_python_reads_it():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "line 1, column 1"),
+        ("", "line 1, column 1: it is empty"),
+        ('{"steps": 3 // three\n}', "column 13: JSON has no comments"),
         ('{"steps": 3,\n}', "line 2, column 1: expected a key"),
         ('{"steps": 3, "steps": 4}', "'steps' is given twice"),
         ('{"steps": 3, "Steps": 4}', "'steps' is given twice"),

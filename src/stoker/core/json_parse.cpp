@@ -17,6 +17,8 @@ class Parser {
   Json document() {
     if (next_is("\xff\xfe") || next_is("\xfe\xff")) fail("it is UTF-16; save it as UTF-8");
     take("\xef\xbb\xbf");
+    skip_spaces();
+    if (at_ == text_.size()) fail("it is empty");
     Json result = value(0);
     skip_spaces();
     if (at_ < text_.size()) fail("there is more after the end");
@@ -40,7 +42,11 @@ class Parser {
     return found;
   }
 
-  void skip_spaces() { at_ = std::min(text_.find_first_not_of(" \t\r\n", at_), text_.size()); }
+  void skip_spaces() {
+    at_ = std::min(text_.find_first_not_of(" \t\r\n", at_), text_.size());
+    if (next_is("//") || next_is("/*") || next_is("#"))
+      fail("JSON has no comments; remove this one");
+  }
 
   bool take_after_spaces(std::string_view word) {
     skip_spaces();
@@ -75,7 +81,8 @@ class Parser {
     std::unordered_set<std::string> keys;
     if (take_after_spaces("}")) return entries;
     do {
-      if (!take_after_spaces("\"")) fail("expected a key in double quotes");
+      if (!take_after_spaces("\""))
+        fail("expected a key in double quotes, and no comma before '}'");
       std::string key = string();
       if (!keys.insert(key).second) fail("the key '" + key + "' is given twice");
       if (!take_after_spaces(":")) fail("expected ':'");
