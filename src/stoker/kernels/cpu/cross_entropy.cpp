@@ -57,16 +57,20 @@ void backward(const LogitRows& input, const RowNormaliser* normalisers, const fl
     const Element* logits = input.logits.as<Element>() + row * input.classes;
     Element* gradients = logit_gradients + row * input.classes;
     const RowNormaliser normaliser = normalisers[row];
-    const auto slope = [=, job = input](int64_t i, int64_t count) {
-      const Vec p = exp(load(logits + i, count) - normaliser.largest - normaliser.log_sum);
-      return on_all * p - on_each * class_weights_at(job, i, count);
+    const auto log_p = [=](int64_t i, int64_t count) {
+      return load(logits + i, count) - normaliser.largest - normaliser.log_sum;
     };
-    // First, as the gradients may overwrite the logits; and apart, so that it is rounded only once.
-    const Vec at_target = ignored ? Vec{} : slope(target, 1) - on_target;
-    for_each_vector(0, input.classes, [=](int64_t i, int64_t count) {
-      store(gradients + i, slope(i, count), count);
+    // Read first, as the gradients may overwrite the logits.
+    const float target_log_p = ignored ? 0 : log_p(target, 1)[0];
+    for_each_vector(0, input.classes, [=, job = input](int64_t i, int64_t count) {
+      store(gradients + i,
+            on_all * exp(log_p(i, count)) - on_each * class_weights_at(job, i, count), count);
     });
-    if (!ignored) store(gradients + target, at_target, 1);
+    if (ignored) return;
+    // expm1 keeps the digits of p - 1 when the prediction is confident.
+    const Vec smoothing =
+        total_weight * std::exp(target_log_p) - class_weights_at(input, target, 1);
+    store(gradients + target, on_target * std::expm1(target_log_p) + on_each * smoothing, 1);
   });
 }
 
