@@ -13,7 +13,7 @@ namespace {
 
 /// Newton-Schulz iterations, in bf16 as in torch, take the singular values of `x` close to 1.
 at::Tensor orthogonalised(const Muon& muon, const at::Tensor& matrix) {
-  // Stoker's products, since torch's are a hundred times slower on a CPU without bf16.
+  // Stoker's products, since torch's are many times slower on a CPU without bf16.
   const runtime::Scope scope(runtime::shared({.kernels = true}));
   const runtime::Autocast off(matrix.device().type(), std::nullopt);
 
