@@ -8,12 +8,14 @@ from pathlib import Path
 # Lowest first. Folders on one layer do not know each other.
 LAYERS = [
     {"core"},
-    {"hardware"},
+    {"hardware", "io"},
     {"kernels"},
     {"runtime"},
-    {"precision"},
-    {"ops", "optim"},
+    {"precision", "quant"},
+    {"ops", "optim", "data", "logging"},
+    {"checkpoint"},
     {"train"},
+    {"trainer"},
 ]
 PYTHON_HEADER = re.compile(r"pybind11/|Python\.h|torch/python\.h|torch/extension\.h")
 
