@@ -17,6 +17,7 @@ namespace stoker::python {
 namespace py = pybind11;
 
 void bind_config(py::module_& module);
+void bind_state(py::module_& module);
 void bind_runtime(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_precision(py::module_& module);

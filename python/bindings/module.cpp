@@ -4,6 +4,7 @@ PYBIND11_MODULE(_C, module) {
   using stoker::python::Held;
   pybind11::class_<Held>(module, "Held").def("close", [](Held& held) { held.guard.reset(); });
   stoker::python::bind_config(module);
+  stoker::python::bind_state(module);
   stoker::python::bind_runtime(module);
   stoker::python::bind_ops(module);
   stoker::python::bind_precision(module);

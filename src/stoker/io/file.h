@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <system_error>
+
+namespace stoker {
+
+using Path = std::filesystem::path;
+
+/// The system refused to read or write a file. Python sees an OSError.
+class FileError : public std::system_error {
+ public:
+  FileError(int code, std::string_view action, const Path& path);
+};
+
+namespace io {
+
+/// 'runs/a', for messages.
+std::string quoted(const Path& path);
+
+/// An open file. Every failure throws a FileError that names it.
+class File {
+ public:
+  enum class Mode { read, replace, append };
+
+  File(Path path, Mode mode);
+  ~File();
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+
+  int64_t size() const;
+  /// Throws c10::ValueError if the file ends too soon.
+  void read(int64_t offset, std::span<char> bytes) const;
+  std::string read(int64_t offset, int64_t size) const;
+
+  void write(std::string_view bytes);
+  /// For a new file: sends page-aligned `bytes` past the page cache where the file system allows,
+  /// which leaves the CPU and its memory to training.
+  void write_uncached(std::string_view bytes);
+  /// Writes all of `bytes` at the end, or none.
+  void append_whole(std::string_view bytes);
+  void truncate(int64_t size);
+  void sync();
+
+  int descriptor() const { return descriptor_; }
+
+ private:
+  Path path_;
+  int descriptor_;
+};
+
+inline constexpr size_t kPageBytes = 4096;
+
+/// Throws c10::ValueError, without reading it, if the file has more than `limit` bytes.
+std::string read_file(const Path& path, int64_t limit);
+
+/// Makes the directory and its parents, so that they last through a power failure.
+void make_directories(const Path& directory);
+void sync_directory(const Path& directory);
+
+/// A file that is written under a temporary name. Until `commit`, nobody sees it, and a failure or
+/// a kill leaves whatever was at `path`.
+class PendingFile {
+ public:
+  explicit PendingFile(Path path);
+  ~PendingFile();
+  PendingFile(const PendingFile&) = delete;
+  PendingFile& operator=(const PendingFile&) = delete;
+
+  File* operator->() { return &file_; }
+
+  /// Syncs the file, renames it and syncs its directory.
+  void commit();
+
+  static bool is_temporary(const Path& path);
+
+ private:
+  Path path_;
+  Path temporary_;
+  File file_;
+};
+
+void write_atomically(const Path& path, std::string_view bytes);
+
+}  // namespace io
+}  // namespace stoker

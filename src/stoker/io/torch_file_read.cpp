@@ -1,0 +1,168 @@
+#include <ATen/ops/empty.h>
+#include <c10/util/safe_numerics.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "stoker/core/errors.h"
+#include "stoker/io/bytes.h"
+#include "stoker/io/pickle.h"
+#include "stoker/io/safetensors.h"
+#include "stoker/io/torch_file.h"
+#include "stoker/io/torch_types.h"
+#include "stoker/io/zip.h"
+
+namespace stoker::io {
+namespace {
+
+using Node = Pickle::Node;
+using Kind = Node::Kind;
+
+const Node& item(const Node& node, size_t index, Kind kind) {
+  TORCH_CHECK_VALUE(index < node.items.size() && node.items[index]->kind == kind,
+                    "a tensor's description is damaged");
+  return *node.items[index];
+}
+
+int64_t count_at(const Node& node, size_t index) {
+  const int64_t count = item(node, index, Kind::integer).integer;
+  TORCH_CHECK_VALUE(count >= 0, "a tensor's description has ", count);
+  return count;
+}
+
+std::vector<int64_t> counts_in(const Node& list) {
+  TORCH_CHECK_VALUE(list.items.size() <= kMaxDimensions, "a tensor has over ", kMaxDimensions,
+                    " dimensions");
+  std::vector<int64_t> counts(list.items.size());
+  for (size_t i = 0; i < counts.size(); ++i) counts[i] = count_at(list, i);
+  return counts;
+}
+
+at::ScalarType type_named(const Node& name) {
+  const auto* found = std::ranges::find_if(kTorchTypes, [&](const TorchType& type) {
+    return name.text == c10::str("torch.", type.name);
+  });
+  TORCH_CHECK_VALUE(found != kTorchTypes.end(), "the type ", name.text, " is not supported");
+  return found->type;
+}
+
+[[noreturn]] void refuse(const std::string& name) {
+  C10_THROW_ERROR(ValueError, "it holds a " + printable(name) +
+                                  ", and not just tensors and plain values; save only "
+                                  "model.state_dict() in it");
+}
+
+class Reader {
+ public:
+  explicit Reader(const ZipReader& archive) : archive_(&archive) {}
+
+  State read(const Node& node, int depth) {
+    // A pickle can name one list many times over, or within itself.
+    spent_ += sizeof(State) + node.text.size();
+    TORCH_CHECK_VALUE(depth <= State::kMaxDepth, "it is nested over ", State::kMaxDepth, " deep");
+    TORCH_CHECK_VALUE(spent_ <= kMaxHeaderBytes, "its values take over ", kMaxHeaderBytes,
+                      " bytes");
+    switch (node.kind) {
+      case Kind::none: return {};
+      case Kind::flag: return node.integer != 0;
+      case Kind::integer: return node.integer;
+      case Kind::real: return node.real;
+      case Kind::text: return node.text;
+      case Kind::list: return list(node, depth + 1);
+      case Kind::dict: return dict(node, depth + 1);
+      case Kind::call: return call(node, depth + 1);
+      case Kind::name: refuse(node.text);
+      case Kind::persistent: break;
+    }
+    refuse("storage");
+  }
+
+ private:
+  State list(const Node& node, int depth) {
+    State::List entries;
+    for (const Node* entry : node.items) entries.push_back(read(*entry, depth));
+    return entries;
+  }
+
+  State dict(const Node& node, int depth) {
+    State::Dict entries;
+    for (size_t i = 0; i < node.items.size(); i += 2) {
+      const State key = read(*node.items[i], depth);
+      entries.emplace_back(key.as<std::string>() ? key.text() : key.describe(),
+                           read(*node.items[i + 1], depth));
+    }
+    return entries;
+  }
+
+  State call(const Node& node, int depth) {
+    const std::string& name = node.items[0]->text;
+    const Node& arguments = *node.items[1];
+    if (name == "torch._utils._rebuild_parameter")
+      return read(item(arguments, 0, Kind::call), depth);
+    if (name == "torch._utils._rebuild_tensor_v2") return tensor(arguments, /*is_typed=*/true);
+    if (name == "torch._utils._rebuild_tensor_v3") return tensor(arguments, /*is_typed=*/false);
+    refuse(name);
+  }
+
+  /// (storage, offset, sizes, strides, requires_grad, hooks, [dtype], [flags]).
+  at::Tensor tensor(const Node& arguments, bool is_typed) {
+    const Node& id = item(item(arguments, 0, Kind::persistent), 0, Kind::list);
+    const at::ScalarType type =
+        type_named(is_typed ? item(id, 1, Kind::name) : item(arguments, 6, Kind::name));
+    const at::Tensor& bytes = storage(item(id, 2, Kind::text).text);
+    const int64_t offset = count_at(arguments, 1);
+    const std::vector<int64_t> sizes = counts_in(item(arguments, 2, Kind::list));
+    const std::vector<int64_t> strides = counts_in(item(arguments, 3, Kind::list));
+    TORCH_CHECK_VALUE(sizes.size() == strides.size(), "a tensor's description is damaged");
+    const size_t flags = is_typed ? 6 : 7;
+    TORCH_CHECK_VALUE(arguments.items.size() <= flags || arguments.items[flags]->items.empty(),
+                      "a tensor is a conjugate or negative view; resolve it before saving");
+    spent_ += sizeof(at::TensorImpl) + 16 * sizes.size();
+    if (std::ranges::count(sizes, 0) > 0) return at::empty(sizes, type);
+
+    const int64_t elements = bytes.numel() / static_cast<int64_t>(c10::elementSize(type));
+    int64_t room = elements - 1 - offset;
+    for (size_t i = 0; i < sizes.size() && room >= 0; ++i) {
+      int64_t reach = 0;
+      room = c10::mul_overflows(sizes[i] - 1, strides[i], &reach) ? -1 : room - reach;
+    }
+    TORCH_CHECK_VALUE(room >= 0, "a tensor reaches beyond its storage");
+    return at::empty({0}, type).set_(bytes.storage(), offset, sizes, strides);
+  }
+
+  const at::Tensor& storage(const std::string& key) {
+    at::Tensor& bytes = storages_[key];
+    if (!bytes.defined()) {
+      bytes = at::empty({archive_->size_of("data/" + key)}, at::kByte);
+      archive_->read("data/" + key, {static_cast<char*>(bytes.data_ptr()), bytes.nbytes()});
+    }
+    return bytes;
+  }
+
+  const ZipReader* archive_;
+  std::unordered_map<std::string, at::Tensor> storages_;
+  size_t spent_ = 0;
+};
+
+State read(const File& file) {
+  TORCH_CHECK_VALUE(file.read(0, 2) == "PK",
+                    "it is not a file of torch.save, or is from before torch 1.6; if so, load it "
+                    "and save it again");
+  const ZipReader archive(file);
+  TORCH_CHECK_VALUE(!archive.contains("constants.pkl"),
+                    "it is a TorchScript or torch::save archive; open it with torch::load");
+  TORCH_CHECK_VALUE(!archive.contains("byteorder") || archive.read("byteorder") == "little",
+                    "its numbers are big-endian; load it with torch and save it again");
+  TORCH_CHECK_VALUE(archive.size_of("data.pkl") <= kMaxHeaderBytes, "its pickle has over ",
+                    kMaxHeaderBytes, " bytes");
+  return Reader(archive).read(Pickle(archive.read("data.pkl")).root(), 0);
+}
+
+}  // namespace
+
+State read_torch_file(const Path& path) {
+  const File file(path, File::Mode::read);
+  return in_context("cannot read " + quoted(path), [&] { return read(file); });
+}
+
+}  // namespace stoker::io
