@@ -9,6 +9,7 @@ FETCH_GTEST = OFF
 
 INTERPRETER := $(shell command -v $(PYTHON))
 BIN := $(abspath $(VENV))/bin
+export STOKER_BUILD := $(abspath $(BUILD))
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # Lets checkouts in different folders share one ccache.
@@ -16,8 +17,8 @@ export CCACHE_BASEDIR := $(CURDIR)
 
 CXX_FILES = $(shell find src python tests examples benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup test test-large demo demo-cpp lint format sanitize clean
-.PHONY: bench bench-kernels bench-optimizers bench-precision bench-convergence
+.PHONY: setup test test-large test-kill demo demo-cpp lint format sanitized-build sanitize fuzz clean
+.PHONY: bench bench-kernels bench-optimizers bench-precision bench-convergence bench-trainer
 
 setup: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -35,6 +36,9 @@ test: setup
 # Tensors of more than 2^31 elements. Needs 20 GB of memory.
 test-large: setup
 	$(BIN)/pytest tests/large
+
+test-kill: setup
+	$(BIN)/python tools/kill_test.py $(ARGS)
 
 demo: setup
 	$(BIN)/python examples/python/gpt.py $(if $(TEXT),"$(TEXT)")
@@ -57,35 +61,44 @@ bench-precision: setup
 bench-convergence: setup
 	$(BIN)/python benchmarks/convergence.py $(ARGS)
 
+bench-trainer: setup
+	$(BIN)/python benchmarks/trainer.py $(ARGS)
+
 lint: setup
 	$(BIN)/python tools/check_layers.py
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/python tools/tidy.py $(BUILD) --jobs $(JOBS)
 
 format: $(VENV)/installed
 	$(BIN)/ruff check --quiet --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CXX_FILES)
+	@$(BIN)/clang-format -i $(CXX_FILES)
 
-# The tests of every kernel, under AddressSanitizer and UndefinedBehaviorSanitizer. The pool is
-# off, so that each tensor is an allocation of its own.
+# Under AddressSanitizer and UndefinedBehaviorSanitizer. The pool is off, so that each tensor is an
+# allocation of its own. -S keeps out the editable install, which would load the ordinary build.
 SANITIZED := $(abspath $(BUILD))-sanitize
-sanitize: $(VENV)/installed
+SANITIZED_PYTHON = STOKER_POOL=0 ASAN_OPTIONS=detect_leaks=0 \
+  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+  PYTHONPATH="$(SANITIZED)/site:$$($(BIN)/python -c 'import sys; print(":".join(sys.path))')" \
+  $(BIN)/python -S
+
+sanitized-build: $(VENV)/installed
 	cmake -S . -B $(SANITIZED) -G Ninja -DSTOKER_SANITIZE=ON -DSTOKER_PYTHON=ON \
 	  -DPython_EXECUTABLE=$(BIN)/python
 	cmake --build $(SANITIZED)
 	cmake --install $(SANITIZED) --prefix $(SANITIZED)/site/stoker >/dev/null
-	cp python/stoker/*.py $(SANITIZED)/site/stoker
-	@# -S keeps out the editable install, which would load the ordinary build.
-	STOKER_POOL=0 ASAN_OPTIONS=detect_leaks=0 \
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	PYTHONPATH="$(SANITIZED)/site:$$($(BIN)/python -c 'import sys; print(":".join(sys.path))')" \
-	  $(BIN)/python -S -m pytest --capture=sys tests/python/ops tests/python/test_optimizers.py \
+	cp -r python/stoker/. $(SANITIZED)/site/stoker
+
+sanitize: sanitized-build
+	$(SANITIZED_PYTHON) -m pytest --capture=sys tests/python/ops tests/python/test_optimizers.py \
 	  tests/python/test_channels_last.py tests/python/test_rules.py tests/python/test_narrow_state.py \
 	  tests/python/test_ema.py tests/python/test_factory.py
+
+fuzz: sanitized-build
+	$(SANITIZED_PYTHON) tools/fuzz.py $(ARGS)
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-sanitize

@@ -1,14 +1,18 @@
-"""Train a small character GPT on a text file, and compare Stoker with plain PyTorch on it."""
+"""Train a small character GPT on a text file, and compare Stoker with plain PyTorch on it.
+
+Stop it with Ctrl-C, and run it again: it goes on where it stopped.
+"""
 
 import argparse
 import sys
-import time
+import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import stoker
 
@@ -88,26 +92,17 @@ def generate(model: nn.Module, prompt: Tensor, length: int) -> list[int]:
     return ids[0].tolist()
 
 
-def train(accelerator: stoker.Accelerator, ids: Tensor, updates: int) -> None:
-    split = len(ids) * 9 // 10
-    held_out = [random_batch(ids[split:].to(accelerator.device)) for _ in range(8)]
-    start = time.perf_counter()
-    for update in range(1, updates + 1):
-        loss = accelerator.step(random_batch(ids[:split]), next_character_loss)
-        if update == 1 or update % max(1, updates // 10) == 0:
-            with torch.no_grad(), accelerator.scope():
-                losses = [next_character_loss(accelerator.model, batch) for batch in held_out]
-            print(
-                f"update {update:5}/{updates}  loss {loss:.3f}  "
-                f"held-out {torch.stack(losses).mean():.3f}  {time.perf_counter() - start:5.1f} s",
-                flush=True,
-            )
+def windows(ids: Tensor, stride: int) -> TensorDataset:
+    """Views of the text, so that they take no memory."""
+    rows = ids.unfold(0, CONTEXT + 1, stride)
+    return TensorDataset(rows[:, :-1], rows[:, 1:])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="default: Python's own help topics")
     parser.add_argument("--updates", type=int, default=1500)
+    parser.add_argument("--run-dir", type=Path, help="default: a folder in runs/")
     arguments = parser.parse_args()
     if arguments.updates < 1:
         parser.error(f"--updates must be 1 or more, but got {arguments.updates}")
@@ -118,13 +113,30 @@ def main() -> None:
     model = Gpt(len(alphabet))
     print(f"{len(text):,} characters, {sum(p.numel() for p in model.parameters()):,} parameters")
 
+    split, updates = len(ids) * 9 // 10, arguments.updates
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    scheduler = stoker.create_cosine_schedule(optimizer, arguments.updates // 20, arguments.updates)
-    accelerator = stoker.Accelerator(model, optimizer, scheduler=scheduler)
-    train(accelerator, ids, arguments.updates)
+    # Each text has a run of its own.
+    run_dir = arguments.run_dir or Path("runs", f"gpt-{zlib.crc32(text.encode()):08x}")
+    trainer = stoker.Trainer(
+        model,
+        optimizer,
+        DataLoader(windows(ids[:split], stride=4), BATCH, shuffle=True),
+        DataLoader(windows(ids[split:], stride=(len(ids) - split) // 128 + 1), 64),
+        forward_fn=next_character_loss,
+        scheduler=stoker.create_cosine_schedule(optimizer, updates // 20, updates),
+        max_updates=updates,
+        val_every=max(1, updates // 10),
+        save_every=100,
+        run_dir=run_dir,
+    )
+    try:
+        trainer.fit()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    print(f"Curves: {stoker.write_report(run_dir)}")
 
-    with accelerator.scope():
-        sample = generate(model, ids[:16].to(accelerator.device), 400)
+    with trainer.accelerator.scope():
+        sample = generate(model, ids[:16].to(trainer.device), 400)
     print(
         "\nA sample of what it writes:\n\n" + "".join(alphabet[number] for number in sample) + "\n"
     )

@@ -23,13 +23,16 @@ void bind_ops(py::module_& module);
 void bind_precision(py::module_& module);
 void bind_optim(py::module_& module);
 void bind_optimizer(py::module_& module);
+void bind_data(py::module_& module);
+void bind_logging(py::module_& module);
 void bind_train(py::module_& module);
+void bind_trainer(py::module_& module);
 
 // Adapters of Python objects. They take the GIL as they need it. They hold their objects weakly,
 // and the Python fronts hold them strongly, so that the collector can see any cycle.
 std::shared_ptr<Model> adapt_model(py::handle module);
 std::shared_ptr<Optimizer> adapt_optimizer(py::handle optimizer);
-std::shared_ptr<Scheduler> adapt_scheduler(py::handle step);
+std::shared_ptr<Scheduler> adapt_scheduler(py::handle driver);
 std::shared_ptr<Host> python_host();
 
 /// Tensors, numbers, sequences and mappings, to the depth of a forward function's result.

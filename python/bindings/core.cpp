@@ -1,6 +1,6 @@
 // Python's side of the interfaces in core/.
 
-#include "bindings.h"
+#include "state.h"
 
 namespace stoker::python {
 namespace {
@@ -11,12 +11,27 @@ class PythonModel final : public Model {
 
   NamedTensors parameters() const override {
     const py::gil_scoped_acquire gil;
-    return py::list(module_.get().attr("named_parameters")()).cast<NamedTensors>();
+    return helper("parameters").cast<NamedTensors>();
   }
 
   NamedTensors buffers() const override {
     const py::gil_scoped_acquire gil;
     return helper("persistent_buffers").cast<NamedTensors>();
+  }
+
+  State state_dict() const override {
+    const py::gil_scoped_acquire gil;
+    return to_state(helper("state_dict"), "the model's state");
+  }
+
+  void load_state_dict(const State& state) override {
+    const py::gil_scoped_acquire gil;
+    helper("load_state_dict", from_state(state));
+  }
+
+  bool is_training() const override {
+    const py::gil_scoped_acquire gil;
+    return module_.get().attr("training").cast<bool>();
   }
 
   void move_to(at::Device device) override {
@@ -78,9 +93,24 @@ class PythonHost final : public Host {
     release();
   }
 
-  void print(const std::string& line) override {
+  void write(const std::string& text) override {
     const py::gil_scoped_acquire gil;
-    py::print(line);
+    py::module_::import("stoker._console").attr("write")(py::bytes(text));
+  }
+
+  int terminal_columns() override {
+    const py::gil_scoped_acquire gil;
+    return py::module_::import("stoker._console").attr("terminal_columns")().cast<int>();
+  }
+
+  State random_state() override {
+    const py::gil_scoped_acquire gil;
+    return to_state(py::module_::import("stoker._random").attr("host_state")());
+  }
+
+  void set_random_state(const State& state) override {
+    const py::gil_scoped_acquire gil;
+    py::module_::import("stoker._random").attr("set_host_state")(from_state(state));
   }
 };
 

@@ -3,6 +3,7 @@
 #include <ATen/ops/scalar_tensor.h>
 
 #include "options.h"
+#include "state.h"
 #include "stoker/optim/fused_update.h"
 
 namespace stoker::python {
@@ -121,10 +122,24 @@ class PythonOptimizer final : public Optimizer {
     optimizer_.get().attr("_opt_called") = true;  // How torch's schedulers know of a step.
   }
 
-  void set_learning_rate(double rate) override {
+  std::vector<double> learning_rates() const override {
     const py::gil_scoped_acquire gil;
-    const py::object optimizer = optimizer_.get();
-    helper("set_rates")(optimizer, std::vector(py::len(optimizer.attr("param_groups")), rate));
+    return helper("rates_of")(optimizer_.get()).cast<std::vector<double>>();
+  }
+
+  void set_learning_rates(const std::vector<double>& rates) override {
+    const py::gil_scoped_acquire gil;
+    helper("set_rates")(optimizer_.get(), rates);
+  }
+
+  State state_dict() const override {
+    const py::gil_scoped_acquire gil;
+    return to_state(helper("state_dict")(optimizer_.get()), "the optimizer's state");
+  }
+
+  void load_state_dict(const State& state) override {
+    const py::gil_scoped_acquire gil;
+    helper("load_state_dict")(optimizer_.get(), from_state(state));
   }
 
   void step() override {
@@ -139,17 +154,39 @@ class PythonOptimizer final : public Optimizer {
   const Algorithm* defaults_ = nullptr;
 };
 
+/// Around a `stoker._scheduler.Driver`.
 class PythonScheduler final : public Scheduler {
  public:
-  explicit PythonScheduler(py::handle step) : step_(step) {}
+  explicit PythonScheduler(py::handle driver)
+      : driver_(driver),
+        name_(driver.attr("name").cast<std::string>()),
+        follows_metric_(driver.attr("follows_metric").cast<bool>()) {}
 
-  void step() override {
+  std::string name() const override { return name_; }
+  bool follows_metric() const override { return follows_metric_; }
+  void step() override { call("step"); }
+  void step_on(double value) override { call("step", value); }
+  void refresh_rates() override { call("refresh_rates"); }
+
+  State state_dict() const override {
     const py::gil_scoped_acquire gil;
-    step_.get()();
+    return to_state(driver_.get().attr("state_dict")(), "the scheduler's state");
+  }
+
+  void load_state_dict(const State& state) override {
+    const py::gil_scoped_acquire gil;
+    call("load_state_dict", from_state(state));
   }
 
  private:
-  WeakObject step_;
+  void call(const char* method, const auto&... arguments) const {
+    const py::gil_scoped_acquire gil;
+    driver_.get().attr(method)(arguments...);
+  }
+
+  WeakObject driver_;
+  std::string name_;
+  bool follows_metric_;
 };
 
 void step_alone(const py::object& optimizer, std::string_view rule) {
@@ -185,8 +222,8 @@ std::shared_ptr<Optimizer> adapt_optimizer(py::handle optimizer) {
   return std::make_shared<PythonOptimizer>(optimizer);
 }
 
-std::shared_ptr<Scheduler> adapt_scheduler(py::handle step) {
-  return step.is_none() ? nullptr : std::make_shared<PythonScheduler>(step);
+std::shared_ptr<Scheduler> adapt_scheduler(py::handle driver) {
+  return driver.is_none() ? nullptr : std::make_shared<PythonScheduler>(driver);
 }
 
 void bind_optimizer(py::module_& module) {

@@ -1,5 +1,8 @@
 #include "state.h"
 
+#include "stoker/checkpoint/checkpoint.h"
+#include "stoker/checkpoint/inspect.h"
+#include "stoker/checkpoint/weights.h"
 #include "stoker/core/overloaded.h"
 #include "stoker/io/state_file.h"
 
@@ -86,6 +89,24 @@ void with_files(c10::function_ref<void()> work) {
 }
 
 void bind_state(py::module_& module) {
+  module.def("load_weights", guarded([](const py::object& model, const Path& path, bool strict) {
+               const ModelRef adapted = adapt_model(model);
+               const KeyReport keys =
+                   result_with_files([&] { return load_weights(adapted, path, strict); });
+               return std::pair(keys.missing, keys.unexpected);
+             }));
+  module.def("save_weights", guarded([](const py::object& model, const Path& path) {
+               const ModelRef adapted = adapt_model(model);
+               with_files([&] { save_weights(adapted, path); });
+             }));
+  module.def("export_weights", guarded([](const Path& source, const Path& path, bool ema) {
+               with_files([&] { export_weights(source, path, ema); });
+             }));
+  module.def("inspect", guarded([](const Path& path, bool list_tensors) {
+               return PromptWarnings::readable(
+                   result_with_files([&] { return inspect(path, list_tensors); }));
+             }));
+  module.def("wait_for_saves", unlocked([] { checkpoint::writer().wait(); }));
   module.def("write_state_file", guarded([](const Path& path, const py::object& value) {
                const State state = to_state(value);
                with_files([&] { io::write_state_file(path, state); });

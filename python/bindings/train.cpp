@@ -1,19 +1,43 @@
-#include "bindings.h"
+#include "state.h"
 #include "stoker/train/accelerator.h"
+#include "stoker/train/info.h"
 #include "stoker/train/verify.h"
 
 namespace stoker::python {
 namespace {
 
-std::unique_ptr<Accelerator> make_accelerator(const py::object& model, const py::object& optimizer,
+std::shared_ptr<Accelerator> make_accelerator(const py::object& model, const py::object& optimizer,
                                               const AcceleratorConfig& config,
-                                              const py::object& step_scheduler, EMA* ema,
+                                              const py::object& scheduler, EMA* ema,
                                               std::optional<at::Device> device,
-                                              std::optional<LossScaleConfig> loss_scale) {
+                                              std::optional<LossScaleConfig> loss_scale,
+                                              const std::shared_ptr<Batches>& loader) {
   const ModelRef adapted = adapt_model(model);
-  return std::make_unique<Accelerator>(
+  return std::make_shared<Accelerator>(
       adapted, adapt_optimizer(optimizer), config,
-      Attachments{adapt_scheduler(step_scheduler), ema, device, python_host(), loss_scale});
+      Attachments{adapt_scheduler(scheduler), ema, device, python_host(), loss_scale, loader});
+}
+
+/// `saved` has `state_dict` and `load_state_dict`.
+void register_state(Accelerator& accelerator, const std::string& name, const py::object& saved,
+                    bool is_required) {
+  using IfAbsent = checkpoint::Part::IfAbsent;
+  const WeakObject object(saved);
+  accelerator.register_part(name,
+                            {[=] {
+                               const py::gil_scoped_acquire gil;
+                               return to_state(object.get().attr("state_dict")(), name);
+                             },
+                             [=](const State& state) {
+                               const py::gil_scoped_acquire gil;
+                               object.get().attr("load_state_dict")(from_state(state));
+                             }},
+                            is_required ? IfAbsent::refuse : IfAbsent::warn);
+}
+
+std::optional<Leaves> next_batch(Accelerator& accelerator) {
+  const std::optional<Tree> batch = accelerator.next_batch();
+  return batch ? std::optional(batch->tensors()) : std::nullopt;
 }
 
 at::Tensor step(Accelerator& accelerator, const Leaves& leaves, const py::function& forward) {
@@ -31,11 +55,9 @@ void backward(Accelerator& accelerator, const py::object& loss, const py::object
   accelerator.backward(read.mean, read.count, retain_graph);
 }
 
-/// The text, the features and the ops, with the features that only Python knows of added.
-py::tuple report(const Accelerator& accelerator,
-                 const std::vector<std::pair<std::string, std::string>>& notes) {
-  Report report = accelerator.report();
-  for (const auto& [name, state] : notes) report.features.push_back({name, state});
+/// The text, the features and the ops.
+py::tuple report(const Accelerator& accelerator) {
+  const Report report = accelerator.report();
   py::list features;
   py::list ops;
   for (const auto& [name, state] : report.features) features.append(py::make_tuple(name, state));
@@ -67,7 +89,7 @@ Verification verify_copies(const py::function& make_copy, const std::vector<Leav
 }
 
 void bind_accelerator(py::module_& module) {
-  py::class_<Accelerator>(module, "Accelerator")
+  py::class_<Accelerator, std::shared_ptr<Accelerator>>(module, "Accelerator")
       .def(py::init(guarded(&make_accelerator)), py::keep_alive<1, 6>())
       .def("step", unlocked(&step))
       .def("backward", guarded(&backward))
@@ -75,6 +97,29 @@ void bind_accelerator(py::module_& module) {
       .def("flush", unlocked([](Accelerator& accelerator) { accelerator.flush(); }))
       .def("end_epoch", unlocked([](Accelerator& accelerator) { accelerator.end_epoch(); }))
       .def("discard", &Accelerator::discard)
+      .def("begin_pass", unlocked([](Accelerator& accelerator) { accelerator.begin_pass(); }))
+      .def("next_batch", unlocked(&next_batch))
+      .def("abandon_pass", &Accelerator::abandon_pass)
+      .def("position",
+           [](Accelerator& accelerator) {
+             const Batches::Position position = accelerator.cursor().position();
+             return std::pair(position.epoch, position.batch);
+           })
+      .def("save", guarded([](Accelerator& accelerator, const Path& directory, bool background) {
+             with_files([&] { accelerator.save(directory, background); });
+           }))
+      .def("wait_for_save", guarded([](Accelerator& accelerator) {
+             with_files([&] { accelerator.wait_for_save(); });
+           }))
+      .def("load", guarded([](Accelerator& accelerator, const Path& directory) {
+             with_files([&] { accelerator.load(directory); });
+           }))
+      .def("register_state", guarded(&register_state))
+      .def("state_dict",
+           guarded([](Accelerator& accelerator) { return from_state(accelerator.state_dict()); }))
+      .def("load_state_dict", guarded([](Accelerator& accelerator, const py::object& state) {
+             accelerator.load_state_dict(to_state(state));
+           }))
       .def("scope", guarded([](const Accelerator& accelerator) {
              return Held::of<runtime::Scope>(accelerator.scope_settings());
            }))
@@ -113,6 +158,7 @@ void bind_verify(py::module_& module) {
 void bind_train(py::module_& module) {
   bind_accelerator(module);
   bind_verify(module);
+  module.def("system_info", guarded([] { return system_info().text(); }));
 }
 
 }  // namespace stoker::python

@@ -5,6 +5,7 @@ from pathlib import Path as _Path
 from stoker._version import __version__ as __version__  # First: it checks torch's version.
 
 # isort: split
+from stoker import addons, loggers
 from stoker._C import (
     AcceleratorConfig,
     LossScaleConfig,
@@ -16,9 +17,18 @@ from stoker._C import (
     format_bytes,
     linear_cross_entropy,
     pin_cpu_variant,
+    write_report,
 )
 from stoker._C import __file__ as _extension
 from stoker.accelerator import Accelerator
+from stoker.addons import (
+    MLflowLoggerAddon,
+    NeptuneLoggerAddon,
+    PrecisionMixerAddon,
+    StateManagerAddon,
+    TensorBoardAddon,
+    WandBLoggerAddon,
+)
 from stoker.ema import EMA
 from stoker.factory import OptimizerConfig, OptimizerFactory
 from stoker.memory import PoolStats, empty_cache, pool_stats, reset_pool_peak
@@ -27,7 +37,10 @@ from stoker.precision import DynamicLossScale, PrecisionHandler
 from stoker.report import OpUse, Report
 from stoker.schedules import LRSchedule, create_cosine_schedule, get_scheduler
 from stoker.swa import SWA
+from stoker.trainer import AddOnBase, Terminated, Trainer
+from stoker.trainer import addons as _trainer_addons  # noqa: F401
 from stoker.verification import verify
+from stoker.weights import KeyReport, export_weights, load_weights, save_weights
 
 register_optimizer = OptimizerFactory.register_optimizer
 register_scheduler = OptimizerFactory.register_scheduler
@@ -42,34 +55,50 @@ __all__ = [
     "Accelerator",
     "AcceleratorConfig",
     "Adafactor",
+    "AddOnBase",
     "DynamicLossScale",
     "FusedAdamW",
+    "KeyReport",
     "LRSchedule",
     "Lion",
     "LossScaleConfig",
+    "MLflowLoggerAddon",
     "Muon",
+    "NeptuneLoggerAddon",
     "OpUse",
     "OptimizerConfig",
     "OptimizerFactory",
     "Policy",
     "PoolStats",
     "PrecisionHandler",
+    "PrecisionMixerAddon",
     "RMSProp",
     "Report",
     "Schedule",
     "SchedulerConfig",
+    "StateManagerAddon",
+    "TensorBoardAddon",
+    "Terminated",
+    "Trainer",
     "Verification",
+    "WandBLoggerAddon",
+    "addons",
     "cmake_prefix_path",
     "cpu_variants",
     "create_cosine_schedule",
     "empty_cache",
+    "export_weights",
     "format_bytes",
     "get_scheduler",
     "linear_cross_entropy",
+    "load_weights",
+    "loggers",
     "pin_cpu_variant",
     "pool_stats",
     "register_optimizer",
     "register_scheduler",
     "reset_pool_peak",
+    "save_weights",
     "verify",
+    "write_report",
 ]

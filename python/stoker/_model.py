@@ -1,17 +1,55 @@
 """What only Python can tell about a model."""
 
+from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model within torch.compile's and the data-parallel wrappers."""
+    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return unwrapped(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
+def _bare(name: str) -> str:
+    """Without the marks of any parts that are compiled by themselves."""
+    return name.replace("_orig_mod.", "")
+
+
+def parameters(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [(_bare(name), tensor) for name, tensor in unwrapped(model).named_parameters()]
+
+
+def state_dict(model: nn.Module) -> dict[str, Any]:
+    """A lazy layer's tensors are None until it has run."""
+    entries = unwrapped(model).state_dict().items()
+    return {_bare(name): None if nn.parameter.is_lazy(value) else value for name, value in entries}
+
+
+def load_state_dict(model: nn.Module, state: dict[str, Any]) -> None:
+    model = unwrapped(model)
+    live = model.state_dict()
+    given: Any = OrderedDict((name, state[_bare(name)]) for name in live if _bare(name) in state)
+    for name in [name for name in given if given[name] is None and isinstance(live[name], Tensor)]:
+        del given[name]
+    given._metadata = getattr(live, "_metadata", None)  # Else layers take it for an old format.
+    try:
+        model.load_state_dict(given, strict=False)
+    except RuntimeError as error:
+        raise ValueError(f"the weights do not fit the model: {error}") from None
+
+
 def persistent_buffers(model: nn.Module) -> list[tuple[str, Tensor]]:
     found: dict[int, tuple[str, Tensor]] = {}
-    for path, module in model.named_modules():
+    for path, module in unwrapped(model).named_modules():
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
-                found.setdefault(id(buffer), (f"{path}.{name}" if path else name, buffer))
+                found.setdefault(id(buffer), (_bare(f"{path}.{name}") if path else name, buffer))
     return list(found.values())
 
 

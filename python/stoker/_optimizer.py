@@ -1,6 +1,7 @@
 """What only Python can tell about a torch optimizer."""
 
 import inspect
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -68,3 +69,73 @@ def why_own_step(optimizer: Optimizer) -> str | None:
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "it is differentiable"
     return None
+
+
+def _is_numbers(value: object) -> bool:
+    return type(value) is tuple and all(
+        isinstance(each, (int, float, type(None))) for each in value
+    )
+
+
+def state_dict(optimizer: Optimizer) -> dict[str, Any]:
+    """In the form that the engine's `Optimizer::state_dict` describes."""
+    own = optimizer.state_dict()
+    count = sum(len(group["params"]) for group in optimizer.param_groups)
+    is_usual = (
+        own.keys() == {"state", "param_groups"}
+        and [index for group in own["param_groups"] for index in group["params"]] == [*range(count)]
+        and own["state"].keys() <= {*range(count)}
+    )
+    if not is_usual:
+        groups = [
+            {"lr": group["lr"], "params": len(group["params"])} for group in optimizer.param_groups
+        ]
+        return {
+            "kind": type(optimizer).__name__,
+            "param_groups": groups,
+            "state": [],
+            "opaque": own,
+        }
+    groups = [
+        {
+            key: len(value) if key == "params" else list(value) if _is_numbers(value) else value
+            for key, value in group.items()
+            if key != "param_names" and not callable(value)
+        }
+        for group in own["param_groups"]
+    ]
+    return {
+        "kind": rule_of(optimizer) or type(optimizer).__name__,
+        "param_groups": groups,
+        "state": [own["state"].get(index) or None for index in range(count)],
+    }
+
+
+def load_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    if "opaque" in saved:
+        optimizer.load_state_dict(saved["opaque"])
+        set_rates(optimizer, [float(group["lr"]) for group in saved["param_groups"]])
+        return
+    groups = optimizer.state_dict()["param_groups"]
+    for group, options in zip(groups, saved["param_groups"], strict=True):
+        for key in options.keys() - {"params"}:
+            is_tuple = isinstance(group.get(key), tuple) and isinstance(options[key], list)
+            group[key] = tuple(options[key]) if is_tuple else options[key]
+    states = {index: state for index, state in enumerate(saved["state"]) if state is not None}
+    for state in states.values():
+        if rule_of(optimizer) and isinstance(state.get("step"), int):  # As C++ saves it.
+            state["step"] = torch.tensor(float(state["step"]), device="cpu")
+    optimizer.load_state_dict({"state": states, "param_groups": groups})
+
+    # torch has cast each tensor to its parameter's type.
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for index, state in states.items():
+        loaded = optimizer.state[parameters[index]]
+        for name, value in state.items():
+            cast = loaded.get(name)
+            if (
+                isinstance(value, torch.Tensor)
+                and isinstance(cast, torch.Tensor)
+                and cast.dtype != value.dtype
+            ):
+                loaded[name] = value.to(cast.device)

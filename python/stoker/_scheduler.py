@@ -4,10 +4,11 @@ import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
+
+from stoker import _optimizer
 
 _COUNT_EPOCHS = (
     lr_scheduler.StepLR,
@@ -16,10 +17,8 @@ _COUNT_EPOCHS = (
     lr_scheduler.MultiplicativeLR,
 )
 
-# For each scheduler, the step functions that live Accelerators hold.
-_drivers: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Callable[[], None]]]" = (
-    weakref.WeakKeyDictionary()
-)
+# For each scheduler, the drivers that live Accelerators hold.
+_drivers: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Driver]]" = weakref.WeakKeyDictionary()
 
 
 def _blank(base: type) -> Any:
@@ -71,21 +70,41 @@ def check_usable(scheduler: Any, optimizer: Optimizer) -> None:
         raise ValueError("the scheduler was built on another optimizer; build it on this one")
 
 
-def driver_for(scheduler: Any, interval: str) -> Callable[[], None] | None:
-    """The function that steps `scheduler`, or None if it needs a value that only the user has."""
-    if scheduler is None or isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
-        return None
-    if interval == "update" and isinstance(scheduler, _COUNT_EPOCHS):
-        warnings.warn(
-            f"{type(scheduler).__name__} will be stepped after every update. If it counts epochs, "
-            "set scheduler_interval='epoch'.",
-            stacklevel=3,
-        )
-    return functools.partial(_class_of(scheduler).step, scheduler)
+class Driver:
+    """Python's side of the engine's `Scheduler`."""
 
+    def __init__(self, scheduler: Any, interval: str) -> None:
+        self._scheduler = scheduler
+        self.name: str = type(scheduler).__name__
+        self.follows_metric = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+        self.step = functools.partial(_class_of(scheduler).step, scheduler)
+        if interval == "update" and isinstance(scheduler, _COUNT_EPOCHS):
+            warnings.warn(
+                f"{self.name} will be stepped after every update. If it counts epochs, set "
+                "scheduler_interval='epoch'.",
+                stacklevel=3,
+            )
 
-def hand_over(scheduler: Any, driver: Callable[[], None]) -> None:
-    """Make `scheduler.step()` do nothing for as long as `driver` lives."""
-    _drivers.setdefault(scheduler, weakref.WeakSet()).add(driver)
-    if not hasattr(scheduler, "_undriven"):
-        scheduler.__class__ = _driven(type(scheduler))  # type: ignore[arg-type]
+    def take_over(self) -> None:
+        """Make `scheduler.step()` do nothing for as long as this lives, unless it needs a metric."""
+        if self.follows_metric:
+            return
+        _drivers.setdefault(self._scheduler, weakref.WeakSet()).add(self)
+        if not hasattr(self._scheduler, "_undriven"):
+            self._scheduler.__class__ = _driven(type(self._scheduler))  # type: ignore[arg-type]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Without its functions, which the script that resumes has too."""
+        if not hasattr(self._scheduler, "state_dict"):
+            raise TypeError(f"{self.name} cannot be saved; give it state_dict and load_state_dict")
+        return {
+            key: value for key, value in self._scheduler.state_dict().items() if not callable(value)
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._scheduler.load_state_dict({**self._scheduler.state_dict(), **state})
+
+    def refresh_rates(self) -> None:
+        if hasattr(self._scheduler, "_get_closed_form_lr"):
+            self._scheduler._last_lr = self._scheduler._get_closed_form_lr()
+            _optimizer.set_rates(self._scheduler.optimizer, self._scheduler._last_lr)

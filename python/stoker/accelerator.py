@@ -1,6 +1,7 @@
 """The Accelerator: a model's training step on Stoker's tuned path."""
 
-from collections.abc import Callable, Iterable, Iterator
+import atexit
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -8,13 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker import _C, _scheduler, _tree
+from stoker import _C, _data, _scheduler, _tree
 from stoker._C import AcceleratorConfig, LossScaleConfig
 from stoker.ema import EMA
 from stoker.precision import DynamicLossScale, check_loss_scale_config
 from stoker.report import OpUse, Report
+from stoker.weights import StrPath
 
 ForwardFn = Callable[[Any, Any], Any]
+
+atexit.register(_C.wait_for_saves)
 
 
 def config_or_default(config: AcceleratorConfig | None) -> AcceleratorConfig:
@@ -23,6 +27,13 @@ def config_or_default(config: AcceleratorConfig | None) -> AcceleratorConfig:
     if not isinstance(config, AcceleratorConfig):
         raise TypeError(f"config must be an AcceleratorConfig, but got a {type(config).__name__}")
     return config
+
+
+class _Registered:
+    """The engine holds objects weakly, and a user's may not allow that."""
+
+    def __init__(self, obj: Any) -> None:
+        self.state_dict, self.load_state_dict = obj.state_dict, obj.load_state_dict
 
 
 class Accelerator:
@@ -45,32 +56,30 @@ class Accelerator:
         device: torch.device | str | int | None = None,
         loss_scale: LossScaleConfig | None = None,
     ) -> None:
-        if loader is not None and not (isinstance(loader, Iterable) or hasattr(loader, "__len__")):
-            raise TypeError(
-                f"the loader must be iterable, but got a {type(loader).__name__}; "
-                "a config is passed as config="
-            )
         if ema is not None and not isinstance(ema, EMA):
             raise TypeError(f"ema must be a stoker.EMA, but got a {type(ema).__name__}")
         check_loss_scale_config(loss_scale)
         if scheduler is not None:
             _scheduler.check_usable(scheduler, optimizer)
         self._config = config_or_default(config).replace()
-        self._model, self._optimizer, self._loader = model, optimizer, loader
-        self._scheduler, self._ema = scheduler, ema
-        self._step_scheduler = _scheduler.driver_for(scheduler, self._config.scheduler_interval)
+        self._model, self._optimizer, self._ema = model, optimizer, ema
+        turbo, interval = self._config.turbo_dataloader, self._config.scheduler_interval
+        self._source = None if loader is None else _data.source_for(loader, turbo)
+        self._scheduler = None if scheduler is None else _scheduler.Driver(scheduler, interval)
+        self._registered: list[_Registered] = []
         self._native = _C.Accelerator(
             model,
             optimizer,
             self._config,
-            self._step_scheduler,
+            self._scheduler,
             ema._native if ema else None,
             None if device is None else torch.device(device),
             loss_scale,
+            self._source.native if self._source else None,
         )
         self._output_dtype = self._native.output_dtype()
-        if self._step_scheduler:
-            _scheduler.hand_over(scheduler, self._step_scheduler)
+        if self._scheduler:
+            self._scheduler.take_over()
         self.last_output: Any = None
         """What the latest step's `forward_fn` returned, detached."""
 
@@ -124,23 +133,53 @@ class Accelerator:
 
     def report(self) -> Report:
         """What is on, what fell back and why, and which ops took Stoker's kernels."""
-        notes = []
-        if self._scheduler is not None and not self._step_scheduler:
-            notes.append(("scheduler", "not stepped; it needs your metric, so step it yourself"))
-        if self._loader is not None:
-            notes.append(("loader", "used as given; turbo_dataloader is not applied"))
-        text, features, ops = self._native.report(notes)
+        text, features, ops = self._native.report()
         report = Report(text)
         report.features = dict(features)
         report.ops = {use[0]: OpUse(*use[1:]) for use in ops}
         return report
 
+    def save(self, directory: StrPath, *, background: bool = False) -> None:
+        """Write the whole training state, an open window too, as a checkpoint.
+
+        With `background`, it returns as soon as it has a copy. A failure is then printed, and
+        `wait_for_save` raises it.
+        """
+        self._native.save(directory, background)
+
+    def wait_for_save(self) -> None:
+        self._native.wait_for_save()
+
+    def load(self, directory: StrPath) -> None:
+        """Restore a checkpoint, or the newest in a run's directory. Changes nothing if it raises."""
+        self._native.load(directory)
+
+    def register_state(self, name: str, obj: Any, *, required: bool = True) -> None:
+        """Add anything with `state_dict` and `load_state_dict` to what is saved and loaded.
+
+        A checkpoint that lacks it is refused, or unless it is `required`, only warns.
+        """
+        if not _data.is_stateful(obj):
+            raise TypeError(
+                f"{name!r} is a {type(obj).__name__}, and needs state_dict() and load_state_dict() to be saved"
+            )
+        saved = _Registered(obj)
+        self._native.register_state(name, saved, required)
+        self._registered.append(saved)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `save` writes, with live tensors."""
+        return self._native.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._native.load_state_dict(state)
+
     @property
-    def dataloader(self) -> "Epochs":
-        """The loader. The end of each pass closes a short window."""
-        if self._loader is None:
+    def dataloader(self) -> "Loader":
+        """The loader: prefetched and resumable. Its last batch closes a short window."""
+        if self._source is None:
             raise ValueError("this Accelerator has no loader; pass one as its third argument")
-        return Epochs(self._loader, self.end_epoch)
+        return Loader(self, self._source)
 
     @property
     def model(self) -> nn.Module:
@@ -181,15 +220,32 @@ class Accelerator:
         return self._native.grad_norm
 
 
-class Epochs:
-    """A loader that reports the end of each pass."""
+class Loader:
+    """An Accelerator's loader. Each `for` is one pass, and the first after `load` goes on mid-pass."""
 
-    def __init__(self, loader: Any, on_end: Callable[[], None]) -> None:
-        self._loader, self._on_end = loader, on_end
+    def __init__(self, accelerator: Accelerator, source: _data.Source) -> None:
+        self._accelerator, self._source = accelerator, source
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._loader
-        self._on_end()
+        native = self._accelerator._native
+        native.begin_pass()
+        try:
+            while (leaves := native.next_batch()) is not None:
+                yield self._source.as_given(leaves)
+        finally:
+            native.abandon_pass()
 
     def __len__(self) -> int:
-        return len(self._loader)
+        if (size := self._source.size()) is None:
+            raise TypeError("the loader has no length")
+        return size
+
+    @property
+    def epoch(self) -> int:
+        """Passes that are complete."""
+        return self._accelerator._native.position()[0]
+
+    @property
+    def batch(self) -> int:
+        """Batches that the present pass has given."""
+        return self._accelerator._native.position()[1]

@@ -24,7 +24,10 @@ class LRSchedule(LRScheduler):
             self.base_lrs.append(group.setdefault("initial_lr", float(group["lr"])))
         if self.schedule.rests_at(self.last_epoch):
             return [*_optimizer.rates_of(self.optimizer)]
-        return [*self.schedule.rates(self.last_epoch, [float(rate) for rate in self.base_lrs])]
+        return [*self._get_closed_form_lr()]
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return self.schedule.rates(self.last_epoch, [float(rate) for rate in self.base_lrs])
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values only, so that `torch.load(weights_only=True)` opens them."""

@@ -1,3 +1,8 @@
+# The C++ side of the tests that cross languages and processes.
+add_executable(peer peer/peer.cpp)
+target_link_libraries(peer PRIVATE stoker)
+target_compile_options(peer PRIVATE -O0)
+
 find_package(GTest QUIET)
 if(NOT GTest_FOUND)
   # Only `make test` asks for the download, so that the other targets work without a network.

@@ -5,6 +5,8 @@
 #include <torch/nn/modules/linear.h>
 #include <torch/utils.h>
 
+#include <cstdlib>
+
 #include "stoker/stoker.h"
 
 namespace stoker {
@@ -52,5 +54,27 @@ inline void expect_same_weights(const Net& ours, const Net& plain) {
         << item.key();
   }
 }
+
+inline void expect_identical_weights(const Net& ours, const Net& other) {
+  for (const auto& item : other.named_parameters()) {
+    EXPECT_TRUE(ours.named_parameters()[item.key()].equal(item.value())) << item.key();
+  }
+}
+
+class TemporaryDirectory {
+ public:
+  TemporaryDirectory() { EXPECT_NE(mkdtemp(name_.data()), nullptr); }
+  ~TemporaryDirectory() {
+    std::error_code ignored;
+    std::filesystem::remove_all(name_, ignored);
+  }
+  TemporaryDirectory(const TemporaryDirectory&) = delete;
+  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
+
+  std::string operator/(const std::string& name) const { return name_ + "/" + name; }
+
+ private:
+  std::string name_ = testing::TempDir() + "stoker-XXXXXX";
+};
 
 }  // namespace stoker

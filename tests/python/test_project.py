@@ -1,7 +1,9 @@
 """The demo, the docs' samples, the benchmarks and the project's own tools."""
 
 import importlib.util
+import inspect
 import re
+import signal
 import subprocess
 import sys
 
@@ -23,12 +25,33 @@ def load(path):
     return module
 
 
-def test_the_demo_learns_and_agrees_with_plain_pytorch():
-    result = run_script("examples/python/gpt.py", "--updates", "40")
+def test_the_demo_goes_on_after_ctrl_c_learns_and_agrees_with_plain_pytorch(tmp_path):
+    arguments = ["--updates", "100", "--run-dir", tmp_path]
+    command = [sys.executable, ROOT / "examples/python/gpt.py", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        first = next(line for line in process.stdout if "val_loss" in line)
+        process.send_signal(signal.SIGINT)
+        stopped_at = re.search(r"Saved at .*update (\d+)", process.stdout.read())[1]
+    assert process.returncode == 130
+
+    result = run_script("examples/python/gpt.py", *arguments)
     assert result.returncode == 0, result.stderr
-    losses = [float(loss) for loss in re.findall(r"held-out (\S+)", result.stdout)]
-    assert losses[-1] < 0.8 * losses[0]
+    assert f"update-{stopped_at:0>8}" in result.stdout
+    losses = [float(loss) for loss in re.findall(r"val_loss (\S+)", first + result.stdout)]
+    assert losses[-1] < 0.9 * losses[0]
     assert "agrees with plain PyTorch" in result.stdout
+
+
+def test_a_run_that_is_really_killed_ends_as_the_unbroken_one():
+    result = run_script("tools/kill_test.py", "--kills", "10")
+    assert result.returncode == 0, result.stderr
+    assert "bit for bit" in result.stdout
+
+
+def test_the_readers_survive_a_short_fuzzing():
+    result = run_script("tools/fuzz.py", "--cases", "150")
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"manifest_values +[1-9]\d* read", result.stdout), "no checksum was mended"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -41,12 +64,12 @@ def test_the_demo_reads_text_as_people_save_it(encoding, tmp_path):
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
 )
-def test_a_pages_python_samples_run_and_its_links_lead_somewhere(page):
+def test_a_pages_python_samples_run_and_its_links_lead_somewhere(page, tmp_path):
     text = page.read_text()
     for link in re.findall(r"[\w+]\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
     if samples := re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        result = run_python("\n".join(samples))
+        result = run_python("\n".join(samples), cwd=tmp_path)
         assert result.returncode == 0, result.stderr
 
 
@@ -58,6 +81,9 @@ def test_every_option_is_documented_and_typed():
     for name in stoker.AcceleratorConfig().to_dict():
         assert f"`{name}`" in manual
         assert f"    {name}: " in stub
+    manual = (ROOT / "docs/trainer.md").read_text()
+    for name in inspect.signature(stoker.Trainer).parameters:
+        assert f"`{name}`" in manual
 
 
 @pytest.mark.parametrize(
@@ -72,6 +98,11 @@ def test_every_option_is_documented_and_typed():
         ("optimizers.py", ["--cases", "lion", "--seconds", "0"], "lion"),
         ("precision.py", ["--jobs", "perceptron", "--seconds", "0"], "perceptron"),
         ("convergence.py", ["--cases", "8-bit-state", "--updates", "2"], "8-bit-state"),
+        (
+            "trainer.py",
+            ["--seconds", "0", "--megabytes", "1", "--steps", "50", "--steps-after-save", "1"],
+            "async_save",
+        ),
     ],
 )
 def test_a_benchmark_runs(script, arguments, row, tmp_path):

@@ -2,10 +2,11 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <iostream>
 #include <string>
 
 namespace stoker {
+
+class State;
 
 /// The language runtime that drives the engine. The defaults are those of a C++ program.
 class Host {
@@ -18,7 +19,16 @@ class Host {
   /// Runs `work` to its end. A request to stop that arrives meanwhile is thrown afterwards.
   virtual void without_interrupts(c10::function_ref<void()> work) { work(); }
 
-  virtual void print(const std::string& line) { std::cout << line << '\n'; }
+  /// Writes to standard output, at once.
+  virtual void write(const std::string& text);
+  void print(const std::string& line) { write(line + '\n'); }
+
+  /// The width of standard output, or 0 if it is not a terminal that can redraw a line.
+  virtual int terminal_columns();
+
+  /// The random generators that the language has beside torch's. None is a valid state.
+  virtual State random_state();
+  virtual void set_random_state(const State& /*state*/) {}
 };
 
 }  // namespace stoker

@@ -35,6 +35,20 @@ class LibTorchModel final : public Model {
   NamedTensors parameters() const override { return without_repeats(module_->named_parameters()); }
   NamedTensors buffers() const override { return without_repeats(module_->named_buffers()); }
   void move_to(at::Device device) override { module_->to(device); }
+  bool is_training() const override { return module_->is_training(); }
+  State state_dict() const override { return State::of(tensors().pairs()); }
+
+  void load_state_dict(const State& state) override {
+    const c10::NoGradGuard no_grad;
+    const auto own = tensors();
+    for (const auto& [name, entry] : state.dict()) {
+      const at::Tensor* tensor = own.find(name);
+      if (!tensor) continue;
+      TORCH_CHECK_VALUE(entry.tensor().sizes() == tensor->sizes(), "'", name, "' is ",
+                        entry.describe(), ", but the model's has shape ", tensor->sizes());
+      tensor->copy_(entry.tensor());
+    }
+  }
 
   std::function<void()> switch_mode(bool training) override {
     std::vector<std::pair<std::shared_ptr<torch::nn::Module>, bool>> modes;
@@ -56,6 +70,12 @@ class LibTorchModel final : public Model {
   }
 
  private:
+  torch::OrderedDict<std::string, at::Tensor> tensors() const {
+    auto all = module_->named_parameters();
+    all.update(module_->named_buffers());
+    return all;
+  }
+
   /// Parents first. LibTorch's own list needs the top module to be owned by a shared pointer.
   std::vector<std::shared_ptr<torch::nn::Module>> modules() const {
     auto all = module_->modules(/*include_self=*/false);

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "stoker/core/state.h"
 #include "stoker/core/tensors.h"
 
 namespace torch::nn {
@@ -33,8 +34,16 @@ class Model {
   /// Those of its state dictionary, and no caches.
   virtual NamedTensors buffers() const = 0;
 
+  /// A flat dict of live tensors, with a tied one under each of its names.
+  virtual State state_dict() const = 0;
+
+  /// Copies in the entries that the model has, and passes over the rest.
+  virtual void load_state_dict(const State& state) = 0;
+
   /// Parameters stay the same tensor objects, so that optimizers remain valid.
   virtual void move_to(at::Device device) = 0;
+
+  virtual bool is_training() const = 0;
 
   /// Puts the model in training or evaluation mode. Returns what gives each module its mode back.
   virtual std::function<void()> switch_mode(bool training) = 0;

@@ -54,6 +54,7 @@ class Averages {
   void load(const NamedTensors& saved);
 
   Model& model() const { return *model_; }
+  bool is_swapped_in() const { return swaps_ > 0; }
 
  private:
   at::Tensor copy_for(const at::Tensor& weight, const at::Tensor& values) const;

@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "stoker/core/state.h"
 #include "stoker/optim/slot.h"
 
 namespace torch::optim {
@@ -45,8 +46,15 @@ class Optimizer {
   /// Takes back the slots of an update, leaving what the optimizer's own step would have left.
   virtual void store(std::span<const optim::Slot> slots) = 0;
 
-  /// Of every group.
-  virtual void set_learning_rate(double rate) = 0;
+  /// One for each group.
+  virtual std::vector<double> learning_rates() const = 0;
+  virtual void set_learning_rates(const std::vector<double>& rates) = 0;
+
+  /// A dict of "kind"; "param_groups", each with its options and its number of "params"; and
+  /// "state", with a dict or None for each parameter. An optimizer whose state has another shape
+  /// keeps it all under "opaque". The state to load has this optimizer's kind and numbers.
+  virtual State state_dict() const = 0;
+  virtual void load_state_dict(const State& state) = 0;
 
   /// The optimizer's own step.
   virtual void step() = 0;

@@ -143,12 +143,12 @@ Algorithm& FusedOptimizer::algorithm(size_t group) {
   return dynamic_cast<GroupOptions&>(param_groups()[group].options()).algorithm;
 }
 
-std::vector<Slot> FusedOptimizer::slots() const {
+std::vector<Slot> FusedOptimizer::slots(bool all) const {
   std::vector<Slot> slots;
   for (const auto& group : param_groups()) {
     optim::validate(algorithm_of(group));
     for (const at::Tensor& parameter : group.params()) {
-      if (!parameter.grad().defined()) continue;
+      if (!all && !parameter.grad().defined()) continue;
       Slot& slot = slots.emplace_back(parameter, algorithm_of(group));
       const ParameterState* state = state_of(*this, parameter);
       if (!state) continue;

@@ -28,8 +28,8 @@ class FusedOptimizer : public torch::optim::Optimizer {
   /// Changes nothing unless the archive fits.
   void load(torch::serialize::InputArchive& archive) override;
 
-  /// A slot for each parameter that has a gradient, and taking them back after an update.
-  std::vector<optim::Slot> slots() const;
+  /// A slot for each parameter that has a gradient, or for `all`, and taking them back.
+  std::vector<optim::Slot> slots(bool all = false) const;
   void store(std::span<const optim::Slot> slots);
 };
 

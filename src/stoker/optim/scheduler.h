@@ -3,9 +3,12 @@
 #include <concepts>
 #include <memory>
 
+#include "stoker/core/state.h"
+
 namespace torch::optim {
 class LRScheduler;
-}
+class ReduceLROnPlateauScheduler;
+}  // namespace torch::optim
 
 namespace stoker {
 
@@ -16,7 +19,19 @@ class Scheduler {
  public:
   virtual ~Scheduler() = default;
 
-  virtual void step() = 0;
+  virtual std::string name() const = 0;
+
+  /// One that follows a metric gets `step_on` from a Trainer, and any other gets `step`.
+  virtual bool follows_metric() const { return false; }
+  virtual void step() {}
+  virtual void step_on(double /*value*/) {}
+
+  virtual State state_dict() const = 0;
+  virtual void load_state_dict(const State& state) = 0;
+
+  /// Sets the rates that belong to its present step, if it can tell them without the earlier ones.
+  /// Called when a run resumes under a changed schedule.
+  virtual void refresh_rates() {}
 
   /// Takes back any steps that the user made by hand since the last `step`, where those cannot be
   /// ignored as they happen. Called before the learning rate is read.
@@ -30,6 +45,7 @@ class SchedulerRef {
   template <std::derived_from<Scheduler> Adapter>
   SchedulerRef(std::shared_ptr<Adapter> scheduler) : scheduler_(std::move(scheduler)) {}
   SchedulerRef(torch::optim::LRScheduler& scheduler);
+  SchedulerRef(torch::optim::ReduceLROnPlateauScheduler& scheduler);
 
   explicit operator bool() const { return scheduler_ != nullptr; }
   Scheduler* operator->() const { return scheduler_.get(); }

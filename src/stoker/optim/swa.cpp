@@ -55,7 +55,9 @@ void SWA::update(int64_t epoch) {
     averages_.blend(1 / static_cast<double>(count_ + 1));
   }
   ++count_;
-  if (optimizer_) (*optimizer_)->set_learning_rate(lr_);
+  if (!optimizer_) return;
+  const OptimizerRef& optimizer = *optimizer_;
+  optimizer->set_learning_rates(std::vector(optimizer->learning_rates().size(), lr_));
 }
 
 void SWA::check_started() const {

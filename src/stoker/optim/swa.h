@@ -51,6 +51,7 @@ class SWA {
 
   /// How many sets of weights the mean is over.
   int64_t count() const { return count_; }
+  Model& model() const { return averages_.model(); }
 
  private:
   void check_started() const;

@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "stoker/hardware/device.h"
+#include "stoker/optim/swa.h"
 #include "stoker/optim/update.h"
 #include "stoker/precision/casts.h"
 #include "stoker/runtime/kernel_choice.h"
@@ -80,6 +81,8 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
     hold_on_ema_ = attachments_.ema->take_over();
   }
 
+  if (attachments_.loader) cursor_.attach(attachments_.loader, data_settings());
+
   runtime::pool::install();
   if (precision_.weights) cast_weights(*model_, *precision_.weights);
   model_->move_to(device_);
@@ -92,17 +95,21 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
                              .tally = std::make_shared<runtime::OpTally>()});
 }
 
+Tree Accelerator::prepare(const Tree& batch) const {
+  const Tree moved = batch.map([&](const at::Tensor& tensor) {
+    // Only a copy from the host is sure to be complete before the device reads it.
+    return tensor.device() == device_ ? tensor
+                                      : tensor.to(device_, /*non_blocking=*/tensor.is_cpu());
+  });
+  return precision_.inputs ? cast_floats(moved, *precision_.inputs) : moved;
+}
+
 at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
   at::Tensor mean;
   discarding_window_on_error([&] {
     const Window::Turn turn(*window_);
     last_output_ = {};
-    Tree moved = batch.map([&](const at::Tensor& tensor) {
-      // Only a copy from the host is sure to be complete before the device reads it.
-      return tensor.device() == device_ ? tensor
-                                        : tensor.to(device_, /*non_blocking=*/tensor.is_cpu());
-    });
-    if (precision_.inputs) moved = cast_floats(moved, *precision_.inputs);
+    const Tree moved = prepare(batch);
     Loss loss;
     {
       const runtime::Scope tuned = scope();
@@ -123,8 +130,10 @@ void Accelerator::backward(const at::Tensor& loss, double count, bool retain_gra
 }
 
 void Accelerator::update() {
-  if (window_->micro_batches() >= config_.grad_accum_steps) return flush();
-  if (window_->micro_batches() > 0) window_->hold_gradients();
+  if (window_->micro_batches() == 0) return;
+  const bool ends_pass = std::exchange(is_on_last_batch_, false);
+  if (ends_pass || window_->micro_batches() >= config_.grad_accum_steps) return flush();
+  window_->hold_gradients();
 }
 
 void Accelerator::flush() {
@@ -143,10 +152,27 @@ void Accelerator::discard() { window_->close(); }
 
 void Accelerator::end_epoch() {
   flush();
-  if (attachments_.scheduler && config_.scheduler_interval == "epoch") {
-    attachments_.scheduler->undo_manual_steps(*optimizer_);
-    attachments_.scheduler->step();
-  }
+  step_scheduler("epoch");
+}
+
+void Accelerator::step_scheduler(std::string_view interval) const {
+  const SchedulerRef& scheduler = attachments_.scheduler;
+  if (!scheduler || is_scheduler_held_ || scheduler->follows_metric()) return;
+  if (config_.scheduler_interval != interval) return;
+  scheduler->undo_manual_steps(*optimizer_);
+  scheduler->step();
+}
+
+void Accelerator::step_scheduler_on(double value) const {
+  const SchedulerRef& scheduler = attachments_.scheduler;
+  if (scheduler && !is_scheduler_held_ && scheduler->follows_metric()) scheduler->step_on(value);
+}
+
+void Accelerator::adopt(SWA& swa) const {
+  std::vector<at::Tensor> averaged;
+  for (const auto& named : swa.model().parameters()) averaged.push_back(named.second);
+  check_belongs(model_->parameters(), averaged, "SWA");
+  swa.attach_optimizer(optimizer_);
 }
 
 void Accelerator::turn_dropout_off() {
@@ -166,6 +192,7 @@ void Accelerator::discarding_window_on_error(c10::function_ref<void()> work) {
 
 void Accelerator::accumulate(const Loss& loss, bool retain_graph) {
   loss.validate();
+  last_count_ = loss.count;
   const Window::Turn turn(*window_);
   // The mean over nothing is NaN, and must not reach the gradients.
   if (const double weight = window_->add(loss.count); weight > 0) {
@@ -196,7 +223,8 @@ void Accelerator::apply_window() {
         "parameters. If the model's parameters were replaced, build the optimizer and the "
         "Accelerator again.");
   }
-  if (updates_ == 0 && result.rounds_to_nearest) {
+  const bool is_first = update_method_.empty();
+  if (is_first && result.rounds_to_nearest) {
     TORCH_WARN(optimizer_->name(), " steps 16-bit weights ", result.method,
                ", which rounds small changes away. Keep the weights in fp32 and set dtype='bf16', "
                "or use an optimizer that Stoker fuses.");
@@ -204,8 +232,8 @@ void Accelerator::apply_window() {
   ++updates_;
   skips_in_a_row_ = 0;
   update_method_ = std::move(result.method);
-  if (scheduler && config_.scheduler_interval == "update") scheduler->step();
-  if (updates_ == 1 && config_.verbose) attachments_.host->print(report().summary());
+  step_scheduler("update");
+  if (is_first && config_.verbose) attachments_.host->print(report().summary());
 }
 
 void Accelerator::note_skip(const at::Tensor& parameter) {

@@ -1,13 +1,17 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "stoker/checkpoint/parts.h"
 #include "stoker/core/host.h"
 #include "stoker/core/model.h"
 #include "stoker/core/tree.h"
+#include "stoker/data/cursor.h"
+#include "stoker/io/file.h"
 #include "stoker/optim/ema.h"
 #include "stoker/optim/optimizer.h"
 #include "stoker/optim/scheduler.h"
@@ -20,6 +24,8 @@
 
 namespace stoker {
 
+class Pass;
+class SWA;
 class Window;
 
 /// The optional companions of an Accelerator. They must outlive it.
@@ -30,6 +36,7 @@ struct Attachments {
   std::shared_ptr<Host> host = std::make_shared<Host>();
   /// Scales the loss in any precision. Without it, fp16 is scaled with the defaults.
   std::optional<LossScaleConfig> loss_scale;
+  BatchesRef loader;
 };
 
 /// Runs training steps of a model and its optimizer on Stoker's tuned path.
@@ -78,6 +85,32 @@ class Accelerator {
   /// Flushes, and steps a scheduler whose interval is the epoch.
   void end_epoch();
 
+  /// One pass over the loader, for a range-based `for`. It goes on from a position that was just
+  /// loaded. Its last batch closes a short window, and its end calls `end_epoch`.
+  Pass dataloader();
+
+  /// Passes over the loader that are complete.
+  int64_t epoch() const { return cursor_.position().epoch; }
+
+  /// Writes the whole training state, an open window too, as a checkpoint. With `background`, it
+  /// returns as soon as it has a copy; a failure is then printed, and `wait_for_save` throws it.
+  void save(const Path& directory, bool background = false);
+  void wait_for_save();
+
+  /// Restores a checkpoint, or the newest in a run's directory. Changes nothing if it throws.
+  void load(const Path& directory);
+
+  /// Adds an object to what is saved and loaded. It must outlive the Accelerator, and have
+  /// `State state_dict()` and `load_state_dict(const State&)`, as an Accelerator does.
+  template <class Object>
+  void register_state(const std::string& name, Object& object) {
+    register_part(name, Stateful::of(object), checkpoint::Part::IfAbsent::refuse);
+  }
+
+  /// What `save` writes, with live tensors.
+  State state_dict();
+  void load_state_dict(const State& state);
+
   /// Stoker's kernels and precision for any other code on this thread, for as long as the result
   /// lives.
   [[nodiscard]] runtime::Scope scope() const { return runtime::Scope(scope_settings_); }
@@ -106,7 +139,43 @@ class Accelerator {
   /// What the latest step's forward function returned, detached.
   const Tree& last_output() const { return last_output_; }
 
-  /// For `verify`, which compares runs that would otherwise draw different masks.
+  // What follows is for the Trainer, `verify` and hosts.
+
+  /// The batch as `step` hands it on: on the device, in the inputs' precision.
+  Tree prepare(const Tree& batch) const;
+
+  /// Of the latest micro-batch.
+  double last_count() const { return last_count_; }
+
+  const ModelRef& model_ref() const { return model_; }
+  const Attachments& attachments() const { return attachments_; }
+  data::Cursor& cursor() { return cursor_; }
+  data::Settings data_settings() const;
+
+  /// The steps of a `Pass`. After nothing, the pass has ended.
+  void begin_pass();
+  std::optional<Tree> next_batch();
+  void abandon_pass() { is_on_last_batch_ = false; }
+
+  /// In the order in which they must be loaded.
+  checkpoint::Parts parts();
+  void register_part(const std::string& name, Stateful object,
+                     checkpoint::Part::IfAbsent if_absent);
+
+  /// `save` and `load_state_dict`, for `parts()` and more.
+  void save_parts(const checkpoint::Parts& parts, const Path& directory, bool background);
+  void load_parts(const checkpoint::Parts& parts, const State& saved, const std::string& source);
+
+  /// Throws unless the average is of this model, and lets it set this optimizer's rate.
+  void adopt(SWA& swa) const;
+
+  /// Steps a scheduler that follows a metric.
+  void step_scheduler_on(double value) const;
+
+  /// While it is held, the scheduler is not stepped.
+  void hold_scheduler(bool held) { is_scheduler_held_ = held; }
+
+  /// Lets runs be compared that would otherwise draw different masks.
   void turn_dropout_off();
 
  private:
@@ -115,6 +184,8 @@ class Accelerator {
   double loss_factor() const { return loss_scale_ ? loss_scale_->loss_scale() : 1; }
   void apply_window();
   void note_skip(const at::Tensor& parameter);
+  void step_scheduler(std::string_view interval) const;
+  Stateful saved_counts();
 
   ModelRef model_;
   OptimizerRef optimizer_;
@@ -126,15 +197,51 @@ class Accelerator {
   std::shared_ptr<const runtime::ScopeSettings> scope_settings_;
   std::shared_ptr<Window> window_;
   std::shared_ptr<void> hold_on_ema_;
+  data::Cursor cursor_;
+  bool is_on_last_batch_ = false;
+  bool is_scheduler_held_ = false;
+  checkpoint::Parts registered_;
+  bool is_gathering_ = false;
+  std::future<void> pending_save_;
 
   Tree last_output_;
+  double last_count_ = 0;
   std::optional<double> grad_norm_;
   int64_t updates_ = 0;
   int64_t skipped_ = 0;
   int64_t skips_in_a_row_ = 0;
   bool has_warned_of_skips_ = false;
   std::string last_not_finite_;
-  std::string update_method_;
+  std::string update_method_;  ///< Empty until this process has made an update.
+};
+
+/// The batches of one pass over an Accelerator's loader.
+class Pass {
+ public:
+  class Iterator {
+   public:
+    explicit Iterator(Accelerator& accelerator) : accelerator_(&accelerator) { ++*this; }
+
+    const Tree& operator*() const { return batch_; }
+    bool operator==(std::default_sentinel_t /*end*/) const { return is_at_end_; }
+    Iterator& operator++();
+
+   private:
+    Accelerator* accelerator_;
+    Tree batch_;
+    bool is_at_end_ = false;
+  };
+
+  explicit Pass(Accelerator& accelerator) : accelerator_(&accelerator) { accelerator.begin_pass(); }
+  ~Pass() { accelerator_->abandon_pass(); }
+  Pass(const Pass&) = delete;
+  Pass& operator=(const Pass&) = delete;
+
+  Iterator begin() const { return Iterator(*accelerator_); }
+  static std::default_sentinel_t end() { return {}; }
+
+ private:
+  Accelerator* accelerator_;
 };
 
 }  // namespace stoker

@@ -30,14 +30,22 @@ Report Accelerator::report() const {
   add("device", device_);
   add("precision", precision_.description);
   add("kernels", cpu_feature(config_.kernels, name_of(runtime::widest_isa())));
-  add("optimizer", optimizer_->name(), ", ", updates_ == 0 ? "not stepped yet" : update_method_);
+  add("optimizer", optimizer_->name(), ", ",
+      update_method_.empty() ? "not stepped yet" : update_method_);
   if (loss_scale_) add("loss scale", loss_scale_->loss_scale());
   add("updates", updates_, " made, ", skipped_, " skipped",
       skipped_ > 0 ? " (last for the gradient of " + last_not_finite_ + ")" : "");
   add("accumulation", config_.grad_accum_steps, " per update");
   add("clipping", config_.max_grad_norm > 0 ? c10::str("at norm ", config_.max_grad_norm) : "off");
   if (attachments_.ema) add("ema", "decay ", attachments_.ema->decay());
-  if (attachments_.scheduler) add("scheduler", "stepped each ", config_.scheduler_interval);
+  if (const SchedulerRef& scheduler = attachments_.scheduler) {
+    add("scheduler", scheduler->follows_metric()
+                         ? "needs a metric, so a Trainer steps it, or else you do"
+                         : "stepped each " + config_.scheduler_interval);
+  }
+  if (const BatchesRef& loader = cursor_.batches()) {
+    add("loader", loader->signature(), "; ", loader->method());
+  }
   add("channels_last", cpu_feature(config_.channels_last, "on"));
   add("memory pool", pool_state());
   if (!device_.is_cpu()) {

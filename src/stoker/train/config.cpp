@@ -51,13 +51,15 @@ void Config::check_together() const { Precision::check(dtype); }
 
 void Config::validate() const {
   options().validate(*this);
+  TORCH_CHECK_VALUE(turbo_dataloader || (num_workers == Config().num_workers &&
+                                         prefetch_factor == Config().prefetch_factor),
+                    "num_workers and prefetch_factor need turbo_dataloader; turn that on, or set "
+                    "them on the loader itself");
   if (compile != OptionValue(false)) require_default(*this, "compile", "torch.compile support");
   require_default(*this, "compile_mode", "torch.compile support");
   require_default(*this, "gradient_checkpointing", "the memory planner");
   require_default(*this, "memory_budget", "the memory planner");
   require_default(*this, "split_batch", "the memory planner");
-  require_default(*this, "num_workers", "a data loader of its own");
-  require_default(*this, "prefetch_factor", "a data loader of its own");
   require_default(*this, "mesh", "distributed training");
   require_default(*this, "partition_rules", "distributed training");
   if (distributed == OptionValue(false)) return;

@@ -22,7 +22,8 @@ namespace stoker {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
-using Batches = std::pair<size_t, size_t>;  // The numbers of its first batch and one past its last.
+using BatchRange =
+    std::pair<size_t, size_t>;  // The numbers of its first batch and one past its last.
 
 Tensors state_of(const Model& model) {
   Tensors tensors;
@@ -76,7 +77,7 @@ class PlainLoop {
   const Trainee& trainee() const { return trainee_; }
 
   /// Leaves the window's mean gradient in the parameters, and returns its losses.
-  Tensors accumulate(std::span<const Tree> batches, Batches window) {
+  Tensors accumulate(std::span<const Tree> batches, BatchRange window) {
     Tensors losses;
     double unit = 0;
     double total = 0;
@@ -135,7 +136,7 @@ class Pair {
   }
 
   /// Returns the window's losses, and the factor that its gradients still need.
-  std::pair<Tensors, double> accumulate_ours(std::span<const Tree> batches, Batches window) {
+  std::pair<Tensors, double> accumulate_ours(std::span<const Tree> batches, BatchRange window) {
     Tensors losses;
     double unit = 0;
     double total = 0;
@@ -153,7 +154,7 @@ class Pair {
 
   /// The same, once any loss scale has fallen far enough. The factor undoes that too.
   std::pair<Tensors, double> accumulate_without_overflow(std::span<const Tree> batches,
-                                                         Batches window) {
+                                                         BatchRange window) {
     DynamicLossScale* const scale = accelerator.loss_scale();
     if (!scale) return accumulate_ours(batches, window);
     at::Generator generator = at::detail::getDefaultCPUGenerator();
@@ -183,7 +184,7 @@ class Pair {
   }
 };
 
-void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const Batches> windows,
+void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const BatchRange> windows,
                     Verification& result) {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const auto no_dropout =
@@ -195,7 +196,7 @@ void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const Ba
                       : is_half(precision.coarsest) ? Verification::k16Bit
                                                     : Verification::kFp32;
   const Trainee& plain = pair.plain.trainee();
-  for (const Batches& window : windows) {
+  for (const BatchRange& window : windows) {
     const at::Tensor random_state = generator.get_state();
     const auto [our_losses, scale] = pair.accumulate_without_overflow(batches, window);
     generator.set_state(random_state);
@@ -232,7 +233,7 @@ double median(std::vector<double> values) {
 }
 
 /// The two sides take turns, so that drift of the machine cancels.
-void measure_costs(Pair pair, std::span<const Tree> batches, std::span<const Batches> windows,
+void measure_costs(Pair pair, std::span<const Tree> batches, std::span<const BatchRange> windows,
                    Verification& result) {
   constexpr int kRounds = 3;
   const bool keeps_pages = runtime::pool::keeps_pages();
@@ -252,7 +253,7 @@ void measure_costs(Pair pair, std::span<const Tree> batches, std::span<const Bat
     runtime::pool::reset_peak();
     const int64_t others = runtime::pool::stats().live_bytes - side.resting_bytes;
     const auto start = std::chrono::steady_clock::now();
-    for (const Batches& window : windows) update(window);
+    for (const BatchRange& window : windows) update(window);
     synchronize(pair.accelerator.device());
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     side.seconds.push_back(elapsed.count() / static_cast<double>(windows.size()));
@@ -263,11 +264,11 @@ void measure_costs(Pair pair, std::span<const Tree> batches, std::span<const Bat
   Side plain{model_bytes};
   Side ours{model_bytes};
   for (int round = 0; round <= kRounds; ++round) {
-    take_turn(plain, false, [&](Batches window) {
+    take_turn(plain, false, [&](BatchRange window) {
       pair.plain.accumulate(batches, window);
       pair.plain.update();
     });
-    take_turn(ours, keeps_pages, [&](Batches window) {
+    take_turn(ours, keeps_pages, [&](BatchRange window) {
       pair.accumulate_ours(batches, window);
       pair.accelerator.flush();
     });
@@ -286,7 +287,7 @@ Verification verify(const std::function<Trainee()>& make_copy, std::span<const T
                     const AcceleratorConfig& config, const std::shared_ptr<Host>& host) {
   config.validate();
   TORCH_CHECK_VALUE(!batches.empty(), "verify needs at least one batch, but got none");
-  std::vector<Batches> windows;
+  std::vector<BatchRange> windows;
   const auto length = static_cast<size_t>(config.grad_accum_steps);
   for (size_t first = 0; first < batches.size(); first += length) {
     windows.emplace_back(first, std::min(batches.size(), first + length));

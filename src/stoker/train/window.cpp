@@ -1,6 +1,9 @@
 #include "stoker/train/window.h"
 
+#include <ATen/ops/empty_like.h>
+
 #include <algorithm>
+#include <unordered_map>
 
 namespace stoker {
 
@@ -62,6 +65,42 @@ void Window::close() {
   micro_batches_ = 0;
   total_count_ = 0;
   unit_count_ = 0;
+}
+
+State Window::state_dict(const std::vector<std::string>& names) {
+  if (micro_batches_ == 0) return {};
+  const Turn turn(*this);
+  hold_gradients();
+  State::Dict gradients;
+  for (size_t i = 0; i < held_.size(); ++i) {
+    if (held_[i].defined()) gradients.emplace_back(names[i], held_[i]);
+  }
+  return State::Dict{{"micro_batches", micro_batches_},
+                     {"total_count", total_count_},
+                     {"unit_count", unit_count_},
+                     {"gradients", std::move(gradients)}};
+}
+
+void Window::load_state_dict(const State& state, const std::vector<std::string>& names) {
+  const Turn turn(*this);
+  close();
+  if (state.is_none()) return;
+  const NamedTensors saved = state["gradients"].named_tensors();
+  std::unordered_map<std::string, at::Tensor> gradients(saved.begin(), saved.end());
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    const at::Tensor& parameter = parameters_[i];
+    const at::Tensor& gradient = gradients[names[i]];
+    if (!gradient.defined()) continue;
+    TORCH_CHECK_VALUE(gradient.sizes() == parameter.sizes(), "the gradient of '", names[i],
+                      "' has shape ", gradient.sizes(), ", but the parameter has ",
+                      parameter.sizes());
+    parameter.mutable_grad() = gradient.is_sparse() ? gradient.to(parameter.device())
+                                                    : at::empty_like(parameter).copy_(gradient);
+  }
+  micro_batches_ = state["micro_batches"].count();
+  total_count_ = state["total_count"].number();
+  unit_count_ = state["unit_count"].number();
+  hold_gradients();
 }
 
 }  // namespace stoker

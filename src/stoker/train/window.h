@@ -43,6 +43,10 @@ class Window : public std::enable_shared_from_this<Window> {
   /// Clears the gradients and the counts.
   void close();
 
+  /// The gradients go by `names`, which are those of the optimizer's parameters.
+  State state_dict(const std::vector<std::string>& names);
+  void load_state_dict(const State& state, const std::vector<std::string>& names);
+
   const std::vector<at::Tensor>& parameters() const { return parameters_; }
   int64_t micro_batches() const { return micro_batches_; }
   bool has_samples() const { return total_count_ > 0; }

@@ -1,0 +1,105 @@
+"""Python's side of the engine's `Batches`, whose header gives each method's contract."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from stoker import _C, _tree
+
+
+class Source(Protocol):
+    """The engine gets each batch as a list of tensors, and its source knows their structure."""
+
+    native: _C.Batches
+
+    def as_given(self, leaves: list[Tensor]) -> Any:
+        """The latest batch, whose tensors these are."""
+
+    def rebuilt(self, leaves: list[Tensor]) -> Any:
+        """The latest batch, with these in place of its tensors."""
+
+    def size(self) -> int | None: ...
+
+
+class PythonSource(ABC):
+    def __init__(self) -> None:
+        self.native = _C.Batches(self)
+        self._batch: Any = None
+
+    def as_given(self, leaves: list[Tensor]) -> Any:
+        return self._batch
+
+    def rebuilt(self, leaves: list[Tensor]) -> Any:
+        return _tree.with_tensors(self._batch, leaves)
+
+    def advance(self) -> tuple[list[Tensor] | None, bool]:
+        """The next batch's tensors, or None, and whether the pass is sure to have no more."""
+        self._batch = None
+        try:
+            self._batch = self.next()
+        except StopIteration:
+            return None, True
+        return _tree.tensors_of(self._batch), self.is_exhausted()
+
+    def configure(self, settings: _C.DataSettings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def start(self, epoch: int, first: int) -> None: ...
+
+    @abstractmethod
+    def next(self) -> Any: ...
+
+    @abstractmethod
+    def size(self) -> int | None: ...
+
+    @abstractmethod
+    def signature(self) -> str: ...
+
+    def is_exhausted(self) -> bool:
+        return False
+
+    def rest(self) -> None:
+        self._batch = None
+
+    def method(self) -> str:
+        return "used as given"
+
+    def state_dict(self) -> Any:
+        return None
+
+    def load_state_dict(self, state: Any) -> None:
+        return None
+
+    def generators(self) -> Any:
+        return None
+
+    def set_generators(self, states: Any) -> None:
+        return None
+
+
+class Listed(PythonSource):
+    """Batches that are ready."""
+
+    def __init__(self, batches: Any) -> None:
+        super().__init__()
+        self._batches, self._next = batches, 0
+
+    def start(self, epoch: int, first: int) -> None:
+        self._next = first
+
+    def next(self) -> Any:
+        if self.is_exhausted():
+            raise StopIteration
+        self._next += 1
+        return self._batches[self._next - 1]
+
+    def is_exhausted(self) -> bool:
+        return self._next >= len(self._batches)
+
+    def size(self) -> int:
+        return len(self._batches)
+
+    def signature(self) -> str:
+        return f"a list of {len(self._batches)} batches"

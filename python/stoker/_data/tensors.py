@@ -1,0 +1,96 @@
+"""A DataLoader over tensors in memory, whose batches are gathered whole."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
+
+from stoker import _C
+
+
+@dataclass
+class InMemory:
+    dataset: TensorDataset
+    rows: Tensor | None
+    """Those that any subsets choose."""
+
+    def gather(self, indices: Any) -> list[Tensor]:
+        chosen = torch.as_tensor(
+            indices if isinstance(indices, Tensor) else list(indices), device="cpu"
+        )
+        chosen = chosen if self.rows is None else self.rows[chosen]
+        return [tensor[chosen].contiguous() for tensor in self.dataset.tensors]
+
+
+def in_memory(loader: DataLoader[Any]) -> InMemory | None:
+    """The loader's tensors, if gathering their rows is all that it does."""
+    dataset: Any = loader.dataset
+    subsets = []
+    while type(dataset) is Subset:
+        subsets.append(dataset.indices)
+        dataset = dataset.dataset
+    if type(dataset) is not TensorDataset or loader.collate_fn is not default_collate:
+        return None
+    if any(type(each) is not Tensor or each.layout != torch.strided for each in dataset.tensors):
+        return None
+    rows = torch.arange(len(dataset), device="cpu") if subsets else None
+    for indices in reversed(subsets):
+        rows = (
+            None
+            if rows is None
+            else rows[torch.as_tensor(indices, dtype=torch.int64, device="cpu")]
+        )
+    return InMemory(dataset, rows)
+
+
+class Gathered:
+    """With torch's own samplers, the engine draws the order too."""
+
+    def __init__(self, loader: DataLoader[Any], found: InMemory, batches: BatchSampler) -> None:
+        self._dataset, self._tensors, self._size = found.dataset, found.dataset.tensors, len(loader)
+        self.native = _C.tensor_batches(
+            list(self._tensors),
+            found.rows,
+            batches.batch_size,
+            type(batches.sampler) is RandomSampler,
+            batches.drop_last,
+            loader.generator,
+        )
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any]) -> "Gathered | None":
+        batches, generator = loader.batch_sampler, loader.generator
+        if type(batches) is not BatchSampler or (generator and generator.device.type != "cpu"):
+            return None
+        sampler: Any = batches.sampler
+        is_torchs = type(sampler) is SequentialSampler or (
+            type(sampler) is RandomSampler
+            and not sampler.replacement
+            and sampler.generator is generator
+            and len(sampler) == len(sampler.data_source)
+        )
+        found = in_memory(loader) if is_torchs and sampler.data_source is loader.dataset else None
+        return cls(loader, found, batches) if found else None
+
+    def as_given(self, leaves: list[Tensor]) -> list[Tensor]:
+        if self._dataset.tensors is not self._tensors:
+            raise RuntimeError(
+                "the TensorDataset's tensors were replaced while its loader was in use; change "
+                "them in place, or make a new loader"
+            )
+        return leaves
+
+    rebuilt = as_given
+
+    def size(self) -> int:
+        return self._size

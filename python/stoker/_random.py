@@ -1,0 +1,89 @@
+"""The random generators of torch, Python and numpy, behind one face."""
+
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from stoker import _C
+
+Generators = Mapping[str, Any]
+"""By name. The modules `random` and `numpy.random` stand for their global generators."""
+
+
+def _host_generators() -> dict[str, Any]:
+    numpy = sys.modules.get("numpy")
+    return {"python": random, "numpy": numpy.random} if numpy else {"python": random}
+
+
+def global_generators() -> dict[str, Any]:
+    return {"torch": torch.default_generator, **_host_generators()}
+
+
+def is_own_generator(value: object) -> bool:
+    """Whether it is a generator with a state, and not one of the global ones."""
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random and isinstance(value, (numpy_random.Generator, numpy_random.RandomState)):
+        return value is not numpy_random.mtrand._rand
+    if isinstance(value, random.Random):
+        return not isinstance(value, random.SystemRandom) and value is not vars(random)["_inst"]
+    return isinstance(value, torch.Generator) and value is not torch.default_generator
+
+
+def states_of(generators: Generators) -> dict[str, Any]:
+    states = {}
+    for name, generator in generators.items():
+        if isinstance(generator, torch.Generator):
+            states[name] = generator.get_state()
+        elif hasattr(generator, "getstate"):
+            states[name] = generator.getstate()
+        elif hasattr(generator, "get_state"):
+            states[name] = generator.get_state(legacy=False)
+        else:
+            states[name] = generator.bit_generator.state
+    return states
+
+
+def set_states(generators: Generators, states: Mapping[str, Any]) -> None:
+    """Generators that have no state there are left as they are."""
+    for name in generators.keys() & states.keys():
+        generator = generators[name]
+        if hasattr(generator, "setstate"):
+            generator.setstate(states[name])
+        elif hasattr(generator, "set_state"):
+            generator.set_state(states[name])
+        else:
+            generator.bit_generator.state = states[name]
+
+
+def reseed(generators: Generators, seed: int) -> None:
+    """Give each a stream of its own."""
+    for index, generator in enumerate(generators.values()):
+        own = _C.derive_seed(seed, index)
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif hasattr(generator, "seed"):
+            generator.seed(own % 2**32)
+        else:
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+
+
+@contextmanager
+def borrowed(generators: Generators) -> Iterator[None]:
+    """Whatever the block draws or seeds leaves no trace."""
+    states = states_of(generators)
+    try:
+        yield
+    finally:
+        set_states(generators, states)
+
+
+def host_state() -> dict[str, Any]:
+    return states_of(_host_generators())
+
+
+def set_host_state(states: Mapping[str, Any] | None) -> None:
+    set_states(_host_generators(), states or {})

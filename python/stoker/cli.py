@@ -1,0 +1,64 @@
+"""The `stoker` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from stoker import _C, _console
+from stoker._version import __version__
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="stoker", description="A training accelerator for PyTorch."
+    )
+    parser.add_argument("--version", action="version", version=f"stoker {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    checkpoint = "a checkpoint, a run's directory for its newest, or a file of weights"
+
+    commands.add_parser("info", help="show the hardware, and what Stoker would use on it")
+
+    inspect = commands.add_parser(
+        "inspect", help="list a checkpoint's contents and verify its checksums"
+    )
+    inspect.add_argument("checkpoint", type=Path, help=checkpoint)
+    inspect.add_argument("--tensors", action="store_true", help="list every tensor")
+
+    export = commands.add_parser("export", help="write a checkpoint's plain weights")
+    export.add_argument("checkpoint", type=Path, help=checkpoint)
+    export.add_argument("out", type=Path, help=".pt or .ckpt for torch.load; else safetensors")
+    export.add_argument("--ema", action="store_true", help="the EMA's weights")
+
+    report = commands.add_parser("report", help="write one HTML page of a run's curves")
+    report.add_argument("run_dir", type=Path)
+    report.add_argument(
+        "-o", "--output", type=Path, help="default: report.html in the run's directory"
+    )
+    return parser
+
+
+def _run(arguments: argparse.Namespace) -> str:
+    match arguments.command:
+        case "inspect":
+            return _C.inspect(arguments.checkpoint, arguments.tensors).rstrip()
+        case "export":
+            _C.export_weights(arguments.checkpoint, arguments.out, arguments.ema)
+            return f"Wrote {arguments.out}"
+        case "report":
+            return f"Wrote {_C.write_report(arguments.run_dir, arguments.output)}"
+        case _:
+            return _C.system_info()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        _console.write(f"{_run(arguments)}\n".encode(errors="replace"))
+    except (OSError, ValueError, RuntimeError) as error:
+        print(
+            f"stoker {arguments.command}: {getattr(error, 'strerror', None) or error}",
+            file=sys.stderr,
+        )
+        return 1
+    return 0

@@ -1,0 +1,360 @@
+"""The Trainer, and what its add-ons derive from."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple, SupportsFloat
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from stoker import _C
+from stoker._C import AcceleratorConfig
+from stoker._data import Source, source_for
+from stoker.accelerator import Accelerator, ForwardFn
+from stoker.ema import EMA
+from stoker.loggers import Logger
+from stoker.report import Report
+from stoker.swa import SWA
+from stoker.trainer import stopping
+from stoker.trainer.calling import as_step, default_forward
+from stoker.trainer.hooks import Hooks
+from stoker.weights import StrPath
+
+History = dict[str, list[float]]
+Loader = Iterable[Any]
+
+
+class _Default(int):
+    """Tells `epochs` that was left out from `epochs=1`."""
+
+
+_ONE_EPOCH = _Default(1)
+
+
+class Best(NamedTuple):
+    """The best value of what is monitored, and when it was seen."""
+
+    value: float
+    epoch: int
+    """From 1."""
+    updates: int
+
+
+class AddOnBase:
+    """Derive from this, and override `apply`."""
+
+    @classmethod
+    def apply(cls, base_cls: type["Trainer"]) -> type["Trainer"]:
+        """Return a subclass of `base_cls`. Its constructor may take more keywords."""
+        raise NotImplementedError(f"{cls.__name__} must override apply(base_cls)")
+
+
+class Trainer:
+    """Epochs, validation, early stopping, logs, and checkpoints from which a run resumes.
+
+    `forward_fn(model, batch)` gives the output, `loss_fn(output, batch)` the loss, and
+    `metric_fn(output, batch)` a dict of means. The `*_every` options count updates. With
+    `max_updates`, there is no limit on epochs unless one is given.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        train_loader: Loader | None = None,
+        val_loader: Loader | None = None,
+        *,
+        forward_fn: ForwardFn | None = None,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
+        metric_fn: Callable[[Any, Any], Mapping[str, Any]] | None = None,
+        scheduler: Any = None,
+        ema: EMA | None = None,
+        epochs: int | None = _ONE_EPOCH,
+        early_stopping_patience: int | None = None,
+        checkpoint_path: StrPath | None = None,
+        run_dir: StrPath | None = None,
+        save_every: int | None = None,
+        device: torch.device | str | int | None = None,
+        config: AcceleratorConfig | None = None,
+        max_updates: int | None = None,
+        val_every: int | None = None,
+        log_every: int = 50,
+        keep_last: int = 2,
+        monitor: str = "val_loss",
+        mode: str = "min",
+        min_delta: float = 0.0,
+        resume: bool = True,
+        swa: SWA | None = None,
+    ) -> None:
+        options = _C.TrainerConfig(
+            epochs=None if epochs is _ONE_EPOCH else epochs,
+            max_updates=max_updates,
+            run_dir=None if run_dir is None else os.fspath(run_dir),
+            checkpoint_path=None if checkpoint_path is None else os.fspath(checkpoint_path),
+            save_every=save_every,
+            val_every=val_every,
+            log_every=log_every,
+            keep_last=keep_last,
+            early_stopping_patience=early_stopping_patience,
+            monitor=monitor,
+            mode=mode,
+            min_delta=min_delta,
+            resume=resume,
+        )
+        for name, function in {
+            "forward_fn": forward_fn,
+            "loss_fn": loss_fn,
+            "metric_fn": metric_fn,
+        }.items():
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, but got a {type(function).__name__}")
+        if swa is not None and not isinstance(swa, SWA):
+            raise TypeError(f"swa must be a stoker.SWA, but got a {type(swa).__name__}")
+
+        self.accelerator = Accelerator(
+            model, optimizer, config=config, scheduler=scheduler, ema=ema, device=device
+        )
+        self.model, self.optimizer, self.device = model, optimizer, self.accelerator.device
+        self.scheduler, self.ema, self.swa = scheduler, ema, swa
+        self.train_loader, self.val_loader = train_loader, val_loader
+        self.forward_fn, self.loss_fn, self.metric_fn = forward_fn, loss_fn, metric_fn
+        self._call_model = default_forward(model, loss_fn is not None)
+        self._sources: list[tuple[Loader, Source]] = []
+        self._loggers: list[Logger] = []
+        self._hooks = Hooks(self)
+        self._native = _C.Trainer(
+            self._hooks, self.accelerator._native, swa._native if swa else None, options
+        )
+        self.options = self._native.config()
+        """The loop's options by their keywords, which may be changed between runs."""
+        if swa:
+            swa.optimizer = optimizer
+
+    @classmethod
+    def add_on(cls, *add_ons: type[AddOnBase]) -> Any:
+        """A subclass with the add-ons. Later ones wrap earlier ones."""
+        combined: type[Trainer] = cls
+        for add_on in add_ons:
+            if not (isinstance(add_on, type) and issubclass(add_on, AddOnBase)):
+                raise TypeError(
+                    f"an add-on must be a class derived from AddOnBase, but got {add_on!r}"
+                )
+            applied = add_on.apply(combined)
+            if not (isinstance(applied, type) and issubclass(applied, combined)):
+                raise TypeError(
+                    f"{add_on.__name__}.apply must return a subclass of base_cls, but gave {applied!r}"
+                )
+            combined = applied
+        return combined
+
+    def fit(self) -> History:
+        """Train up to `epochs` or `max_updates`, which count from the start of the run.
+
+        The first call resumes from `run_dir`. There, SIGTERM and Ctrl-C save before they are raised.
+        """
+        return self._train(None, {})
+
+    def run(
+        self,
+        n_epoch: int,
+        loader: Loader,
+        valid_loader: Loader | None = None,
+        **aux_run_kwargs: Any,
+    ) -> History:
+        """The same loop, for `n_epoch` more epochs. Other keywords go to `run_batch`."""
+        if aux_run_kwargs and not self._overrides("run_batch"):
+            raise TypeError(
+                f"nothing takes {sorted(aux_run_kwargs)}; override run_batch, or leave them out"
+            )
+        self.train_loader = loader
+        self.val_loader = self.val_loader if valid_loader is None else valid_loader
+        return self._train(n_epoch, aux_run_kwargs)
+
+    def validate(self, loader: Loader | None = None) -> dict[str, float]:
+        """The means of `test_step`, with the EMA's weights if there is one: `val_loss` and so on."""
+        with self._evaluating(self.val_loader if loader is None else loader) as source:
+            return dict(self._native.validate(source.native))
+
+    def inference(self, loader: Loader) -> list[Any]:
+        """Each batch's `predict_step`, on the CPU, with the weights that the model holds."""
+        outputs: list[Any] = []
+        self._hooks.outputs = outputs
+        try:
+            with self._evaluating(loader) as source:
+                self._native.inference(source.native)
+        finally:
+            self._hooks.outputs = []
+        return outputs
+
+    def load_best(self) -> None:
+        """Install the best weights, as they were validated."""
+        self._native.load_best()
+
+    def save(self, directory: StrPath, *, background: bool = False) -> None:
+        """The Accelerator's `save`, with the loop's own state."""
+        self._native.save(directory, background)
+
+    def load(self, directory: StrPath) -> None:
+        """Restore a checkpoint, settings too. `fit` then goes on from it, and not from `run_dir`."""
+        self._native.load(directory)
+
+    def register_state(self, name: str, obj: Any) -> None:
+        """As the Accelerator's, but a checkpoint that lacks the object only warns."""
+        self.accelerator.register_state(name, obj, required=False)
+
+    def add_logger(self, logger: Logger) -> None:
+        if not isinstance(logger, Logger):
+            raise TypeError(
+                f"a logger must derive from stoker.loggers.Logger, but got a {type(logger).__name__}"
+            )
+        self._native.add_logger(_C.Logger(logger))
+        self._loggers.append(logger)
+
+    def log(self, values: Mapping[str, SupportsFloat]) -> None:
+        """From a hook: add values to this update's record."""
+        self._native.log([(name, float(value)) for name, value in values.items()])
+
+    def stop(self) -> None:
+        """From a hook: end `fit` after this batch, as a limit would."""
+        self._native.stop()
+
+    def report(self) -> Report:
+        return self.accelerator.report()
+
+    # The hooks of subclasses and add-ons. The steps only compute.
+
+    def train_step(self, batch: Any) -> Mapping[str, Any]:
+        """A dict with `loss` and perhaps `count`. The means of its other numbers are logged."""
+        return self._loss_of(self._forward(batch), batch)
+
+    def test_step(self, batch: Any) -> Mapping[str, Any]:
+        """The same for validation, where each number becomes `val_<name>`."""
+        output = self.train_step(batch) if self._has_only_steps() else self._forward(batch)
+        if self.metric_fn is None:
+            return self._loss_of(output, batch)
+        metrics = self.metric_fn(output, batch)
+        if not isinstance(metrics, Mapping):
+            raise TypeError(f"metric_fn must return a dict, but gave a {type(metrics).__name__}")
+        return {**self._loss_of(output, batch), **metrics}
+
+    def predict_step(self, batch: Any) -> Any:
+        """The output for `inference`. For a subclass that computes by itself, `test_step`'s dict."""
+        return self.test_step(batch) if self._has_only_steps("test_step") else self._forward(batch)
+
+    def run_batch(self, batch: Any, **kwargs: Any) -> Mapping[str, Any]:
+        """Train on a batch, and return `train_step`'s dict, detached."""
+        self.accelerator.step(batch, self._step_on)
+        step: Mapping[str, Any] = self.accelerator.last_output
+        return step
+
+    def logging(self, step_dict: Mapping[str, Any]) -> None:
+        """Gets every training batch's dict."""
+
+    def on_fit_start(self) -> None:
+        """After any resume."""
+
+    def on_validation(self, metrics: dict[str, float]) -> None:
+        """After each validation of a run."""
+
+    def on_epoch_end(self, metrics: dict[str, float]) -> None:
+        """Gets the epoch's entry of the history."""
+
+    def on_best(self) -> None:
+        """The monitored value has improved."""
+
+    def on_fit_end(self) -> None:
+        """Not called if the run ends in an exception."""
+
+    @property
+    def history(self) -> History:
+        """Per-epoch lists. An epoch that is under way has an entry too."""
+        return self._native.history()
+
+    @property
+    def epoch(self) -> int:
+        """Epochs that are complete."""
+        return self._native.epoch
+
+    @property
+    def updates(self) -> int:
+        return self.accelerator.updates
+
+    @property
+    def best(self) -> Best | None:
+        best = self._native.best()
+        return Best(*best) if best else None
+
+    @property
+    def stopped_early(self) -> bool:
+        return self._native.stopped_early
+
+    @property
+    def epochs(self) -> int | None:
+        epochs: int | None = self.options.epochs
+        return 1 if epochs is None and self.max_updates is None else epochs
+
+    @epochs.setter
+    def epochs(self, epochs: int | None) -> None:
+        self.options.epochs = epochs
+
+    @property
+    def max_updates(self) -> int | None:
+        limit: int | None = self.options.max_updates
+        return limit
+
+    @max_updates.setter
+    def max_updates(self, limit: int | None) -> None:
+        self.options.max_updates = limit
+
+    def _train(self, epochs: int | None, run_kwargs: dict[str, Any]) -> History:
+        if self.train_loader is None:
+            raise ValueError("the Trainer has no train_loader; pass one, or call run()")
+        training = self._source_of(self.train_loader)
+        validation = None if self.val_loader is None else self._source_of(self.val_loader)
+        self._sources = [pair for pair in self._sources if pair[1] in (training, validation)]
+        hooks = self._hooks
+        hooks.training, hooks.evaluated, hooks.run_kwargs = training, validation, run_kwargs
+        self.accelerator._source = training
+        with stopping.first_interrupt_noted() if self.options.run_dir else nullcontext():
+            stopped_by = self._native.train(
+                epochs, training.native, validation.native if validation else None
+            )
+            if stopped_by:
+                stopping.raise_for(stopped_by)
+        return self.history
+
+    def _source_of(self, loader: Loader | None) -> Source:
+        """The same for the same loader, so that a run keeps its place from call to call."""
+        for known, source in self._sources:
+            if known is loader:
+                return source
+        source = source_for(loader, self.accelerator.config.turbo_dataloader)
+        if loader is not None and (loader is self.train_loader or loader is self.val_loader):
+            self._sources.append((loader, source))
+        return source
+
+    @contextmanager
+    def _evaluating(self, loader: Loader | None) -> Iterator[Source]:
+        outer, self._hooks.evaluated = self._hooks.evaluated, (source := self._source_of(loader))
+        try:
+            yield source
+        finally:
+            self._hooks.evaluated = outer
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Trainer, method)
+
+    def _has_only_steps(self, *others: str) -> bool:
+        has_functions = self.forward_fn is not None or self.loss_fn is not None
+        return not has_functions and any(map(self._overrides, ("train_step", *others)))
+
+    def _forward(self, batch: Any) -> Any:
+        return (self._call_model if self.forward_fn is None else self.forward_fn)(self.model, batch)
+
+    def _loss_of(self, output: Any, batch: Any) -> Mapping[str, Any]:
+        return as_step(output if self.loss_fn is None else self.loss_fn(output, batch))
+
+    def _step_on(self, _: nn.Module, batch: Any) -> Mapping[str, Any]:
+        return as_step(self.train_step(batch))

@@ -1,0 +1,46 @@
+"""Between the engine's loop, which sees lists of tensors, and a Trainer's own methods."""
+
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from stoker import _tree
+from stoker._data import Source
+from stoker.trainer.calling import as_step
+
+if TYPE_CHECKING:
+    from stoker.trainer.base import Trainer
+
+
+class Hooks:
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer: Trainer = weakref.proxy(trainer)
+        self.training: Source
+        self.evaluated: Source | None = None
+        self.run_kwargs: dict[str, Any] = {}
+        self.outputs: list[Any] = []
+        self._step: Any = None
+
+    def run_batch(self, leaves: list[Tensor]) -> Any:
+        self._step = self.trainer.run_batch(self.training.as_given(leaves), **self.run_kwargs)
+        return self._step
+
+    def logging(self) -> None:
+        step, self._step = self._step, None
+        self.trainer.logging(step)
+
+    def train_step(self, leaves: list[Tensor]) -> None:
+        self.trainer.train_step(self.training.rebuilt(leaves))
+
+    def test_step(self, leaves: list[Tensor]) -> Mapping[str, Any]:
+        return as_step(self.trainer.test_step(self._evaluated_batch(leaves)))
+
+    def predict_step(self, leaves: list[Tensor]) -> None:
+        output = self.trainer.predict_step(self._evaluated_batch(leaves))
+        self.outputs.append(_tree.map_tensors(self.trainer._native.as_output, output))
+
+    def _evaluated_batch(self, leaves: list[Tensor]) -> Any:
+        assert self.evaluated is not None
+        return self.evaluated.rebuilt(leaves)

@@ -1,0 +1,38 @@
+#pragma once
+
+// A checkpoint is a directory of safetensors files and a manifest. It holds a dict of parts.
+
+#include "stoker/checkpoint/manifest.h"
+#include "stoker/core/state.h"
+#include "stoker/core/worker.h"
+#include "stoker/io/safetensors.h"
+
+namespace stoker::checkpoint {
+
+/// A checkpoint in memory. Making one is the only time for which training must stand still.
+class Snapshot {
+ public:
+  explicit Snapshot(const State& parts, bool is_best = false);
+
+  /// Atomic and durable: a failure or a kill leaves any checkpoint that the directory held. Files
+  /// that belong to no checkpoint are left alone.
+  void write(const Path& directory) const;
+
+ private:
+  Manifest manifest_;
+  std::vector<std::optional<io::SafetensorsImage>> images_;  ///< One for each part.
+};
+
+/// Throws what making or writing a Snapshot would say of the parts' values, but copies nothing.
+void check_can_save(const State& parts);
+
+/// The thread on which all of a process's saves are written, in order. Exit waits for it.
+Worker& writer();
+
+/// Reads and verifies all the parts, or only those named. Throws Damaged if one is not whole.
+State read(const Path& directory, const std::vector<std::string>& only = {});
+
+/// Takes the manifest first, so that a kill midway leaves nothing that looks whole.
+void remove(const Path& directory);
+
+}  // namespace stoker::checkpoint

@@ -1,0 +1,96 @@
+#include "stoker/checkpoint/manifest.h"
+
+#include "stoker/core/errors.h"
+#include "stoker/io/checksum.h"
+#include "stoker/io/json_fields.h"
+
+namespace stoker::checkpoint {
+namespace {
+
+using io::field;
+
+constexpr const char* kFormat = "stoker-checkpoint";
+
+/// Of the content and not of the bytes, so that changed line endings do no harm.
+std::string checksum_of(Json::Object entries) {
+  std::erase_if(entries, [](const auto& entry) { return entry.first == "crc32c"; });
+  return io::to_hex(io::crc32c(Json(std::move(entries)).dump()));
+}
+
+Manifest::File file_from(const Json& json) {
+  const auto& name = field<std::string>(json, "name");
+  TORCH_CHECK_VALUE(name.ends_with(".safetensors") && Path(name.c_str()).filename() == name, "'",
+                    name, "' is not the name of a safetensors file beside it");
+  return {name, field<int64_t>(json, "bytes"), field<std::string>(json, "crc32c")};
+}
+
+Manifest manifest_from(const Json& json) {
+  TORCH_CHECK_VALUE(field<std::string>(json, "crc32c") == checksum_of(*json.as<Json::Object>()),
+                    "it does not match its checksum");
+  Manifest manifest{.is_best = field<bool>(json, "is_best")};
+  for (const auto& [name, part] : field<Json::Object>(json, "parts")) {
+    const Json* state = io::find(part, "state");
+    TORCH_CHECK_VALUE(state, "the part '", name, "' has no state");
+    manifest.parts.push_back({name, *state});
+    if (const Json* file = io::find(part, "file")) manifest.parts.back().file = file_from(*file);
+  }
+  return manifest;
+}
+
+template <class Work>
+auto or_damaged(const Path& directory, const Work& work) {
+  try {
+    return work();
+  } catch (const c10::ValueError& error) {
+    throw Damaged(directory, c10::str(Manifest::kName, ": ", message_of(error)));
+  }
+}
+
+}  // namespace
+
+Damaged::Damaged(const Path& directory, const std::string& cause)
+    : ValueError({__func__, __FILE__, __LINE__},
+                 c10::str("the checkpoint ", io::quoted(directory), " is damaged: ", cause)) {}
+
+bool Manifest::is_in(const Path& directory) { return exists(directory / kName); }
+
+Manifest Manifest::read(const Path& directory) {
+  const Json json = or_damaged(
+      directory, [&] { return Json::parse(io::read_file(directory / kName, kMaxBytes)); });
+  const Json* format = io::find(json, "format");
+  const bool says_ours =
+      format && format->as<std::string>() && *format->as<std::string>() == kFormat;
+  TORCH_CHECK_VALUE(says_ours || (io::find(json, "parts") && io::find(json, "crc32c")),
+                    io::quoted(directory / kName),
+                    " is some other program's file; use another directory");
+  // Before the checksum, which a later format may compute otherwise.
+  const int64_t version = or_damaged(directory, [&] { return field<int64_t>(json, "version"); });
+  TORCH_CHECK_VALUE(version <= kVersion, "the checkpoint ", io::quoted(directory),
+                    " has format version ", version, ", which is newer than this Stoker's ",
+                    kVersion, "; upgrade Stoker");
+  return or_damaged(directory, [&] { return manifest_from(json); });
+}
+
+std::string Manifest::text() const {
+  Json::Object described;
+  for (const auto& [name, state, file] : parts) {
+    Json::Object part;
+    if (file) {
+      part.emplace_back(
+          "file",
+          Json::Object{{"name", file->name}, {"bytes", file->bytes}, {"crc32c", file->crc32c}});
+    }
+    part.emplace_back("state", state);
+    described.emplace_back(name, std::move(part));
+  }
+  Json::Object entries{{"format", kFormat}, {"version", kVersion}, {"is_best", is_best}};
+  entries.emplace_back("parts", std::move(described));
+  entries.emplace_back("crc32c", checksum_of(entries));
+  std::string text = Json(std::move(entries)).dump(1) + "\n";
+  TORCH_CHECK_VALUE(std::ssize(text) <= kMaxBytes, "the state's plain values take ", text.size(),
+                    " bytes, and the limit is ", kMaxBytes, "; keep long lists as tensors");
+  in_context("the state has a repeated key, or text that is not UTF-8", [&] { Json::parse(text); });
+  return text;
+}
+
+}  // namespace stoker::checkpoint

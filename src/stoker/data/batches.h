@@ -1,0 +1,75 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "stoker/core/state.h"
+#include "stoker/core/tree.h"
+#include "stoker/data/settings.h"
+
+namespace stoker {
+
+/// A source of batches, which can be gone through many times and can resume in the middle.
+class Batches {
+ public:
+  static constexpr int64_t kNoEpoch = -1;  ///< Of a pass that is not training's.
+
+  struct Position {
+    int64_t epoch = 0;
+    int64_t batch = 0;
+  };
+
+  virtual ~Batches() = default;
+
+  /// Called before the first pass.
+  virtual void configure(const data::Settings& /*settings*/) {}
+
+  /// At batch 0, begins a new pass. At a later one, takes up the pass that was last begun or whose
+  /// state was loaded, and leaves the global generators as they are.
+  virtual void start(Position position) = 0;
+
+  /// Nothing at the end of the pass.
+  virtual std::optional<Tree> next() = 0;
+
+  /// Whether `next` is sure to give nothing.
+  virtual bool is_exhausted() const { return false; }
+
+  /// Lets go of workers. The pass can still go on.
+  virtual void rest() {}
+
+  /// Batches in a pass. It may be an estimate.
+  virtual std::optional<int64_t> size() const { return std::nullopt; }
+
+  /// What the batches are. A saved position is used only if this has not changed.
+  virtual std::string signature() const = 0;
+
+  /// How they are made, for the report.
+  virtual std::string method() const = 0;
+
+  /// What `start` needs to take up the present pass, apart from the generators.
+  virtual State state_dict() const { return {}; }
+  virtual void load_state_dict(const State& /*state*/) {}
+
+  /// Any random generators of its own.
+  virtual State generators() const { return {}; }
+  virtual void set_generators(const State& /*state*/) {}
+};
+
+/// Takes a source of batches, a list of ready ones, or nothing.
+class BatchesRef {
+ public:
+  BatchesRef() = default;
+  template <std::derived_from<Batches> Source>
+  BatchesRef(std::shared_ptr<Source> batches) : batches_(std::move(batches)) {}
+  BatchesRef(std::vector<Tree> batches);
+
+  explicit operator bool() const { return batches_ != nullptr; }
+  bool operator==(const BatchesRef&) const = default;
+  Batches* operator->() const { return batches_.get(); }
+  Batches& operator*() const { return *batches_; }
+
+ private:
+  std::shared_ptr<Batches> batches_;
+};
+
+}  // namespace stoker

@@ -1,0 +1,64 @@
+#include "stoker/data/cursor.h"
+
+namespace stoker::data {
+
+void Cursor::attach(BatchesRef batches, const Settings& settings) {
+  if (batches == batches_) return;
+  batches->configure(settings);
+  batches_ = std::move(batches);
+  restart_pass();
+}
+
+std::optional<Tree> Cursor::next() {
+  if (!loaded_.is_none()) hand_over_loaded();
+  // If either call throws, the next try starts again from the position.
+  if (!std::exchange(is_started_, false)) batches_->start(position_);
+  std::optional<Tree> batch = batches_->next();
+  is_started_ = true;
+  if (batch) ++position_.batch;
+  return batch;
+}
+
+void Cursor::hand_over_loaded() {
+  const std::string saved = loaded_["signature"].text();
+  if (saved == batches_->signature()) {
+    batches_->load_state_dict(loaded_["pass"]);
+    batches_->set_generators(loaded_["generators"]);
+  } else if (position_.batch > 0) {
+    TORCH_WARN("The data was ", saved, ", and is now ", batches_->signature(), ". So epoch ",
+               position_.epoch + 1, " starts again, and not from batch ", position_.batch, ".");
+    position_.batch = 0;
+  }
+  loaded_ = {};
+}
+
+void Cursor::finish_pass() {
+  position_ = {position_.epoch + 1, 0};
+  is_started_ = false;
+}
+
+void Cursor::restart_pass() {
+  if (loaded_.is_none()) position_.batch = 0;
+  is_started_ = false;
+}
+
+void Cursor::suspend() { load_state_dict(state_dict().snapshot()); }
+
+State Cursor::state_dict() const {
+  State own = loaded_;
+  if (own.is_none() && batches_) {
+    own = State::Dict{{"signature", batches_->signature()},
+                      {"pass", batches_->state_dict()},
+                      {"generators", batches_->generators()}};
+  }
+  return State::Dict{{"epoch", position_.epoch}, {"batch", position_.batch}, {"source", own}};
+}
+
+void Cursor::load_state_dict(const State& state) {
+  const Batches::Position position{state["epoch"].count(), state["batch"].count()};
+  loaded_ = state["source"];
+  position_ = position;
+  restart_pass();
+}
+
+}  // namespace stoker::data

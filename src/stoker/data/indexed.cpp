@@ -1,0 +1,195 @@
+#include "stoker/data/indexed.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
+#include <ATen/TensorIndexing.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/randperm.h>
+#include <dlfcn.h>
+
+#include <deque>
+
+#include "stoker/core/random.h"
+#include "stoker/core/worker.h"
+
+namespace stoker {
+namespace {
+
+/// Gives torch's ops on this thread no helpers. torch's own setting is for the whole process.
+void work_alone() {
+  at::get_num_threads();  // torch sets a thread up at its first use, and would undo what follows.
+  using Set = void (*)(int);
+  if (const auto set = reinterpret_cast<Set>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"))) set(1);
+}
+
+uint64_t draw_seed(const at::Generator& generator) {
+  return at::empty({}, at::kLong).random_(generator).item<int64_t>();
+}
+
+class IndexedBatches final : public Batches {
+ public:
+  /// Fetching `is_gather` if it takes no randomness, and is too quick to be worth a thread.
+  IndexedBatches(int64_t samples, Fetch fetch, BatchOptions options, bool is_gather)
+      : samples_(samples),
+        fetch_(std::move(fetch)),
+        options_(std::move(options)),
+        is_gather_(is_gather) {
+    at_least(0).check("samples", samples);
+    at_least(1).check("batch_size", options_.batch_size);
+    at_least(0).check("num_workers", options_.num_workers);
+    batches_ = samples / options_.batch_size +
+               (!options_.drop_last && samples % options_.batch_size != 0 ? 1 : 0);
+  }
+
+  void configure(const data::Settings& settings) override {
+    drop_prefetched();
+    settings_ = settings;
+    worker_count_ = is_gather_ ? 0 : settings.workers(options_.num_workers);
+  }
+
+  void start(Position position) override {
+    drop_prefetched();
+    at::Generator generator = options_.generator.value_or(at::detail::getDefaultCPUGenerator());
+    if (position.batch == 0) {
+      start_ = generator.get_state();
+    } else {
+      generator = at::detail::createCPUGenerator();
+      generator.set_state(start_.tensor());
+    }
+    draw_order(generator);
+    next_ = position.batch;
+  }
+
+  std::optional<Tree> next() override {
+    if (is_exhausted()) return std::nullopt;
+    if (worker_count_ == 0) return make(next_++);
+    prefetch();
+    Prefetched first = std::move(prefetched_.front());
+    prefetched_.pop_front();
+    ++next_;
+    first.done.get();
+    return std::move(*first.batch);
+  }
+
+  void rest() override {
+    drop_prefetched();
+    workers_.clear();
+  }
+
+  bool is_exhausted() const override { return next_ >= batches_; }
+  std::optional<int64_t> size() const override { return batches_; }
+  State state_dict() const override { return start_; }
+  void load_state_dict(const State& state) override { start_ = state; }
+
+  State generators() const override {
+    return options_.generator ? State(options_.generator->get_state()) : State();
+  }
+
+  void set_generators(const State& state) override {
+    if (options_.generator && !state.is_none()) options_.generator->set_state(state.tensor());
+  }
+
+  std::string signature() const override {
+    return c10::str(samples_, options_.shuffle ? " shuffled" : "", " samples in ", batches_,
+                    " batches of ", options_.batch_size);
+  }
+
+  std::string method() const override {
+    return (is_gather_ ? "gathered whole, with no workers" : c10::str(worker_count_, " workers")) +
+           (settings_.pins() ? ", pinned" : "");
+  }
+
+ private:
+  struct Prefetched {
+    std::shared_ptr<Tree> batch;
+    std::future<void> done;
+  };
+
+  /// Makes the draws of Python's DataLoader and RandomSampler, the unused last one included.
+  void draw_order(const at::Generator& generator) {
+    seed_ = draw_seed(generator);
+    if (!options_.shuffle) {
+      order_ = at::arange(samples_, at::kLong);
+    } else if (options_.generator) {
+      order_ = at::randperm(samples_, generator, at::kLong);
+      at::randperm(samples_, generator, at::kLong);
+    } else {
+      order_ =
+          at::randperm(samples_, at::detail::createCPUGenerator(draw_seed(generator)), at::kLong);
+    }
+  }
+
+  Tree make(int64_t batch) const {
+    const int64_t first = batch * options_.batch_size;
+    const at::Tensor indices =
+        order_.narrow(0, first, std::min(options_.batch_size, samples_ - first));
+    Tree made =
+        fetch_(indices, is_gather_ ? at::Generator()
+                                   : at::detail::createCPUGenerator(derive_seed(seed_, batch)));
+    if (!settings_.pins()) return made;
+    return made.map(
+        [](const at::Tensor& leaf) { return leaf.is_cpu() ? leaf.pin_memory() : leaf; });
+  }
+
+  void prefetch() {
+    while (std::ssize(workers_) < worker_count_) workers_.emplace_back().post(&work_alone);
+    const int64_t end = std::min(batches_, next_ + 1 + worker_count_ * settings_.prefetch_factor);
+    for (int64_t batch = next_ + std::ssize(prefetched_); batch < end; ++batch) {
+      const auto made = std::make_shared<Tree>();
+      prefetched_.push_back({made, workers_[batch % worker_count_].post(
+                                       [this, made, batch] { *made = make(batch); })});
+    }
+  }
+
+  void drop_prefetched() {
+    for (const Prefetched& prefetched : prefetched_) prefetched.done.wait();
+    prefetched_.clear();
+  }
+
+  int64_t samples_;
+  Fetch fetch_;
+  BatchOptions options_;
+  bool is_gather_;
+  int64_t batches_ = 0;
+  data::Settings settings_;
+  int64_t worker_count_ = 0;
+
+  State start_;  ///< Of the generator, before the pass was drawn.
+  uint64_t seed_ = 0;
+  at::Tensor order_;
+  int64_t next_ = 0;
+  std::deque<Prefetched> prefetched_;
+  std::deque<Worker> workers_;  ///< Last, so that their jobs end before the rest does.
+};
+
+}  // namespace
+
+std::shared_ptr<Batches> sample_batches(int64_t samples, Fetch fetch, BatchOptions options) {
+  TORCH_CHECK_VALUE(fetch, "sample_batches needs a function that fetches a batch");
+  return std::make_shared<IndexedBatches>(samples, std::move(fetch), std::move(options), false);
+}
+
+std::shared_ptr<Batches> tensor_batches(const Tree& tensors, BatchOptions options,
+                                        const at::Tensor& rows) {
+  const std::vector<at::Tensor> all = tensors.tensors();
+  TORCH_CHECK_VALUE(!all.empty(), "tensor_batches needs a tensor, but got ", tensors.describe());
+  for (const at::Tensor& tensor : all) {
+    TORCH_CHECK_VALUE(tensor.dim() > 0 && tensor.size(0) == all[0].size(0),
+                      "every tensor must have a row for each sample, but got shapes ",
+                      all[0].sizes(), " and ", tensor.sizes());
+  }
+  const auto gather = [tensors, rows](const at::Tensor& indices, const at::Generator& /*random*/) {
+    const at::Tensor chosen = rows.defined() ? rows.index_select(0, indices) : indices;
+    return tensors.map([&](const at::Tensor& tensor) {
+      const at::Tensor near = chosen.to(tensor.device());
+      // index_select would first copy the whole of a tensor that is not contiguous.
+      return tensor.is_contiguous() ? tensor.index_select(0, near)
+                                    : tensor.index({near}).contiguous();
+    });
+  };
+  return std::make_shared<IndexedBatches>((rows.defined() ? rows : all[0]).size(0), gather,
+                                          std::move(options), true);
+}
+
+}  // namespace stoker

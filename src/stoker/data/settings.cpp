@@ -1,0 +1,20 @@
+#include "stoker/data/settings.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+
+#include "stoker/hardware/limits.h"
+
+namespace stoker::data {
+
+int64_t Settings::workers(int64_t asked) const {
+  if (!turbo) return asked;
+  const int64_t cores = usable_cores();
+  if (num_workers >= 0) return std::min(num_workers, cores);
+  if (asked > 0) return std::min(asked, cores);
+  const int64_t busy = device.is_cpu() ? at::get_num_threads() : 1;
+  return std::clamp<int64_t>(cores - busy, 0, kMostAddedWorkers);
+}
+
+}  // namespace stoker::data

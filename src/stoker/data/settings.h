@@ -1,0 +1,24 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <cstdint>
+
+namespace stoker::data {
+
+/// How an Accelerator wants its batches to be made. docs/data.md describes the rules.
+struct Settings {
+  static constexpr int64_t kMostAddedWorkers = 8;
+
+  bool turbo = true;
+  int64_t num_workers = 0;  ///< Or -1 to choose.
+  int64_t prefetch_factor = 4;
+  c10::Device device = c10::kCPU;
+
+  /// The workers for an indexable data set whose own loader asks for `asked`.
+  int64_t workers(int64_t asked) const;
+
+  bool pins() const { return turbo && (device.is_cuda() || device.is_xpu()); }
+};
+
+}  // namespace stoker::data

@@ -1,0 +1,130 @@
+// LibTorch's schedulers, behind the engine's interface.
+
+#include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
+
+#include "stoker/core/class_name.h"
+#include "stoker/optim/lr_schedule.h"
+#include "stoker/optim/optimizer.h"
+#include "stoker/optim/scheduler.h"
+
+namespace stoker {
+namespace {
+
+using Plateau = torch::optim::ReduceLROnPlateauScheduler;
+
+/// LRScheduler::step is not virtual, so a step by hand cannot be ignored. It shows in the count,
+/// though, and is then taken back.
+class LibTorchScheduler final : public Scheduler {
+ public:
+  explicit LibTorchScheduler(torch::optim::LRScheduler& scheduler) : scheduler_(&scheduler) {}
+
+  std::string name() const override { return class_name(*scheduler_); }
+
+  void step() override {
+    scheduler_->step();
+    count_ = count();
+    rates_ = (scheduler_->*Protected::kRates)();
+  }
+
+  void undo_manual_steps(Optimizer& optimizer) override {
+    if (rates_.empty() || count() == count_) return;
+    count() = count_;
+    std::vector<double> rates = optimizer.learning_rates();
+    std::copy_n(rates_.begin(), std::min(rates.size(), rates_.size()), rates.begin());
+    optimizer.set_learning_rates(rates);
+  }
+
+  State state_dict() const override { return State::Dict{{"last_epoch", int64_t{count()}}}; }
+
+  void load_state_dict(const State& state) override {
+    count() = state["last_epoch"].count();
+    rates_.clear();
+  }
+
+ private:
+  struct Protected : torch::optim::LRScheduler {
+    static constexpr auto kCount = &Protected::step_count_;
+    static constexpr auto kRates = &Protected::get_current_lrs;
+  };
+
+  unsigned& count() const { return scheduler_->*Protected::kCount; }
+
+  torch::optim::LRScheduler* scheduler_;
+  unsigned count_ = 0;
+  std::vector<double> rates_;
+};
+
+/// Its state is private. So the values that it was stepped on are kept, and loading steps a copy of
+/// the scheduler as it was handed in through them.
+class PlateauScheduler final : public Scheduler {
+ public:
+  explicit PlateauScheduler(Plateau& scheduler) : scheduler_(&scheduler), as_given_(scheduler) {
+    TORCH_CHECK_TYPE(typeid(scheduler) == typeid(Plateau), class_name(scheduler),
+                     " derives from ReduceLROnPlateauScheduler, and so cannot be restored; "
+                     "implement stoker::Scheduler instead");
+  }
+
+  std::string name() const override { return "ReduceLROnPlateauScheduler"; }
+  bool follows_metric() const override { return true; }
+  void step_on(double value) override {
+    scheduler_->step(static_cast<float>(values_.emplace_back(value)));
+  }
+  State state_dict() const override { return State::Dict{{"values", State::of(values_)}}; }
+
+  void load_state_dict(const State& state) override {
+    const std::vector<double> values = state["values"].numbers();
+    std::destroy_at(scheduler_);
+    std::construct_at(scheduler_, as_given_);
+    values_.clear();
+    for (const double value : values) step_on(value);
+  }
+
+ private:
+  Plateau* scheduler_;
+  Plateau as_given_;
+  std::vector<double> values_;
+};
+
+class OwnScheduler final : public Scheduler {
+ public:
+  explicit OwnScheduler(LRSchedule& schedule) : schedule_(&schedule), hold_(schedule.take_over()) {}
+
+  std::string name() const override { return "LRSchedule"; }
+  void step() override { schedule_->advance(); }
+  void refresh_rates() override { schedule_->load_state_dict(schedule_->state_dict()); }
+
+  State state_dict() const override {
+    const LRSchedule::State& state = schedule_->state_dict();
+    return State::Dict{{"schedule", State::of(Schedule::options().values_of(state.schedule))},
+                       {"last_epoch", state.steps},
+                       {"base_lrs", State::of(state.base_rates)}};
+  }
+
+  void load_state_dict(const State& state) override {
+    OptionValues values;
+    for (const auto& [name, value] : state["schedule"].dict())
+      values.emplace_back(name, value.option());
+    schedule_->load_state_dict({Schedule::options().with({}, values), state["last_epoch"].count(),
+                                state["base_lrs"].numbers()});
+  }
+
+ private:
+  LRSchedule* schedule_;
+  std::shared_ptr<void> hold_;
+};
+
+std::shared_ptr<Scheduler> adapt(torch::optim::LRScheduler& scheduler) {
+  if (auto* own = dynamic_cast<LRSchedule*>(&scheduler))
+    return std::make_shared<OwnScheduler>(*own);
+  return std::make_shared<LibTorchScheduler>(scheduler);
+}
+
+}  // namespace
+
+SchedulerRef::SchedulerRef(torch::optim::LRScheduler& scheduler) : scheduler_(adapt(scheduler)) {}
+
+SchedulerRef::SchedulerRef(Plateau& scheduler)
+    : scheduler_(std::make_shared<PlateauScheduler>(scheduler)) {}
+
+}  // namespace stoker

@@ -1,0 +1,165 @@
+// How an Accelerator saves and restores itself.
+
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+
+#include "stoker/checkpoint/series.h"
+#include "stoker/checkpoint/weights.h"
+#include "stoker/core/errors.h"
+#include "stoker/core/random.h"
+#include "stoker/io/lock.h"
+#include "stoker/optim/saved.h"
+#include "stoker/train/accelerator.h"
+#include "stoker/train/window.h"
+
+namespace stoker {
+namespace {
+
+using checkpoint::Part;
+using checkpoint::Parts;
+
+constexpr const char* kRegistered = "registered/";
+
+Stateful saved(DynamicLossScale& scale) {
+  return {[&scale] {
+            return State::Dict{{"loss_scale", scale.state_dict().loss_scale},
+                               {"clean_updates", scale.state_dict().clean_updates}};
+          },
+          [&scale](const State& state) {
+            scale.load_state_dict({state["loss_scale"].number(), state["clean_updates"].count()});
+          }};
+}
+
+/// Parameters that the optimizer trains beside the model's, such as a loss's temperature.
+Stateful outside_parameters(const OptimizerRef& optimizer, const ModelRef& model) {
+  const auto live = [=] {
+    const std::vector<std::string> names = optim::parameter_names(*optimizer, *model);
+    const std::vector<at::Tensor> parameters = optimizer->parameters();
+    NamedTensors outside;
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (names[i].starts_with('#')) outside.emplace_back(names[i], parameters[i]);
+    }
+    return outside;
+  };
+  return {[=] { return State::of(live()); },
+          [=](const State& state) {
+            const c10::NoGradGuard no_grad;
+            for (const auto& [name, parameter] : live()) {
+              TORCH_CHECK_VALUE(state[name].tensor().sizes() == parameter.sizes(), "'", name,
+                                "' is ", state[name].describe(), ", but this run's has shape ",
+                                parameter.sizes());
+              parameter.copy_(state[name].tensor());
+            }
+          }};
+}
+
+/// Training that goes on without these loses them at its next save.
+void warn_of_unused(const Parts& parts, const State& saved, const std::string& source) {
+  for (const auto& entry : saved.dict()) {
+    const std::string& name = entry.first;
+    const bool matters = name == "ema" || name == "scheduler" || name.starts_with(kRegistered);
+    if (matters && std::ranges::count(parts, name, &Part::name) == 0) {
+      TORCH_WARN("This run has no '", name, "', so that part of ", source, " is not used.");
+    }
+  }
+}
+
+}  // namespace
+
+Stateful Accelerator::saved_counts() {
+  return {[this] {
+            return State::Dict{
+                {"updates", updates_},
+                {"skipped", skipped_},
+                {"skips_in_a_row", skips_in_a_row_},
+                {"last_not_finite", last_not_finite_},
+                {"grad_norm", grad_norm_ ? State(*grad_norm_) : State()},
+                {"window", window_->state_dict(optim::parameter_names(*optimizer_, *model_))}};
+          },
+          [this](const State& state) {
+            updates_ = state["updates"].count();
+            skipped_ = state["skipped"].count();
+            skips_in_a_row_ = state["skips_in_a_row"].count();
+            last_not_finite_ = state["last_not_finite"].text();
+            grad_norm_.reset();
+            if (!state["grad_norm"].is_none()) grad_norm_ = state["grad_norm"].number();
+            window_->load_state_dict(state["window"], optim::parameter_names(*optimizer_, *model_));
+            abandon_pass();
+          }};
+}
+
+Parts Accelerator::parts() {
+  Parts parts{{"model", checkpoint::weights_of(model_)}};
+  if (const SchedulerRef& scheduler = attachments_.scheduler) {
+    scheduler->undo_manual_steps(*optimizer_);
+    parts.push_back({"scheduler", optim::saved(scheduler)});
+  }
+  parts.push_back({"optimizer", optim::saved(optimizer_, model_)});
+  if (Stateful outside = outside_parameters(optimizer_, model_); !outside.save().dict().empty()) {
+    parts.push_back({"outside_parameters", std::move(outside)});
+  }
+  if (attachments_.ema) parts.push_back({"ema", optim::saved(*attachments_.ema)});
+  if (loss_scale_) parts.push_back({"loss_scale", saved(*loss_scale_), Part::IfAbsent::ignore});
+  parts.insert(parts.end(), registered_.begin(), registered_.end());
+  parts.push_back({"accelerator", saved_counts()});
+  parts.push_back({"data", Stateful::of(cursor_)});
+  parts.push_back({"random", global_generators(device_, attachments_.host)});
+  return parts;
+}
+
+void Accelerator::register_part(const std::string& name, Stateful object,
+                                Part::IfAbsent if_absent) {
+  TORCH_CHECK_VALUE(std::ranges::count(registered_, kRegistered + name, &Part::name) == 0,
+                    "a state named '", name, "' is registered already; choose another name");
+  registered_.push_back({kRegistered + name, std::move(object), if_absent});
+}
+
+State Accelerator::state_dict() {
+  TORCH_CHECK_VALUE(!std::exchange(is_gathering_, true),
+                    "an Accelerator is registered with itself, or with one that it has registered; "
+                    "register the others with one of them, and save that one");
+  const auto done = c10::make_scope_exit([&] { is_gathering_ = false; });
+  return checkpoint::gather(parts());
+}
+
+void Accelerator::load_state_dict(const State& state) {
+  load_parts(parts(), state.snapshot(), "the state dict");
+}
+
+void Accelerator::save(const Path& directory, bool background) {
+  save_parts(parts(), directory, background);
+}
+
+void Accelerator::save_parts(const Parts& parts, const Path& directory, bool background) {
+  TORCH_CHECK_VALUE(!directory.empty(), "the directory's name is empty; use '.' for this one");
+  if (pending_save_.valid()) pending_save_.wait();  // One snapshot in memory at a time.
+  const auto snapshot = std::make_shared<checkpoint::Snapshot>(checkpoint::gather(parts));
+  pending_save_ = checkpoint::writer().post([=, directory = absolute(directory)] {
+    try {
+      const io::DirectoryLock lock(directory);
+      snapshot->write(directory);
+    } catch (const std::exception& error) {
+      if (background) TORCH_WARN("A save in the background failed: ", message_of(error));
+      throw;
+    }
+  });
+  if (!background) wait_for_save();
+}
+
+void Accelerator::wait_for_save() {
+  if (pending_save_.valid()) pending_save_.get();
+}
+
+void Accelerator::load(const Path& directory) {
+  const Path found = checkpoint::locate(directory);
+  load_parts(parts(), checkpoint::read(found), "the checkpoint " + io::quoted(found));
+}
+
+void Accelerator::load_parts(const Parts& parts, const State& saved, const std::string& source) {
+  warn_of_unused(parts, saved, source);
+  attachments_.host->without_interrupts([&] { checkpoint::restore(parts, saved, source); });
+}
+
+}  // namespace stoker

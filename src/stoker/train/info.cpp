@@ -1,0 +1,53 @@
+#include "stoker/train/info.h"
+
+#include <ATen/Parallel.h>
+#include <torch/version.h>
+#include <unistd.h>
+
+#include <fstream>
+
+#include "stoker/core/text.h"
+#include "stoker/data/settings.h"
+#include "stoker/hardware/device.h"
+#include "stoker/hardware/limits.h"
+#include "stoker/runtime/kernel_choice.h"
+
+namespace stoker {
+namespace {
+
+std::string processor_name() {
+  std::ifstream facts("/proc/cpuinfo");
+  for (std::string line; std::getline(facts, line);) {
+    const size_t colon = line.find(": ");
+    if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
+  }
+  return "unnamed";
+}
+
+const char* auto_precision(at::Device device) {
+  if (device.is_cuda()) return "bf16 from Ampere on, else fp16";
+  const bool has_bf16 = device.is_cpu() && runtime::has_native_products(at::kBFloat16);
+  return has_bf16 ? "bf16 for large models, else fp32" : "fp32";
+}
+
+}  // namespace
+
+Report system_info() {
+  Report report;
+  const auto add = [&](const char* name, const auto&... parts) {
+    report.features.push_back({name, c10::str(parts...)});
+  };
+  const at::Device device = choose_device(std::nullopt);
+  add("torch", TORCH_VERSION);
+  add("processor", processor_name());
+  add("cores", usable_cores(), " usable; torch uses ", at::get_num_threads(), " threads");
+  add("memory", format_bytes(static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))));
+  add("device", device);
+  add("kernels", device.is_cpu() ? name_of(runtime::widest_isa()) : "torch's own");
+  add("precision", auto_precision(device));
+  add("loader workers", data::Settings{.num_workers = -1, .device = device}.workers(0),
+      ", unless the loader has its own");
+  return report;
+}
+
+}  // namespace stoker

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "stoker/train/report.h"
+
+namespace stoker {
+
+/// The hardware, and what Stoker would use on it with the default options.
+Report system_info();
+
+}  // namespace stoker

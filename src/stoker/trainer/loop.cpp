@@ -1,0 +1,272 @@
+#include "stoker/trainer/loop.h"
+
+#include <cmath>
+
+#include "stoker/core/errors.h"
+#include "stoker/io/state_file.h"
+
+namespace stoker::trainer {
+namespace {
+
+double seconds(auto duration) { return std::chrono::duration<double>(duration).count(); }
+
+double monitored(const Metrics& values, const std::string& monitor) {
+  if (const double* value = find_metric(values, monitor)) return *value;
+  std::vector<std::string_view> names;
+  for (const auto& value : values) names.push_back(value.first);
+  refuse_name("value to monitor", monitor, names);
+}
+
+}  // namespace
+
+void Loop::run() {
+  if (run_dir_) signals_.emplace();
+  log_book_.emplace(RunInfo{trainer_.run_id_, run_dir_}, accelerator_.updates(), trainer_.loggers_);
+  try {
+    train();
+  } catch (...) {
+    try {
+      if (is_whole_) {
+        wants_save_ = true;
+        commit();
+        if (trainer_.saver_.wait() && run_dir_)
+          say("Saved at " + place_text() + ". Run again to go on.");
+      }
+      let_go();
+    } catch (const std::exception& error) {
+      TORCH_WARN("While the run was stopping: ", message_of(error));
+    }
+    throw;
+  }
+  let_go();
+  StopSignals::throw_if_noted();
+}
+
+void Loop::train() {
+  for (const auto& add_on : trainer_.add_ons_) add_on->on_fit_start(trainer_);
+  note_updates();
+  do_what_is_due();
+  const bool had_work = !is_finished();
+  while (!is_finished()) {
+    is_whole_ = true;
+    StopSignals::throw_if_noted();
+    is_whole_ = false;
+    commit();
+    train_batch();
+    do_what_is_due();
+  }
+  close_run();
+  if (trainer_.has_stopped_early()) {
+    say(c10::str("Stopped early: ", monitor_, " has not improved in ", progress_.checks_since_best,
+                 " checks."));
+  } else if (!had_work) {
+    say("The run is complete at " + place_text() + ". To go on, raise epochs or max_updates.");
+  }
+  finalize_swa();
+  for (const auto& add_on : trainer_.add_ons_) add_on->on_fit_end(trainer_);
+  commit();
+}
+
+bool Loop::is_finished() const {
+  return trainer_.is_asked_to_stop_ || trainer_.has_stopped_early() ||
+         (epochs_ && progress_.epoch >= *epochs_) ||
+         (config_.max_updates && accelerator_.updates() >= *config_.max_updates);
+}
+
+void Loop::train_batch() {
+  data::Cursor& cursor = accelerator_.cursor();
+  const int64_t attempts = accelerator_.updates() + accelerator_.skipped();
+  if (cursor.position().batch == 0) attempts_before_epoch_ = attempts;
+  is_unsaved_ = true;
+  if (const std::optional<Tree> batch = cursor.next()) {
+    const Tree step = run_batch_within(trainer_.add_ons_.size(), *batch);
+    TORCH_CHECK_TYPE(step.find("loss"), "run_batch must return a dict with 'loss', but gave ",
+                     step.describe());
+    if (cursor.is_exhausted()) accelerator_.flush();
+    const Tree* given = step.find("count");
+    const double count = given ? count_from(*given) : accelerator_.last_count();
+    for (Means* means : {&progress_.of_epoch, &progress_.since_check, &progress_.since_log}) {
+      means->add(step, count);
+    }
+    samples_since_log_ += count;
+    ++progress_.place.batches;
+    note_updates();
+    trainer_.logging(step);
+    for (const auto& add_on : trainer_.add_ons_) add_on->logging(trainer_, step);
+    show_progress(step, count);
+    if (!cursor.is_exhausted()) return;
+  }
+  TORCH_CHECK_VALUE(
+      cursor.position().batch > 0, "the train_loader gave no batches in epoch ",
+      progress_.epoch + 1,
+      "; it is empty, or an iterator that is used up, or smaller than a batch with drop_last");
+  accelerator_.flush();
+  TORCH_CHECK(epochs_ || accelerator_.updates() + accelerator_.skipped() != attempts_before_epoch_,
+              "a whole epoch made no update, so max_updates would never be reached; an override of "
+              "run_batch must call the Trainer's own");
+  last_epoch_size_ = cursor.position().batch;
+  cursor.finish_pass();
+  progress_.is_epoch_over = true;
+  note_updates();
+}
+
+Tree Loop::run_batch_within(size_t add_ons, const Tree& batch) {
+  if (add_ons == 0) return trainer_.run_batch(batch);
+  return trainer_.add_ons_[add_ons - 1]->run_batch(
+      trainer_, batch, [&](const Tree& passed) { return run_batch_within(add_ons - 1, passed); });
+}
+
+void Loop::note_updates() {
+  if (accelerator_.updates() != progress_.place.updates) progress_.place = {accelerator_.updates()};
+}
+
+void Loop::do_what_is_due() {
+  const int64_t updates = accelerator_.updates();
+  const auto is_due = [&](std::optional<int64_t> every) {
+    return every && updates / *every > progress_.settled_update / *every;
+  };
+  if (is_due(config_.val_every)) check();
+  if (is_due(config_.log_every)) {
+    const auto now = std::chrono::steady_clock::now();
+    trainer_.log(std::exchange(progress_.since_log, {}).values());
+    trainer_.log({{"lr", accelerator_.optimizer().learning_rates().front()},
+                  {"grad_norm", accelerator_.grad_norm().value_or(NAN)},
+                  {"samples_per_second", std::exchange(samples_since_log_, 0) /
+                                             seconds(now - std::exchange(logged_at_, now))}});
+  }
+  if (is_due(config_.save_every)) wants_save_ = true;
+  progress_.settled_update = updates;
+  if (progress_.is_epoch_over) end_epoch();
+}
+
+/// The last check of a run that ends between two others may find a new best. Otherwise it leaves no
+/// trace, so that the run can be made longer.
+void Loop::check(bool is_last) {
+  is_whole_ = true;
+  Metrics values = progress_.since_check.values("train_");
+  const Metrics validation =
+      trainer_.task_.val_loader ? trainer_.validate(trainer_.task_.val_loader) : Metrics();
+  merge_metrics(values, validation);
+  const bool has_no_samples =
+      progress_.since_check.values().empty() && monitor_.starts_with("train_");
+  const double value = has_no_samples ? NAN : monitored(values, monitor_);
+  is_whole_ = false;
+
+  is_unsaved_ = true;
+  progress_.checked = progress_.place;
+  progress_.validation = validation;
+  trainer_.log(validation);
+  const double sign = config_.mode == "min" ? 1 : -1;
+  if (std::isfinite(value) &&
+      (!progress_.best || sign * (progress_.best->value - value) > config_.min_delta)) {
+    progress_.best = Best{value, current_epoch(), progress_.place};
+    progress_.checks_since_best = 0;
+    has_new_best_ = wants_save_ = true;
+  } else if (!is_last) {
+    ++progress_.checks_since_best;
+  }
+  if (!is_last) {
+    progress_.since_check = {};
+    accelerator_.step_scheduler_on(value);
+  }
+  if (validation.empty()) return;
+  if (config_.val_every || is_last)
+    say(place_text() + "  " + logging::ProgressBar::text_of(validation));
+  for (const auto& add_on : trainer_.add_ons_) add_on->on_validation(trainer_, validation);
+}
+
+void Loop::end_epoch() {
+  const double rate = accelerator_.optimizer().learning_rates().front();
+  if (!config_.val_every) check();
+  Metrics summary = trainer_.epoch_summary();
+  merge_metrics(summary, {{"lr", rate}});  // Not what a plateau scheduler has just made of it.
+  Progress::record(progress_.history, progress_.epoch, summary);
+  trainer_.log({summary.front()});
+  say(place_text() + "  " + logging::ProgressBar::text_of(summary));
+
+  accelerator_.end_epoch();
+  if (SWA* swa = trainer_.task_.swa) {
+    swa->update(progress_.epoch);
+    accelerator_.hold_scheduler(swa->count() > 0);
+  }
+  ++progress_.epoch;
+  progress_.is_epoch_over = false;
+  progress_.of_epoch = {};
+  is_unsaved_ = true;
+  if (!config_.save_every) wants_save_ = true;
+  for (const auto& add_on : trainer_.add_ons_) add_on->on_epoch_end(trainer_, summary);
+}
+
+void Loop::close_run() {
+  const bool is_mid_epoch = accelerator_.cursor().position().batch > 0;
+  if (progress_.checked != progress_.place) {
+    check(/*is_last=*/true);
+    if (!is_mid_epoch && progress_.epoch > 0) {
+      Progress::record(progress_.history, progress_.epoch - 1, progress_.validation);
+    }
+  }
+  if (is_mid_epoch) trainer_.log({trainer_.epoch_summary().front()});
+  wants_save_ = true;
+  commit();
+}
+
+/// Writes what has come due, in an order that a kill may cut anywhere: once a checkpoint exists, so
+/// does all that came before it.
+void Loop::commit() {
+  Saver& saver = trainer_.saver_;
+  saver.report_failures();
+  if (std::exchange(has_new_best_, false)) {
+    keep_best();
+    for (const auto& add_on : trainer_.add_ons_) add_on->on_best(trainer_);
+  }
+  if (!trainer_.unlogged_.empty()) {
+    log_book_.value().write({accelerator_.updates(), current_epoch(),
+                             seconds(std::chrono::system_clock::now().time_since_epoch()),
+                             std::exchange(trainer_.unlogged_, {})});
+  }
+  if (std::exchange(wants_save_, false) && run_dir_ && std::exchange(is_unsaved_, false)) {
+    const bool is_best = progress_.best && progress_.best->place == progress_.place;
+    saver.save(trainer_.parts(), *run_dir_, progress_.place, is_best, config_.keep_last);
+  }
+}
+
+void Loop::keep_best() {
+  trainer_.best_weights_ = {};
+  if (run_dir_ && !config_.checkpoint_path) return;
+  trainer_.saver_.wait();  // So that copies do not pile up behind a slow disk.
+  const State weights = trainer_.validated_weights();
+  if (!run_dir_) trainer_.best_weights_ = weights;
+  if (const std::optional<std::string>& path = config_.checkpoint_path) {
+    trainer_.saver_.post("the best weights",
+                         [weights, path = *path] { io::write_state_file(path, weights); });
+  }
+}
+
+void Loop::finalize_swa() {
+  SWA* swa = trainer_.task_.swa;
+  if (!swa) return;
+  if (swa->count() == 0) {
+    TORCH_WARN("SWA averaged nothing, since the run ended before swa_start_epoch.");
+    return;
+  }
+  swa->finalize_with([&](c10::function_ref<void(const Tree&)> announce) {
+    const auto measure = [&](const Tree& batch) {
+      announce(batch);
+      trainer_.train_step(batch);
+    };
+    trainer_.for_each_batch(trainer_.task_.train_loader, measure, /*training=*/true);
+  });
+  trainer_.is_ahead_of_run_dir_ =
+      false;  // A longer run goes on from the last weights, not the mean.
+}
+
+void Loop::let_go() {
+  if (bar_) bar_->clear();
+  for (const BatchesRef& loader : {trainer_.task_.train_loader, trainer_.task_.val_loader}) {
+    if (loader) loader->rest();
+  }
+  trainer_.saver_.wait();
+  log_book_.value().close();
+}
+
+}  // namespace stoker::trainer

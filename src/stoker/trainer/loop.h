@@ -1,0 +1,70 @@
+#pragma once
+
+#include "stoker/io/lock.h"
+#include "stoker/logging/log_book.h"
+#include "stoker/logging/progress_bar.h"
+#include "stoker/trainer/trainer.h"
+
+namespace stoker::trainer {
+
+/// One call of `fit` or `run`. What must outlast it is in the Trainer's Progress.
+class Loop {
+ public:
+  /// Checks the set-up, takes the run's directory and resumes from it.
+  Loop(Trainer& trainer, std::optional<int64_t> epochs);
+
+  void run();
+
+ private:
+  // loop_start.cpp
+  void check_set_up() const;
+  void resume();
+  void claim_directory();
+
+  // loop.cpp
+  void train();
+  bool is_finished() const;
+  void train_batch();
+  Tree run_batch_within(size_t add_ons, const Tree& batch);
+  void note_updates();
+  void do_what_is_due();
+  void check(bool is_last = false);
+  void end_epoch();
+  void close_run();
+  void commit();
+  void keep_best();
+  void finalize_swa();
+  void let_go();
+
+  // loop_display.cpp
+  void show_progress(const Tree& step, double count);
+  void say(const std::string& line);
+  int64_t current_epoch() const;
+  std::string place_text() const;
+  std::optional<double> fraction_done();
+
+  Trainer& trainer_;
+  Accelerator& accelerator_;
+  Progress& progress_;
+  TrainerConfig config_;
+  std::optional<int64_t> epochs_;
+  std::optional<Path> run_dir_;
+  std::string monitor_;
+
+  std::optional<StopSignals> signals_;  ///< First, so that a signal finds all else closed.
+  std::optional<io::DirectoryLock> lock_;
+  std::optional<logging::LogBook> log_book_;
+  std::optional<logging::ProgressBar> bar_;
+
+  bool is_whole_ = false;  ///< Whether the state could be saved, if an exception came now.
+  bool is_unsaved_ = false;
+  bool wants_save_ = false;
+  bool has_new_best_ = false;
+  int64_t attempts_before_epoch_ = -1;
+  int64_t last_epoch_size_ = 0;
+  double samples_since_log_ = 0;
+  std::chrono::steady_clock::time_point logged_at_ = std::chrono::steady_clock::now();
+  Means since_shown_;
+};
+
+}  // namespace stoker::trainer

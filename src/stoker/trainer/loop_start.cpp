@@ -1,0 +1,87 @@
+// How a run begins: whatever can be refused is refused here, before any training is done.
+
+#include "stoker/trainer/loop.h"
+#include "stoker/trainer/settings.h"
+
+namespace stoker::trainer {
+
+Loop::Loop(Trainer& trainer, std::optional<int64_t> epochs)
+    : trainer_(trainer),
+      accelerator_(trainer.accelerator()),
+      progress_(trainer.progress_),
+      config_(trainer.config_),
+      epochs_(epochs) {
+  Task& task = trainer.task_;
+  if (!task.train_loader) task.train_loader = accelerator_.cursor().batches();
+  monitor_ = config_.monitor == "val_loss" && !task.val_loader ? "train_loss" : config_.monitor;
+  // The program may change its working directory while it runs.
+  if (config_.run_dir) run_dir_ = absolute(Path(*config_.run_dir));
+  if (config_.checkpoint_path) config_.checkpoint_path = absolute(Path(*config_.checkpoint_path));
+  check_set_up();
+  if (accelerator_.config().verbose) bar_.emplace(accelerator_.attachments().host);
+  accelerator_.cursor().attach(task.train_loader, accelerator_.data_settings());
+
+  if (run_dir_) {
+    claim_directory();
+    checkpoint::check_can_save(checkpoint::gather(trainer.parts()));
+    if (!trainer.is_ahead_of_run_dir_) resume();
+  }
+  trainer.is_ahead_of_run_dir_ = true;
+  trainer.is_asked_to_stop_ = false;
+  if (const std::string goal = config_.mode + " " + monitor_; progress_.goal != goal) {
+    progress_.goal = goal;
+    progress_.best.reset();
+    progress_.checks_since_best = 0;
+  }
+  if (run_dir_ || trainer.run_id_.empty()) trainer.run_id_ = logging::run_id(run_dir_);
+  accelerator_.hold_scheduler(task.swa && task.swa->count() > 0);
+  // A model that is in training mode keeps any layers that were set to evaluate.
+  if (!accelerator_.model().is_training()) accelerator_.model().switch_mode(true);
+}
+
+void Loop::check_set_up() const {
+  TrainerConfig::options().validate(config_);
+  const Task& task = trainer_.task_;
+  TORCH_CHECK_VALUE(task.train_loader, "the Trainer has no train_loader; pass one, or call run()");
+  TORCH_CHECK_VALUE(task.val_loader || !monitor_.starts_with("val_"), "monitor='", monitor_,
+                    "' needs validation; pass a val_loader");
+  TORCH_CHECK_VALUE(monitor_.starts_with("val_") || monitor_.starts_with("train_"), "monitor='",
+                    monitor_, "' must begin with 'val_' or 'train_'; did you mean 'val_", monitor_,
+                    "'?");
+  if (config_.checkpoint_path) io::PendingFile{*config_.checkpoint_path};  // Can it be written?
+}
+
+void Loop::claim_directory() {
+  const Path& run_dir = run_dir_.value();
+  lock_.emplace(run_dir);
+  const std::vector<Path> earlier = checkpoint::Series(run_dir).checkpoints();
+  TORCH_CHECK_VALUE(config_.resume || earlier.empty() || !trainer_.run_id_.empty(),
+                    "resume=False, but ", io::quoted(run_dir),
+                    " holds another run's checkpoints; remove it, or choose "
+                    "another run_dir");
+  TORCH_CHECK_VALUE(!checkpoint::Manifest::is_in(run_dir), io::quoted(run_dir),
+                    " has a manifest, so is a checkpoint and not a run's directory; pass it to "
+                    "load(), and choose another run_dir");
+  if (!trainer_.is_ahead_of_run_dir_ || earlier.empty()) return;
+  // Its saves would be pruned in favour of later ones, and the next start would resume from those.
+  TORCH_CHECK_VALUE(checkpoint::Series::place_of(earlier.front()) <= progress_.place,
+                    "this Trainer was loaded at update ", progress_.place.updates, ", but ",
+                    io::quoted(earlier.front()),
+                    " is later; leave out load() to resume from that, or choose another run_dir");
+}
+
+void Loop::resume() {
+  std::optional<checkpoint::Loaded> loaded = checkpoint::Series(run_dir_.value()).recover();
+  if (!loaded) return;
+  const Changes changes = apply_changed_settings(loaded->parts, trainer_.given_settings_);
+  trainer_.restore(loaded->parts, "the checkpoint " + io::quoted(loaded->directory));
+  const SWA* swa = trainer_.task_.swa;
+  if (changes.touch_scheduler && !(swa && swa->count() > 0)) {
+    accelerator_.attachments().scheduler->refresh_rates();
+  }
+  say(c10::str("Resuming from ", loaded->directory.string(),
+               changes.descriptions.empty() ? "" : " with ",
+               c10::Join(", ", changes.descriptions)));
+}
+
+}  // namespace stoker::trainer

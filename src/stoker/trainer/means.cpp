@@ -1,0 +1,71 @@
+#include "stoker/trainer/means.h"
+
+#include <algorithm>
+
+namespace stoker::trainer {
+namespace {
+
+constexpr size_t kMostUnread = 1024;
+
+}  // namespace
+
+size_t Means::index_of(const std::string& name) {
+  const size_t index = std::ranges::find(sums_, name, &Sum::name) - sums_.begin();
+  if (index == sums_.size()) sums_.push_back({name});
+  return index;
+}
+
+void Means::add(const Tree& step, double count) {
+  if (count == 0) return;  // The mean over nothing is NaN.
+  for (const auto& [name, entry] : *step.as<Tree::Dict>()) {
+    const auto* number = entry.as<double>();
+    const auto* tensor = entry.as<at::Tensor>();
+    // An output with a row for each sample has one element too, when the batch has one sample.
+    const bool is_scalar = tensor && tensor->defined() && !tensor->is_complex() &&
+                           (tensor->dim() == 0 || (name == "loss" && tensor->numel() == 1));
+    if (name == "count" || !(number || is_scalar)) continue;
+    const size_t index = index_of(name);
+    sums_[index].count += count;
+    if (number || tensor->is_cpu()) {
+      sums_[index].total += count * (number ? *number : tensor->item<double>());
+    } else {
+      unread_.push_back({index, tensor->detach().clone(), count});
+    }
+  }
+  if (unread_.size() >= kMostUnread) read_all();
+}
+
+void Means::read_all() const {
+  for (const auto& [sum, value, count] : std::exchange(unread_, {})) {
+    sums_[sum].total += count * value.item<double>();
+  }
+}
+
+Metrics Means::values(const std::string& prefix) const {
+  read_all();
+  std::vector<Sum> sums = sums_;
+  std::ranges::stable_partition(sums, [](const Sum& sum) { return sum.name == "loss"; });
+  Metrics means;
+  for (const auto& [name, total, count] : sums) {
+    merge_metrics(means, {{name.starts_with(prefix) ? name : prefix + name, total / count}});
+  }
+  return means;
+}
+
+State Means::state_dict() const {
+  read_all();
+  State::Dict sums;
+  for (const auto& [name, total, count] : sums_) sums.emplace_back(name, State::List{total, count});
+  return sums;
+}
+
+void Means::load_state_dict(const State& state) {
+  *this = {};
+  for (const auto& [name, sum] : state.dict()) {
+    const std::vector<double> pair = sum.numbers();
+    TORCH_CHECK_VALUE(pair.size() == 2, "the mean '", name, "' must be a total and a count");
+    sums_.push_back({name, pair[0], pair[1]});
+  }
+}
+
+}  // namespace stoker::trainer

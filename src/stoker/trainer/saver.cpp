@@ -1,0 +1,49 @@
+#include "stoker/trainer/saver.h"
+
+#include "stoker/core/errors.h"
+#include "stoker/logging/json_lines.h"
+
+namespace stoker::trainer {
+
+Saver::~Saver() {
+  for (const Write& write : writes_) write.done.wait();
+}
+
+void Saver::save(const checkpoint::Parts& parts, const Path& run_dir, checkpoint::Place place,
+                 bool is_best, int64_t keep_last) {
+  // One snapshot in memory at a time.
+  if (std::ranges::any_of(writes_, &Write::is_checkpoint)) wait();
+  const auto snapshot = std::make_shared<checkpoint::Snapshot>(checkpoint::gather(parts), is_best);
+  post(c10::str("the checkpoint of update ", place.updates), [=] {
+    io::File(run_dir / logging::kLogName, io::File::Mode::append).sync();
+    checkpoint::Series(run_dir).add(*snapshot, place, keep_last);
+  });
+  writes_.back().is_checkpoint = true;
+}
+
+void Saver::post(std::string what, std::function<void()> write) {
+  writes_.push_back({std::move(what), checkpoint::writer().post(std::move(write))});
+}
+
+void Saver::report_failures() {
+  while (!writes_.empty() && is_ready(writes_.front().done)) {
+    Write write = std::move(writes_.front());
+    writes_.pop_front();
+    if (write.is_checkpoint) has_latest_ = true;
+    try {
+      write.done.get();
+    } catch (const std::exception& error) {
+      if (write.is_checkpoint) has_latest_ = false;
+      TORCH_WARN("Stoker could not save ", write.what, ": ", message_of(error),
+                 ". Earlier saves are unharmed.");
+    }
+  }
+}
+
+bool Saver::wait() {
+  if (!writes_.empty()) writes_.back().done.wait();
+  report_failures();
+  return has_latest_;
+}
+
+}  // namespace stoker::trainer

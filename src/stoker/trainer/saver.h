@@ -1,0 +1,42 @@
+#pragma once
+
+#include <deque>
+
+#include "stoker/checkpoint/parts.h"
+#include "stoker/checkpoint/series.h"
+
+namespace stoker::trainer {
+
+/// A run's writes in the background. One that fails becomes a warning, and training goes on.
+class Saver {
+ public:
+  Saver() = default;
+  ~Saver();
+  Saver(const Saver&) = delete;
+  Saver& operator=(const Saver&) = delete;
+
+  /// Adds a checkpoint to the run's series, once the log up to it is on the disk.
+  void save(const checkpoint::Parts& parts, const Path& run_dir, checkpoint::Place place,
+            bool is_best, int64_t keep_last);
+
+  /// `write` must own all that it reads.
+  void post(std::string what, std::function<void()> write);
+
+  /// Warns of each write that has failed since the last call.
+  void report_failures();
+
+  /// The same, once every write has ended. Returns whether the latest checkpoint was written.
+  bool wait();
+
+ private:
+  struct Write {
+    std::string what;
+    std::future<void> done;
+    bool is_checkpoint = false;
+  };
+
+  std::deque<Write> writes_;
+  bool has_latest_ = true;
+};
+
+}  // namespace stoker::trainer

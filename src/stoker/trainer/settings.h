@@ -1,0 +1,22 @@
+#pragma once
+
+// Lets a script be changed between resumes. A checkpoint holds settings, such as the learning rate,
+// as training left them. It also holds what the script gave for them, so that a change shows.
+
+#include "stoker/train/accelerator.h"
+
+namespace stoker::trainer {
+
+/// The optimizer's options, the scheduler's state and the EMA's decay, as they now are.
+State settings_of(Accelerator& accelerator);
+
+struct Changes {
+  std::vector<std::string> descriptions;  ///< "lr 0.001 -> 0.0003"
+  bool touch_scheduler = false;
+};
+
+/// Writes into a checkpoint's `parts` whatever differs between `given` and the settings that were
+/// given then. A number that training has moved since, as a schedule does the rate, is scaled.
+Changes apply_changed_settings(State& parts, const State& given);
+
+}  // namespace stoker::trainer

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace stoker {
+
+/// A signal asked the run to stop, and it has, after saving. A program usually ends with the status
+/// 128 + `signal()`.
+class Stopped : public std::runtime_error {
+ public:
+  explicit Stopped(int signal);
+  int signal() const { return signal_; }
+
+ private:
+  int signal_;
+};
+
+namespace trainer {
+
+/// While one lives, SIGTERM is only noted. So is the first SIGINT, unless the program handles that
+/// itself. Afterwards, the program's own handler gets the signal, and if no run has stopped for it,
+/// it takes its usual course.
+class StopSignals {
+ public:
+  StopSignals();
+  ~StopSignals();
+  StopSignals(const StopSignals&) = delete;
+  StopSignals& operator=(const StopSignals&) = delete;
+
+  /// For hosts that take a signal themselves.
+  static void note(int signal);
+
+  static void throw_if_noted();
+};
+
+/// For a loader's worker process. Schedulers and terminals signal a whole group, and a worker that
+/// died of that would take the run down before it could save. So only its parent can stop it.
+void shield_worker();
+
+}  // namespace trainer
+}  // namespace stoker

@@ -1,0 +1,63 @@
+#include "stoker/trainer/state_manager.h"
+
+#include "stoker/io/lock.h"
+#include "stoker/io/state_file.h"
+
+namespace stoker {
+namespace {
+
+std::string ending_for(const std::string& format) {
+  const std::string plain = plain_name(format);
+  if (plain == "ckpt") return ".ckpt";
+  if (plain == "safetensor" || plain == "safetensors") return ".safetensors";
+  refuse_name("save_format", format, std::to_array<std::string_view>({"ckpt", "safetensor"}));
+}
+
+Path write_part(Trainer& trainer, const std::string& name, const Path& path) {
+  const checkpoint::Parts parts = trainer.accelerator().parts();
+  const auto part = std::ranges::find(parts, name, &checkpoint::Part::name);
+  TORCH_CHECK_VALUE(part != parts.end(), "the Trainer has no ", name, " to save; hand one in");
+  trainer.saver().wait();
+  io::write_state_file(path, part->object.save());
+  return path;
+}
+
+}  // namespace
+
+StateManager::StateManager(const Path& save_path, const std::string& save_format)
+    : directory_(absolute(save_path)), ending_(ending_for(save_format)) {
+  io::make_directories(directory_);
+}
+
+Path StateManager::path_for(const std::string& name) const {
+  const std::string ending = lower_case(Path(name).extension().string());
+  const bool has_ending = ending == ".pt" || ending == ".ckpt" || ending.starts_with(".safetensor");
+  return directory_ / (has_ending ? name : name + ending_);
+}
+
+void StateManager::on_best(Trainer& trainer) {
+  trainer.saver().wait();
+  trainer.saver().post(
+      "the best state",
+      [directory = directory_ / "state", model = path_for("model"),
+       weights = trainer.validated_weights(),
+       snapshot = checkpoint::Snapshot(checkpoint::gather(trainer.parts()), /*is_best=*/true)] {
+        const io::DirectoryLock lock(directory);
+        snapshot.write(directory);
+        io::write_state_file(model, weights);
+      });
+}
+
+Path StateManager::save_model(Trainer& trainer, const std::string& name) const {
+  return write_part(trainer, "model", path_for(name));
+}
+
+Path StateManager::save_optimizer(Trainer& trainer) const {
+  return write_part(trainer, "optimizer", path_for("optimizer"));
+}
+
+Path StateManager::save_scheduler(Trainer& trainer) const {
+  return write_part(trainer, "scheduler", path_for("scheduler"));
+}
+
+}  // namespace stoker

@@ -1,0 +1,127 @@
+// What a Trainer does with one batch, and with a loader that it does not train on.
+
+#include <c10/core/GradMode.h>
+
+#include "stoker/core/random.h"
+#include "stoker/trainer/trainer.h"
+
+namespace stoker {
+namespace {
+
+/// A loss in any form that `Accelerator::step` takes, as a dict.
+Tree::Dict as_step(const Tree& result) {
+  if (const auto* dict = result.as<Tree::Dict>()) return *dict;
+  const auto* pair = result.as<Tree::List>();
+  if (pair && pair->size() == 2) return {{"loss", pair->front()}, {"count", pair->back()}};
+  TORCH_CHECK_TYPE(result.as<at::Tensor>(),
+                   "a step must give a loss, (loss, count) or a dict, but gave ",
+                   result.describe());
+  return {{"loss", result}};
+}
+
+std::optional<optim::Averages::Swap> validated_with(EMA* ema) {
+  if (!ema) return std::nullopt;
+  return std::optional<optim::Averages::Swap>(std::in_place, ema->averages());
+}
+
+}  // namespace
+
+Tree Trainer::predict_step(const Tree& batch) {
+  return task_.forward_fn ? task_.forward_fn(batch) : test_step(batch);
+}
+
+Tree Trainer::train_step(const Tree& batch) {
+  TORCH_CHECK_VALUE(task_.forward_fn,
+                    "the Trainer has no forward_fn; give one, or override train_step");
+  const Tree output = task_.forward_fn(batch);
+  return as_step(task_.loss_fn ? task_.loss_fn(output, batch) : output);
+}
+
+Tree Trainer::test_step(const Tree& batch) {
+  const Tree output = task_.forward_fn ? task_.forward_fn(batch) : train_step(batch);
+  const Tree::Dict loss = as_step(task_.loss_fn ? task_.loss_fn(output, batch) : output);
+  if (!task_.metric_fn) return loss;
+  const Tree metrics = task_.metric_fn(output, batch);
+  TORCH_CHECK_TYPE(metrics.as<Tree::Dict>(), "metric_fn must give a dict, but gave ",
+                   metrics.describe());
+  Tree::Dict step = *metrics.as<Tree::Dict>();
+  for (const auto& entry : loss) {
+    if (!metrics.find(entry.first)) step.push_back(entry);
+  }
+  return step;
+}
+
+Tree Trainer::run_batch(const Tree& batch) {
+  accelerator_->step(batch, [this](const Tree& prepared) { return train_step(prepared); });
+  return as_step(accelerator_->last_output());
+}
+
+void Trainer::for_each_batch(const BatchesRef& loader, c10::function_ref<void(const Tree&)> use,
+                             bool training) {
+  TORCH_CHECK_VALUE(loader, "there is no loader to go through; pass one");
+  if (loader == accelerator_->cursor().batches()) accelerator_->cursor().suspend();
+  loader->configure(accelerator_->data_settings());
+  const Stateful globals =
+      global_generators(accelerator_->device(), accelerator_->attachments().host);
+  const auto put_back = [&, global = globals.save(), own = loader->generators(),
+                         modes = accelerator_->model().switch_mode(training)] {
+    if (!is_running_) loader->rest();
+    modes();
+    loader->set_generators(own);
+    globals.load(global);
+  };
+  try {
+    loader->start({.epoch = Batches::kNoEpoch});
+    while (const std::optional<Tree> batch = loader->next()) {
+      const c10::NoGradGuard no_grad;
+      const runtime::Scope tuned = accelerator_->scope();
+      use(accelerator_->prepare(*batch));
+      accelerator_->attachments().host->check_interrupt();
+      if (is_running_) trainer::StopSignals::throw_if_noted();
+    }
+  } catch (...) {
+    put_back();  // Not from a destructor, since the host's code may throw.
+    throw;
+  }
+  put_back();
+}
+
+Metrics Trainer::validate(const BatchesRef& loader) {
+  const auto averages = validated_with(accelerator_->attachments().ema);
+  trainer::Means means;
+  for_each_batch(loader, [&](const Tree& batch) {
+    const Tree step = as_step(test_step(batch));
+    const Tree* count = step.find("count");
+    const Tree* loss = step.find("loss");
+    TORCH_CHECK_VALUE(!loss || loss->as<double>() || loss->tensor().numel() == 1,
+                      "the validation loss must be one number, but is ", loss->describe(),
+                      "; reduce it, or pass a loss_fn");
+    means.add(step, count ? count_from(*count) : batch.leading_size());
+  });
+  Metrics values = means.values("val_");
+  TORCH_CHECK_VALUE(!values.empty(),
+                    "validation gave no values: its loader is empty or used up, or its steps have "
+                    "no loss; pass a loader that can be gone through again");
+  return values;
+}
+
+std::vector<Tree> Trainer::inference(const BatchesRef& loader) {
+  std::vector<Tree> outputs;
+  for_each_batch(loader, [&](const Tree& batch) {
+    outputs.push_back(
+        predict_step(batch).map([&](const at::Tensor& leaf) { return as_output(leaf); }));
+  });
+  return outputs;
+}
+
+at::Tensor Trainer::as_output(const at::Tensor& tensor) const {
+  const Precision& precision = accelerator_->precision();
+  return (precision.output ? precision.cast_output(tensor) : widened(tensor)).cpu();
+}
+
+State Trainer::validated_weights() const {
+  const auto averages = validated_with(accelerator_->attachments().ema);
+  return accelerator_->model().state_dict().snapshot();
+}
+
+}  // namespace stoker

@@ -1,0 +1,164 @@
+#include <torch/data/dataloader.h>
+#include <torch/data/datasets/map.h>
+#include <torch/data/transforms/stack.h>
+#include <torch/optim/adagrad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/rmsprop.h>
+#include <torch/optim/schedulers/step_lr.h>
+#include <torch/optim/sgd.h>
+
+#include "stoker/io/checksum.h"
+#include "support.h"
+
+namespace stoker {
+namespace {
+
+using MakeOptimizer =
+    std::function<std::unique_ptr<torch::optim::Optimizer>(const std::vector<Tensor>&)>;
+
+template <class Kind>
+MakeOptimizer maker(auto... options) {
+  return [=](const std::vector<Tensor>& parameters) {
+    return std::make_unique<Kind>(parameters, options...);
+  };
+}
+
+struct Job {
+  Job(const MakeOptimizer& make, const BatchesRef& loader, const char* dtype = "fp32")
+      : optimizer(make(net->parameters())),
+        scheduler(*optimizer, 3, 0.5),
+        accelerator(net, *optimizer, {.dtype = dtype, .grad_accum_steps = 2, .verbose = false},
+                    {.scheduler = scheduler, .ema = &ema, .loader = loader}) {
+    net->dropout = 0.3;
+  }
+
+  void train(int batches) {
+    while (batches > 0) {
+      for (const Tree& batch : accelerator.dataloader()) {
+        accelerator.step(batch, [&](const Tree& moved) { return net->loss(moved); });
+        if (--batches == 0) break;
+      }
+    }
+  }
+
+  std::shared_ptr<Net> net = make_net();
+  std::unique_ptr<torch::optim::Optimizer> optimizer;
+  torch::optim::StepLR scheduler;
+  EMA ema{net, 0.9};
+  Accelerator accelerator;
+};
+
+/// Stops mid-window in the second epoch, with 5 batches to each.
+void expect_exact_resume(const MakeOptimizer& make, const std::function<BatchesRef()>& loader,
+                         const char* dtype = "fp32") {
+  const TemporaryDirectory directory;
+  Job whole(make, loader(), dtype);
+  whole.train(17);
+  Job first(make, loader(), dtype);
+  first.train(8);
+  first.accelerator.save(directory / "saved");
+  Job second(make, loader(), dtype);
+  second.accelerator.load(directory / "saved");
+  second.train(9);
+  expect_identical_weights(*second.net, *whole.net);
+  EXPECT_EQ(second.accelerator.updates(), 10);
+  EXPECT_TRUE(
+      second.ema.state_dict().averages[1].second.equal(whole.ema.state_dict().averages[1].second));
+}
+
+const Tree& samples() {
+  static const Tree samples = make_batch(37);
+  return samples;
+}
+
+TEST(Checkpoint, EveryKindOfOptimizerResumesBitForBit) {
+  namespace optim = torch::optim;
+  const auto loader = [] { return tensor_batches(samples(), {.batch_size = 8, .shuffle = true}); };
+  for (const MakeOptimizer& make :
+       {maker<optim::Adam>(optim::AdamOptions(1e-2).amsgrad(true)),
+        maker<optim::SGD>(optim::SGDOptions(0.1).momentum(0.9)), maker<optim::RMSprop>(1e-2),
+        maker<optim::Adagrad>(0.1), maker<FusedAdamW>(), maker<Adafactor>(), maker<Muon>()}) {
+    expect_exact_resume(make, loader);
+  }
+  expect_exact_resume(maker<optim::SGD>(0.1), loader, "p=bf16");
+  expect_exact_resume(maker<FusedAdamW>(), loader, "fp16");
+}
+
+struct Noisy : torch::data::datasets::Dataset<Noisy> {
+  torch::data::Example<> get(size_t index) override {
+    const auto row = static_cast<int64_t>(index);
+    return {samples()[0].tensor()[row] + torch::randn(12), samples()[1].tensor()[row]};
+  }
+  std::optional<size_t> size() const override { return 37; }
+};
+
+BatchesRef augmented(int64_t workers) {
+  const auto fetch = [](const Tensor& indices, const at::Generator& random) -> Tree {
+    const Tensor inputs = samples()[0].tensor().index_select(0, indices);
+    return {inputs + torch::randn(inputs.sizes(), random),
+            samples()[1].tensor().index_select(0, indices)};
+  };
+  return sample_batches(37, fetch, {.batch_size = 8, .shuffle = true, .num_workers = workers});
+}
+
+TEST(Checkpoint, EveryKindOfLoaderResumesBitForBit) {
+  samples();
+  const std::vector<Tree> listed{make_batch(), make_batch(), make_batch(), make_batch(),
+                                 make_batch()};
+  const auto libtorchs =
+      torch::data::make_data_loader(Noisy().map(torch::data::transforms::Stack<>()), 8);
+  expect_exact_resume(maker<Lion>(), [&] { return listed; });
+  expect_exact_resume(maker<Lion>(), [] { return augmented(2); });
+  expect_exact_resume(maker<Lion>(), [&] { return stream_batches(*libtorchs); });
+}
+
+TEST(Data, BatchesDoNotDependOnTheNumberOfWorkers) {
+  samples();
+  Job alone(maker<Lion>(), augmented(0));
+  alone.train(12);
+  Job helped(maker<Lion>(), augmented(2));
+  helped.train(12);
+  expect_identical_weights(*helped.net, *alone.net);
+}
+
+TEST(Data, AWorkersErrorReachesTheLoop) {
+  const auto fail = [](const Tensor& /*indices*/, const at::Generator& /*random*/) -> Tree {
+    throw std::out_of_range("no such sample");
+  };
+  Job job(maker<Lion>(), sample_batches(9, fail, {.num_workers = 2}));
+  EXPECT_THROW(job.train(1), std::out_of_range);
+  EXPECT_THROW(tensor_batches({torch::ones(3), torch::ones(4)}, {}), c10::ValueError);
+}
+
+TEST(Checkpoint, AnotherOptimizersIsRefusedWithNothingChanged) {
+  const TemporaryDirectory directory;
+  Job saved(maker<Lion>(), augmented(0));
+  saved.train(8);
+  saved.accelerator.save(directory / "saved", /*background=*/true);
+  Job other(maker<FusedAdamW>(), augmented(0));
+  EXPECT_THROW(other.accelerator.load(directory / "saved"), c10::ValueError);
+  EXPECT_THROW(other.accelerator.load(directory / "absent"), FileError);
+  expect_identical_weights(*other.net, *make_net());
+  EXPECT_EQ(other.optimizer->param_groups()[0].options().get_lr(), 1e-3);
+}
+
+TEST(Checkpoint, ASecondAcceleratorCanBeRegistered) {
+  const TemporaryDirectory directory;
+  Job main(maker<Lion>(), augmented(0));
+  Job side(maker<Lion>(), augmented(0));
+  main.accelerator.register_state("side", side.accelerator);
+  main.accelerator.save(directory / "saved");
+  side.train(4);
+  main.accelerator.load(directory / "saved");
+  EXPECT_EQ(side.accelerator.updates(), 0);
+  expect_identical_weights(*side.net, *make_net());
+}
+
+TEST(Checksums, MatchThePublishedValues) {
+  EXPECT_EQ(io::crc32c("123456789"), 0xe3069283);
+  EXPECT_EQ(io::crc32("123456789"), 0xcbf43926);
+  EXPECT_EQ(io::crc32c("56789", io::crc32c("1234")), 0xe3069283);
+}
+
+}  // namespace
+}  // namespace stoker

@@ -1,0 +1,220 @@
+"""Weights to and from safetensors, torch.save and Hugging Face, against those packages."""
+
+import json
+import os
+import struct
+import subprocess
+import zipfile
+
+import pytest
+import torch
+from runs import PEER, PeerModel, flip_byte
+from safetensors.torch import load_file, save_file
+from support import assert_identical, small_mlp, snapshot
+from torch import nn
+
+import stoker
+
+TYPES = [
+    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16,
+    torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.float8_e4m3fn,
+]  # fmt: skip
+
+
+def holding(tensors):
+    model = nn.Module()
+    for name, tensor in tensors.items():
+        model.register_buffer(name, tensor)
+    return model
+
+
+def every_kind():
+    tensors = {f"t{i}": (5 * torch.rand(3, 5)).to(dtype) for i, dtype in enumerate(TYPES)}
+    return tensors | {"scalar": torch.tensor(2.0), "empty": torch.ones(0, 4), "é": torch.ones(7)}
+
+
+def as_bytes(tensors):
+    return {
+        name: (t.dtype, t.shape, t.flatten().view(torch.uint8).tolist())
+        for name, t in tensors.items()
+    }
+
+
+@pytest.mark.parametrize("name", ["w.safetensors", "w.bin", "w.pt", "W.CKPT"])
+def test_files_go_both_ways(name, tmp_path):
+    is_torchs = name[-3:] in (".pt", "KPT")
+    tensors = every_kind()
+    stoker.save_weights(holding(tensors | {"turned": tensors["t9"].T}), tmp_path / "new" / name)
+    read = (
+        torch.load(tmp_path / "new" / name, weights_only=True)
+        if is_torchs
+        else load_file(tmp_path / "new" / name)
+    )
+    assert_identical(read.pop("turned"), tensors["t9"].T)
+    assert as_bytes(read) == as_bytes(tensors)
+
+    (torch.save if is_torchs else save_file)(tensors, tmp_path / name)
+    model = holding({key: torch.zeros_like(tensor) for key, tensor in tensors.items()})
+    assert stoker.load_weights(model, tmp_path / name) == ([], [])
+    assert as_bytes(model.state_dict()) == as_bytes(tensors)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_views_and_parameters_from_torch_save(protocol, tmp_path):
+    base = torch.randn(300, 6)
+    tensors = {"a": nn.Parameter(base), "b": base[2:, 1::2].T, "c": base[0].expand(4, 6)}
+    torch.save(
+        holding(tensors).state_dict(keep_vars=True), tmp_path / "w", pickle_protocol=protocol
+    )
+    stoker.load_weights(
+        model := holding({k: torch.zeros(v.shape) for k, v in tensors.items()}), tmp_path / "w"
+    )
+    assert_identical(dict(model.state_dict()), tensors)
+
+
+def test_ties_are_kept_in_a_pt_file(tmp_path):
+    weight = torch.randn(100)
+    stoker.save_weights(holding({"a": weight, "b": weight}), tmp_path / "w.pt")
+    read = torch.load(tmp_path / "w.pt", weights_only=True)
+    assert read["a"].data_ptr() == read["b"].data_ptr()
+
+
+@pytest.mark.parametrize("shard_size", ["20KB", "1GB"])
+def test_a_hugging_face_folder(shard_size, tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(
+        vocab_size=90,
+        n_positions=16,
+        n_embd=32,
+        n_layer=2,
+        n_head=2,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    (saved := GPT2LMHeadModel(config)).save_pretrained(tmp_path, max_shard_size=shard_size)
+    assert (tmp_path / "model.safetensors.index.json").exists() == (shard_size == "20KB")
+    assert stoker.load_weights(loaded := GPT2LMHeadModel(config), tmp_path) == ([], [])
+    assert_identical(loaded.state_dict(), saved.state_dict())
+
+
+def test_missing_and_unexpected_keys_are_told(tmp_path):
+    save_file({"0.bias": torch.ones(33), "extra": torch.ones(1)}, tmp_path / "w")
+    before = snapshot(model := small_mlp())
+    with pytest.raises(
+        ValueError, match=r"missing keys: '0\.weight', '3.*unexpected keys: 'extra'"
+    ):
+        stoker.load_weights(model, tmp_path / "w")
+    assert_identical(snapshot(model), before)
+    keys = stoker.load_weights(model, tmp_path / "w", strict=False)
+    assert keys == (["0.weight", "3.weight", "3.bias"], ["extra"])
+    assert_identical(model[0].bias, torch.ones(33))
+
+
+def test_a_buffer_of_another_shape_changes_nothing(tmp_path):
+    save_file({"a": torch.ones(2), "b": torch.ones(3)}, tmp_path / "w")
+    with pytest.raises(ValueError, match="size mismatch for b"):
+        stoker.load_weights(
+            model := holding({"a": torch.zeros(2), "b": torch.zeros(2)}), tmp_path / "w"
+        )
+    assert not model.a.any()
+
+
+@pytest.mark.parametrize("form", ["safetensors", "pt", "shards"])
+def test_cpp_loads_them_into_a_module(form, tmp_path):
+    weights = PeerModel().state_dict()
+    weights["head.bias"] = weights.pop("second.bias")
+    path = tmp_path / "weights"
+    if form == "shards":
+        path.mkdir()
+        places = {name: f"{name[0]}.safetensors" for name in weights}
+        for file in set(places.values()):
+            save_file({name: weights[name] for name in places if places[name] == file}, path / file)
+        (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    else:
+        (torch.save if form == "pt" else save_file)(weights, path)
+    result = subprocess.run(
+        [PEER, "load", path, tmp_path / "out.pt"], capture_output=True, text=True, check=True
+    )
+    assert result.stdout == "missing keys: 'second.bias'; unexpected keys: 'head.bias'\n"
+    written = torch.load(tmp_path / "out.pt", weights_only=True)
+    del written["second.bias"], weights["head.bias"]
+    assert_identical(written, dict(weights))
+
+
+def safetensors(header, data=b"\0" * 8):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + data
+
+
+def entry(shape=(2,), offsets=(0, 8), dtype="F32"):
+    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+
+
+BROKEN = {
+    "has 0 bytes": b"",
+    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
+    "limit is 100000000": struct.pack("<Q", 2**63) + b"{}",
+    "cut short or damaged": struct.pack("<Q", 100) + b"{}",
+    "need 8 bytes, but it has 4": safetensors({"a": entry()}, b"1234"),
+    "need 8 bytes, but it has 9": safetensors({"a": entry()}, b"123456789"),
+    "'b' begins at 0": safetensors({"a": entry(), "b": entry()}),
+    "needs 12 bytes": safetensors({"a": entry(shape=[3])}),
+    "too large": safetensors({"a": entry(shape=[2**62, 4, 0], offsets=[0, 0])}),
+    "'shape' has -1": safetensors({"a": entry(shape=[-1, -2])}),
+    "over 64 dimensions": safetensors({"a": entry(shape=[1] * 64 + [2])}),
+    "'F4' is not supported": safetensors({"a": entry(dtype="F4")}),
+    "given twice": safetensors(b'{"a": 1, "a": 1}'),
+    "nested more than 64": safetensors(b'{"a":' + b"[" * 10**6),
+    "not UTF-8": safetensors(b'{"\xff": 1}'),
+}
+
+
+@pytest.mark.parametrize("message", BROKEN)
+def test_a_broken_safetensors_file_is_refused_by_name(message, tmp_path):
+    (tmp_path / "broken").write_bytes(BROKEN[message])
+    with pytest.raises(ValueError, match=f"broken.*{message}"):
+        stoker.load_weights(small_mlp(), tmp_path / "broken")
+
+
+def test_a_shard_outside_the_folder_is_refused(tmp_path):
+    (tmp_path / "index.json").write_text('{"weight_map": {"a": "../a.safetensors"}}')
+    with pytest.raises(ValueError, match="not in the index's own folder"):
+        stoker.load_weights(small_mlp(), tmp_path / "index.json")
+
+
+def test_a_pickle_runs_no_code(tmp_path):
+    class Call:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    torch.save({"a": Call()}, tmp_path / "w.pt")
+    with pytest.raises(ValueError, match=r"holds a posix\.mkdir"):
+        stoker.load_weights(small_mlp(), tmp_path / "w.pt")
+    assert not (tmp_path / "made").exists()
+
+
+def test_other_torch_files_are_refused_with_a_remedy(tmp_path):
+    path, model = tmp_path / "w.pt", small_mlp()
+
+    def refused(message):
+        with pytest.raises(ValueError, match=rf"w\.pt.*{message}"):
+            stoker.load_weights(model, path)
+
+    torch.save(model, path)
+    refused(r"Sequential.*state_dict\(\)")
+    torch.save(model.state_dict(), path, _use_new_zipfile_serialization=False)
+    refused("before torch 1.6")
+    torch.save(torch.ones(2), path)
+    refused("not a state dict")
+    doubled = [0]
+    for _ in range(40):
+        doubled = [doubled, doubled]
+    torch.save({"a": doubled}, path)
+    refused("values take over")
+    torch.save(model.state_dict(), path)
+    with zipfile.ZipFile(path) as archive:
+        flip_byte(path, path.read_bytes().index(archive.read("w/data/0")))
+    refused("does not match its checksum")
+    path.write_bytes(path.read_bytes()[:-100])
+    refused("cut short")

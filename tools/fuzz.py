@@ -1,0 +1,229 @@
+"""Feeds Stoker's readers mutated files. Each must be read, or refused with a ValueError or OSError.
+
+Checksums are mended after most mutations, so that those reach the code behind them. `make fuzz` runs
+this under AddressSanitizer and UndefinedBehaviorSanitizer.
+"""
+
+import argparse
+import io
+import json
+import random
+import re
+import shutil
+import struct
+import tempfile
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import stoker
+from stoker import _C
+
+NUMBERS = [0, 1, -1, 2, 7, 255, 2**31 - 1, 2**31, 2**32 - 1, 2**53, 2**62, 2**63 - 1, -(2**63)]
+VALUES = [
+    None,
+    True,
+    "",
+    "F64",
+    "../x",
+    0.5,
+    1e300,
+    [],
+    {},
+    [[]],
+    {"$tensor": "0.bias"},
+    {"$float": "nan"},
+    *NUMBERS,
+]
+
+
+def _crc_entry(byte: int) -> int:
+    for _ in range(8):
+        byte = byte >> 1 ^ (byte & 1) * 0x82F63B78
+    return byte
+
+
+CRC_TABLE = [_crc_entry(byte) for byte in range(256)]
+
+
+def crc32c(data: bytes) -> str:
+    remainder = 0xFFFFFFFF
+    for byte in data:
+        remainder = remainder >> 8 ^ CRC_TABLE[(remainder ^ byte) & 255]
+    return f"{remainder ^ 0xFFFFFFFF:08x}"
+
+
+def mutate_bytes(data: bytes, chance: random.Random) -> bytes:
+    changed = bytearray(data)
+    for _ in range(chance.choice([1, 1, 2, 5])):
+        at, other = (chance.randrange(len(changed) + 1) for _ in range(2))
+        width = chance.choice([1, 2, 4, 8])
+        number = (chance.choice(NUMBERS) % 2**64).to_bytes(8, "little")
+        piece = chance.choice([chance.randbytes(1), number[:width], changed[other : other + 9]])
+        changed[at : at + chance.choice([len(piece)] * 6 + [0, 20, len(data)])] = piece
+    return bytes(changed)
+
+
+def mutate_json(tree: Any, chance: random.Random) -> Any:
+    """Replaces, drops or swaps one value."""
+    if not isinstance(tree, (dict, list)) or not tree or chance.random() < 0.05:
+        return chance.choice(VALUES)
+    changed = tree.copy()
+    key, other = chance.choices(list(tree) if isinstance(tree, dict) else range(len(tree)), k=2)
+    match chance.randrange(16):
+        case 0:
+            del changed[key]
+        case 1:
+            changed[key] = tree[other]
+        case _:
+            changed[key] = mutate_json(tree[key], chance)
+    return changed
+
+
+def as_stoker_writes(tree: Any) -> bytes:
+    """On one line, where Python and Stoker spell a few floats differently."""
+    return re.sub(r"\b0\.000(\d)\b", r"\1e-04", json.dumps(tree)).encode()
+
+
+class Targets:
+    """A good file of each kind, and for each a function that mutates and reads it."""
+
+    def __init__(self, folder: Path, chance: random.Random) -> None:
+        self.folder, self.chance = folder, chance
+        self.model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
+        optimizer = stoker.FusedAdamW(self.model.parameters())
+        self.trainer = stoker.Trainer(
+            self.model,
+            optimizer,
+            [torch.randn(4, 2)] * 5,
+            forward_fn=lambda model, batch: model(batch).square().mean(),
+            scheduler=stoker.create_cosine_schedule(optimizer, 1, 9),
+            ema=stoker.EMA(self.model),
+            config=stoker.AcceleratorConfig(grad_accum_steps=2, verbose=False),
+            run_dir=folder / "run",
+            log_every=1,
+        )
+        self.trainer.fit()
+        self.trainer.accelerator.step(torch.randn(4, 2), lambda model, batch: model(batch).mean())
+        self.trainer.save(folder / "checkpoint")
+        self.manifest = json.loads((folder / "checkpoint/manifest.json").read_text())
+        for name, part in self.manifest["parts"].items():  # Keeps the checksum quick to mend.
+            if name == "random":
+                part["state"]["host"] = None
+        self.log = (folder / "run/metrics.jsonl").read_bytes()
+        weights = self.model.state_dict()
+        odd = {"sparse": torch.eye(3).to_sparse(), "complex": torch.ones(2, dtype=torch.complex128)}
+        _C.write_state_file(folder / "good.safetensors", {**weights, **odd})
+        torch.save(
+            {**weights, "view": weights["0.weight"][1:].T, "more": [1.5, "a", None]},
+            folder / "good.pt",
+        )
+        shutil.copytree(folder / "checkpoint", folder / "mutated")
+
+    def _load_weights(self, data: bytes, name: str = "weights") -> None:
+        (self.folder / name).write_bytes(data)
+        stoker.load_weights(self.model, self.folder / name, strict=False)
+
+    def safetensors_bytes(self) -> None:
+        self._load_weights(
+            mutate_bytes((self.folder / "good.safetensors").read_bytes(), self.chance)
+        )
+
+    def safetensors_header(self) -> None:
+        data = (self.folder / "good.safetensors").read_bytes()
+        end = 8 + struct.unpack_from("<Q", data)[0]
+        header = json.loads(data[8:end])
+        if self.chance.random() < 0.5:
+            header = mutate_json(header, self.chance)
+        else:
+            structure = json.loads(header["__metadata__"]["stoker.state.v1"])
+            header["__metadata__"]["stoker.state.v1"] = json.dumps(
+                mutate_json(structure, self.chance)
+            )
+        text = json.dumps(header).encode()
+        self._load_weights(struct.pack("<Q", len(text)) + text + data[end:])
+
+    def zip_bytes(self) -> None:
+        self._load_weights(mutate_bytes((self.folder / "good.pt").read_bytes(), self.chance))
+
+    def pickle(self) -> None:
+        with (
+            zipfile.ZipFile(self.folder / "good.pt") as good,
+            zipfile.ZipFile(packed := io.BytesIO(), "w") as bad,
+        ):
+            for name in good.namelist():
+                data = good.read(name)
+                bad.writestr(
+                    name, mutate_bytes(data, self.chance) if name.endswith(".pkl") else data
+                )
+        self._load_weights(packed.getvalue())
+
+    def shard_index(self) -> None:
+        index = {"weight_map": dict.fromkeys(self.model.state_dict(), "good.safetensors")}
+        self._load_weights(json.dumps(mutate_json(index, self.chance)).encode(), "index.json")
+
+    def manifest_values(self) -> None:
+        manifest = {**self.manifest, "parts": mutate_json(self.manifest["parts"], self.chance)}
+        del manifest["crc32c"]
+        manifest["crc32c"] = crc32c(as_stoker_writes(manifest))
+        (self.folder / "mutated/manifest.json").write_text(json.dumps(manifest))
+        try:
+            _C.inspect(self.folder / "mutated", True)
+            self.trainer.load(self.folder / "mutated")
+        except (TypeError, KeyError, AttributeError, OverflowError) as error:
+            raise ValueError("refused by a Python object's own load_state_dict") from error
+        self.trainer.load(self.folder / "checkpoint")
+
+    def manifest_bytes(self) -> None:
+        data = (self.folder / "checkpoint/manifest.json").read_bytes()
+        (self.folder / "mutated/manifest.json").write_bytes(mutate_bytes(data, self.chance))
+        _C.inspect(self.folder / "mutated", False)
+
+    def log_lines(self) -> None:
+        line = json.dumps(mutate_json(json.loads(self.log.splitlines()[0]), self.chance)).encode()
+        (self.folder / "run/metrics.jsonl").write_bytes(
+            line + b"\n" + mutate_bytes(self.log, self.chance)
+        )
+        _C.write_report(self.folder / "run", None)
+
+    def all(self) -> list[Callable[[], None]]:
+        return [
+            self.safetensors_bytes, self.safetensors_header, self.zip_bytes, self.pickle,
+            self.shard_index, self.manifest_values, self.manifest_bytes, self.log_lines,
+        ]  # fmt: skip
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=10_000, help="of each kind")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args(argv)
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        chance = random.Random()
+        for target in Targets(Path(folder), chance).all():
+            ends: Counter[str] = Counter()
+            for case in range(arguments.cases):
+                chance.seed(f"{arguments.seed} {case}")
+                try:
+                    target()
+                    ends["read"] += 1
+                except (ValueError, OSError):
+                    ends["refused"] += 1
+                except Exception as error:
+                    raise SystemExit(f"{target.__name__}, case {case}: {error!r}") from error
+            print(
+                f"{target.__name__:20} {ends['read']:7} read {ends['refused']:7} refused",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
