@@ -8,6 +8,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,19 +71,18 @@ def saves(arguments: argparse.Namespace, folder: Path) -> None:
 
     step()
     warnings.filterwarnings("ignore", module="torch.distributed")
-    lost = take_turns([lambda name=name: lost_to(name) for name in ways], arguments.seconds)  # type: ignore[misc]
+    lost = take_turns([partial(lost_to, name) for name in ways], arguments.seconds)
     print(f"A save of {3 * sum(p.nbytes for p in model.parameters()) / 1e6:.0f} MB")
     print(f"{'':14}{'stall':>11}{'Stoker / it':>13}{'first':>11}{'lost in all':>13}")
     for name, in_all in zip(ways, lost, strict=True):
         first, *later = calls[name]
         against = ratio(calls["Stoker"][1:], later)
-        print(
-            f"{name:14}{milliseconds(later)}{against:13.2f}{milliseconds([first])}  {milliseconds(in_all)}"
-        )
+        stalls = f"{milliseconds(later)}{against:13.2f}{milliseconds([first])}"
+        print(f"{name:14}{stalls}  {milliseconds(in_all)}")
 
 
 def overhead(arguments: argparse.Namespace, folder: Path) -> None:
-    """Two loops on one model. The Trainer logs and shows progress; its start and end are not timed."""
+    """Two loops on one model, in turns. The Trainer logs and shows progress."""
     job = getattr(importlib.import_module(arguments.module), arguments.job)()
     optimizer = torch.optim.AdamW(job.model.parameters())
     trainer = stoker.Trainer(
@@ -110,9 +110,8 @@ def overhead(arguments: argparse.Namespace, folder: Path) -> None:
     trainer.logging = take_turn  # type: ignore[assignment, method-assign]
     trainer.fit()
     ours, plain = times[0][1:], times[1][1:]
-    print(
-        f"The Trainer adds {ratio(ours, plain) - 1:.1%} to a bare step of {statistics.median(plain) / turn * 1e3:.2f} ms ({arguments.job})"
-    )
+    each = statistics.median(plain) / turn * 1e3
+    print(f"The Trainer adds {ratio(ours, plain) - 1:.1%} to a bare step of {each:.2f} ms")
 
 
 def data(arguments: argparse.Namespace, _: Path) -> None:
@@ -127,9 +126,8 @@ def data(arguments: argparse.Namespace, _: Path) -> None:
 
         theirs, mine = take_turns([timed(plain), timed(ours)], arguments.seconds / 10)
         each = statistics.median(mine) / len(plain) * 1e6
-        print(
-            f"Batches of {[size, *shape]}: {each:.0f} us, {ratio(theirs, mine):.1f} times DataLoader's speed"
-        )
+        speed = f"{ratio(theirs, mine):.1f} times DataLoader's speed"
+        print(f"Batches of {[size, *shape]}: {each:.0f} us, {speed}")
 
 
 def memory(arguments: argparse.Namespace, folder: Path) -> None:

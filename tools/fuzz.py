@@ -1,7 +1,7 @@
 """Feeds Stoker's readers mutated files. Each must be read, or refused with a ValueError or OSError.
 
-Checksums are mended after most mutations, so that those reach the code behind them. `make fuzz` runs
-this under AddressSanitizer and UndefinedBehaviorSanitizer.
+Checksums are mended after most mutations, so that those reach the code behind them. `make fuzz`
+runs this under AddressSanitizer and UndefinedBehaviorSanitizer.
 """
 
 import argparse
@@ -26,7 +26,7 @@ import stoker
 from stoker import _C
 
 NUMBERS = [0, 1, -1, 2, 7, 255, 2**31 - 1, 2**31, 2**32 - 1, 2**53, 2**62, 2**63 - 1, -(2**63)]
-VALUES = [
+VALUES: list[Any] = [
     None,
     True,
     "",
@@ -205,6 +205,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args(argv)
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", ".* could not be put back")
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         chance = random.Random()

@@ -1,10 +1,11 @@
 """Kills a real training process at random moments, and compares its end with an unbroken run's.
 
-The job has dropout, BatchNorm, shuffling, random augmentation in a worker, accumulation, a schedule,
-an EMA and validation. It saves so often that many kills land in a save.
+The job has dropout, BatchNorm, shuffling, random augmentation in a worker, accumulation, a
+schedule, an EMA and validation. It saves so often that many kills land in a save.
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
@@ -28,6 +29,7 @@ from torch.utils.data import DataLoader, Dataset
 import stoker
 
 UPDATES_PER_KILL = 12
+WINDOW = 3
 
 
 class Augmented(Dataset[tuple[Tensor, int]]):
@@ -42,7 +44,7 @@ class Augmented(Dataset[tuple[Tensor, int]]):
         return self.inputs[index] + 0.1 * noise, int(self.inputs[index, :10].argmax())
 
 
-def train(run_dir: Path, updates: int, started: Connection) -> None:
+def train(run_dir: Path, updates: int, progress: Connection) -> None:
     os.setsid()  # So that a kill takes the loader's workers too, as a machine's failure would.
     warnings.filterwarnings("ignore", "The save of .* never finished")
     torch.manual_seed(0)
@@ -59,25 +61,29 @@ def train(run_dir: Path, updates: int, started: Connection) -> None:
     trainer = stoker.Trainer.add_on(stoker.TensorBoardAddon)(
         model,
         optimizer,
-        DataLoader(Augmented(500), 16, shuffle=True, num_workers=1),
+        DataLoader(Augmented(500), 16, shuffle=True, num_workers=1, multiprocessing_context="fork"),
         DataLoader(Augmented(40), 16),
         loss_fn=lambda output, batch: F.cross_entropy(output, batch[1]),
         scheduler=stoker.create_cosine_schedule(optimizer, 5, updates),
         ema=stoker.EMA(model, 0.99),
-        config=stoker.AcceleratorConfig(grad_accum_steps=3, verbose=False),
+        config=stoker.AcceleratorConfig(grad_accum_steps=WINDOW, verbose=False),
         max_updates=updates,
         run_dir=run_dir,
         checkpoint_path=run_dir / "best.safetensors",
         save_every=3,
         log_every=2,
     )
-    started.send(None)
+    trainer.logging = lambda _: progress.send(None)
+    progress.send(None)
     trainer.fit()
     stoker.save_weights(model, run_dir / "last.safetensors")
 
 
-def start(run_dir: Path, updates: int) -> Any:
-    """A process that is about to call `fit`. It is forked from one that has only done imports."""
+def start(run_dir: Path, updates: int) -> tuple[Any, Connection]:
+    """A process that is about to call `fit`. It then reports each batch.
+
+    It is forked from one that has only done the imports, which saves seconds a kill.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["stoker", "torch._dynamo"])
     ours, theirs = context.Pipe()
@@ -85,10 +91,13 @@ def start(run_dir: Path, updates: int) -> Any:
     process.start()
     theirs.close()
     ours.recv()
-    return process
+    return process, ours
 
 
-def finish(process: Any) -> None:
+def finish(process: Any, progress: Connection) -> None:
+    with contextlib.suppress(EOFError):
+        while True:
+            progress.recv()
     process.join()
     if process.exitcode != 0:
         sys.exit(f"the training process failed with status {process.exitcode}")
@@ -116,16 +125,16 @@ def newest_update(run_dir: Path) -> int:
     return max((int(path.parent.name.removeprefix("update-")) for path in saved), default=0)
 
 
-def kill_repeatedly(
-    run_dir: Path, updates: int, kills: int, seconds_per_update: float, chance: random.Random
-) -> int:
+def kill_repeatedly(run_dir: Path, updates: int, kills: int, chance: random.Random) -> int:
     """Returns how many of the kills cut a save short."""
     in_saves = 0
     for remaining in range(kills, 0, -1):
-        # Shares out what is left of the run, so that it neither ends too soon nor stands still.
-        share = (updates - newest_update(run_dir)) / (remaining + 2)
-        process = start(run_dir, updates)
-        time.sleep(chance.uniform(0, 1.5 * share * seconds_per_update))
+        # Shares out what is left of the run. With no updates to wait for, the kill hits the resume.
+        share = (updates - newest_update(run_dir)) // (remaining + 3)
+        process, progress = start(run_dir, updates)
+        for _ in range(0 if chance.random() < 0.15 else chance.randint(1, 2 * share) * WINDOW):
+            progress.recv()
+        time.sleep(chance.uniform(0, 0.03))
         os.killpg(process.pid, signal.SIGKILL)
         process.join()
         if process.exitcode != -signal.SIGKILL:
@@ -143,20 +152,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         whole, killed = Path(folder, "whole"), Path(folder, "killed")
-        process = start(whole, updates)
-        began = time.perf_counter()
-        finish(process)
-        pace = (time.perf_counter() - began) / updates
-        in_saves = kill_repeatedly(
-            killed, updates, arguments.kills, pace, random.Random(arguments.seed)
-        )
+        finish(*start(whole, updates))
+        in_saves = kill_repeatedly(killed, updates, arguments.kills, random.Random(arguments.seed))
         reached = newest_update(killed)
-        finish(start(killed, updates))
+        finish(*start(killed, updates))
         expected, got = outcome(whole), outcome(killed)
 
-    print(
-        f"{arguments.kills} kills, {in_saves} of them in a save, up to update {reached} of {updates}"
-    )
+    print(f"{arguments.kills} kills, {in_saves} in a save, up to update {reached} of {updates}")
     if differing := [name for name in expected if got[name] != expected[name]]:
         sys.exit(f"these differ from the unbroken run's: {', '.join(differing)}")
     print("The last, best and EMA weights and the log equal the unbroken run's, bit for bit.")

@@ -69,6 +69,19 @@ class PythonBatches final : public Batches {
   bool is_exhausted_ = false;
 };
 
+/// Around a `stoker._data.tensors.Gathered`.
+std::shared_ptr<Batches> gathered(const py::object& source, int64_t batch_size, bool shuffle,
+                                  bool drop_last, std::optional<at::Generator> generator) {
+  const auto samples = [weak = WeakObject(source)] {
+    const py::gil_scoped_acquire gil;
+    const auto [tensors, rows] =
+        weak.get().attr("samples")().cast<std::pair<Leaves, std::optional<at::Tensor>>>();
+    return TensorSamples{tree_of(tensors), rows.value_or(at::Tensor())};
+  };
+  return changing_tensor_batches(samples,
+                                 {batch_size, shuffle, drop_last, 0, std::move(generator)});
+}
+
 }  // namespace
 
 void bind_data(py::module_& module) {
@@ -82,14 +95,7 @@ void bind_data(py::module_& module) {
       .def(py::init([](const py::object& source) -> std::shared_ptr<Batches> {
         return std::make_shared<PythonBatches>(source);
       }));
-  module.def(
-      "tensor_batches",
-      guarded([](const Leaves& tensors, const std::optional<at::Tensor>& rows, int64_t batch_size,
-                 bool shuffle, bool drop_last, std::optional<at::Generator> generator) {
-        return tensor_batches(tree_of(tensors),
-                              {batch_size, shuffle, drop_last, 0, std::move(generator)},
-                              rows.value_or(at::Tensor()));
-      }));
+  module.def("tensor_batches", guarded(&gathered));
   module.def("derive_seed", &derive_seed);
 }
 

@@ -298,8 +298,7 @@ def export_weights(checkpoint: _Path, path: _Path, ema: bool) -> None: ...
 def inspect(path: _Path, list_tensors: bool) -> str: ...
 def wait_for_saves() -> None: ...
 def tensor_batches(
-    tensors: list[Tensor],
-    rows: Tensor | None,
+    source: object,
     batch_size: int,
     shuffle: bool,
     drop_last: bool,

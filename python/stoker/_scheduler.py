@@ -4,6 +4,7 @@ import functools
 import inspect
 import warnings
 import weakref
+from bisect import bisect_right
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
@@ -86,7 +87,7 @@ class Driver:
             )
 
     def take_over(self) -> None:
-        """Make `scheduler.step()` do nothing for as long as this lives, unless it needs a metric."""
+        """Make `scheduler.step()` do nothing while this lives, unless it needs a metric."""
         if self.follows_metric:
             return
         _drivers.setdefault(self._scheduler, weakref.WeakSet()).add(self)
@@ -105,6 +106,14 @@ class Driver:
         self._scheduler.load_state_dict({**self._scheduler.state_dict(), **state})
 
     def refresh_rates(self) -> None:
-        if hasattr(self._scheduler, "_get_closed_form_lr"):
-            self._scheduler._last_lr = self._scheduler._get_closed_form_lr()
-            _optimizer.set_rates(self._scheduler.optimizer, self._scheduler._last_lr)
+        """torch's work from the last rate, so a cosine that has reached 0 would stay there."""
+        active = self._scheduler
+        while isinstance(active, lr_scheduler.SequentialLR):
+            active = active._schedulers[bisect_right(active._milestones, active.last_epoch)]
+        if hasattr(active, "_get_closed_form_lr"):
+            self._scheduler._last_lr = active._last_lr = active._get_closed_form_lr()
+            _optimizer.set_rates(active.optimizer, active._last_lr)
+        elif isinstance(active, lr_scheduler.ChainedScheduler):
+            rates = _optimizer.rates_of(active.optimizer)
+            message = f"The changed ChainedScheduler goes on from the saved rates, {rates}."
+            warnings.warn(message, stacklevel=1)

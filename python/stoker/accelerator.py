@@ -151,7 +151,7 @@ class Accelerator:
         self._native.wait_for_save()
 
     def load(self, directory: StrPath) -> None:
-        """Restore a checkpoint, or the newest in a run's directory. Changes nothing if it raises."""
+        """Restore a checkpoint, or the newest in a run's directory. All or nothing."""
         self._native.load(directory)
 
     def register_state(self, name: str, obj: Any, *, required: bool = True) -> None:
@@ -161,7 +161,7 @@ class Accelerator:
         """
         if not _data.is_stateful(obj):
             raise TypeError(
-                f"{name!r} is a {type(obj).__name__}, and needs state_dict() and load_state_dict() to be saved"
+                f"{name!r}, a {type(obj).__name__}, needs state_dict() and load_state_dict()"
             )
         saved = _Registered(obj)
         self._native.register_state(name, saved, required)
@@ -221,7 +221,7 @@ class Accelerator:
 
 
 class Loader:
-    """An Accelerator's loader. Each `for` is one pass, and the first after `load` goes on mid-pass."""
+    """An Accelerator's loader. Each `for` is a pass; the first after `load` goes on mid-pass."""
 
     def __init__(self, accelerator: Accelerator, source: _data.Source) -> None:
         self._accelerator, self._source = accelerator, source

@@ -45,7 +45,7 @@ class PrecisionMixerAddon(_Mixing):
             wanted = config.replace(dtype=precision)
             if "auto" not in (config.dtype, wanted.dtype) and config.dtype != wanted.dtype:
                 raise ValueError(
-                    f"precision={precision!r}, but the config has dtype={config.dtype!r}; give only one"
+                    f"precision={precision!r}, but config has dtype={config.dtype!r}; give only one"
                 )
             super().__init__(*args, config=config if wanted.dtype == "auto" else wanted, **kwargs)
 
@@ -122,7 +122,7 @@ class _Tracked(Trainer):
         for name, settings in (web_logger or {}).items():
             if name.lower() not in added:
                 raise ValueError(
-                    f"web_logger has {name!r}, but the add-ons are for {added}; add its add-on, or leave it out"
+                    f"web_logger has {name!r}, but the add-ons are for {added}; add its add-on"
                 )
             self._tracker_settings[name.lower()] = settings or {}
         super().__init__(*args, **kwargs)

@@ -68,7 +68,7 @@ class FusedOptimizer(Optimizer):
     def _checked(self, state: dict[Any, Any], param_groups: list[dict[str, Any]]) -> dict[str, Any]:
         # What torch's optimizers do not save, such as state_bits, stays as it was.
         groups = [
-            {name: ours[name] for name in self.defaults} | saved
+            {name: ours[name] for name in self.defaults if name in ours} | saved
             for ours, saved in zip(self.param_groups, param_groups, strict=True)
         ]
         loaded: dict[Tensor, dict[str, Any]] = defaultdict(dict)

@@ -28,7 +28,7 @@ def load_weights(model: nn.Module, path: StrPath, strict: bool = True) -> KeyRep
 
 
 def save_weights(model: nn.Module, path: StrPath) -> None:
-    """Write a state dict for `torch.load` if the name ends in .pt or .ckpt, and else safetensors."""
+    """Write a state dict for `torch.load` if the name ends in .pt or .ckpt, else safetensors."""
     _C.save_weights(model, path)
 
 

@@ -1,4 +1,4 @@
-"""A DataLoader over an indexable data set. Resuming replays its sampler, and fetches nothing again."""
+"""A DataLoader over an indexable data set. Resuming replays its sampler, and fetches nothing."""
 
 import copy
 import functools
@@ -42,7 +42,7 @@ class Indexed(Replayed):
         self._samplers_at_start: list[Any] = []
         self._keys = _Keys()
         self._pool: DataLoader[Any] | None = None
-        self._pool_saw: object = None
+        self._copied: list[Any] = []
         self._batches: Iterator[Any] | None = None
         self._epoch = self._next = self._seed = 0
 
@@ -64,7 +64,7 @@ class Indexed(Replayed):
             and inspection.can_be_forked((self._loader.dataset, self._loader.collate_fn))
         )
 
-    def start(self, epoch: int, first: int) -> None:
+    def open(self, epoch: int, first: int) -> None:
         if first == 0:
             self._samplers_at_start = copy.deepcopy([each.state_dict() for each in self._stateful])
         else:
@@ -73,13 +73,13 @@ class Indexed(Replayed):
         chunk = max(1, _INDICES_AT_ONCE // (self._loader.batch_size or 1))
         is_sized = self.size() is not None
         self._order = self._read(
-            self._open, epoch, first, chunk if is_sized else _BATCHES_AT_ONCE_IF_ENDLESS
+            self._draw_order, epoch, first, chunk if is_sized else _BATCHES_AT_ONCE_IF_ENDLESS
         )
         self._epoch, self._next = epoch, first
         self._keys.of_pass = _keys_for(self._order, epoch, self._seed)
         self._batches = iter(self._worker_pool()) if self._workers else self._fetched_here()
 
-    def _open(self) -> Iterator[Any]:
+    def _draw_order(self) -> Iterator[Any]:
         """Draws what torch's own iterator would, so that the order is a plain loop's."""
         order = iter(self._sampler)
         self._seed = draw_seed(self._loader.generator)
@@ -101,14 +101,12 @@ class Indexed(Replayed):
 
     def _worker_pool(self) -> DataLoader[Any]:
         loader = self._loader
-        # Workers have copies, so they start anew once any of the data set's attributes is replaced.
-        saw = [
-            (path, id(value))
-            for path, value in inspection.members(loader.dataset)
-            if not path.endswith("epoch")
-        ]
-        if self._pool is None or saw != self._pool_saw:
-            self._pool_saw = saw
+        # Workers have copies, so they start anew once any attribute is replaced.
+        is_told = hasattr(loader.dataset, "set_epoch")
+        members = inspection.members((loader.dataset, loader.collate_fn))
+        held = [value for path, value in members if path and not (is_told and "epoch" in path)]
+        if self._pool is None or [*map(id, held)] != [*map(id, self._copied)]:
+            self._copied = held
             self._pool = DataLoader(
                 workers.Fetcher(loader),
                 batch_size=None,
@@ -127,7 +125,7 @@ class Indexed(Replayed):
 
     def next(self) -> Any:
         if self._batches is None:
-            self.start(self._epoch, self._next)
+            self.open(self._epoch, self._next)
         assert self._batches is not None
         try:
             batch = next(self._batches)

@@ -55,18 +55,27 @@ def _children(value: Any) -> dict[Any, Any]:
 
 def members(root: object) -> Iterator[tuple[str, Any]]:
     """What `root` holds, nearest first, by paths. Long lists are taken for data and passed over."""
-    waiting, seen = deque([("", root, 0)]), {id(root)}
-    while waiting:
+    waiting, opened = deque([("", root, 0)]), set()
+    for _ in range(_MOST_MEMBERS):
+        if not waiting:
+            return
         path, value, depth = waiting.popleft()
         yield path, value
-        for key, child in _children(value).items() if depth < _DEEPEST else ():
-            if len(seen) < _MOST_MEMBERS and id(child) not in seen and key != "_iterator":
-                seen.add(id(child))
-                waiting.append((f"{path}.{key}", child, depth + 1))
+        if depth < _DEEPEST and id(value) not in opened:
+            opened.add(id(value))
+            children = _children(value).items()
+            waiting.extend(
+                (f"{path}.{key}", child, depth + 1) for key, child in children if key != "_iterator"
+            )
 
 
 def generators_in(root: object) -> dict[str, Any]:
-    return {path: value for path, value in members(root) if _random.is_own_generator(value)}
+    """Each once, under its shortest path."""
+    found: dict[int, tuple[str, Any]] = {}
+    for path, value in members(root):
+        if _random.is_own_generator(value):
+            found.setdefault(id(value), (path, value))
+    return dict(found.values())
 
 
 def can_be_forked(dataset: object) -> bool:

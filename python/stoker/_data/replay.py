@@ -1,4 +1,4 @@
-"""Reads an iterable so that a later process can read the same again, whatever it draws at random."""
+"""Reads an iterable so that a later process can read the same, whatever it draws at random."""
 
 from collections import deque
 from collections.abc import Callable, Iterator

@@ -40,13 +40,18 @@ class PythonSource(ABC):
             self._batch = self.next()
         except StopIteration:
             return None, True
-        return _tree.tensors_of(self._batch), self.is_exhausted()
+        # Training takes the batch as given, and `step` finds its tensors.
+        return [] if self._is_training else _tree.tensors_of(self._batch), self.is_exhausted()
 
     def configure(self, settings: _C.DataSettings) -> None:
         self.settings = settings
 
+    def start(self, epoch: int, first: int) -> None:
+        self._is_training = epoch >= 0
+        self.open(epoch, first)
+
     @abstractmethod
-    def start(self, epoch: int, first: int) -> None: ...
+    def open(self, epoch: int, first: int) -> None: ...
 
     @abstractmethod
     def next(self) -> Any: ...
@@ -86,7 +91,7 @@ class Listed(PythonSource):
         super().__init__()
         self._batches, self._next = batches, 0
 
-    def start(self, epoch: int, first: int) -> None:
+    def open(self, epoch: int, first: int) -> None:
         self._next = first
 
     def next(self) -> Any:

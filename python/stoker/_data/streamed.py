@@ -1,12 +1,13 @@
-"""Batches that can only be read in order. They resume by their own state dict, or else by replay."""
+"""Batches that can only be read in order. They resume by their own state, or by replay."""
 
 import copy
-import functools
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from stoker import _C, _random
+from stoker import _random
 from stoker._data import inspection, workers
 from stoker._data.replay import Replayed
 
@@ -24,24 +25,29 @@ class Streamed(Replayed):
         self._loaded: list[Any] = []
         self._may_be_spent = False
 
-    def configure(self, settings: _C.DataSettings) -> None:
-        super().configure(settings)
-        self._tuned = self._loader
-        if settings.turbo and inspection.is_plain_loader(self._loader):
-            self._tuned = copy.copy(self._loader)
-            vars(self._tuned).update(pin_memory=settings.pins)
-            if self._loader.num_workers:
-                # A worker that outlived a pass would carry state that no checkpoint has.
-                vars(self._tuned).update(
-                    persistent_workers=False,
-                    in_order=True,
-                    prefetch_factor=workers.prefetch_factor(self._loader, settings),
-                    worker_init_fn=functools.partial(
-                        workers.start_worker, self._loader.worker_init_fn
-                    ),
-                )
+    def _is_tuned(self) -> bool:
+        return self.settings.turbo and inspection.is_plain_loader(self._loader)
 
-    def start(self, epoch: int, first: int) -> None:
+    def _iterate(self) -> Iterator[Any]:
+        """torch's iterators read their loader's options as they are made."""
+        loader = self._loader
+        if not isinstance(loader, DataLoader):
+            return iter(loader)
+        options: dict[str, Any] = {"pin_memory": self.settings.pins} if self._is_tuned() else {}
+        if loader.num_workers:
+            options["worker_init_fn"] = partial(workers.start_worker, loader.worker_init_fn)
+        if loader.num_workers and self._is_tuned():
+            ahead = workers.prefetch_factor(loader, self.settings)
+            # A worker that outlived a pass would carry state that no checkpoint has.
+            options.update(persistent_workers=False, in_order=True, prefetch_factor=ahead)
+        own = {name: getattr(loader, name) for name in options}
+        vars(loader).update(options)
+        try:
+            return iter(loader)
+        finally:
+            vars(loader).update(own)
+
+    def open(self, epoch: int, first: int) -> None:
         loaded, self._loaded = self._loaded, []
         if loaded and first == 0:
             self._holder.load_state_dict(loaded[0])
@@ -53,9 +59,7 @@ class Streamed(Replayed):
         if loaded and first > 0:
             self._holder.load_state_dict(loaded[0])
         self._epoch, self._may_be_spent = epoch, bool(loaded) and first == 0
-        self._reading = self._read(
-            lambda: iter(self._tuned), epoch, first, 1, is_in_place=bool(loaded)
-        )
+        self._reading = self._read(self._iterate, epoch, first, 1, is_in_place=bool(loaded))
 
     def next(self) -> Any:
         may_be_spent, self._may_be_spent = self._may_be_spent, False
@@ -66,7 +70,7 @@ class Streamed(Replayed):
                 raise
         # A state from the end of a pass has made this one empty. The next is the one that was due.
         _random.set_states(_random.global_generators() | self._own_generators(), self._at_start)
-        self.start(self._epoch, 0)
+        self.open(self._epoch, 0)
         return next(self._reading)
 
     def size(self) -> int | None:
@@ -86,11 +90,7 @@ class Streamed(Replayed):
         )
 
     def method(self) -> str:
-        how = (
-            "used as given"
-            if self._tuned is self._loader
-            else "with its own number of workers, new for each pass"
-        )
+        how = "its own workers, new for each pass" if self._is_tuned() else "used as given"
         return f"{how}, and resumed by {'replay' if self._holder is None else 'its state_dict'}"
 
     def state_dict(self) -> dict[str, Any]:

@@ -56,15 +56,11 @@ def in_memory(loader: DataLoader[Any]) -> InMemory | None:
 class Gathered:
     """With torch's own samplers, the engine draws the order too."""
 
-    def __init__(self, loader: DataLoader[Any], found: InMemory, batches: BatchSampler) -> None:
-        self._dataset, self._tensors, self._size = found.dataset, found.dataset.tensors, len(loader)
+    def __init__(self, loader: DataLoader[Any], batches: BatchSampler) -> None:
+        self._loader = loader
+        shuffle = type(batches.sampler) is RandomSampler
         self.native = _C.tensor_batches(
-            list(self._tensors),
-            found.rows,
-            batches.batch_size,
-            type(batches.sampler) is RandomSampler,
-            batches.drop_last,
-            loader.generator,
+            self, batches.batch_size, shuffle, batches.drop_last, loader.generator
         )
 
     @classmethod
@@ -79,18 +75,20 @@ class Gathered:
             and sampler.generator is generator
             and len(sampler) == len(sampler.data_source)
         )
-        found = in_memory(loader) if is_torchs and sampler.data_source is loader.dataset else None
-        return cls(loader, found, batches) if found else None
+        is_whole = is_torchs and sampler.data_source is loader.dataset
+        return cls(loader, batches) if is_whole and in_memory(loader) else None
+
+    def samples(self) -> tuple[list[Tensor], Tensor | None]:
+        """Asked for at each pass, since users replace tensors and grow subsets."""
+        found = in_memory(self._loader)
+        if found is None:
+            raise ValueError("the loader no longer just gathers tensors; make a new loader")
+        return list(found.dataset.tensors), found.rows
 
     def as_given(self, leaves: list[Tensor]) -> list[Tensor]:
-        if self._dataset.tensors is not self._tensors:
-            raise RuntimeError(
-                "the TensorDataset's tensors were replaced while its loader was in use; change "
-                "them in place, or make a new loader"
-            )
         return leaves
 
     rebuilt = as_given
 
     def size(self) -> int:
-        return self._size
+        return len(self._loader)

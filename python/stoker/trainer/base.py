@@ -18,7 +18,7 @@ from stoker.loggers import Logger
 from stoker.report import Report
 from stoker.swa import SWA
 from stoker.trainer import stopping
-from stoker.trainer.calling import as_step, default_forward
+from stoker.trainer.calling import as_metrics, as_step, default_forward
 from stoker.trainer.hooks import Hooks
 from stoker.weights import StrPath
 
@@ -144,7 +144,7 @@ class Trainer:
             applied = add_on.apply(combined)
             if not (isinstance(applied, type) and issubclass(applied, combined)):
                 raise TypeError(
-                    f"{add_on.__name__}.apply must return a subclass of base_cls, but gave {applied!r}"
+                    f"{add_on.__name__}.apply must return a subclass, but gave {applied!r}"
                 )
             combined = applied
         return combined
@@ -152,7 +152,7 @@ class Trainer:
     def fit(self) -> History:
         """Train up to `epochs` or `max_updates`, which count from the start of the run.
 
-        The first call resumes from `run_dir`. There, SIGTERM and Ctrl-C save before they are raised.
+        The first call resumes from `run_dir`. With one, SIGTERM and Ctrl-C save first.
         """
         return self._train(None, {})
 
@@ -173,7 +173,7 @@ class Trainer:
         return self._train(n_epoch, aux_run_kwargs)
 
     def validate(self, loader: Loader | None = None) -> dict[str, float]:
-        """The means of `test_step`, with the EMA's weights if there is one: `val_loss` and so on."""
+        """The means of `test_step`, with the EMA's weights if there is one, as `val_<name>`."""
         with self._evaluating(self.val_loader if loader is None else loader) as source:
             return dict(self._native.validate(source.native))
 
@@ -197,7 +197,7 @@ class Trainer:
         self._native.save(directory, background)
 
     def load(self, directory: StrPath) -> None:
-        """Restore a checkpoint, settings too. `fit` then goes on from it, and not from `run_dir`."""
+        """Restore a checkpoint, settings too. `fit` then goes on from it, not from `run_dir`."""
         self._native.load(directory)
 
     def register_state(self, name: str, obj: Any) -> None:
@@ -206,9 +206,7 @@ class Trainer:
 
     def add_logger(self, logger: Logger) -> None:
         if not isinstance(logger, Logger):
-            raise TypeError(
-                f"a logger must derive from stoker.loggers.Logger, but got a {type(logger).__name__}"
-            )
+            raise TypeError(f"expected a stoker.loggers.Logger, but got a {type(logger).__name__}")
         self._native.add_logger(_C.Logger(logger))
         self._loggers.append(logger)
 
@@ -234,20 +232,16 @@ class Trainer:
         output = self.train_step(batch) if self._has_only_steps() else self._forward(batch)
         if self.metric_fn is None:
             return self._loss_of(output, batch)
-        metrics = self.metric_fn(output, batch)
-        if not isinstance(metrics, Mapping):
-            raise TypeError(f"metric_fn must return a dict, but gave a {type(metrics).__name__}")
-        return {**self._loss_of(output, batch), **metrics}
+        return {**self._loss_of(output, batch), **as_metrics(self.metric_fn(output, batch))}
 
     def predict_step(self, batch: Any) -> Any:
-        """The output for `inference`. For a subclass that computes by itself, `test_step`'s dict."""
+        """The output for `inference`. If a subclass has its own steps, `test_step`'s dict."""
         return self.test_step(batch) if self._has_only_steps("test_step") else self._forward(batch)
 
     def run_batch(self, batch: Any, **kwargs: Any) -> Mapping[str, Any]:
         """Train on a batch, and return `train_step`'s dict, detached."""
         self.accelerator.step(batch, self._step_on)
-        step: Mapping[str, Any] = self.accelerator.last_output
-        return step
+        return as_step(self.accelerator.last_output)
 
     def logging(self, step_dict: Mapping[str, Any]) -> None:
         """Gets every training batch's dict."""
@@ -356,5 +350,7 @@ class Trainer:
     def _loss_of(self, output: Any, batch: Any) -> Mapping[str, Any]:
         return as_step(output if self.loss_fn is None else self.loss_fn(output, batch))
 
-    def _step_on(self, _: nn.Module, batch: Any) -> Mapping[str, Any]:
-        return as_step(self.train_step(batch))
+    def _step_on(self, _: nn.Module, batch: Any) -> Any:
+        step = as_step(self.train_step(batch))
+        # A bare loss takes less time to pass through the Accelerator.
+        return step["loss"] if type(step) is dict and len(step) == 1 and "loss" in step else step

@@ -12,7 +12,7 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 def default_forward(model: nn.Module, has_loss_fn: bool) -> Callable[[nn.Module, Any], Any]:
-    """A forward function that fits the batch to the model's signature. docs/trainer.md has the rule."""
+    """Fits the batch to the model's signature, by the rule in docs/trainer.md."""
     try:
         parameters = list(inspect.signature(_model.unwrapped(model).forward).parameters.values())
     except ValueError:  # A built-in, or a traced module.
@@ -44,15 +44,27 @@ def default_forward(model: nn.Module, has_loss_fn: bool) -> Callable[[nn.Module,
 
 def as_step(result: Any) -> Mapping[str, Any]:
     """A loss, `(loss, count)`, a dict, or something with `.loss`, as a dict."""
-    if isinstance(result, Mapping):
+    if isinstance(result, Tensor):
+        return {"loss": result}
+    if isinstance(result, (dict, Mapping)):
         return result
     if isinstance(getattr(result, "loss", None), Tensor):
         return {"loss": result.loss}
     if isinstance(result, (tuple, list)) and len(result) == 2:
         return {"loss": result[0], "count": result[1]}
-    if isinstance(result, Tensor):
-        return {"loss": result}
     raise TypeError(
         f"expected a loss, (loss, count), a dict with 'loss' or something with .loss, but got a "
         f"{type(result).__name__}; return one of those, or pass a loss_fn"
     )
+
+
+def as_metrics(result: Any) -> dict[str, Tensor | float]:
+    if not isinstance(result, Mapping):
+        raise TypeError(f"metric_fn must return a dict, but gave a {type(result).__name__}")
+    metrics = {}
+    for name, value in result.items():
+        try:
+            metrics[name] = value.reshape(()) if isinstance(value, Tensor) else float(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"metric_fn's {name!r} must be one number; take its mean") from error
+    return metrics

@@ -38,6 +38,8 @@ def first_interrupt_noted() -> Iterator[None]:
     finally:
         if signal.getsignal(signal.SIGINT) is handle:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+        if has_come:  # Perhaps after the loop's last look.
+            _C.note_signal(0)
     if has_come:
         raise KeyboardInterrupt
 

@@ -29,6 +29,17 @@ Stateful global_generators(at::Device device, std::shared_ptr<Host> host) {
           }};
 }
 
+void without_trace(const Stateful& object, c10::function_ref<void()> work) {
+  const State before = object.save();
+  try {
+    work();
+  } catch (...) {
+    object.load(before);  // Not from a destructor, since the host's code may throw.
+    throw;
+  }
+  object.load(before);
+}
+
 /// SplitMix64's output function, twice.
 uint64_t derive_seed(uint64_t seed, uint64_t index) {
   for (const uint64_t salt : {uint64_t{0}, index}) {

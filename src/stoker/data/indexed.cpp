@@ -27,19 +27,44 @@ uint64_t draw_seed(const at::Generator& generator) {
   return at::empty({}, at::kLong).random_(generator).item<int64_t>();
 }
 
+struct DataSet {
+  int64_t samples;
+  Fetch fetch;
+};
+
+DataSet gathering(const TensorSamples& samples) {
+  const std::vector<at::Tensor> all = samples.tensors.tensors();
+  TORCH_CHECK_VALUE(!all.empty(), "batches need a tensor to be gathered from, but got ",
+                    samples.tensors.describe());
+  for (const at::Tensor& tensor : all) {
+    TORCH_CHECK_VALUE(tensor.dim() > 0 && tensor.size(0) == all[0].size(0),
+                      "every tensor must have a row for each sample, but got shapes ",
+                      all[0].sizes(), " and ", tensor.sizes());
+  }
+  const auto gather = [samples](const at::Tensor& indices, const at::Generator& /*random*/) {
+    const at::Tensor chosen =
+        samples.rows.defined() ? samples.rows.index_select(0, indices) : indices;
+    return samples.tensors.map([&](const at::Tensor& tensor) {
+      const at::Tensor near = chosen.to(tensor.device());
+      // index_select would first copy the whole of a tensor that is not contiguous.
+      return tensor.is_contiguous() ? tensor.index_select(0, near)
+                                    : tensor.index({near}).contiguous();
+    });
+  };
+  return {(samples.rows.defined() ? samples.rows : all[0]).size(0), gather};
+}
+
 class IndexedBatches final : public Batches {
  public:
   /// Fetching `is_gather` if it takes no randomness, and is too quick to be worth a thread.
-  IndexedBatches(int64_t samples, Fetch fetch, BatchOptions options, bool is_gather)
-      : samples_(samples),
-        fetch_(std::move(fetch)),
+  IndexedBatches(std::function<DataSet()> current, BatchOptions options, bool is_gather)
+      : current_(std::move(current)),
+        data_(current_()),
         options_(std::move(options)),
         is_gather_(is_gather) {
-    at_least(0).check("samples", samples);
+    at_least(0).check("samples", data_.samples);
     at_least(1).check("batch_size", options_.batch_size);
     at_least(0).check("num_workers", options_.num_workers);
-    batches_ = samples / options_.batch_size +
-               (!options_.drop_last && samples % options_.batch_size != 0 ? 1 : 0);
   }
 
   void configure(const data::Settings& settings) override {
@@ -50,6 +75,7 @@ class IndexedBatches final : public Batches {
 
   void start(Position position) override {
     drop_prefetched();
+    data_ = current_();
     at::Generator generator = options_.generator.value_or(at::detail::getDefaultCPUGenerator());
     if (position.batch == 0) {
       start_ = generator.get_state();
@@ -77,8 +103,8 @@ class IndexedBatches final : public Batches {
     workers_.clear();
   }
 
-  bool is_exhausted() const override { return next_ >= batches_; }
-  std::optional<int64_t> size() const override { return batches_; }
+  bool is_exhausted() const override { return next_ >= batches_of(data_.samples); }
+  std::optional<int64_t> size() const override { return batches_of(data_.samples); }
   State state_dict() const override { return start_; }
   void load_state_dict(const State& state) override { start_ = state; }
 
@@ -91,8 +117,9 @@ class IndexedBatches final : public Batches {
   }
 
   std::string signature() const override {
-    return c10::str(samples_, options_.shuffle ? " shuffled" : "", " samples in ", batches_,
-                    " batches of ", options_.batch_size);
+    const int64_t samples = current_().samples;
+    return c10::str(samples, options_.shuffle ? " shuffled" : "", " samples in ",
+                    batches_of(samples), " batches of ", options_.batch_size);
   }
 
   std::string method() const override {
@@ -106,27 +133,32 @@ class IndexedBatches final : public Batches {
     std::future<void> done;
   };
 
+  int64_t batches_of(int64_t samples) const {
+    const bool has_short = !options_.drop_last && samples % options_.batch_size != 0;
+    return samples / options_.batch_size + (has_short ? 1 : 0);
+  }
+
   /// Makes the draws of Python's DataLoader and RandomSampler, the unused last one included.
   void draw_order(const at::Generator& generator) {
     seed_ = draw_seed(generator);
     if (!options_.shuffle) {
-      order_ = at::arange(samples_, at::kLong);
+      order_ = at::arange(data_.samples, at::kLong);
     } else if (options_.generator) {
-      order_ = at::randperm(samples_, generator, at::kLong);
-      at::randperm(samples_, generator, at::kLong);
+      order_ = at::randperm(data_.samples, generator, at::kLong);
+      at::randperm(data_.samples, generator, at::kLong);
     } else {
-      order_ =
-          at::randperm(samples_, at::detail::createCPUGenerator(draw_seed(generator)), at::kLong);
+      order_ = at::randperm(data_.samples, at::detail::createCPUGenerator(draw_seed(generator)),
+                            at::kLong);
     }
   }
 
   Tree make(int64_t batch) const {
     const int64_t first = batch * options_.batch_size;
     const at::Tensor indices =
-        order_.narrow(0, first, std::min(options_.batch_size, samples_ - first));
-    Tree made =
-        fetch_(indices, is_gather_ ? at::Generator()
-                                   : at::detail::createCPUGenerator(derive_seed(seed_, batch)));
+        order_.narrow(0, first, std::min(options_.batch_size, data_.samples - first));
+    Tree made = data_.fetch(
+        indices,
+        is_gather_ ? at::Generator() : at::detail::createCPUGenerator(derive_seed(seed_, batch)));
     if (!settings_.pins()) return made;
     return made.map(
         [](const at::Tensor& leaf) { return leaf.is_cpu() ? leaf.pin_memory() : leaf; });
@@ -134,7 +166,8 @@ class IndexedBatches final : public Batches {
 
   void prefetch() {
     while (std::ssize(workers_) < worker_count_) workers_.emplace_back().post(&work_alone);
-    const int64_t end = std::min(batches_, next_ + 1 + worker_count_ * settings_.prefetch_factor);
+    const int64_t end =
+        std::min(batches_of(data_.samples), next_ + 1 + worker_count_ * settings_.prefetch_factor);
     for (int64_t batch = next_ + std::ssize(prefetched_); batch < end; ++batch) {
       const auto made = std::make_shared<Tree>();
       prefetched_.push_back({made, workers_[batch % worker_count_].post(
@@ -147,11 +180,10 @@ class IndexedBatches final : public Batches {
     prefetched_.clear();
   }
 
-  int64_t samples_;
-  Fetch fetch_;
+  std::function<DataSet()> current_;
+  DataSet data_;
   BatchOptions options_;
   bool is_gather_;
-  int64_t batches_ = 0;
   data::Settings settings_;
   int64_t worker_count_ = 0;
 
@@ -167,29 +199,20 @@ class IndexedBatches final : public Batches {
 
 std::shared_ptr<Batches> sample_batches(int64_t samples, Fetch fetch, BatchOptions options) {
   TORCH_CHECK_VALUE(fetch, "sample_batches needs a function that fetches a batch");
-  return std::make_shared<IndexedBatches>(samples, std::move(fetch), std::move(options), false);
+  return std::make_shared<IndexedBatches>(
+      [data = DataSet{samples, std::move(fetch)}] { return data; }, std::move(options),
+      /*is_gather=*/false);
 }
 
-std::shared_ptr<Batches> tensor_batches(const Tree& tensors, BatchOptions options,
-                                        const at::Tensor& rows) {
-  const std::vector<at::Tensor> all = tensors.tensors();
-  TORCH_CHECK_VALUE(!all.empty(), "tensor_batches needs a tensor, but got ", tensors.describe());
-  for (const at::Tensor& tensor : all) {
-    TORCH_CHECK_VALUE(tensor.dim() > 0 && tensor.size(0) == all[0].size(0),
-                      "every tensor must have a row for each sample, but got shapes ",
-                      all[0].sizes(), " and ", tensor.sizes());
-  }
-  const auto gather = [tensors, rows](const at::Tensor& indices, const at::Generator& /*random*/) {
-    const at::Tensor chosen = rows.defined() ? rows.index_select(0, indices) : indices;
-    return tensors.map([&](const at::Tensor& tensor) {
-      const at::Tensor near = chosen.to(tensor.device());
-      // index_select would first copy the whole of a tensor that is not contiguous.
-      return tensor.is_contiguous() ? tensor.index_select(0, near)
-                                    : tensor.index({near}).contiguous();
-    });
-  };
-  return std::make_shared<IndexedBatches>((rows.defined() ? rows : all[0]).size(0), gather,
-                                          std::move(options), true);
+std::shared_ptr<Batches> tensor_batches(const Tree& tensors, BatchOptions options) {
+  return changing_tensor_batches([tensors] { return TensorSamples{tensors}; }, std::move(options));
+}
+
+std::shared_ptr<Batches> changing_tensor_batches(std::function<TensorSamples()> current,
+                                                 BatchOptions options) {
+  return std::make_shared<IndexedBatches>(
+      [current = std::move(current)] { return gathering(current()); }, std::move(options),
+      /*is_gather=*/true);
 }
 
 }  // namespace stoker

@@ -24,8 +24,16 @@ using Fetch = std::function<Tree(const at::Tensor& indices, const at::Generator&
 std::shared_ptr<Batches> sample_batches(int64_t samples, Fetch fetch, BatchOptions options);
 
 /// Tensors in memory, whose first dimension counts the samples. Each batch is gathered whole, in
-/// the same structure. `rows`, if defined, lists the samples to use.
-std::shared_ptr<Batches> tensor_batches(const Tree& tensors, BatchOptions options,
-                                        const at::Tensor& rows = {});
+/// the same structure.
+std::shared_ptr<Batches> tensor_batches(const Tree& tensors, BatchOptions options);
+
+struct TensorSamples {
+  Tree tensors;
+  at::Tensor rows;  ///< Those to use. All, if it is undefined.
+};
+
+/// The same for samples that may change between passes: `current` is asked at the start of each.
+std::shared_ptr<Batches> changing_tensor_batches(std::function<TensorSamples()> current,
+                                                 BatchOptions options);
 
 }  // namespace stoker

@@ -84,6 +84,9 @@ class PendingFile {
   File file_;
 };
 
+/// Throws what writing the file would, and leaves only its directory.
+inline void check_writable(const Path& path) { const PendingFile probe(path); }
+
 void write_atomically(const Path& path, std::string_view bytes);
 
 }  // namespace io

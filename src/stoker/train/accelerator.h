@@ -205,7 +205,7 @@ class Accelerator {
   std::future<void> pending_save_;
 
   Tree last_output_;
-  double last_count_ = 0;
+  double last_count_ = 1;
   std::optional<double> grad_norm_;
   int64_t updates_ = 0;
   int64_t skipped_ = 0;

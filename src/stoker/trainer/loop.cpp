@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "stoker/core/errors.h"
+#include "stoker/core/random.h"
 #include "stoker/io/state_file.h"
 
 namespace stoker::trainer {
@@ -21,7 +22,10 @@ double monitored(const Metrics& values, const std::string& monitor) {
 
 void Loop::run() {
   if (run_dir_) signals_.emplace();
-  log_book_.emplace(RunInfo{trainer_.run_id_, run_dir_}, accelerator_.updates(), trainer_.loggers_);
+  without_trace(trainer_.global_generators(), [&] {
+    log_book_.emplace(RunInfo{trainer_.run_id_, run_dir_}, accelerator_.updates(),
+                      trainer_.loggers_);
+  });
   try {
     train();
   } catch (...) {
@@ -43,8 +47,18 @@ void Loop::run() {
 }
 
 void Loop::train() {
-  for (const auto& add_on : trainer_.add_ons_) add_on->on_fit_start(trainer_);
+  const auto start = [&] {
+    for (const auto& add_on : trainer_.add_ons_) add_on->on_fit_start(trainer_);
+  };
+  // What the hooks draw, the run that is being resumed has drawn already.
+  progress_.place == checkpoint::Place() ? start()
+                                         : without_trace(trainer_.global_generators(), start);
   note_updates();
+  if (is_beyond_limit()) return say("The run is past its limit, at " + place_text() + ".");
+  if (trainer_.has_run_ && trainer_.has_stopped_early()) {
+    TORCH_WARN(
+        "This run has stopped early, so it trains no more; raise options.early_stopping_patience.");
+  }
   do_what_is_due();
   const bool had_work = !is_finished();
   while (!is_finished()) {
@@ -73,7 +87,15 @@ bool Loop::is_finished() const {
          (config_.max_updates && accelerator_.updates() >= *config_.max_updates);
 }
 
+/// As the earlier calls of a script are, when it is run again.
+bool Loop::is_beyond_limit() const {
+  return (epochs_ && current_epoch() > *epochs_) ||
+         (config_.max_updates && accelerator_.updates() > *config_.max_updates);
+}
+
 void Loop::train_batch() {
+  // A model that is in training mode keeps any layers that were set to evaluate.
+  if (!accelerator_.model().is_training()) accelerator_.model().switch_mode(true);
   data::Cursor& cursor = accelerator_.cursor();
   const int64_t attempts = accelerator_.updates() + accelerator_.skipped();
   if (cursor.position().batch == 0) attempts_before_epoch_ = attempts;
@@ -142,6 +164,7 @@ void Loop::do_what_is_due() {
 /// The last check of a run that ends between two others may find a new best. Otherwise it leaves no
 /// trace, so that the run can be made longer.
 void Loop::check(bool is_last) {
+  if (progress_.checked == progress_.place && progress_.was_check_counted) return;
   is_whole_ = true;
   Metrics values = progress_.since_check.values("train_");
   const Metrics validation =
@@ -154,6 +177,7 @@ void Loop::check(bool is_last) {
 
   is_unsaved_ = true;
   progress_.checked = progress_.place;
+  progress_.was_check_counted = !is_last;
   progress_.validation = validation;
   trainer_.log(validation);
   const double sign = config_.mode == "min" ? 1 : -1;
@@ -162,6 +186,7 @@ void Loop::check(bool is_last) {
     progress_.best = Best{value, current_epoch(), progress_.place};
     progress_.checks_since_best = 0;
     has_new_best_ = wants_save_ = true;
+    keep_best();
   } else if (!is_last) {
     ++progress_.checks_since_best;
   }
@@ -172,7 +197,7 @@ void Loop::check(bool is_last) {
   if (validation.empty()) return;
   if (config_.val_every || is_last)
     say(place_text() + "  " + logging::ProgressBar::text_of(validation));
-  for (const auto& add_on : trainer_.add_ons_) add_on->on_validation(trainer_, validation);
+  tell(&AddOn::on_validation, validation);
 }
 
 void Loop::end_epoch() {
@@ -194,7 +219,14 @@ void Loop::end_epoch() {
   progress_.of_epoch = {};
   is_unsaved_ = true;
   if (!config_.save_every) wants_save_ = true;
-  for (const auto& add_on : trainer_.add_ons_) add_on->on_epoch_end(trainer_, summary);
+  tell(&AddOn::on_epoch_end, summary);
+}
+
+/// A fault in a hook must not cost the training that came before it.
+void Loop::tell(void (AddOn::*event)(Trainer&, const Metrics&), const Metrics& metrics) {
+  is_whole_ = true;
+  for (const auto& add_on : trainer_.add_ons_) std::invoke(event, *add_on, trainer_, metrics);
+  is_whole_ = false;
 }
 
 void Loop::close_run() {
@@ -216,7 +248,6 @@ void Loop::commit() {
   Saver& saver = trainer_.saver_;
   saver.report_failures();
   if (std::exchange(has_new_best_, false)) {
-    keep_best();
     for (const auto& add_on : trainer_.add_ons_) add_on->on_best(trainer_);
   }
   if (!trainer_.unlogged_.empty()) {

@@ -24,12 +24,14 @@ class Loop {
   // loop.cpp
   void train();
   bool is_finished() const;
+  bool is_beyond_limit() const;
   void train_batch();
   Tree run_batch_within(size_t add_ons, const Tree& batch);
   void note_updates();
   void do_what_is_due();
   void check(bool is_last = false);
   void end_epoch();
+  void tell(void (AddOn::*event)(Trainer&, const Metrics&), const Metrics& metrics);
   void close_run();
   void commit();
   void keep_best();

@@ -26,6 +26,7 @@ Loop::Loop(Trainer& trainer, std::optional<int64_t> epochs)
     checkpoint::check_can_save(checkpoint::gather(trainer.parts()));
     if (!trainer.is_ahead_of_run_dir_) resume();
   }
+  if (config_.checkpoint_path) io::check_writable(*config_.checkpoint_path);
   trainer.is_ahead_of_run_dir_ = true;
   trainer.is_asked_to_stop_ = false;
   if (const std::string goal = config_.mode + " " + monitor_; progress_.goal != goal) {
@@ -35,8 +36,6 @@ Loop::Loop(Trainer& trainer, std::optional<int64_t> epochs)
   }
   if (run_dir_ || trainer.run_id_.empty()) trainer.run_id_ = logging::run_id(run_dir_);
   accelerator_.hold_scheduler(task.swa && task.swa->count() > 0);
-  // A model that is in training mode keeps any layers that were set to evaluate.
-  if (!accelerator_.model().is_training()) accelerator_.model().switch_mode(true);
 }
 
 void Loop::check_set_up() const {
@@ -48,7 +47,6 @@ void Loop::check_set_up() const {
   TORCH_CHECK_VALUE(monitor_.starts_with("val_") || monitor_.starts_with("train_"), "monitor='",
                     monitor_, "' must begin with 'val_' or 'train_'; did you mean 'val_", monitor_,
                     "'?");
-  if (config_.checkpoint_path) io::PendingFile{*config_.checkpoint_path};  // Can it be written?
 }
 
 void Loop::claim_directory() {

@@ -38,6 +38,7 @@ State Progress::state_dict() const {
                      {"place", state_of(place)},
                      {"settled_update", settled_update},
                      {"checked", state_of(checked)},
+                     {"was_check_counted", was_check_counted},
                      {"of_epoch", of_epoch.state_dict()},
                      {"since_check", since_check.state_dict()},
                      {"since_log", since_log.state_dict()},
@@ -54,6 +55,7 @@ void Progress::load_state_dict(const State& state) {
                   .place = place_in(state["place"]),
                   .settled_update = state["settled_update"].count(),
                   .checked = place_in(state["checked"]),
+                  .was_check_counted = state["was_check_counted"].flag(),
                   .goal = state["goal"].text(),
                   .checks_since_best = state["checks_since_best"].count()};
   loaded.of_epoch.load_state_dict(state["of_epoch"]);

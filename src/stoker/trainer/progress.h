@@ -8,7 +8,7 @@
 namespace stoker {
 
 /// A list with an entry for each epoch, by name: "train_loss", "val_loss", "lr", "val_<metric>".
-/// A value that an epoch lacks is NaN, and without validation "val_loss" is empty.
+/// Validation's values are its latest, and NaN before its first. Without it, "val_loss" is empty.
 using History = std::map<std::string, std::vector<double>>;
 
 /// The best value of what is monitored, and when it was seen.
@@ -32,8 +32,9 @@ struct Progress {
   int64_t epoch = 0;           ///< Those that are complete.
   bool is_epoch_over = false;  ///< Its batches are all done, and its closing work is not.
   checkpoint::Place place;
-  int64_t settled_update = 0;  ///< The last whose periodic work is done.
-  checkpoint::Place checked;   ///< Where the monitored value was last looked at.
+  int64_t settled_update = 0;      ///< The last whose periodic work is done.
+  checkpoint::Place checked;       ///< Where the monitored value was last looked at.
+  bool was_check_counted = false;  ///< As one that only closed the run was not.
 
   Means of_epoch;
   Means since_check;

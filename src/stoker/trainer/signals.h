@@ -27,7 +27,7 @@ class StopSignals {
   StopSignals(const StopSignals&) = delete;
   StopSignals& operator=(const StopSignals&) = delete;
 
-  /// For hosts that take a signal themselves.
+  /// For hosts that take a signal themselves. 0 takes a note back.
   static void note(int signal);
 
   static void throw_if_noted();

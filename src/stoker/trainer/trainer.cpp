@@ -37,6 +37,7 @@ History Trainer::run_until(std::optional<int64_t> epochs) {
   TORCH_CHECK(!std::exchange(is_running_, true), "the Trainer is running already");
   const auto done = c10::make_scope_exit([&] { is_running_ = false; });
   trainer::Loop(*this, epochs).run();
+  has_run_ = true;
   planned_epochs_ = std::min(epochs.value_or(progress_.epoch), progress_.epoch);
   return history();
 }

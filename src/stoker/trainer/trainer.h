@@ -117,6 +117,7 @@ class Trainer {
   History run_until(std::optional<int64_t> epochs);
   void restore(const State& saved, const std::string& source);
   Metrics epoch_summary() const;
+  Stateful global_generators() const;
 
   std::shared_ptr<Accelerator> accelerator_;
   Task task_;
@@ -132,6 +133,7 @@ class Trainer {
   std::string run_id_;
   int64_t planned_epochs_ = 0;
   bool is_ahead_of_run_dir_ = false;  ///< Whether it has trained or loaded, and so does not resume.
+  bool has_run_ = false;
   bool is_running_ = false;
   bool is_asked_to_stop_ = false;
 };

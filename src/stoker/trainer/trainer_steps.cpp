@@ -1,6 +1,7 @@
 // What a Trainer does with one batch, and with a loader that it does not train on.
 
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include "stoker/core/random.h"
 #include "stoker/trainer/trainer.h"
@@ -45,6 +46,12 @@ Tree Trainer::test_step(const Tree& batch) {
   TORCH_CHECK_TYPE(metrics.as<Tree::Dict>(), "metric_fn must give a dict, but gave ",
                    metrics.describe());
   Tree::Dict step = *metrics.as<Tree::Dict>();
+  for (auto& [name, value] : step) {
+    const auto* tensor = value.as<at::Tensor>();
+    TORCH_CHECK_TYPE(tensor ? tensor->numel() == 1 : value.as<double>() != nullptr, "metric_fn's '",
+                     name, "' must be one number, but is ", value.describe(), "; take its mean");
+    if (tensor) value = tensor->squeeze();
+  }
   for (const auto& entry : loss) {
     if (!metrics.find(entry.first)) step.push_back(entry);
   }
@@ -61,29 +68,25 @@ void Trainer::for_each_batch(const BatchesRef& loader, c10::function_ref<void(co
   TORCH_CHECK_VALUE(loader, "there is no loader to go through; pass one");
   if (loader == accelerator_->cursor().batches()) accelerator_->cursor().suspend();
   loader->configure(accelerator_->data_settings());
-  const Stateful globals =
-      global_generators(accelerator_->device(), accelerator_->attachments().host);
-  const auto put_back = [&, global = globals.save(), own = loader->generators(),
-                         modes = accelerator_->model().switch_mode(training)] {
-    if (!is_running_) loader->rest();
-    modes();
-    loader->set_generators(own);
-    globals.load(global);
-  };
-  try {
+  const auto go_through = [&] {
+    const auto restore_modes = c10::make_scope_exit(accelerator_->model().switch_mode(training));
     loader->start({.epoch = Batches::kNoEpoch});
     while (const std::optional<Tree> batch = loader->next()) {
+      accelerator_->attachments().host->check_interrupt();
+      if (is_running_) trainer::StopSignals::throw_if_noted();
       const c10::NoGradGuard no_grad;
       const runtime::Scope tuned = accelerator_->scope();
       use(accelerator_->prepare(*batch));
-      accelerator_->attachments().host->check_interrupt();
-      if (is_running_) trainer::StopSignals::throw_if_noted();
     }
-  } catch (...) {
-    put_back();  // Not from a destructor, since the host's code may throw.
-    throw;
-  }
-  put_back();
+    if (!is_running_) loader->rest();
+  };
+  const Stateful own{[&] { return loader->generators(); },
+                     [&](const State& state) { loader->set_generators(state); }};
+  without_trace(global_generators(), [&] { without_trace(own, go_through); });
+}
+
+Stateful Trainer::global_generators() const {
+  return stoker::global_generators(accelerator_->device(), accelerator_->attachments().host);
 }
 
 Metrics Trainer::validate(const BatchesRef& loader) {

@@ -100,6 +100,7 @@ def test_a_resumed_run_is_the_unbroken_one(options, stop, tmp_path):
     train(make(**options), stop).save(tmp_path)
     resumed = make(**options, seed=1)
     resumed.load(tmp_path)
+    train(resumed, 5).load(tmp_path)
     assert_identical(whole_state(train(resumed, 40 - stop)), expected)
 
 
@@ -123,7 +124,8 @@ def test_a_background_save_ends_before_the_process_does(tmp_path):
     result = run_python(f"""
         import torch, stoker
         model = torch.nn.Linear(3000, 3000)
-        stoker.Accelerator(model, stoker.Lion(model.parameters())).save("{tmp_path}", background=True)
+        accelerator = stoker.Accelerator(model, stoker.Lion(model.parameters()))
+        accelerator.save("{tmp_path}", background=True)
     """)
     assert result.returncode == 0, result.stderr
     stoker.load_weights(nn.Linear(3000, 3000), tmp_path)
@@ -390,7 +392,7 @@ def test_a_failed_save_is_raised_and_harms_no_earlier_one(tmp_path, capfd):
         resource.RLIMIT_FSIZE, (45_000, limits[1])
     )  # The optimizer's file is larger.
     try:
-        with pytest.raises(OSError, match="optimizer.*too large"):
+        with pytest.raises(OSError, match=r"optimizer.*too large"):
             accelerator.save(tmp_path)
         accelerator.save(tmp_path, background=True)
         with pytest.raises(OSError, match="too large"):

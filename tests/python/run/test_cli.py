@@ -3,6 +3,7 @@ import math
 import subprocess
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ def run(tmp_path):
 
 
 def test_info_through_the_installed_command():
-    command = sys.executable.removesuffix(sys.executable.rpartition("/")[2]) + "stoker"
+    command = Path(sys.executable).with_name("stoker")
     output = subprocess.run([command, "info"], capture_output=True, text=True, check=True).stdout
     assert torch.__version__.partition("+")[0] in output
     assert "cores" in output

@@ -249,6 +249,17 @@ def test_workers_persist_yet_see_the_epoch_and_changes_to_the_data_set():
     assert next(iter(loader))[0].tolist()[1:] == [2, 7, 2]
 
 
+def test_workers_see_changes_to_a_collate_function():
+    class Scaling:
+        def __call__(self, rows):
+            return self.epoch
+
+    collate = Scaling()
+    loader = wrap(DataLoader(Plain(), 37, num_workers=1, collate_fn=collate)).dataloader
+    for collate.epoch in range(2):
+        assert list(loader) == [collate.epoch]
+
+
 def test_workers_are_held_to_the_cores_and_added_only_where_that_is_safe(set_threads, tmp_path):
     def method(loader, **options):
         return wrap(loader, **options).report().features["loader"]
@@ -276,12 +287,18 @@ def test_the_last_batch_closes_a_short_window():
 
 
 def test_a_peek_does_not_shorten_the_pass_and_a_batch_is_a_copy():
-    loader = wrap(DataLoader(data := samples(), 8)).dataloader
+    loader = wrap(DataLoader(samples(), 8)).dataloader
     next(iter(loader))[0].zero_()
     assert_identical(torch.cat([batch[0] for batch in loader]), samples().tensors[0])
-    data.tensors = samples().tensors
-    with pytest.raises(RuntimeError, match="were replaced"):
-        next(iter(loader))
+
+
+def test_tensors_and_subsets_may_change_between_passes():
+    subset = Subset(data := samples(), [0, 1])
+    loader = wrap(DataLoader(subset, 8)).dataloader
+    assert len(next(iter(loader))[0]) == 2
+    subset.indices.append(5)
+    data.tensors = (torch.arange(37),)
+    assert next(iter(loader))[0].tolist() == [0, 1, 5]
 
 
 def test_an_endless_sampler_is_read_as_needed():
@@ -295,7 +312,7 @@ def test_other_data_starts_its_epoch_again_and_says_so(tmp_path):
     first.save(tmp_path)
     second = wrap(DataLoader(samples(), 4))
     second.load(tmp_path)
-    with pytest.warns(UserWarning, match="batches of 8.*batches of 4.*starts again"):
+    with pytest.warns(UserWarning, match=r"batches of 8.*batches of 4.*starts again"):
         assert len(list(second.dataloader)) == 10
 
 

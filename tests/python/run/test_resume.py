@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
+import time
 
 import pytest
 import torch
 from runs import (
     PEER,
     Augmented,
+    Crash,
     PeerModel,
     checkpoint_names,
     crash_at,
@@ -55,7 +58,7 @@ def outcome(trainer, run_dir):
     return [snapshot(trainer.model), trainer.ema.state_dict(), history, curves, trainer.best]
 
 
-@pytest.mark.parametrize("options", [{}, {"save_every": 5}, {"save_every": 1, "val_every": 5}])
+@pytest.mark.parametrize("options", [{}, {"save_every": 5}, {"save_every": 1, "val_every": 3}])
 def test_a_run_that_crashes_again_and_again_is_the_unbroken_one(options, tmp_path):
     expected = outcome(busy(tmp_path / "whole", **options), tmp_path / "whole")
     for update in (2, 7, 12, 13, 21):
@@ -100,8 +103,18 @@ def test_calls_of_run_add_up_in_a_script_that_is_run_again(tmp_path):
         lambda total: None,
         cosine,
         lambda total: lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, total),
+        lambda total: (
+            lambda optimizer: lr_scheduler.SequentialLR(
+                optimizer,
+                [
+                    lr_scheduler.LinearLR(optimizer, total_iters=2),
+                    lr_scheduler.CosineAnnealingLR(optimizer, total - 2),
+                ],
+                [2],
+            )
+        ),
     ],
-    ids=["constant", "cosine", "CosineAnnealingLR"],
+    ids=["constant", "cosine", "CosineAnnealingLR", "SequentialLR"],
 )
 @pytest.mark.parametrize("lr", [1e-2, 3e-3])
 def test_more_epochs_and_another_rate_take_effect(schedule, lr, tmp_path):
@@ -155,7 +168,7 @@ def test_a_bad_last_save_warns_and_the_one_before_is_used(fault, tmp_path):
         "manifest": lambda: flip_byte(last / "manifest.json", 300),
     }[fault]()
     resumed = saving(tmp_path, 200, seed=1)
-    with pytest.warns(UserWarning, match="update-00000200.*Resuming from.*update-00000100"):
+    with pytest.warns(UserWarning, match=r"update-00000200.*Resuming from.*update-00000100"):
         resumed.fit()
     assert_identical(snapshot(resumed.model), snapshot(whole.model))
     assert [step for step, _ in curve(tmp_path, "loss")] == [50, 100, 150, 200]
@@ -179,7 +192,7 @@ def test_a_run_is_never_started_afresh_over_checkpoints_that_it_cannot_use(tmp_p
 def test_an_earlier_checkpoint_is_not_trained_into_a_later_run(tmp_path):
     saving(tmp_path, 200).fit()
     (trainer := saving(tmp_path, 300)).load(tmp_path / "checkpoints/update-00000100")
-    with pytest.raises(ValueError, match="loaded at update 100.*is later"):
+    with pytest.raises(ValueError, match=r"loaded at update 100.*is later"):
         trainer.fit()
 
 
@@ -234,6 +247,56 @@ def test_a_signal_saves_where_the_run_is(number, error, calls, tmp_path):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+def test_a_ctrl_c_at_the_very_end_does_not_reach_the_next_run(tmp_path):
+    class Late(stoker.loggers.Logger):
+        def log(self, step, values):
+            pass
+
+        def end(self):
+            threading.Thread(target=os.kill, args=(os.getpid(), signal.SIGINT)).start()
+            time.sleep(0.1)
+
+    (trainer := make_trainer(run_dir=tmp_path)).add_logger(Late())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit()
+    assert len(make_trainer().fit()["val_loss"]) == 1
+
+
+def test_hooks_that_draw_or_evaluate_and_calls_that_are_past_change_nothing(tmp_path):
+    class Sampling(stoker.Trainer):
+        def on_fit_start(self):
+            torch.randn(3)
+
+        def on_epoch_end(self, metrics):
+            self.model.eval()
+
+        def logging(self, step_dict):
+            assert self.model.training
+            if self.updates == self.crash:
+                raise Crash
+
+    def script(name, crash=None):
+        trainer = make_trainer(Sampling, run_dir=tmp_path / name, save_every=1)
+        trainer.crash = crash
+        for _ in range(3):
+            trainer.run(1, trainer.train_loader)
+        return snapshot(trainer.model), trainer.best, curve(tmp_path / name, "val_loss")
+
+    with pytest.raises(Crash):
+        script("cut", crash=13)
+    assert_identical(script("cut"), script("whole"))
+
+
+@pytest.mark.parametrize("hook", ["on_validation", "on_epoch_end"])
+def test_a_fault_in_a_hook_saves_and_counts_the_check_once(hook, tmp_path):
+    options = {"run_dir": tmp_path, "epochs": 3, "early_stopping_patience": 1}
+    setattr(trainer := make_trainer(**options), hook, lambda metrics: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit()
+    assert checkpoint_names(tmp_path) == ["update-00000005"]
+    assert make_trainer(**options).fit() == make_trainer(epochs=3).fit()
+
+
 def test_the_programs_own_sigterm_handler_still_runs(tmp_path):
     handled = []
     before = signal.signal(signal.SIGTERM, lambda *_: handled.append(checkpoint_names(tmp_path)))
@@ -247,13 +310,15 @@ def test_the_programs_own_sigterm_handler_still_runs(tmp_path):
     assert handled == [["update-00000001"]]
 
 
-def test_sigterm_to_the_whole_group_saves_and_ends_quietly(tmp_path):
+@pytest.mark.parametrize("turbo", [True, False])
+def test_sigterm_to_the_whole_group_saves_and_ends_quietly(turbo, tmp_path):
     source = f"""
         import sys, time
         sys.path[:0] = {sys.path!r}
         from runs import *
         loader = DataLoader(Augmented(), 1, num_workers=1)
-        trainer = make_trainer(train_loader=loader, config=quiet(num_workers=1), run_dir="{tmp_path}", epochs=99)
+        config = quiet(num_workers=-1, turbo_dataloader={turbo})
+        trainer = make_trainer(train_loader=loader, config=config, run_dir="{tmp_path}", epochs=99)
         trainer.logging = lambda _: trainer.updates == 3 and (print(flush=True), time.sleep(2))
         trainer.fit()
     """

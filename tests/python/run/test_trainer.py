@@ -148,6 +148,14 @@ def test_the_best_weights_are_the_emas(with_run_dir, tmp_path):
     assert_identical(dict(trainer.model.state_dict()), trainer.ema.state_dict()["averages"])
 
 
+def test_the_best_weights_are_those_before_any_hook():
+    trainer = make_trainer()
+    trainer.on_epoch_end = lambda _: trainer.model[0].weight.data.zero_()
+    trainer.fit()
+    trainer.load_best()
+    assert trainer.validate()["val_loss"] == trainer.best.value
+
+
 def test_patience_survives_a_resume(tmp_path):
     cls = scripted([9, 8, 7, 6, 5, 4, 3, 3.5, 3.2, 3, 1, 1])
     make_trainer(cls, epochs=8, early_stopping_patience=3, run_dir=tmp_path).fit()
@@ -156,6 +164,8 @@ def test_patience_survives_a_resume(tmp_path):
         assert len(trainer.fit()["val_loss"]) == 10
         assert trainer.stopped_early
         assert trainer.best.epoch == 7
+    with pytest.warns(UserWarning, match="has stopped early"):
+        trainer.fit()
 
 
 def test_mode_min_delta_and_a_plateau_scheduler():
@@ -293,6 +303,7 @@ def test_a_longer_fit_goes_on_from_memory():
         ({"val_loader": []}, ValueError, "validation gave no values"),
         ({"forward_fn": lambda model, batch: model(batch[0])}, ValueError, "must be a scalar"),
         ({"metric_fn": lambda output, batch: 1}, TypeError, "metric_fn must return a dict"),
+        ({"metric_fn": lambda output, batch: {"hits": batch[1]}}, TypeError, "'hits' must be one"),
         ({"loss_fn": "mse"}, TypeError, "loss_fn must be a function"),
         ({"swa": stoker.SWA(small_mlp(), 0, 0.1)}, ValueError, "SWA was built on another model"),
     ],
@@ -303,7 +314,7 @@ def test_mistakes_are_named(options, error, message):
 
 
 def test_keywords_that_nothing_takes_are_refused():
-    with pytest.raises(TypeError, match="nothing takes .'heat'."):
+    with pytest.raises(TypeError, match=r"nothing takes \['heat'\]"):
         make_trainer().run(1, labelled(1), heat=1)
 
 

@@ -17,7 +17,8 @@ import stoker
 
 TYPES = [
     torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16,
-    torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.float8_e4m3fn,
+    torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64,
+    torch.float8_e4m3fn,
 ]  # fmt: skip
 
 
@@ -94,7 +95,8 @@ def test_a_hugging_face_folder(shard_size, tmp_path):
     )
     (saved := GPT2LMHeadModel(config)).save_pretrained(tmp_path, max_shard_size=shard_size)
     assert (tmp_path / "model.safetensors.index.json").exists() == (shard_size == "20KB")
-    assert stoker.load_weights(loaded := GPT2LMHeadModel(config), tmp_path) == ([], [])
+    loaded = GPT2LMHeadModel(config)
+    assert stoker.load_weights(loaded, tmp_path) == ([], [])
     assert_identical(loaded.state_dict(), saved.state_dict())
 
 
