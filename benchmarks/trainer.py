@@ -89,7 +89,7 @@ def overhead(arguments: argparse.Namespace, folder: Path) -> None:
         job.model, optimizer, job.batches * 10**6, forward_fn=job.loss, run_dir=folder / "run"
     )
     bare = stoker.Accelerator(job.model, optimizer, config=QUIET)
-    turn = 50
+    turn, steps = 50, 0
     times: list[list[float]] = [[], []]
     began = end = time.perf_counter()
     end += arguments.seconds
@@ -99,8 +99,9 @@ def overhead(arguments: argparse.Namespace, folder: Path) -> None:
             bare.step(job.batches[index % len(job.batches)], job.loss)
 
     def take_turn(_: object) -> None:
-        nonlocal began
-        if trainer.updates % turn == 0:
+        nonlocal began, steps
+        steps += 1
+        if steps % turn == 0:
             times[0].append(time.perf_counter() - began)
             times[1].append(seconds(bare_loop))
             began = time.perf_counter()

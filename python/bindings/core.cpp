@@ -31,7 +31,8 @@ class PythonModel final : public Model {
 
   bool is_training() const override {
     const py::gil_scoped_acquire gil;
-    return module_.get().attr("training").cast<bool>();
+    static const py::handle training = interned("training");
+    return module_.get().attr(training).cast<bool>();
   }
 
   void move_to(at::Device device) override {
@@ -114,6 +115,14 @@ class PythonHost final : public Host {
   }
 };
 
+Tree dict_tree(const py::dict& entries, int depth) {
+  Tree::Dict dict;
+  for (const auto& [key, entry] : entries) {
+    if (!entry.is_none()) dict.emplace_back(py::str(key), to_tree(entry, depth - 1));
+  }
+  return dict;
+}
+
 }  // namespace
 
 std::shared_ptr<Model> adapt_model(py::handle module) {
@@ -126,6 +135,8 @@ std::shared_ptr<Model> adapt_model(py::handle module) {
 std::shared_ptr<Host> python_host() { return std::make_shared<PythonHost>(); }
 
 Tree to_tree(py::handle value, int depth) {
+  if (depth > 0 && PyDict_CheckExact(value.ptr()))
+    return dict_tree(py::reinterpret_borrow<py::dict>(value), depth);
   if (py::detail::make_caster<at::Tensor> tensor; tensor.load(value, /*convert=*/false)) {
     return py::detail::cast_op<at::Tensor>(std::move(tensor));
   }
@@ -134,14 +145,8 @@ Tree to_tree(py::handle value, int depth) {
     for (const py::handle entry : value) list.push_back(to_tree(entry, depth - 1));
     return list;
   }
-  if (depth > 0 && py::hasattr(value, "items")) {
-    Tree::Dict dict;
-    for (const py::handle item : value.attr("items")()) {
-      const auto [key, entry] = item.cast<std::pair<py::object, py::object>>();
-      if (!entry.is_none()) dict.emplace_back(py::str(key), to_tree(entry, depth - 1));
-    }
-    return dict;
-  }
+  if (depth > 0 && py::hasattr(value, "items"))
+    return dict_tree(py::dict(value.attr("items")()), depth);
   if (py::isinstance(value, py::module_::import("numbers").attr("Real"))) {
     return value.cast<double>();
   }

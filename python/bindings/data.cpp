@@ -25,7 +25,9 @@ class PythonBatches final : public Batches {
 
   std::optional<Tree> next() override {
     const py::gil_scoped_acquire gil;
-    const auto [leaves, is_last] = call("advance").cast<std::pair<std::optional<Leaves>, bool>>();
+    static const py::handle advance = interned("advance");
+    const auto [leaves, is_last] =
+        source_.get().attr(advance)().cast<std::pair<std::optional<Leaves>, bool>>();
     is_exhausted_ = is_last;
     return leaves ? std::optional(tree_of(*leaves)) : std::nullopt;
   }

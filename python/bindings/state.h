@@ -13,6 +13,10 @@ namespace stoker::python {
 State to_state(py::handle value, const std::string& name = "state");
 py::object from_state(const State& state);
 
+/// An attribute's name for a path that every step takes. Python caches its look-ups only for names
+/// that it has interned. Needs the GIL.
+inline py::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
 /// Runs long work with files: without the GIL, with its warnings shown as they come, and with the
 /// system's refusals as OSError.
 void with_files(c10::function_ref<void()> work);

@@ -19,11 +19,17 @@ class PythonTrainer final : public Trainer {
   Tree train_step(const Tree& batch) override { return step("train_step", batch); }
   Tree test_step(const Tree& batch) override { return step("test_step", batch); }
   Tree predict_step(const Tree& batch) override { return step("predict_step", batch); }
-  Tree run_batch(const Tree& batch) override { return step("run_batch", batch); }
+
+  Tree run_batch(const Tree& batch) override {
+    const py::gil_scoped_acquire gil;
+    static const py::handle name = interned("run_batch");
+    return to_tree(hooks_.get().attr(name)(batch.tensors()));
+  }
 
   void logging(const Tree& /*step*/) override {
     const py::gil_scoped_acquire gil;
-    hooks_.get().attr("logging")();
+    static const py::handle name = interned("logging");
+    hooks_.get().attr(name)();
   }
 
  private:

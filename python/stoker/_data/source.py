@@ -95,7 +95,7 @@ class Listed(PythonSource):
         self._next = first
 
     def next(self) -> Any:
-        if self.is_exhausted():
+        if self._next >= len(self._batches):
             raise StopIteration
         self._next += 1
         return self._batches[self._next - 1]

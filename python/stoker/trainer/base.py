@@ -351,6 +351,7 @@ class Trainer:
         return as_step(output if self.loss_fn is None else self.loss_fn(output, batch))
 
     def _step_on(self, _: nn.Module, batch: Any) -> Any:
-        step = as_step(self.train_step(batch))
+        step = self.train_step(batch)
         # A bare loss takes less time to pass through the Accelerator.
-        return step["loss"] if type(step) is dict and len(step) == 1 and "loss" in step else step
+        is_bare = type(step) is dict and len(step) == 1 and "loss" in step
+        return step["loss"] if is_bare else as_step(step)

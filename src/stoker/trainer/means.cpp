@@ -7,6 +7,11 @@ namespace {
 
 constexpr size_t kMostUnread = 1024;
 
+/// `item` goes through the dispatcher, which takes microseconds once a step has emptied the caches.
+double value_in(const at::Tensor& tensor) {
+  return is_plain_float(tensor) ? *floats(tensor) : tensor.item<double>();
+}
+
 }  // namespace
 
 size_t Means::index_of(const std::string& name) {
@@ -27,7 +32,7 @@ void Means::add(const Tree& step, double count) {
     const size_t index = index_of(name);
     sums_[index].count += count;
     if (number || tensor->is_cpu()) {
-      sums_[index].total += count * (number ? *number : tensor->item<double>());
+      sums_[index].total += count * (number ? *number : value_in(*tensor));
     } else {
       unread_.push_back({index, tensor->detach().clone(), count});
     }
