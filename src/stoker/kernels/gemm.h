@@ -8,6 +8,7 @@ namespace stoker::kernels {
 /// For each matrix of a batch: c = alpha a b + bias, or with `accumulate`, c += alpha a b.
 ///
 /// `a` and `b` each have a stride of 1 in one direction; `c` is contiguous. No size is zero.
+/// `b` may be quantised blocks, if the batch is 1.
 /// Sums are fp32. `c` may be bf16 or f16, unless it accumulates, and is then rounded once.
 struct Gemm {
   int64_t batch = 1;

@@ -24,14 +24,20 @@ struct MatrixOf {
 
 using Matrix = MatrixOf<const float>;
 
+struct Blocks;
+
 /// A strided matrix in any format.
 struct Operand {
   Array values;
   int64_t row_stride = 0;
   int64_t column_stride = 1;
+  const Blocks* blocks = nullptr;  ///< Quantised values, in place of `values`.
+  int64_t first = 0;               ///< Where in `blocks` the matrix starts.
 
   Operand from(int64_t row, int64_t column) const {
-    return {values.from(row * row_stride + column * column_stride), row_stride, column_stride};
+    const int64_t offset = row * row_stride + column * column_stride;
+    if (blocks) return {values, row_stride, column_stride, blocks, first + offset};
+    return {values.from(offset), row_stride, column_stride};
   }
 
   template <class Element>

@@ -2,18 +2,19 @@
 #include <array>
 #include <utility>
 
+#include "stoker/kernels/cpu/block_cursor.h"
 #include "stoker/kernels/cpu/shuffle.h"
 #include "stoker/kernels/cpu/tile.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 namespace {
 
-template <int Vectors, class Element>
-void copy_rows(MatrixOf<const Element> from, int64_t rows, int64_t columns, float* to,
+template <int Vectors, class Pointer>
+void copy_rows(Pointer from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
                int64_t to_stride) {
   const int64_t last_count = columns - (Vectors - 1) * kLanes;
   for (int64_t row = 0; row < rows; ++row) {
-    const Element* source = from.data + row * from.row_stride;
+    const Pointer source = from + row * from_stride;
     std::array<Vec, Vectors> values;
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
@@ -24,32 +25,33 @@ void copy_rows(MatrixOf<const Element> from, int64_t rows, int64_t columns, floa
   }
 }
 
-template <class Element>
-void pack_from(MatrixOf<const Element> from, int64_t rows, int64_t columns, float* to,
+/// `Pointer` is a pointer to elements of any format, or a BlockCursor.
+template <class Pointer>
+void pack_from(Pointer from, int64_t row_stride, int64_t column_stride, int64_t rows, int64_t columns, float* to,
                int64_t to_stride) {
   static constexpr auto kCopiers = []<int... Index>(std::integer_sequence<int, Index...>) {
-    return std::array{&copy_rows<Index + 1, Element>...};
+    return std::array{&copy_rows<Index + 1, Pointer>...};
   }(std::make_integer_sequence<int, kTileVectors>{});
 
-  if (from.column_stride != 1) {
-    return transpose<true>(from.data, from.column_stride, columns, rows, to, to_stride);
-  }
+  if (column_stride != 1) return transpose<true>(from, column_stride, columns, rows, to, to_stride);
   for (int64_t left = 0; left < columns; left += kTileColumns) {
     const int64_t width = std::min(kTileColumns, columns - left);
-    kCopiers[(width - 1) / kLanes](from.from(0, left), rows, width, to + left, to_stride);
+    kCopiers[(width - 1) / kLanes](from + left, row_stride, rows, width, to + left, to_stride);
   }
 }
 
 }  // namespace
 
 void pack(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
-  pack_from(from, rows, columns, to, to_stride);
+  pack_from(from.data, from.row_stride, from.column_stride, rows, columns, to, to_stride);
 }
 
 void pack(const Operand& from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
-  with_any_element(from.values.format, [&]<class Element> {
-    pack_from(from.as<Element>(), rows, columns, to, to_stride);
-  });
+  const auto pack_at = [&](auto start) {
+    pack_from(start, from.row_stride, from.column_stride, rows, columns, to, to_stride);
+  };
+  if (from.blocks) return with_cursor(*from.blocks, from.first, pack_at);
+  with_any_element(from.values.format, [&]<class Element> { pack_at(from.values.as<Element>()); });
 }
 
 }  // namespace stoker::kernels::inline STOKER_ISA

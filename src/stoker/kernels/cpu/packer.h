@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "stoker/kernels/cpu/block_cursor.h"
 #include "stoker/kernels/cpu/tile.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
@@ -47,6 +48,7 @@ class Packer {
   bool by_rows() const { return from_.column_stride == 1; }
 
   static void fetch(const Operand& start, int64_t stride, int64_t runs, int64_t count) {
+    if (start.blocks) return prefetch(*start.blocks, start.first, stride, runs, count);
     const int64_t bytes = bytes_of(start.values.format);
     prefetch(start.values.as<char>(), stride * bytes, runs, count * bytes);
   }

@@ -29,8 +29,8 @@ template <int Size>
 
 /// Writes the transpose of a `rows` x `columns` matrix. If `Padded`, each written row is filled
 /// with zeros up to a whole number of vectors.
-template <bool Padded, class Element>
-void transpose(const Element* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
+template <bool Padded, class Pointer>
+void transpose(Pointer from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
                int64_t to_stride) {
   for (int64_t top = 0; top < rows; top += kLanes) {
     const int64_t height = std::min(kLanes, rows - top);

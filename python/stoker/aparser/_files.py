@@ -1,0 +1,104 @@
+"""Config files and argument files."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stoker import _C
+from stoker._files import config_bytes
+from stoker.aparser._values import ConfigError
+
+File = str | os.PathLike[str]
+
+MAX_WORDS = 10_000
+MAX_NESTED_FILES = 16
+
+_PIECE = re.compile(
+    r"""(?P<gap>(?:\s|\\\n)+)
+      | '(?P<single>[^']*)'
+      | "(?P<double>(?:[^"\\]|\\.)*)"
+      | \\(?P<escaped>[\s"'\\#])
+      | (?P<bare>[^\s"'][^\s"'\\]*)""",
+    re.VERBOSE | re.DOTALL,
+)
+
+
+def read_json(file: File) -> Any:
+    text = _text_of(file)
+    try:
+        return _C.parse_config(text)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+
+
+def read_yaml(file: File) -> Any:
+    from stoker.aparser._yaml import parse_yaml  # Nothing else needs PyYAML.
+
+    return parse_yaml(_text_of(file))
+
+
+def read_config(file: File) -> Any:
+    """JSON by its ending, and else YAML."""
+    return read_json(file) if Path(file).suffix.lower() == ".json" else read_yaml(file)
+
+
+def words_in(file: File) -> list[tuple[str, str]]:
+    """Each word of an argument file with the file it is from. "@other" brings in another file."""
+    found: list[tuple[str, str]] = []
+    count = 0
+
+    def read(name: str, depth: int) -> None:
+        nonlocal count
+        try:
+            if depth > MAX_NESTED_FILES:
+                raise ConfigError(f"it is over {MAX_NESTED_FILES} files deep; does one name itself?")
+            words = list(_split(_text_of(name)))
+            if (count := count + len(words)) > MAX_WORDS:
+                raise ConfigError(f"argument files may have {MAX_WORDS} words in all, but have more")
+        except ConfigError as error:
+            raise ConfigError(f"{name}: {error}") from None
+        for word, is_file in words:
+            if is_file:
+                read(str(Path(name).parent / word[1:]), depth + 1)
+            else:
+                found.append((word, name))
+
+    read(os.fspath(file), 1)
+    return found
+
+
+def _text_of(file: File) -> str:
+    try:
+        data = config_bytes(Path(file).expanduser(), _C.MAX_CONFIG_BYTES)
+        if len(data) > _C.MAX_CONFIG_BYTES:
+            raise ConfigError(f"it has over {_C.MAX_CONFIG_BYTES} bytes; is it the right file?")
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ConfigError(f"line {line} is not UTF-8; save the file as that") from None
+    if "\0" in text:
+        raise ConfigError("it is not text, or is UTF-16 with no mark; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _split(text: str) -> Iterator[tuple[str, bool]]:
+    """Words as a shell reads them, and whether each names a file. Unlike shlex, this keeps the
+    rest of "run#2", and the backslash of "data\\train"."""
+    at, start, pieces = 0, 0, []
+    text += "\n"
+    while at < len(text):
+        if at == start and text[at] == "#":
+            at = start = text.index("\n", at)
+        if not (match := _PIECE.match(text, at)):
+            line = text.count("\n", 0, at) + 1
+            raise ConfigError(f"the quote on line {line} is never closed")
+        at, kind = match.end(), match.lastgroup or ""
+        if kind != "gap":
+            piece = match[kind]
+            pieces.append(re.sub(r'\\(["\\])', r"\1", piece) if kind == "double" else piece)
+            continue
+        if pieces:
+            yield "".join(pieces), text[start] == "@"
+        start, pieces = at, []

@@ -1,0 +1,179 @@
+"""The options of dataclasses and of Stoker's configs, as one tree."""
+
+import copy
+import dataclasses
+import functools
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import MISSING, dataclass
+from typing import Any
+
+from stoker import _C
+from stoker.aparser._values import (
+    ConfigError,
+    Custom,
+    NoneType,
+    Text,
+    Words,
+    members_of,
+    plain,
+)
+from stoker.factory import OptimizerConfig
+from stoker.optimizers import OPTIMIZERS
+
+
+def Argu(
+    aliases: str | Sequence[str] | None = None,
+    help: str | None = None,
+    default: Any = MISSING,
+    **options: Any,
+) -> Any:
+    """A dataclass field with more flags ("--lr", "-l") and help. The default may be a list or a
+    dict. Other `options` are those of `dataclasses.field`."""
+    names = [aliases] if isinstance(aliases, str) else list(aliases or ())
+    metadata = {**(options.pop("metadata", None) or {}), "aliases": names}
+    if help is not None:
+        metadata["help"] = help
+    if type(default).__hash__ is None:
+        options["default_factory"], default = functools.partial(copy.deepcopy, default), MISSING
+    return dataclasses.field(default=default, metadata=metadata, **options)
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    name: str
+    path: str
+    """The names from the top down, in lower case and joined by dots."""
+    hint: Any
+    default: Any = MISSING
+    help: str = ""
+    aliases: tuple[str, ...] = ()
+    section: "Section | None" = None
+    """The options of a config that is nested here."""
+
+
+@dataclass(frozen=True)
+class Section:
+    kind: type
+    options: list[Option]
+    build: Callable[[dict[str, Any]], Any]
+    """Makes the config from the values that were given, by name."""
+
+    def walk(self) -> Iterator[Option]:
+        for option in self.options:
+            yield option
+            if option.section:
+                yield from option.section.walk()
+
+
+def is_config(kind: Any) -> bool:
+    return isinstance(kind, type) and (dataclasses.is_dataclass(kind) or _is_native(kind))
+
+
+def section_of(kind: type, prefix: str = "", base: Any = None) -> Section:
+    """The values of `base`, if there is one, take the place of the class's defaults."""
+    if prefix.count(".") > 16:
+        raise TypeError(f"{kind.__name__} is nested in itself at '{prefix}', so has no flags")
+    if kind is OptimizerConfig:
+        return _optimizer_section(prefix, base or OptimizerConfig())
+    if _is_native(kind):
+        return _native_section(prefix, base or kind())
+    hints = typing.get_type_hints(kind)
+    options = [
+        _option_of(field, hints[field.name], prefix, base)
+        for field in dataclasses.fields(kind)
+        if field.init
+    ]
+    return Section(
+        kind,
+        options,
+        lambda given: dataclasses.replace(copy.deepcopy(base), **given) if base else kind(**given),
+    )
+
+
+def _option_of(field: "dataclasses.Field[Any]", hint: Any, prefix: str, base: Any) -> Option:
+    kinds = [member for member in members_of(hint) if member is not NoneType]
+    factory: Any = field.default_factory
+    default = field.default if factory is MISSING else factory()
+    default = getattr(base, field.name) if base else default
+    path, section = prefix + _C.option_name(field.name), None
+    if len(kinds) == 1 and is_config(kinds[0]):
+        # A config with its class's defaults is made afresh, so that it derives its fields again.
+        has_own_defaults = isinstance(default, kinds[0]) and (base or factory is not kinds[0])
+        section = section_of(kinds[0], f"{path}.", default if has_own_defaults else None)
+    aliases = field.metadata.get("aliases") or ()
+    aliases = (aliases,) if isinstance(aliases, str) else tuple(aliases)
+    return Option(field.name, path, hint, default, field.metadata.get("help", ""), aliases, section)
+
+
+def _is_native(kind: type) -> bool:
+    return type(kind) is type(_C.AcceleratorConfig) and hasattr(kind, "from_dict")
+
+
+def _native_section(prefix: str, base: Any) -> Section:
+    def option(name: str, default: Any) -> Option:
+        hint = _native_hint(default, lambda value: base.replace(**{name: value}))
+        return Option(name, prefix + name, hint, default)
+
+    options = [option(*entry) for entry in base.to_dict().items()]
+    return Section(type(base), options, _refusing(lambda given: base.replace(**given)))
+
+
+def _optimizer_section(prefix: str, base: OptimizerConfig) -> Section:
+    """As in its JSON, the optimizer's options stand beside its name."""
+    defaults = {each._stoker_rule: _C.rule_options(each._stoker_rule, {}) for each in OPTIMIZERS}
+
+    def option(name: str) -> Option:
+        rule = next(rule for rule in defaults if name in defaults[rule])
+        hint = _native_hint(defaults[rule][name], lambda v: _C.rule_options(rule, {name: v}))
+        return Option(name, prefix + name, hint, base.options.get(name))
+
+    def build(given: dict[str, Any]) -> OptimizerConfig:
+        config = OptimizerConfig.from_dict(base.to_dict() | given)
+        native = _C.OptimizerConfig(config.name, config.options, config.scheduler)
+        _C.check_optimizer_options(native)
+        return config
+
+    path, hint = prefix + "scheduler", typing.Optional[_C.SchedulerConfig]  # noqa: UP045
+    scheduler = section_of(_C.SchedulerConfig, f"{path}.", base.scheduler)
+    options = [
+        Option("name", prefix + "name", str, base.name),
+        *map(option, _C.optimizer_option_names()),
+        Option("scheduler", path, hint, base.scheduler, section=scheduler),
+    ]
+    return Section(OptimizerConfig, options, _refusing(build))
+
+
+def _refusing(build: Callable[[dict[str, Any]], Any]) -> Callable[[dict[str, Any]], Any]:
+    def checked(given: dict[str, Any]) -> Any:
+        try:
+            return build(given)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(str(error)) from None
+
+    return checked
+
+
+def _native_hint(default: Any, try_value: Callable[[Any], object]) -> Custom:
+    """C++ knows the option's type. A word is given the first meaning that the type allows."""
+
+    def read(value: Any, key: str) -> Any:
+        if isinstance(value, Words) and not value:
+            value = True
+        meanings = [plain(value)]
+        if isinstance(value, Text):
+            switch = _C.switch_from_text(value)
+            meanings += [str(value)] if switch is None else [str(value), switch]
+        errors = []
+        for meaning in meanings:
+            try:
+                try_value(meaning)
+            except TypeError as error:
+                errors.append(error)
+                continue
+            except ValueError:
+                pass  # It may be right beside the other options, so is judged with them.
+            return meaning
+        raise ConfigError(f"'{key}' has the wrong type: {errors[0]}")
+
+    return Custom("a value", read, isinstance(default, bool) or default == "auto")

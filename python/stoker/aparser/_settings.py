@@ -1,0 +1,110 @@
+"""Gathers values from any number of places, and builds configs of them."""
+
+import contextlib
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import MISSING
+from typing import Any
+
+from stoker import _C
+from stoker.aparser._schema import Option, Section, section_of
+from stoker.aparser._schema import is_config as is_config
+from stoker.aparser._values import ConfigError, NoneType, convert, members_of, plain
+
+
+@contextlib.contextmanager
+def at_place(place: str) -> Iterator[None]:
+    """Puts `place` before the message of any error in the input."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}" if place else str(error)) from None
+
+
+def options_by_key(sections: Sequence[Section]) -> dict[str, Option]:
+    """By path, and by each alias beside it."""
+    found: dict[str, Option] = {}
+    for option in (option for section in sections for option in section.walk()):
+        prefix = option.path[: option.path.rfind(".") + 1]
+        aliases = (prefix + _C.option_name(alias.lstrip("-")) for alias in option.aliases)
+        for key in (option.path, *(alias for alias in aliases if len(alias) > len(prefix) + 1)):
+            if found.setdefault(key, option) is not option:
+                raise TypeError(f"two options are called '{key}'; rename one, or nest its config")
+    return found
+
+
+def nearest_key(key: str, known: Sequence[str]) -> str:
+    """A key in the wrong section is nearer than one that is spelt alike."""
+    name = key.rpartition(".")[2]
+    moved = [path for path in known if path.rpartition(".")[2] == name]
+    return _C.nearest_name(key[:100].encode(errors="replace").decode(), moved or list(known))
+
+
+class Settings:
+    """A later value takes the place of an earlier one."""
+
+    def __init__(self, sections: Sequence[Section], allow_extra_keys: bool = False) -> None:
+        self._sections, self._allow_extra_keys = sections, allow_extra_keys
+        self._options = options_by_key(sections)
+        self._given: dict[str, tuple[Any, str]] = {}
+
+    def read(self, values: Any, place: str, prefix: str = "") -> None:
+        with at_place(place):
+            if not isinstance(values, Mapping):
+                shown = reprlib.repr(plain(values, str))
+                raise ConfigError(f"expected keys with values, but got {shown}")
+            self._read(values, place, prefix, set())
+
+    def give(self, option: Option, value: Any, place: str) -> None:
+        value = convert(value, option.hint, option.path)
+        for path in list(self._given):
+            if path.startswith(f"{option.path}.") or option.path.startswith(f"{path}."):
+                del self._given[path]
+        self._given[option.path] = value, place
+
+    def build(self) -> tuple[Any, ...]:
+        return tuple(self._build(section) for section in self._sections)
+
+    def _read(self, values: Mapping[Any, Any], place: str, prefix: str, seen: set[str]) -> None:
+        for name, value in values.items():
+            key = prefix + _C.option_name(str(name).strip())
+            if (option := self._options.get(key)) is None:
+                if self._allow_extra_keys:
+                    continue
+                nearest = nearest_key(key, list(self._options))
+                raise ConfigError(f"unknown key '{prefix}{name}'; did you mean '{nearest}'?")
+            if option.path in seen:
+                raise ConfigError(f"'{option.path}' is given twice, in two spellings; keep one")
+            seen.add(option.path)
+            is_optional = NoneType in members_of(option.hint)
+            if option.section and isinstance(value, Mapping):
+                self._given.pop(option.path, None)
+                self._given[f"{option.path}."] = None, place  # It is wanted, even if empty.
+                self._read(value, place, f"{option.path}.", seen)
+            elif not option.section or is_optional or value is not None:
+                self.give(option, value, place)
+
+    def _build(self, section: Section) -> Any:
+        given, places, missing = {}, {}, []
+        for option in section.options:
+            if option.path in self._given:
+                given[option.name], places[option.name] = self._given[option.path]
+            elif option.section and (option.default is MISSING or self._has_any_in(option)):
+                given[option.name] = self._build(option.section)
+            elif option.default is MISSING:
+                missing.append(f"'{option.path}'")
+        if missing:
+            raise ConfigError(f"{', '.join(missing)} must be given, having no default")
+        with at_place(", ".join(sorted(set(places.values()) - {""}))):
+            return section.build(given)
+
+    def _has_any_in(self, option: Option) -> bool:
+        return any(path.startswith(f"{option.path}.") for path in self._given)
+
+
+def config_from(kind: type, values: Mapping[Any, Any], key: str) -> Any:
+    """For a config in a list or a mapping, which has no flags of its own."""
+    settings = Settings([section_of(kind)])
+    with at_place(f"in '{key}'"):
+        settings.read(values, "")
+        return settings.build()[0]

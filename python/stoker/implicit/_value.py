@@ -1,0 +1,237 @@
+"""An implicit value, and the tensor without storage that carries it through torch."""
+
+import copy
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from stoker import _tree
+from stoker.implicit._rules import Implicit, rules_for
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Value = TypeVar("Value", bound="ArrayValue")
+
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+_WRITERS = {f"__i{name}__" for name in [*_OPERATORS, "div"]} | {"__setitem__", "__set__"}
+_PROPERTIES_WITH_VALUES = {"T", "mT", "H", "mH", "real", "imag", "data"}
+_METHODS_WITHOUT_VALUES = {
+    *("size", "dim", "ndimension", "numel", "nelement", "__len__", "element_size", "get_device"),
+    *("is_floating_point", "is_complex", "is_contiguous", "stride", "__hash__", "__dir__"),
+}
+
+
+class ArrayValue(Implicit, ABC):
+    """A tensor that is kept in another form. Set its fields in `__init__`; define `materialize`.
+
+    Gradients reach the fields through `materialize` and through rules. `shape` and `dtype` are
+    learnt by materialising once, unless both are set.
+    """
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @abstractmethod
+    def materialize(self) -> Tensor:
+        """The tensor that this stands for."""
+
+    def as_tensor(self) -> Tensor:
+        """The stand-in that `implicit` passes on."""
+        tracked = [tensor for tensor in self.tensors() if tensor.requires_grad]
+        if not tracked or torch._C._are_functorch_transforms_active():
+            return _StandIn(self)
+        stand_in: Tensor = _Tracked.apply(self, *tracked)
+        return stand_in
+
+    def tensors(self) -> list[Tensor]:
+        """Those in the fields, at any depth."""
+        found: list[Tensor] = []
+        self.map_tensors(lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+        return found
+
+    def map_tensors(self: Value, change: Callable[[Tensor], Tensor]) -> Value:
+        """A copy, with `change` applied to each of `tensors()`."""
+
+        def change_field(field: Tensor | ArrayValue) -> Tensor | ArrayValue:
+            return change(field) if isinstance(field, Tensor) else field.map_tensors(change)
+
+        changed = copy.copy(self)
+        vars(changed).update(_tree.map_instances((Tensor, ArrayValue), change_field, vars(self)))
+        return changed
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name) or vars(self).get("_is_probed"):
+            raise AttributeError(f"'{type(self).__name__}' has no attribute '{name}'")
+        return getattr(self.as_tensor(), name)
+
+    @classmethod
+    def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _call(op, args, kwargs or {})
+
+
+def _pass_on(name: str) -> None:
+    def method(self: ArrayValue, *args: Any) -> Any:
+        return getattr(self.as_tensor(), name)(*args)
+
+    setattr(ArrayValue, name, method)
+
+
+for _name in [*_OPERATORS, *(f"r{name}" for name in _OPERATORS), "neg", "abs", "getitem"]:
+    _pass_on(f"__{_name}__")
+for _name in ("lt", "le", "gt", "ge"):
+    _pass_on(f"__{_name}__")
+
+
+def implicit(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Gives `function` a tensor in the place of each `ArrayValue` in its arguments, at any depth.
+
+    Such a tensor in its result comes back as its `ArrayValue`.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        tensors, named = _with_stand_ins((args, kwargs))
+        result: Result = _with_values(function(*tensors, **named))
+        return result
+
+    return wrapped
+
+
+def materialized(tree: Any) -> Any:
+    """`tree`, with real tensors in the place of implicit ones."""
+    return _tree.map_instances(ArrayValue, _real_tensor, _with_values(tree))
+
+
+def _real_tensor(value: ArrayValue) -> Tensor:
+    tensor = value.materialize()
+    if isinstance(tensor, (ArrayValue, _StandIn)):
+        return _real_tensor(_with_values(tensor))
+    if not isinstance(tensor, Tensor):
+        raise TypeError(
+            f"{type(value).__name__}.materialize() must return a tensor, "
+            f"but gave a {type(tensor).__name__}"
+        )
+    for name in ("shape", "dtype"):
+        if (declared := _declared(value, name)) not in (None, getattr(tensor, name)):
+            raise ValueError(
+                f"a {type(value).__name__} has the {name} {declared}, but its materialize() gave "
+                f"{getattr(tensor, name)}; make them agree"
+            )
+    return tensor
+
+
+def _declared(value: ArrayValue, name: str) -> Any:
+    try:
+        declared = object.__getattribute__(value, name)
+    except AttributeError:
+        return None
+    return tuple(declared) if name == "shape" and declared is not None else declared
+
+
+def _describe(value: ArrayValue) -> tuple[tuple[int, ...], torch.dtype, torch.device]:
+    fields = [(tensor.shape, tensor.dtype, tensor.device) for tensor in value.tensors()]
+    shape, dtype = _declared(value, "shape"), _declared(value, "dtype")
+    if shape is not None and dtype is not None:
+        default = fields[0][2] if fields else torch.get_default_device()
+        return shape, dtype, torch.device(_declared(value, "device") or default)
+    known = vars(value).get("_description")
+    if known is None or known[0] != fields:
+        vars(value)["_is_probed"] = True  # Else a materialize() that reads `shape` would recur.
+        try:
+            with torch.no_grad():
+                tensor = _real_tensor(value)
+        finally:
+            del vars(value)["_is_probed"]
+        known = vars(value)["_description"] = fields, (tensor.shape, tensor.dtype, tensor.device)
+    description: tuple[tuple[int, ...], torch.dtype, torch.device] = known[1]
+    return description
+
+
+class _StandIn(Tensor):
+    value: ArrayValue
+
+    def __new__(cls, value: ArrayValue) -> "_StandIn":
+        shape, dtype, device = _describe(value)
+        stand_in: _StandIn = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[assignment]
+        stand_in.value = value
+        return stand_in
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"{type(self.value).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    @classmethod
+    def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _call(op, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Reached only from C++ code that is handed a stand-in."""
+        if op._schema.is_mutable and isinstance(args[0], _StandIn):
+            _refuse_write(op.__name__, args[0].value)
+        args, kwargs = materialized((args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+class _Tracked(torch.autograd.Function):
+    """Leads a stand-in's gradient to the fields. Ops go round it, since they are given the fields;
+    it serves what takes the stand-in as it is, such as another autograd function."""
+
+    @staticmethod
+    def forward(context: Any, value: ArrayValue, *tracked: Tensor) -> Tensor:
+        context.value = value
+        return _StandIn(value)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        with torch.enable_grad():
+            # By aliases, so that a field that was made from another is not counted twice.
+            value = context.value.map_tensors(lambda tensor: tensor.view_as(tensor))
+            tensor = _real_tensor(value)
+        aliases = [alias for alias in value.tensors() if alias.requires_grad]
+        return None, *torch.autograd.grad(
+            tensor, aliases, gradient, create_graph=torch.is_grad_enabled(), allow_unused=True
+        )
+
+
+def _with_stand_ins(tree: Any) -> Any:
+    return _tree.map_instances(ArrayValue, ArrayValue.as_tensor, tree)
+
+
+def _with_values(tree: Any) -> Any:
+    return _tree.map_instances(_StandIn, lambda stand_in: stand_in.value, tree)
+
+
+def _refuse_write(name: str, value: ArrayValue) -> NoReturn:
+    remedy = getattr(value, "_how_to_write", "materialize() it first")
+    raise TypeError(f"{name} writes in place, but the tensor is a {type(value).__name__}; {remedy}")
+
+
+def _check_writes(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    written = [kwargs.get("out")]
+    if name in _WRITERS or kwargs.get("inplace") or (name.endswith("_") and name[-2:] != "__"):
+        written.append(args[0] if args else next(iter(kwargs.values())))
+    _tree.map_instances(ArrayValue, functools.partial(_refuse_write, name), written)
+
+
+def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    is_property = getattr(op, "__name__", "") == "__get__"
+    subject = op.__self__ if is_property else op
+    name = getattr(subject, "__name__", "").partition(".")[0]
+    if name not in _PROPERTIES_WITH_VALUES if is_property else name in _METHODS_WITHOUT_VALUES:
+        stand_ins = _with_stand_ins(args)
+        with torch._C.DisableTorchFunctionSubclass():
+            return op(*stand_ins, **kwargs)
+
+    args, kwargs = _with_values((tuple(args), kwargs))
+    for rule in rules_for(subject, args, kwargs):
+        if (result := rule(*args, **kwargs)) is not NotImplemented:
+            return _with_stand_ins(result)
+    _check_writes(name, args, kwargs)
+    if name in ("data", "detach") and args:  # These stay implicit, so that a write is refused.
+        return _StandIn(args[0].map_tensors(Tensor.detach))
+    args, kwargs = materialized((args, kwargs))
+    return op(*args, **kwargs)

@@ -1,0 +1,40 @@
+#pragma once
+
+// Which layers `quantize_frozen` converts and what they keep, in either language.
+
+#include <string>
+#include <vector>
+
+#include "stoker/core/tensors.h"
+#include "stoker/quant/quantized.h"
+
+namespace stoker::quant {
+
+/// A module of a model, under one of its names.
+struct ModuleFacts {
+  std::string name;
+  std::vector<at::Tensor> tensors;  ///< Its own parameters and buffers.
+  std::optional<at::Tensor> weight;  ///< If it is a linear layer that can be converted.
+};
+
+/// The modules to convert, by index, each with the buffers that take its weight's place.
+using Conversions = std::vector<std::pair<size_t, NamedTensors>>;
+
+/// Quantises the frozen weights of `modules`, and changes nothing. A weight is left alone if it is
+/// held inside a module that `skip` names, or by anything but a linear layer, since it would live
+/// on beside its codes. Layers that share a weight share its buffers.
+///
+/// The buffers are "nf4_codes" and "nf4_scales", say. The scales are integers of the same bits, so
+/// that casting the model cannot round them.
+Conversions plan_conversions(const std::vector<ModuleFacts>& modules, Format format,
+                             const std::vector<std::string>& skip);
+
+/// Whether `part` names the module called `name` or one that holds it, in whole or by its ending:
+/// "mlp" and "0.mlp" are in "layers.0.mlp.up".
+bool is_in_name(std::string_view part, std::string_view name);
+
+/// The weight that a layer's two buffers hold.
+Quantized weight_in(Format format, const at::Tensor& codes, const at::Tensor& scale_bits,
+                    at::IntArrayRef shape);
+
+}  // namespace stoker::quant

@@ -1,0 +1,187 @@
+#include "stoker/quant/product.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <algorithm>
+
+#include "stoker/kernels/gemm.h"
+#include "stoker/runtime/arrays.h"
+#include "stoker/runtime/autocast.h"
+#include "stoker/runtime/kernel_choice.h"
+
+namespace stoker::quant {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+/// A quantised matrix or its transpose, as the right side of a product.
+struct Factor {
+  const Quantized& matrix;
+  bool is_transposed;
+
+  int64_t depth() const { return matrix.shape()[is_transposed ? 1 : 0]; }
+  int64_t columns() const { return matrix.shape()[is_transposed ? 0 : 1]; }
+
+  std::vector<int64_t> result_shape(const at::Tensor& input) const {
+    std::vector<int64_t> shape = input.sizes().vec();
+    shape.back() = columns();
+    return shape;
+  }
+};
+
+at::Tensor as_rows(const at::Tensor& tensor) {
+  const at::IntArrayRef leading = tensor.sizes().slice(0, tensor.dim() - 1);
+  return tensor.reshape({c10::multiply_integers(leading), tensor.size(-1)});
+}
+
+/// The kernel dequantises each piece of the matrix as it packs it into the cache.
+at::Tensor by_kernel(Isa isa, const at::Tensor& input, Factor factor, const kernels::Blocks& blocks,
+                     const at::Tensor& bias) {
+  const at::Tensor rows = as_rows(input).contiguous();
+  const at::Tensor addend = bias.defined() ? bias.to(at::kFloat).contiguous() : bias;
+  at::Tensor result = at::empty(factor.result_shape(input), input.scalar_type());
+  kernels::Operand b{.row_stride = factor.matrix.shape()[1], .blocks = &blocks};
+  if (factor.is_transposed) std::swap(b.row_stride, b.column_stride);
+  kernels::run(isa, kernels::Gemm{.rows = rows.size(0),
+                                  .columns = factor.columns(),
+                                  .depth = factor.depth(),
+                                  .a = {runtime::array_of(rows), factor.depth()},
+                                  .b = b,
+                                  .c = runtime::mutable_array_of(result),
+                                  .bias = floats(addend)});
+  return result;
+}
+
+/// By torch's products, on a band of the matrix's rows at a time. Any transform can follow this.
+at::Tensor by_bands(const at::Tensor& input, Factor factor, const at::Tensor& bias) {
+  const int64_t band_size = input.is_cpu() ? 1 << 19 : 1 << 22;
+  const int64_t height = factor.matrix.shape()[0];
+  const int64_t width = factor.matrix.shape()[1];
+  const int64_t step = kernels::round_up(band_size / std::max<int64_t>(width, 1) + 1, 64);
+  const at::ScalarType type = input.scalar_type();
+  const at::Tensor rows = as_rows(input);
+  const at::Tensor result =
+      factor.is_transposed
+          ? rows.new_empty({rows.size(0), height})
+          : rows.new_zeros({rows.size(0), width}, c10::promoteTypes(type, at::kFloat));
+  for (int64_t top = 0; top < height; top += step) {
+    const int64_t count = std::min(step, height - top);
+    const at::Tensor band =
+        factor.matrix.dequantize_range(top * width, count * width, type).view({count, width});
+    factor.is_transposed ? result.narrow(1, top, count).copy_(rows.mm(band.t()))
+                         : result.add_(rows.narrow(1, top, count).mm(band));
+  }
+  return (bias.defined() ? result + bias : result).to(type).view(factor.result_shape(input));
+}
+
+bool agrees(Isa isa) {
+  const at::Tensor input = runtime::sample({13, 37});
+  return std::ranges::all_of(std::array{Format::q8_0, Format::nf4}, [&](Format format) {
+    const Quantized matrix = quantize(runtime::sample({37, 37}, 1), format);
+    const kernels::Blocks blocks{format, matrix.codes().const_data_ptr(),
+                                 matrix.scales().const_data_ptr()};
+    return std::ranges::all_of(std::array{false, true}, [&](bool is_transposed) {
+      const Factor factor{matrix, is_transposed};
+      return runtime::nearly_equal(by_kernel(isa, input, factor, blocks, {}),
+                                   by_bands(input, factor, {}));
+    });
+  });
+}
+
+constinit const runtime::KernelChoice kChoice("quantised product", &agrees);
+
+/// With the CPU's own 16-bit instructions and enough rows, torch's product repays the bands.
+bool is_faster_by_torch(const at::Tensor& input) {
+  constexpr int64_t kFewRows = 64;
+  return runtime::has_native_products(input.scalar_type()) &&
+         input.numel() > kFewRows * input.size(-1);
+}
+
+at::Tensor multiply(const at::Tensor& input, Factor factor, const at::Tensor& bias);
+
+struct Product : torch::autograd::Function<Product> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
+                            const std::optional<at::Tensor>& given_bias, Factor factor) {
+    const Quantized& matrix = factor.matrix;
+    context->save_for_backward({matrix.codes(), matrix.scales()});
+    context->saved_data["factor"] = std::tuple(static_cast<int64_t>(matrix.format()),
+                                               matrix.shape().vec(), factor.is_transposed);
+    context->saved_data["has_bias"] = given_bias.has_value();
+
+    const at::Tensor bias = given_bias.value_or(at::Tensor());
+    const std::optional<kernels::Blocks> blocks = matrix.blocks();
+    const std::optional<Isa> isa = kChoice.get();
+    if (blocks && isa && is_plain_float_or_half(input) && input.numel() > 0 &&
+        factor.columns() > 0 && !is_faster_by_torch(input)) {
+      return by_kernel(*isa, input, factor, *blocks, bias);
+    }
+    // Autograd lets no one change a view in place that a function of this kind has returned.
+    return by_bands(input, factor, bias).tensor_data();
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = context->get_saved_variables();
+    const auto [format, shape, is_transposed] =
+        context->saved_data["factor"].to<std::tuple<int64_t, std::vector<int64_t>, bool>>();
+    const Quantized matrix(static_cast<Format>(format), saved[0], saved[1], shape);
+    const at::Tensor& upstream = gradients[0];
+    const bool wants_db = context->saved_data["has_bias"].toBool() && context->needs_input_grad(1);
+    return {context->needs_input_grad(0) ? multiply(upstream, {matrix, !is_transposed}, {})
+                                         : at::Tensor(),
+            wants_db ? as_rows(upstream).sum(0) : at::Tensor(),
+            {}};
+  }
+};
+
+/// A C++ autograd function cannot serve forward-mode AD, functorch or a tensor subclass.
+bool is_transformed(const at::Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWrappers({Key::Python, Key::Batched, Key::FuncTorchBatched,
+                                           Key::FuncTorchGradWrapper, Key::Functionalize});
+  return tensor.defined() &&
+         (tensor.key_set().has_any(kWrappers) || tensor._fw_grad(/*level=*/0).defined() ||
+          c10::impl::tls_is_dispatch_key_included(Key::FuncTorchDynamicLayerFrontMode));
+}
+
+at::Tensor multiply(const at::Tensor& input, Factor factor, const at::Tensor& bias) {
+  const runtime::Autocast off(input.device().type(), std::nullopt);
+  if (is_transformed(input) || is_transformed(bias)) return by_bands(input, factor, bias);
+  return Product::apply(input, bias.defined() ? std::optional(bias) : std::nullopt, factor);
+}
+
+at::Tensor checked_product(const at::Tensor& input, Factor factor, const at::Tensor& bias) {
+  const at::IntArrayRef shape = factor.matrix.shape();
+  TORCH_CHECK_VALUE(shape.size() == 2, "a quantised weight must be a matrix, but has shape ", shape);
+  TORCH_CHECK_VALUE(input.dim() > 0 && input.size(-1) == factor.depth(), "a weight of shape ", shape,
+                    " takes inputs whose last size is ", factor.depth(), ", but got shape ",
+                    input.sizes());
+  TORCH_CHECK_VALUE(!bias.defined() || (bias.dim() == 1 && bias.numel() == factor.columns()),
+                    "the bias must have shape [", factor.columns(), "], but has ", bias.sizes());
+  for (const at::Tensor& operand : {input, bias}) {
+    if (!operand.defined()) continue;
+    TORCH_CHECK_TYPE(operand.is_floating_point(), "a quantised product takes floating-point tensors",
+                     ", but got ", operand.scalar_type(), "; convert it first");
+    TORCH_CHECK_VALUE(operand.device() == factor.matrix.codes().device(), "the weight is on ",
+                      factor.matrix.codes().device(), ", but got a tensor on ", operand.device());
+  }
+  const std::optional<at::ScalarType> cast = runtime::autocast_type(input.device().type());
+  return multiply(cast && input.scalar_type() != at::kDouble ? input.to(*cast) : input, factor,
+                  bias);
+}
+
+}  // namespace
+
+at::Tensor linear(const at::Tensor& input, const Quantized& weight, const at::Tensor& bias) {
+  return checked_product(input, {weight, /*is_transposed=*/true}, bias);
+}
+
+at::Tensor matmul(const at::Tensor& input, const Quantized& weight, const at::Tensor& bias) {
+  return checked_product(input, {weight, /*is_transposed=*/false}, bias);
+}
+
+}  // namespace stoker::quant

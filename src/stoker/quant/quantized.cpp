@@ -1,0 +1,157 @@
+#include "stoker/quant/quantized.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+#include <array>
+
+#include "stoker/core/text.h"
+#include "stoker/quant/by_torch.h"
+#include "stoker/runtime/arrays.h"
+#include "stoker/runtime/kernel_choice.h"
+
+namespace stoker::quant {
+namespace {
+
+using kernels::divide_up;
+
+constexpr std::array<std::string_view, 2> kNames{"q8_0", "nf4"};
+
+at::ScalarType code_type(Format format) { return format == Format::q8_0 ? at::kChar : at::kByte; }
+at::ScalarType scale_type(Format format) { return format == Format::q8_0 ? at::kHalf : at::kFloat; }
+
+int64_t code_count(Format format, int64_t size) {
+  return divide_up(size, kernels::codes_per_byte(format));
+}
+
+int64_t scale_count(Format format, int64_t size) {
+  return divide_up(size, kernels::block_size(format));
+}
+
+std::vector<int64_t> shape_in(Format format, const at::Tensor& codes, const at::Tensor& scales) {
+  std::vector<int64_t> shape = codes.sizes().vec();
+  if (format == Format::q8_0) return shape;
+  TORCH_CHECK_VALUE(scales.dim() == 1 && !shape.empty(),
+                    "NF4 codes of rows of odd length do not tell their tensor's shape; pass shape");
+  shape.back() *= 2;
+  return shape;
+}
+
+/// Gives codes and scales of one dimension the shapes that `shape_in` reads.
+Quantized shaped(Format format, const CodesAndScales& flat, at::IntArrayRef shape) {
+  const auto& [codes, scales] = flat;
+  if (format == Format::q8_0) return {format, codes.view(shape), scales};
+  if (shape.empty() || shape.back() % 2 != 0) {
+    return {format, codes.unsqueeze(1), scales.unsqueeze(1), shape};
+  }
+  std::vector<int64_t> halved = shape.vec();
+  halved.back() /= 2;
+  return {format, codes.view(halved), scales};
+}
+
+CodesAndScales quantize_by_kernel(Isa isa, const at::Tensor& values, Format format) {
+  const int64_t size = values.numel();
+  const at::Tensor codes = at::empty({code_count(format, size)}, code_type(format));
+  const at::Tensor scales = at::empty({scale_count(format, size)}, scale_type(format));
+  kernels::run(isa, kernels::QuantizeBlocks{size, runtime::array_of(values), format,
+                                            codes.mutable_data_ptr(), scales.mutable_data_ptr()});
+  return {codes, scales};
+}
+
+at::Tensor dequantize_by_kernel(Isa isa, const kernels::Blocks& blocks, int64_t first, int64_t size,
+                                at::ScalarType type) {
+  at::Tensor values = at::empty({size}, type);
+  kernels::run(isa,
+               kernels::DequantizeBlocks{blocks, first, size, runtime::mutable_array_of(values)});
+  return values;
+}
+
+bool agrees(Isa isa) {
+  const at::Tensor values = runtime::sample({165}).pow(3);
+  return std::ranges::all_of(std::array{Format::q8_0, Format::nf4}, [&](Format format) {
+    const auto [codes, scales] = quantize_by_kernel(isa, values, format);
+    const Quantized torchs = shaped(format, quantize_by_torch(values, format), values.sizes());
+    const kernels::Blocks ours{format, codes.const_data_ptr(), scales.const_data_ptr()};
+    return codes.equal(torchs.codes().flatten()) &&
+           dequantize_by_kernel(isa, ours, 3, 162, at::kFloat)
+               .equal(dequantize_by_torch(torchs, 3, 162));
+  });
+}
+
+constinit const runtime::KernelChoice kChoice("quantisation", &agrees);
+
+}  // namespace
+
+Format format_named(std::string_view name) {
+  const auto* found = std::ranges::find(kNames, plain_name(name), &plain_name);
+  if (found == kNames.end()) refuse_name("quantised format", name, kNames);
+  return static_cast<Format>(found - kNames.begin());
+}
+
+std::string_view name_of(Format format) { return kNames[static_cast<size_t>(format)]; }
+
+Quantized::Quantized(Format format, const at::Tensor& codes, const at::Tensor& scales,
+                     at::OptionalIntArrayRef shape)
+    : format_(format),
+      codes_(codes.contiguous()),
+      scales_(scales.detach().contiguous()),
+      shape_(shape ? shape->vec() : shape_in(format, codes, scales)) {
+  TORCH_CHECK_TYPE(
+      codes.scalar_type() == code_type(format) && scales.scalar_type() == scale_type(format),
+      name_of(format), " has ", code_type(format), " codes and ", scale_type(format),
+      " scales, but got ", codes.scalar_type(), " and ", scales.scalar_type(),
+      "; are they of another format, or were they cast?");
+  TORCH_CHECK_VALUE(codes.device() == scales.device(), "the codes are on ", codes.device(),
+                    " and their scales on ", scales.device(), "; move them together");
+  const int64_t size = at::empty(shape_, at::TensorOptions(at::kMeta).dtype(at::kByte)).numel();
+  TORCH_CHECK_VALUE(
+      codes.numel() == code_count(format, size) && scales.numel() == scale_count(format, size),
+      "a tensor of shape ", this->shape(), " has ", code_count(format, size),
+      " bytes of codes and ", scale_count(format, size), " scales in ", name_of(format),
+      ", but got ", codes.numel(), " and ", scales.numel(), "; are they of the same tensor?");
+}
+
+std::optional<kernels::Blocks> Quantized::blocks() const {
+  if (!is_plain_cpu(codes_) || !is_plain_cpu(scales_)) return std::nullopt;
+  return kernels::Blocks{format_, codes_.const_data_ptr(), scales_.const_data_ptr()};
+}
+
+at::Tensor Quantized::dequantize(at::ScalarType type) const {
+  return dequantize_range(0, c10::multiply_integers(shape_), type).view(shape_);
+}
+
+at::Tensor Quantized::dequantize_range(int64_t first, int64_t size, at::ScalarType type) const {
+  TORCH_CHECK_TYPE(c10::isFloatingType(type), "cannot dequantise to ", type,
+                   "; ask for a floating-point type");
+  TORCH_CHECK_INDEX(first >= 0 && size >= 0 && size <= c10::multiply_integers(shape_) - first,
+                    "a tensor of shape ", shape(), " lacks ", size, " values from number ", first);
+  const std::optional<kernels::Blocks> memory = blocks();
+  const std::optional<Isa> isa = kChoice.get();
+  if (!memory || !isa) return dequantize_by_torch(*this, first, size).to(type);
+  return dequantize_by_kernel(*isa, *memory, first, size, is_half(type) ? type : at::kFloat)
+      .to(type);
+}
+
+Quantized quantize(const at::Tensor& tensor, Format format) {
+  TORCH_CHECK_TYPE(tensor.is_floating_point() && tensor.layout() == at::kStrided,
+                   "only dense floating-point tensors can be quantised, but got a ",
+                   tensor.toString(), "; convert it first");
+  const at::Tensor values =
+      tensor.detach().to(is_half(tensor) ? tensor.scalar_type() : at::kFloat).contiguous();
+  const std::optional<Isa> isa = kChoice.get();
+  return shaped(format,
+                isa && is_plain_cpu(values)
+                    ? quantize_by_kernel(*isa, values, format)
+                    : quantize_by_torch(widened(values).flatten(), format),
+                tensor.sizes());
+}
+
+at::Tensor straight_through(const at::Tensor& tensor, Format format) {
+  const at::Tensor rounded = quantize(tensor, format).dequantize(tensor.scalar_type());
+  at::Tensor result = tensor.clone();
+  result.detach().copy_(rounded);
+  return result;
+}
+
+}  // namespace stoker::quant
