@@ -19,6 +19,12 @@ class QuantizedArray(ArrayValue):
         packed = _C.quantize(materialized(tensor), self.format)
         self._hold(packed, tensor.shape, tensor.dtype)
 
+    @classmethod
+    def holding(cls, packed: _C.Quantized, shape: torch.Size, dtype: torch.dtype) -> "QuantizedArray":
+        array = cls.__new__(cls)
+        array._hold(packed, shape, dtype)
+        return array
+
     def _hold(self, packed: _C.Quantized, shape: torch.Size, dtype: torch.dtype) -> None:
         self.codes, self.scales = packed.codes, packed.scales
         self.shape, self.dtype = shape, dtype

@@ -16,7 +16,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Value = TypeVar("Value", bound="ArrayValue")
 
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
 _WRITERS = {f"__i{name}__" for name in [*_OPERATORS, "div"]} | {"__setitem__", "__set__"}
 _PROPERTIES_WITH_VALUES = {"T", "mT", "H", "mH", "real", "imag", "data"}
 _METHODS_WITHOUT_VALUES = {
@@ -34,6 +34,7 @@ class ArrayValue(Implicit, ABC):
 
     shape: torch.Size
     dtype: torch.dtype
+    _how_to_write = "materialize() it first"
 
     @abstractmethod
     def materialize(self) -> Tensor:
@@ -50,7 +51,12 @@ class ArrayValue(Implicit, ABC):
     def tensors(self) -> list[Tensor]:
         """Those in the fields, at any depth."""
         found: list[Tensor] = []
-        self.map_tensors(lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+
+        def note(tensor: Tensor) -> Tensor:
+            found.append(tensor)
+            return tensor
+
+        self.map_tensors(note)
         return found
 
     def map_tensors(self: Value, change: Callable[[Tensor], Tensor]) -> Value:
@@ -80,9 +86,10 @@ def _pass_on(name: str) -> None:
     setattr(ArrayValue, name, method)
 
 
-for _name in [*_OPERATORS, *(f"r{name}" for name in _OPERATORS), "neg", "abs", "getitem"]:
+for _name in _OPERATORS:
     _pass_on(f"__{_name}__")
-for _name in ("lt", "le", "gt", "ge"):
+    _pass_on(f"__r{_name}__")
+for _name in ("neg", "abs", "invert", "getitem", "lt", "le", "gt", "ge"):
     _pass_on(f"__{_name}__")
 
 
@@ -206,8 +213,9 @@ def _with_values(tree: Any) -> Any:
 
 
 def _refuse_write(name: str, value: ArrayValue) -> NoReturn:
-    remedy = getattr(value, "_how_to_write", "materialize() it first")
-    raise TypeError(f"{name} writes in place, but the tensor is a {type(value).__name__}; {remedy}")
+    kind = type(value).__name__
+    # Python would take a TypeError from `+=` as a request to try `+`.
+    raise RuntimeError(f"{name} cannot write to an implicit tensor ({kind}); {value._how_to_write}")
 
 
 def _check_writes(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -215,6 +223,11 @@ def _check_writes(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
     if name in _WRITERS or kwargs.get("inplace") or (name.endswith("_") and name[-2:] != "__"):
         written.append(args[0] if args else next(iter(kwargs.values())))
     _tree.map_instances(ArrayValue, functools.partial(_refuse_write, name), written)
+
+
+def _freezes(op: Any, name: str, args: tuple[Any, ...]) -> bool:
+    sets_flag = name == "requires_grad_" or op == Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+    return name == "detach" or (sets_flag and args[1:] == (False,))
 
 
 def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -230,8 +243,10 @@ def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for rule in rules_for(subject, args, kwargs):
         if (result := rule(*args, **kwargs)) is not NotImplemented:
             return _with_stand_ins(result)
+    if args and _freezes(op, name, args) and not args[0].requires_grad:
+        return args[0].as_tensor()
     _check_writes(name, args, kwargs)
-    if name in ("data", "detach") and args:  # These stay implicit, so that a write is refused.
+    if name == "data":  # It stays implicit, so that a write to it is refused.
         return _StandIn(args[0].map_tensors(Tensor.detach))
     args, kwargs = materialized((args, kwargs))
     return op(*args, **kwargs)

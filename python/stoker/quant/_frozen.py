@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from stoker import _C
-from stoker.implicit import Array8B, ArrayNF4
+from stoker.implicit._quantized import Array8B, ArrayNF4, QuantizedArray
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_ARRAYS = {array.format: array for array in (Array8B, ArrayNF4)}
+_ARRAYS: dict[str, type[QuantizedArray]] = {array.format: array for array in (Array8B, ArrayNF4)}
 _HOW_TO_WRITE = "to merge adapters or change weights, first call stoker.quant.dequantize_frozen"
 
 
@@ -80,7 +80,7 @@ class QuantizedLayer(nn.Module):
         # peft gives a layer its own weight back when it unloads an adapter.
         codes = getattr(getattr(value, "value", None), "codes", None)
         if codes is not self._buffers[self._buffer_names()[0]]:
-            raise TypeError(f"a quantised layer's weight cannot be replaced; {_HOW_TO_WRITE}")
+            raise RuntimeError(f"a quantised layer's weight cannot be replaced; {_HOW_TO_WRITE}")
         return None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -92,31 +92,48 @@ class QuantizedLayer(nn.Module):
     def _buffer_names(self) -> tuple[str, str]:
         return f"{self._weight_format}_codes", f"{self._weight_format}_scales"
 
-    def _array(self) -> Array8B | ArrayNF4:
-        codes, scales = (getattr(self, name) for name in self._buffer_names())
-        packed = _C.weight_in(self._weight_format, codes, scales, self._weight_shape)
-        array: Any = object.__new__(_ARRAYS[self._weight_format])
-        array._hold(packed, self._weight_shape, self._weight_like.dtype)
+    def _packed(self) -> _C.Quantized:
+        codes, scales = self._buffer_names()
+        format, shape = self._weight_format, self._weight_shape
+        return _C.weight_in(format, getattr(self, codes), getattr(self, scales), shape)
+
+    def _array(self) -> QuantizedArray:
+        kind = _ARRAYS[self._weight_format]
+        array = kind.holding(self._packed(), self._weight_shape, self._weight_like.dtype)
         array._how_to_write = _HOW_TO_WRITE
-        return array  # type: ignore[no-any-return]
+        return array
 
 
 @functools.cache
 def _quantized_class(plain: type[nn.Module]) -> type[QuantizedLayer]:
-    return type(f"Quantized{plain.__name__}", (QuantizedLayer, plain), {"_plain_class": plain})
+    is_linear = issubclass(plain, nn.Linear)
+
+    def forward(self: Any, input: Tensor) -> Any:
+        """What the class's own would come to, without the cost of going through `weight`."""
+        if type(input) is not Tensor:
+            return plain.forward(self, input)
+        return self._packed().multiply(input, self.bias, is_linear)
+
+    members: dict[str, Any] = {"_plain_class": plain}
+    if any(plain.forward is kind.forward for kind in _linear_classes()):
+        members["forward"] = forward
+    return type(f"Quantized{plain.__name__}", (QuantizedLayer, plain), members)
 
 
 def _new_layer(plain: type[nn.Module]) -> QuantizedLayer:
     return object.__new__(_quantized_class(plain))
 
 
-def _convertible_weight(module: nn.Module) -> Tensor | None:
+def _linear_classes() -> tuple[type[nn.Module], ...]:
     # A model that has a Conv1D has imported its module.
-    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Linear)
+    return nn.Linear, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Linear)
+
+
+def _convertible_weight(module: nn.Module) -> Tensor | None:
+    if not isinstance(module, _linear_classes()):
+        return None
     # MultiheadAttention would dequantise all of its output layer, and keep that for backward.
-    if not isinstance(module, (nn.Linear, conv1d)) or isinstance(
-        module, NonDynamicallyQuantizableLinear
-    ):
+    if isinstance(module, NonDynamicallyQuantizableLinear):
         return None
     weight = module._parameters.get("weight")
     return weight if type(weight) is nn.Parameter and weight.is_floating_point() else None

@@ -53,10 +53,10 @@ def tree_equal(a: Any, b: Any, *, rtol: float = 0.0, atol: float = 0.0) -> bool:
         return False
     pairs = zip(leaves_in(structure, a), leaves_in(structure, b), strict=True)
     for left, right in pairs:
-        if _is_array(left) != _is_array(right):
+        if _is_array(left) != _is_array(right) or _kind_of(left) != _kind_of(right):
             return False
-        is_exact = not isinstance(left, float) or not isinstance(right, float)
-        if not _is_array(left) and is_exact and left != right:
+        is_exact = not (_is_array(left) or isinstance(left, float) or isinstance(right, float))
+        if is_exact and left != right:
             return False
     first, second = _operands(a, b)
     return _C.tree_equal(first, second, rtol, atol)
@@ -105,14 +105,15 @@ def _name_of(path: Path) -> str:
     return ".".join(map(str, path))
 
 
+def _kind_of(leaf: Any) -> str:
+    if _is_array(leaf) or _is_number(leaf):
+        return f"the shape {tuple(getattr(leaf, 'shape', ()))}"
+    return f"a {type(leaf).__name__}"
+
+
 def _takes_part(path: Path, leaves: tuple[Any, ...]) -> bool:
     """Whether the leaves in one place are numeric. They must be so alike, in one shape."""
-    kinds = [
-        f"the shape {tuple(getattr(leaf, 'shape', ()))}"
-        if _is_array(leaf) or _is_number(leaf)
-        else f"a {type(leaf).__name__}"
-        for leaf in leaves
-    ]
+    kinds = [_kind_of(leaf) for leaf in leaves]
     if other := next((kind for kind in kinds if kind != kinds[0]), None):
         raise ValueError(
             f"the trees differ at '{_name_of(path)}': one has {kinds[0]} and another {other}"
@@ -137,7 +138,7 @@ def _operands(*trees: Any) -> list[list[tuple[str, Tensor | float]]]:
     operands: list[list[tuple[str, Tensor | float]]] = [[] for _ in trees]
     places = zip(*(leaves_in(structure, tree) for tree in trees), strict=True)
     for path, leaves in zip(structure.paths(), places, strict=True):
-        for operand, leaf in zip(operands, leaves, strict=True):
-            if _is_array(leaf) or _is_number(leaf):
+        if _takes_part(path, leaves):
+            for operand, leaf in zip(operands, leaves, strict=True):
                 operand.append((_name_of(path), _as_tensor(leaf) if _is_array(leaf) else float(leaf)))
     return operands

@@ -48,20 +48,18 @@ def prepare(tree: Any, is_leaf: IsLeaf = None) -> None:
     deepest: dict[int, tuple[int, Any]] = {}
 
     def visit(node: Any, depth: int) -> None:
-        _tree.check_depth(depth)
-        if isinstance(node, (Tensor, torch.Size)) or (is_leaf and is_leaf(node)):
+        if node is None or isinstance(node, (Tensor, int, float, torch.Size)) or (is_leaf and is_leaf(node)):
             return
         if _tree.is_container(node):
             _register(type(node))
         if not _is_registered(type(node)) or deepest.get(id(node), (-1,))[0] >= depth:
             return
+        _tree.check_depth(depth)
         deepest[id(node)] = depth, node  # The node is kept so that no other takes its id.
-        children = optree.tree_flatten_one_level(node, none_is_leaf=False, namespace=NAMESPACE)[0]
-        # Containers first: a cycle is then met before the leaves are gone through each time round.
-        for child in [child for child in children if not isinstance(child, (Tensor, int, float))]:
+        for child in optree.tree_flatten_one_level(node, namespace=NAMESPACE)[0]:
             visit(child, depth + 1)
 
-    visit(tree, 0)
+    visit(tree, 1)
 
 
 def _is_registered(kind: type) -> bool:
