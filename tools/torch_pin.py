@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 ANY_SUPPORTED = "torch>=2.11"
+# For stoker.tree and for YAML files. Nothing else imports them.
+OTHER_DEPENDENCIES = ["optree>=0.13", "PyYAML>=6"]
 _PRINT_FOLDER = (
     "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
 )
@@ -53,7 +55,8 @@ class Plugin:
         folder = None if self.state == "sdist" else find_torch()
         text = (folder / "version.py").read_text() if folder else ""
         version = re.search(r"__version__ = .([^+'\"]+)", text)
-        return {"dependencies": [f"torch=={version[1]}" if version else ANY_SUPPORTED]}
+        torch = f"torch=={version[1]}" if version else ANY_SUPPORTED
+        return {"dependencies": [torch, *OTHER_DEPENDENCIES]}
 
 
 if __name__ == "__main__":

@@ -66,7 +66,9 @@ WANTED = Run(3e-4, "café", 10, False, None, "q8_0", Mode.EXACT, [3, 4], None, L
 
 
 def parse(line, kind=Run, **options):
-    return DataClassArgumentParser(kind).parse_args_into_dataclasses(shlex.split(line), **options)[0]
+    return DataClassArgumentParser(kind).parse_args_into_dataclasses(shlex.split(line), **options)[
+        0
+    ]
 
 
 @pytest.fixture
@@ -235,7 +237,9 @@ def test_it_reads_the_json_that_stokers_configs_write(write):
     assert parser.parse_json_file(write("a.json", config.to_json())) == (config,)
     file = ROOT / "tests/fixtures/optimizer_v1.json"
     (read,) = DataClassArgumentParser(stoker.OptimizerConfig).parse_json_file(file)
-    assert json.loads(read.to_json()) == json.loads(stoker.OptimizerConfig.from_json(file).to_json())
+    assert json.loads(read.to_json()) == json.loads(
+        stoker.OptimizerConfig.from_json(file).to_json()
+    )
 
 
 def test_help(capsys):

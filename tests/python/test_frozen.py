@@ -7,7 +7,8 @@ import pickle
 import pytest
 import torch
 from offline import import_offline
-from support import accelerate, assert_identical, assert_near, classify, labelled, small_mlp
+from safetensors.torch import load_file
+from support import ROOT, accelerate, assert_identical, assert_near, classify, labelled, small_mlp
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
@@ -188,11 +189,22 @@ def through_torch_save(model):
 
 
 @pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), through_torch_save]
+    "duplicate",
+    [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), through_torch_save],
 )
 def test_a_copy_computes_the_same(duplicate):
     model, x = frozen_mlp(), torch.randn(3, 12)
     assert_identical(duplicate(model)(x), model(x))
+
+
+def test_the_stored_format():
+    model = nn.Sequential(nn.Linear(6, 5), nn.Linear(5, 3)).requires_grad_(False)
+    for layer, format in zip(model, ["q8_0", "nf4"], strict=True):
+        quantize_frozen(layer, format)
+    model.load_state_dict(load_file(ROOT / "tests/fixtures/quantized_v1.safetensors"))
+    for layer, format in zip(model, ["q8_0", "nf4"], strict=True):
+        saved = torch.linspace(-1, 1, layer.weight.numel()).view(layer.weight.shape)
+        assert_identical(layer.weight + 0, straight_through(saved, format))
 
 
 def test_a_state_dict_of_another_format_is_refused():

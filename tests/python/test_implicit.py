@@ -51,7 +51,9 @@ class Square(torch.autograd.Function):
 
 
 def factors():
-    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(4, 2), (2, 6)]]
+    return [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(4, 2), (2, 6)]
+    ]
 
 
 def as_layer(w):

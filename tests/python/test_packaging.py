@@ -78,7 +78,26 @@ def test_the_wheel_is_pinned_to_its_torch_and_stands_alone(installed):
             f"Requires-Dist: torch=={torch.__version__.split('+')[0]}\n"
             in archive.read(name).decode()
         )
+        assert re.findall(r"Requires-Dist: (\w+)>", archive.read(name).decode()) == [
+            "optree",
+            "PyYAML",
+        ]
         assert "stoker/py.typed" in archive.namelist()
+
+
+def test_only_trees_and_yaml_need_more_than_torch(installed, tmp_path):
+    hidden = "import sys; sys.modules.update(optree=None, yaml=None)"
+    others = """
+    from stoker import aparser, implicit, quant
+    quant.quantize_frozen(model.requires_grad_(False))(torch.ones(4))
+    aparser.DataClassArgumentParser(stoker.AcceleratorConfig).parse_args_into_dataclasses([])
+    """
+    result = run_python(f"\n    {hidden}{TRAINS}{others}", python=installed[0], cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    result = run_python(
+        "import stoker.tree, stoker.aparser._yaml", python=installed[0], cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
 
 
 def test_another_torch_is_a_clear_import_error(installed, tmp_path):

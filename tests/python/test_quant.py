@@ -131,7 +131,9 @@ def test_wrong_input_is_named():
         quant.quantize_row_nf4(torch.arange(4))
     with pytest.raises(TypeError, match="another format"):
         quant.dequantize_row_nf4(codes, scales)
-    with pytest.raises(ValueError, match=r"\[4, 32\] has 128 bytes of codes and 4 scales.*128 and 3"):
+    with pytest.raises(
+        ValueError, match=r"\[4, 32\] has 128 bytes of codes and 4 scales.*128 and 3"
+    ):
         quant.dequantize_row_q8_0(codes, scales[:3])
     with pytest.raises(RuntimeError, match="negative"):
         quant.dequantize_row_q8_0(codes, scales, (-4, -32))
@@ -208,7 +210,9 @@ def test_each_spelling_of_a_product_reads_the_codes(array, function, shapes, mon
 )
 def test_products_in_other_types(array, rows, dtype, tolerance):
     weight = array(torch.randn(777, 1001))  # More than one band.
-    assert_product_matches(linear, weight, [torch.randn(rows, 1001), torch.randn(777)], dtype, tolerance)
+    assert_product_matches(
+        linear, weight, [torch.randn(rows, 1001), torch.randn(777)], dtype, tolerance
+    )
 
 
 @each_array

@@ -9,8 +9,9 @@ import types
 import numpy as np
 import optree
 import pytest
+import safetensors.torch
 import torch
-from support import Weights, accelerate, assert_identical
+from support import ROOT, Weights, accelerate, assert_identical
 from transformers import BatchEncoding
 from transformers.modeling_outputs import CausalLMOutput
 
@@ -53,7 +54,9 @@ def random_tree(seed, leaf, depth=3):
 
     def grow(depth):
         if depth == 0:
-            return leaf(torch.randn([generator.randint(1, 4) for _ in range(generator.randint(0, 2))]))
+            return leaf(
+                torch.randn([generator.randint(1, 4) for _ in range(generator.randint(0, 2))])
+            )
         kinds = [kind for name, kind in CONTAINERS.items() if name != "output" or depth == 1]
         return generator.choice(kinds)(grow(depth - 1), grow(generator.randrange(depth)))
 
@@ -227,6 +230,51 @@ def test_dicts_flatten_and_come_back(sep):
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_saved_tree_comes_back_in_its_classes(seed, tmp_path):
+    saved, vector = tree_and_vector(seed)
+    tree.save(saved, tmp_path / "tree.safetensors")
+    loaded = tree.load(tmp_path / "tree.safetensors", like=tree.tree_zeros_like(saved))
+    assert tree.tree_equal(loaded, saved)
+    theirs = safetensors.torch.load_file(tmp_path / "tree.safetensors")
+    assert_identical(vector_of(theirs).sort().values, vector.sort().values)
+
+
+def stored_tree():
+    tied = torch.arange(6.0).view(2, 3)
+    return {"layers": [Frozen(tied, tied), (tied.T.bfloat16(), None)], "step": 7}
+
+
+def test_a_file_holds_plain_data(tmp_path):
+    tree.save(stored_tree(), str(tmp_path / "tree"))
+    for file in (tmp_path / "tree", ROOT / "tests/fixtures/tree_v1.safetensors"):
+        loaded, wanted = tree.load(file), stored_tree()
+        assert tree.tree_equal(tree.load(file, like=wanted), wanted)
+        wanted["layers"][0] = vars(wanted["layers"][0])
+        assert tree.tree_equal(loaded, wanted)
+        assert loaded["layers"][0]["x"].is_set_to(loaded["layers"][0]["y"])
+
+
+def test_files_that_do_not_fit(tmp_path):
+    file = tmp_path / "flat.safetensors"
+    safetensors.torch.save_file({"x": torch.ones(2), "y": torch.ones(3)}, file)
+    assert tree.load(file, like=Labelled(torch.zeros(2), 0, "mine")).label == "mine"
+    for like, message in [
+        (Frozen(torch.ones(2), torch.ones(4)), r"\[3\]\) at 'y'.*\[4\]"),
+        ({"x": 0, "z": 0}, r"entries \['y'\].*\['z'\]"),
+        ({"x": [0], "y": 0}, "a Tensor at 'x'.*a list"),
+    ]:
+        with pytest.raises(ValueError, match=rf"flat\.safetensors' has .*{message}"):
+            tree.load(file, like=like)
+    with pytest.raises(TypeError, match=r"cannot save .*'f'.*function"):
+        tree.save({"f": abs}, file)
+    with pytest.raises(TypeError, match="a tree and then a path"):
+        tree.save(file, {})
+    with pytest.raises(ValueError, match="nested more than"):
+        tree.save(cyclic(), file)
+    assert list(tree.load(file)) == ["x", "y"]
 
 
 def cyclic():

@@ -53,10 +53,14 @@ def words_in(file: File) -> list[tuple[str, str]]:
         nonlocal count
         try:
             if depth > MAX_NESTED_FILES:
-                raise ConfigError(f"it is over {MAX_NESTED_FILES} files deep; does one name itself?")
+                raise ConfigError(
+                    f"it is over {MAX_NESTED_FILES} files deep; does one name itself?"
+                )
             words = list(_split(_text_of(name)))
             if (count := count + len(words)) > MAX_WORDS:
-                raise ConfigError(f"argument files may have {MAX_WORDS} words in all, but have more")
+                raise ConfigError(
+                    f"argument files may have {MAX_WORDS} words in all, but have more"
+                )
         except ConfigError as error:
             raise ConfigError(f"{name}: {error}") from None
         for word, is_file in words:

@@ -41,10 +41,14 @@ class DataClassArgumentParser(argparse.ArgumentParser):
         config_flag: str | None = "--config",
         **options: Any,
     ) -> None:
-        kinds = list(dataclass_types) if isinstance(dataclass_types, Iterable) else [dataclass_types]
+        kinds = (
+            list(dataclass_types) if isinstance(dataclass_types, Iterable) else [dataclass_types]
+        )
         for kind in kinds:
             if not is_config(kind):
-                raise TypeError(f"expected a dataclass or one of Stoker's configs, but got {kind!r}")
+                raise TypeError(
+                    f"expected a dataclass or one of Stoker's configs, but got {kind!r}"
+                )
         epilog = "Flags may have _ for -. @FILE reads more arguments from a file."
         super().__init__(**{"allow_abbrev": False, "epilog": epilog} | options)
         # argparse would take -1e-3 for a flag.
@@ -83,7 +87,9 @@ class DataClassArgumentParser(argparse.ArgumentParser):
             raise TypeError("args and config_files must be lists, and not one text or path")
         words = _with_argument_files(sys.argv[1:] if args is None else args, args_filename)
         spelt = [self._respelt(word) for word, _ in words]
-        places = {word.partition("=")[0]: place for word, (_, place) in zip(spelt, words, strict=True)}
+        places = {
+            word.partition("=")[0]: place for word, (_, place) in zip(spelt, words, strict=True)
+        }
         namespace, unknown = self.parse_known_args(spelt)
         if unknown and not return_remaining_strings:
             with at_place(places.get(unknown[0].partition("=")[0], "")):
@@ -98,7 +104,9 @@ class DataClassArgumentParser(argparse.ArgumentParser):
         extras = [namespace] if vars(namespace) else []
         return *settings.build(), *extras, *([unknown] if return_remaining_strings else [])
 
-    def parse_dict(self, args: Mapping[str, Any], allow_extra_keys: bool = False) -> tuple[Any, ...]:
+    def parse_dict(
+        self, args: Mapping[str, Any], allow_extra_keys: bool = False
+    ) -> tuple[Any, ...]:
         settings = Settings(self._sections, allow_extra_keys)
         settings.read(args, "")
         return settings.build()

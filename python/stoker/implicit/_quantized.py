@@ -20,7 +20,9 @@ class QuantizedArray(ArrayValue):
         self._hold(packed, tensor.shape, tensor.dtype)
 
     @classmethod
-    def holding(cls, packed: _C.Quantized, shape: torch.Size, dtype: torch.dtype) -> "QuantizedArray":
+    def holding(
+        cls, packed: _C.Quantized, shape: torch.Size, dtype: torch.dtype
+    ) -> "QuantizedArray":
         array = cls.__new__(cls)
         array._hold(packed, shape, dtype)
         return array

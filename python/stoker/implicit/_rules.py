@@ -79,7 +79,11 @@ def _rule_of(function: Callable[..., Any], local_names: dict[str, Any]) -> Rule:
     return Rule(function, signature, kinds)
 
 
-_WIDER: dict[Any, tuple[type, ...]] = {Any: (object,), float: (float, int), Tensor: (Tensor, Implicit)}
+_WIDER: dict[Any, tuple[type, ...]] = {
+    Any: (object,),
+    float: (float, int),
+    Tensor: (Tensor, Implicit),
+}
 
 
 def _classes_in(hint: Any) -> tuple[type, ...]:
@@ -103,8 +107,7 @@ def _spellings(op: Any) -> set[Any]:
 
 # Functions whose namesakes order their arguments otherwise.
 _REORDERED = {"where": torch.where} | {
-    name: getattr(F, name)
-    for name in ("batch_norm", "embedding", "embedding_bag", "instance_norm")
+    name: getattr(F, name) for name in ("batch_norm", "embedding", "embedding_bag", "instance_norm")
 }
 
 

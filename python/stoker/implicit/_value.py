@@ -16,7 +16,19 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Value = TypeVar("Value", bound="ArrayValue")
 
-_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
+_OPERATORS = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+)
 _WRITERS = {f"__i{name}__" for name in [*_OPERATORS, "div"]} | {"__setitem__", "__set__"}
 _PROPERTIES_WITH_VALUES = {"T", "mT", "H", "mH", "real", "imag", "data"}
 _METHODS_WITHOUT_VALUES = {
@@ -227,7 +239,7 @@ def _check_writes(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
 
 def _freezes(op: Any, name: str, args: tuple[Any, ...]) -> bool:
     sets_flag = name == "requires_grad_" or op == Tensor.requires_grad.__set__  # type: ignore[attr-defined]
-    return name == "detach" or (sets_flag and args[1:] == (False,))
+    return (name == "detach" and len(args) == 1) or (sets_flag and args[1:] == (False,))
 
 
 def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -243,7 +255,7 @@ def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for rule in rules_for(subject, args, kwargs):
         if (result := rule(*args, **kwargs)) is not NotImplemented:
             return _with_stand_ins(result)
-    if args and _freezes(op, name, args) and not args[0].requires_grad:
+    if _freezes(op, name, args) and not any(each.requires_grad for each in args[0].tensors()):
         return args[0].as_tensor()
     _check_writes(name, args, kwargs)
     if name == "data":  # It stays implicit, so that a write to it is refused.

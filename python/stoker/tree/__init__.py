@@ -1,5 +1,6 @@
 """Tensors nested in dicts, lists, tuples, dataclasses and Hugging Face's batches and outputs."""
 
+from stoker.tree._files import load, save
 from stoker.tree._maths import (
     tree_add,
     tree_bytes,
@@ -29,7 +30,9 @@ __all__ = [
     "auto_pytree",
     "field",
     "flatten_dict",
+    "load",
     "merge",
+    "save",
     "split",
     "tree_add",
     "tree_bytes",

@@ -140,5 +140,7 @@ def _operands(*trees: Any) -> list[list[tuple[str, Tensor | float]]]:
     for path, leaves in zip(structure.paths(), places, strict=True):
         if _takes_part(path, leaves):
             for operand, leaf in zip(operands, leaves, strict=True):
-                operand.append((_name_of(path), _as_tensor(leaf) if _is_array(leaf) else float(leaf)))
+                operand.append(
+                    (_name_of(path), _as_tensor(leaf) if _is_array(leaf) else float(leaf))
+                )
     return operands

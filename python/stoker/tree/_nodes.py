@@ -48,7 +48,11 @@ def prepare(tree: Any, is_leaf: IsLeaf = None) -> None:
     deepest: dict[int, tuple[int, Any]] = {}
 
     def visit(node: Any, depth: int) -> None:
-        if node is None or isinstance(node, (Tensor, int, float, torch.Size)) or (is_leaf and is_leaf(node)):
+        if (
+            node is None
+            or isinstance(node, (Tensor, int, float, torch.Size))
+            or (is_leaf and is_leaf(node))
+        ):
             return
         if _tree.is_container(node):
             _register(type(node))

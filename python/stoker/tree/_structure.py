@@ -11,7 +11,9 @@ from stoker.tree._nodes import NAMESPACE, IsLeaf, prepare
 Path = tuple[Any, ...]
 
 
-def structure_of(tree: Any, is_leaf: IsLeaf = None, *, with_none: bool = False) -> optree.PyTreeSpec:
+def structure_of(
+    tree: Any, is_leaf: IsLeaf = None, *, with_none: bool = False
+) -> optree.PyTreeSpec:
     """The structure of `tree`. None is an empty node, or with `with_none` a leaf."""
     prepare(tree, is_leaf)
     return optree.tree_structure(tree, is_leaf, none_is_leaf=with_none, namespace=NAMESPACE)

@@ -26,7 +26,8 @@ Arguments arguments_of(Config& config) {
             Config::options().find(name).set(scratch, value);
           },
           [&config](const OptionValues& values) -> std::function<void()> {
-            return [&config, changed = Config::options().with(config, values)] { config = changed; };
+            return
+                [&config, changed = Config::options().with(config, values)] { config = changed; };
           }};
 }
 

@@ -122,7 +122,8 @@ Tree tree_stack(const std::vector<Tree>& trees, int64_t dim) {
 }
 
 Tree tree_zeros_like(const Tree& tree) {
-  return zip_tensors(std::array{&tree}, [](const Tensors& leaf) { return at::zeros_like(leaf[0]); });
+  return zip_tensors(std::array{&tree},
+                     [](const Tensors& leaf) { return at::zeros_like(leaf[0]); });
 }
 
 bool tree_isfinite(const Tree& tree) {

@@ -118,8 +118,8 @@ Tree zip(Leaves trees, Combine combine) {
 }
 
 Tree tree_map(c10::function_ref<at::Tensor(const at::Tensor&)> change, const Tree& tree) {
-  return tree_map_with_path([&](const std::string&, const at::Tensor& leaf) { return change(leaf); },
-                            tree);
+  return tree_map_with_path(
+      [&](const std::string&, const at::Tensor& leaf) { return change(leaf); }, tree);
 }
 
 Tree tree_map(c10::function_ref<at::Tensor(const at::Tensor&, const at::Tensor&)> change,

@@ -31,7 +31,8 @@ Tree unflatten_dict(const Tree& flat, std::string_view separator = ".");
 
 using Predicate = c10::function_ref<bool(const at::Tensor&)>;
 
-/// The tensors that `keep` holds for, and all else. Each has empty nodes where the other has leaves.
+/// The tensors that `keep` holds for, and all else. Each has empty nodes where the other has
+/// leaves.
 std::pair<Tree, Tree> split(const Tree& tree, Predicate keep);
 
 inline Tree tree_filter(const Tree& tree, Predicate keep) { return split(tree, keep).first; }

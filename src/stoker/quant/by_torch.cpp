@@ -3,8 +3,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/bucketize.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/stack.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/stack.h>
 
 namespace stoker::quant {
 namespace {
@@ -20,7 +20,8 @@ at::Tensor in_blocks(const at::Tensor& values, int64_t block) {
 
 at::Tensor table(at::ArrayRef<float> values, at::Device device) {
   // Unlike at::tensor, this works under a transform. Nothing writes to it.
-  return at::from_blob(const_cast<float*>(values.data()), {std::ssize(values)}, at::kFloat).to(device);
+  return at::from_blob(const_cast<float*>(values.data()), {std::ssize(values)}, at::kFloat)
+      .to(device);
 }
 
 CodesAndScales to_q8_0(const at::Tensor& blocks, const at::Tensor& tops, int64_t size) {
@@ -62,7 +63,8 @@ at::Tensor dequantize_by_torch(const Quantized& tensor, int64_t first, int64_t s
   const int64_t block_bytes = block / kernels::codes_per_byte(tensor.format());
   const int64_t begin = first / block;
   const int64_t end = divide_up(first + size, block);
-  const at::Tensor bytes = tensor.codes().flatten().slice(0, begin * block_bytes, end * block_bytes);
+  const at::Tensor bytes =
+      tensor.codes().flatten().slice(0, begin * block_bytes, end * block_bytes);
   const at::Tensor levels =
       tensor.format() == Format::q8_0 ? bytes.to(at::kFloat) : nf4_levels(bytes);
   const at::Tensor scales = tensor.scales().flatten().slice(0, begin, end).to(at::kFloat);

@@ -26,8 +26,9 @@ void check_skip(const std::vector<ModuleFacts>& modules, const std::string& part
     const std::string_view name = module.name;
     names.insert(names.end(), {name, name.substr(name.rfind('.') + 1)});
   }
-  TORCH_CHECK_VALUE(false, "skip names '", part, "', but the model has no such module; did you mean '",
-                    nearest(part, names), "'?");
+  TORCH_CHECK_VALUE(false, "skip names '", part,
+                    "', but the model has no such module; did you mean '", nearest(part, names),
+                    "'?");
 }
 
 }  // namespace

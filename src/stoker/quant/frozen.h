@@ -13,7 +13,7 @@ namespace stoker::quant {
 /// A module of a model, under one of its names.
 struct ModuleFacts {
   std::string name;
-  std::vector<at::Tensor> tensors;  ///< Its own parameters and buffers.
+  std::vector<at::Tensor> tensors;   ///< Its own parameters and buffers.
   std::optional<at::Tensor> weight;  ///< If it is a linear layer that can be converted.
 };
 

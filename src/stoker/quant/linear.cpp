@@ -57,10 +57,11 @@ void quantize_frozen(torch::nn::Module& model, std::string_view format_name,
   std::vector<LinearImpl*> layers;
   const auto note = [&](const std::string& name, torch::nn::Module& module) {
     const auto* fixed = module.as<torch::nn::Linear>();
-    TORCH_CHECK_TYPE(!fixed || fixed->weight.requires_grad() ||
-                         std::ranges::any_of(skip, [&](auto& part) { return is_in_name(part, name); }),
-                     "layer '", name, "' is a torch::nn::Linear, which cannot be converted; ",
-                     "declare it a stoker::quant::Linear, or list it in skip");
+    TORCH_CHECK_TYPE(
+        !fixed || fixed->weight.requires_grad() ||
+            std::ranges::any_of(skip, [&](auto& part) { return is_in_name(part, name); }),
+        "layer '", name, "' is a torch::nn::Linear, which cannot be converted; ",
+        "declare it a stoker::quant::Linear, or list it in skip");
     ModuleFacts& facts = modules.emplace_back(name, module.parameters(/*recurse=*/false));
     std::ranges::copy(module.buffers(/*recurse=*/false), std::back_inserter(facts.tensors));
     const LinearImpl* layer = layers.emplace_back(module.as<LinearImpl>());

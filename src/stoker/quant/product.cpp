@@ -156,16 +156,18 @@ at::Tensor multiply(const at::Tensor& input, Factor factor, const at::Tensor& bi
 
 at::Tensor checked_product(const at::Tensor& input, Factor factor, const at::Tensor& bias) {
   const at::IntArrayRef shape = factor.matrix.shape();
-  TORCH_CHECK_VALUE(shape.size() == 2, "a quantised weight must be a matrix, but has shape ", shape);
-  TORCH_CHECK_VALUE(input.dim() > 0 && input.size(-1) == factor.depth(), "a weight of shape ", shape,
-                    " takes inputs whose last size is ", factor.depth(), ", but got shape ",
+  TORCH_CHECK_VALUE(shape.size() == 2, "a quantised weight must be a matrix, but has shape ",
+                    shape);
+  TORCH_CHECK_VALUE(input.dim() > 0 && input.size(-1) == factor.depth(), "a weight of shape ",
+                    shape, " takes inputs whose last size is ", factor.depth(), ", but got shape ",
                     input.sizes());
   TORCH_CHECK_VALUE(!bias.defined() || (bias.dim() == 1 && bias.numel() == factor.columns()),
                     "the bias must have shape [", factor.columns(), "], but has ", bias.sizes());
   for (const at::Tensor& operand : {input, bias}) {
     if (!operand.defined()) continue;
-    TORCH_CHECK_TYPE(operand.is_floating_point(), "a quantised product takes floating-point tensors",
-                     ", but got ", operand.scalar_type(), "; convert it first");
+    TORCH_CHECK_TYPE(operand.is_floating_point(),
+                     "a quantised product takes floating-point tensors", ", but got ",
+                     operand.scalar_type(), "; convert it first");
     TORCH_CHECK_VALUE(operand.device() == factor.matrix.codes().device(), "the weight is on ",
                       factor.matrix.codes().device(), ", but got a tensor on ", operand.device());
   }

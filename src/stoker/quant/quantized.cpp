@@ -141,9 +141,8 @@ Quantized quantize(const at::Tensor& tensor, Format format) {
       tensor.detach().to(is_half(tensor) ? tensor.scalar_type() : at::kFloat).contiguous();
   const std::optional<Isa> isa = kChoice.get();
   return shaped(format,
-                isa && is_plain_cpu(values)
-                    ? quantize_by_kernel(*isa, values, format)
-                    : quantize_by_torch(widened(values).flatten(), format),
+                isa && is_plain_cpu(values) ? quantize_by_kernel(*isa, values, format)
+                                            : quantize_by_torch(widened(values).flatten(), format),
                 tensor.sizes());
 }
 

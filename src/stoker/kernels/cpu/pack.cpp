@@ -27,8 +27,8 @@ void copy_rows(Pointer from, int64_t from_stride, int64_t rows, int64_t columns,
 
 /// `Pointer` is a pointer to elements of any format, or a BlockCursor.
 template <class Pointer>
-void pack_from(Pointer from, int64_t row_stride, int64_t column_stride, int64_t rows, int64_t columns, float* to,
-               int64_t to_stride) {
+void pack_from(Pointer from, int64_t row_stride, int64_t column_stride, int64_t rows,
+               int64_t columns, float* to, int64_t to_stride) {
   static constexpr auto kCopiers = []<int... Index>(std::integer_sequence<int, Index...>) {
     return std::array{&copy_rows<Index + 1, Pointer>...};
   }(std::make_integer_sequence<int, kTileVectors>{});

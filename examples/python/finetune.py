@@ -1,0 +1,114 @@
+"""Fine-tune a Hugging Face language model with LoRA adapters over a quantised base.
+
+It needs `transformers` and `peft`. Flags override the file: --config finetune.yaml --lora.rank 4
+"""
+
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import peft
+import torch
+from gpt import read_text
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import stoker
+from stoker.aparser import Argu, ConfigError, DataClassArgumentParser
+from stoker.quant import quantize_frozen
+from stoker.tree import tree_bytes
+
+HELD_OUT_ROWS = 32
+
+
+@dataclass
+class Lora:
+    rank: int = 8
+    alpha: int = 16
+    dropout: float = 0.0
+
+
+@dataclass
+class Run:
+    model: str = Argu(help="a name on the Hugging Face hub, or a folder")
+    text: Path | None = Argu(help="what to train on; else Python's own manual", default=None)
+    output: Path | None = Argu(help="a folder for the adapters", default=None)
+    format: Literal["nf4", "q8_0"] = "nf4"
+    context: int = Argu(help="tokens in a row", default=128)
+    batch_size: int = 4
+    updates: int = 60
+    lora: Lora = field(default_factory=Lora)
+    optimizer: stoker.OptimizerConfig = field(default_factory=stoker.OptimizerConfig)
+    accelerator: stoker.AcceleratorConfig = field(default_factory=stoker.AcceleratorConfig)
+
+
+def weight_bytes(model: nn.Module) -> str:
+    return stoker.format_bytes(tree_bytes([*model.parameters(), *model.buffers()]))
+
+
+def adapted_model(run: Run) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(run.model, dtype=torch.float32)
+    before = weight_bytes(model)
+    quantize_frozen(model.requires_grad_(False), run.format)
+    print(f"weights: {before} in fp32, {weight_bytes(model)} with {run.format} layers")
+    adapters = peft.LoraConfig(
+        r=run.lora.rank,
+        lora_alpha=run.lora.alpha,
+        lora_dropout=run.lora.dropout,
+        target_modules="all-linear",
+        fan_in_fan_out=model.config.model_type == "gpt2",
+    )
+    return peft.get_peft_model(model, adapters)
+
+
+def token_rows(run: Run) -> tuple[Any, Any]:
+    """Rows to train on, and the text's last ones to validate on."""
+    tokenizer = AutoTokenizer.from_pretrained(run.model)
+    tokens = torch.tensor(tokenizer(read_text(run.text), verbose=False)["input_ids"])
+    if len(tokens) < 2 * run.context:
+        sys.exit(f"the text has {len(tokens)} tokens; give one of {2 * run.context} or more")
+    rows = tokens.unfold(0, run.context, run.context)
+    held_out = min(HELD_OUT_ROWS, len(rows) // 2)
+    return rows[:-held_out], rows[-held_out:]
+
+
+def language_loss(model: Any, ids: Tensor) -> Any:
+    return model(input_ids=ids, labels=ids, use_cache=False).loss
+
+
+def main() -> None:
+    try:
+        (run,) = DataClassArgumentParser(Run, description=__doc__).parse_args_into_dataclasses()
+    except (ConfigError, OSError) as error:
+        sys.exit(str(error))
+    torch.manual_seed(0)
+    train_rows, held_out_rows = token_rows(run)
+    model = adapted_model(run)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, scheduler = stoker.OptimizerFactory.from_config(run.optimizer, trained)
+    held_out = DataLoader(held_out_rows, run.batch_size)
+    trainer = stoker.Trainer(
+        model,
+        optimizer,
+        DataLoader(train_rows, run.batch_size, shuffle=True),
+        forward_fn=language_loss,
+        scheduler=scheduler,
+        epochs=run.updates,
+        max_updates=run.updates,
+        config=run.accelerator,
+    )
+
+    def validation_loss() -> float:
+        return float(torch.stack(trainer.inference(held_out)).mean())
+
+    print(f"validation loss before: {validation_loss():.3f}", flush=True)
+    trainer.fit()
+    print(f"validation loss after {run.updates} updates: {validation_loss():.3f}")
+    if run.output:
+        model.save_pretrained(run.output)
+
+
+if __name__ == "__main__":
+    main()
