@@ -33,8 +33,8 @@ class Lora:
 @dataclass
 class Run:
     model: str = Argu(help="a name on the Hugging Face hub, or a folder")
-    text: Path | None = Argu(help="what to train on; else Python's own manual", default=None)
-    output: Path | None = Argu(help="a folder for the adapters", default=None)
+    text: str | None = Argu(help="a file to train on; else Python's own manual", default=None)
+    output: str | None = Argu(help="a folder for the adapters", default=None)
     format: Literal["nf4", "q8_0"] = "nf4"
     context: int = Argu(help="tokens in a row", default=128)
     batch_size: int = 4
@@ -66,7 +66,8 @@ def adapted_model(run: Run) -> Any:
 def token_rows(run: Run) -> tuple[Any, Any]:
     """Rows to train on, and the text's last ones to validate on."""
     tokenizer = AutoTokenizer.from_pretrained(run.model)
-    tokens = torch.tensor(tokenizer(read_text(run.text), verbose=False)["input_ids"])
+    text = read_text(Path(run.text) if run.text else None)
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     if len(tokens) < 2 * run.context:
         sys.exit(f"the text has {len(tokens)} tokens; give one of {2 * run.context} or more")
     rows = tokens.unfold(0, run.context, run.context)

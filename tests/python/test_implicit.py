@@ -232,7 +232,7 @@ def test_a_write_is_refused_and_not_lost(write):
 
 
 def test_values_nest_and_may_be_frozen_dataclasses():
-    @dataclass(frozen=True)
+    @dataclass(frozen=True, slots=True)
     class Adapted(ArrayValue):
         base: ArrayNF4
         deltas: list

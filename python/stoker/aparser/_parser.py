@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import MISSING
 from typing import Any, NoReturn
 
-from stoker import _C
 from stoker.aparser._files import File, read_config, read_json, read_yaml, words_in
 from stoker.aparser._schema import Option, is_config, section_of
 from stoker.aparser._settings import Settings, at_place, nearest_key, options_by_key
@@ -20,6 +19,7 @@ from stoker.aparser._values import (
     choices_of,
     is_switch,
     members_of,
+    option_name,
     takes_several,
 )
 
@@ -49,16 +49,18 @@ class DataClassArgumentParser(argparse.ArgumentParser):
                 raise TypeError(
                     f"expected a dataclass or one of Stoker's configs, but got {kind!r}"
                 )
-        epilog = "Flags may have _ for -. @FILE reads more arguments from a file."
-        super().__init__(**{"allow_abbrev": False, "epilog": epilog} | options)
+        options.setdefault("usage", "%(prog)s [flags]")
+        options.setdefault("allow_abbrev", False)
+        options.setdefault("epilog", "Flags may have _ for -. @FILE reads more from a file.")
+        super().__init__(**options)
         # argparse would take -1e-3 for a flag.
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf$)")
         self._sections = [section_of(kind) for kind in kinds]
         self._flags: dict[str, str] = {}  # By plain spelling, the one that argparse knows.
         by_key = options_by_key(self._sections)
         fields = [option for option in dict.fromkeys(by_key.values()) if not option.section]
-        if config_flag and _plain(config_flag) not in by_key:
-            self._flags[_plain(config_flag)] = config_flag
+        if config_flag and option_name(config_flag) not in by_key:
+            self._flags[option_name(config_flag)] = config_flag
             self.add_argument(
                 config_flag,
                 action="append",
@@ -130,7 +132,7 @@ class DataClassArgumentParser(argparse.ArgumentParser):
     def _add_option(self, option: Option, taken: Mapping[str, Option]) -> None:
         flags = [_flag_of(option.path), *map(_alias_flag, option.aliases)]
         flags = list(dict.fromkeys(flags))
-        self._flags |= {_plain(flag): flag for flag in flags if flag.startswith("--")}
+        self._flags |= {option_name(flag): flag for flag in flags if flag.startswith("--")}
         shared: dict[str, Any] = {"action": _Note, "option": option, "default": argparse.SUPPRESS}
         count = "*" if takes_several(option.hint) else "?" if is_switch(option.hint) else None
         self.add_argument(
@@ -140,7 +142,7 @@ class DataClassArgumentParser(argparse.ArgumentParser):
             return
         section, dot, name = option.path.rpartition(".")
         opposites = [f"no_{option.path}", f"{section}{dot}no_{name}"]
-        opposites += [f"no_{_plain(flag)}" for flag in flags[1:] if flag.startswith("--")]
+        opposites += [f"no_{option_name(flag)}" for flag in flags[1:] if flag.startswith("--")]
         if free := [key for key in opposites if key not in taken]:
             self._flags |= dict.fromkeys(free, _flag_of(free[0]))
             self.add_argument(_flag_of(free[0]), nargs=0, help=argparse.SUPPRESS, **shared)
@@ -148,13 +150,13 @@ class DataClassArgumentParser(argparse.ArgumentParser):
     def _respelt(self, word: str) -> str:
         flag, equals, value = word.partition("=")
         is_loose = flag.startswith("--") and flag not in self._option_string_actions
-        return self._flags.get(_plain(flag), flag) + equals + value if is_loose else word
+        return self._flags.get(option_name(flag), flag) + equals + value if is_loose else word
 
     def _refuse(self, word: str) -> NoReturn:
         if not word.startswith("-"):
             raise ConfigError(f"'{word}' belongs to no flag; quote a value that has spaces")
-        known = {_plain(flag): flag for flag in self._option_string_actions}
-        nearest = known.get(nearest_key(_plain(word), list(known)), "--help")
+        known = {option_name(flag): flag for flag in self._option_string_actions}
+        nearest = known.get(nearest_key(option_name(word), list(known)), "--help")
         raise ConfigError(f"unknown flag '{word}'; did you mean '{nearest}'?")
 
 
@@ -187,10 +189,6 @@ def _read_into(settings: Settings, file: File, read: Callable[[File], Any]) -> N
     with at_place(place := os.fspath(file)):
         values = read(file)
     settings.read(values, place)
-
-
-def _plain(flag: str) -> str:
-    return _C.option_name(flag.lstrip("-").encode(errors="replace").decode())
 
 
 def _flag_of(path: str) -> str:

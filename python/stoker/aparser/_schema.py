@@ -78,7 +78,7 @@ def section_of(kind: type, prefix: str = "", base: Any = None) -> Section:
         return _optimizer_section(prefix, base or OptimizerConfig())
     if _is_native(kind):
         return _native_section(prefix, base or kind())
-    hints = typing.get_type_hints(kind)
+    hints = _hints_of(kind)
     options = [
         _option_of(field, hints[field.name], prefix, base)
         for field in dataclasses.fields(kind)
@@ -89,6 +89,16 @@ def section_of(kind: type, prefix: str = "", base: Any = None) -> Section:
         options,
         lambda given: dataclasses.replace(copy.deepcopy(base), **given) if base else kind(**given),
     )
+
+
+def _hints_of(kind: type) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(kind)
+    except NameError as error:
+        raise TypeError(
+            f"cannot read the annotations of {kind.__name__}: {error}; define that at the top of "
+            "its module, or do without `from __future__ import annotations`"
+        ) from None
 
 
 def _option_of(field: "dataclasses.Field[Any]", hint: Any, prefix: str, base: Any) -> Option:
@@ -126,7 +136,7 @@ def _optimizer_section(prefix: str, base: OptimizerConfig) -> Section:
     def option(name: str) -> Option:
         rule = next(rule for rule in defaults if name in defaults[rule])
         hint = _native_hint(defaults[rule][name], lambda v: _C.rule_options(rule, {name: v}))
-        return Option(name, prefix + name, hint, base.options.get(name))
+        return Option(name, prefix + name, hint, base.options.get(name, "the optimizer's"))
 
     def build(given: dict[str, Any]) -> OptimizerConfig:
         config = OptimizerConfig.from_dict(base.to_dict() | given)

@@ -9,7 +9,7 @@ from typing import Any
 from stoker import _C
 from stoker.aparser._schema import Option, Section, section_of
 from stoker.aparser._schema import is_config as is_config
-from stoker.aparser._values import ConfigError, NoneType, convert, members_of, plain
+from stoker.aparser._values import ConfigError, NoneType, convert, members_of, option_name, plain
 
 
 @contextlib.contextmanager
@@ -26,7 +26,7 @@ def options_by_key(sections: Sequence[Section]) -> dict[str, Option]:
     found: dict[str, Option] = {}
     for option in (option for section in sections for option in section.walk()):
         prefix = option.path[: option.path.rfind(".") + 1]
-        aliases = (prefix + _C.option_name(alias.lstrip("-")) for alias in option.aliases)
+        aliases = (prefix + option_name(alias) for alias in option.aliases)
         for key in (option.path, *(alias for alias in aliases if len(alias) > len(prefix) + 1)):
             if found.setdefault(key, option) is not option:
                 raise TypeError(f"two options are called '{key}'; rename one, or nest its config")
@@ -37,7 +37,7 @@ def nearest_key(key: str, known: Sequence[str]) -> str:
     """A key in the wrong section is nearer than one that is spelt alike."""
     name = key.rpartition(".")[2]
     moved = [path for path in known if path.rpartition(".")[2] == name]
-    return _C.nearest_name(key[:100].encode(errors="replace").decode(), moved or list(known))
+    return _C.nearest_name(key[:100], moved or list(known))
 
 
 class Settings:
@@ -67,12 +67,12 @@ class Settings:
 
     def _read(self, values: Mapping[Any, Any], place: str, prefix: str, seen: set[str]) -> None:
         for name, value in values.items():
-            key = prefix + _C.option_name(str(name).strip())
+            key = prefix + option_name(name)
             if (option := self._options.get(key)) is None:
                 if self._allow_extra_keys:
                     continue
                 nearest = nearest_key(key, list(self._options))
-                raise ConfigError(f"unknown key '{prefix}{name}'; did you mean '{nearest}'?")
+                raise ConfigError(f"unknown key {prefix + str(name)!r}; did you mean '{nearest}'?")
             if option.path in seen:
                 raise ConfigError(f"'{option.path}' is given twice, in two spellings; keep one")
             seen.add(option.path)

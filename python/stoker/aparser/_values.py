@@ -56,6 +56,11 @@ class Custom:
     is_switch: bool = False
 
 
+def option_name(spelling: object) -> str:
+    """A key or a flag in lower case, with "_" for "-"."""
+    return _C.option_name(str(spelling).lstrip("-").encode(errors="replace").decode())
+
+
 def members_of(hint: Any) -> tuple[Any, ...]:
     """The types in a union, or the type alone."""
     hint = getattr(hint, "__supertype__", hint)
@@ -108,7 +113,7 @@ def convert(value: Any, hint: Any, key: str) -> Any:
     """Raises ConfigError, with the `key`, if the value is of another type."""
     for reading in _readings(value):
         for member in sorted(members_of(hint), key=lambda member: _rank(member, reading)):
-            with contextlib.suppress(Mismatch):
+            with contextlib.suppress(Mismatch, OverflowError):
                 return _convert(reading, member, key)
     shown = value[0] if isinstance(value, Words) and len(value) == 1 else value
     message = f"'{key}' must be {describe(hint)}, but got {reprlib.repr(plain(shown, str))}"

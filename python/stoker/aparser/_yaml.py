@@ -1,5 +1,6 @@
 """Builds plain data from PyYAML's events. No tag makes an object, and no scalar is given a type."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -22,12 +23,21 @@ def parse_yaml(text: str) -> Any:
     try:
         return _Reader(yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))).document()
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        lines = text.splitlines()[mark.line : mark.line + 1] if mark else []
-        has_tab = any("\t" in line[: len(line) - len(line.lstrip())] for line in lines)
-        _fail(mark, "it is indented with a tab; use spaces" if has_tab else str(error.problem))
+        _fail(error.problem_mark, _cause_of(error, text))
     except yaml.YAMLError as error:
         raise ConfigError(f"invalid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _cause_of(error: Any, text: str) -> str:
+    """PyYAML says what it expected, which for the commonest slips is not what is wrong."""
+    at = error.problem_mark.line
+    lines = text.split("\n")[max(at - 1, 0) : at + 1]
+    if re.match(r" *\t", lines[-1]):
+        return "it is indented with a tab; use spaces"
+    for line in lines:
+        if re.match(r" *[\w.-]+:[^ \t]", line):
+            return f"{line[:60]!r} needs a plain space after its colon"
+    return f"{error.problem}, in {lines[-1][:60]!r}"
 
 
 def _fail(mark: Any, cause: str) -> NoReturn:

@@ -54,7 +54,7 @@ class ArrayNF4(QuantizedArray):
 
 
 def _product(input: Tensor, weight: QuantizedArray, bias: Tensor | None, transpose: bool) -> Any:
-    """input weight + bias. Unusual shapes are left to torch, which broadcasts or words the error."""
+    """input weight + bias. Odd shapes are left to torch, which broadcasts or words the error."""
     shape = weight.shape[::-1] if transpose else weight.shape
     if len(shape) != 2 or input.shape[-1:] != shape[:1]:
         return NotImplemented
@@ -101,7 +101,7 @@ def _transpose(input: QuantizedArray, dim0: int = 0, dim1: int = 1) -> Any:
     if len(input.shape) != 2 or sorted((dim0, dim1)) not in ([0, 1], [-2, -1], [-1, 0], [-2, 1]):
         return NotImplemented
     result = copy.copy(input)
-    result.shape, result._is_transposed = input.shape[::-1], not input._is_transposed
+    result.shape, result._is_transposed = torch.Size(input.shape[::-1]), not input._is_transposed
     return result
 
 

@@ -78,7 +78,8 @@ class ArrayValue(Implicit, ABC):
             return change(field) if isinstance(field, Tensor) else field.map_tensors(change)
 
         changed = copy.copy(self)
-        vars(changed).update(_tree.map_instances((Tensor, ArrayValue), change_field, vars(self)))
+        for name, field in _tree.map_instances(_HOLDERS, change_field, _fields_of(self)).items():
+            object.__setattr__(changed, name, field)  # The class may be frozen.
         return changed
 
     def __getattr__(self, name: str) -> Any:
@@ -89,6 +90,14 @@ class ArrayValue(Implicit, ABC):
     @classmethod
     def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _call(op, args, kwargs or {})
+
+
+_HOLDERS = Tensor, ArrayValue
+
+
+def _fields_of(value: ArrayValue) -> dict[str, Any]:
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    return vars(value) | {name: getattr(value, name, None) for name in slots if name[:2] != "__"}
 
 
 def _pass_on(name: str) -> None:
@@ -175,11 +184,11 @@ class _StandIn(Tensor):
 
     def __new__(cls, value: ArrayValue) -> "_StandIn":
         shape, dtype, device = _describe(value)
-        stand_in: _StandIn = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[assignment]
+        stand_in: _StandIn = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         stand_in.value = value
         return stand_in
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self.value).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     @classmethod

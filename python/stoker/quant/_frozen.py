@@ -1,4 +1,4 @@
-"""Layers whose weight is implicit. They keep their class's forward, hooks and place in the model."""
+"""Layers whose weight is implicit. They keep their behaviour, hooks and place in the model."""
 
 import functools
 import sys
@@ -46,7 +46,8 @@ def quantize_frozen(model: Model, format: str = "nf4", *, skip: Iterable[str] = 
             layer.register_buffer(name, buffer)
         layer.register_buffer("_weight_like", weight.new_empty(0), persistent=False)
         vars(layer).update(_weight_format=format, _weight_shape=weight.shape)
-        layer.__class__ = _quantized_class(type(layer))
+        plain: Any = type(layer)
+        layer.__class__ = _quantized_class(plain)
     return model
 
 
@@ -84,7 +85,7 @@ class QuantizedLayer(nn.Module):
         return None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _new_layer, (self._plain_class,), self.__getstate__()
+        return _new_layer, (self._plain_class,), super().__getstate__()  # type: ignore[no-untyped-call]
 
     def _get_name(self) -> str:
         return f"{self._plain_class.__name__}[{self._weight_format}]"
@@ -105,7 +106,7 @@ class QuantizedLayer(nn.Module):
 
 
 @functools.cache
-def _quantized_class(plain: type[nn.Module]) -> type[QuantizedLayer]:
+def _quantized_class(plain: Any) -> type[QuantizedLayer]:
     is_linear = issubclass(plain, nn.Linear)
 
     def forward(self: Any, input: Tensor) -> Any:
@@ -120,7 +121,7 @@ def _quantized_class(plain: type[nn.Module]) -> type[QuantizedLayer]:
     return type(f"Quantized{plain.__name__}", (QuantizedLayer, plain), members)
 
 
-def _new_layer(plain: type[nn.Module]) -> QuantizedLayer:
+def _new_layer(plain: Any) -> QuantizedLayer:
     return object.__new__(_quantized_class(plain))
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic on whole trees. Tensors, arrays and numbers take part; other leaves are passed over."""
+"""Arithmetic on whole trees. Tensors, arrays and numbers take part, and no other leaves."""
 
 import numbers
 from collections.abc import Callable, Iterable

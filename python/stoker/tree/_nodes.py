@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
 import optree
@@ -60,10 +60,16 @@ def prepare(tree: Any, is_leaf: IsLeaf = None) -> None:
             return
         _tree.check_depth(depth)
         deepest[id(node)] = depth, node  # The node is kept so that no other takes its id.
-        for child in optree.tree_flatten_one_level(node, namespace=NAMESPACE)[0]:
+        for child in _children_of(node):
             visit(child, depth + 1)
 
     visit(tree, 1)
+
+
+def _children_of(node: Any) -> Iterable[Any]:
+    if type(node) in (dict, list, tuple):  # Far quicker than asking optree.
+        return node.values() if type(node) is dict else node  # type: ignore[no-any-return]
+    return optree.tree_flatten_one_level(node, namespace=NAMESPACE).children
 
 
 def _is_registered(kind: type) -> bool:

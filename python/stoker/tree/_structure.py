@@ -91,7 +91,7 @@ def unflatten_dict(flat: Mapping[Any, Any], sep: str | None = None) -> dict[Any,
     for key, value in flat.items():
         if not isinstance(key, tuple if sep is None else str) or key == ():
             raise TypeError(f"keys must be tuples, or texts if sep is given, but got {key!r}")
-        path = key if sep is None else tuple(key.split(sep))
+        path = tuple(str(key).split(sep) if sep else key)
         _tree.check_depth(len(path))
         for length in range(1, len(path) + 1):
             start, is_leaf = path[:length], length == len(path)
