@@ -14,7 +14,7 @@ from typing import Any
 
 ANY_SUPPORTED = "torch>=2.11"
 # For stoker.tree and for YAML files. Nothing else imports them.
-OTHER_DEPENDENCIES = ["optree>=0.13", "PyYAML>=6"]
+OTHER_DEPENDENCIES = ["optree>=0.14", "PyYAML>=6"]
 _PRINT_FOLDER = (
     "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
 )

@@ -44,7 +44,7 @@ void bind_frozen(py::module_& module) {
                                              const std::vector<std::string>& skip) {
                std::vector<quant::ModuleFacts> facts;
                for (const auto& [name, tensors, weight] : modules) {
-                 facts.push_back({name, tensors, weight});
+                 facts.push_back({name, tensors, weight.value_or(at::Tensor())});
                }
                return quant::plan_conversions(facts, format_named(format), skip);
              }));

@@ -36,7 +36,7 @@ struct ArgumentsTest : testing::Test {
   void expect_error(const std::vector<std::string>& words, const std::string& part) const {
     try {
       ADD_FAILURE() << part << parser.parse(words);
-    } catch (const c10::Error& error) {
+    } catch (const c10::ValueError& error) {
       EXPECT_NE(error.msg().find(part), std::string::npos) << error.msg();
     }
   }

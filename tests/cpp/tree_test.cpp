@@ -8,6 +8,7 @@
 #include "stoker/core/tree_math.h"
 #include "stoker/io/state_file.h"
 #include "stoker/io/tree_file.h"
+#include "stoker/precision/tree_cast.h"
 
 namespace stoker::tree {
 namespace {
@@ -23,6 +24,7 @@ Tree sample(double unit = 1) {
 TEST(Tree, MathsTreatsItAsOneVector) {
   EXPECT_EQ(tree_size(sample()), 5);
   EXPECT_EQ(tree_bytes(sample()), 24);
+  EXPECT_EQ(tree_bytes(tree_cast(sample(), at::kHalf)), 16);
   EXPECT_EQ(tree_norm(sample()).item<float>(), 5);
   EXPECT_EQ(tree_norm(sample(-1), INFINITY).item<float>(), 4);
   EXPECT_EQ(tree_dot(sample(), sample(2)).item<float>(), 50);

@@ -8,6 +8,7 @@
 #include <set>
 #include <sstream>
 
+#include "stoker/core/errors.h"
 #include "stoker/core/option_json.h"
 #include "stoker/core/option_text.h"
 
@@ -51,18 +52,6 @@ std::string config_text(const std::filesystem::path& file) {
   return text;
 }
 
-/// Runs `work`, with `place` put before the message of any error in its input.
-template <class Work>
-auto at_place(const std::string& place, const Work& work) {
-  try {
-    return work();
-  } catch (const c10::TypeError& error) {
-    C10_THROW_ERROR(TypeError, place + ": " + error.msg());
-  } catch (const c10::ValueError& error) {
-    C10_THROW_ERROR(ValueError, place + ": " + error.msg());
-  }
-}
-
 }  // namespace
 
 /// The values read so far.
@@ -71,7 +60,7 @@ class ArgumentParser::Reading {
   explicit Reading(const ArgumentParser& parser) : parser_(parser) {}
 
   void read_file(const std::filesystem::path& file) {
-    at_place(file.string(), [&] {
+    in_context(file.string(), [&] {
       std::set<std::string> seen;
       read_object(parse_config(config_text(file)), "", file.string(), seen);
     });
@@ -79,7 +68,7 @@ class ArgumentParser::Reading {
 
   void read_flag(const Flag& flag) {
     const std::string place = "--" + flag.spelling;
-    at_place(place, [&] {
+    in_context(place, [&] {
       const std::string path = option_name(flag.spelling);
       if (const Option* negated = find_negated(path)) {
         TORCH_CHECK_VALUE(flag.words.empty(), "it takes no value, but got '", flag.words[0], "'");
@@ -100,8 +89,8 @@ class ArgumentParser::Reading {
         values.emplace_back(option->name, given.value);
         places.insert(given.place);
       }
-      changes.push_back(at_place(c10::Join(", ", places),
-                                 [&] { return parser_.configs_[config].prepare(values); }));
+      changes.push_back(in_context(c10::Join(", ", places),
+                                   [&] { return parser_.configs_[config].prepare(values); }));
     }
     for (const auto& change : changes) change();
   }
@@ -173,7 +162,7 @@ class ArgumentParser::Reading {
       TORCH_CHECK_VALUE(seen.insert(path).second, "'", path, "' is given twice; keep one");
       if (!is_section(path)) {
         const Option& option = require(path);
-        at_place(path, [&, &json = value] { set(option, option_from_json(path, json), place); });
+        in_context(path, [&, &json = value] { set(option, option_from_json(path, json), place); });
       } else if (!value.is_null()) {
         TORCH_CHECK_TYPE(value.as<Json::Object>(), "'", path, "' must be an object of options");
         read_object(value, path + ".", place, seen);

@@ -37,7 +37,7 @@ Arguments arguments_of(Config& config) {
 ///     ArgumentParser().add(mine).add(config, "accelerator").parse(argc, argv);
 ///
 /// reads `--config run.json --batch-size 8 --accelerator.dtype=bf16 --no-accelerator.verbose`.
-/// The configs must outlive the parser. If it throws, none of them has changed.
+/// The configs must outlive the parser. Wrong input throws c10::ValueError and changes none.
 class ArgumentParser {
  public:
   /// Takes any struct with an OptionTable, or an OptimizerConfig. Its present values are the

@@ -45,8 +45,9 @@ Conversions plan_conversions(const std::vector<ModuleFacts>& modules, Format for
     const bool is_skipped =
         std::ranges::any_of(skip, [&](const auto& part) { return is_in_name(part, module.name); });
     for (const at::Tensor& tensor : module.tensors) {
-      if (is_skipped || tensor.requires_grad() || !module.weight || !module.weight->is_same(tensor))
+      if (is_skipped || tensor.requires_grad() || !tensor.is_same(module.weight)) {
         kept.insert(tensor.unsafeGetTensorImpl());
+      }
     }
   }
 
@@ -54,9 +55,9 @@ Conversions plan_conversions(const std::vector<ModuleFacts>& modules, Format for
   std::unordered_map<const c10::TensorImpl*, NamedTensors> packed;
   for (size_t index = 0; index < modules.size(); ++index) {
     const auto& [name, tensors, weight] = modules[index];
-    if (!weight || kept.contains(weight->unsafeGetTensorImpl())) continue;
-    NamedTensors& buffers = packed[weight->unsafeGetTensorImpl()];
-    if (buffers.empty()) buffers = buffers_for(name, *weight, format);
+    if (!weight.defined() || kept.contains(weight.unsafeGetTensorImpl())) continue;
+    NamedTensors& buffers = packed[weight.unsafeGetTensorImpl()];
+    if (buffers.empty()) buffers = buffers_for(name, weight, format);
     conversions.emplace_back(index, buffers);
   }
   TORCH_CHECK_VALUE(!conversions.empty(),

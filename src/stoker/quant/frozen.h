@@ -13,8 +13,8 @@ namespace stoker::quant {
 /// A module of a model, under one of its names.
 struct ModuleFacts {
   std::string name;
-  std::vector<at::Tensor> tensors;   ///< Its own parameters and buffers.
-  std::optional<at::Tensor> weight;  ///< If it is a linear layer that can be converted.
+  std::vector<at::Tensor> tensors;  ///< Its own parameters and buffers.
+  at::Tensor weight;                ///< Defined if it is a linear layer that can be converted.
 };
 
 /// The modules to convert, by index, each with the buffers that take its weight's place.

@@ -65,7 +65,7 @@ void quantize_frozen(torch::nn::Module& model, std::string_view format_name,
     ModuleFacts& facts = modules.emplace_back(name, module.parameters(/*recurse=*/false));
     std::ranges::copy(module.buffers(/*recurse=*/false), std::back_inserter(facts.tensors));
     const LinearImpl* layer = layers.emplace_back(module.as<LinearImpl>());
-    if (layer && layer->weight.defined()) facts.weight = layer->weight;
+    if (layer) facts.weight = layer->weight;
   };
   model.apply(torch::nn::Module::NamedModuleApplyFunction(note));
   for (const auto& [index, buffers] : plan_conversions(modules, format, skip)) {
