@@ -89,24 +89,19 @@ def main() -> None:
     model = adapted_model(run)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, scheduler = stoker.OptimizerFactory.from_config(run.optimizer, trained)
-    held_out = DataLoader(held_out_rows, run.batch_size)
     trainer = stoker.Trainer(
         model,
         optimizer,
         DataLoader(train_rows, run.batch_size, shuffle=True),
+        DataLoader(held_out_rows, run.batch_size),
         forward_fn=language_loss,
         scheduler=scheduler,
-        epochs=run.updates,
         max_updates=run.updates,
         config=run.accelerator,
     )
-
-    def validation_loss() -> float:
-        return float(torch.stack(trainer.inference(held_out)).mean())
-
-    print(f"validation loss before: {validation_loss():.3f}", flush=True)
-    trainer.fit()
-    print(f"validation loss after {run.updates} updates: {validation_loss():.3f}")
+    before = trainer.validate()["val_loss"]
+    after = trainer.fit()["val_loss"][-1]
+    print(f"validation loss: {before:.3f} at first, {after:.3f} after {trainer.updates} updates")
     if run.output:
         model.save_pretrained(run.output)
 

@@ -72,6 +72,20 @@ TEST(Quant, ALayerIsSavedClonedAndCast) {
   EXPECT_TRUE(model->base(input.to(torch::kDouble)).to(torch::kFloat).allclose(output, 1e-5, 1e-6));
 }
 
+TEST(Quant, ACheckpointRestoresTheCodes) {
+  const Path folder = Path(testing::TempDir()) / "stoker_quantized";
+  const std::array models{make_adapted(0), make_adapted(1)};
+  for (const auto& model : models) {
+    quantize_frozen(*model, "q8_0");
+    FusedAdamW optimizer(model->parameters());
+    Accelerator accelerator(model, optimizer, quiet());
+    model == models[0] ? accelerator.save(folder) : accelerator.load(folder);
+  }
+  const Tree batch = make_batch();
+  EXPECT_TRUE(models[1]->loss(batch).equal(models[0]->loss(batch)));
+  std::filesystem::remove_all(folder);
+}
+
 TEST(Quant, WhatCannotBeConvertedIsNamedAndNothingChanges) {
   const auto model = make_adapted();
   model->head->weight.requires_grad_(false);

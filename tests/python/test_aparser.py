@@ -231,6 +231,11 @@ def test_stokers_own_configs():
     )
 
 
+def test_an_option_that_is_text_keeps_its_digits():
+    config = parse("--save-every 1e2 --run-dir 007 --no-resume", stoker._C.TrainerConfig)
+    assert (config.save_every, config.run_dir, config.resume) == (100, "007", False)
+
+
 def test_it_reads_the_json_that_stokers_configs_write(write):
     config = stoker.AcceleratorConfig(dtype="bf16", grad_accum_steps=4)
     parser = DataClassArgumentParser(stoker.AcceleratorConfig)

@@ -197,6 +197,35 @@ def test_a_copy_computes_the_same(duplicate):
     assert_identical(duplicate(model)(x), model(x))
 
 
+@each_format
+def test_a_run_resumes_from_a_checkpoint_bit_for_bit(format, tmp_path):
+    def start(seed):
+        torch.manual_seed(seed)
+        model = with_adapters(quantize_frozen(gpt2().requires_grad_(False), format)).train()
+        trained = [each for each in model.parameters() if each.requires_grad]
+        return accelerate(model, stoker.FusedAdamW(trained), ema=stoker.EMA(model))
+
+    first, ids = start(0), torch.randint(50, (2, 11))
+    second = start(2)
+    first.step(ids, language_loss)
+    first.save(tmp_path / "checkpoint")
+    losses = [first.step(ids, language_loss) for _ in range(2)]
+    second.load(tmp_path / "checkpoint")
+    assert_identical([second.step(ids, language_loss) for _ in range(2)], losses)
+    assert_identical(second.model.state_dict(), first.model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "weights.pt"])
+def test_weights_are_saved_packed_and_load_only_into_their_format(name, tmp_path):
+    model, other, x = frozen_mlp(), frozen_mlp(), torch.randn(3, 12)
+    stoker.save_weights(model, tmp_path / name)
+    stoker.load_weights(other, tmp_path / name)
+    assert_identical(other(x), model(x))
+    for unfit in (frozen_mlp("q8_0"), small_mlp()):
+        with pytest.raises(ValueError, match="nf4_codes"):
+            stoker.load_weights(unfit, tmp_path / name)
+
+
 def test_the_stored_format():
     model = nn.Sequential(nn.Linear(6, 5), nn.Linear(5, 3)).requires_grad_(False)
     for layer, format in zip(model, ["q8_0", "nf4"], strict=True):
@@ -205,11 +234,6 @@ def test_the_stored_format():
     for layer, format in zip(model, ["q8_0", "nf4"], strict=True):
         saved = torch.linspace(-1, 1, layer.weight.numel()).view(layer.weight.shape)
         assert_identical(layer.weight + 0, straight_through(saved, format))
-
-
-def test_a_state_dict_of_another_format_is_refused():
-    with pytest.raises(RuntimeError, match=r"(?s)Missing.*0.nf4_codes.*Unexpected.*0.q8_0_codes"):
-        frozen_mlp("nf4").load_state_dict(frozen_mlp("q8_0").state_dict())
 
 
 @pytest.mark.parametrize(
