@@ -68,7 +68,7 @@ def prepare(tree: Any, is_leaf: IsLeaf = None) -> None:
 
 def _children_of(node: Any) -> Iterable[Any]:
     if type(node) in (dict, list, tuple):  # Far quicker than asking optree.
-        return node.values() if type(node) is dict else node  # type: ignore[no-any-return]
+        return node.values() if type(node) is dict else node
     return optree.tree_flatten_one_level(node, namespace=NAMESPACE).children
 
 
