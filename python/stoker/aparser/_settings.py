@@ -48,12 +48,12 @@ class Settings:
         self._options = options_by_key(sections)
         self._given: dict[str, tuple[Any, str]] = {}
 
-    def read(self, values: Any, place: str, prefix: str = "") -> None:
+    def read(self, values: Any, place: str) -> None:
         with at_place(place):
             if not isinstance(values, Mapping):
                 shown = reprlib.repr(plain(values, str))
                 raise ConfigError(f"expected keys with values, but got {shown}")
-            self._read(values, place, prefix, set())
+            self._read(values, place, "", set())
 
     def give(self, option: Option, value: Any, place: str) -> None:
         value = convert(value, option.hint, option.path)

@@ -14,22 +14,9 @@ from stoker.implicit._rules import Implicit, rules_for
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Value = TypeVar("Value", bound="ArrayValue")
 
-_OPERATORS = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-)
-_WRITERS = {f"__i{name}__" for name in [*_OPERATORS, "div"]} | {"__setitem__", "__set__"}
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
+_WRITERS = {f"__i{name}__" for name in [*_OPERATORS, "div", "xor"]} | {"__setitem__", "__set__"}
 _PROPERTIES_WITH_VALUES = {"T", "mT", "H", "mH", "real", "imag", "data"}
 _METHODS_WITHOUT_VALUES = {
     *("size", "dim", "ndimension", "numel", "nelement", "__len__", "element_size", "get_device"),
@@ -54,33 +41,11 @@ class ArrayValue(Implicit, ABC):
 
     def as_tensor(self) -> Tensor:
         """The stand-in that `implicit` passes on."""
-        tracked = [tensor for tensor in self.tensors() if tensor.requires_grad]
+        tracked = [tensor for tensor in tensors_in(self) if tensor.requires_grad]
         if not tracked or torch._C._are_functorch_transforms_active():
             return _StandIn(self)
         stand_in: Tensor = _Tracked.apply(self, *tracked)
         return stand_in
-
-    def tensors(self) -> list[Tensor]:
-        """Those in the fields, at any depth."""
-        found: list[Tensor] = []
-
-        def note(tensor: Tensor) -> Tensor:
-            found.append(tensor)
-            return tensor
-
-        self.map_tensors(note)
-        return found
-
-    def map_tensors(self: Value, change: Callable[[Tensor], Tensor]) -> Value:
-        """A copy, with `change` applied to each of `tensors()`."""
-
-        def change_field(field: Tensor | ArrayValue) -> Tensor | ArrayValue:
-            return change(field) if isinstance(field, Tensor) else field.map_tensors(change)
-
-        changed = copy.copy(self)
-        for name, field in _tree.map_instances(_HOLDERS, change_field, _fields_of(self)).items():
-            object.__setattr__(changed, name, field)  # The class may be frozen.
-        return changed
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name) or vars(self).get("_is_probed"):
@@ -90,14 +55,6 @@ class ArrayValue(Implicit, ABC):
     @classmethod
     def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _call(op, args, kwargs or {})
-
-
-_HOLDERS = Tensor, ArrayValue
-
-
-def _fields_of(value: ArrayValue) -> dict[str, Any]:
-    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
-    return vars(value) | {name: getattr(value, name, None) for name in slots if name[:2] != "__"}
 
 
 def _pass_on(name: str) -> None:
@@ -134,6 +91,32 @@ def materialized(tree: Any) -> Any:
     return _tree.map_instances(ArrayValue, _real_tensor, _with_values(tree))
 
 
+def tensors_in(value: ArrayValue) -> list[Tensor]:
+    """Those in its fields, at any depth."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    _map_fields(note, value)
+    return found
+
+
+def _map_fields(change: Callable[[Tensor], Tensor], value: ArrayValue) -> ArrayValue:
+    """A copy, with `change` applied to each of `tensors_in(value)`."""
+
+    def change_field(field: Tensor | ArrayValue) -> Tensor | ArrayValue:
+        return change(field) if isinstance(field, Tensor) else _map_fields(change, field)
+
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    fields = vars(value) | {name: _declared(value, name) for name in slots if name[:2] != "__"}
+    changed = copy.copy(value)
+    for name, field in _tree.map_instances((Tensor, ArrayValue), change_field, fields).items():
+        object.__setattr__(changed, name, field)  # The class may be frozen.
+    return changed
+
+
 def _real_tensor(value: ArrayValue) -> Tensor:
     tensor = value.materialize()
     if isinstance(tensor, (ArrayValue, _StandIn)):
@@ -161,7 +144,7 @@ def _declared(value: ArrayValue, name: str) -> Any:
 
 
 def _describe(value: ArrayValue) -> tuple[tuple[int, ...], torch.dtype, torch.device]:
-    fields = [(tensor.shape, tensor.dtype, tensor.device) for tensor in value.tensors()]
+    fields = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors_in(value)]
     shape, dtype = _declared(value, "shape"), _declared(value, "dtype")
     if shape is not None and dtype is not None:
         default = fields[0][2] if fields else torch.get_default_device()
@@ -217,9 +200,9 @@ class _Tracked(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> Any:
         with torch.enable_grad():
             # By aliases, so that a field that was made from another is not counted twice.
-            value = context.value.map_tensors(lambda tensor: tensor.view_as(tensor))
+            value = _map_fields(lambda tensor: tensor.view_as(tensor), context.value)
             tensor = _real_tensor(value)
-        aliases = [alias for alias in value.tensors() if alias.requires_grad]
+        aliases = [alias for alias in tensors_in(value) if alias.requires_grad]
         return None, *torch.autograd.grad(
             tensor, aliases, gradient, create_graph=torch.is_grad_enabled(), allow_unused=True
         )
@@ -264,10 +247,10 @@ def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for rule in rules_for(subject, args, kwargs):
         if (result := rule(*args, **kwargs)) is not NotImplemented:
             return _with_stand_ins(result)
-    if _freezes(op, name, args) and not any(each.requires_grad for each in args[0].tensors()):
+    if _freezes(op, name, args) and not any(each.requires_grad for each in tensors_in(args[0])):
         return args[0].as_tensor()
     _check_writes(name, args, kwargs)
     if name == "data":  # It stays implicit, so that a write to it is refused.
-        return _StandIn(args[0].map_tensors(Tensor.detach))
+        return _StandIn(_map_fields(Tensor.detach, args[0]))
     args, kwargs = materialized((args, kwargs))
     return op(*args, **kwargs)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stoker import _C
-from stoker.implicit._value import ArrayValue, materialized
+from stoker.implicit._value import ArrayValue, materialized, tensors_in
 from stoker.tree._structure import (
     Path,
     leaves_in,
@@ -27,7 +27,7 @@ def tree_size(tree: Any) -> int:
 def tree_bytes(tree: Any) -> int:
     """The bytes of the elements; of an implicit value, those of its fields."""
     stored = [
-        leaf.tensors() if isinstance(leaf, ArrayValue) else leaf for leaf in tree_leaves(tree)
+        tensors_in(leaf) if isinstance(leaf, ArrayValue) else leaf for leaf in tree_leaves(tree)
     ]
     return _C.tree_bytes(_operands(stored)[0])
 

@@ -29,8 +29,7 @@ using Conversions = std::vector<std::pair<size_t, NamedTensors>>;
 Conversions plan_conversions(const std::vector<ModuleFacts>& modules, Format format,
                              const std::vector<std::string>& skip);
 
-/// Whether `part` names the module called `name` or one that holds it, in whole or by its ending:
-/// "mlp" and "0.mlp" are in "layers.0.mlp.up".
+/// Whether `part` is whole words of `name`, as "mlp" and "0.mlp" are of "layers.0.mlp.up".
 bool is_in_name(std::string_view part, std::string_view name);
 
 /// The weight that a layer's two buffers hold.
