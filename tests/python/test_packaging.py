@@ -33,12 +33,13 @@ def run(*command, **environment):
     return result.stdout
 
 
-def new_environment(folder):
+def new_environment(folder, without=()):
     """A virtual environment that has torch, by links, and no Stoker. Returns its Python."""
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/python*/site-packages")
     for entry in Path(torch.__file__).parents[1].iterdir():
-        if "stoker" not in entry.name and not entry.name.startswith(("pip", "scikit_build")):
+        name = entry.name.lower()
+        if "stoker" not in name and not name.startswith(("pip", "scikit_build", *without)):
             (packages / entry.name).symlink_to(entry)
     return folder / "bin" / "python"
 
@@ -86,18 +87,19 @@ def test_the_wheel_is_pinned_to_its_torch_and_stands_alone(installed):
 
 
 def test_only_trees_and_yaml_need_more_than_torch(installed, tmp_path):
-    hidden = "import sys; sys.modules.update(optree=None, yaml=None)"
+    python = new_environment(tmp_path / "bare", without=("optree", "yaml", "_yaml", "pyyaml"))
+    (packages,) = tmp_path.glob("bare/lib/python*/site-packages")
+    (packages / "stoker").symlink_to(installed[2])
     others = """
     from stoker import aparser, implicit, quant
     quant.quantize_frozen(model.requires_grad_(False))(torch.ones(4))
     aparser.DataClassArgumentParser(stoker.AcceleratorConfig).parse_args_into_dataclasses([])
+    print("all but trees")
+    import stoker.tree
     """
-    result = run_python(f"\n    {hidden}{TRAINS}{others}", python=installed[0], cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    result = run_python(
-        "import stoker.tree, stoker.aparser._yaml", python=installed[0], cwd=tmp_path
-    )
-    assert result.returncode == 0, result.stderr
+    result = run_python(TRAINS + others, python=python, cwd=tmp_path)
+    assert "all but trees" in result.stdout, result.stderr
+    assert "No module named 'optree'" in result.stderr
 
 
 def test_another_torch_is_a_clear_import_error(installed, tmp_path):
