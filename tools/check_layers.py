@@ -13,7 +13,7 @@ LAYERS = [
     {"runtime"},
     {"precision", "quant"},
     {"ops", "optim", "data", "logging"},
-    {"checkpoint"},
+    {"checkpoint", "memory"},
     {"train"},
     {"trainer"},
 ]

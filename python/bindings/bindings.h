@@ -25,6 +25,7 @@ void bind_optim(py::module_& module);
 void bind_optimizer(py::module_& module);
 void bind_data(py::module_& module);
 void bind_logging(py::module_& module);
+void bind_memory(py::module_& module);
 void bind_train(py::module_& module);
 void bind_trainer(py::module_& module);
 

@@ -12,6 +12,7 @@ PYBIND11_MODULE(_C, module) {
   stoker::python::bind_optimizer(module);
   stoker::python::bind_data(module);
   stoker::python::bind_logging(module);
+  stoker::python::bind_memory(module);
   stoker::python::bind_train(module);
   stoker::python::bind_trainer(module);
 }

@@ -9,12 +9,17 @@ from stoker import addons, loggers
 from stoker._C import (
     AcceleratorConfig,
     LossScaleConfig,
+    MemoryProfile,
     Policy,
     Schedule,
     SchedulerConfig,
     Verification,
     cpu_variants,
+    detect_memory,
+    estimate_model_memory,
     format_bytes,
+    get_gpu_stats,
+    get_tflops,
     linear_cross_entropy,
     pin_cpu_variant,
     write_report,
@@ -31,9 +36,10 @@ from stoker.addons import (
 )
 from stoker.ema import EMA
 from stoker.factory import OptimizerConfig, OptimizerFactory
-from stoker.memory import PoolStats, empty_cache, pool_stats, reset_pool_peak
+from stoker.memory import MemoryTracker, PoolStats, empty_cache, pool_stats, reset_pool_peak
 from stoker.optimizers import SGD, Adafactor, FusedAdamW, Lion, Muon, RMSProp
 from stoker.precision import DynamicLossScale, PrecisionHandler
+from stoker.recompute import apply_activation_checkpointing
 from stoker.report import OpUse, Report
 from stoker.schedules import LRSchedule, create_cosine_schedule, get_scheduler
 from stoker.swa import SWA
@@ -63,6 +69,8 @@ __all__ = [
     "Lion",
     "LossScaleConfig",
     "MLflowLoggerAddon",
+    "MemoryProfile",
+    "MemoryTracker",
     "Muon",
     "NeptuneLoggerAddon",
     "OpUse",
@@ -83,13 +91,18 @@ __all__ = [
     "Verification",
     "WandBLoggerAddon",
     "addons",
+    "apply_activation_checkpointing",
     "cmake_prefix_path",
     "cpu_variants",
     "create_cosine_schedule",
+    "detect_memory",
     "empty_cache",
+    "estimate_model_memory",
     "export_weights",
     "format_bytes",
+    "get_gpu_stats",
     "get_scheduler",
+    "get_tflops",
     "linear_cross_entropy",
     "load_weights",
     "loggers",

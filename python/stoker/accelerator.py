@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker import _C, _data, _scheduler, _tree
+from stoker import _C, _data, _scheduler, _tree, recompute
 from stoker._C import AcceleratorConfig, LossScaleConfig
 from stoker.ema import EMA
 from stoker.precision import DynamicLossScale, check_loss_scale_config
@@ -66,6 +66,10 @@ class Accelerator:
         turbo, interval = self._config.turbo_dataloader, self._config.scheduler_interval
         self._source = None if loader is None else _data.source_for(loader, turbo)
         self._scheduler = None if scheduler is None else _scheduler.Driver(scheduler, interval)
+        recomputes = self._config.gradient_checkpointing and isinstance(model, nn.Module)
+        blocks = (
+            recompute.marked_blocks(model) or recompute.find_blocks(model) if recomputes else []
+        )
         self._registered: list[_Registered] = []
         self._native = _C.Accelerator(
             model,
@@ -78,6 +82,7 @@ class Accelerator:
             self._source.native if self._source else None,
         )
         self._output_dtype = self._native.output_dtype()
+        recompute.mark(blocks)
         if self._scheduler:
             self._scheduler.take_over()
         self.last_output: Any = None

@@ -1,10 +1,14 @@
-"""The process's CPU memory pool."""
+"""Measures memory, and the process's CPU memory pool."""
 
-from typing import NamedTuple
+import gc
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, NamedTuple
 
 import torch
 
 from stoker import _C
+
+MIB = 2**20
 
 
 class PoolStats(NamedTuple):
@@ -31,3 +35,40 @@ def empty_cache() -> None:
     _C.release_free_pages()
     if torch.accelerator.is_available():
         torch.accelerator.empty_cache()
+
+
+def _cpu_tensors() -> list[torch.Tensor]:
+    """All that Python can see, and their gradients."""
+    found = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+    return found + [each.grad for each in found if each.is_leaf and each.grad is not None]
+
+
+class MemoryTracker:
+    """Measures the memory of all live tensors on `device`, by default the best one present."""
+
+    def __init__(self, device: torch.device | str | None = None) -> None:
+        self._native = _C.MemoryTracker(None if device is None else torch.device(device))
+
+    def start(self) -> None:
+        self._native.start(_cpu_tensors())
+
+    def phase(self, name: str) -> AbstractContextManager[Any]:
+        """Begin a phase. It lasts until the next, or in a `with`, until the block ends."""
+        outer = self._native.present_phase
+        self._native.phase(name)
+        block = ExitStack()
+        block.callback(lambda: self._native.phase(outer) if self._native.is_running else None)
+        return block
+
+    def stop(self) -> dict[str, Any]:
+        """`peak_mb`, `delta_mb` and `utilization_pct`, and the first two for each of `phases`."""
+        peak, delta, capacity, phases = self._native.stop()
+        return {
+            "peak_mb": peak / MIB,
+            "delta_mb": delta / MIB,
+            "utilization_pct": 100 * peak / capacity,
+            "phases": {
+                name: {"peak_mb": most / MIB, "delta_mb": change / MIB}
+                for name, most, change in phases
+            },
+        }

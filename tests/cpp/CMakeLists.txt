@@ -3,6 +3,13 @@ add_executable(peer peer/peer.cpp)
 target_link_libraries(peer PRIVATE stoker)
 target_compile_options(peer PRIVATE -O0)
 
+# Stand-ins for NVIDIA's driver and NVML, which one test puts on the library path.
+foreach(name cuda nvidia-ml)
+  add_library(stand_in_${name} SHARED stand_ins/nvidia.cpp)
+  set_target_properties(stand_in_${name} PROPERTIES
+    OUTPUT_NAME ${name} SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY stand_ins/${name})
+endforeach()
+
 find_package(GTest QUIET)
 if(NOT GTest_FOUND)
   # Only `make test` asks for the download, so that the other targets work without a network.

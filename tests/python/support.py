@@ -14,6 +14,7 @@ from torch import nn
 import stoker
 
 ROOT = Path(__file__).parents[2]
+BUILD = Path(os.environ.get("STOKER_BUILD", ROOT / "build"))
 
 
 def accelerate(model, optimizer=None, *, loader=None, **options):

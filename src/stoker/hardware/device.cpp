@@ -23,6 +23,10 @@ c10::Device choose_device(std::optional<c10::Device> wanted) {
   return {type, indexed ? wanted->index() : at::accelerator::getDeviceIndex()};
 }
 
+void start_device(c10::Device device) {
+  if (!device.is_cpu()) at::globalContext().lazyInitDevice(device.type());
+}
+
 void synchronize(c10::Device device) {
   if (!device.is_cpu()) at::accelerator::synchronizeDevice(device.index());
 }

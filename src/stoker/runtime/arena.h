@@ -28,6 +28,8 @@ class Arena {
   /// The size that was asked for, or nothing if the block is not this arena's.
   std::optional<size_t> free(void* pointer);
 
+  bool holds(void* pointer) const { return blocks_.contains(static_cast<std::byte*>(pointer)); }
+
   /// Gives the pages of free blocks back to the system.
   void release_free_pages();
 

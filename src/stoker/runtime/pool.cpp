@@ -50,6 +50,22 @@ class Pool final : public c10::Allocator {
     peak_ = live_;
   }
 
+  void watch(std::atomic<int64_t>& peak) {
+    const std::scoped_lock lock(mutex_);
+    peak = live_;
+    watches_.push_back(&peak);
+  }
+
+  void unwatch(std::atomic<int64_t>& peak) {
+    const std::scoped_lock lock(mutex_);
+    std::erase(watches_, &peak);
+  }
+
+  bool has_counted(void* pointer) {
+    const std::scoped_lock lock(mutex_);
+    return large_.holds(pointer) || small_.holds(pointer) || unpooled_.contains(pointer);
+  }
+
   void release_free_pages() {
     const std::scoped_lock lock(mutex_);
     small_.release_free_pages();
@@ -82,6 +98,7 @@ class Pool final : public c10::Allocator {
     }
     live_ += static_cast<int64_t>(bytes);
     peak_ = std::max(peak_, live_);
+    for (std::atomic<int64_t>* peak : watches_) *peak = std::max(peak->load(), live_);
     return pointer;
   }
 
@@ -111,6 +128,7 @@ class Pool final : public c10::Allocator {
   std::unordered_map<void*, size_t> unpooled_;
   int64_t live_ = 0;
   int64_t peak_ = 0;
+  std::vector<std::atomic<int64_t>*> watches_;
 };
 
 }  // namespace
@@ -129,6 +147,11 @@ bool keeps_pages() { return Pool::instance().keeps_pages; }
 void set_keeps_pages(bool keep) { Pool::instance().keeps_pages = keep; }
 Stats stats() { return Pool::instance().stats(); }
 void reset_peak() { Pool::instance().reset_peak(); }
+bool has_counted(const void* pointer) {
+  return Pool::instance().has_counted(const_cast<void*>(pointer));
+}
+PeakWatch::PeakWatch() { Pool::instance().watch(peak_); }
+PeakWatch::~PeakWatch() { Pool::instance().unwatch(peak_); }
 void release_free_pages() { Pool::instance().release_free_pages(); }
 
 }  // namespace stoker::runtime::pool

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 /// The process's CPU memory pool. Once installed, it serves every new CPU tensor, on any thread and
@@ -25,6 +26,23 @@ void set_keeps_pages(bool keep);
 
 Stats stats();
 void reset_peak();
+
+/// Whether this is the start of a block that `live_bytes` counts.
+bool has_counted(const void* pointer);
+
+/// A peak of `live_bytes` of its own, from when it was made.
+class PeakWatch {
+ public:
+  PeakWatch();
+  ~PeakWatch();
+  PeakWatch(const PeakWatch&) = delete;
+  PeakWatch& operator=(const PeakWatch&) = delete;
+
+  int64_t peak_bytes() const { return peak_; }
+
+ private:
+  std::atomic<int64_t> peak_ = 0;
+};
 
 /// Gives the pages that no tensor uses back to the system.
 void release_free_pages();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 
@@ -18,6 +19,8 @@ struct ScopeSettings {
   std::optional<c10::ScalarType> autocast;  ///< Nothing leaves torch's autocast as it is.
   std::optional<c10::ScalarType> fp8;       ///< The type of linear layers' forward operands.
   std::shared_ptr<OpTally> tally;           ///< Where routed ops are counted, if anywhere.
+  /// Where a model's blocks are counted, if they are to be recomputed.
+  std::shared_ptr<std::atomic<int64_t>> recomputed_blocks;
 
   bool operator==(const ScopeSettings&) const = default;
 };

@@ -86,13 +86,15 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
   runtime::pool::install();
   if (precision_.weights) cast_weights(*model_, *precision_.weights);
   model_->move_to(device_);
-  scope_settings_ = std::make_shared<runtime::ScopeSettings>(
-      runtime::ScopeSettings{.kernels = config_.kernels && device_.is_cpu(),
-                             .channels_last = config_.channels_last && device_.is_cpu(),
-                             .device = device_.type(),
-                             .autocast = precision_.autocast,
-                             .fp8 = precision_.fp8,
-                             .tally = std::make_shared<runtime::OpTally>()});
+  scope_settings_ = std::make_shared<runtime::ScopeSettings>(runtime::ScopeSettings{
+      .kernels = config_.kernels && device_.is_cpu(),
+      .channels_last = config_.channels_last && device_.is_cpu(),
+      .device = device_.type(),
+      .autocast = precision_.autocast,
+      .fp8 = precision_.fp8,
+      .tally = std::make_shared<runtime::OpTally>(),
+      .recomputed_blocks =
+          config_.gradient_checkpointing ? std::make_shared<std::atomic<int64_t>>() : nullptr});
 }
 
 Tree Accelerator::prepare(const Tree& batch) const {
@@ -224,6 +226,12 @@ void Accelerator::apply_window() {
         "Accelerator again.");
   }
   const bool is_first = update_method_.empty();
+  if (is_first && config_.gradient_checkpointing && *scope_settings_->recomputed_blocks == 0) {
+    TORCH_WARN(
+        "gradient_checkpointing recomputed nothing. A C++ model marks its blocks with "
+        "stoker::block, "
+        "a Python model must be in training mode, and either must run in the Accelerator's scope.");
+  }
   if (is_first && result.rounds_to_nearest) {
     TORCH_WARN(optimizer_->name(), " steps 16-bit weights ", result.method,
                ", which rounds small changes away. Keep the weights in fp32 and set dtype='bf16', "

@@ -46,6 +46,8 @@ Report Accelerator::report() const {
   if (const BatchesRef& loader = cursor_.batches()) {
     add("loader", loader->signature(), "; ", loader->method());
   }
+  if (const auto& blocks = scope_settings_->recomputed_blocks)
+    add("recomputation", blocks->load(), " calls of blocks");
   add("channels_last", cpu_feature(config_.channels_last, "on"));
   add("memory pool", pool_state());
   if (!device_.is_cpu()) {

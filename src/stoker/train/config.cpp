@@ -57,7 +57,6 @@ void Config::validate() const {
                     "them on the loader itself");
   if (compile != OptionValue(false)) require_default(*this, "compile", "torch.compile support");
   require_default(*this, "compile_mode", "torch.compile support");
-  require_default(*this, "gradient_checkpointing", "the memory planner");
   require_default(*this, "memory_budget", "the memory planner");
   require_default(*this, "split_batch", "the memory planner");
   require_default(*this, "mesh", "distributed training");

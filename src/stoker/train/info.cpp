@@ -2,14 +2,15 @@
 
 #include <ATen/Parallel.h>
 #include <torch/version.h>
-#include <unistd.h>
 
 #include <fstream>
 
 #include "stoker/core/text.h"
 #include "stoker/data/settings.h"
 #include "stoker/hardware/device.h"
+#include "stoker/hardware/gpu.h"
 #include "stoker/hardware/limits.h"
+#include "stoker/hardware/memory_profile.h"
 #include "stoker/runtime/kernel_choice.h"
 
 namespace stoker {
@@ -41,7 +42,15 @@ Report system_info() {
   add("torch", TORCH_VERSION);
   add("processor", processor_name());
   add("cores", usable_cores(), " usable; torch uses ", at::get_num_threads(), " threads");
-  add("memory", format_bytes(static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))));
+  const DeviceMemory ram = memory_of(at::kCPU);
+  add("memory", format_bytes(static_cast<double>(ram.total_bytes)), ", of which ",
+      format_bytes(static_cast<double>(ram.free_bytes)), " available");
+  for (int index = 0; index < gpu_count(); ++index) {
+    std::string stats;
+    for (const char letter : get_gpu_stats(index))
+      stats += letter == '\n' ? std::string("; ") : std::string(1, letter);
+    add("gpu", stats);
+  }
   add("device", device);
   add("kernels", device.is_cpu() ? name_of(runtime::widest_isa()) : "torch's own");
   add("precision", auto_precision(device));

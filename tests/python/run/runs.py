@@ -1,20 +1,18 @@
 """What the tests of data, checkpoints and the Trainer share."""
 
 import json
-import os
 import random
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from support import ROOT, classify, small_mlp
+from support import BUILD, classify, small_mlp
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import stoker
 
-PEER = Path(os.environ.get("STOKER_BUILD", ROOT / "build")) / "tests/cpp/peer"
+PEER = BUILD / "tests/cpp/peer"
 
 
 def seed_everything(seed=0):

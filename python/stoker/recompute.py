@@ -1,0 +1,161 @@
+"""Recomputation: a block keeps only its inputs, and runs again when backward needs the rest."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from stoker import _C
+
+Model = TypeVar("Model", bound=nn.Module)
+ModuleTypes = type[nn.Module] | Sequence[type[nn.Module]]
+_CONTAINERS = (nn.Sequential, nn.ModuleList)
+
+
+class _FirstBuffers:
+    """Gives each later run copies of the buffers as the first run found them."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._first: list[tuple[dict[str, Any], str, Tensor]] = [
+            (module._buffers, name, buffer.clone())
+            for module in block.modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+            and not nn.parameter.is_lazy(buffer)
+            and buffer.numel() * buffer.element_size() <= _C.LARGEST_REPLAYED_BUFFER
+        ]
+
+    def __enter__(self) -> None:
+        self._present = [buffers[name] for buffers, name, _ in self._first]
+        for buffers, name, first in self._first:
+            buffers[name] = first.clone()
+
+    def __exit__(self, *_: object) -> None:
+        for (buffers, name, _first), present in zip(self._first, self._present, strict=True):
+            buffers[name] = present
+
+
+def _without_cache(value: Any) -> Any:
+    """Hugging Face's layers append to their cache, and would do so twice. Training needs none."""
+    kind = type(value)
+    is_cache = kind.__module__.startswith("transformers.") and kind.__name__.endswith("Cache")
+    return None if is_cache and not value.get_seq_length() else value
+
+
+def _blank(base: type[nn.Module]) -> nn.Module:
+    return object.__new__(_as_block(base))
+
+
+@functools.cache
+def _as_block(base: type[nn.Module]) -> type[nn.Module]:
+    """A subclass, where a wrapper would change the state dict's keys."""
+
+    @functools.wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (
+            self.training
+            and (_C.enter_block() or (self._always_recomputed and torch.is_grad_enabled()))
+        ):
+            return base.forward(self, *args, **kwargs)
+        kwargs = {name: _without_cache(value) for name, value in kwargs.items()}
+        buffers = _FirstBuffers(self)
+        has_run = False
+
+        def run(*args: Any) -> Any:
+            nonlocal has_run
+            if not has_run:
+                has_run = True
+                return base.forward(self, *args, **kwargs)
+            with buffers:
+                return base.forward(self, *args, **kwargs)
+
+        return checkpoint(run, *map(_without_cache, args), use_reentrant=False)
+
+    def reduce(self: Any, protocol: int) -> Any:
+        return (_blank, (base,), *base.__reduce_ex__(self, protocol)[2:])
+
+    members = {
+        "forward": forward,
+        "__reduce_ex__": reduce,
+        "_always_recomputed": False,
+        "__module__": base.__module__,
+    }
+    return type(base.__name__, (base,), members)
+
+
+def _repeated(model: nn.Module) -> set[nn.Module]:
+    """The members of lists that have layers within them, and whose class occurs more than once."""
+    members = [
+        member
+        for container in model.modules()
+        if isinstance(container, _CONTAINERS)
+        for member in container
+        if next(member.children(), None) is not None and not isinstance(member, nn.ModuleList)
+    ]
+    counts = Counter(type(member).__name__ for member in members)
+    repeated = {member for member in members if counts[type(member).__name__] > 1}
+    # A Sequential of blocks is a stage, and not a block itself.
+    return {
+        member
+        for member in repeated
+        if not (isinstance(member, nn.Sequential) and repeated & {*member})
+    }
+
+
+def _outermost(module: nn.Module, chosen: set[nn.Module]) -> Iterator[nn.Module]:
+    if module in chosen:
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost(child, chosen)
+
+
+def find_blocks(model: nn.Module, module_types: ModuleTypes = ()) -> list[nn.Module]:
+    """The modules of these types, or else the repeated ones, but for those within others."""
+    types = (module_types,) if isinstance(module_types, type) else tuple(module_types)
+    if not all(isinstance(each, type) and issubclass(each, nn.Module) for each in types):
+        raise TypeError(f"module_types must be classes of modules, but got {module_types!r}")
+    chosen = (
+        {each for each in model.modules() if isinstance(each, types)} if types else _repeated(model)
+    )
+    blocks = list(dict.fromkeys(_outermost(model, chosen)))
+    if not blocks:
+        wanted = " or ".join(each.__name__ for each in types) or "repeated blocks"
+        present = sorted({type(each).__name__ for each in model.modules()})
+        raise ValueError(
+            f"the model has no {wanted} to recompute; pass apply_activation_checkpointing the module_types to use, from {present}"
+        )
+    for block in blocks:
+        if "forward" in vars(block):
+            raise ValueError(
+                f"a {type(block).__name__}'s forward was replaced on the instance, so it cannot be recomputed; replace it afterwards"
+            )
+    return blocks
+
+
+def mark(blocks: list[nn.Module]) -> None:
+    """Have them recomputed wherever an Accelerator's scope asks for that."""
+    for block in blocks:
+        if not hasattr(block, "_always_recomputed"):
+            block.__class__ = _as_block(type(block))
+
+
+def marked_blocks(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if hasattr(module, "_always_recomputed")]
+
+
+def apply_activation_checkpointing(model: Model, module_types: ModuleTypes = ()) -> Model:
+    """Have modules of these types, or by default the repeated blocks, recomputed in training.
+
+    The model is changed in place, and its state dict's keys are not. Gradients, buffers and random
+    state are exactly a plain run's.
+    """
+    blocks = find_blocks(model, module_types)
+    mark(blocks)
+    for block in blocks:
+        vars(block)["_always_recomputed"] = True
+    return model

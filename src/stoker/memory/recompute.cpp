@@ -1,0 +1,141 @@
+#include "stoker/memory/recompute.h"
+
+#include <ATen/ThreadLocalState.h>
+#include <c10/core/GradMode.h>
+
+#include <mutex>
+
+#include "stoker/core/random.h"
+#include "stoker/memory/saved_tensors.h"
+#include "stoker/runtime/scope.h"
+
+namespace stoker {
+namespace {
+
+/// A tensor, and a way to notice that it has since been changed in place.
+struct Watched {
+  explicit Watched(at::Tensor watched = {})
+      : tensor(std::move(watched)), version(tensor.defined() ? tensor._version() : 0) {}
+
+  void check(const char* role) const {
+    TORCH_CHECK(tensor._version() == version, role, " of a recomputed block, of shape ",
+                tensor.sizes(), ", was changed in place before backward; change a copy");
+  }
+
+  at::Tensor tensor;
+  int64_t version;
+};
+
+/// Writes past autograd's version counter, as BatchNorm itself does.
+Stateful small_buffers(const Model& module) {
+  NamedTensors buffers = module.buffers();
+  std::erase_if(buffers, [](const auto& named) {
+    const at::Tensor& buffer = named.second;
+    return !buffer.is_non_overlapping_and_dense() ||
+           std::cmp_greater(buffer.nbytes(), memory::kLargestReplayedBuffer);
+  });
+  return {[buffers] {
+            State::List copies;
+            for (const auto& named : buffers) copies.emplace_back(named.second.clone());
+            return copies;
+          },
+          [buffers](const State& copies) {
+            for (size_t i = 0; i < buffers.size(); ++i) {
+              buffers[i].second.variable_data().copy_(copies.list()[i].tensor());
+            }
+          }};
+}
+
+at::Device device_of(const Model& module, const Tree& inputs) {
+  for (const at::Tensor& input : inputs.tensors()) {
+    if (!input.is_cpu()) return input.device();
+  }
+  const NamedTensors parameters = module.parameters();
+  return parameters.empty() ? at::kCPU : parameters.front().second.device();
+}
+
+/// One call of a block: all that is needed to make it again.
+class Call : public std::enable_shared_from_this<Call> {
+ public:
+  Call(const Model& module, BlockFunction forward, Tree inputs)
+      : forward_(std::move(forward)),
+        inputs_(std::move(inputs)),
+        generators_(global_generators(device_of(module, inputs_), std::make_shared<Host>())),
+        buffers_(small_buffers(module)) {
+    for (const at::Tensor& input : inputs_.tensors()) watched_inputs_.emplace_back(input);
+  }
+
+  Tree run() {
+    const memory::SavedTensors dropped([&](const at::Tensor& tensor) -> memory::Unpack {
+      shapes_.push_back(tensor.sizes().vec());
+      return [call = shared_from_this(), index = shapes_.size() - 1] { return call->take(index); };
+    });
+    return forward_(inputs_);
+  }
+
+ private:
+  /// Hands the tensor over, so that it is freed as soon as backward has used it.
+  at::Tensor take(size_t index) {
+    const std::scoped_lock lock(mutex_);
+    if (saved_.empty() || !saved_[index].tensor.defined()) run_again();
+    saved_[index].check("a saved tensor");
+    return std::move(saved_[index].tensor);
+  }
+
+  void run_again() {
+    for (const Watched& input : watched_inputs_) input.check("an input");
+    std::vector<Watched> saved;
+    const auto replay = [&] {
+      generators_.load(generators_then_);
+      buffers_.load(buffers_then_);
+      const at::ThreadLocalStateGuard as_then(thread_then_);
+      const memory::SavedTensors collected([&](const at::Tensor& tensor) -> memory::Unpack {
+        saved.emplace_back(tensor);
+        return [tensor] { return tensor; };
+      });
+      forward_(inputs_);
+    };
+    without_trace(generators_, [&] { without_trace(buffers_, replay); });
+    const auto is_same = [](const Watched& again, const std::vector<int64_t>& shape) {
+      return again.tensor.sizes() == shape;
+    };
+    TORCH_CHECK(std::ranges::equal(saved, shapes_, is_same), "a recomputed block saved ",
+                shapes_.size(), " tensors, and then ", saved.size(),
+                " or other shapes; it must do the same both times");
+    saved_ = std::move(saved);
+  }
+
+  BlockFunction forward_;
+  Tree inputs_;
+  std::vector<Watched> watched_inputs_;
+  Stateful generators_;
+  Stateful buffers_;
+  State generators_then_ = generators_.save();
+  State buffers_then_ = buffers_.save();
+  at::ThreadLocalState thread_then_;
+  std::vector<std::vector<int64_t>> shapes_;
+
+  std::mutex mutex_;
+  std::vector<Watched> saved_;
+};
+
+}  // namespace
+
+Tree recomputed(const ModelRef& module, BlockFunction forward, const Tree& inputs) {
+  // A block within another is recomputed with that one.
+  if (!c10::GradMode::is_enabled() || memory::SavedTensors::are_taken()) return forward(inputs);
+  return std::make_shared<Call>(*module, std::move(forward), inputs)->run();
+}
+
+Tree block(const ModelRef& module, BlockFunction forward, const Tree& inputs) {
+  return memory::enter_block() ? recomputed(module, std::move(forward), inputs) : forward(inputs);
+}
+
+bool memory::enter_block() {
+  const runtime::ScopeSettings* scope = runtime::current_scope();
+  if (!scope || !scope->recomputed_blocks || !c10::GradMode::is_enabled()) return false;
+  ++*scope->recomputed_blocks;
+  return true;
+}
+
+}  // namespace stoker

@@ -1,0 +1,45 @@
+#pragma once
+
+// Recomputation: a block keeps only its inputs, and runs again when backward needs the rest.
+
+#include <functional>
+
+#include "stoker/core/model.h"
+#include "stoker/core/tree.h"
+
+namespace stoker {
+
+/// It is kept until backward, so it must own what it captures, or refer only to the model.
+using BlockFunction = std::function<Tree(const Tree& inputs)>;
+
+/// Runs `forward(inputs)`, to be recomputed. The gradients are exactly those of a plain call: the
+/// second run has the first's random numbers, autocast and buffers, and leaves no trace in them.
+/// `module` is the one whose buffers `forward` may change.
+Tree recomputed(const ModelRef& module, BlockFunction forward, const Tree& inputs);
+
+/// Marks a block of a model. It is recomputed under `gradient_checkpointing`, and else just run.
+Tree block(const ModelRef& module, BlockFunction forward, const Tree& inputs);
+
+/// The same for `layer->forward(tensors...)`, where `layer` is a module holder or a shared pointer.
+///
+///     for (const auto& layer : layers) x = stoker::block(layer, x, mask);
+template <class Layer>
+at::Tensor block(const Layer& layer, const std::same_as<at::Tensor> auto&... tensors) {
+  const auto forward = [layer = layer](const Tree& inputs) mutable -> Tree {
+    return [&]<int... Index>(std::integer_sequence<int, Index...>) {
+      return layer->forward(*inputs[Index].as<at::Tensor>()...);
+    }(std::make_integer_sequence<int, sizeof...(tensors)>());
+  };
+  return block(ModelRef(layer), forward, Tree::List{Tree(tensors)...}).tensor();
+}
+
+namespace memory {
+
+/// Larger buffers are taken to be constant, and are not copied for each block.
+inline constexpr int64_t kLargestReplayedBuffer = int64_t{1} << 20;
+
+/// Counts a block, and says whether the current scope wants it recomputed.
+bool enter_block();
+
+}  // namespace memory
+}  // namespace stoker

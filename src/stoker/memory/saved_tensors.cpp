@@ -1,0 +1,67 @@
+#include "stoker/memory/saved_tensors.h"
+
+#include <torch/csrc/autograd/engine.h>
+
+#include <mutex>
+
+namespace stoker::memory {
+namespace {
+
+namespace autograd = torch::autograd;
+
+thread_local const Pack* current_pack = nullptr;
+
+class Hooks final : public autograd::SavedVariableHooks {
+ public:
+  void call_pack_hook(const at::Tensor& tensor) override {
+    unpack_ = (*current_pack)(tensor.detach());
+  }
+  at::Tensor call_unpack_hook() override { return unpack_(); }
+
+ private:
+  Unpack unpack_;
+};
+
+/// Autograd asks its default engine for each saved tensor's hooks. This one stands in front of the
+/// real engine, and leaves all else to it.
+class FrontEngine final : public autograd::Engine {
+ public:
+  static void install() {
+    static FrontEngine& engine = *new FrontEngine;  // An engine must outlive every thread.
+    static std::once_flag once;
+    std::call_once(once,
+                   [] { autograd::set_default_engine_stub([]() -> Engine& { return engine; }); });
+  }
+
+  std::unique_ptr<autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
+    if (current_pack) return std::make_unique<Hooks>();
+    return real_->get_default_saved_variable_hooks();
+  }
+
+  autograd::variable_list execute(const autograd::edge_list& roots,
+                                  const autograd::variable_list& inputs, bool keep_graph,
+                                  bool create_graph, bool accumulate_grad,
+                                  const autograd::edge_list& outputs) override {
+    return real_->execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
+  }
+
+  std::unique_ptr<autograd::AnomalyMetadata> make_anomaly_metadata() override {
+    return real_->make_anomaly_metadata();
+  }
+
+ private:
+  Engine* real_ = &Engine::get_default_engine();
+};
+
+}  // namespace
+
+SavedTensors::SavedTensors(Pack pack) : pack_(std::move(pack)) {
+  FrontEngine::install();
+  outer_ = std::exchange(current_pack, &pack_);
+}
+
+SavedTensors::~SavedTensors() { current_pack = outer_; }
+
+bool SavedTensors::are_taken() { return current_pack != nullptr; }
+
+}  // namespace stoker::memory

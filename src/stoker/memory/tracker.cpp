@@ -1,0 +1,106 @@
+#include "stoker/memory/tracker.h"
+
+#include <ATen/DeviceAccelerator.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "stoker/hardware/device.h"
+#include "stoker/hardware/memory_profile.h"
+
+namespace stoker {
+namespace {
+
+namespace pool = runtime::pool;
+
+auto allocated_on(at::Device device) {
+  constexpr auto kAllSizes = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+  return at::accelerator::getDeviceStats(device.index()).allocated_bytes[kAllSizes];
+}
+
+}  // namespace
+
+MemoryTracker::MemoryTracker(std::optional<at::Device> device) : device_(choose_device(device)) {
+  pool::install();
+  TORCH_CHECK(!device_.is_cpu() || pool::is_installed(),
+              "the program has its own CPU allocator, so Stoker cannot count its tensors");
+  start_device(device_);
+}
+
+void MemoryTracker::start(std::span<const at::Tensor> earlier) {
+  earlier_.clear();
+  std::unordered_set<const void*> seen;
+  for (const at::Tensor& tensor : earlier) {
+    if (!device_.is_cpu() || !is_plain_cpu(tensor) || !seen.insert(tensor.storage().data()).second)
+      continue;
+    if (!pool::has_counted(tensor.storage().data()))
+      earlier_.push_back(tensor.storage().getWeakStorageImpl());
+  }
+  result_ = {};
+  is_running_ = true;
+  begin("");
+}
+
+void MemoryTracker::phase(std::string name) {
+  end();
+  begin(std::move(name));
+}
+
+MemoryTracker::Result MemoryTracker::stop() {
+  end();
+  is_running_ = false;
+  watch_.reset();
+  earlier_.clear();
+  present_ = {};
+  result_.capacity_bytes = memory_of(device_).total_bytes;
+  return result_;
+}
+
+int64_t MemoryTracker::earlier_bytes() const {
+  int64_t bytes = 0;
+  for (const auto& weak : earlier_) {
+    // A storage that was resized or copied on write has moved into the pool.
+    const auto storage = weak.lock();
+    if (storage && !pool::has_counted(storage->data()))
+      bytes += static_cast<int64_t>(storage->nbytes());
+  }
+  return bytes;
+}
+
+int64_t MemoryTracker::live_bytes() const {
+  return device_.is_cpu() ? pool::stats().live_bytes + earlier_bytes()
+                          : allocated_on(device_).current;
+}
+
+void MemoryTracker::begin(std::string name) {
+  present_ = {std::move(name)};
+  device_.is_cpu() ? void(watch_.emplace()) : at::accelerator::resetPeakStats(device_.index());
+  earlier_at_begin_ = earlier_bytes();
+  live_at_begin_ = live_bytes();
+}
+
+void MemoryTracker::end() {
+  TORCH_CHECK(is_running_, "the MemoryTracker is not running; call start() first");
+  const int64_t peak =
+      watch_ ? watch_->peak_bytes() + earlier_at_begin_ : allocated_on(device_).peak;
+  const int64_t delta = live_bytes() - live_at_begin_;
+  result_.peak_bytes = std::max(result_.peak_bytes, peak);
+  result_.delta_bytes += delta;
+  if (present_.name.empty()) return;
+  auto phase = std::ranges::find(result_.phases, present_.name, &Phase::name);
+  if (phase == result_.phases.end()) phase = result_.phases.insert(phase, present_);
+  phase->peak_bytes = std::max(phase->peak_bytes, peak);
+  phase->delta_bytes += delta;
+}
+
+int64_t estimate_model_memory(const ModelRef& model) {
+  int64_t bytes = 0;
+  std::unordered_set<std::string> seen;
+  for (const auto& [name, parameter] : model->parameters()) {
+    if (seen.insert(identity_of(parameter)).second)
+      bytes += parameter.numel() * parameter.element_size();
+  }
+  return bytes;
+}
+
+}  // namespace stoker
