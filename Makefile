@@ -18,7 +18,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 CXX_FILES = $(shell find src python tests examples benchmarks -name '*.cpp' -o -name '*.h')
 
 .PHONY: setup test test-large test-kill demo demo-cpp lint format sanitized-build sanitize fuzz clean
-.PHONY: bench bench-kernels bench-optimizers bench-precision bench-convergence bench-trainer
+.PHONY: bench bench-kernels bench-optimizers bench-precision bench-quantized bench-convergence bench-trainer
 
 setup: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -58,6 +58,9 @@ bench-optimizers: setup
 bench-precision: setup
 	$(BIN)/python benchmarks/precision.py $(ARGS)
 
+bench-quantized: setup
+	$(BIN)/python benchmarks/quantized.py $(ARGS)
+
 bench-convergence: setup
 	$(BIN)/python benchmarks/convergence.py $(ARGS)
 
@@ -95,7 +98,8 @@ sanitized-build: $(VENV)/installed
 sanitize: sanitized-build
 	$(SANITIZED_PYTHON) -m pytest --capture=sys tests/python/ops tests/python/test_optimizers.py \
 	  tests/python/test_channels_last.py tests/python/test_rules.py tests/python/test_narrow_state.py \
-	  tests/python/test_ema.py tests/python/test_factory.py
+	  tests/python/test_ema.py tests/python/test_factory.py tests/python/test_quant.py \
+	  tests/python/run/test_weight_files.py
 
 fuzz: sanitized-build
 	$(SANITIZED_PYTHON) tools/fuzz.py $(ARGS)

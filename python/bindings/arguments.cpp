@@ -1,6 +1,5 @@
 // What both languages' argument parsers share, so that they read the same files and words alike.
 
-#include "helpers.h"
 #include "options.h"
 #include "stoker/core/option_text.h"
 #include "stoker/core/overloaded.h"

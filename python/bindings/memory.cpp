@@ -19,12 +19,12 @@ void bind_hardware(py::module_& module) {
       .def_readonly("available_ram_bytes", &MemoryProfile::available_ram_bytes)
       .def_readonly("container_limit_bytes", &MemoryProfile::container_limit_bytes)
       .def_readonly("cores", &MemoryProfile::cores)
-      .def_readonly("devices", &MemoryProfile::devices)
+      .def_readonly("device", &MemoryProfile::device)
       .def("print_info", [](const MemoryProfile& profile) { py::print(profile.text()); })
       .def("__repr__", &MemoryProfile::text);
   module.def("detect_memory", guarded([] { return detect_memory(); }),
-             "RAM, any container's limit, and each GPU's memory.");
-  module.def("read_limits", [](const Path& root) {
+             "RAM, any container's limit, and the GPU's memory.");
+  module.def("read_limits", [](const std::filesystem::path& root) {
     const Limits limits = Limits::read(root);
     return std::tuple(limits.ram_bytes, limits.container_bytes, limits.available_bytes,
                       limits.core_quota);

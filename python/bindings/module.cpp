@@ -10,6 +10,9 @@ PYBIND11_MODULE(_C, module) {
   stoker::python::bind_precision(module);
   stoker::python::bind_optim(module);
   stoker::python::bind_optimizer(module);
+  stoker::python::bind_arguments(module);
+  stoker::python::bind_quant(module);
+  stoker::python::bind_tree(module);
   stoker::python::bind_data(module);
   stoker::python::bind_logging(module);
   stoker::python::bind_memory(module);

@@ -1,13 +1,9 @@
 #include "bindings.h"
-#include "helpers.h"
 #include "stoker/ops/linear_cross_entropy.h"
 
 namespace stoker::python {
 
 void bind_ops(py::module_& module) {
-  bind_arguments(module);
-  bind_quant(module);
-  bind_tree(module);
   module.def(
       "linear_cross_entropy",
       unlocked([](const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,

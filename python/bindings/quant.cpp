@@ -1,5 +1,4 @@
 #include "bindings.h"
-#include "helpers.h"
 #include "stoker/quant/frozen.h"
 #include "stoker/quant/product.h"
 

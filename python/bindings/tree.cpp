@@ -1,7 +1,6 @@
 // Python keeps a tree's structure, and the maths gets its leaves by their paths.
 
 #include "bindings.h"
-#include "helpers.h"
 #include "stoker/core/tree_math.h"
 
 namespace stoker::python {

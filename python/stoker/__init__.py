@@ -1,11 +1,13 @@
 """Stoker: a training accelerator for PyTorch."""
 
+from importlib import import_module as _import_module
 from pathlib import Path as _Path
+from typing import Any as _Any
 
 from stoker._version import __version__ as __version__  # First: it checks torch's version.
 
 # isort: split
-from stoker import addons, loggers
+from stoker import addons, aparser, implicit, loggers, quant
 from stoker._C import (
     AcceleratorConfig,
     LossScaleConfig,
@@ -13,6 +15,7 @@ from stoker._C import (
     Policy,
     Schedule,
     SchedulerConfig,
+    TrainerConfig,
     Verification,
     cpu_variants,
     detect_memory,
@@ -88,9 +91,11 @@ __all__ = [
     "TensorBoardAddon",
     "Terminated",
     "Trainer",
+    "TrainerConfig",
     "Verification",
     "WandBLoggerAddon",
     "addons",
+    "aparser",
     "apply_activation_checkpointing",
     "cmake_prefix_path",
     "cpu_variants",
@@ -103,11 +108,13 @@ __all__ = [
     "get_gpu_stats",
     "get_scheduler",
     "get_tflops",
+    "implicit",
     "linear_cross_entropy",
     "load_weights",
     "loggers",
     "pin_cpu_variant",
     "pool_stats",
+    "quant",
     "register_optimizer",
     "register_scheduler",
     "reset_pool_peak",
@@ -115,3 +122,9 @@ __all__ = [
     "verify",
     "write_report",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    if name == "tree":  # It needs optree, which nothing else does.
+        return _import_module("stoker.tree")
+    raise AttributeError(f"module 'stoker' has no attribute '{name}'")

@@ -1,8 +1,10 @@
 """Recomputation: a block keeps only its inputs, and runs again when backward needs the rest."""
 
 import functools
+import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -39,11 +41,35 @@ class _FirstBuffers:
             buffers[name] = present
 
 
+def _is_cache(value: object) -> bool:
+    cache_class = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+    return isinstance(value, cache_class)
+
+
 def _without_cache(value: Any) -> Any:
     """Hugging Face's layers append to their cache, and would do so twice. Training needs none."""
-    kind = type(value)
-    is_cache = kind.__module__.startswith("transformers.") and kind.__name__.endswith("Cache")
-    return None if is_cache and not value.get_seq_length() else value
+    if not _is_cache(value):
+        return value
+    if value.get_seq_length():
+        raise ValueError(
+            "a recomputed block was given a key-value cache that is not empty, which it "
+            "would fill twice; train without past_key_values, or without recomputation"
+        )
+    return None
+
+
+def _recomputed(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    buffers, names, has_run = _FirstBuffers(block), list(kwargs), False
+
+    def run(*values: Any) -> Any:
+        nonlocal has_run
+        with buffers if has_run else nullcontext():
+            has_run = True
+            first = len(values) - len(names)
+            return forward(block, *values[:first], **dict(zip(names, values[first:], strict=True)))
+
+    # torch finds the devices whose generators it must replay among the positional arguments only.
+    return checkpoint(run, *map(_without_cache, (*args, *kwargs.values())), use_reentrant=False)
 
 
 def _blank(base: type[nn.Module]) -> nn.Module:
@@ -56,24 +82,9 @@ def _as_block(base: type[nn.Module]) -> type[nn.Module]:
 
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (
-            self.training
-            and (_C.enter_block() or (self._always_recomputed and torch.is_grad_enabled()))
-        ):
-            return base.forward(self, *args, **kwargs)
-        kwargs = {name: _without_cache(value) for name, value in kwargs.items()}
-        buffers = _FirstBuffers(self)
-        has_run = False
-
-        def run(*args: Any) -> Any:
-            nonlocal has_run
-            if not has_run:
-                has_run = True
-                return base.forward(self, *args, **kwargs)
-            with buffers:
-                return base.forward(self, *args, **kwargs)
-
-        return checkpoint(run, *map(_without_cache, args), use_reentrant=False)
+        if _C.enter_block() or (self._always_recomputed and torch.is_grad_enabled()):
+            return _recomputed(self, base.forward, args, kwargs)
+        return base.forward(self, *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:
         return (_blank, (base,), *base.__reduce_ex__(self, protocol)[2:])
@@ -87,6 +98,10 @@ def _as_block(base: type[nn.Module]) -> type[nn.Module]:
     return type(base.__name__, (base,), members)
 
 
+def _can_be_called(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
 def _repeated(model: nn.Module) -> set[nn.Module]:
     """The members of lists that have layers within them, and whose class occurs more than once."""
     members = [
@@ -94,7 +109,7 @@ def _repeated(model: nn.Module) -> set[nn.Module]:
         for container in model.modules()
         if isinstance(container, _CONTAINERS)
         for member in container
-        if next(member.children(), None) is not None and not isinstance(member, nn.ModuleList)
+        if next(member.children(), None) is not None and _can_be_called(member)
     ]
     counts = Counter(type(member).__name__ for member in members)
     repeated = {member for member in members if counts[type(member).__name__] > 1}
@@ -127,12 +142,18 @@ def find_blocks(model: nn.Module, module_types: ModuleTypes = ()) -> list[nn.Mod
         wanted = " or ".join(each.__name__ for each in types) or "repeated blocks"
         present = sorted({type(each).__name__ for each in model.modules()})
         raise ValueError(
-            f"the model has no {wanted} to recompute; pass apply_activation_checkpointing the module_types to use, from {present}"
+            f"the model has no {wanted} to recompute; pass apply_activation_checkpointing the "
+            f"module_types to use, from {present}"
         )
     for block in blocks:
+        if not _can_be_called(block):
+            raise ValueError(
+                f"a {type(block).__name__} has no forward to recompute; name its layers' types"
+            )
         if "forward" in vars(block):
             raise ValueError(
-                f"a {type(block).__name__}'s forward was replaced on the instance, so it cannot be recomputed; replace it afterwards"
+                f"a {type(block).__name__}'s forward was replaced on the instance, so it cannot "
+                "be recomputed; replace it afterwards"
             )
     return blocks
 
@@ -149,7 +170,7 @@ def marked_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def apply_activation_checkpointing(model: Model, module_types: ModuleTypes = ()) -> Model:
-    """Have modules of these types, or by default the repeated blocks, recomputed in training.
+    """Have modules of these types, or by default the repeated blocks, recomputed for backward.
 
     The model is changed in place, and its state dict's keys are not. Gradients, buffers and random
     state are exactly a plain run's.

@@ -50,11 +50,9 @@ def test_a_bad_option_is_refused(options, error, message):
     "options",
     [
         {"compile": True},
-        {"gradient_checkpointing": True},
         {"memory_budget": "6GiB"},
         {"distributed": True},
         {"mesh": "dp:2"},
-        {"num_workers": 3},
     ],
 )
 def test_an_option_that_nothing_would_act_on_is_refused(options):
@@ -93,7 +91,7 @@ def test_arguments_of_the_wrong_kind_are_refused():
     optimizer = torch.optim.SGD(model.parameters(), 1)
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
         stoker.Accelerator(optimizer, model)
-    with pytest.raises(TypeError, match="passed as config="):
+    with pytest.raises(TypeError, match="such as a config, by its keyword"):
         stoker.Accelerator(model, optimizer, AcceleratorConfig())
     with pytest.raises(ValueError, match="LBFGS evaluates the loss again"):
         stoker.Accelerator(model, torch.optim.LBFGS(model.parameters()))

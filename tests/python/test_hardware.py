@@ -1,4 +1,4 @@
-"""What Stoker knows of the machine, from made-up /proc trees and stand-ins for NVIDIA's libraries."""
+"""What Stoker knows of the machine, from made-up /proc trees and stand-in NVIDIA libraries."""
 
 import json
 import os
@@ -76,7 +76,7 @@ def test_this_machine(capsys):
     assert profile.ram_bytes == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     assert 0 < profile.available_ram_bytes <= (profile.container_limit_bytes or profile.ram_bytes)
     assert 1 <= profile.cores <= len(os.sched_getaffinity(0))
-    assert len(profile.devices) == torch.cuda.device_count()
+    assert (profile.device is not None) == torch.accelerator.is_available()
     profile.print_info()
     assert f"RAM: {stoker.format_bytes(profile.ram_bytes)}" in capsys.readouterr().out
 
@@ -90,7 +90,7 @@ ASK = """
         except Exception as error:
             return f"{type(error).__name__}: {error}"
 
-    tflops = [answer(stoker.get_tflops, index, top) for index in range(-1, 4) for top in (False, True)]
+    tflops = [answer(stoker.get_tflops, i, top) for i in range(-1, 4) for top in (False, True)]
     print(json.dumps([tflops, [stoker.get_gpu_stats(index) for index in range(4)]]))
 """
 

@@ -86,7 +86,7 @@ class Awkward(nn.Module):
     def forward(self, ids):
         x = self.embed(ids)
         for block in [*self.blocks, self.blocks[0]]:
-            x = block(x, gain=0.5)
+            x = block(x=x, gain=0.5)
         return x.square().mean()
 
 
@@ -183,6 +183,10 @@ def test_recomputation_that_would_do_nothing_says_so():
         stoker.apply_activation_checkpointing(small_mlp(), [nn.Conv2d])
     with pytest.raises(TypeError, match="classes of modules"):
         stoker.apply_activation_checkpointing(small_mlp(), ["Linear"])
+    dicts = nn.ModuleList(nn.ModuleDict({"layer": nn.Linear(1, 1)}) for _ in range(2))
+    for types, message in [((), "no repeated blocks"), (nn.ModuleDict, "has no forward")]:
+        with pytest.raises(ValueError, match=message):
+            stoker.apply_activation_checkpointing(dicts, types)
     accelerator = accelerate(Awkward(), gradient_checkpointing=True)
     with pytest.warns(UserWarning, match="recomputed nothing"):
         accelerator.step([], lambda model, _: model.unused.weight.sum())

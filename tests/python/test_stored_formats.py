@@ -1,8 +1,11 @@
 """Files that earlier releases wrote must keep opening. A fixture is never written again."""
 
+import shutil
+
 import pytest
 import torch
 from support import ROOT, Weights
+from torch.utils.data import DataLoader, TensorDataset
 
 import stoker
 
@@ -40,3 +43,37 @@ def test_an_optimizer_config_of_version_1():
     config = stoker.OptimizerConfig.from_json(FIXTURES / "optimizer_v1.json")
     schedule = stoker.SchedulerConfig("cosine", 3e-4, 1e-5, 100, 1000)
     assert config == stoker.OptimizerConfig("adamw", {"betas": (0.9, 0.95)}, schedule)
+
+
+def small_run(run_dir, seed=0):
+    """Seven shuffled batches an epoch, in windows of two."""
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.05, eps=1e-3)
+    samples = TensorDataset(torch.linspace(-1, 1, 56).view(28, 2).sin())
+    return stoker.Trainer(
+        model,
+        optimizer,
+        DataLoader(samples, 4, shuffle=True),
+        DataLoader(samples, 28),
+        loss_fn=lambda output, _: (output - 1).abs().pow(3).mean(),
+        scheduler=stoker.create_cosine_schedule(optimizer, 2, 12),
+        ema=stoker.EMA(model, 0.5),
+        config=stoker.AcceleratorConfig(dtype="fp32", grad_accum_steps=2, verbose=False),
+        device="cpu",
+        epochs=3,
+        log_every=1,
+        run_dir=run_dir,
+    )
+
+
+def test_a_run_directory_of_version_1(tmp_path):
+    """Stopped by SIGTERM after three batches of its second epoch, and so within a window."""
+    shutil.copytree(FIXTURES / "run_v1", tmp_path / "run")
+    history = (unbroken := small_run(None)).fit()
+    resumed = small_run(tmp_path / "run", seed=1)
+    torch.testing.assert_close(resumed.fit(), history, rtol=1e-4, atol=0)
+    torch.testing.assert_close(
+        resumed.ema.state_dict(), unbroken.ema.state_dict(), rtol=1e-4, atol=1e-5
+    )
+    assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == 12

@@ -34,11 +34,8 @@ MemoryProfile detect_memory() {
   const Limits limits = Limits::read();
   MemoryProfile profile{limits.ram_bytes, limits.available_bytes, limits.container_bytes,
                         usable_cores()};
-  const c10::Device best = choose_device(std::nullopt);
-  for (c10::DeviceIndex index = 0; !best.is_cpu() && index < at::accelerator::deviceCount();
-       ++index) {
-    profile.devices.push_back(memory_of({best.type(), index}));
-  }
+  if (const c10::Device best = choose_device(std::nullopt); !best.is_cpu())
+    profile.device = memory_of(best);
   return profile;
 }
 
@@ -47,11 +44,9 @@ std::string MemoryProfile::text() const {
                               in_units(available_ram_bytes), " available\nContainer limit: ",
                               container_limit_bytes ? in_units(*container_limit_bytes) : "none",
                               "\nUsable cores: ", cores);
-  for (const DeviceMemory& each : devices) {
-    text += c10::str("\nVRAM of ", each.device, ": ", in_units(each.total_bytes), ", of which ",
-                     in_units(each.free_bytes), " free");
-  }
-  return devices.empty() ? text + "\nVRAM: none" : text;
+  if (!device) return text + "\nVRAM: none";
+  return text + c10::str("\nVRAM of ", device->device, ": ", in_units(device->total_bytes),
+                         ", of which ", in_units(device->free_bytes), " free");
 }
 
 }  // namespace stoker

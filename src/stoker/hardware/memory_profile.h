@@ -4,7 +4,6 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 namespace stoker {
 
@@ -22,7 +21,8 @@ struct MemoryProfile {
   int64_t available_ram_bytes = 0;
   std::optional<int64_t> container_limit_bytes;
   int64_t cores = 0;
-  std::vector<DeviceMemory> devices;  ///< Those of torch's accelerator: CUDA, ROCm, XPU or MPS.
+  /// The current one of CUDA, ROCm, XPU or MPS. Asking the others would start a context on each.
+  std::optional<DeviceMemory> device;
 
   std::string text() const;
 };

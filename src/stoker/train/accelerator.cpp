@@ -228,9 +228,8 @@ void Accelerator::apply_window() {
   const bool is_first = update_method_.empty();
   if (is_first && config_.gradient_checkpointing && *scope_settings_->recomputed_blocks == 0) {
     TORCH_WARN(
-        "gradient_checkpointing recomputed nothing. A C++ model marks its blocks with "
-        "stoker::block, "
-        "a Python model must be in training mode, and either must run in the Accelerator's scope.");
+        "gradient_checkpointing recomputed nothing. The forward pass must call the model's blocks "
+        "within the Accelerator's scope, and a C++ model must mark them with stoker::block.");
   }
   if (is_first && result.rounds_to_nearest) {
     TORCH_WARN(optimizer_->name(), " steps 16-bit weights ", result.method,
