@@ -61,11 +61,11 @@ class PythonModel final : public Model {
   }
 
  private:
-  static py::object helper_of(py::handle module, const char* name, auto... arguments) {
+  static py::object helper_of(py::handle module, const char* name, const auto&... arguments) {
     return py::module_::import("stoker._model").attr(name)(module, arguments...);
   }
 
-  py::object helper(const char* name, auto... arguments) const {
+  py::object helper(const char* name, const auto&... arguments) const {
     return helper_of(module_.get(), name, arguments...);
   }
 

@@ -72,12 +72,12 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs
     return checkpoint(run, *map(_without_cache, (*args, *kwargs.values())), use_reentrant=False)
 
 
-def _blank(base: type[nn.Module]) -> nn.Module:
+def _blank(base: Any) -> nn.Module:
     return object.__new__(_as_block(base))
 
 
 @functools.cache
-def _as_block(base: type[nn.Module]) -> type[nn.Module]:
+def _as_block(base: Any) -> type[nn.Module]:
     """A subclass, where a wrapper would change the state dict's keys."""
 
     @functools.wraps(base.forward)
@@ -162,7 +162,8 @@ def mark(blocks: list[nn.Module]) -> None:
     """Have them recomputed wherever an Accelerator's scope asks for that."""
     for block in blocks:
         if not hasattr(block, "_always_recomputed"):
-            block.__class__ = _as_block(type(block))
+            plain: Any = type(block)
+            block.__class__ = _as_block(plain)
 
 
 def marked_blocks(model: nn.Module) -> list[nn.Module]:

@@ -17,7 +17,7 @@ using MakeOptimizer =
     std::function<std::unique_ptr<torch::optim::Optimizer>(const std::vector<Tensor>&)>;
 
 template <class Kind>
-MakeOptimizer maker(auto... options) {
+MakeOptimizer maker(const auto&... options) {
   return [=](const std::vector<Tensor>& parameters) {
     return std::make_unique<Kind>(parameters, options...);
   };
@@ -107,7 +107,7 @@ TEST(Checkpoint, EveryKindOfLoaderResumesBitForBit) {
                                  make_batch()};
   const auto libtorchs =
       torch::data::make_data_loader(Noisy().map(torch::data::transforms::Stack<>()), 8);
-  expect_exact_resume(maker<Lion>(), [&] { return listed; });
+  expect_exact_resume(maker<Lion>(), [&] { return BatchesRef(listed); });
   expect_exact_resume(maker<Lion>(), [] { return augmented(2); });
   expect_exact_resume(maker<Lion>(), [&] { return stream_batches(*libtorchs); });
 }

@@ -1,7 +1,7 @@
 """Batches that can only be read in order. They resume by their own state, or by replay."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -30,7 +30,7 @@ class Streamed(Replayed):
 
     def _iterate(self) -> Iterator[Any]:
         """torch's iterators read their loader's options as they are made."""
-        loader = self._loader
+        loader: Iterable[Any] = self._loader
         if not isinstance(loader, DataLoader):
             return iter(loader)
         options: dict[str, Any] = {"pin_memory": self.settings.pins} if self._is_tuned() else {}

@@ -4,7 +4,7 @@
 
 namespace stoker {
 
-Stateful global_generators(at::Device device, std::shared_ptr<Host> host) {
+Stateful global_generators(at::Device device, const std::shared_ptr<Host>& host) {
   const auto each_generator = [device](const auto& use) {
     const auto visit = [&](at::Device owner) {
       at::Generator generator = at::globalContext().defaultGenerator(owner);

@@ -10,7 +10,7 @@ namespace stoker {
 /// The global generators that a run draws from: torch's for the CPU and for `device`, and the
 /// host's. Loading passes over any that the state lacks, as one from another device or language
 /// does.
-Stateful global_generators(at::Device device, std::shared_ptr<Host> host);
+Stateful global_generators(at::Device device, const std::shared_ptr<Host>& host);
 
 /// Runs `work`, and then puts `object` back as it was, even if that throws.
 void without_trace(const Stateful& object, c10::function_ref<void()> work);

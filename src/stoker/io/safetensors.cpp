@@ -109,7 +109,7 @@ std::vector<Entry> read_entries(const Json& header, int64_t data_bytes) {
     entries.push_back(in_context("tensor '" + entry.first + "'",
                                  [&] { return read_entry(entry.first, entry.second); }));
   }
-  std::ranges::stable_sort(entries, {}, &Entry::range);
+  std::ranges::sort(entries, {}, &Entry::range);
   int64_t end = 0;
   for (const Entry& entry : entries) {
     TORCH_CHECK_VALUE(entry.range.first == end, "tensor '", entry.name, "' begins at ",
@@ -156,8 +156,9 @@ bool safetensors_can_hold(at::ScalarType type) {
 
 SafetensorsImage::SafetensorsImage(NamedTensors tensors, const Metadata& metadata) {
   // With the widest types first, every tensor is aligned.
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const auto& named) { return named.second.element_size(); });
+  std::ranges::sort(tensors, {}, [](const auto& named) {
+    return std::pair(-named.second.element_size(), std::string_view(named.first));
+  });
   const std::string header = header_for(tensors, metadata);
   size_t size = header.size();
   for (const auto& named : tensors) size += named.second.nbytes();

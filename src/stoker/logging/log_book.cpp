@@ -43,8 +43,9 @@ void LogBook::write(Record record) {
     if (file_) file_->append_whole(line_of(record));
     is_failing_ = false;
   } catch (const FileError& error) {
-    if (!std::exchange(is_failing_, true))
+    if (!std::exchange(is_failing_, true)) {
       TORCH_WARN("Training goes on, but Stoker ", error.what());
+    }
   }
   for (Channel& channel : channels_) channel.send(record);
 }

@@ -141,7 +141,9 @@ void Accelerator::save_parts(const Parts& parts, const Path& directory, bool bac
       const io::DirectoryLock lock(directory);
       snapshot->write(directory);
     } catch (const std::exception& error) {
-      if (background) TORCH_WARN("A save in the background failed: ", message_of(error));
+      if (background) {
+        TORCH_WARN("A save in the background failed: ", message_of(error));
+      }
       throw;
     }
   });

@@ -23,8 +23,8 @@ double monitored(const Metrics& values, const std::string& monitor) {
 void Loop::run() {
   if (run_dir_) signals_.emplace();
   without_trace(trainer_.global_generators(), [&] {
-    log_book_.emplace(RunInfo{trainer_.run_id_, run_dir_}, accelerator_.updates(),
-                      trainer_.loggers_);
+    log_book_ = std::make_unique<logging::LogBook>(RunInfo{trainer_.run_id_, run_dir_},
+                                                   accelerator_.updates(), trainer_.loggers_);
   });
   try {
     train();
@@ -251,9 +251,9 @@ void Loop::commit() {
     for (const auto& add_on : trainer_.add_ons_) add_on->on_best(trainer_);
   }
   if (!trainer_.unlogged_.empty()) {
-    log_book_.value().write({accelerator_.updates(), current_epoch(),
-                             seconds(std::chrono::system_clock::now().time_since_epoch()),
-                             std::exchange(trainer_.unlogged_, {})});
+    log_book_->write({accelerator_.updates(), current_epoch(),
+                      seconds(std::chrono::system_clock::now().time_since_epoch()),
+                      std::exchange(trainer_.unlogged_, {})});
   }
   if (std::exchange(wants_save_, false) && run_dir_ && std::exchange(is_unsaved_, false)) {
     const bool is_best = progress_.best && progress_.best->place == progress_.place;
@@ -297,7 +297,7 @@ void Loop::let_go() {
     if (loader) loader->rest();
   }
   trainer_.saver_.wait();
-  log_book_.value().close();
+  log_book_->close();
 }
 
 }  // namespace stoker::trainer

@@ -18,8 +18,8 @@ class Loop {
  private:
   // loop_start.cpp
   void check_set_up() const;
-  void resume();
-  void claim_directory();
+  void resume(const Path& run_dir);
+  void claim(const Path& run_dir);
 
   // loop.cpp
   void train();
@@ -55,7 +55,7 @@ class Loop {
 
   std::optional<StopSignals> signals_;  ///< First, so that a signal finds all else closed.
   std::optional<io::DirectoryLock> lock_;
-  std::optional<logging::LogBook> log_book_;
+  std::unique_ptr<logging::LogBook> log_book_;
   std::optional<logging::ProgressBar> bar_;
 
   bool is_whole_ = false;  ///< Whether the state could be saved, if an exception came now.

@@ -22,9 +22,9 @@ Loop::Loop(Trainer& trainer, std::optional<int64_t> epochs)
   accelerator_.cursor().attach(task.train_loader, accelerator_.data_settings());
 
   if (run_dir_) {
-    claim_directory();
+    claim(*run_dir_);
     checkpoint::check_can_save(checkpoint::gather(trainer.parts()));
-    if (!trainer.is_ahead_of_run_dir_) resume();
+    if (!trainer.is_ahead_of_run_dir_) resume(*run_dir_);
   }
   if (config_.checkpoint_path) io::check_writable(*config_.checkpoint_path);
   trainer.is_ahead_of_run_dir_ = true;
@@ -49,8 +49,7 @@ void Loop::check_set_up() const {
                     "'?");
 }
 
-void Loop::claim_directory() {
-  const Path& run_dir = run_dir_.value();
+void Loop::claim(const Path& run_dir) {
   lock_.emplace(run_dir);
   const std::vector<Path> earlier = checkpoint::Series(run_dir).checkpoints();
   TORCH_CHECK_VALUE(config_.resume || earlier.empty() || !trainer_.run_id_.empty(),
@@ -68,13 +67,13 @@ void Loop::claim_directory() {
                     " is later; leave out load() to resume from that, or choose another run_dir");
 }
 
-void Loop::resume() {
-  std::optional<checkpoint::Loaded> loaded = checkpoint::Series(run_dir_.value()).recover();
+void Loop::resume(const Path& run_dir) {
+  std::optional<checkpoint::Loaded> loaded = checkpoint::Series(run_dir).recover();
   if (!loaded) return;
   const Changes changes = apply_changed_settings(loaded->parts, trainer_.given_settings_);
   trainer_.restore(loaded->parts, "the checkpoint " + io::quoted(loaded->directory));
   const SWA* swa = trainer_.task_.swa;
-  if (changes.touch_scheduler && !(swa && swa->count() > 0)) {
+  if (changes.touch_scheduler && (!swa || swa->count() == 0)) {
     accelerator_.attachments().scheduler->refresh_rates();
   }
   say(c10::str("Resuming from ", loaded->directory.string(),

@@ -49,7 +49,8 @@ void Means::read_all() const {
 Metrics Means::values(const std::string& prefix) const {
   read_all();
   std::vector<Sum> sums = sums_;
-  std::ranges::stable_partition(sums, [](const Sum& sum) { return sum.name == "loss"; });
+  const auto loss = std::ranges::find(sums, "loss", &Sum::name);
+  if (loss != sums.end()) std::rotate(sums.begin(), loss, loss + 1);
   Metrics means;
   for (const auto& [name, total, count] : sums) {
     merge_metrics(means, {{name.starts_with(prefix) ? name : prefix + name, total / count}});

@@ -6,7 +6,7 @@
 namespace stoker {
 namespace {
 
-std::string ending_for(const std::string& format) {
+std::string_view ending_for(const std::string& format) {
   const std::string plain = plain_name(format);
   if (plain == "ckpt") return ".ckpt";
   if (plain == "safetensor" || plain == "safetensors") return ".safetensors";
