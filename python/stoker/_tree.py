@@ -1,8 +1,10 @@
 """Reaches the tensors inside the containers that batches and outputs come in."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from types import MemberDescriptorType
 from typing import Any
 
 from torch import Tensor
@@ -81,12 +83,71 @@ def rebuilt(tree: Any, changed: Mapping[Any, Any]) -> Any:
     if isinstance(tree, tuple):
         values = [changed.get(index, entry) for index, entry in enumerate(tree)]
         return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
-    if isinstance(tree, Mapping) and not isinstance(tree, MutableMapping):
+    if type(tree) is dict:
         return {**tree, **changed}
+    if isinstance(tree, MutableMapping):
+        return _rebuilt_mutable(tree, changed)
+    if isinstance(tree, Mapping):
+        return _rebuilt_immutable(tree, {**tree, **changed})
     duplicate = copy.copy(tree)
     for key, entry in changed.items():
-        if isinstance(duplicate, (list, MutableMapping)):
+        if isinstance(duplicate, list):
             duplicate[key] = entry
         else:
             object.__setattr__(duplicate, key, entry)  # The dataclass may be frozen.
     return duplicate
+
+
+def _rebuilt_immutable(tree: Any, wanted: dict[Any, Any]) -> Any:
+    """In its own class if that can be made from a dict, and else the dict."""
+    with contextlib.suppress(Exception):  # The constructor may take anything, and raise anything.
+        made = type(tree)(wanted)
+        has_all_state = attributes_of(made).keys() == attributes_of(tree).keys() and all(
+            isinstance(value, Mapping) or value is attributes_of(tree)[name]
+            for name, value in attributes_of(made).items()
+        )
+        if has_all_state and all(made[key] is entry for key, entry in wanted.items()):
+            return made
+    return wanted
+
+
+def _rebuilt_mutable(tree: Any, changed: Mapping[Any, Any]) -> Any:
+    duplicate = _unshared(tree)
+    attributes = getattr(duplicate, "__dict__", {})
+    for key, entry in changed.items():
+        old = tree[key]
+        duplicate[key] = entry
+        if key in attributes and attributes[key] is old:  # The class mirrors its entries.
+            attributes[key] = entry
+        if entry is not old and tree[key] is entry:
+            tree[key] = old
+            raise TypeError(
+                f"a copy of a {type(tree).__name__} shares its entries with the original; "
+                "give the class a __copy__ that does not, or use a dict"
+            )
+    return duplicate
+
+
+def _unshared(tree: Any, depth: int = 0) -> Any:
+    """A copy with its own storage: `copy.copy` shares the dict that a mapping wraps."""
+    check_depth(depth)
+    duplicate = copy.copy(tree)
+    if getattr(tree, "__dict__", None) is tree:
+        object.__setattr__(duplicate, "__dict__", duplicate)
+    elif isinstance(tree, Mapping) and not hasattr(type(tree), "__copy__"):
+        for name, value in attributes_of(tree).items():
+            is_storage = isinstance(value, (list, MutableMapping)) and value is not tree
+            if is_storage and not any(value is entry for entry in tree.values()):
+                object.__setattr__(duplicate, name, _unshared(value, depth + 1))
+    return duplicate
+
+
+def attributes_of(holder: Any) -> dict[str, Any]:
+    """Those in its `__dict__`, and in the slots that are set."""
+    found = dict(getattr(holder, "__dict__", {}))
+    for kind in type(holder).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    found[name] = slot.__get__(holder)
+    return found

@@ -136,6 +136,20 @@ def test_flags(line, changes):
         (dict[int, float], """'{"1": 2}'""", "{1: 2}", {1: 2.0}),
         (dict[str, Any], """'{"a": [3e-4, "1"]}'""", "{a: [3e-4, '1']}", {"a": [3e-4, "1"]}),
         (list[Lora], """'[{"rank": 2}]'""", "[{rank: 2}]", [Lora(2)]),
+        (str | None, "none", "none", "none"),
+        (str | list[str] | None, "null", "None", None),
+        (int | None, "none", "none", None),
+        (bool, "t", "Y", True),
+        (list[str], "[CLS]", "['[CLS]']", ["[CLS]"]),
+        (list[int] | list[float], "0.5 2", "[0.5, 2]", [0.5, 2.0]),
+        (
+            Any,
+            "no off 0x10 none 1.2.X",
+            "[no, off, 0x10, none, 1.2.X]",
+            [False, False, 16, "none", "1.2.X"],
+        ),
+        (dict[str, Any], """'{"a": false}'""", "{a: no}", {"a": False}),
+        (Any, ".inf inf", "[.inf, inf]", [float("inf"), "inf"]),
         (torch.dtype, "bf16", "bfloat16", torch.bfloat16),
         (torch.device, "cpu", "cpu", torch.device("cpu")),
     ],
@@ -367,6 +381,7 @@ def test_a_file_that_is_missing_or_in_another_encoding(write):
         ("--resume maybe", "must be true or false or None"),
         ("--no-resume=1", "--no-resume"),
         ("--name a b", "'b' belongs to no flag"),
+        ("--layers [a,b]", "not one word of JSON"),
         ("--layers 1,2", r"'layers\[0\]' must be an integer, but got '1,2'"),
     ],
 )
@@ -384,3 +399,49 @@ def test_what_is_required_or_cannot_be_parsed():
     looped["value"] = looped
     with pytest.raises(ValueError, match="nested more than 64 deep"):
         DataClassArgumentParser(make_dataclass("Open", [("value", dict)])).parse_dict(looped)
+
+
+def test_a_default_of_none_makes_a_field_optional():
+    kind = make_dataclass("Loose", [("a", int, None), ("b", str, None), ("c", Lora, None)])
+    assert DataClassArgumentParser(kind).parse_dict(asdict(kind())) == (kind(),)
+
+
+@pytest.mark.parametrize("extra", [{}, {"unknown": 1}])
+def test_configs_in_unions_and_lists(extra):
+    other = make_dataclass("Other", [("size", int, 1)])
+    kind = make_dataclass("Both", [("one", Lora | other), ("many", dict[str, list[Lora]])])
+    values = {"one": {"size": 2, **extra}, "many": {"a": [{"rank": 2, **extra}]}}
+    (read,) = DataClassArgumentParser(kind).parse_dict(values, allow_extra_keys=bool(extra))
+    assert read == kind(other(2), {"a": [Lora(2)]})
+
+
+def test_metadata_is_honoured_or_refused():
+    def having(**metadata):
+        return make_dataclass("One", [("x", int, field(default=1, metadata=metadata))])
+
+    inner = having(choices=[1, 2], required=True)
+    kind = make_dataclass("Outer", [("a", inner, field(default_factory=inner))])
+    assert parse("--a.x 2", kind).a.x == 2
+    for line, message in [("", "must be given"), ("--a.x 3", "one of 1, 2, but got 3")]:
+        with pytest.raises(ConfigError, match=message):
+            parse(line, kind)
+    with pytest.raises(TypeError, match="'x' has action='count'"):
+        DataClassArgumentParser(having(action="count"))
+
+
+def test_what_argparse_would_get_wrong_is_refused():
+    parser = DataClassArgumentParser(Run)
+    with pytest.raises(TypeError, match="cannot set lr=5"):
+        parser.set_defaults(lr=5.0)
+    for method in (parser.parse_args, parser.parse_known_args, parser.parse_intermixed_args):
+        with pytest.raises(TypeError, match="call parse_args_into_dataclasses"):
+            method([])
+
+
+@pytest.mark.parametrize("text", ["--layers 1 2", "--use-amp", "@inner.args"])
+def test_a_flag_in_a_file_takes_no_words_from_outside(text, write):
+    write("inner.args", "--layers 1 2")
+    parser = DataClassArgumentParser(Run)
+    parser.add_argument("input")
+    run, extra = parser.parse_args_into_dataclasses(["@" + write("a.args", text), "3"])
+    assert (run, vars(extra)) == (Run(), {"input": "3"})

@@ -288,3 +288,44 @@ def test_mistakes_are_named():
         ArrayValue()
     with pytest.raises(ValueError, match="did you mean 'matmul'"):
         register("matmull")
+
+
+def test_comparisons_and_conversions_are_the_tensors():
+    @dataclass
+    class Doubled(ArrayValue):
+        half_of_it: Tensor
+
+        def materialize(self):
+            return 2 * self.half_of_it
+
+    for zero in (Doubled(torch.zeros(1, 1)), LowRank(torch.zeros(1, 2), torch.ones(2, 1))):
+        assert ((zero == 0).tolist(), (zero != zero).tolist()) == ([[True]], [[False]])
+        assert (bool(zero), len(zero), float(zero), int(zero)) == (False, 1, 0.0, 0)
+        assert zero in {zero}
+
+
+def test_gradients_reach_a_field_that_is_a_module():
+    class Generated(ArrayValue):
+        def __init__(self, model):
+            self.model = model
+
+        def materialize(self):
+            return self.model(torch.eye(3))
+
+    value = Generated(nn.Sequential(nn.Linear(3, 2)))
+    weights = list(value.model.parameters())
+    ours = torch.autograd.grad(implicit(Square.apply)(value).sum(), weights)
+    torch.testing.assert_close(ours, torch.autograd.grad(value.square().sum(), weights))
+
+
+def test_a_rule_that_expects_the_op_first_is_refused():
+    with pytest.raises(TypeError, match="remove `primitive`"):
+        register("mul")(lambda primitive, x, y: x)
+
+
+def test_moves_and_idle_casts_keep_a_value_quantised():
+    value = Array8B(torch.randn(2, 32))
+    for same in (value.to("cpu"), value.cpu(), value.float(), value.to("cpu", torch.float32)):
+        assert same.value is value
+    assert value.to("meta").value.codes.is_meta
+    assert type(value.to("cpu", copy=True)) is type(value.double()) is Tensor

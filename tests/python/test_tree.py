@@ -17,7 +17,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 import stoker
 from stoker import tree
-from stoker.implicit import ArrayNF4
+from stoker.implicit import Array8B, ArrayNF4, ArrayValue
 
 Pair = collections.namedtuple("Pair", "x y")
 
@@ -307,3 +307,111 @@ def test_a_cyclic_or_too_deep_tree_is_refused(make, function):
     function(nested(64))
     with pytest.raises(ValueError, match="nested more than 64 deep"):
         function(make())
+
+
+class Wrapper(collections.abc.MutableMapping):
+    def __init__(self, d):
+        self.d = d
+
+    def __getitem__(self, key):
+        return self.d[key]
+
+    def __setitem__(self, key, value):
+        self.d[key] = value
+
+    def __delitem__(self, key):
+        del self.d[key]
+
+    def __iter__(self):
+        return iter(self.d)
+
+    def __len__(self):
+        return len(self.d)
+
+
+class AttrDict(dict):
+    def __init__(self, entries):
+        super().__init__(entries)
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize(
+    "make", [Wrapper, lambda d: Wrapper(Wrapper(d)), AttrDict, types.MappingProxyType]
+)
+def test_a_mapping_of_ones_own_is_copied_and_left_alone(make):
+    given = make({"a": -1})
+    mapped = tree.tree_map(abs, given)
+    assert (type(mapped), mapped["a"], given["a"]) == (type(given), 1, -1)
+    assert getattr(mapped, "a", 1) == 1
+
+
+def test_a_mapping_whose_copies_share_entries_is_refused():
+    given = type("Shared", (Wrapper,), {"__copy__": lambda self: self})({"a": -1})
+    with pytest.raises(TypeError, match="Shared shares its entries"):
+        tree.tree_map(abs, given)
+    assert given["a"] == -1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        tree.tree_size,
+        tree.tree_bytes,
+        tree.tree_isfinite,
+        tree.tree_zeros_like,
+        lambda given: tree.tree_cast(given, "bf16"),
+        lambda given: tree.tree_equal(given, given),
+    ],
+)
+def test_what_hides_tensors_is_refused(function):
+    model = torch.nn.Linear(2, 2)
+    hiding = [model, model.parameters(), model.state_dict().values(), {model.bias}]
+    hiding += [torch.nn.ParameterList([model.bias]), types.SimpleNamespace(x=[model.bias])]
+    for given in (*hiding, *([each] for each in hiding), object()):
+        with pytest.raises(TypeError, match=r"not a tree.*named_parameters"):
+            function(given)
+
+
+def test_a_predicate_in_the_wrong_place_is_refused():
+    with pytest.raises(TypeError, match="a tree and then a predicate"):
+        tree.tree_filter(lambda leaf: True, {"a": 1})
+    with pytest.raises(TypeError, match="a boolean for each leaf"):
+        tree.split([1], [[False]])
+
+
+def test_none_merges_with_a_whole_branch():
+    assert tree.merge({"a": {"x": 1}}, {"a": None}) == {"a": {"x": 1}}
+    assert tree.merge([None], [[None, 2]], [[1, 3]]) == [[1, 2]]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("sparse", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+def test_sparse_tensors(sparse):
+    given = [sparse(torch.eye(4))]
+    assert (tree.tree_norm(given), tree.tree_dot(given, given)) == (2, 4)
+    assert tree.tree_isfinite(given)
+    assert not tree.tree_isfinite([sparse(torch.eye(2) * math.nan)])
+
+
+def test_an_implicit_dataclass_is_a_leaf():
+    @dataclasses.dataclass
+    class Repeated(ArrayValue):
+        row: torch.Tensor
+
+        def materialize(self):
+            return self.row.expand(3, -1)
+
+    value = Repeated(torch.ones(2))
+    assert tree.tree_leaves([value])[0] is value
+    assert (tree.tree_size([value]), tree.tree_bytes([value])) == (6, 8)
+    assert tree.tree_cast([value], "bf16")[0].dtype == torch.bfloat16
+
+
+def test_a_value_and_its_stand_in_are_treated_alike(tmp_path):
+    value = Array8B(torch.randn(2, 32))
+    for leaf in (value, value.as_tensor(), value.T):
+        (cast,) = tree.tree_cast([leaf], "bf16")
+        assert (type(cast), cast.dtype) == (type(leaf), torch.bfloat16)
+        assert tree.tree_bytes(leaf) == tree.tree_bytes(cast) == 68
+        tree.save([leaf], tmp_path / "tree")
+        assert_identical(tree.load(tmp_path / "tree", like=[leaf])[0], leaf.clone())

@@ -14,6 +14,7 @@ File = str | os.PathLike[str]
 
 MAX_WORDS = 10_000
 MAX_NESTED_FILES = 16
+EDGE = "--@"  # A hidden flag for where a file starts or ends, which no flag's values run across.
 
 _PIECE = re.compile(
     r"""(?P<gap>(?:\s|\\\n)+)
@@ -57,17 +58,21 @@ def words_in(file: File) -> list[tuple[str, str]]:
                     f"it is over {MAX_NESTED_FILES} files deep; does one name itself?"
                 )
             words = list(_split(_text_of(name)))
+            if ("--", False) in words:
+                raise ConfigError("'--' would end the flags outside the file too; remove it")
             if (count := count + len(words)) > MAX_WORDS:
                 raise ConfigError(
                     f"argument files may have {MAX_WORDS} words in all, but have more"
                 )
         except ConfigError as error:
             raise ConfigError(f"{name}: {error}") from None
+        found.append((EDGE, name))
         for word, is_file in words:
             if is_file:
                 read(str(Path(name).parent / word[1:]), depth + 1)
             else:
                 found.append((word, name))
+        found.append((EDGE, name))
 
     read(os.fspath(file), 1)
     return found

@@ -2,6 +2,7 @@
 
 import argparse
 import enum
+import itertools
 import os
 import re
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import MISSING
 from typing import Any, NoReturn
 
-from stoker.aparser._files import File, read_config, read_json, read_yaml, words_in
+from stoker.aparser._files import EDGE, File, read_config, read_json, read_yaml, words_in
 from stoker.aparser._schema import Option, is_config, section_of
 from stoker.aparser._settings import Settings, at_place, nearest_key, options_by_key
 from stoker.aparser._values import (
@@ -68,6 +69,9 @@ class DataClassArgumentParser(argparse.ArgumentParser):
                 metavar="FILE",
                 help="a JSON or YAML file of options, which flags override",
             )
+        self.add_argument(
+            EDGE, action="store_true", dest=EDGE, default=argparse.SUPPRESS, help=argparse.SUPPRESS
+        )
         for option in fields:
             self._add_option(option, by_key)
 
@@ -92,7 +96,8 @@ class DataClassArgumentParser(argparse.ArgumentParser):
         places = {
             word.partition("=")[0]: place for word, (_, place) in zip(spelt, words, strict=True)
         }
-        namespace, unknown = self.parse_known_args(spelt)
+        namespace, unknown = super().parse_known_args(spelt)
+        vars(namespace).pop(EDGE, None)
         if unknown and not return_remaining_strings:
             with at_place(places.get(unknown[0].partition("=")[0], "")):
                 self._refuse(unknown[0].partition("=")[0])
@@ -118,6 +123,26 @@ class DataClassArgumentParser(argparse.ArgumentParser):
 
     def parse_yaml_file(self, yaml_file: File, allow_extra_keys: bool = False) -> tuple[Any, ...]:
         return self._parse_file(yaml_file, read_yaml, allow_extra_keys)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> NoReturn:
+        """Refused, and `parse_args` with it: a namespace would lack the files and the types."""
+        raise TypeError(
+            "this parser gives configs, and not a namespace; call parse_args_into_dataclasses, "
+            "with return_remaining_strings=True to keep unknown arguments"
+        )
+
+    parse_known_intermixed_args = parse_known_args
+
+    def set_defaults(self, **defaults: Any) -> None:
+        """Serves only what `add_argument` has added."""
+        taken = options_by_key(self._sections).keys() | self._flags.keys()
+        for name, value in defaults.items():
+            if option_name(name) in taken:
+                raise TypeError(
+                    f"set_defaults cannot set {name}={value!r}; make it the field's default, "
+                    "or put it in one of config_files="
+                )
+        super().set_defaults(**defaults)
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}; --help lists the flags")
@@ -155,7 +180,7 @@ class DataClassArgumentParser(argparse.ArgumentParser):
     def _refuse(self, word: str) -> NoReturn:
         if not word.startswith("-"):
             raise ConfigError(f"'{word}' belongs to no flag; quote a value that has spaces")
-        known = {option_name(flag): flag for flag in self._option_string_actions}
+        known = {option_name(flag): flag for flag in self._option_string_actions if flag != EDGE}
         nearest = known.get(nearest_key(option_name(word), list(known)), "--help")
         raise ConfigError(f"unknown flag '{word}'; did you mean '{nearest}'?")
 
@@ -181,8 +206,16 @@ def _with_argument_files(args: Sequence[Any], first_file: File | None) -> list[t
     words = [os.fspath(word) if isinstance(word, os.PathLike) else word for word in args]
     files = [first_file] if first_file else []
     files += [word[1:] for word in words if word.startswith("@")]
-    typed = [(word, _COMMAND_LINE) for word in words if not word.startswith("@")]
-    return [entry for file in files for entry in words_in(file)] + typed
+    entries = [entry for file in files for entry in words_in(file)]
+    entries += [(EDGE if word.startswith("@") else word, _COMMAND_LINE) for word in words]
+    kept: list[tuple[str, str]] = []
+    has_flags = True
+    for entry, (following, _) in itertools.pairwise([*entries, (EDGE, "")]):
+        has_flags = has_flags and entry[0] != "--"
+        # An edge is needed only before a word that a flag could take.
+        if entry[0] != EDGE or (kept and has_flags and not following.startswith("--")):
+            kept.append(entry)
+    return kept
 
 
 def _read_into(settings: Settings, file: File, read: Callable[[File], Any]) -> None:
@@ -201,7 +234,8 @@ def _alias_flag(alias: str) -> str:
 
 def _metavar(option: Option) -> str:
     choices = {v: k for each in members_of(option.hint) for k, v in choices_of(each).items()}
-    return "{" + ",".join(choices.values()) + "}" if choices else "VALUE"
+    names = list(map(str, option.choices or choices.values()))
+    return "{" + ",".join(names) + "}" if names else "VALUE"
 
 
 def _help(option: Option) -> str:

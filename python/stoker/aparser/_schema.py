@@ -17,6 +17,9 @@ from stoker.aparser._values import (
     Words,
     members_of,
     plain,
+    switch_of,
+    takes_several,
+    untyped,
 )
 from stoker.factory import OptimizerConfig
 from stoker.optimizers import OPTIMIZERS
@@ -50,6 +53,9 @@ class Option:
     aliases: tuple[str, ...] = ()
     section: "Section | None" = None
     """The options of a config that is nested here."""
+    choices: tuple[Any, ...] = ()
+    is_required: bool = False
+    """Whether it must be given even though the config around it has a default."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +108,10 @@ def _hints_of(kind: type) -> dict[str, Any]:
 
 
 def _option_of(field: "dataclasses.Field[Any]", hint: Any, prefix: str, base: Any) -> Option:
+    _check_metadata(field, hint)
     kinds = [member for member in members_of(hint) if member is not NoneType]
+    if field.default is None and hint not in (Any, object):  # As in `x: int = None`.
+        hint = typing.Union[(*kinds, None)]
     factory: Any = field.default_factory
     default = field.default if factory is MISSING else factory()
     default = getattr(base, field.name) if base else default
@@ -113,7 +122,22 @@ def _option_of(field: "dataclasses.Field[Any]", hint: Any, prefix: str, base: An
         section = section_of(kinds[0], f"{path}.", default if has_own_defaults else None)
     aliases = field.metadata.get("aliases") or ()
     aliases = (aliases,) if isinstance(aliases, str) else tuple(aliases)
-    return Option(field.name, path, hint, default, field.metadata.get("help", ""), aliases, section)
+    help, choices = field.metadata.get("help", ""), tuple(field.metadata.get("choices") or ())
+    if is_required := bool(field.metadata.get("required")):
+        default = MISSING
+    return Option(field.name, path, hint, default, help, aliases, section, choices, is_required)
+
+
+def _check_metadata(field: "dataclasses.Field[Any]", hint: Any) -> None:
+    """Keys of argparse's that would change the value are refused. Others may be another tool's."""
+    for key in ("type", "action", "const", "default", "dest", "nargs"):
+        if key not in field.metadata:
+            continue
+        if key != "nargs" or field.metadata[key] not in ("*", "+") or not takes_several(hint):
+            raise TypeError(
+                f"'{field.name}' has {key}={field.metadata[key]!r} in its metadata, which is not "
+                "read; say it with the field's type and default"
+            )
 
 
 def _is_native(kind: type) -> bool:
@@ -172,8 +196,9 @@ def _native_hint(default: Any, try_value: Callable[[Any], object]) -> Custom:
             value = True
         meanings = [plain(value)]
         if isinstance(value, Text):
-            switch = _C.switch_from_text(value)
+            switch = switch_of(value)
             meanings += [str(value)] if switch is None else [str(value), switch]
+        meanings.append(plain(value, untyped))
         errors = []
         for meaning in meanings:
             try:

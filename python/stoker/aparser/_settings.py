@@ -1,6 +1,7 @@
 """Gathers values from any number of places, and builds configs of them."""
 
 import contextlib
+import enum
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING
@@ -56,10 +57,11 @@ class Settings:
             self._read(values, place, "", set())
 
     def give(self, option: Option, value: Any, place: str) -> None:
-        value = convert(value, option.hint, option.path)
-        for path in list(self._given):
-            if path.startswith(f"{option.path}.") or option.path.startswith(f"{path}."):
-                del self._given[path]
+        value = convert(value, option.hint, option.path, self._allow_extra_keys)
+        _check_choices(option, value)
+        around = [option.path[:at] for at, letter in enumerate(option.path) if letter == "."]
+        for path in (*around, *_paths_in(option)):
+            self._given.pop(path, None)
         self._given[option.path] = value, place
 
     def build(self) -> tuple[Any, ...]:
@@ -89,7 +91,7 @@ class Settings:
         for option in section.options:
             if option.path in self._given:
                 given[option.name], places[option.name] = self._given[option.path]
-            elif option.section and (option.default is MISSING or self._has_any_in(option)):
+            elif option.section and self._is_wanted(option, option.section):
                 given[option.name] = self._build(option.section)
             elif option.default is MISSING:
                 missing.append(f"'{option.path}'")
@@ -98,13 +100,40 @@ class Settings:
         with at_place(", ".join(sorted(set(places.values()) - {""}))):
             return section.build(given)
 
-    def _has_any_in(self, option: Option) -> bool:
-        return any(path.startswith(f"{option.path}.") for path in self._given)
+    def _is_wanted(self, option: Option, section: Section) -> bool:
+        """Whether a nested config is built, and not left at its default."""
+        if option.default is MISSING or any(path in self._given for path in _paths_in(option)):
+            return True
+        return option.default is not None and any(each.is_required for each in section.walk())
 
 
-def config_from(kind: type, values: Mapping[Any, Any], key: str) -> Any:
+def _paths_in(option: Option) -> Iterator[str]:
+    """All that may be given inside a nested config. One that ends in a dot marks a section."""
+    if option.section:
+        yield f"{option.path}."
+        for inner in option.section.options:
+            yield inner.path
+            yield from _paths_in(inner)
+
+
+def _check_choices(option: Option, value: Any) -> None:
+    if not option.choices or value is None or value in option.choices:
+        return
+    for entry in value if isinstance(value, (list, tuple, set, frozenset)) else [value]:
+        inner = entry.value if isinstance(entry, enum.Enum) else entry
+        if entry not in option.choices and inner not in option.choices:
+            choices = ", ".join(map(str, option.choices))
+            raise ConfigError(f"'{option.path}' must be one of {choices}, but got {inner!r}")
+
+
+def count_known(kind: type, values: Mapping[Any, Any]) -> int:
+    """How many of the keys are options of the config."""
+    return len(options_by_key([section_of(kind)]).keys() & map(option_name, values))
+
+
+def config_from(kind: type, values: Mapping[Any, Any], key: str, allow_extra_keys: bool) -> Any:
     """For a config in a list or a mapping, which has no flags of its own."""
-    settings = Settings([section_of(kind)])
+    settings = Settings([section_of(kind)], allow_extra_keys)
     with at_place(f"in '{key}'"):
         settings.read(values, "")
         return settings.build()[0]

@@ -5,6 +5,7 @@ import contextlib
 import enum
 import numbers
 import os
+import re
 import reprlib
 import types
 import typing
@@ -27,6 +28,8 @@ _SEQUENCES: dict[Any, type] = {
     collections.abc.Iterable: list,
 }
 _MAPPINGS = (dict, Mapping)
+_NONES = ("None", "null")  # Where text would serve too, "none" is text.
+_LETTERS = {"t": True, "y": True, "f": False, "n": False}
 _WORDING = {bool: "true or false", int: "an integer", float: "a number", str: "text"}
 
 
@@ -109,12 +112,19 @@ def describe(hint: Any) -> str:
     return "None" if hint is NoneType else _WORDING.get(hint, f"a {origin_of(hint).__name__}")
 
 
-def convert(value: Any, hint: Any, key: str) -> Any:
+def convert(value: Any, hint: Any, key: str, allow_extra_keys: bool = False) -> Any:
     """Raises ConfigError, with the `key`, if the value is of another type."""
     for reading in _readings(value):
-        for member in sorted(members_of(hint), key=lambda member: _rank(member, reading)):
-            with contextlib.suppress(Mismatch, OverflowError):
-                return _convert(reading, member, key)
+        errors = []
+        for member in _candidates(hint, reading):
+            try:
+                return _convert(reading, member, key, allow_extra_keys)
+            except (Mismatch, OverflowError):
+                pass
+            except ConfigError as error:  # An entry is wrong, but may suit the next member.
+                errors.append(str(error))
+        if errors:
+            raise ConfigError("; or ".join(dict.fromkeys(errors)))
     shown = value[0] if isinstance(value, Words) and len(value) == 1 else value
     message = f"'{key}' must be {describe(hint)}, but got {reprlib.repr(plain(shown, str))}"
     if type(shown) is str and not isinstance(guess(Text(shown)), str):
@@ -123,8 +133,24 @@ def convert(value: Any, hint: Any, key: str) -> Any:
 
 
 def guess(text: Text) -> Any:
-    """What a word means where no type says."""
+    """What a word means to Stoker's own configs."""
     return _C.option_from_text(text) if text.isascii() else str(text)
+
+
+def untyped(text: Text) -> Any:
+    """What a word means where no type says: as in YAML, but `3e-4` and `None` are not text."""
+    if text in _NONES:
+        return None
+    if text.lower() in ("true", "yes", "on", "false", "no", "off"):
+        return switch_of(text)
+    if re.match(r"[-+]?\.?\d|[-+]?\.(inf|nan)$", text, re.IGNORECASE):
+        number = _read_text(text, float)
+        return str(text) if isinstance(number, str) else number
+    return str(text)
+
+
+def switch_of(text: Text) -> bool | None:
+    return _LETTERS.get(text.lower(), _C.switch_from_text(text)) if text.isascii() else None
 
 
 def plain(value: Any, read_text: Callable[[Text], Any] = guess, depth: int = 0) -> Any:
@@ -147,6 +173,22 @@ def _readings(value: Any) -> Iterator[Any]:
     yield value
 
 
+def _candidates(hint: Any, value: Any) -> list[Any]:
+    """The members of a union that may take the value, in the order to try them."""
+    from stoker.aparser._settings import count_known, is_config  # They hold values in turn.
+
+    members = list(members_of(hint))
+    if str in members and isinstance(value, Text) and value not in _NONES:
+        members = [member for member in members if member is not NoneType]
+    configs = list(filter(is_config, members))
+    if len(configs) > 1 and isinstance(value, Mapping):
+        # Where extra keys are allowed, any of them would take any mapping.
+        counts = {kind: count_known(kind, value) for kind in configs}
+        worse = [kind for kind in configs if counts[kind] < max(counts.values())]
+        members = [member for member in members if member not in worse]
+    return sorted(members, key=lambda member: _rank(member, value))
+
+
 def _rank(member: Any, value: Any) -> int:
     """A union's narrower types go first, since nearly anything is text."""
     if choices_of(member) or member is NoneType:
@@ -157,20 +199,20 @@ def _rank(member: Any, value: Any) -> int:
     return 4 if member is str else 3
 
 
-def _convert(value: Any, hint: Any, key: str) -> Any:
+def _convert(value: Any, hint: Any, key: str, allow_extra_keys: bool) -> Any:
     if isinstance(hint, Custom):
         return hint.read(value, key)
     if hint in (Any, object):
-        return plain(value)
+        return plain(value, untyped)
     if choices := choices_of(hint):
         return _choose(value, choices)
     if origin_of(hint) in _SEQUENCES:
-        return _sequence(value, hint, key)
+        return _sequence(value, hint, key, allow_extra_keys)
     if origin_of(hint) in _MAPPINGS:
-        return _mapping(value, hint, key)
+        return _mapping(value, hint, key, allow_extra_keys)
     if hint in (NoneType, bool, int, float, str):
         return _scalar(value, hint)
-    return _instance(value, origin_of(hint), key)
+    return _instance(value, origin_of(hint), key, allow_extra_keys)
 
 
 def _scalar(value: Any, kind: type) -> Any:
@@ -191,7 +233,7 @@ def _read_text(text: Text, kind: type) -> Any:
     if kind is str or not text.isascii():
         return str(text)
     if kind is bool:
-        return _C.switch_from_text(text)
+        return switch_of(text)
     if kind is not NoneType:
         for base in (10, 0):
             with contextlib.suppress(ValueError):
@@ -218,19 +260,27 @@ def _is_alike(first: str, second: str) -> bool:
     return first.lower().replace("-", "_") == second.lower().replace("-", "_")
 
 
-def _sequence(value: Any, hint: Any, key: str) -> Any:
+def _sequence(value: Any, hint: Any, key: str, allow_extra_keys: bool) -> Any:
     if not isinstance(value, (list, tuple, set, frozenset)):
         raise Mismatch
+    # Without a comma it may be an entry, such as [CLS].
+    if isinstance(value, Words) and re.fullmatch(r"\[[^][,]*,[^][]*\]", typed := " ".join(value)):
+        raise ConfigError(
+            f"'{key}' got {reprlib.repr(typed)}, which is not one word of JSON; "
+            "write the entries with spaces between them, and no brackets or commas"
+        )
     hints = typing.get_args(hint) or (Any,)
     if origin_of(hint) is not tuple or ... in hints or not typing.get_args(hint):
         hints = hints[:1] * len(value)
     if len(hints) != len(value):
         raise Mismatch
     entries = enumerate(zip(value, hints, strict=True))
-    return _SEQUENCES[origin_of(hint)](convert(*entry, f"{key}[{i}]") for i, entry in entries)
+    return _SEQUENCES[origin_of(hint)](
+        convert(*entry, f"{key}[{i}]", allow_extra_keys) for i, entry in entries
+    )
 
 
-def _mapping(value: Any, hint: Any, key: str) -> dict[Any, Any]:
+def _mapping(value: Any, hint: Any, key: str, allow_extra_keys: bool) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise Mismatch
     key_hint, value_hint = typing.get_args(hint) or (Any, Any)
@@ -239,10 +289,13 @@ def _mapping(value: Any, hint: Any, key: str) -> dict[Any, Any]:
         is_word = isinstance(name, str) and key_hint is not Any  # JSON's keys are all quoted.
         return convert(Text(name), key_hint, f"a key of {key}") if is_word else plain(name, str)
 
-    return {read_key(name): convert(v, value_hint, f"{key}.{name}") for name, v in value.items()}
+    return {
+        read_key(name): convert(v, value_hint, f"{key}.{name}", allow_extra_keys)
+        for name, v in value.items()
+    }
 
 
-def _instance(value: Any, kind: type, key: str) -> Any:
+def _instance(value: Any, kind: type, key: str, allow_extra_keys: bool) -> Any:
     """A config from a mapping, or anything else, such as a Path, from its text."""
     from stoker.aparser._settings import config_from, is_config  # They hold values in turn.
 
@@ -250,7 +303,7 @@ def _instance(value: Any, kind: type, key: str) -> Any:
         return value
     if is_config(kind):
         if isinstance(value, Mapping):
-            return config_from(kind, value, key)
+            return config_from(kind, value, key, allow_extra_keys)
     elif isinstance(value, (str, os.PathLike)):
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
             return _C.Policy(str(value)).param_dtype if kind is torch.dtype else kind(str(value))

@@ -36,6 +36,16 @@ class QuantizedArray(ArrayValue):
         shape = self.shape[::-1] if self._is_transposed else self.shape
         return _C.Quantized(self.format, self.codes, self.scales, shape)
 
+    def _moved_to(self, device: torch.device) -> "QuantizedArray":
+        moved = copy.copy(self)
+        moved.codes, moved.scales = self.codes.to(device), self.scales.to(device)
+        return moved
+
+    def _with_dtype(self, dtype: torch.dtype) -> "QuantizedArray":
+        cast = copy.copy(self)
+        cast.dtype = dtype
+        return cast
+
     def materialize(self) -> Tensor:
         tensor = self._packed().dequantize(self.dtype)
         return tensor.t() if self._is_transposed else tensor
@@ -103,8 +113,3 @@ def _transpose(input: QuantizedArray, dim0: int = 0, dim1: int = 1) -> Any:
     result = copy.copy(input)
     result.shape, result._is_transposed = torch.Size(input.shape[::-1]), not input._is_transposed
     return result
-
-
-@register(Tensor.to)
-def _to(input: QuantizedArray, dtype: torch.dtype) -> Any:
-    return input if dtype == input.dtype else NotImplemented

@@ -70,6 +70,11 @@ def rules_for(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterato
 
 def _rule_of(function: Callable[..., Any], local_names: dict[str, Any]) -> Rule:
     signature = inspect.signature(function)
+    if next(iter(signature.parameters), None) == "primitive":
+        raise TypeError(
+            f"a rule gets only the op's arguments, but this one takes {signature}; "
+            "remove `primitive`"
+        )
     hints = typing.get_type_hints(function, localns=dict(local_names))
     kinds = {
         name: _classes_in(hints[name])

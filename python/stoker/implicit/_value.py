@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stoker import _tree
 from stoker.implicit._rules import Implicit, rules_for
@@ -17,6 +17,7 @@ Result = TypeVar("Result")
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
 _WRITERS = {f"__i{name}__" for name in [*_OPERATORS, "div", "xor"]} | {"__setitem__", "__set__"}
+_CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type_as"}
 _PROPERTIES_WITH_VALUES = {"T", "mT", "H", "mH", "real", "imag", "data"}
 _METHODS_WITHOUT_VALUES = {
     *("size", "dim", "ndimension", "numel", "nelement", "__len__", "element_size", "get_device"),
@@ -35,6 +36,12 @@ class ArrayValue(Implicit, ABC):
     dtype: torch.dtype
     _how_to_write = "materialize() it first"
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # @dataclass would compare the fields and drop the hash, unless the class has its own.
+        for name in {"__eq__", "__hash__"} - vars(cls).keys():
+            setattr(cls, name, getattr(cls, name))
+
     @abstractmethod
     def materialize(self) -> Tensor:
         """The tensor that this stands for."""
@@ -46,6 +53,10 @@ class ArrayValue(Implicit, ABC):
             return _StandIn(self)
         stand_in: Tensor = _Tracked.apply(self, *tracked)
         return stand_in
+
+    def _moved_to(self, device: torch.device) -> "ArrayValue | None":
+        """The same on another device, if the class knows how."""
+        return None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name) or vars(self).get("_is_probed"):
@@ -67,7 +78,9 @@ def _pass_on(name: str) -> None:
 for _name in _OPERATORS:
     _pass_on(f"__{_name}__")
     _pass_on(f"__r{_name}__")
-for _name in ("neg", "abs", "invert", "getitem", "lt", "le", "gt", "ge"):
+for _name in ("neg", "abs", "invert", "getitem", "lt", "le", "gt", "ge", "eq", "ne"):
+    _pass_on(f"__{_name}__")
+for _name in ("bool", "int", "float", "len", "iter", "contains"):
     _pass_on(f"__{_name}__")
 
 
@@ -80,7 +93,7 @@ def implicit(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     @functools.wraps(function)
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         tensors, named = _with_stand_ins((args, kwargs))
-        result: Result = _with_values(function(*tensors, **named))
+        result: Result = with_values(function(*tensors, **named))
         return result
 
     return wrapped
@@ -88,7 +101,7 @@ def implicit(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
 def materialized(tree: Any) -> Any:
     """`tree`, with real tensors in the place of implicit ones."""
-    return _tree.map_instances(ArrayValue, _real_tensor, _with_values(tree))
+    return _tree.map_instances(ArrayValue, _real_tensor, with_values(tree))
 
 
 def tensors_in(value: ArrayValue) -> list[Tensor]:
@@ -106,13 +119,19 @@ def tensors_in(value: ArrayValue) -> list[Tensor]:
 def _map_fields(change: Callable[[Tensor], Tensor], value: ArrayValue) -> ArrayValue:
     """A copy, with `change` applied to each of `tensors_in(value)`."""
 
-    def change_field(field: Tensor | ArrayValue) -> Tensor | ArrayValue:
-        return change(field) if isinstance(field, Tensor) else _map_fields(change, field)
+    def change_all(fields: dict[str, Any]) -> Any:
+        return _tree.map_instances((Tensor, ArrayValue, nn.Module), change_field, fields)
 
-    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
-    fields = vars(value) | {name: _declared(value, name) for name in slots if name[:2] != "__"}
+    def change_field(field: Tensor | ArrayValue | nn.Module) -> Any:
+        if not isinstance(field, nn.Module):
+            return change(field) if isinstance(field, Tensor) else _map_fields(change, field)
+        module = object.__new__(type(field))  # A parametrised module refuses copy.copy.
+        state = {name: vars(field)[name] for name in ("_parameters", "_buffers", "_modules")}
+        vars(module).update(vars(field) | change_all(state))
+        return module
+
     changed = copy.copy(value)
-    for name, field in _tree.map_instances((Tensor, ArrayValue), change_field, fields).items():
+    for name, field in change_all(_tree.attributes_of(value)).items():
         object.__setattr__(changed, name, field)  # The class may be frozen.
     return changed
 
@@ -120,7 +139,7 @@ def _map_fields(change: Callable[[Tensor], Tensor], value: ArrayValue) -> ArrayV
 def _real_tensor(value: ArrayValue) -> Tensor:
     tensor = value.materialize()
     if isinstance(tensor, (ArrayValue, _StandIn)):
-        return _real_tensor(_with_values(tensor))
+        return _real_tensor(with_values(tensor))
     if not isinstance(tensor, Tensor):
         raise TypeError(
             f"{type(value).__name__}.materialize() must return a tensor, "
@@ -212,7 +231,7 @@ def _with_stand_ins(tree: Any) -> Any:
     return _tree.map_instances(ArrayValue, ArrayValue.as_tensor, tree)
 
 
-def _with_values(tree: Any) -> Any:
+def with_values(tree: Any) -> Any:
     return _tree.map_instances(_StandIn, lambda stand_in: stand_in.value, tree)
 
 
@@ -234,6 +253,20 @@ def _freezes(op: Any, name: str, args: tuple[Any, ...]) -> bool:
     return (name == "detach" and len(args) == 1) or (sets_flag and args[1:] == (False,))
 
 
+def _converted(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ArrayValue | None:
+    """The value, if a cast or a move can leave it implicit. An empty tensor shows what it does."""
+    if not (args and isinstance(value := args[0], ArrayValue)) or "memory_format" in kwargs:
+        return None
+    _, dtype, device = _describe(value)
+    before = torch.empty(0, dtype=dtype, device=device)
+    after = op(before, *materialized(args[1:]), **materialized(kwargs))
+    if after is before:
+        return value
+    return (
+        value._moved_to(after.device) if after.dtype == dtype and after.device != device else None
+    )
+
+
 def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_property = getattr(op, "__name__", "") == "__get__"
     subject = op.__self__ if is_property else op
@@ -243,12 +276,14 @@ def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             return op(*stand_ins, **kwargs)
 
-    args, kwargs = _with_values((tuple(args), kwargs))
+    args, kwargs = with_values((tuple(args), kwargs))
     for rule in rules_for(subject, args, kwargs):
         if (result := rule(*args, **kwargs)) is not NotImplemented:
             return _with_stand_ins(result)
     if _freezes(op, name, args) and not any(each.requires_grad for each in tensors_in(args[0])):
         return args[0].as_tensor()
+    if name in _CONVERSIONS and (kept := _converted(op, args, kwargs)) is not None:
+        return kept.as_tensor()
     _check_writes(name, args, kwargs)
     if name == "data":  # It stays implicit, so that a write to it is refused.
         return _StandIn(_map_fields(Tensor.detach, args[0]))

@@ -8,6 +8,7 @@ import optree
 from torch import Tensor
 
 from stoker import _C, _tree
+from stoker.implicit._value import ArrayValue, materialized
 from stoker.tree._nodes import NAMESPACE, prepare
 
 File = str | os.PathLike[str]
@@ -16,7 +17,8 @@ File = str | os.PathLike[str]
 def save(tree: Any, path: File) -> None:
     """Writes safetensors, atomically; or as `torch.save`, if the name ends in .pt or .ckpt.
 
-    Tied tensors are stored once. A dataclass is stored as a dict, without its static fields.
+    Tied tensors are stored once. A dataclass is stored as a dict, without its static fields,
+    and an implicit tensor as the values that it stands for.
     """
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"save takes a tree and then a path, but got a {type(path).__name__}")
@@ -46,7 +48,7 @@ def _one_level(node: Any) -> Any:
 
 def _plain(node: Any) -> Any:
     if not (level := _one_level(node)):
-        return node
+        return materialized(node)
     if _tree.is_container(node) and not isinstance(node, (list, tuple)):
         return {key: _plain(entry) for key, entry in _tree.entries(node).items()}
     return (tuple if isinstance(node, tuple) else list)(map(_plain, level.children))
@@ -56,7 +58,7 @@ def _shaped_like(like: Any, saved: Any, path: tuple[Any, ...]) -> Any:
     def refuse(found: object, wanted: object) -> ValueError:
         return ValueError(f"has {found} at '{'.'.join(map(str, path))}', and `like` has {wanted}")
 
-    if isinstance(like, Tensor):
+    if isinstance(like, (Tensor, ArrayValue)):
         if not isinstance(saved, Tensor) or saved.shape != like.shape:
             raise refuse(getattr(saved, "shape", f"a {type(saved).__name__}"), like.shape)
         return saved if like.is_meta else saved.to(like.device)

@@ -1,19 +1,20 @@
 """Arithmetic on whole trees. Tensors, arrays and numbers take part, and no other leaves."""
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, MappingView
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from stoker import _C
-from stoker.implicit._value import ArrayValue, materialized, tensors_in
+from stoker import _C, _tree
+from stoker.implicit._quantized import QuantizedArray
+from stoker.implicit._value import ArrayValue, materialized, tensors_in, with_values
 from stoker.tree._structure import (
     Path,
     leaves_in,
     structure_of,
-    tree_leaves,
     tree_map,
     tree_map_with_path,
 )
@@ -26,24 +27,26 @@ def tree_size(tree: Any) -> int:
 
 def tree_bytes(tree: Any) -> int:
     """The bytes of the elements; of an implicit value, those of its fields."""
-    stored = [
-        tensors_in(leaf) if isinstance(leaf, ArrayValue) else leaf for leaf in tree_leaves(tree)
-    ]
-    return _C.tree_bytes(_operands(stored)[0])
+
+    def stored(leaf: Any) -> Any:
+        leaf = with_values(leaf)
+        return list(map(stored, tensors_in(leaf))) if isinstance(leaf, ArrayValue) else leaf
+
+    return _C.tree_bytes(_operands(tree_map(stored, tree))[0])
 
 
 def tree_norm(tree: Any, ord: float = 2) -> Tensor:
     """The norm of all elements as one vector. It is summed in fp64, and differentiable."""
-    return _C.tree_norm(_operands(tree)[0], ord)
+    return _C.tree_norm(_operands(tree, sparse=_sparse_values)[0], ord)
 
 
 def tree_dot(a: Any, b: Any) -> Tensor:
     """The sum of the products of elements. It is summed in fp64, and differentiable."""
-    return _C.tree_dot(*_operands(a, b))
+    return _C.tree_dot(*_operands(a, b, sparse=Tensor.to_dense))
 
 
 def tree_isfinite(tree: Any) -> bool:
-    return _C.tree_isfinite(_operands(tree)[0])
+    return _C.tree_isfinite(_operands(tree, sparse=_sparse_values)[0])
 
 
 def tree_equal(a: Any, b: Any, *, rtol: float = 0.0, atol: float = 0.0) -> bool:
@@ -51,14 +54,16 @@ def tree_equal(a: Any, b: Any, *, rtol: float = 0.0, atol: float = 0.0) -> bool:
     structure = structure_of(a)
     if not (structure.is_prefix(other := structure_of(b)) and other.is_prefix(structure)):
         return False
-    pairs = zip(leaves_in(structure, a), leaves_in(structure, b), strict=True)
-    for left, right in pairs:
+    pairs = zip(structure.paths(), leaves_in(structure, a), leaves_in(structure, b), strict=True)
+    for path, left, right in pairs:
+        _check_leaf(path, left)
+        _check_leaf(path, right)
         if _is_array(left) != _is_array(right) or _kind_of(left) != _kind_of(right):
             return False
         is_exact = not (_is_array(left) or isinstance(left, float) or isinstance(right, float))
         if is_exact and left != right:
             return False
-    first, second = _operands(a, b)
+    first, second = _operands(a, b, sparse=Tensor.to_dense)
     return _C.tree_equal(first, second, rtol, atol)
 
 
@@ -84,7 +89,41 @@ def tree_cast(tree: Any, dtype: torch.dtype | str) -> Any:
         dtype = _C.Policy(dtype).param_dtype
     if not dtype.is_floating_point:
         raise TypeError(f"tree_cast takes a floating-point dtype, but got {dtype}; use tree_map")
-    return tree_map(lambda x: _C.cast_float(x, dtype) if isinstance(x, Tensor) else x, tree)
+    return tree_map_with_path(lambda path, leaf: _cast(path, leaf, dtype), tree)
+
+
+def _cast(path: Path, leaf: Any, dtype: torch.dtype) -> Any:
+    _check_leaf(path, leaf)
+    if not isinstance(leaf, (Tensor, ArrayValue)):
+        return leaf
+    if leaf.dtype == dtype or not leaf.dtype.is_floating_point:
+        return leaf
+    value = with_values(leaf)
+    if isinstance(value, QuantizedArray) and dtype.itemsize > 1:  # It cannot compute in FP8.
+        cast = value._with_dtype(dtype)
+        return cast if value is leaf else cast.as_tensor()
+    return _C.cast_float(_as_tensor(leaf), dtype)
+
+
+def _sparse_values(tensor: Tensor) -> Tensor:
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()
+
+
+def _check_leaf(path: Path, leaf: Any) -> None:
+    """To pass over what holds tensors would give a wrong answer that looks right."""
+    if _is_array(leaf) or _is_number(leaf):
+        return
+    held = leaf if isinstance(leaf, (set, frozenset)) else _tree.attributes_of(leaf).values()
+    if (
+        not path
+        or isinstance(leaf, (nn.Module, Iterator, MappingView, SimpleNamespace))
+        or any(isinstance(each, (Tensor, ArrayValue, nn.Module)) for each in held)
+    ):
+        place = f" at '{_name_of(path)}'" if path else ""
+        raise TypeError(
+            f"the {type(leaf).__name__}{place} is not a tree; give its tensors in a dict or a "
+            "list, such as dict(model.named_parameters())"
+        )
 
 
 def _is_array(leaf: Any) -> bool:
@@ -113,6 +152,8 @@ def _kind_of(leaf: Any) -> str:
 
 def _takes_part(path: Path, leaves: tuple[Any, ...]) -> bool:
     """Whether the leaves in one place are numeric. They must be so alike, in one shape."""
+    for leaf in leaves:
+        _check_leaf(path, leaf)
     kinds = [_kind_of(leaf) for leaf in leaves]
     if other := next((kind for kind in kinds if kind != kinds[0]), None):
         raise ValueError(
@@ -132,14 +173,18 @@ def _combine(combine: Callable[..., Any], *trees: Any) -> Any:
     return tree_map_with_path(at_place, *trees)
 
 
-def _operands(*trees: Any) -> list[list[tuple[str, Tensor | float]]]:
-    """Each tree's numeric leaves by their paths, in one order."""
+def _operands(
+    *trees: Any, sparse: Callable[[Tensor], Tensor] | None = None
+) -> list[list[tuple[str, Tensor | float]]]:
+    """Each tree's numeric leaves by their paths, in one order. `sparse` converts sparse ones."""
     structure = structure_of(trees[0])
     operands: list[list[tuple[str, Tensor | float]]] = [[] for _ in trees]
     places = zip(*(leaves_in(structure, tree) for tree in trees), strict=True)
     for path, leaves in zip(structure.paths(), places, strict=True):
         if _takes_part(path, leaves):
             for operand, leaf in zip(operands, leaves, strict=True):
+                if sparse and isinstance(leaf, Tensor) and "sparse" in str(leaf.layout):
+                    leaf = sparse(leaf)
                 operand.append(
                     (_name_of(path), _as_tensor(leaf) if _is_array(leaf) else float(leaf))
                 )

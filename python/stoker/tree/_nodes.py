@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stoker import _tree
+from stoker.implicit._value import ArrayValue
 
 NAMESPACE = "stoker"
 
@@ -76,9 +77,10 @@ def _is_registered(kind: type) -> bool:
     return optree.register_pytree_node.get(kind, namespace=NAMESPACE) is not None
 
 
-def _register(kind: type) -> None:
+def _register(kind: type[Any]) -> None:
     with _registering:
-        if not _is_registered(kind):
+        # An implicit value is one tensor, even if it is a dataclass.
+        if not _is_registered(kind) and not issubclass(kind, ArrayValue):
             optree.register_pytree_node(kind, _flatten, _unflatten, namespace=NAMESPACE)
 
 

@@ -11,12 +11,10 @@ from stoker.tree._nodes import NAMESPACE, IsLeaf, prepare
 Path = tuple[Any, ...]
 
 
-def structure_of(
-    tree: Any, is_leaf: IsLeaf = None, *, with_none: bool = False
-) -> optree.PyTreeSpec:
-    """The structure of `tree`. None is an empty node, or with `with_none` a leaf."""
+def structure_of(tree: Any, is_leaf: IsLeaf = None) -> optree.PyTreeSpec:
+    """The structure of `tree`. None is an empty node."""
     prepare(tree, is_leaf)
-    return optree.tree_structure(tree, is_leaf, none_is_leaf=with_none, namespace=NAMESPACE)
+    return optree.tree_structure(tree, is_leaf, namespace=NAMESPACE)
 
 
 def leaves_in(structure: optree.PyTreeSpec, tree: Any) -> list[Any]:
@@ -51,11 +49,28 @@ def split(tree: Any, predicate: Callable[[Any], Any] | Any) -> tuple[Any, Any]:
 
     A tree of booleans serves as a predicate too.
     """
-    mask = tree_map(lambda leaf: bool(predicate(leaf)), tree) if callable(predicate) else predicate
+    if callable(tree) and structure_of(tree).is_leaf():
+        raise TypeError(
+            f"expected a tree and then a predicate, but got a {type(tree).__name__} first; "
+            "swap them, or for a model give dict(model.named_parameters())"
+        )
+    if callable(predicate):
+        mask = tree_map(lambda leaf: bool(predicate(leaf)), tree)
+    else:
+        mask = tree_map_with_path(_verdict, tree, predicate)
     return (
         tree_map(lambda leaf, keep: leaf if keep else None, tree, mask),
         tree_map(lambda leaf, keep: None if keep else leaf, tree, mask),
     )
+
+
+def _verdict(path: Path, leaf: Any, keep: Any) -> bool:
+    if _tree.is_container(keep) or isinstance(keep, str):
+        raise TypeError(
+            f"the predicate has a {type(keep).__name__} at {path}, where the tree has a leaf; "
+            "give a function, or a boolean for each leaf"
+        )
+    return bool(keep)
 
 
 def tree_filter(tree: Any, predicate: Callable[[Any], Any] | Any) -> Any:
@@ -65,11 +80,21 @@ def tree_filter(tree: Any, predicate: Callable[[Any], Any] | Any) -> Any:
 
 def merge(tree: Any, *rest: Any) -> Any:
     """The reverse of `split`: in each place, the first leaf that is not None."""
-    structure = structure_of(tree, with_none=True)
-    places = zip(*(leaves_in(structure, each) for each in (tree, *rest)), strict=True)
-    return structure.unflatten(
-        next((leaf for leaf in place if leaf is not None), None) for place in places
-    )
+    for each in (tree, *rest):
+        prepare(each)
+    return _merged((tree, *rest))
+
+
+def _merged(nodes: tuple[Any, ...]) -> Any:
+    """A level at a time, since None may stand for a whole branch of another tree."""
+    first, *others = [node for node in nodes if node is not None] or [None]
+    if not others:
+        return first
+    level = optree.tree_structure(first, lambda node: node is not first, namespace=NAMESPACE)
+    if level.is_leaf():
+        return first
+    places = zip(*(leaves_in(level, node) for node in (first, *others)), strict=True)
+    return level.unflatten(map(_merged, places))
 
 
 def flatten_dict(tree: Mapping[Any, Any], sep: str | None = None) -> dict[Any, Any]:
