@@ -210,7 +210,7 @@ def test_a_plateau_scheduler_is_left_to_the_user():
     accelerator.step([1.0], dot)
     scheduler.step(0.5)
     assert (scheduler.last_epoch, scheduler.best) == (1, 0.5)
-    assert "step it yourself" in accelerator.report()
+    assert "or else you do" in accelerator.report()
 
 
 def test_a_scheduler_that_needs_its_position_is_refused():
