@@ -27,7 +27,8 @@ if(STOKER_DEVELOP)
   set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
 endif()
 if(STOKER_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -g1)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -g1
+    -O1 -w)  # The instrumentation sets off false warnings.
   add_link_options(-fsanitize=address,undefined)
 endif()
 

@@ -19,6 +19,7 @@ CXX_FILES = $(shell find src python tests examples benchmarks -name '*.cpp' -o -
 
 .PHONY: setup test test-large test-kill demo demo-cpp lint format sanitized-build sanitize fuzz clean
 .PHONY: bench bench-kernels bench-optimizers bench-precision bench-quantized bench-convergence bench-trainer
+.PHONY: bench-memory
 
 setup: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -66,6 +67,9 @@ bench-convergence: setup
 
 bench-trainer: setup
 	$(BIN)/python benchmarks/trainer.py $(ARGS)
+
+bench-memory: setup
+	$(BIN)/python benchmarks/memory.py $(ARGS)
 
 lint: setup
 	$(BIN)/python tools/check_layers.py

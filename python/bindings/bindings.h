@@ -29,6 +29,7 @@ void bind_tree(py::module_& module);
 void bind_data(py::module_& module);
 void bind_logging(py::module_& module);
 void bind_memory(py::module_& module);
+void bind_planning(py::module_& module);
 void bind_train(py::module_& module);
 void bind_trainer(py::module_& module);
 
@@ -47,6 +48,10 @@ Tree to_tree(py::handle value, int depth = 1);
 using Leaves = std::vector<at::Tensor>;
 
 inline Tree tree_of(const Leaves& leaves) { return Tree::List(leaves.begin(), leaves.end()); }
+
+/// Around a `stoker._outputs.LeafForward`, which must outlive it. Gives a dict of "loss", "count"
+/// and the output's "leaves".
+std::function<Tree(const Tree&)> forward_with_leaves(const py::function& forward);
 
 /// Passes torch's errors and warnings on to Python.
 template <class Function>

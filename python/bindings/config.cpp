@@ -8,6 +8,7 @@ namespace {
 
 std::optional<std::string> as_text(py::handle value) {
   if (py::isinstance<py::str>(value)) return value.cast<std::string>();
+  if (py::hasattr(value, "__fspath__")) return py::str(value.attr("__fspath__")());
   if (THPDtype_Check(value.ptr()))
     return py::str(value).attr("removeprefix")("torch.").cast<std::string>();
   if (py::isinstance<Policy>(value)) return value.cast<Policy>().text();

@@ -1,6 +1,7 @@
 // Python's side of the interfaces in core/.
 
 #include "state.h"
+#include "stoker/train/loss.h"
 
 namespace stoker::python {
 namespace {
@@ -17,6 +18,11 @@ class PythonModel final : public Model {
   NamedTensors buffers() const override {
     const py::gil_scoped_acquire gil;
     return helper("persistent_buffers").cast<NamedTensors>();
+  }
+
+  NamedTensors buffers_and_caches() const override {
+    const py::gil_scoped_acquire gil;
+    return helper("all_buffers").cast<NamedTensors>();
   }
 
   State state_dict() const override {
@@ -94,6 +100,29 @@ class PythonHost final : public Host {
     release();
   }
 
+  /// An error of Python's in a backward pass is left set, and would trip the next call.
+  void attempt(c10::function_ref<void()> work) override {
+    try {
+      try {
+        work();
+      } catch (python_error& error) {
+        const py::gil_scoped_acquire gil;
+        error.restore();
+        throw py::error_already_set();
+      }
+    } catch (const py::error_already_set& error) {
+      const py::gil_scoped_acquire gil;
+      if (!error.matches(THPException_OutOfMemoryError)) throw;
+      C10_THROW_ERROR(OutOfMemoryError, std::string(py::str(error.value())));
+    }
+  }
+
+  bool is_interrupt(const std::exception& error) override {
+    const auto* pythons = dynamic_cast<const py::error_already_set*>(&error);
+    const py::gil_scoped_acquire gil;
+    return pythons && !pythons->matches(PyExc_Exception);
+  }
+
   void write(const std::string& text) override {
     const py::gil_scoped_acquire gil;
     py::module_::import("stoker._console").attr("write")(py::bytes(text));
@@ -133,6 +162,15 @@ std::shared_ptr<Model> adapt_model(py::handle module) {
 }
 
 std::shared_ptr<Host> python_host() { return std::make_shared<PythonHost>(); }
+
+Forward forward_with_leaves(const py::function& forward) {
+  return [&forward](const Tree& batch) -> Tree {
+    const py::gil_scoped_acquire gil;
+    const py::tuple result = forward(batch.tensors());
+    const Loss loss = loss_from(to_tree(result[0]), batch);
+    return Tree::Dict{{"loss", loss.mean}, {"count", loss.count}, {"leaves", to_tree(result[1])}};
+  };
+}
 
 Tree to_tree(py::handle value, int depth) {
   if (depth > 0 && PyDict_CheckExact(value.ptr()))

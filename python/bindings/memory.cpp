@@ -64,7 +64,11 @@ void bind_memory(py::module_& module) {
                return estimate_model_memory(adapt_model(model));
              }),
              py::arg("model"), "The bytes of a model's parameters, with tied ones once.");
-  module.def("enter_block", &memory::enter_block);
+  module.def("wants_blocks", &memory::BlockCall::is_wanted);
+  module.def("enter_block", guarded([](const Leaves& inputs) {
+               const auto call = std::make_shared<memory::BlockCall>(inputs);
+               return std::pair(Held{call}, call->is_recomputed());
+             }));
   module.attr("LARGEST_REPLAYED_BUFFER") = memory::kLargestReplayedBuffer;
 }
 

@@ -71,6 +71,14 @@ State to_state(py::handle value, const std::string& name) {
 
 py::object from_state(const State& state) { return helper("decode")(to_encoded(state)); }
 
+void raise_os_error(const std::system_error& error) {
+  const py::gil_scoped_acquire gil;
+  const py::object raised =
+      py::handle(PyExc_OSError)(error.code().value(), PromptWarnings::readable(error.what()));
+  py::set_error(py::type::of(raised), raised);
+  throw py::error_already_set();
+}
+
 void with_files(c10::function_ref<void()> work) {
   try {
     PromptWarnings warnings;
@@ -78,10 +86,7 @@ void with_files(c10::function_ref<void()> work) {
     const py::gil_scoped_release no_gil;
     work();
   } catch (const std::system_error& error) {
-    const py::object raised =
-        py::handle(PyExc_OSError)(error.code().value(), PromptWarnings::readable(error.what()));
-    py::set_error(py::type::of(raised), raised);
-    throw py::error_already_set();
+    raise_os_error(error);
   } catch (const c10::ValueError& error) {
     py::set_error(PyExc_ValueError, PromptWarnings::readable(error.what_without_backtrace()));
     throw py::error_already_set();

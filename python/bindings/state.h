@@ -17,6 +17,18 @@ py::object from_state(const State& state);
 /// that it has interned. Needs the GIL.
 inline py::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
+/// Throws the OSError for it. Needs no GIL.
+[[noreturn]] void raise_os_error(const std::system_error& error);
+
+template <class Work>
+auto with_os_errors(const Work& work) {
+  try {
+    return work();
+  } catch (const std::system_error& error) {
+    raise_os_error(error);
+  }
+}
+
 /// Runs long work with files: without the GIL, with its warnings shown as they come, and with the
 /// system's refusals as OSError.
 void with_files(c10::function_ref<void()> work);

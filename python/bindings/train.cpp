@@ -13,9 +13,11 @@ std::shared_ptr<Accelerator> make_accelerator(const py::object& model, const py:
                                               std::optional<LossScaleConfig> loss_scale,
                                               const std::shared_ptr<Batches>& loader) {
   const ModelRef adapted = adapt_model(model);
-  return std::make_shared<Accelerator>(
-      adapted, adapt_optimizer(optimizer), config,
-      Attachments{adapt_scheduler(scheduler), ema, device, python_host(), loss_scale, loader});
+  return with_os_errors([&] {
+    return std::make_shared<Accelerator>(
+        adapted, adapt_optimizer(optimizer), config,
+        Attachments{adapt_scheduler(scheduler), ema, device, python_host(), loss_scale, loader});
+  });
 }
 
 /// `saved` has `state_dict` and `load_state_dict`.
@@ -47,12 +49,32 @@ at::Tensor step(Accelerator& accelerator, const Leaves& leaves, const py::functi
   });
 }
 
+/// The loss, the leaves of the output, and the count.
+py::tuple step_within_budget(Accelerator& accelerator, const Leaves& leaves,
+                             const py::function& forward) {
+  const at::Tensor loss = with_os_errors([&] {
+    const py::gil_scoped_release no_gil;
+    return accelerator.step(tree_of(leaves), forward_with_leaves(forward));
+  });
+  py::list outputs;
+  for (const Tree& leaf : *accelerator.last_output()["leaves"].as<Tree::List>()) {
+    const auto* number = leaf.as<double>();
+    outputs.append(number ? py::cast(*number) : py::cast(leaf.tensor()));
+  }
+  return py::make_tuple(loss, outputs, accelerator.last_count());
+}
+
+TrainingPlan plan_for(Accelerator& accelerator, const Leaves& leaves, const py::function& forward) {
+  return result_with_files(
+      [&] { return accelerator.plan_for(tree_of(leaves), forward_with_leaves(forward)); });
+}
+
 void backward(Accelerator& accelerator, const py::object& loss, const py::object& count,
               bool retain_graph) {
   const Tree pair{to_tree(loss, 0), to_tree(count, 0)};
   const py::gil_scoped_release no_gil;
   const Loss read = loss_from(pair, {});
-  accelerator.backward(read.mean, read.count, retain_graph);
+  with_os_errors([&] { accelerator.backward(read.mean, read.count, retain_graph); });
 }
 
 /// The text, the features and the ops.
@@ -88,14 +110,23 @@ Verification verify_copies(const py::function& make_copy, const std::vector<Leav
   return verify(make_trainee, trees, config, python_host());
 }
 
+/// An update under a budget may meet a full disk.
+auto updating(void (Accelerator::*method)()) {
+  return unlocked(
+      [method](Accelerator& accelerator) { with_os_errors([&] { (accelerator.*method)(); }); });
+}
+
 void bind_accelerator(py::module_& module) {
   py::class_<Accelerator, std::shared_ptr<Accelerator>>(module, "Accelerator")
       .def(py::init(guarded(&make_accelerator)), py::keep_alive<1, 6>())
       .def("step", unlocked(&step))
       .def("backward", guarded(&backward))
-      .def("update", unlocked([](Accelerator& accelerator) { accelerator.update(); }))
-      .def("flush", unlocked([](Accelerator& accelerator) { accelerator.flush(); }))
-      .def("end_epoch", unlocked([](Accelerator& accelerator) { accelerator.end_epoch(); }))
+      .def("step_within_budget", guarded(&step_within_budget))
+      .def("plan_for", guarded(&plan_for))
+      .def("plan", &Accelerator::plan, py::return_value_policy::copy)
+      .def("update", updating(&Accelerator::update))
+      .def("flush", updating(&Accelerator::flush))
+      .def("end_epoch", updating(&Accelerator::end_epoch))
       .def("discard", &Accelerator::discard)
       .def("begin_pass", unlocked([](Accelerator& accelerator) { accelerator.begin_pass(); }))
       .def("next_batch", unlocked(&next_batch))
@@ -121,7 +152,7 @@ void bind_accelerator(py::module_& module) {
              accelerator.load_state_dict(to_state(state));
            }))
       .def("scope", guarded([](const Accelerator& accelerator) {
-             return Held::of<runtime::Scope>(accelerator.scope_settings());
+             return Held::of<Accelerator::Scope>(accelerator);
            }))
       .def("report", guarded(&report))
       .def("loss_scale", &Accelerator::loss_scale, py::return_value_policy::reference_internal)

@@ -20,6 +20,7 @@ class _Options(TypedDict, total=False):
     gradient_checkpointing: bool
     memory_budget: int | str | None
     split_batch: bool
+    spill_dir: str | None
     scheduler_interval: Literal["update", "epoch"]
     deterministic: bool
     channels_last: bool
@@ -159,6 +160,9 @@ class SWA:
     def averages(self) -> list[tuple[str, Tensor]]: ...
     def load(self, count: int, averages: list[tuple[str, Tensor]]) -> None: ...
 
+_LeafForward = Callable[[list[Tensor]], tuple[Any, list[Tensor | float]]]
+_Budget = int | float | str | None
+
 class Accelerator:
     device: torch.device
     updates: int
@@ -179,6 +183,11 @@ class Accelerator:
     def cast_output(self, tensor: Tensor) -> Tensor: ...
     def output_dtype(self) -> torch.dtype | None: ...
     def step(self, leaves: list[Tensor], forward: Callable[[list[Tensor]], Any]) -> Tensor: ...
+    def step_within_budget(
+        self, leaves: list[Tensor], forward: _LeafForward
+    ) -> tuple[Tensor, list[Tensor | float], float]: ...
+    def plan_for(self, leaves: list[Tensor], forward: _LeafForward) -> TrainingPlan: ...
+    def plan(self) -> TrainingPlan | None: ...
     def backward(self, loss: Tensor, count: float | Tensor, retain_graph: bool) -> None: ...
     def update(self) -> None: ...
     def flush(self) -> None: ...
@@ -266,6 +275,116 @@ class MemoryTracker:
     def phase(self, name: str) -> None: ...
     def stop(self) -> tuple[int, int, int, list[tuple[str, int, int]]]: ...
 
+class TrainingPlan:
+    batch_size: int
+    grad_accum_steps: int
+    gradient_checkpointing: bool
+    recomputed_blocks: int
+    offload_weights: bool
+    offload_optimizer: bool
+    offload_activations: bool
+    use_amp: bool
+    budget_bytes: int | None
+    peak_bytes: int
+    parts: dict[str, int]
+    reason: str
+
+def plan(
+    model: nn.Module,
+    optimizer: Optimizer,
+    leaves: list[Tensor],
+    forward: _LeafForward,
+    budget: _Budget,
+    config: AcceleratorConfig,
+    ema: EMA | None,
+) -> TrainingPlan: ...
+def find_batch_size(
+    model: nn.Module,
+    optimizer: Optimizer,
+    make_batch: Callable[[int], list[Tensor]],
+    forward: _LeafForward,
+    budget: _Budget,
+    config: AcceleratorConfig,
+    ema: EMA | None,
+    max_batch_size: int | None,
+) -> int: ...
+def estimate_training_vram(
+    model_bytes: int,
+    batch_size: int,
+    max_len: int,
+    d_model: int,
+    total_layers: int,
+    *,
+    vocab_size: int = 0,
+    gradient_checkpointing: bool = False,
+    use_amp: bool = False,
+    grad_accum_steps: int = 1,
+    saved_widths: float = 16,
+    optimizer_states: float = 2,
+) -> int: ...
+def suggest_batch_size(
+    model_bytes: int,
+    max_len: int,
+    d_model: int,
+    total_layers: int,
+    budget: _Budget = None,
+    *,
+    vocab_size: int = 0,
+    gradient_checkpointing: bool = False,
+    use_amp: bool = False,
+    grad_accum_steps: int = 1,
+    saved_widths: float = 16,
+    optimizer_states: float = 2,
+) -> int: ...
+def plan_training(
+    profile: MemoryProfile,
+    model_bytes: int,
+    batch_size: int,
+    max_len: int,
+    d_model: int,
+    total_layers: int,
+    budget: _Budget = None,
+    *,
+    vocab_size: int = 0,
+    gradient_checkpointing: bool = False,
+    use_amp: bool = False,
+    grad_accum_steps: int = 1,
+    saved_widths: float = 16,
+    optimizer_states: float = 2,
+) -> TrainingPlan: ...
+
+class OffloadOptions:
+    def __init__(
+        self,
+        device: torch.device,
+        max_vram_percent: float,
+        pin_memory: bool,
+        budget: _Budget,
+        spill_dir: _Path | None,
+        ram_budget: _Budget,
+    ) -> None: ...
+
+class RAMVRAM:
+    def __init__(self, options: OffloadOptions) -> None: ...
+    def store(self, tensor: Tensor) -> int: ...
+    def get(self, id: int) -> Tensor: ...
+    def offload(self, id: int) -> None: ...
+    def offload_oldest(self) -> int | None: ...
+    def remove(self, id: int) -> None: ...
+    def clear(self) -> None: ...
+    def contains(self, id: int) -> bool: ...
+    def stats(self) -> dict[str, int]: ...
+    def usage(self) -> float: ...
+    def report(self) -> str: ...
+
+class RAMVRAMModel:
+    device: torch.device
+    def __init__(self, model: nn.Module, options: OffloadOptions) -> None: ...
+    def run(
+        self, inputs: list[Tensor], forward: Callable[[list[Tensor]], list[Tensor]]
+    ) -> None: ...
+    def report(self) -> str: ...
+
 class Verification:
     ok: bool
     precision: str
@@ -336,7 +455,8 @@ def read_limits(root: _Path) -> tuple[int, int | None, int, int | None]: ...
 def get_tflops(device_num: int = 0, highest_clock: bool = False) -> float | None: ...
 def get_gpu_stats(device_num: int = 0) -> str: ...
 def estimate_model_memory(model: nn.Module) -> int: ...
-def enter_block() -> bool: ...
+def wants_blocks() -> bool: ...
+def enter_block(inputs: list[Tensor]) -> tuple[Held, bool]: ...
 
 LARGEST_REPLAYED_BUFFER: int
 

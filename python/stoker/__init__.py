@@ -16,15 +16,19 @@ from stoker._C import (
     Schedule,
     SchedulerConfig,
     TrainerConfig,
+    TrainingPlan,
     Verification,
     cpu_variants,
     detect_memory,
     estimate_model_memory,
+    estimate_training_vram,
     format_bytes,
     get_gpu_stats,
     get_tflops,
     linear_cross_entropy,
     pin_cpu_variant,
+    plan_training,
+    suggest_batch_size,
     write_report,
 )
 from stoker._C import __file__ as _extension
@@ -40,7 +44,9 @@ from stoker.addons import (
 from stoker.ema import EMA
 from stoker.factory import OptimizerConfig, OptimizerFactory
 from stoker.memory import MemoryTracker, PoolStats, empty_cache, pool_stats, reset_pool_peak
+from stoker.offload import RAMVRAM, RAMVRAMModel
 from stoker.optimizers import SGD, Adafactor, FusedAdamW, Lion, Muon, RMSProp
+from stoker.planning import find_batch_size, plan
 from stoker.precision import DynamicLossScale, PrecisionHandler
 from stoker.recompute import apply_activation_checkpointing
 from stoker.report import OpUse, Report
@@ -59,6 +65,7 @@ cmake_prefix_path: str = str(_Path(_extension).parent)
 
 __all__ = [
     "EMA",
+    "RAMVRAM",
     "SGD",
     "SWA",
     "Accelerator",
@@ -83,6 +90,7 @@ __all__ = [
     "PoolStats",
     "PrecisionHandler",
     "PrecisionMixerAddon",
+    "RAMVRAMModel",
     "RMSProp",
     "Report",
     "Schedule",
@@ -92,6 +100,7 @@ __all__ = [
     "Terminated",
     "Trainer",
     "TrainerConfig",
+    "TrainingPlan",
     "Verification",
     "WandBLoggerAddon",
     "addons",
@@ -103,7 +112,9 @@ __all__ = [
     "detect_memory",
     "empty_cache",
     "estimate_model_memory",
+    "estimate_training_vram",
     "export_weights",
+    "find_batch_size",
     "format_bytes",
     "get_gpu_stats",
     "get_scheduler",
@@ -113,12 +124,15 @@ __all__ = [
     "load_weights",
     "loggers",
     "pin_cpu_variant",
+    "plan",
+    "plan_training",
     "pool_stats",
     "quant",
     "register_optimizer",
     "register_scheduler",
     "reset_pool_peak",
     "save_weights",
+    "suggest_batch_size",
     "verify",
     "write_report",
 ]

@@ -9,10 +9,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The model within torch.compile's and the data-parallel wrappers."""
+    """The model within torch.compile's, RAMVRAMModel's and the data-parallel wrappers."""
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return unwrapped(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = model._modules.get("_orig_mod", model._modules.get("_offloaded"))
     return model if inner is None else unwrapped(inner)
 
 
@@ -53,6 +53,11 @@ def persistent_buffers(model: nn.Module) -> list[tuple[str, Tensor]]:
     return list(found.values())
 
 
+def all_buffers(model: nn.Module) -> list[tuple[str, Tensor]]:
+    named = unwrapped(model).named_buffers()
+    return [(name, buffer) for name, buffer in named if not nn.parameter.is_lazy(buffer)]
+
+
 def switch_mode(model: nn.Module, training: bool) -> Callable[[], None]:
     modes = [(module, module.training) for module in model.modules()]
     model.train(training)
@@ -64,10 +69,10 @@ def switch_mode(model: nn.Module, training: bool) -> Callable[[], None]:
     return restore
 
 
-def check_initialised(model: nn.Module) -> None:
+def check_initialised(model: nn.Module, action: str = "average") -> None:
     for name, parameter in model.named_parameters() if isinstance(model, nn.Module) else ():
         if nn.parameter.is_lazy(parameter):
-            raise ValueError(f"'{name}' has no values to average yet; run the model once first")
+            raise ValueError(f"'{name}' has no values to {action} yet; run the model once first")
 
 
 def float_tensors(layer: nn.Module) -> list[Tensor]:

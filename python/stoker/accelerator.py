@@ -1,7 +1,7 @@
 """The Accelerator: a model's training step on Stoker's tuned path."""
 
 import atexit
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker import _C, _data, _scheduler, _tree, recompute
-from stoker._C import AcceleratorConfig, LossScaleConfig
+from stoker import _C, _data, _model, _scheduler, _tree, recompute
+from stoker._C import AcceleratorConfig, LossScaleConfig, TrainingPlan
+from stoker._outputs import ForwardFn as ForwardFn
+from stoker._outputs import LeafForward
 from stoker.ema import EMA
 from stoker.precision import DynamicLossScale, check_loss_scale_config
 from stoker.report import OpUse, Report
 from stoker.weights import StrPath
-
-ForwardFn = Callable[[Any, Any], Any]
 
 atexit.register(_C.wait_for_saves)
 
@@ -70,6 +70,10 @@ class Accelerator:
         blocks = (
             recompute.marked_blocks(model) or recompute.find_blocks(model) if recomputes else []
         )
+        self._has_budget = self._config.memory_budget is not None
+        if self._has_budget:
+            _model.check_initialised(model, "measure")
+            blocks = blocks or recompute.blocks_to_plan(model)
         self._registered: list[_Registered] = []
         self._native = _C.Accelerator(
             model,
@@ -105,10 +109,26 @@ class Accelerator:
 
         self.last_output = None
         try:
+            if self._has_budget:
+                return self._step_within_budget(batch, forward_fn)
             return self._native.step(_tree.tensors_of(batch), forward)
         except BaseException:
             self._native.discard()
             raise
+
+    def _step_within_budget(self, batch: Any, forward_fn: ForwardFn) -> Tensor:
+        forward = LeafForward(self._model, batch, forward_fn)
+        loss, leaves, count = self._native.step_within_budget(_tree.tensors_of(batch), forward)
+        self.last_output = forward.output(leaves, count)
+        return loss
+
+    def plan_for(self, batch: Any, forward_fn: ForwardFn) -> TrainingPlan:
+        """Measure `batch` and plan for the `memory_budget`, as the first `step` does.
+
+        A loop that calls `backward` itself has a provisional plan until it calls this.
+        """
+        forward = LeafForward(self._model, batch, forward_fn)
+        return self._native.plan_for(_tree.tensors_of(batch), forward)
 
     def backward(self, loss: Tensor, count: float | Tensor = 1, retain_graph: bool = False) -> None:
         """The first half of `step`, for a mean loss that was computed inside `scope()`."""
@@ -132,7 +152,7 @@ class Accelerator:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Stoker's kernels and precision for any other code on this thread, such as evaluation."""
+        """Stoker's kernels, precision and memory plan for any other code on this thread."""
         with closing(self._native.scope()):
             yield
 
@@ -202,6 +222,11 @@ class Accelerator:
     @property
     def device(self) -> torch.device:
         return self._native.device
+
+    @property
+    def plan(self) -> TrainingPlan | None:
+        """The plan in force. None without a `memory_budget`."""
+        return self._native.plan()
 
     @property
     def loss_scale(self) -> DynamicLossScale | None:

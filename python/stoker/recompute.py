@@ -4,14 +4,14 @@ import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from stoker import _C
+from stoker import _C, _tree
 
 Model = TypeVar("Model", bound=nn.Module)
 ModuleTypes = type[nn.Module] | Sequence[type[nn.Module]]
@@ -72,6 +72,19 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs
     return checkpoint(run, *map(_without_cache, (*args, *kwargs.values())), use_reentrant=False)
 
 
+def _call_block(block: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    values = (*args, *kwargs.values())
+    call, is_recomputed = _C.enter_block(_tree.tensors_of(values))
+    with closing(call):
+        if is_recomputed or block._always_recomputed:
+            return _recomputed(block, forward, args, kwargs)
+        # All of a plan's blocks must agree, and an unread cache is memory lost.
+        if any(_is_cache(value) and not value.get_seq_length() for value in values):
+            args = tuple(map(_without_cache, args))
+            kwargs = {name: _without_cache(value) for name, value in kwargs.items()}
+        return forward(block, *args, **kwargs)
+
+
 def _blank(base: Any) -> nn.Module:
     return object.__new__(_as_block(base))
 
@@ -82,8 +95,8 @@ def _as_block(base: Any) -> type[nn.Module]:
 
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _C.enter_block() or (self._always_recomputed and torch.is_grad_enabled()):
-            return _recomputed(self, base.forward, args, kwargs)
+        if _C.wants_blocks() or (self._always_recomputed and torch.is_grad_enabled()):
+            return _call_block(self, base.forward, args, kwargs)
         return base.forward(self, *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:
@@ -168,6 +181,24 @@ def mark(blocks: list[nn.Module]) -> None:
 
 def marked_blocks(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if hasattr(module, "_always_recomputed")]
+
+
+def blocks_to_plan(model: object) -> list[nn.Module]:
+    """A plan makes do with a model that has none."""
+    with suppress(ValueError):
+        return marked_blocks(model) or find_blocks(model) if isinstance(model, nn.Module) else []
+    return []
+
+
+@contextmanager
+def blocks_marked(model: nn.Module) -> Iterator[None]:
+    classes = {block: type(block) for block in blocks_to_plan(model)}
+    mark(list(classes))
+    try:
+        yield
+    finally:
+        for block, plain in classes.items():
+            block.__class__ = plain
 
 
 def apply_activation_checkpointing(model: Model, module_types: ModuleTypes = ()) -> Model:

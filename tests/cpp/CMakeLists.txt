@@ -10,6 +10,10 @@ foreach(name cuda nvidia-ml)
     OUTPUT_NAME ${name} SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY stand_ins/${name})
 endforeach()
 
+add_library(stand_in_gpu SHARED stand_ins/gpu.cpp)
+target_link_libraries(stand_in_gpu PRIVATE stoker::torch)
+target_compile_options(stand_in_gpu PRIVATE -O0)
+
 find_package(GTest QUIET)
 if(NOT GTest_FOUND)
   # Only `make test` asks for the download, so that the other targets work without a network.

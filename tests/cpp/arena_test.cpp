@@ -71,5 +71,24 @@ TEST(Arena, RefusesWhatItCannotHaveOrDoesNotOwn) {
   EXPECT_EQ(arena.free(&foreign), std::nullopt);
 }
 
+TEST(Arena, GivesBackOnlyIdlePagesAndNoMoreThanAsked) {
+  Arena arena(size_t{64} << 20, /*huge_pages=*/false);
+  std::vector<char*> blocks;
+  for (int i = 0; i < 4; ++i) {
+    blocks.push_back(static_cast<char*>(arena.allocate(2 * kHugePage)));
+    std::fill_n(blocks.back(), 2 * kHugePage, 7);
+  }
+  arena.free(blocks[1]);
+  arena.free(blocks[3]);
+  EXPECT_EQ(arena.idle_bytes(), 4 * kHugePage);
+  arena.trim_to(5 * kHugePage);
+  EXPECT_EQ(arena.resident_bytes(), 5 * kHugePage);
+  arena.trim_to(0);
+  EXPECT_EQ(arena.resident_bytes(), 4 * kHugePage);
+  for (const char* kept : {blocks[0], blocks[2]}) {
+    EXPECT_EQ(std::count(kept, kept + 2 * kHugePage, 7), 2 * kHugePage);
+  }
+}
+
 }  // namespace
 }  // namespace stoker::runtime

@@ -1,5 +1,9 @@
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/dropout.h>
+#include <torch/optim/adamw.h>
 
 #include "support.h"
 
@@ -96,6 +100,106 @@ TEST(Recomputation, NoticesWhatWouldMakeItsGradientsWrong) {
 TEST(Memory, AModelsBytesAndTheMachines) {
   EXPECT_EQ(estimate_model_memory(make_net()), 4 * (13 * 33 + 34 * 5 + 3));
   EXPECT_GT(detect_memory().available_ram_bytes, 0);
+}
+
+/// Whose weights dominate on a few rows, and whose activations do on many.
+struct Deep : torch::nn::Module {
+  Deep() {
+    torch::manual_seed(0);
+    for (int i = 0; i < 12; ++i) {
+      torch::nn::Sequential layer(torch::nn::Linear(64, 512), torch::nn::GELU(),
+                                  torch::nn::Dropout(0.1), torch::nn::Linear(512, 64));
+      layers.push_back(register_module(std::to_string(i), layer));
+    }
+  }
+
+  Tensor loss(Tensor x) {
+    for (const auto& layer : layers) x = x + block(layer, x);
+    return x.square().mean();
+  }
+
+  std::vector<torch::nn::Sequential> layers;
+};
+
+struct Budgeted {
+  Budgeted(const OptionValue& budget, const std::vector<int64_t>& rows) {
+    torch::optim::AdamW optimizer(model.parameters());
+    Accelerator accelerator(
+        model, optimizer,
+        {.dtype = "fp32", .grad_accum_steps = 2, .memory_budget = budget, .verbose = false});
+    for (const int64_t count : rows) {
+      accelerator.step(torch::randn({count, 64}), [&](const Tree& x) { return model.loss(x); });
+    }
+    if (accelerator.plan()) plan = *accelerator.plan();
+    report = accelerator.report().text();
+  }
+
+  void expect_weights_of(Budgeted& other) {
+    const std::vector<Tensor> ours = model.parameters();
+    const std::vector<Tensor> theirs = other.model.parameters();
+    for (size_t i = 0; i < ours.size(); ++i) EXPECT_TRUE(torch::equal(ours[i], theirs[i]));
+  }
+
+  Deep model;
+  TrainingPlan plan;
+  std::string report;
+};
+
+TEST(Budget, OffloadsAndRecoversWithoutChangingABit) {
+  const std::vector<int64_t> rows{8, 8, 8, 256, 8, 8};
+  Budgeted plain({}, rows);
+  Budgeted tight("5MiB", rows);
+  tight.expect_weights_of(plain);
+  EXPECT_TRUE(tight.plan.offload_weights);
+  EXPECT_NE(tight.report.find("out of memory 1 times"), std::string::npos) << tight.report;
+}
+
+TEST(Budget, RecomputesMarkedBlocks) {
+  Budgeted plain({}, {1024, 1024});
+  Budgeted tight("40MiB", {1024, 1024});
+  tight.expect_weights_of(plain);
+  EXPECT_GT(tight.plan.recomputed_blocks, 0);
+  EXPECT_LT(tight.plan.recomputed_blocks, 12);
+  EXPECT_THROW(Budgeted("1MiB", {1024}), c10::ValueError);
+}
+
+TEST(Plan, PredictsThePeakAndFindsTheBatchThatFits) {
+  runtime::pool::install();
+  const int64_t before = runtime::pool::stats().live_bytes;
+  Deep model;
+  FusedAdamW optimizer(model.parameters());
+  const auto forward = [&](const Tree& x) { return model.loss(x); };
+  const auto make = [](int64_t rows) { return torch::randn({rows, 64}); };
+  const PlanOptions options{.budget = "50MiB", .config = {.dtype = "fp32", .verbose = false}};
+  const Tree batch = make(find_batch_size(model, optimizer, make, forward, options));
+  const TrainingPlan predicted = plan(model, optimizer, batch, forward, options);
+  EXPECT_FALSE(predicted.gradient_checkpointing());
+
+  Accelerator accelerator(model, optimizer, options.config);
+  accelerator.step(batch, forward);
+  runtime::pool::reset_peak();
+  accelerator.step(batch, forward);
+  const auto peak = static_cast<double>(runtime::pool::stats().peak_bytes - before);
+  EXPECT_NEAR(static_cast<double>(predicted.peak_bytes()), peak, peak * 0.03);
+  EXPECT_NEAR(peak, 49 << 20, 1 << 20);
+}
+
+TEST(Offload, AModelAndAStore) {
+  const Tensor inputs = torch::randn({8, 64});
+  Deep plain;
+  plain.loss(inputs).backward();
+  Deep model;
+  RAMVRAMModel offloaded(model, {.device = torch::kCPU, .budget = "1MiB"});
+  offloaded.run([&](const Tree& x) { return model.loss(x); }, inputs).tensor().backward();
+  EXPECT_TRUE(torch::equal(model.parameters()[0].grad(), plain.parameters()[0].grad()));
+  EXPECT_GT(offloaded.traffic().to_device_bytes, estimate_model_memory(model));
+
+  RAMVRAM store({.device = torch::kCPU, .budget = int64_t{3000}});
+  const int64_t first = store.store(inputs);
+  store.store(inputs + 1);
+  EXPECT_EQ(store.stats().offloaded, 1);
+  EXPECT_TRUE(torch::equal(store.get(first), inputs));
+  EXPECT_THROW(store.get(77), c10::IndexError);
 }
 
 }  // namespace

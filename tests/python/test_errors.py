@@ -50,7 +50,6 @@ def test_a_bad_option_is_refused(options, error, message):
     "options",
     [
         {"compile": True},
-        {"memory_budget": "6GiB"},
         {"distributed": True},
         {"mesh": "dp:2"},
     ],

@@ -8,6 +8,7 @@
 #include "stoker/core/errors.h"
 #include "stoker/io/checksum.h"
 #include "stoker/io/state_encoding.h"
+#include "stoker/runtime/spill.h"
 
 namespace stoker::checkpoint {
 namespace {
@@ -66,6 +67,7 @@ Snapshot::Snapshot(const State& parts, bool is_best) : manifest_{.is_best = is_b
 }
 
 void Snapshot::write(const Path& directory) const {
+  const runtime::Sweeping in_case_of_offload;
   io::make_directories(directory);
   const std::vector<Path> replaced = files_of_checkpoint_in(directory);
   for (const Path& path : fs::directory_iterator(directory)) {

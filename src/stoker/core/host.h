@@ -2,6 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <exception>
 #include <string>
 
 namespace stoker {
@@ -18,6 +19,13 @@ class Host {
 
   /// Runs `work` to its end. A request to stop that arrives meanwhile is thrown afterwards.
   virtual void without_interrupts(c10::function_ref<void()> work) { work(); }
+
+  /// Runs `work`, which may call into the host, so that what it throws can be caught and dropped.
+  /// Any failure for want of memory arrives as c10::OutOfMemoryError.
+  virtual void attempt(c10::function_ref<void()> work) { work(); }
+
+  /// Whether the error is a request to stop, which must never be dropped.
+  virtual bool is_interrupt(const std::exception& /*error*/) { return false; }
 
   /// Writes to standard output, at once.
   virtual void write(const std::string& text);

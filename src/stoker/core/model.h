@@ -33,6 +33,7 @@ class Model {
 
   /// Those of its state dictionary, and no caches.
   virtual NamedTensors buffers() const = 0;
+  virtual NamedTensors buffers_and_caches() const { return buffers(); }
 
   /// A flat dict of live tensors, with a tied one under each of its names.
   virtual State state_dict() const = 0;

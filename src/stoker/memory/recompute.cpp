@@ -2,15 +2,18 @@
 
 #include <ATen/ThreadLocalState.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <mutex>
 
 #include "stoker/core/random.h"
-#include "stoker/memory/saved_tensors.h"
+#include "stoker/memory/passage.h"
 #include "stoker/runtime/scope.h"
 
 namespace stoker {
 namespace {
+
+thread_local bool is_within_block = false;
 
 /// A tensor, and a way to notice that it has since been changed in place.
 struct Watched {
@@ -70,10 +73,16 @@ class Call : public std::enable_shared_from_this<Call> {
       shapes_.push_back(tensor.sizes().vec());
       return [call = shared_from_this(), index = shapes_.size() - 1] { return call->take(index); };
     });
-    return forward_(inputs_);
+    return call();
   }
 
  private:
+  Tree call() {
+    const auto leave = c10::make_scope_exit(
+        [outer = std::exchange(is_within_block, true)] { is_within_block = outer; });
+    return forward_(inputs_);
+  }
+
   /// Hands the tensor over, so that it is freed as soon as backward has used it.
   at::Tensor take(size_t index) {
     const std::scoped_lock lock(mutex_);
@@ -93,7 +102,7 @@ class Call : public std::enable_shared_from_this<Call> {
         saved.emplace_back(tensor);
         return [tensor] { return tensor; };
       });
-      forward_(inputs_);
+      call();
     };
     without_trace(generators_, [&] { without_trace(buffers_, replay); });
     const auto is_same = [](const Watched& again, const std::vector<int64_t>& shape) {
@@ -123,19 +132,40 @@ class Call : public std::enable_shared_from_this<Call> {
 
 Tree recomputed(const ModelRef& module, BlockFunction forward, const Tree& inputs) {
   // A block within another is recomputed with that one.
-  if (!c10::GradMode::is_enabled() || memory::SavedTensors::are_taken()) return forward(inputs);
+  if (!c10::GradMode::is_enabled() || is_within_block) return forward(inputs);
   return std::make_shared<Call>(*module, std::move(forward), inputs)->run();
 }
 
 Tree block(const ModelRef& module, BlockFunction forward, const Tree& inputs) {
-  return memory::enter_block() ? recomputed(module, std::move(forward), inputs) : forward(inputs);
+  const memory::BlockCall call(inputs.tensors());
+  return call.is_recomputed() ? recomputed(module, std::move(forward), inputs) : forward(inputs);
 }
 
-bool memory::enter_block() {
+namespace memory {
+
+BlockCall::BlockCall(std::span<const at::Tensor> inputs) {
   const runtime::ScopeSettings* scope = runtime::current_scope();
-  if (!scope || !scope->recomputed_blocks || !c10::GradMode::is_enabled()) return false;
-  ++*scope->recomputed_blocks;
-  return true;
+  if (!scope || !c10::GradMode::is_enabled()) return;
+  if (scope->recomputed_blocks) {
+    ++*scope->recomputed_blocks;
+    is_recomputed_ = true;
+  } else if (Passage* passage = Passage::current(); passage && !passage->is_within_block_) {
+    is_recomputed_ = passage->enter_block(inputs);
+    passage->is_within_block_ = true;
+    passage_ = passage;
+  }
 }
 
+BlockCall::~BlockCall() {
+  if (!passage_) return;
+  passage_->is_within_block_ = false;
+  passage_->leave_block();
+}
+
+bool BlockCall::is_wanted() {
+  const runtime::ScopeSettings* scope = runtime::current_scope();
+  return scope && c10::GradMode::is_enabled() && (scope->recomputed_blocks || Passage::current());
+}
+
+}  // namespace memory
 }  // namespace stoker

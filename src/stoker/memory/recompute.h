@@ -3,6 +3,7 @@
 // Recomputation: a block keeps only its inputs, and runs again when backward needs the rest.
 
 #include <functional>
+#include <span>
 
 #include "stoker/core/model.h"
 #include "stoker/core/tree.h"
@@ -17,7 +18,8 @@ using BlockFunction = std::function<Tree(const Tree& inputs)>;
 /// `module` is the one whose buffers `forward` may change.
 Tree recomputed(const ModelRef& module, BlockFunction forward, const Tree& inputs);
 
-/// Marks a block of a model. It is recomputed under `gradient_checkpointing`, and else just run.
+/// Marks a block of a model. It is recomputed under `gradient_checkpointing`, or where the plan
+/// for a `memory_budget` says so, and else just run.
 Tree block(const ModelRef& module, BlockFunction forward, const Tree& inputs);
 
 /// The same for `layer->forward(tensors...)`, where `layer` is a module holder or a shared pointer.
@@ -38,8 +40,25 @@ namespace memory {
 /// Larger buffers are taken to be constant, and are not copied for each block.
 inline constexpr int64_t kLargestReplayedBuffer = int64_t{1} << 20;
 
-/// Counts a block, and says whether the current scope wants it recomputed.
-bool enter_block();
+class Passage;
+
+/// Lasts as long as one call of a block.
+class BlockCall {
+ public:
+  explicit BlockCall(std::span<const at::Tensor> inputs);
+  ~BlockCall();
+  BlockCall(const BlockCall&) = delete;
+  BlockCall& operator=(const BlockCall&) = delete;
+
+  /// If not, there is no need to make one.
+  static bool is_wanted();
+
+  bool is_recomputed() const { return is_recomputed_; }
+
+ private:
+  bool is_recomputed_ = false;
+  Passage* passage_ = nullptr;
+};
 
 }  // namespace memory
 }  // namespace stoker

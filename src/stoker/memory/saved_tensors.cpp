@@ -1,20 +1,27 @@
 #include "stoker/memory/saved_tensors.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <mutex>
+
+#include "stoker/memory/geometry.h"
 
 namespace stoker::memory {
 namespace {
 
 namespace autograd = torch::autograd;
 
-thread_local const Pack* current_pack = nullptr;
+thread_local SavedTensors* innermost = nullptr;
+
+size_t python_hooks() { return at::SavedTensorDefaultHooks::get_tls_state().stack.size(); }
 
 class Hooks final : public autograd::SavedVariableHooks {
  public:
   void call_pack_hook(const at::Tensor& tensor) override {
-    unpack_ = (*current_pack)(tensor.detach());
+    // As an op, detach would rearrange a channels-last tensor.
+    unpack_ =
+        SavedTensors::current()->pack(is_ordinary(tensor) ? tensor.tensor_data() : tensor.detach());
   }
   at::Tensor call_unpack_hook() override { return unpack_(); }
 
@@ -34,7 +41,8 @@ class FrontEngine final : public autograd::Engine {
   }
 
   std::unique_ptr<autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
-    if (current_pack) return std::make_unique<Hooks>();
+    const SavedTensors* current = SavedTensors::current();
+    if (current && current->takes_tensors()) return std::make_unique<Hooks>();
     return real_->get_default_saved_variable_hooks();
   }
 
@@ -55,13 +63,20 @@ class FrontEngine final : public autograd::Engine {
 
 }  // namespace
 
-SavedTensors::SavedTensors(Pack pack) : pack_(std::move(pack)) {
+SavedTensors::SavedTensors(Pack pack) : pack_(std::move(pack)), python_hooks_(python_hooks()) {
   FrontEngine::install();
-  outer_ = std::exchange(current_pack, &pack_);
+  outer_ = std::exchange(innermost, this);
 }
 
-SavedTensors::~SavedTensors() { current_pack = outer_; }
+SavedTensors::~SavedTensors() {
+  // Python's scopes are closed by hand, and a generator may close one out of turn.
+  SavedTensors** link = &innermost;
+  while (*link && *link != this) link = &(*link)->outer_;
+  if (*link) *link = outer_;
+}
 
-bool SavedTensors::are_taken() { return current_pack != nullptr; }
+const SavedTensors* SavedTensors::current() {
+  return innermost && python_hooks() <= innermost->python_hooks_ ? innermost : nullptr;
+}
 
 }  // namespace stoker::memory

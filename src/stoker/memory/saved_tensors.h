@@ -15,8 +15,8 @@ using Unpack = std::function<at::Tensor()>;
 /// Gets a tensor that is being saved, detached, and keeps whatever its Unpack needs.
 using Pack = std::function<Unpack(const at::Tensor&)>;
 
-/// While it lives, `pack` gets what this thread's ops save. The innermost wins. Autograd does not
-/// check such tensors for changes in place, so `pack` must.
+/// While it lives, `pack` gets what this thread's ops save. The innermost wins, Python's own
+/// hooks included. Autograd does not check such tensors for changes in place, so `pack` must.
 class SavedTensors {
  public:
   explicit SavedTensors(Pack pack);
@@ -24,11 +24,17 @@ class SavedTensors {
   SavedTensors(const SavedTensors&) = delete;
   SavedTensors& operator=(const SavedTensors&) = delete;
 
-  static bool are_taken();
+  /// Null if there is none, or if Python's hooks are within it.
+  static const SavedTensors* current();
+
+  /// A null Pack leaves the tensors to autograd.
+  bool takes_tensors() const { return pack_ != nullptr; }
+  Unpack pack(const at::Tensor& tensor) const { return pack_(tensor); }
 
  private:
   Pack pack_;
-  const Pack* outer_;
+  size_t python_hooks_;
+  SavedTensors* outer_;
 };
 
 }  // namespace stoker::memory

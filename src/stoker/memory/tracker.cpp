@@ -1,7 +1,5 @@
 #include "stoker/memory/tracker.h"
 
-#include <ATen/DeviceAccelerator.h>
-
 #include <algorithm>
 #include <unordered_set>
 
@@ -9,22 +7,11 @@
 #include "stoker/hardware/memory_profile.h"
 
 namespace stoker {
-namespace {
 
 namespace pool = runtime::pool;
 
-auto allocated_on(at::Device device) {
-  constexpr auto kAllSizes = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
-  return at::accelerator::getDeviceStats(device.index()).allocated_bytes[kAllSizes];
-}
-
-}  // namespace
-
 MemoryTracker::MemoryTracker(std::optional<at::Device> device) : device_(choose_device(device)) {
-  pool::install();
-  TORCH_CHECK(!device_.is_cpu() || pool::is_installed(),
-              "the program has its own CPU allocator, so Stoker cannot count its tensors");
-  start_device(device_);
+  memory::prepare_to_count(device_);
 }
 
 void MemoryTracker::start(std::span<const at::Tensor> earlier) {
@@ -50,6 +37,7 @@ MemoryTracker::Result MemoryTracker::stop() {
   end();
   is_running_ = false;
   watch_.reset();
+  gauge_.reset();
   earlier_.clear();
   present_ = {};
   result_.capacity_bytes = memory_of(device_).total_bytes;
@@ -68,21 +56,21 @@ int64_t MemoryTracker::earlier_bytes() const {
 }
 
 int64_t MemoryTracker::live_bytes() const {
-  return device_.is_cpu() ? pool::stats().live_bytes + earlier_bytes()
-                          : allocated_on(device_).current;
+  return gauge_ ? gauge_->start_bytes() + gauge_->bytes()
+                : pool::stats().live_bytes + earlier_bytes();
 }
 
 void MemoryTracker::begin(std::string name) {
   present_ = {std::move(name)};
-  device_.is_cpu() ? void(watch_.emplace()) : at::accelerator::resetPeakStats(device_.index());
+  device_.is_cpu() ? void(watch_.emplace()) : void(gauge_.emplace(device_));
   earlier_at_begin_ = earlier_bytes();
   live_at_begin_ = live_bytes();
 }
 
 void MemoryTracker::end() {
   TORCH_CHECK(is_running_, "the MemoryTracker is not running; call start() first");
-  const int64_t peak =
-      watch_ ? watch_->peak_bytes() + earlier_at_begin_ : allocated_on(device_).peak;
+  int64_t peak = watch_ ? watch_->peak_bytes() + earlier_at_begin_ : 0;
+  if (gauge_) peak = gauge_->start_bytes() + gauge_->take_peak();
   const int64_t delta = live_bytes() - live_at_begin_;
   result_.peak_bytes = std::max(result_.peak_bytes, peak);
   result_.delta_bytes += delta;

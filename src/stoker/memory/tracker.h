@@ -6,12 +6,12 @@
 #include <span>
 
 #include "stoker/core/model.h"
-#include "stoker/runtime/pool.h"
+#include "stoker/memory/gauge.h"
 
 namespace stoker {
 
-/// Measures the memory of all live tensors on a device, by phase. On the CPU, trackers may overlap.
-/// On a GPU they share torch's one peak, which they reset.
+/// Measures the memory of all live tensors on a device, by phase. Trackers may overlap. On a GPU
+/// they reset torch's own peak.
 class MemoryTracker {
  public:
   struct Phase {
@@ -53,6 +53,7 @@ class MemoryTracker {
   bool is_running_ = false;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> earlier_;
   std::optional<runtime::pool::PeakWatch> watch_;
+  std::optional<memory::Gauge> gauge_;
   Phase present_;
   int64_t live_at_begin_ = 0;
   int64_t earlier_at_begin_ = 0;

@@ -19,30 +19,23 @@
 
 #include "stoker/ops/layout.h"
 #include "stoker/ops/route.h"
+#include "stoker/runtime/marks.h"
 
 namespace stoker::ops {
 namespace {
 
-constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
-constexpr c10::DispatchKeySet kMark(kLayoutMark);
+using runtime::for_each_tensor;
+using runtime::is_marked;
+using runtime::kMark;
+using runtime::mark;
+using runtime::unmark;
 
-bool is_marked(const at::Tensor& tensor) { return tensor.key_set().has(kLayoutMark); }
+constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
 
 bool is_as_torch_makes_it(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && tensor.is_contiguous() &&
          tensor.suggest_memory_format() == at::MemoryFormat::Contiguous;
 }
-
-/// TensorImpl has no setter for its keys.
-c10::DispatchKeySet& keys_of(const at::Tensor& tensor) {
-  struct Protected : c10::TensorImpl {
-    static constexpr auto keys() { return &Protected::key_set_; }
-  };
-  return tensor.unsafeGetTensorImpl()->*Protected::keys();
-}
-
-void mark(const at::Tensor& tensor) { keys_of(tensor) = tensor.key_set() | kMark; }
-void unmark(const at::Tensor& tensor) { keys_of(tensor) = tensor.key_set() - kMark; }
 
 void mark_if_rearranged(const at::Tensor& result) {
   if (!is_as_torch_makes_it(result)) mark(result);
@@ -63,13 +56,6 @@ void restore(const at::Tensor& tensor) {
     target->set_storage_offset(0);
   }
   target->empty_tensor_restride(at::MemoryFormat::Contiguous);
-}
-
-void for_each_tensor(c10::ArrayRef<c10::IValue> values, const auto& work) {
-  for (const c10::IValue& value : values) {
-    if (value.isTensor() && value.toTensor().defined()) work(value.toTensor());
-    if (value.isList()) for_each_tensor(value.toListRef(), work);
-  }
 }
 
 bool ignores_layout(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
@@ -146,6 +132,12 @@ void on_marked_tensor(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*
                       torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const auto arguments = torch::jit::last(*stack, schema.arguments().size());
+  if (const runtime::MarkOwner* owner = runtime::owner_of_offloaded) {
+    bool is_owned = false;
+    for_each_tensor(arguments,
+                    [&](const at::Tensor& tensor) { is_owned = is_owned || owner->owns(tensor); });
+    if (is_owned) return owner->run(op, stack);
+  }
   const bool stays = may_stay(op, arguments);
   if (!stays) {
     // Strides that are given outright were worked out from the present ones, so those are kept.

@@ -13,6 +13,7 @@
 #include "stoker/ops/fp8.h"
 #include "stoker/ops/front_route.h"
 #include "stoker/ops/matmul.h"
+#include "stoker/runtime/marks.h"
 
 namespace stoker::ops {
 namespace {
@@ -160,7 +161,8 @@ Routed<at::Tensor> linear(at::ScalarType type, const at::Tensor& input, const at
 
 bool is_weight(const at::Tensor& matrix) {
   const at::TensorBase& base = matrix.is_view() ? matrix._base() : matrix;
-  return matrix.dim() == 2 && base.requires_grad() && base.is_leaf();
+  return matrix.dim() == 2 && base.requires_grad() &&
+         (base.is_leaf() || base.name() == runtime::kVisitName);
 }
 
 Routed<at::Tensor> matmul(at::ScalarType type, const at::Tensor& input, const at::Tensor& matrix) {

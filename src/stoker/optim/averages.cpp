@@ -9,6 +9,7 @@
 #include "stoker/hardware/device.h"
 #include "stoker/optim/fused_update.h"
 #include "stoker/runtime/pool.h"
+#include "stoker/runtime/spill.h"
 
 namespace stoker::optim {
 namespace {
@@ -84,9 +85,12 @@ void Averages::blend(double rate) { fused_update({}, 1, {entries_to_update(), ra
 
 Averages::Swap::Swap(Averages& averages) : averages_(&averages) {
   const c10::NoGradGuard no_grad;
+  const runtime::Sweeping in_case_of_offload;
   averages.follow_buffers();
   // The weights wait where the averages are kept.
   for (const Entry& entry : averages.entries_) {
+    runtime::Spill* const spill = runtime::Spill::of(entry.average.storage().data());
+    const runtime::Diversion beside_it(spill ? spill : runtime::Diversion::current());
     weights_and_copies_.emplace_back(
         entry.weight, entry.weight.to(entry.average.device(), entry.weight.scalar_type(),
                                       /*non_blocking=*/false, /*copy=*/true));
@@ -96,6 +100,7 @@ Averages::Swap::Swap(Averages& averages) : averages_(&averages) {
 }
 
 Averages::Swap::~Swap() {
+  const runtime::Sweeping in_case_of_offload;
   for (const auto& [weight, copy] : weights_and_copies_) overwrite(weight, copy);
   --averages_->swaps_;
 }

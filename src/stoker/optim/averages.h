@@ -55,6 +55,7 @@ class Averages {
 
   Model& model() const { return *model_; }
   bool is_swapped_in() const { return swaps_ > 0; }
+  bool has_own_device() const { return device_.has_value(); }
 
  private:
   at::Tensor copy_for(const at::Tensor& weight, const at::Tensor& values) const;

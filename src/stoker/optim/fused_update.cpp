@@ -12,6 +12,7 @@
 #include "stoker/optim/step_by_torch.h"
 #include "stoker/optim/update_kernel.h"
 #include "stoker/runtime/arrays.h"
+#include "stoker/runtime/spill.h"
 
 namespace stoker::optim {
 namespace {
@@ -177,6 +178,7 @@ std::optional<std::string> reason_for_own_step(std::span<const Slot> slots) {
 
 size_t fused_update(std::span<Slot> slots, double gradient_scale, const Blend& blend) {
   const c10::NoGradGuard no_grad;
+  const runtime::Sweeping in_case_of_offload;
   std::ranges::for_each(slots, check);
   std::vector<at::Tensor> gradients;
   for (Slot& slot : slots) {

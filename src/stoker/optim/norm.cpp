@@ -9,11 +9,13 @@
 #include "stoker/kernels/update.h"
 #include "stoker/optim/update_kernel.h"
 #include "stoker/runtime/arrays.h"
+#include "stoker/runtime/spill.h"
 
 namespace stoker::optim {
 
 double global_norm(std::span<const at::Tensor> tensors) {
   const c10::NoGradGuard no_grad;
+  const runtime::Sweeping in_case_of_offload;
   const std::optional<Isa> isa = update_isa();
   std::vector<kernels::SumOfSquares::Tensor> ours;
   std::vector<at::Tensor> others;

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 
@@ -122,6 +123,18 @@ void Slot::load_state(const NamedTensors& saved) {
                       " keeps; it must come from the same optimizer");
   }
   check_state();
+}
+
+int64_t Slot::state_bytes() const {
+  int64_t bytes = 0;
+  for (int i = 0; i < rules::kMaxStates; ++i) {
+    const std::optional<rules::Shape> shape = shape_of(*this, i);
+    if (!shape) continue;
+    const auto width = static_cast<int64_t>(c10::elementSize(state_type(*this)));
+    bytes += packs_state() ? c10::multiply_integers(packed_shape(parameter))
+                           : c10::multiply_integers(*shape) * width;
+  }
+  return bytes;
 }
 
 void Slot::prepare_state() {

@@ -34,6 +34,9 @@ struct Slot {
   /// Makes whatever state is missing, and gives the rest the right type, device and layout.
   void prepare_state();
 
+  /// Of the state that `prepare_state` would leave.
+  int64_t state_bytes() const;
+
   rules::Age age() const { return {steps, is_new}; }
 
   at::Tensor parameter;

@@ -1,11 +1,8 @@
 #include "stoker/runtime/arena.h"
 
-#include <sys/mman.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cstdint>
 #include <iterator>
 #include <limits>
 
@@ -16,49 +13,39 @@ namespace {
 
 using kernels::round_up;
 
-constexpr size_t kHugePage = size_t{2} << 20;
-
 /// Reserved address space is free, unless `ulimit -v` counts it.
 bool address_space_is_limited() {
   rlimit limit{};
   return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
 }
 
-size_t distance_to_multiple(const std::byte* pointer, size_t multiple) {
-  const auto address = reinterpret_cast<uintptr_t>(pointer);
-  return round_up(address, multiple) - address;
-}
-
-std::byte* reserve_aligned(size_t bytes) {
-  void* mapped = mmap(nullptr, bytes + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return nullptr;
-  auto* start = static_cast<std::byte*>(mapped);
-  const size_t lead = distance_to_multiple(start, kHugePage);
-  if (lead > 0) munmap(start, lead);
-  munmap(start + lead + bytes, kHugePage - lead);
-  return start + lead;
-}
-
-void release_pages(std::byte* begin, size_t size) {
-  static const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  const size_t lead = distance_to_multiple(begin, page);
-  if (size >= lead + page) madvise(begin + lead, (size - lead) / page * page, MADV_DONTNEED);
-}
-
 }  // namespace
 
-Arena::Arena(size_t reservation, bool huge_pages)
-    : reservation_(reservation), huge_pages_(huge_pages) {}
+Arena::Arena(size_t reservation, std::unique_ptr<Pages> pages)
+    : reservation_(reservation), pages_(std::move(pages)) {}
 
 Arena::~Arena() {
-  for (const Segment& segment : segments_) munmap(segment.base, segment.capacity);
+  for (const Segment& segment : segments_) pages_->unreserve(segment.base, segment.capacity);
 }
 
 void* Arena::allocate(size_t bytes) {
   if (bytes == 0 || bytes > std::numeric_limits<size_t>::max() / 2) return nullptr;
   const size_t size = round_up(bytes, kAlignment);
   std::byte* pointer = take_hole(size, bytes);
-  return pointer ? pointer : take_fresh(size, bytes);
+  if (!pointer) pointer = take_fresh(size, bytes);
+  if (pointer) note_resident(pointer, size);
+  return pointer;
+}
+
+void Arena::note_resident(std::byte* pointer, size_t size) {
+  for (Segment& segment : segments_) {
+    if (pointer < segment.base || pointer >= segment.base + segment.capacity) continue;
+    const size_t start = pointer - segment.base;
+    for (size_t page = start / kHugePage; page * kHugePage < start + size; ++page) {
+      resident_pages_ += !segment.is_resident[page];
+      segment.is_resident[page] = true;
+    }
+  }
 }
 
 std::byte* Arena::take_hole(size_t size, size_t requested) {
@@ -87,16 +74,15 @@ std::byte* Arena::take_fresh(size_t size, size_t requested) {
 
   Segment& segment = segments_[index];
   if (const size_t needed = round_up(segment.used + size, kHugePage); needed > segment.committed) {
-    // This is where the system may refuse, as it would refuse malloc.
-    if (mprotect(segment.base + segment.committed, needed - segment.committed,
-                 PROT_READ | PROT_WRITE) != 0) {
+    if (!pages_->commit(segment.base, segment.committed, needed)) {
       if (is_new) {
-        munmap(segment.base, segment.capacity);
+        pages_->unreserve(segment.base, segment.capacity);
         segments_.pop_back();
       }
       return nullptr;
     }
     segment.committed = needed;
+    segment.is_resident.resize(needed / kHugePage);
   }
   std::byte* pointer = segment.base + segment.used;
   blocks_.emplace(pointer, Block{size, requested, index});
@@ -108,8 +94,7 @@ bool Arena::reserve_segment(size_t least) {
   const size_t modest = round_up(std::max(least, 32 * kHugePage), kHugePage);
   const size_t generous = address_space_is_limited() ? modest : std::max(modest, reservation_);
   for (const size_t capacity : {round_up(generous, kHugePage), modest}) {
-    if (std::byte* base = reserve_aligned(capacity)) {
-      if (huge_pages_) madvise(base, capacity, MADV_HUGEPAGE);
+    if (std::byte* base = pages_->reserve(capacity)) {
       segments_.push_back({base, capacity});
       return true;
     }
@@ -148,14 +133,50 @@ std::optional<size_t> Arena::free(void* pointer) {
   return requested;
 }
 
-void Arena::release_free_pages() {
-  for (const auto& [size, pointer] : holes_) release_pages(pointer, size);
-  for (Segment& segment : segments_) {
-    release_pages(segment.base + segment.used, segment.committed - segment.used);
-    const size_t kept = round_up(segment.used, kHugePage);
-    if (mprotect(segment.base + kept, segment.committed - kept, PROT_NONE) == 0) {
-      segment.committed = kept;
+void Arena::for_each_idle_page(const auto& visit) {
+  const auto visit_range = [&](Segment& segment, size_t begin, size_t end) {
+    for (size_t page = end / kHugePage; page > kernels::divide_up(begin, kHugePage); --page) {
+      if (segment.is_resident[page - 1] && !visit(segment, page - 1)) return false;
     }
+    return true;
+  };
+  for (Segment& segment : segments_) {
+    if (!visit_range(segment, segment.used, segment.committed)) return;
+  }
+  // Best fit comes to the largest holes last.
+  for (auto hole = holes_.rbegin(); hole != holes_.rend() && hole->first >= kHugePage; ++hole) {
+    Segment& segment = segments_[blocks_.at(hole->second).segment];
+    const size_t begin = hole->second - segment.base;
+    if (!visit_range(segment, begin, begin + hole->first)) return;
+  }
+}
+
+size_t Arena::idle_bytes() {
+  size_t bytes = 0;
+  for_each_idle_page([&](const Segment& /*segment*/, size_t /*page*/) {
+    bytes += kHugePage;
+    return true;
+  });
+  return bytes;
+}
+
+void Arena::trim_to(size_t bytes) {
+  if (resident_bytes() <= bytes) return;
+  for_each_idle_page([&](Segment& segment, size_t page) {
+    pages_->discard(segment.base + page * kHugePage, kHugePage);
+    segment.is_resident[page] = false;
+    --resident_pages_;
+    return resident_bytes() > bytes;
+  });
+}
+
+void Arena::release_free_pages() {
+  trim_to(0);
+  for (const auto& [size, pointer] : holes_) pages_->discard(pointer, size);
+  for (Segment& segment : segments_) {
+    const size_t kept = round_up(segment.used, kHugePage);
+    pages_->discard(segment.base + segment.used, kept - segment.used);
+    if (pages_->commit(segment.base, segment.committed, kept)) segment.committed = kept;
   }
 }
 

@@ -2,10 +2,13 @@
 
 #include <cstddef>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <utility>
 #include <vector>
+
+#include "stoker/runtime/pages.h"
 
 namespace stoker::runtime {
 
@@ -17,7 +20,9 @@ class Arena {
   static constexpr size_t kAlignment = 64;
 
   /// Address space is reserved `reservation` bytes at a time, or as much as one block needs.
-  Arena(size_t reservation, bool huge_pages);
+  Arena(size_t reservation, std::unique_ptr<Pages> pages);
+  Arena(size_t reservation, bool huge_pages)
+      : Arena(reservation, std::make_unique<AnonymousPages>(huge_pages)) {}
   ~Arena();
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
@@ -36,6 +41,14 @@ class Arena {
   /// The address space in use, holes included: a bound on the arena's resident memory.
   size_t footprint() const;
 
+  /// The huge pages that blocks have used since they were last given back, and those of them that
+  /// no block uses now.
+  size_t resident_bytes() const { return resident_pages_ * kHugePage; }
+  size_t idle_bytes();
+
+  /// Gives idle huge pages back, until no more than `bytes` are resident or none is left.
+  void trim_to(size_t bytes);
+
  private:
   /// Reserved address space. Blocks tile [base, base + used); the last one is never free.
   struct Segment {
@@ -43,6 +56,7 @@ class Arena {
     size_t capacity;
     size_t used = 0;
     size_t committed = 0;
+    std::vector<bool> is_resident;  ///< For each huge page.
   };
 
   struct Block {
@@ -54,9 +68,13 @@ class Arena {
   std::byte* take_hole(size_t size, size_t requested);
   std::byte* take_fresh(size_t size, size_t requested);
   bool reserve_segment(size_t least);
+  void note_resident(std::byte* pointer, size_t size);
+  /// Calls `visit(segment, page)`, last pages first, until that returns false.
+  void for_each_idle_page(const auto& visit);
 
   size_t reservation_;
-  bool huge_pages_;
+  std::unique_ptr<Pages> pages_;
+  size_t resident_pages_ = 0;
   std::vector<Segment> segments_;
   std::map<std::byte*, Block> blocks_;
   std::set<std::pair<size_t, std::byte*>> holes_;  ///< Free blocks, by size and then address.

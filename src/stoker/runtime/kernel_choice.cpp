@@ -12,7 +12,9 @@
 #include <mutex>
 #include <span>
 
+#include "stoker/runtime/pool.h"
 #include "stoker/runtime/scope.h"
+#include "stoker/runtime/spill.h"
 
 namespace stoker::runtime {
 namespace {
@@ -42,9 +44,11 @@ std::mutex failures_mutex;
 std::vector<std::string> failures;
 
 /// Runs a check free of whatever surrounds the op that set it off: a scope, autocast, grad mode,
-/// saved-tensor hooks or a dispatch mode.
+/// saved-tensor hooks, a memory budget or a dispatch mode.
 bool passes(bool (*agrees)(Isa), Isa isa) {
   const Scope plain(nullptr);
+  const pool::Unmetered outside_any_budget;
+  const Diversion in_memory(nullptr);
   const c10::InferenceMode ordinary_tensors(false);
   const c10::AutoGradMode no_grad(false);
   const c10::impl::ForceDispatchKeyGuard defaults(c10::default_included_set,

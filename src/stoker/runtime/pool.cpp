@@ -1,8 +1,10 @@
 #include "stoker/runtime/pool.h"
 
+#include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/env.h>
+#include <malloc.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -12,6 +14,7 @@
 
 #include "stoker/core/text.h"
 #include "stoker/runtime/arena.h"
+#include "stoker/runtime/spill.h"
 
 namespace stoker::runtime::pool {
 namespace {
@@ -19,6 +22,10 @@ namespace {
 // Small tensors often live long, as losses kept in a list do. An arena of their own stops them
 // from pinning the middle of a large hole.
 constexpr size_t kLargestSmallBlock = size_t{32} << 10;
+
+thread_local int unmetered = 0;
+
+}  // namespace
 
 class Pool final : public c10::Allocator {
  public:
@@ -28,7 +35,8 @@ class Pool final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    void* pointer = bytes == 0 ? nullptr : take(bytes);
+    Spill* const spill = bytes < Spill::kSmallestBytes ? nullptr : Diversion::current();
+    void* pointer = spill ? spill->take(bytes) : bytes == 0 ? nullptr : take(bytes);
     c10::profiledCPUMemoryReporter().New(pointer, bytes);
     // oneDNN allocates through raw_allocate, which needs the data to be its own context.
     return {pointer, pointer, &give_back, c10::kCPU};
@@ -61,6 +69,22 @@ class Pool final : public c10::Allocator {
     std::erase(watches_, &peak);
   }
 
+  void add(Meter& meter) {
+    const std::scoped_lock lock(mutex_);
+    meters_.push_back(&meter);
+    if (!meter.limit_) return;
+    // With no slack for holes, every step would give pages back and fault them in again.
+    const size_t room = std::max<int64_t>(meter.limit_->room_bytes, 0);
+    meter.most_resident_ =
+        large_.resident_bytes() - large_.idle_bytes() + room + room / 16 + 2 * kHugePage;
+    large_.trim_to(meter.most_resident_);
+  }
+
+  void remove(Meter& meter) {
+    const std::scoped_lock lock(mutex_);
+    std::erase(meters_, &meter);
+  }
+
   bool has_counted(void* pointer) {
     const std::scoped_lock lock(mutex_);
     return large_.holds(pointer) || small_.holds(pointer) || unpooled_.contains(pointer);
@@ -77,13 +101,41 @@ class Pool final : public c10::Allocator {
  private:
   Pool() {
     // A child of fork() must not inherit the lock from a thread that does not exist there.
-    const auto unlock = [] { instance().mutex_.unlock(); };
-    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+    pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
+                   [] {
+                     instance().meters_.clear();
+                     instance().mutex_.unlock();
+                   });
+  }
+
+  /// A helper thread is never refused, since the libraries that run there cannot throw.
+  void check_limits(size_t bytes) {
+    if (unmetered > 0) return;
+    for (const Meter* meter : meters_) {
+      if (!meter->limit_ || meter->thread_ != std::this_thread::get_id()) continue;
+      const int64_t wanted = meter->bytes_ + static_cast<int64_t>(bytes);
+      if (wanted > meter->limit_->room_bytes && !at::in_parallel_region()) {
+        meter->limit_->refuse(wanted);
+      }
+    }
+  }
+
+  void count(int64_t change) {
+    live_ += change;
+    peak_ = std::max(peak_, live_);
+    for (std::atomic<int64_t>* peak : watches_) *peak = std::max(peak->load(), live_);
+    if (unmetered > 0) return;
+    for (Meter* meter : meters_) {
+      if (meter->thread_ != std::this_thread::get_id() && !at::in_parallel_region()) continue;
+      meter->peak_ = std::max(meter->peak_.load(), meter->bytes_ += change);
+      if (meter->limit_ && change > 0) large_.trim_to(meter->most_resident_);
+    }
   }
 
   void* take(size_t bytes) {
-    void* pointer = keeps_pages ? nullptr : c10::alloc_cpu(bytes);
     std::unique_lock lock(mutex_);
+    check_limits(bytes);
+    void* pointer = keeps_pages ? nullptr : c10::alloc_cpu(bytes);
     if (pointer) {
       unpooled_.emplace(pointer, bytes);
     } else {
@@ -96,9 +148,7 @@ class Pool final : public c10::Allocator {
                        format_bytes(static_cast<double>(bytes)), " while tensors hold ",
                        format_bytes(live), "; use a smaller batch, with grad_accum_steps");
     }
-    live_ += static_cast<int64_t>(bytes);
-    peak_ = std::max(peak_, live_);
-    for (std::atomic<int64_t>* peak : watches_) *peak = std::max(peak->load(), live_);
+    count(static_cast<int64_t>(bytes));
     return pointer;
   }
 
@@ -112,14 +162,14 @@ class Pool final : public c10::Allocator {
     if (!pooled) {
       if (const auto entry = unpooled_.extract(pointer)) bytes = entry.mapped();
     }
-    live_ -= static_cast<int64_t>(bytes.value_or(0));
+    count(-static_cast<int64_t>(bytes.value_or(0)));
     return pooled;
   }
 
   static void give_back(void* pointer) {
     if (!pointer) return;
     c10::profiledCPUMemoryReporter().Delete(pointer);
-    if (!instance().reclaim(pointer)) c10::free_cpu(pointer);
+    if (!instance().reclaim(pointer) && !Spill::give_back(pointer)) c10::free_cpu(pointer);
   }
 
   std::mutex mutex_;
@@ -129,9 +179,8 @@ class Pool final : public c10::Allocator {
   int64_t live_ = 0;
   int64_t peak_ = 0;
   std::vector<std::atomic<int64_t>*> watches_;
+  std::vector<Meter*> meters_;
 };
-
-}  // namespace
 
 void install() {
   static std::once_flag once;
@@ -152,6 +201,27 @@ bool has_counted(const void* pointer) {
 }
 PeakWatch::PeakWatch() { Pool::instance().watch(peak_); }
 PeakWatch::~PeakWatch() { Pool::instance().unwatch(peak_); }
-void release_free_pages() { Pool::instance().release_free_pages(); }
+
+void Limit::refuse(int64_t taken_bytes) const {
+  C10_THROW_ERROR(
+      OutOfMemoryError,
+      c10::str("out of memory: tensors would hold ",
+               format_bytes(static_cast<double>(budget_bytes - room_bytes + taken_bytes)),
+               ", and the memory budget is ", format_bytes(static_cast<double>(budget_bytes)),
+               "; raise the budget, or use a smaller batch"));
+}
+
+Meter::Meter(std::optional<Limit> limit) : limit_(limit) { Pool::instance().add(*this); }
+Meter::~Meter() { Pool::instance().remove(*this); }
+Unmetered::Unmetered() { ++unmetered; }
+Unmetered::~Unmetered() { --unmetered; }
+
+void release_free_pages() {
+  Pool::instance().release_free_pages();
+  Spill::release_free_space();
+#ifdef __GLIBC__
+  malloc_trim(0);  // For the tensors from before the pool.
+#endif
+}
 
 }  // namespace stoker::runtime::pool

@@ -2,10 +2,14 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
+#include <thread>
 
 /// The process's CPU memory pool. Once installed, it serves every new CPU tensor, on any thread and
 /// in forked children, and it is never destroyed.
 namespace stoker::runtime::pool {
+
+class Pool;
 
 struct Stats {
   int64_t live_bytes = 0;  ///< Exactly what live tensors asked for, since installation.
@@ -42,6 +46,51 @@ class PeakWatch {
 
  private:
   std::atomic<int64_t> peak_ = 0;
+};
+
+/// What a run may still take, and the whole budget, which errors name.
+struct Limit {
+  int64_t room_bytes = 0;
+  int64_t budget_bytes = 0;
+
+  /// Throws c10::OutOfMemoryError.
+  [[noreturn]] void refuse(int64_t taken_bytes) const;
+};
+
+/// Counts what the thread that made it, with torch's helper threads, takes less what they free.
+/// A loader's threads and forked children are left out.
+///
+/// With a limit, that thread is refused a tensor which would go past it, and the pool holds on to
+/// no more pages than the limit needs.
+class Meter {
+ public:
+  explicit Meter(std::optional<Limit> limit = std::nullopt);
+  ~Meter();
+  Meter(const Meter&) = delete;
+  Meter& operator=(const Meter&) = delete;
+
+  int64_t bytes() const { return bytes_; }
+
+  /// The most that `bytes` has been since the last call.
+  int64_t take_peak() { return peak_.exchange(bytes_); }
+
+ private:
+  friend class Pool;
+
+  std::optional<Limit> limit_;
+  std::thread::id thread_ = std::this_thread::get_id();
+  size_t most_resident_ = 0;
+  std::atomic<int64_t> bytes_ = 0;
+  std::atomic<int64_t> peak_ = 0;
+};
+
+/// While it lives, meters pass over this thread. It must free all that it takes.
+class Unmetered {
+ public:
+  Unmetered();
+  ~Unmetered();
+  Unmetered(const Unmetered&) = delete;
+  Unmetered& operator=(const Unmetered&) = delete;
 };
 
 /// Gives the pages that no tensor uses back to the system.

@@ -12,6 +12,8 @@
 #include "stoker/precision/casts.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/pool.h"
+#include "stoker/train/budget_keeper.h"
+#include "stoker/train/setting.h"
 #include "stoker/train/window.h"
 
 namespace stoker {
@@ -85,26 +87,12 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
 
   runtime::pool::install();
   if (precision_.weights) cast_weights(*model_, *precision_.weights);
-  model_->move_to(device_);
-  scope_settings_ = std::make_shared<runtime::ScopeSettings>(runtime::ScopeSettings{
-      .kernels = config_.kernels && device_.is_cpu(),
-      .channels_last = config_.channels_last && device_.is_cpu(),
-      .device = device_.type(),
-      .autocast = precision_.autocast,
-      .fp8 = precision_.fp8,
-      .tally = std::make_shared<runtime::OpTally>(),
-      .recomputed_blocks =
-          config_.gradient_checkpointing ? std::make_shared<std::atomic<int64_t>>() : nullptr});
+  scope_settings_ =
+      std::make_shared<runtime::ScopeSettings>(scope_settings_for(config_, precision_, device_));
+  place_model();
 }
 
-Tree Accelerator::prepare(const Tree& batch) const {
-  const Tree moved = batch.map([&](const at::Tensor& tensor) {
-    // Only a copy from the host is sure to be complete before the device reads it.
-    return tensor.device() == device_ ? tensor
-                                      : tensor.to(device_, /*non_blocking=*/tensor.is_cpu());
-  });
-  return precision_.inputs ? cast_floats(moved, *precision_.inputs) : moved;
-}
+Tree Accelerator::prepare(const Tree& batch) const { return prepared(batch, device_, precision_); }
 
 at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
   at::Tensor mean;
@@ -112,23 +100,34 @@ at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
     const Window::Turn turn(*window_);
     last_output_ = {};
     const Tree moved = prepare(batch);
-    Loss loss;
-    {
-      const runtime::Scope tuned = scope();
-      const Tree output = forward(moved);
-      loss = loss_from(output, moved);
-      last_output_ = output.map(
-          [&](const at::Tensor& tensor) { return precision_.cast_output(tensor.detach()); });
-    }
-    accumulate(loss, /*retain_graph=*/false);
-    mean = widened(loss.mean.detach()).squeeze();
+    Outcome outcome = keeper_ ? run_within_budget(moved, forward) : run(moved, forward);
+    last_output_ = std::move(outcome.output);
+    mean = widened(outcome.loss.mean.detach()).squeeze();
+    count_in(outcome.loss.count);
     update();
   });
   return mean;
 }
 
+Outcome Accelerator::run(const Tree& batch, const Forward& forward) {
+  Outcome outcome;
+  {
+    const runtime::Scope tuned(scope_settings_);
+    outcome = outcome_of(forward, batch, precision_);
+  }
+  differentiate(outcome.loss, /*retain_graph=*/false);
+  return outcome;
+}
+
 void Accelerator::backward(const at::Tensor& loss, double count, bool retain_graph) {
-  discarding_window_on_error([&] { accumulate({loss, count}, retain_graph); });
+  discarding_window_on_error([&] {
+    const Loss given{loss, count};
+    given.validate();
+    const Window::Turn turn(*window_);
+    const std::shared_ptr<void> within_budget = keeper_ ? keeper_->enter_backward() : nullptr;
+    differentiate(given, retain_graph);
+    count_in(count);
+  });
 }
 
 void Accelerator::update() {
@@ -192,16 +191,18 @@ void Accelerator::discarding_window_on_error(c10::function_ref<void()> work) {
   }
 }
 
-void Accelerator::accumulate(const Loss& loss, bool retain_graph) {
-  loss.validate();
-  last_count_ = loss.count;
-  const Window::Turn turn(*window_);
+void Accelerator::differentiate(const Loss& loss, bool retain_graph) {
   // The mean over nothing is NaN, and must not reach the gradients.
-  if (const double weight = window_->add(loss.count); weight > 0) {
+  if (const double weight = window_->weigh(loss.count); weight > 0) {
     const runtime::Autocast off(device_.type(), std::nullopt);  // The caller may be in a scope.
     const at::Tensor wide = widened(loss.mean);
     wide.backward(at::full_like(wide, weight * loss_factor()), retain_graph);
   }
+}
+
+void Accelerator::count_in(double count) {
+  last_count_ = count;
+  window_->add(count);
   attachments_.host->check_interrupt();
 }
 
@@ -209,12 +210,14 @@ void Accelerator::apply_window() {
   const runtime::Autocast off(device_.type(), std::nullopt);
   const SchedulerRef& scheduler = attachments_.scheduler;
   if (scheduler) scheduler->undo_manual_steps(*optimizer_);
+  std::shared_ptr<void> within_budget = keeper_ ? keeper_->enter_update() : nullptr;
   optim::UpdateResult result =
       optim::update(*optimizer_, window_->parameters(),
                     {.gradient_scale = window_->gradient_scale() / loss_factor(),
                      .max_grad_norm = config_.max_grad_norm,
                      .fused = config_.fused_optimizer,
                      .ema = attachments_.ema});
+  within_budget.reset();
   grad_norm_ = result.grad_norm;
   if (result.not_finite.defined()) return note_skip(result.not_finite);
   if (loss_scale_) loss_scale_->adjust(/*gradients_are_finite=*/true);

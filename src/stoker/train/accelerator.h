@@ -12,18 +12,21 @@
 #include "stoker/core/tree.h"
 #include "stoker/data/cursor.h"
 #include "stoker/io/file.h"
+#include "stoker/memory/plan.h"
 #include "stoker/optim/ema.h"
 #include "stoker/optim/optimizer.h"
 #include "stoker/optim/scheduler.h"
 #include "stoker/precision/loss_scale.h"
 #include "stoker/precision/precision.h"
 #include "stoker/runtime/scope.h"
+#include "stoker/runtime/spill.h"
 #include "stoker/train/config.h"
 #include "stoker/train/loss.h"
 #include "stoker/train/report.h"
 
 namespace stoker {
 
+class BudgetKeeper;
 class Pass;
 class SWA;
 class Window;
@@ -50,8 +53,17 @@ struct Attachments {
 /// `flush` discards the open accumulation window and leaves the Accelerator usable.
 class Accelerator {
  public:
-  /// Returns a mean loss, {mean loss, count}, or a dict with "loss" and perhaps "count".
-  using Forward = std::function<Tree(const Tree& batch)>;
+  using Forward = stoker::Forward;
+
+  /// Stoker's kernels, precision and memory plan, on this thread, for as long as it lives.
+  class [[nodiscard]] Scope {
+   public:
+    explicit Scope(const Accelerator& accelerator);
+
+   private:
+    runtime::Scope scope_;
+    std::shared_ptr<void> budget_;
+  };
 
   /// An update throws once this many in a row have been skipped, with any loss scale at its
   /// minimum.
@@ -111,13 +123,15 @@ class Accelerator {
   State state_dict();
   void load_state_dict(const State& state);
 
-  /// Stoker's kernels and precision for any other code on this thread, for as long as the result
-  /// lives.
-  [[nodiscard]] runtime::Scope scope() const { return runtime::Scope(scope_settings_); }
+  /// For any other code, such as evaluation.
+  Scope scope() const { return Scope(*this); }
 
-  const std::shared_ptr<const runtime::ScopeSettings>& scope_settings() const {
-    return scope_settings_;
-  }
+  /// Measures this batch and plans for the `memory_budget`, as the first `step` does. A loop that
+  /// calls `backward` itself has a provisional plan until it calls this.
+  const TrainingPlan& plan_for(const Tree& batch, const Forward& forward);
+
+  /// Null without a budget.
+  const TrainingPlan* plan() const;
 
   Report report() const;
 
@@ -143,6 +157,12 @@ class Accelerator {
 
   /// The batch as `step` hands it on: on the device, in the inputs' precision.
   Tree prepare(const Tree& batch) const;
+
+  /// The batch itself, or the pieces that the plan would run it in.
+  std::vector<Tree> pieces_of(const Tree& batch) const;
+
+  /// While the result lives, copies of the state that the budget has no room for go to the disk.
+  runtime::Diversion copies_within_budget() const;
 
   /// Of the latest micro-batch.
   double last_count() const { return last_count_; }
@@ -180,7 +200,11 @@ class Accelerator {
 
  private:
   void discarding_window_on_error(c10::function_ref<void()> work);
-  void accumulate(const Loss& loss, bool retain_graph);
+  void place_model();
+  Outcome run(const Tree& batch, const Forward& forward);
+  Outcome run_within_budget(const Tree& batch, const Forward& forward);
+  void differentiate(const Loss& loss, bool retain_graph);
+  void count_in(double count);
   double loss_factor() const { return loss_scale_ ? loss_scale_->loss_scale() : 1; }
   void apply_window();
   void note_skip(const at::Tensor& parameter);
@@ -196,6 +220,7 @@ class Accelerator {
   std::optional<DynamicLossScale> loss_scale_;
   std::shared_ptr<const runtime::ScopeSettings> scope_settings_;
   std::shared_ptr<Window> window_;
+  std::shared_ptr<BudgetKeeper> keeper_;  ///< Null without a `memory_budget`.
   std::shared_ptr<void> hold_on_ema_;
   data::Cursor cursor_;
   bool is_on_last_batch_ = false;

@@ -5,6 +5,7 @@
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/pool.h"
 #include "stoker/train/accelerator.h"
+#include "stoker/train/budget_keeper.h"
 
 namespace stoker {
 namespace {
@@ -48,6 +49,11 @@ Report Accelerator::report() const {
   }
   if (const auto& blocks = scope_settings_->recomputed_blocks)
     add("recomputation", blocks->load(), " calls of blocks");
+  if (keeper_) {
+    keeper_->describe(report);
+  } else if (config_.split_batch || config_.spill_dir) {
+    add("memory budget", "none, so split_batch and spill_dir are not used");
+  }
   add("channels_last", cpu_feature(config_.channels_last, "on"));
   add("memory pool", pool_state());
   if (!device_.is_cpu()) {

@@ -12,6 +12,7 @@
 #include "stoker/io/lock.h"
 #include "stoker/optim/saved.h"
 #include "stoker/train/accelerator.h"
+#include "stoker/train/budget_keeper.h"
 #include "stoker/train/window.h"
 
 namespace stoker {
@@ -104,6 +105,7 @@ Parts Accelerator::parts() {
   if (loss_scale_) parts.push_back({"loss_scale", saved(*loss_scale_), Part::IfAbsent::ignore});
   parts.insert(parts.end(), registered_.begin(), registered_.end());
   parts.push_back({"accelerator", saved_counts()});
+  if (keeper_) parts.push_back({"memory", Stateful::of(*keeper_), Part::IfAbsent::ignore});
   parts.push_back({"data", Stateful::of(cursor_)});
   parts.push_back({"random", global_generators(device_, attachments_.host)});
   return parts;
@@ -125,6 +127,7 @@ State Accelerator::state_dict() {
 }
 
 void Accelerator::load_state_dict(const State& state) {
+  const auto on_disk = copies_within_budget();
   load_parts(parts(), state.snapshot(), "the state dict");
 }
 
@@ -135,6 +138,7 @@ void Accelerator::save(const Path& directory, bool background) {
 void Accelerator::save_parts(const Parts& parts, const Path& directory, bool background) {
   TORCH_CHECK_VALUE(!directory.empty(), "the directory's name is empty; use '.' for this one");
   if (pending_save_.valid()) pending_save_.wait();  // One snapshot in memory at a time.
+  const auto on_disk = copies_within_budget();
   const auto snapshot = std::make_shared<checkpoint::Snapshot>(checkpoint::gather(parts));
   pending_save_ = checkpoint::writer().post([=, directory = absolute(directory)] {
     try {
@@ -156,12 +160,24 @@ void Accelerator::wait_for_save() {
 
 void Accelerator::load(const Path& directory) {
   const Path found = checkpoint::locate(directory);
+  const auto on_disk = copies_within_budget();
   load_parts(parts(), checkpoint::read(found), "the checkpoint " + io::quoted(found));
 }
 
 void Accelerator::load_parts(const Parts& parts, const State& saved, const std::string& source) {
   warn_of_unused(parts, saved, source);
-  attachments_.host->without_interrupts([&] { checkpoint::restore(parts, saved, source); });
+  attachments_.host->without_interrupts([&] {
+    const auto settle = [&] {
+      if (keeper_) keeper_->settle();
+    };
+    try {
+      checkpoint::restore(parts, saved, source);
+    } catch (...) {
+      settle();  // What was put back came from a copy too.
+      throw;
+    }
+    settle();
+  });
 }
 
 }  // namespace stoker

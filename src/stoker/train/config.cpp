@@ -2,6 +2,7 @@
 
 #include <c10/util/env.h>
 
+#include "stoker/memory/budget.h"
 #include "stoker/precision/precision.h"
 
 namespace stoker {
@@ -43,11 +44,15 @@ const OptionTable<Config>& Config::options() {
       {"partition_rules", &Config::partition_rules},
       {"fused_optimizer", &Config::fused_optimizer},
       {"verbose", &Config::verbose},
+      {"spill_dir", &Config::spill_dir},
   };
   return table;
 }
 
-void Config::check_together() const { Precision::check(dtype); }
+void Config::check_together() const {
+  Precision::check(dtype);
+  memory::check_budget("memory_budget", memory_budget);
+}
 
 void Config::validate() const {
   options().validate(*this);
@@ -57,8 +62,6 @@ void Config::validate() const {
                     "them on the loader itself");
   if (compile != OptionValue(false)) require_default(*this, "compile", "torch.compile support");
   require_default(*this, "compile_mode", "torch.compile support");
-  require_default(*this, "memory_budget", "the memory planner");
-  require_default(*this, "split_batch", "the memory planner");
   require_default(*this, "mesh", "distributed training");
   require_default(*this, "partition_rules", "distributed training");
   if (distributed == OptionValue(false)) return;

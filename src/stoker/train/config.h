@@ -31,6 +31,7 @@ struct AcceleratorConfig {
   OptionValue partition_rules;
   bool fused_optimizer = true;
   bool verbose = true;
+  std::optional<std::string> spill_dir;
 
   static const OptionTable<AcceleratorConfig>& options();
   void check_together() const;

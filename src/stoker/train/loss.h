@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "stoker/core/tree.h"
 
 namespace stoker {
@@ -11,6 +13,15 @@ struct Loss {
 
   /// Throws unless `mean` is one floating-point number and `count` is finite and not negative.
   void validate() const;
+};
+
+/// Returns a mean loss, {mean loss, count}, or a dict with "loss" and perhaps "count".
+using Forward = std::function<Tree(const Tree& batch)>;
+
+/// What a forward function returned, and the loss in that.
+struct Outcome {
+  Loss loss;
+  Tree output;
 };
 
 /// Reads what a forward function returned: a loss, a (loss, count) pair, or a dict with "loss" and

@@ -49,9 +49,12 @@ void Window::put_in_place() {
   is_aside_ = false;
 }
 
-double Window::add(double count) {
+void Window::add(double count) {
   ++micro_batches_;
   total_count_ += count;
+}
+
+double Window::weigh(double count) {
   if (unit_count_ == 0) unit_count_ = count;
   return count == 0 ? 0 : count / unit_count_;
 }

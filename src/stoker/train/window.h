@@ -33,8 +33,11 @@ class Window : public std::enable_shared_from_this<Window> {
     std::unique_lock<std::recursive_mutex> lock_;
   };
 
-  /// Adds a micro-batch, and returns the weight that its loss's gradient must have.
-  double add(double count);
+  /// The weight that the gradient of a mean over `count` things must have.
+  double weigh(double count);
+
+  /// Counts a micro-batch whose gradients are in.
+  void add(double count);
 
   /// Keeps a reference to each gradient, so that a `zero_grad()` left over from a plain loop does
   /// not lose the micro-batches so far.

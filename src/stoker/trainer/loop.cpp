@@ -257,6 +257,7 @@ void Loop::commit() {
   }
   if (std::exchange(wants_save_, false) && run_dir_ && std::exchange(is_unsaved_, false)) {
     const bool is_best = progress_.best && progress_.best->place == progress_.place;
+    const auto on_disk = accelerator_.copies_within_budget();
     saver.save(trainer_.parts(), *run_dir_, progress_.place, is_best, config_.keep_last);
   }
 }
@@ -265,6 +266,7 @@ void Loop::keep_best() {
   trainer_.best_weights_ = {};
   if (run_dir_ && !config_.checkpoint_path) return;
   trainer_.saver_.wait();  // So that copies do not pile up behind a slow disk.
+  const auto on_disk = accelerator_.copies_within_budget();
   const State weights = trainer_.validated_weights();
   if (!run_dir_) trainer_.best_weights_ = weights;
   if (const std::optional<std::string>& path = config_.checkpoint_path) {

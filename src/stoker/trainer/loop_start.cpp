@@ -68,6 +68,7 @@ void Loop::claim(const Path& run_dir) {
 }
 
 void Loop::resume(const Path& run_dir) {
+  const auto on_disk = accelerator_.copies_within_budget();
   std::optional<checkpoint::Loaded> loaded = checkpoint::Series(run_dir).recover();
   if (!loaded) return;
   const Changes changes = apply_changed_settings(loaded->parts, trainer_.given_settings_);

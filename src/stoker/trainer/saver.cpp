@@ -2,6 +2,7 @@
 
 #include "stoker/core/errors.h"
 #include "stoker/logging/json_lines.h"
+#include "stoker/runtime/spill.h"
 
 namespace stoker::trainer {
 
@@ -22,7 +23,12 @@ void Saver::save(const checkpoint::Parts& parts, const Path& run_dir, checkpoint
 }
 
 void Saver::post(std::string what, std::function<void()> write) {
-  writes_.push_back({std::move(what), checkpoint::writer().post(std::move(write))});
+  // Any copy that the writer makes goes where the caller's would.
+  auto job = [write = std::move(write), spill = runtime::Diversion::current()] {
+    const runtime::Diversion as_for_the_caller(spill);
+    write();
+  };
+  writes_.push_back({std::move(what), checkpoint::writer().post(std::move(job))});
 }
 
 void Saver::report_failures() {

@@ -18,6 +18,7 @@ Path write_part(Trainer& trainer, const std::string& name, const Path& path) {
   const auto part = std::ranges::find(parts, name, &checkpoint::Part::name);
   TORCH_CHECK_VALUE(part != parts.end(), "the Trainer has no ", name, " to save; hand one in");
   trainer.saver().wait();
+  const auto on_disk = trainer.accelerator().copies_within_budget();
   io::write_state_file(path, part->object.save());
   return path;
 }
@@ -37,6 +38,7 @@ Path StateManager::path_for(const std::string& name) const {
 
 void StateManager::on_best(Trainer& trainer) {
   trainer.saver().wait();
+  const auto on_disk = trainer.accelerator().copies_within_budget();
   trainer.saver().post(
       "the best state",
       [directory = directory_ / "state", model = path_for("model"),

@@ -95,6 +95,7 @@ void Trainer::save(const Path& directory, bool background) {
 void Trainer::load(const Path& directory) {
   TORCH_CHECK(!is_running_, "a checkpoint cannot be loaded during a run; load it before");
   const Path found = checkpoint::locate(directory);
+  const auto on_disk = accelerator_->copies_within_budget();
   restore(checkpoint::read(found), "the checkpoint " + io::quoted(found));
   planned_epochs_ = progress_.epoch;
 }
@@ -117,6 +118,7 @@ void Trainer::restore(const State& saved, const std::string& source) {
 
 void Trainer::load_best() {
   checkpoint::writer().wait();
+  const auto on_disk = accelerator_->copies_within_budget();
   const ModelRef& model = accelerator_->model_ref();
   if (!best_weights_.is_none())
     return checkpoint::install_weights(model, best_weights_, "the best");

@@ -20,8 +20,10 @@ Tree::Dict as_step(const Tree& result) {
   return {{"loss", result}};
 }
 
-std::optional<optim::Averages::Swap> validated_with(EMA* ema) {
+std::optional<optim::Averages::Swap> validated_with(const Accelerator& accelerator) {
+  EMA* const ema = accelerator.attachments().ema;
   if (!ema) return std::nullopt;
+  const auto on_disk = accelerator.copies_within_budget();
   return std::optional<optim::Averages::Swap>(std::in_place, ema->averages());
 }
 
@@ -75,7 +77,7 @@ void Trainer::for_each_batch(const BatchesRef& loader, c10::function_ref<void(co
       accelerator_->attachments().host->check_interrupt();
       if (is_running_) trainer::StopSignals::throw_if_noted();
       const c10::NoGradGuard no_grad;
-      const runtime::Scope tuned = accelerator_->scope();
+      const auto tuned = accelerator_->scope();
       use(accelerator_->prepare(*batch));
     }
     if (!is_running_) loader->rest();
@@ -90,9 +92,9 @@ Stateful Trainer::global_generators() const {
 }
 
 Metrics Trainer::validate(const BatchesRef& loader) {
-  const auto averages = validated_with(accelerator_->attachments().ema);
+  const auto averages = validated_with(*accelerator_);
   trainer::Means means;
-  for_each_batch(loader, [&](const Tree& batch) {
+  const auto add = [&](const Tree& batch) {
     const Tree step = as_step(test_step(batch));
     const Tree* count = step.find("count");
     const Tree* loss = step.find("loss");
@@ -100,6 +102,9 @@ Metrics Trainer::validate(const BatchesRef& loader) {
                       "the validation loss must be one number, but is ", loss->describe(),
                       "; reduce it, or pass a loss_fn");
     means.add(step, count ? count_from(*count) : batch.leading_size());
+  };
+  for_each_batch(loader, [&](const Tree& batch) {
+    std::ranges::for_each(accelerator_->pieces_of(batch), add);
   });
   Metrics values = means.values("val_");
   TORCH_CHECK_VALUE(!values.empty(),
@@ -123,7 +128,7 @@ at::Tensor Trainer::as_output(const at::Tensor& tensor) const {
 }
 
 State Trainer::validated_weights() const {
-  const auto averages = validated_with(accelerator_->attachments().ema);
+  const auto averages = validated_with(*accelerator_);
   return accelerator_->model().state_dict().snapshot();
 }
 

@@ -1,0 +1,151 @@
+"""Tensors and models that wait in a slower tier: RAM for a GPU, and the disk for the CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoker import _C, _model, _tree
+from stoker.weights import StrPath
+
+Budget = int | float | str
+Device = torch.device | str | int
+
+
+class RAMVRAM:
+    """A store of tensors that keeps the most recently used on the device, up to a limit.
+
+    `budget`, in any form of `memory_budget`, replaces `max_vram_percent`. A GPU's tensors go to
+    RAM, up to `ram_budget`, and then to `spill_dir`. An unknown id is a KeyError.
+    """
+
+    def __init__(
+        self,
+        device: Device = "cuda",
+        max_vram_percent: float = 85,
+        pin_memory: bool = True,
+        *,
+        budget: Budget | None = None,
+        spill_dir: StrPath | None = None,
+        ram_budget: Budget | None = None,
+    ) -> None:
+        self._native = _C.RAMVRAM(
+            _C.OffloadOptions(
+                torch.device(device), max_vram_percent, pin_memory, budget, spill_dir, ram_budget
+            )
+        )
+
+    def store(self, tensor: Tensor) -> int:
+        """Keep a detached copy, and return its id."""
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"only a tensor can be stored, but got a {type(tensor).__name__}")
+        return self._native.store(tensor)
+
+    def get(self, tensor_id: int) -> Tensor:
+        """The stored tensor, on the device. Changes to it are kept until it is next offloaded."""
+        return self._native.get(self._known(tensor_id))
+
+    def offload(self, tensor_id: int) -> None:
+        self._native.offload(self._known(tensor_id))
+
+    def restore(self, tensor_id: int) -> Tensor:
+        return self.get(tensor_id)
+
+    def remove(self, tensor_id: int) -> None:
+        self._native.remove(self._known(tensor_id))
+
+    def offload_oldest(self) -> int | None:
+        """Offload the least recently used, and return its id. None if the device has none."""
+        return self._native.offload_oldest()
+
+    def clear(self) -> None:
+        self._native.clear()
+
+    def stats(self) -> dict[str, int]:
+        """The tensors and bytes in each tier, the limit, and the moves so far."""
+        return self._native.stats()
+
+    def usage(self) -> float:
+        """What is on the device, in percent of the budget, or without one, of its memory."""
+        return self._native.usage()
+
+    def report(self) -> str:
+        return self._native.report()
+
+    def __contains__(self, tensor_id: object) -> bool:
+        return isinstance(tensor_id, int) and self._native.contains(tensor_id)
+
+    def _known(self, tensor_id: int) -> int:
+        if tensor_id not in self:
+            raise KeyError(f"the store has no tensor with the id {tensor_id!r}")
+        return tensor_id
+
+
+class RAMVRAMModel(nn.Module):
+    """A model whose weights and gradients stay in the slower tier, and visit the device op by op.
+
+    Saved activations leave too, as the limit needs. Forward and backward raise
+    `torch.OutOfMemoryError` if they pass it. `parameters()` suits any optimizer, and the state
+    dict's keys are the model's own. The options are `RAMVRAM`'s.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: Device = "cuda",
+        max_vram_percent: float = 80,
+        pin_memory: bool = True,
+        *,
+        budget: Budget | None = None,
+        spill_dir: StrPath | None = None,
+        ram_budget: Budget | None = None,
+    ) -> None:
+        super().__init__()
+        _model.check_initialised(model, "offload")
+        options = _C.OffloadOptions(
+            torch.device(device), max_vram_percent, pin_memory, budget, spill_dir, ram_budget
+        )
+        self._native = _C.RAMVRAMModel(model, options)
+        self._offloaded = model
+        self.training = model.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = []
+
+        def run(moved: list[Tensor]) -> list[Tensor]:
+            moved_args, moved_kwargs = _tree.with_tensors((args, kwargs), moved)
+            outputs.append(self._offloaded(*moved_args, **moved_kwargs))
+            return _tree.tensors_of(outputs)
+
+        self._native.run(_tree.tensors_of((args, kwargs)), run)
+        return outputs.pop()
+
+    def get_model(self) -> nn.Module:
+        """The model itself. Its weights are ordinary CPU tensors to any other code."""
+        return self._offloaded
+
+    def report(self) -> str:
+        return self._native.report()
+
+    @property
+    def device(self) -> torch.device:
+        return self._native.device
+
+    def to(self, *args: Any, **kwargs: Any) -> "RAMVRAMModel":  # type: ignore[override]
+        """Only a type can be changed: the device was chosen when this was made."""
+        device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+        if device is not None and device not in (self.device, torch.device(self.device.type)):
+            raise ValueError(
+                f"this RAMVRAMModel runs on {self.device}, and cannot move to {device}; make "
+                "another of get_model()"
+            )
+        return self if dtype is None else super().to(dtype)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._offloaded.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._offloaded.load_state_dict(*args, **kwargs)
+
+    def __getstate__(self) -> Any:
+        raise TypeError("a RAMVRAMModel cannot be copied or pickled; use its get_model()")

@@ -1,0 +1,94 @@
+"""Plans memory without training."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stoker import _C, _model, _tree, recompute
+from stoker._C import AcceleratorConfig, TrainingPlan
+from stoker._outputs import ForwardFn, LeafForward
+from stoker.accelerator import config_or_default
+from stoker.ema import EMA
+from stoker.trainer.calling import default_forward
+
+Budget = int | float | str
+
+
+def plan(
+    model: nn.Module,
+    optimizer: Optimizer,
+    batch: Any,
+    forward_fn: ForwardFn,
+    budget: Budget | None = None,
+    config: AcceleratorConfig | None = None,
+    *,
+    ema: EMA | None = None,
+) -> TrainingPlan:
+    """What a whole update on `batch` needs, and the cheapest way to fit it in the budget.
+
+    It runs `forward_fn` a few times, in far less memory than it predicts, and leaves the weights,
+    gradients, buffers and random state as they were. A budget that cannot be met is a ValueError.
+    """
+    _model.check_initialised(model, "measure")
+    with recompute.blocks_marked(model):
+        return _C.plan(
+            model,
+            optimizer,
+            _tree.tensors_of(batch),
+            LeafForward(model, batch, forward_fn),
+            budget,
+            config_or_default(config),
+            ema._native if ema else None,
+        )
+
+
+def _mean_output(model: nn.Module) -> ForwardFn:
+    call = default_forward(model, has_loss_fn=False)
+
+    def forward(model: nn.Module, batch: Any) -> Tensor:
+        outputs = [each for each in _tree.tensors_of(call(model, batch)) if each.requires_grad]
+        if not outputs:
+            raise ValueError("no output of the model needs a gradient; pass a forward_fn")
+        return outputs[0].mean()
+
+    return forward
+
+
+def find_batch_size(
+    model: nn.Module,
+    sample_input_fn: Callable[[int], Any],
+    *,
+    forward_fn: ForwardFn | None = None,
+    optimizer: Optimizer | None = None,
+    budget: Budget | None = None,
+    max_batch_size: int | None = None,
+    config: AcceleratorConfig | None = None,
+    ema: EMA | None = None,
+) -> int:
+    """The largest batch for which a whole update fits, by default in 90% of the free memory.
+
+    `sample_input_fn(n)` makes a batch of `n`, or of all that there is. By default the loss is the
+    output's mean and the optimizer AdamW. As `plan` does, it leaves no trace.
+    """
+    _model.check_initialised(model, "measure")
+    forward = LeafForward(model, None, forward_fn or _mean_output(model))
+
+    def make_batch(rows: int) -> list[Tensor]:
+        forward.batch = None
+        forward.batch = sample_input_fn(rows)
+        return _tree.tensors_of(forward.batch)
+
+    with recompute.blocks_marked(model):
+        return _C.find_batch_size(
+            model,
+            optimizer or torch.optim.AdamW(model.parameters()),
+            make_batch,
+            forward,
+            budget,
+            config_or_default(config),
+            ema._native if ema else None,
+            max_batch_size,
+        )

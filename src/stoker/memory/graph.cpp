@@ -1,0 +1,141 @@
+#include "stoker/memory/graph.h"
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <unordered_set>
+
+namespace stoker::memory {
+namespace {
+
+namespace autograd = torch::autograd;
+using autograd::variable_list;
+
+struct Listener {
+  GradientHooks::Before before;
+  GradientHooks::After after;
+};
+
+struct PostHook final : autograd::FunctionPostHook {
+  PostHook(std::shared_ptr<const Listener> listener, size_t leaf)
+      : listener(std::move(listener)), leaf(leaf) {}
+
+  variable_list operator()(const variable_list& outputs, const variable_list& /*inputs*/) override {
+    if (std::exchange(is_expected, false)) listener->after(leaf);
+    return outputs;
+  }
+
+  std::shared_ptr<const Listener> listener;
+  size_t leaf;
+  bool is_expected = false;
+};
+
+struct PreHook final : autograd::FunctionPreHook {
+  explicit PreHook(PostHook& post) : post(&post) {}
+
+  variable_list operator()(const variable_list& gradients) override {
+    post->is_expected = gradients[0].defined() && post->listener->before(post->leaf);
+    return post->is_expected ? gradients : variable_list(1);
+  }
+
+  PostHook* post;
+};
+
+void for_each_node(const at::Tensor& root, c10::function_ref<void(autograd::Node&)> visit) {
+  if (!root.defined() || !root.requires_grad()) return;
+  const autograd::Edge first = autograd::impl::gradient_edge(root);
+  std::vector<autograd::Node*> open{first.function.get()};
+  std::unordered_set<const autograd::Node*> seen{open.front()};
+  while (!open.empty()) {
+    autograd::Node& node = *open.back();
+    open.pop_back();
+    visit(node);
+    for (const autograd::Edge& edge : node.next_edges()) {
+      if (edge.function && seen.insert(edge.function.get()).second) {
+        open.push_back(edge.function.get());
+      }
+    }
+  }
+}
+
+}  // namespace
+
+GradientHooks::GradientHooks(std::span<const at::Tensor> leaves, Before before, After after) {
+  const auto listener = std::make_shared<Listener>(Listener{std::move(before), std::move(after)});
+  std::unordered_set<const autograd::Node*> seen;
+  for (size_t leaf = 0; leaf < leaves.size(); ++leaf) {
+    if (!leaves[leaf].requires_grad() || !leaves[leaf].is_leaf()) continue;
+    const auto node = autograd::impl::grad_accumulator(leaves[leaf]);
+    if (!seen.insert(node.get()).second) continue;
+    auto post = std::make_unique<PostHook>(listener, leaf);
+    auto pre = std::make_unique<PreHook>(*post);
+    const autograd::FunctionPreHook* const first = pre.get();
+    node->add_pre_hook(std::move(pre));
+    removals_.emplace_back([node, first, key = node->add_post_hook(std::move(post))] {
+      std::erase_if(node->pre_hooks(), [&](const auto& hook) { return hook.get() == first; });
+      node->del_post_hook(key);
+    });
+  }
+}
+
+GradientHooks::~GradientHooks() {
+  for (const auto& remove : removals_) remove();
+}
+
+struct GradientsAside::Kept {
+  at::Tensor leaf;
+  at::Tensor gradient;
+  std::unique_ptr<autograd::PostAccumulateGradHook> hooks;
+};
+
+GradientsAside::GradientsAside(std::span<const at::Tensor> leaves) {
+  for (const at::Tensor& leaf : leaves) {
+    if (!leaf.requires_grad() || !leaf.is_leaf()) continue;
+    kept_.push_back({leaf, std::exchange(leaf.mutable_grad(), {}),
+                     std::move(autograd::impl::post_acc_grad_hooks(leaf))});
+  }
+}
+
+GradientsAside::~GradientsAside() {
+  // Backwards, for a leaf that was given twice.
+  for (; !kept_.empty(); kept_.pop_back()) {
+    Kept& kept = kept_.back();
+    kept.leaf.mutable_grad() = std::move(kept.gradient);
+    autograd::impl::post_acc_grad_hooks(kept.leaf) = std::move(kept.hooks);
+  }
+}
+
+std::vector<at::Tensor> leaves_of(const at::Tensor& root) {
+  std::vector<at::Tensor> leaves;
+  for_each_node(root, [&](autograd::Node& node) {
+    if (auto* leaf = dynamic_cast<autograd::AccumulateGrad*>(&node))
+      leaves.push_back(leaf->variable);
+  });
+  return leaves;
+}
+
+void release_graph(const at::Tensor& root) {
+  for_each_node(root, [](autograd::Node& node) { node.release_variables(); });
+}
+
+void before_backward_of(const at::Tensor& tensor, std::function<void()> call) {
+  struct Hook final : autograd::FunctionPreHook {
+    explicit Hook(std::function<void()> call) : call(std::move(call)) {}
+
+    variable_list operator()(const variable_list& gradients) override {
+      call();
+      return gradients;
+    }
+
+    std::function<void()> call;
+  };
+  tensor.grad_fn()->add_pre_hook(std::make_unique<Hook>(std::move(call)));
+}
+
+void at_end_of_backward(std::function<void()> finish) {
+  autograd::Engine::get_default_engine().queue_callback(std::move(finish));
+}
+
+int running_backward() { return autograd::get_current_graph_task_id(); }
+
+}  // namespace stoker::memory

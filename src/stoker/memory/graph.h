@@ -1,0 +1,60 @@
+#pragma once
+
+// What the planner and offloading need of autograd's graph.
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <span>
+#include <vector>
+
+namespace stoker::memory {
+
+/// While it lives, it is told as each of the leaves gets a gradient. Users' own hooks are not
+/// disturbed.
+class GradientHooks {
+ public:
+  /// Gets the leaf's number. Returning false drops the gradient, and `after` is then not called.
+  using Before = std::function<bool(size_t)>;
+  using After = std::function<void(size_t)>;
+
+  /// Passes over any tensor that needs no gradient.
+  GradientHooks(std::span<const at::Tensor> leaves, Before before, After after);
+  ~GradientHooks();
+  GradientHooks(const GradientHooks&) = delete;
+  GradientHooks& operator=(const GradientHooks&) = delete;
+
+ private:
+  std::vector<std::function<void()>> removals_;
+};
+
+/// While it lives, the leaves have neither their gradients nor the hooks that follow one.
+class GradientsAside {
+ public:
+  explicit GradientsAside(std::span<const at::Tensor> leaves);
+  ~GradientsAside();
+  GradientsAside(const GradientsAside&) = delete;
+  GradientsAside& operator=(const GradientsAside&) = delete;
+
+ private:
+  struct Kept;
+  std::vector<Kept> kept_;
+};
+
+/// The leaves that a backward pass from `root` would give a gradient.
+std::vector<at::Tensor> leaves_of(const at::Tensor& root);
+
+/// Frees what the graph has saved. After a backward pass that failed, the engine's queue would hold
+/// on to it.
+void release_graph(const at::Tensor& root);
+
+/// Has `call` run just before the node that made `tensor`.
+void before_backward_of(const at::Tensor& tensor, std::function<void()> call);
+
+/// Calls `finish` if the running backward pass ends well, and keeps it until that is gone.
+void at_end_of_backward(std::function<void()> finish);
+
+/// The running backward pass's number, or -1.
+int running_backward();
+
+}  // namespace stoker::memory

@@ -1,0 +1,87 @@
+// What an op does when it meets an offloaded tensor.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "stoker/memory/offloaded_weights.h"
+#include "stoker/runtime/marks.h"
+#include "stoker/runtime/routes.h"
+#include "stoker/runtime/scope.h"
+
+namespace stoker::memory {
+namespace {
+
+std::shared_ptr<OffloadedWeights> owner_of(const at::Tensor& tensor) {
+  const Home* home = Home::of(tensor);
+  return home ? home->weights.lock() : nullptr;
+}
+
+void replace_with_visits(c10::IValue& value) {
+  if (value.isTensor()) {
+    const auto owner = owner_of(value.toTensor());
+    if (owner && value.toTensor().numel() > 0) value = owner->visit(value.toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    c10::impl::GenericList list = value.toList().copy();
+    for (size_t i = 0; i < list.size(); ++i) {
+      c10::IValue entry = list.get(i);
+      replace_with_visits(entry);
+      list.set(i, std::move(entry));
+    }
+    value = std::move(list);
+  }
+}
+
+/// Runs the op on the tensors where they are. Outside a scope, what is made of a tensor on the disk
+/// is born there too, so that any optimizer's state is.
+void run_at_home(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool is_in_scope) {
+  const c10::FunctionSchema& schema = op.schema();
+  runtime::Spill* spill = nullptr;
+  std::shared_ptr<OffloadedWeights> owner;
+  runtime::for_each_tensor(torch::jit::last(*stack, schema.arguments().size()),
+                           [&](const at::Tensor& tensor) {
+                             const Home* home = Home::of(tensor);
+                             if (!home) return;
+                             if (home->spill) spill = home->spill;
+                             if (const auto weights = home->weights.lock()) owner = weights;
+                           });
+  if (owner && schema.is_mutable()) owner->drop_copies();
+  {
+    const c10::impl::ExcludeDispatchKeyGuard inside(runtime::kMark);
+    const runtime::Diversion results(spill && !is_in_scope ? spill : runtime::Diversion::current());
+    op.callBoxed(stack);
+  }
+  if (!is_in_scope || !owner || schema.is_mutable()) return;
+
+  // An op such as `to` or `reshape` may have made a copy and not a view.
+  for (c10::IValue& result : std::span(*stack).last(schema.returns().size())) {
+    if (!result.isTensor() || !result.toTensor().is_cpu() || Home::of(result.toTensor())) continue;
+    const runtime::Sweeping what_it_read;
+    result = result.toTensor().to(owner->device());
+  }
+}
+
+/// A weight that is written to, or viewed, stays at home. A view is visited in its turn.
+void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const std::vector<c10::Argument>& declared = op.schema().arguments();
+  const std::span arguments = std::span(*stack).last(declared.size());
+  const bool is_in_scope = runtime::current_scope() != nullptr;
+  for (size_t i = 0; i < declared.size() && is_in_scope; ++i) {
+    if (!declared[i].alias_info()) replace_with_visits(arguments[i]);
+  }
+  bool has_home = false;
+  runtime::for_each_tensor({arguments.data(), arguments.size()}, [&](const at::Tensor& tensor) {
+    has_home = has_home || Home::of(tensor);
+  });
+  has_home ? run_at_home(op, stack, is_in_scope) : op.callBoxed(stack);
+}
+
+constexpr runtime::MarkOwner kOwner{
+    [](const at::Tensor& tensor) { return Home::of(tensor) != nullptr; }, &run};
+
+}  // namespace
+
+void route_offloaded_tensors() {
+  runtime::install_routes();
+  runtime::owner_of_offloaded = &kOwner;
+}
+
+}  // namespace stoker::memory

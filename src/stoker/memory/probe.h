@@ -1,0 +1,51 @@
+#pragma once
+
+#include <map>
+
+#include "stoker/core/tree.h"
+#include "stoker/memory/gauge.h"
+#include "stoker/memory/profile.h"
+#include "stoker/memory/subject.h"
+#include "stoker/runtime/scope.h"
+
+namespace stoker::memory {
+
+class OffloadedWeights;
+
+/// A way to run the model's forward pass.
+struct Trial {
+  struct Result {
+    at::Tensor loss;
+    Tree kept;  ///< What the step holds on to.
+  };
+
+  const Subject& subject;
+  const runtime::ScopeSettings& scope;
+  std::function<Result(const Tree& batch)> forward;
+  std::shared_ptr<OffloadedWeights> weights;  ///< Null unless they are offloaded now.
+};
+
+/// Measures one forward and backward pass, with memory only for the tensors that an op is using.
+/// Gradients, buffers and random state are left as they were. Past the limit, throws
+/// c10::OutOfMemoryError.
+Profile probe(const Trial& trial, const Tree& batch, Limit limit);
+
+/// Profiles of any batch size, from passes that need far less memory than that size would.
+class Estimator {
+ public:
+  Estimator(const Trial& trial, std::function<Tree(int64_t rows)> make_batch, Limit limit)
+      : trial_(trial), make_batch_(std::move(make_batch)), limit_(limit) {}
+
+  Profile at(int64_t rows);
+
+ private:
+  const Profile& measure(int64_t rows);
+  Profile climb_to(int64_t rows);
+
+  const Trial& trial_;
+  std::function<Tree(int64_t)> make_batch_;
+  Limit limit_;
+  std::map<int64_t, Profile> measured_;
+};
+
+}  // namespace stoker::memory

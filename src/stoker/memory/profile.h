@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace stoker::memory {
+
+/// What one forward and backward pass does with memory, from which the peak of any plan follows.
+///
+/// Time is cut into moments, at each tensor that is saved or read back. A moment has only what is
+/// in use; saved tensors that lie idle, and finished gradients, are listed beside it.
+struct Profile {
+  static constexpr int kNone = -1;
+
+  struct Moment {
+    int64_t start_bytes;
+    int64_t peak_bytes;
+    int64_t weight_bytes;  ///< Of the weights that its ops read.
+  };
+
+  /// A saved tensor's idle time, over the moments [begin, end).
+  struct Rest {
+    int64_t bytes;
+    int begin;
+    int end;
+    int block;     ///< The one that alone saved it, if any.
+    int input_of;  ///< The first block that was handed it, if any.
+  };
+
+  struct Gradient {
+    int64_t bytes;
+    int ready;  ///< The first moment after it was made.
+    bool can_offload;
+  };
+
+  struct Block {
+    int begin;
+    int end = 0;
+    int replay = kNone;       ///< The moment in which backward first needs it.
+    int done = 0;             ///< The first moment after it last does.
+    int64_t input_bytes = 0;  ///< Of inputs that nothing saves unless it is recomputed.
+    int64_t weight_bytes = 0;
+    int64_t flops = 0;
+  };
+
+  int64_t rows = 1;
+  int64_t output_bytes = 0;  ///< What is left when the pass is over.
+  int64_t need_bytes = 0;    ///< What measuring it took.
+  bool has_visits = false;   ///< Whether the weights were offloaded, so that the moments hold them.
+  bool is_exact = true;
+  std::vector<Moment> moments;
+  std::vector<Rest> rests;
+  std::vector<Gradient> gradients;
+  std::vector<Block> blocks;
+
+  /// The peak of the pass as it was written, without gradients.
+  int64_t activation_peak_bytes() const;
+};
+
+/// The profile at `rows`, from two at smaller sizes: each size is affine in the batch's.
+Profile extrapolate(const Profile& smaller, const Profile& larger, int64_t rows);
+
+/// Sums of bytes over ranges of moments.
+class Timeline {
+ public:
+  explicit Timeline(const Profile& profile) : changes_(profile.moments.size() + 1) {}
+
+  void add(int64_t bytes, int begin, int end);
+  std::vector<int64_t> totals() const;
+
+ private:
+  std::vector<int64_t> changes_;
+};
+
+}  // namespace stoker::memory

@@ -1,0 +1,64 @@
+#include "stoker/memory/saved_storages.h"
+
+#include <c10/core/impl/COW.h>
+#include <c10/core/impl/COWDeleter.h>
+
+namespace stoker::memory {
+namespace {
+
+namespace cow = c10::impl::cow;
+
+// torch does not say how many storages share copy-on-write memory. An explicit instantiation may
+// name the private count.
+using Count = std::atomic<int64_t> cow::COWDeleterContext::*;
+Count sharer_count();
+
+template <Count Member>
+struct Expose {
+  friend Count sharer_count() { return Member; }
+};
+template struct Expose<&cow::COWDeleterContext::refcount_>;
+
+bool is_shared_on_write(const c10::Storage& storage) {
+  const auto* context = storage.data_ptr().cast_context<cow::COWDeleterContext>(&cow::cow_deleter);
+  return context && context->*sharer_count() > 1;
+}
+
+}  // namespace
+
+// Some kernels save a copy-on-write clone of what the next op then saves itself. One clone of our
+// own stands for both, or neither would ever be idle.
+SavedStorage::SavedStorage(const c10::Storage& storage)
+    : is_own_clone_(cow::is_cow_data_ptr(storage.data_ptr())),
+      storage_(is_own_clone_ ? cow::lazy_clone_storage(*storage.unsafeGetStorageImpl()) : storage) {
+}
+
+bool SavedStorage::suits(const at::Tensor& tensor, c10::Device device) {
+  return is_ordinary(tensor) && tensor.device() == device && tensor.storage().resizable() &&
+         tensor.storage().allocator() != nullptr && tensor.storage().data() != nullptr;
+}
+
+bool SavedStorage::stands_for(const c10::Storage& other) const {
+  return storage_.is_alias_of(other) || (is_own_clone_ && storage_.data() == other.data());
+}
+
+bool SavedStorage::is_idle() const { return storage_.unique() && !is_shared_on_write(storage_); }
+
+void SavedStorage::free_memory() {
+  storage_.mutable_data();  // Ends copy-on-write, which costs the last sharer nothing.
+  storage_.set_data_ptr_noswap({nullptr, storage_.device()});
+}
+
+void SavedStorage::allocate_memory() {
+  storage_.set_data_ptr_noswap(
+      std::move(new_storage(size(), storage_.device()).mutable_data_ptr()));
+}
+
+Unpack kept(const at::Tensor& tensor) {
+  return [tensor, version = Version(tensor)] {
+    version.check();
+    return tensor;
+  };
+}
+
+}  // namespace stoker::memory

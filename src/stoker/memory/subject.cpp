@@ -1,0 +1,136 @@
+#include "stoker/memory/subject.h"
+
+#include "stoker/memory/graph.h"
+#include "stoker/memory/offloaded_weights.h"
+#include "stoker/memory/rewind.h"
+
+namespace stoker::memory {
+namespace {
+
+void collect(const State& state, std::vector<at::Tensor>& found) {
+  if (const auto* tensor = state.as<at::Tensor>(); tensor && tensor->dim() > 0) {
+    found.push_back(*tensor);
+  } else if (const auto* list = state.as<State::List>()) {
+    for (const State& entry : *list) collect(entry, found);
+  } else if (const auto* dict = state.as<State::Dict>()) {
+    for (const auto& entry : *dict) collect(entry.second, found);
+  }
+}
+
+std::vector<at::Tensor> tensors_of(const Optimizer& optimizer) {
+  std::vector<at::Tensor> found;
+  const State state = optimizer.state_dict();
+  collect(state["state"], found);
+  if (const State* opaque = state.find("opaque")) collect(*opaque, found);
+  return found;
+}
+
+std::vector<at::Tensor> weights_of(const Subject& subject) {
+  std::vector<at::Tensor> weights = subject.optimizer->parameters();
+  for (const NamedTensors& group :
+       {subject.model->parameters(), subject.model->buffers_and_caches()}) {
+    for (const auto& named : group) weights.push_back(named.second);
+  }
+  return weights;
+}
+
+/// An optimizer offers slots only for weights that have a gradient, so each is lent itself.
+std::optional<std::vector<optim::Slot>> slots_of(const Optimizer& optimizer) {
+  const std::vector<at::Tensor> parameters = optimizer.parameters();
+  const GradientsAside aside(parameters);
+  for (const at::Tensor& parameter : parameters) {
+    if (parameter.requires_grad()) parameter.mutable_grad() = parameter.variable_data();
+  }
+  auto offered = optimizer.slots();
+  auto* slots = std::get_if<std::vector<optim::Slot>>(&offered);
+  return slots ? std::optional(std::move(*slots)) : std::nullopt;
+}
+
+bool is_elementwise(const optim::Slot& slot) {
+  return std::visit([]<class Rule>(const Rule&) { return optim::Elementwise<Rule>; },
+                    slot.algorithm);
+}
+
+}  // namespace
+
+int64_t trainable_bytes(std::span<const at::Tensor> parameters) {
+  int64_t bytes = 0;
+  for (const at::Tensor& parameter : parameters) {
+    if (parameter.requires_grad()) bytes += parameter.numel() * parameter.element_size();
+  }
+  return bytes;
+}
+
+int64_t resident_bytes(std::vector<at::Tensor> tensors, at::Device device) {
+  std::erase_if(tensors, [&](const at::Tensor& tensor) { return !is_resident(tensor, device); });
+  return total_bytes(tensors);
+}
+
+std::vector<at::Tensor> Subject::state_tensors() const {
+  std::vector<at::Tensor> found = tensors_of(*optimizer);
+  // On a GPU, averages follow their weights by themselves.
+  if (ema && device.is_cpu()) {
+    for (const auto& named : ema->averages().tensors()) found.push_back(named.second);
+  }
+  return found;
+}
+
+int64_t Subject::resident_bytes() const {
+  std::vector<at::Tensor> held = weights_of(*this);
+  for (const auto& more : {gradients_of(optimizer->parameters()), tensors_of(*optimizer)}) {
+    held.insert(held.end(), more.begin(), more.end());
+  }
+  for (const auto& named : ema ? ema->averages().tensors() : NamedTensors()) {
+    held.push_back(named.second);
+  }
+  return memory::resident_bytes(std::move(held), device);
+}
+
+Holdings Subject::holdings() const {
+  std::vector<at::Tensor> weights = weights_of(*this);
+  std::vector<at::Tensor> trained = optimizer->parameters();
+  const bool has_taken = std::erase_if(weights, is_taken) > 0;
+  std::erase_if(trained, is_taken);
+  const std::vector<at::Tensor> movable = offloadable_weights(*model, device);
+  Holdings held{.weights = total_bytes(weights) + Rewind::bytes_for(*model),
+                .movable_weights = total_bytes(movable),
+                .gradients = trainable_bytes(trained)};
+  int64_t largest_trained = 0;
+  for (const at::Tensor& weight : movable) {
+    held.largest_weight = std::max(held.largest_weight, size_of(weight.storage()));
+    if (weight.requires_grad()) largest_trained = std::max(largest_trained, weight.numel());
+  }
+
+  const auto add_state = [&](int64_t bytes, const at::Tensor& like) {
+    held.state += bytes;
+    if (can_offload(like, device)) held.movable_state += bytes;
+  };
+  const std::optional<std::vector<optim::Slot>> slots = slots_of(*optimizer);
+  if (slots) {
+    for (const optim::Slot& slot : *slots) {
+      if (!is_taken(slot.parameter)) add_state(slot.state_bytes(), slot.parameter);
+    }
+  } else if (const std::vector<at::Tensor> state = tensors_of(*optimizer); !state.empty()) {
+    for (const at::Tensor& tensor : state) {
+      if (!has_taken || is_resident(tensor, device)) add_state(total_bytes({&tensor, 1}), tensor);
+    }
+  } else {
+    held.is_state_guessed = true;
+    for (const at::Tensor& weight : trained) add_state(2 * trainable_bytes({&weight, 1}), weight);
+  }
+  for (const auto& [name, average] : ema ? ema->averages().tensors() : NamedTensors()) {
+    if (device.is_cpu() || !ema->averages().has_own_device() || average.device() == device) {
+      add_state(total_bytes({&average, 1}), average);
+    }
+  }
+
+  // Anything but the fused pass makes a few copies of a weight, and on a GPU one of all of them.
+  constexpr int64_t kCopies = 4;
+  if (!slots || !fuses_update || !device.is_cpu() || !std::ranges::all_of(*slots, is_elementwise)) {
+    held.update_scratch = std::max(kCopies * largest_trained * int64_t{sizeof(float)},
+                                   device.is_cpu() ? 0 : held.gradients);
+  }
+  return held;
+}
+
+}  // namespace stoker::memory

@@ -1,0 +1,43 @@
+#pragma once
+
+// torch has one spare dispatch key above autograd. Every op on a tensor that carries it comes to
+// Stoker first. Two kinds of tensor do: channels-last activations, and offloaded weights.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <ATen/core/stack.h>
+
+#include "stoker/core/tensors.h"
+
+namespace c10 {
+class OperatorHandle;
+}
+
+namespace stoker::runtime {
+
+inline constexpr c10::DispatchKeySet kMark(kLayoutMark);
+
+inline bool is_marked(const at::Tensor& tensor) { return tensor.key_set().has(kLayoutMark); }
+void mark(const at::Tensor& tensor);
+void unmark(const at::Tensor& tensor);
+
+void for_each_tensor(c10::ArrayRef<c10::IValue> values, const auto& work) {
+  for (const c10::IValue& value : values) {
+    if (value.isTensor() && value.toTensor().defined()) work(value.toTensor());
+    if (value.isList()) for_each_tensor(value.toListRef(), work);
+  }
+}
+
+/// How a layer above claims the ops on its own marked tensors.
+struct MarkOwner {
+  bool (*owns)(const at::Tensor& marked);
+  void (*run)(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+};
+
+/// Set once, before any tensor is offloaded.
+inline std::atomic<const MarkOwner*> owner_of_offloaded = nullptr;
+
+/// The name, to autograd, of the copy of an offloaded weight that an op is given.
+inline constexpr const char* kVisitName = "offloaded weight";
+
+}  // namespace stoker::runtime

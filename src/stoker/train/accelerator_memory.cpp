@@ -1,0 +1,54 @@
+// How an Accelerator keeps to a memory budget.
+
+#include "stoker/train/accelerator.h"
+#include "stoker/train/budgeted_step.h"
+#include "stoker/train/setting.h"
+
+namespace stoker {
+
+void Accelerator::place_model() {
+  if (config_.memory_budget == OptionValue()) return model_->move_to(device_);
+  keeper_ =
+      std::make_shared<BudgetKeeper>(memory::Subject{model_, optimizer_, attachments_.ema, device_,
+                                                     attachments_.host, config_.fused_optimizer},
+                                     config_, *scope_settings_);
+}
+
+Outcome Accelerator::run_within_budget(const Tree& batch, const Forward& forward) {
+  BudgetedStep step(
+      *keeper_, *window_, scope_settings_,
+      [&](const Tree& piece) { return outcome_of(forward, piece, precision_); },
+      [&](const Loss& loss) { differentiate(loss, /*retain_graph=*/false); });
+  return step.run(batch);
+}
+
+const TrainingPlan& Accelerator::plan_for(const Tree& batch, const Forward& forward) {
+  TORCH_CHECK_VALUE(keeper_,
+                    "this Accelerator has no memory_budget to plan for; set one, or call "
+                    "stoker's plan() to see what a step needs");
+  const Window::Turn turn(*window_);
+  keeper_->plan_for(prepare(batch),
+                    [&](const Tree& piece) { return outcome_of(forward, piece, precision_); });
+  return keeper_->plan();
+}
+
+const TrainingPlan* Accelerator::plan() const { return keeper_ ? &keeper_->plan() : nullptr; }
+
+Accelerator::Scope::Scope(const Accelerator& accelerator)
+    : scope_(accelerator.scope_settings_),
+      budget_(accelerator.keeper_ ? accelerator.keeper_->enter_scope() : nullptr) {}
+
+std::vector<Tree> Accelerator::pieces_of(const Tree& batch) const {
+  if (!plan() || !plan()->splits_batch || rows_of(batch) == 0) return {batch};
+  std::vector<Tree> pieces;
+  for (int64_t first = 0; first < rows_of(batch); first += plan()->batch_size) {
+    pieces.push_back(piece_of(batch, first, plan()->batch_size));
+  }
+  return pieces;
+}
+
+runtime::Diversion Accelerator::copies_within_budget() const {
+  return runtime::Diversion(keeper_ ? keeper_->spill_for_copies() : nullptr);
+}
+
+}  // namespace stoker

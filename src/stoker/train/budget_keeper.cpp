@@ -1,0 +1,278 @@
+#include "stoker/train/budget_keeper.h"
+
+#include <c10/core/GradMode.h>
+
+#include "stoker/hardware/memory_profile.h"
+#include "stoker/memory/budget.h"
+#include "stoker/train/pieces.h"
+
+namespace stoker {
+namespace {
+
+using memory::in_units;
+using memory::Planner;
+
+constexpr int kMostFailures = 8;
+
+int64_t budget_of(const AcceleratorConfig& config, at::Device device) {
+  memory::prepare_to_count(device);
+  return memory::budget_bytes("memory_budget", config.memory_budget, device).value_or(0);
+}
+
+std::optional<Path> spill_dir_of(const AcceleratorConfig& config) {
+  return config.spill_dir ? std::optional<Path>(*config.spill_dir) : std::nullopt;
+}
+
+}  // namespace
+
+memory::Trial trial_of(const memory::Subject& subject, const runtime::ScopeSettings& scope,
+                       const ForwardPass& forward) {
+  return {subject, scope, [forward](const Tree& batch) {
+            Outcome outcome = forward(batch);
+            return memory::Trial::Result{std::move(outcome.loss.mean), std::move(outcome.output)};
+          }};
+}
+
+memory::Question question_about(const Tree& batch, const memory::Subject& subject,
+                                const AcceleratorConfig& config,
+                                const runtime::ScopeSettings& scope,
+                                std::optional<int64_t> budget) {
+  return {.rows = rows_of(batch),
+          .batch_bytes = bytes_in(batch),
+          .grad_accum_steps = config.grad_accum_steps,
+          .budget_bytes = budget,
+          .recomputes_all = config.gradient_checkpointing,
+          .may_split = config.split_batch,
+          .has_batch_norm = !subject.model->batch_norms().empty(),
+          .use_amp = scope.autocast || scope.fp8,
+          .is_on_cpu = subject.device.is_cpu()};
+}
+
+struct BudgetKeeper::Entered {
+  Entered(BudgetKeeper& keeper, memory::Limit limit)
+      : passage(keeper.residence_.begin_pass(keeper.plan_.recomputed_blocks)),
+        gauge(keeper.subject_.device, limit),
+        left(c10::GradMode::is_enabled() ? keeper.left_by_scope_ : nullptr) {}
+
+  ~Entered() {
+    if (left) *left = std::max<int64_t>(gauge.bytes(), 0);
+  }
+
+  Entered(const Entered&) = delete;
+  Entered& operator=(const Entered&) = delete;
+
+  std::unique_ptr<memory::PlannedPassage> passage;
+  memory::Gauge gauge;
+  std::shared_ptr<int64_t> left;
+};
+
+BudgetKeeper::BudgetKeeper(memory::Subject subject, AcceleratorConfig config,
+                           runtime::ScopeSettings scope)
+    : subject_(std::move(subject)),
+      config_(std::move(config)),
+      scope_(std::move(scope)),
+      budget_(budget_of(config_, subject_.device)),
+      aim_(budget_),
+      residence_(subject_, {spill_dir_of(config_)}),
+      holdings_(subject_.holdings()),
+      plan_(provisional_plan()) {
+  if (!plan_.offload_weights) subject_.model->move_to(subject_.device);
+  settle();
+}
+
+TrainingPlan BudgetKeeper::provisional_plan() const {
+  const int64_t usable = budget_ / 10 * 9;
+  const int64_t with_gradients = holdings_.weights + holdings_.gradients;
+  TrainingPlan plan{.grad_accum_steps = config_.grad_accum_steps,
+                    .offload_optimizer = with_gradients + holdings_.state > usable,
+                    .budget_bytes = budget_};
+  plan.offload_weights =
+      subject_.device.is_cpu() ? with_gradients > usable : plan.offload_optimizer;
+  plan.parts = memory::held_under(plan, holdings_);
+  plan.parts.gradients = plan.offload_weights ? 0 : holdings_.gradients;
+  const int64_t spare = std::max<int64_t>(budget_ - plan.peak_bytes(), 0);
+  plan.kept_activation_bytes = spare / 3;
+  if (plan.offload_weights) plan.prefetch_bytes = std::min(spare / 8, holdings_.largest_weight);
+  plan.reason = c10::str("No step has been measured against the budget of ", in_units(budget_),
+                         " yet. Until then, whatever might not fit is offloaded.");
+  return plan;
+}
+
+bool BudgetKeeper::needs_plan(std::span<const at::Tensor> parameters) const {
+  return !is_measured_ || (awaits_state_ && has_updated_) ||
+         memory::trainable_bytes(parameters) != trainable_bytes_;
+}
+
+void BudgetKeeper::settle() {
+  holdings_ = subject_.holdings();
+  trainable_bytes_ = memory::trainable_bytes(subject_.optimizer->parameters());
+  residence_.settle(plan_);
+}
+
+void BudgetKeeper::adopt(TrainingPlan plan) {
+  const bool is_news = !is_measured_ || !plan.acts_like(plan_);
+  plan_ = std::move(plan);
+  plan_.budget_bytes = budget_;
+  is_measured_ = true;
+  settle();
+  awaits_state_ = holdings_.is_state_guessed && !has_updated_;
+  if (is_news && config_.verbose) subject_.host->print("Stoker: " + plan_.reason);
+}
+
+/// Measuring stays within the budget too, if need be with everything else offloaded. Only to name
+/// the smallest budget that would do does it take more.
+Planner BudgetKeeper::search(const Tree& batch, const ForwardPass& forward, int64_t budget) {
+  const c10::AutoGradMode with_gradients(true);
+  holdings_ = subject_.holdings();
+  const memory::Question question = question_about(batch, subject_, config_, scope_, budget);
+  const int64_t smallest_rows = Planner::sizes_for(question).back();
+  std::map<int64_t, memory::Profile> measured;
+  bool has_passed_over = false;
+
+  const auto search_with = [&](bool is_last_resort) {
+    memory::Trial trial = trial_of(subject_, scope_, forward);
+    trial.weights = residence_.weights();
+    if (trial.weights) trial.weights->set_prefetch_bytes(0);
+    const int64_t room = is_last_resort
+                             ? memory_of(subject_.device).free_bytes / 10 * 9
+                             : budget_ - subject_.resident_bytes() - question.batch_bytes;
+    has_passed_over = false;
+    return Planner(question, holdings_, [&](int64_t rows) -> std::optional<memory::Profile> {
+      if (measured.contains(rows)) return measured[rows];
+      if (is_last_resort && rows != smallest_rows) return std::nullopt;
+      try {
+        return measured[rows] = memory::probe(trial, piece_of(batch, 0, rows),
+                                              {room, is_last_resort ? room : budget_});
+      } catch (const c10::OutOfMemoryError&) {
+        if (is_last_resort) throw;
+      }
+      has_passed_over = true;
+      return std::nullopt;
+    });
+  };
+
+  Planner planner = search_with(false);
+  if (!planner.cheapest() && has_passed_over && !residence_.weights()) {
+    residence_.settle({.offload_optimizer = true, .offload_weights = true});
+    planner = search_with(false);
+  }
+  return planner.cheapest() || measured.contains(smallest_rows) ? planner : search_with(true);
+}
+
+void BudgetKeeper::plan_for(const Tree& batch, const ForwardPass& forward) {
+  try {
+    const Planner planner = search(batch, forward, aim_);
+    TORCH_CHECK_VALUE(planner.cheapest(), planner.refusal());
+    adopt(*planner.cheapest());
+  } catch (...) {
+    settle();
+    throw;
+  }
+}
+
+void BudgetKeeper::recover(const Tree& batch, const ForwardPass& forward, int failures,
+                           const std::string& cause) {
+  TORCH_CHECK_WITH(OutOfMemoryError, failures <= kMostFailures, cause);
+  memory::release_cached_memory(subject_.device);
+  // A second failure shows that the measurement is off, or that something else takes the memory.
+  const int64_t aim = failures > 1 ? std::min(aim_, plan_.peak_bytes()) / 5 * 4 : aim_;
+  try {
+    const Planner planner = search(batch, forward, aim);
+    const bool can_go_lower = failures > 1 && !planner.smallest()->acts_like(plan_);
+    TORCH_CHECK_WITH(
+        OutOfMemoryError, planner.cheapest() || can_go_lower,
+        failures > 1 ? cause : "out of memory on this batch, since " + planner.refusal());
+    adopt(planner.cheapest() ? *planner.cheapest() : *planner.smallest());
+    if (planner.cheapest()) aim_ = aim;
+  } catch (...) {
+    settle();
+    throw;
+  }
+  ++recoveries_;
+}
+
+memory::Limit BudgetKeeper::limit(std::span<const at::Tensor> parameters,
+                                  int64_t other_bytes) const {
+  const int64_t held = memory::held_under(plan_, holdings_).total() +
+                       memory::resident_bytes(memory::gradients_of(parameters), subject_.device);
+  return {budget_ - held - other_bytes, budget_};
+}
+
+std::shared_ptr<void> BudgetKeeper::enter_scope() {
+  if (!entered_.expired()) return nullptr;
+  auto entered = std::make_shared<Entered>(*this, limit(subject_.optimizer->parameters(), 0));
+  entered_ = entered;
+  return entered;
+}
+
+std::shared_ptr<void> BudgetKeeper::enter_backward() {
+  const std::shared_ptr<Entered> entered = entered_.lock();
+  if (!entered) {
+    return std::make_shared<memory::Gauge>(
+        subject_.device,
+        limit(subject_.optimizer->parameters(), std::exchange(*left_by_scope_, 0)));
+  }
+  entered->gauge.check();
+  entered->passage->make_room();
+  entered->passage->count_blocks_anew();
+  return nullptr;
+}
+
+std::shared_ptr<void> BudgetKeeper::enter_update() {
+  struct Update {
+    explicit Update(runtime::Spill* spill) : diversion(spill) {}
+
+    runtime::pool::Unmetered never_halfway;
+    runtime::Diversion diversion;
+    std::optional<runtime::Scope> without_visits;
+  };
+  residence_.end_pass();
+  has_updated_ = true;
+  const bool is_on_disk = plan_.offload_optimizer && subject_.device.is_cpu();
+  const auto update = std::make_shared<Update>(is_on_disk ? &residence_.tier()->spill() : nullptr);
+  if (plan_.offload_optimizer) update->without_visits.emplace(nullptr);
+  return update;
+}
+
+runtime::Spill* BudgetKeeper::spill_for_copies() {
+  // Loading holds two copies: the checkpoint, and the state to go back to.
+  const int64_t copies = 2 * (holdings_.weights + holdings_.state + holdings_.gradients);
+  if (subject_.device.is_cpu() ? plan_.peak_bytes() + copies <= budget_
+                               : copies <= memory_of(at::kCPU).free_bytes) {
+    return nullptr;
+  }
+  return &residence_.tier()->spill();
+}
+
+State BudgetKeeper::state_dict() const {
+  return State::Dict{{"plan", is_measured_ ? plan_.state_dict() : State()},
+                     {"aim_bytes", aim_},
+                     {"awaits_state", awaits_state_},
+                     {"has_updated", has_updated_}};
+}
+
+void BudgetKeeper::load_state_dict(const State& state) {
+  TrainingPlan saved;
+  if (!state["plan"].is_none()) saved.load_state_dict(state["plan"]);
+  const bool serves =
+      saved.budget_bytes == budget_ && (config_.split_batch || !saved.splits_batch) &&
+      (subject_.device.is_cpu() || saved.offload_weights == saved.offload_optimizer);
+  aim_ = serves ? std::min(budget_, state["aim_bytes"].count()) : budget_;
+  awaits_state_ = state["awaits_state"].flag();
+  has_updated_ = state["has_updated"].flag();
+  is_measured_ = serves;
+  plan_ = serves ? std::move(saved) : provisional_plan();
+}
+
+void BudgetKeeper::describe(Report& report) const {
+  std::string state = plan_.reason;
+  if (recoveries_ > 0) {
+    state += c10::str(" Recovered from running out of memory ", recoveries_, " times.");
+  }
+  report.features.push_back({"memory budget", std::move(state)});
+  if (const memory::SlowTier* tier = residence_.tier_if_used(); tier && plan_.offloads()) {
+    report.features.push_back({"offload", tier->describe_traffic()});
+  }
+}
+
+}  // namespace stoker

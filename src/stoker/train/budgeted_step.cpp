@@ -1,0 +1,83 @@
+#include "stoker/train/budgeted_step.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "stoker/memory/rewind.h"
+
+namespace stoker {
+
+Outcome BudgetedStep::run(const Tree& batch) {
+  batch_ = batch;
+  if (keeper_.needs_plan(window_.parameters())) keeper_.plan_for(batch, forward_);
+  run_in_pieces(batch, Arrivals(window_.parameters().size()), /*failures=*/0);
+  return join(done_);
+}
+
+void BudgetedStep::run_in_pieces(const Tree& rows, const Arrivals& earlier, int failures) {
+  const int64_t count = rows_of(rows);
+  int64_t first = 0;
+  do {
+    const TrainingPlan& plan = keeper_.plan();  // A piece may have changed it.
+    const int64_t size = plan.splits_batch ? plan.batch_size : count;
+    run_piece(piece_of(rows, first, size), earlier, failures);
+    first += size;
+  } while (first < count);
+}
+
+void BudgetedStep::run_piece(const Tree& piece, const Arrivals& earlier, int failures) {
+  const memory::Subject& subject = keeper_.subject();
+  Arrivals arrived(earlier.size());
+  std::string cause;
+  {
+    const memory::Rewind rewind(subject.model, subject.device, subject.host);
+    try {
+      subject.host->attempt(
+          [&] { done_.push_back({rows_of(piece), attempt(piece, earlier, arrived)}); });
+      return;
+    } catch (const c10::OutOfMemoryError& error) {
+      cause = error.what_without_backtrace();
+    }
+    rewind.restore();
+  }
+  if (window_.micro_batches() == 0 && done_.empty() && failures == 0) {
+    window_.close();  // Nothing else is in the gradients, so the piece can start from scratch.
+    std::ranges::fill(arrived, 0);
+  }
+  for (size_t i = 0; i < arrived.size(); ++i) arrived[i] = std::max(arrived[i], earlier[i]);
+  keeper_.recover(batch_, forward_, failures + 1, cause);
+  run_in_pieces(piece, arrived, failures + 1);
+}
+
+Outcome BudgetedStep::attempt(const Tree& piece, const Arrivals& earlier, Arrivals& arrived) {
+  int64_t other_bytes = bytes_in(batch_);
+  for (const Piece& done : done_) other_bytes += bytes_in(done.outcome.output);
+  memory::Residence& residence = keeper_.residence();
+  auto passage = residence.begin_pass(keeper_.plan().recomputed_blocks);
+  memory::Gauge gauge(keeper_.subject().device, keeper_.limit(window_.parameters(), other_bytes));
+  const auto end_pass = c10::make_scope_exit([&] { residence.end_pass(); });
+
+  Outcome outcome;
+  {
+    const runtime::Scope tuned(scope_);
+    outcome = forward_(piece);
+  }
+  std::exchange(passage, nullptr)->make_room();
+  gauge.check();
+
+  const memory::GradientHooks hooks(
+      window_.parameters(),
+      [&](size_t i) {
+        if (arrived[i] >= earlier[i]) return true;
+        ++arrived[i];
+        return false;
+      },
+      [&](size_t i) { ++arrived[i]; });
+  auto release = c10::make_scope_exit([&] { memory::release_graph(outcome.loss.mean); });
+  backward_(outcome.loss);
+  release.release();
+  gauge.check();
+  outcome.loss.mean = outcome.loss.mean.detach();
+  return outcome;
+}
+
+}  // namespace stoker

@@ -1,0 +1,21 @@
+#pragma once
+
+// What a forward pass is run in, by a step and by the planner alike.
+
+#include "stoker/precision/precision.h"
+#include "stoker/runtime/scope.h"
+#include "stoker/train/config.h"
+#include "stoker/train/loss.h"
+
+namespace stoker {
+
+runtime::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
+                                          const Precision& precision, at::Device device);
+
+/// The batch on the device, in the inputs' precision.
+Tree prepared(const Tree& batch, at::Device device, const Precision& precision);
+
+/// Calls `forward`, and reads its result. The loss has its graph, and the output is detached.
+Outcome outcome_of(const Forward& forward, const Tree& batch, const Precision& precision);
+
+}  // namespace stoker

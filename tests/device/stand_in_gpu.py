@@ -1,0 +1,26 @@
+"""A pytest plug-in that makes the stand-in GPU the process's accelerator."""
+
+import os
+import types
+
+import torch
+
+torch.ops.load_library(os.environ["STOKER_STAND_IN"])
+torch.utils.rename_privateuse1_backend("standin")
+
+backend = types.ModuleType("standin")
+vars(backend).update(
+    _initialized=True,
+    is_available=lambda: True,
+    is_initialized=lambda: True,
+    current_device=lambda: 0,
+    device_count=lambda: 1,
+    device=torch.accelerator.device_index,
+    get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+    # Its ops draw from the CPU's generator.
+    _is_in_bad_fork=lambda: False,
+    manual_seed_all=lambda _seed: None,
+    get_rng_state=lambda _device=None: torch.get_rng_state(),
+    set_rng_state=lambda state, _device=None: torch.set_rng_state(state),
+)
+torch._register_device_module("standin", backend)
