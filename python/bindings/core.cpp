@@ -51,6 +51,11 @@ class PythonModel final : public Model {
     return helper("switch_mode", training).cast<std::function<void()>>();
   }
 
+  std::function<void()> keep_attributes() override {
+    const py::gil_scoped_acquire gil;
+    return helper("keep_attributes").cast<std::function<void()>>();
+  }
+
   std::vector<BatchNormLayer> batch_norms() const override {
     const py::gil_scoped_acquire gil;
     std::vector<BatchNormLayer> found;
@@ -141,6 +146,11 @@ class PythonHost final : public Host {
   void set_random_state(const State& state) override {
     const py::gil_scoped_acquire gil;
     py::module_::import("stoker._random").attr("set_host_state")(from_state(state));
+  }
+
+  void reseed(uint64_t seed) override {
+    const py::gil_scoped_acquire gil;
+    py::module_::import("stoker._random").attr("reseed_host")(seed);
   }
 };
 

@@ -69,6 +69,19 @@ def switch_mode(model: nn.Module, training: bool) -> Callable[[], None]:
     return restore
 
 
+def keep_attributes(model: nn.Module) -> Callable[[], None]:
+    """Shallow: which object each attribute and buffer names."""
+    holders = [holder for each in model.modules() for holder in (vars(each), each._buffers)]
+    kept = [(holder, holder.copy()) for holder in holders if type(holder) is dict]
+
+    def restore() -> None:
+        for holder, entries in kept:
+            holder.clear()
+            holder.update(entries)
+
+    return restore
+
+
 def check_initialised(model: nn.Module, action: str = "average") -> None:
     for name, parameter in model.named_parameters() if isinstance(model, nn.Module) else ():
         if nn.parameter.is_lazy(parameter):

@@ -2,8 +2,8 @@
 
 import random
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -86,4 +86,24 @@ def host_state() -> dict[str, Any]:
 
 
 def set_host_state(states: Mapping[str, Any] | None) -> None:
+    if not isinstance(states, dict | None):
+        raise ValueError(f"the random state must be a dict, but is a {type(states).__name__}")
     set_states(_host_generators(), states or {})
+
+
+def reseed_host(seed: int) -> None:
+    reseed(_host_generators(), seed)
+
+
+def host_replay() -> Callable[[], AbstractContextManager[None]]:
+    """Within each context that this gives, Python and numpy draw as they would now."""
+    generators = _host_generators()
+    states = states_of(generators)
+
+    @contextmanager
+    def replay() -> Iterator[None]:
+        with borrowed(generators):
+            set_states(generators, states)
+            yield
+
+    return replay

@@ -1,5 +1,6 @@
 """Tensors and models that wait in a slower tier: RAM for a GPU, and the disk for the CPU."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -131,21 +132,25 @@ class RAMVRAMModel(nn.Module):
     def device(self) -> torch.device:
         return self._native.device
 
-    def to(self, *args: Any, **kwargs: Any) -> "RAMVRAMModel":  # type: ignore[override]
-        """Only a type can be changed: the device was chosen when this was made."""
-        device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
-        if device is not None and device not in (self.device, torch.device(self.device.type)):
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RAMVRAMModel":
+        """`to` and its kin change only the type: the device was chosen when this was made."""
+        converted = fn(torch.empty(0, dtype=next(self.parameters()).dtype, device=self.device))
+        if converted.device != self.device:
             raise ValueError(
-                f"this RAMVRAMModel runs on {self.device}, and cannot move to {device}; make "
-                "another of get_model()"
+                f"this RAMVRAMModel runs on {self.device}, and cannot move to {converted.device}; "
+                "move its get_model()"
             )
-        return self if dtype is None else super().to(dtype)
+        self._offloaded._apply(  # type: ignore[no-untyped-call]
+            lambda tensor: tensor.to(fn(tensor.new_empty(0)).dtype), recurse
+        )
+        return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._offloaded.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._offloaded.load_state_dict(*args, **kwargs)
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
+        for key in [key for key in state if key.startswith(prefix)]:
+            state[f"{prefix}_offloaded.{key.removeprefix(prefix)}"] = state.pop(key)
 
     def __getstate__(self) -> Any:
         raise TypeError("a RAMVRAMModel cannot be copied or pickled; use its get_model()")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from stoker import _C, _tree
+from stoker import _C, _random, _tree
 
 Model = TypeVar("Model", bound=nn.Module)
 ModuleTypes = type[nn.Module] | Sequence[type[nn.Module]]
@@ -46,42 +46,41 @@ def _is_cache(value: object) -> bool:
     return isinstance(value, cache_class)
 
 
-def _without_cache(value: Any) -> Any:
+def _without_cache(block: nn.Module, value: Any) -> Any:
     """Hugging Face's layers append to their cache, and would do so twice. Training needs none."""
     if not _is_cache(value):
         return value
-    if value.get_seq_length():
+    withheld_from = vars(value).setdefault("_stoker_withheld_from", set())
+    if value.get_seq_length() or id(block) in withheld_from:
         raise ValueError(
-            "a recomputed block was given a key-value cache that is not empty, which it "
+            "a recomputed block was given a key-value cache of earlier tokens, which it "
             "would fill twice; train without past_key_values, or without recomputation"
         )
+    withheld_from.add(id(block))
     return None
 
 
 def _recomputed(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     buffers, names, has_run = _FirstBuffers(block), list(kwargs), False
+    draws = _random.host_replay()
 
     def run(*values: Any) -> Any:
         nonlocal has_run
-        with buffers if has_run else nullcontext():
+        with buffers if has_run else nullcontext(), draws() if has_run else nullcontext():
             has_run = True
             first = len(values) - len(names)
             return forward(block, *values[:first], **dict(zip(names, values[first:], strict=True)))
 
     # torch finds the devices whose generators it must replay among the positional arguments only.
-    return checkpoint(run, *map(_without_cache, (*args, *kwargs.values())), use_reentrant=False)
+    given = [_without_cache(block, value) for value in (*args, *kwargs.values())]
+    return checkpoint(run, *given, use_reentrant=False)
 
 
 def _call_block(block: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    values = (*args, *kwargs.values())
-    call, is_recomputed = _C.enter_block(_tree.tensors_of(values))
+    call, is_recomputed = _C.enter_block(_tree.tensors_of((args, kwargs)))
     with closing(call):
         if is_recomputed or block._always_recomputed:
             return _recomputed(block, forward, args, kwargs)
-        # All of a plan's blocks must agree, and an unread cache is memory lost.
-        if any(_is_cache(value) and not value.get_seq_length() for value in values):
-            args = tuple(map(_without_cache, args))
-            kwargs = {name: _without_cache(value) for name, value in kwargs.items()}
         return forward(block, *args, **kwargs)
 
 

@@ -2,6 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <cstdint>
 #include <exception>
 #include <string>
 
@@ -37,6 +38,7 @@ class Host {
   /// The random generators that the language has beside torch's. None is a valid state.
   virtual State random_state();
   virtual void set_random_state(const State& /*state*/) {}
+  virtual void reseed(uint64_t /*seed*/) {}
 };
 
 }  // namespace stoker

@@ -41,6 +41,11 @@ class Model {
   /// Copies in the entries that the model has, and passes over the rest.
   virtual void load_state_dict(const State& state) = 0;
 
+  /// Returns what gives its modules back their present attributes, in a language that can.
+  virtual std::function<void()> keep_attributes() {
+    return [] {};
+  }
+
   /// Parameters stay the same tensor objects, so that optimizers remain valid.
   virtual void move_to(at::Device device) = 0;
 

@@ -1,5 +1,6 @@
 #include "stoker/memory/graph.h"
 
+#include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
@@ -114,8 +115,21 @@ std::vector<at::Tensor> leaves_of(const at::Tensor& root) {
   return leaves;
 }
 
-void release_graph(const at::Tensor& root) {
-  for_each_node(root, [](autograd::Node& node) { node.release_variables(); });
+uint64_t next_node() { return at::sequence_number::peek(); }
+
+void release_graph(const at::Tensor& root, uint64_t first_node) {
+  for_each_node(root, [&](autograd::Node& node) {
+    if (node.sequence_nr() >= first_node) node.release_variables();
+  });
+}
+
+void cut_off_older(const at::Tensor& root, uint64_t first_node) {
+  for_each_node(root, [&](autograd::Node& node) {
+    if (node.sequence_nr() < first_node) return;
+    for (autograd::Edge& edge : node.next_edges()) {
+      if (edge.function && edge.function->sequence_nr() < first_node) edge = {};
+    }
+  });
 }
 
 void before_backward_of(const at::Tensor& tensor, std::function<void()> call) {

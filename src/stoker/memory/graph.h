@@ -44,9 +44,15 @@ class GradientsAside {
 /// The leaves that a backward pass from `root` would give a gradient.
 std::vector<at::Tensor> leaves_of(const at::Tensor& root);
 
-/// Frees what the graph has saved. After a backward pass that failed, the engine's queue would hold
-/// on to it.
-void release_graph(const at::Tensor& root);
+/// The number that this thread's next node will have.
+uint64_t next_node();
+
+/// Frees what the nodes from `first_node` on have saved. After a backward pass that failed, the
+/// engine's queue would hold on to it.
+void release_graph(const at::Tensor& root, uint64_t first_node);
+
+/// Stops a backward pass from `root` from reaching, and using up, a graph from before `first_node`.
+void cut_off_older(const at::Tensor& root, uint64_t first_node);
 
 /// Has `call` run just before the node that made `tensor`.
 void before_backward_of(const at::Tensor& tensor, std::function<void()> call);

@@ -20,6 +20,7 @@ void delete_home(void* home) { delete static_cast<Home*>(home); }
 void move_storages(std::span<const at::Tensor> tensors,
                    c10::function_ref<c10::Storage(const c10::Storage&)> copy_of) {
   std::unordered_map<const c10::StorageImpl*, size_t> places;
+  const runtime::Sweeping in_case_of_disk;
   std::vector<std::vector<at::Tensor>> sharers;
   for (const at::Tensor& tensor : tensors) {
     const auto [place, is_new] =

@@ -30,8 +30,8 @@ void replace_with_visits(c10::IValue& value) {
   }
 }
 
-/// Runs the op on the tensors where they are. Outside a scope, what is made of a tensor on the disk
-/// is born there too, so that any optimizer's state is.
+/// Runs the op on the tensors where they are. Outside a scope, a tensor that is made in the
+/// likeness of one on the disk is born there too, so that any optimizer's state is.
 void run_at_home(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool is_in_scope) {
   const c10::FunctionSchema& schema = op.schema();
   runtime::Spill* spill = nullptr;
@@ -46,7 +46,11 @@ void run_at_home(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool i
   if (owner && schema.is_mutable()) owner->drop_copies();
   {
     const c10::impl::ExcludeDispatchKeyGuard inside(runtime::kMark);
-    const runtime::Diversion results(spill && !is_in_scope ? spill : runtime::Diversion::current());
+    const bool makes_state = spill && !is_in_scope &&
+                             (schema.name().ends_with("_like") || schema.name() == "aten::clone");
+    const runtime::Diversion results(makes_state ? spill : runtime::Diversion::current());
+    std::optional<runtime::Sweeping> what_it_touches;
+    if (schema.is_mutable() || !schema.arguments().front().alias_info()) what_it_touches.emplace();
     op.callBoxed(stack);
   }
   if (!is_in_scope || !owner || schema.is_mutable()) return;
@@ -68,9 +72,8 @@ void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (!declared[i].alias_info()) replace_with_visits(arguments[i]);
   }
   bool has_home = false;
-  runtime::for_each_tensor({arguments.data(), arguments.size()}, [&](const at::Tensor& tensor) {
-    has_home = has_home || Home::of(tensor);
-  });
+  runtime::for_each_tensor(
+      arguments, [&](const at::Tensor& tensor) { has_home = has_home || Home::of(tensor); });
   has_home ? run_at_home(op, stack, is_in_scope) : op.callBoxed(stack);
 }
 

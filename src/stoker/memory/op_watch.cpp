@@ -34,11 +34,10 @@ OpWatch::OpWatch(Begin begin, std::function<void()> end)
   const auto on_begin = [](const at::RecordFunction& op) -> std::unique_ptr<at::ObserverContext> {
     if (!watch || watch->depth_++ > 0) return nullptr;
     std::vector<at::Tensor> inputs;
-    runtime::for_each_tensor({op.inputs().data(), op.inputs().size()},
-                             [&](const at::Tensor& input) {
-                               if (is_ordinary(input)) inputs.push_back(input);
-                             });
-    watch->begin_(inputs, flops_of(op.name(), inputs));
+    runtime::for_each_tensor(op.inputs(), [&](const at::Tensor& input) {
+      if (is_ordinary(input)) inputs.push_back(input);
+    });
+    watch->begin_(inputs, flops_of(op.name(), inputs), std::string_view(op.name()).ends_with('_'));
     return nullptr;
   };
   const auto on_end = [](const at::RecordFunction& /*op*/, at::ObserverContext* /*context*/) {

@@ -11,8 +11,9 @@ namespace stoker::memory {
 /// those are made of.
 class OpWatch {
  public:
-  /// `flops` are those of a product, a convolution or attention, roughly, and else 0.
-  using Begin = std::function<void(std::span<const at::Tensor> inputs, int64_t flops)>;
+  /// `flops` are those of a product, a convolution or attention, roughly, and else 0. An op that
+  /// `writes` may change any of its inputs.
+  using Begin = std::function<void(std::span<const at::Tensor> inputs, int64_t flops, bool writes)>;
 
   OpWatch(Begin begin, std::function<void()> end);
   ~OpWatch();

@@ -13,12 +13,18 @@ namespace {
 
 class RecordedPassage final : public Passage {
  public:
-  RecordedPassage(Recorder& recorder, OffloadedWeights* weights)
+  RecordedPassage(Recorder& recorder, Rewind& rewind, OffloadedWeights* weights)
       : Passage(/*packs=*/true),
         recorder_(recorder),
         weights_(weights),
-        ops_([&recorder](auto inputs, int64_t flops) { recorder.begin_op(inputs, flops); },
-             [&recorder] { recorder.end_op(); }) {}
+        ops_(
+            [&](std::span<const at::Tensor> inputs, int64_t flops, bool writes) {
+              recorder.begin_op(inputs, flops);
+              for (const at::Tensor& input : writes ? inputs : inputs.first(0)) {
+                rewind.before_write(input);
+              }
+            },
+            [&recorder] { recorder.end_op(); }) {}
 
   Unpack pack(const at::Tensor& tensor) override {
     return recorder_.pack(tensor, weights_ ? weights_->pack(tensor) : nullptr);
@@ -37,12 +43,13 @@ class RecordedPassage final : public Passage {
   OpWatch ops_;
 };
 
-Trial::Result run_forward(const Trial& trial, const Tree& batch, Recorder& recorder) {
+Trial::Result run_forward(const Trial& trial, const Tree& batch, Recorder& recorder,
+                          Rewind& rewind) {
   runtime::ScopeSettings settings = trial.scope;
   settings.tally = nullptr;
   settings.recomputed_blocks = nullptr;
   const runtime::Scope scope(runtime::shared(settings));
-  const RecordedPassage passage(recorder, trial.weights.get());
+  const RecordedPassage passage(recorder, rewind, trial.weights.get());
   return trial.forward(batch);
 }
 
@@ -56,14 +63,20 @@ void run_backward(const Subject& subject, const at::Tensor& loss, Recorder& reco
       leaves, [](size_t /*leaf*/) { return true; },
       [&](size_t leaf) { recorder.take_gradient(leaves[leaf], !is_taken(leaves[leaf])); });
   const runtime::Autocast off(subject.device.type(), std::nullopt);
-  const auto release = c10::make_scope_exit([&] { release_graph(loss); });
+  const auto release = c10::make_scope_exit([&] { release_graph(loss, 0); });
   subject.host->attempt([&] { widened(loss).backward(); });
 }
 
 Profile record(const Trial& trial, const Tree& batch, Limit limit, bool forgets,
                bool& has_forward_ended) {
   const Subject& subject = trial.subject;
-  const Rewind rewind(subject.model, subject.device, subject.host);
+  Rewind rewind(subject);
+  // The forward function may change its batch in place.
+  const Tree copy = batch.map([](const at::Tensor& tensor) {
+    const at::Tensor leaf = tensor.detach().clone().set_requires_grad(tensor.requires_grad());
+    return tensor.is_leaf() ? leaf : leaf.clone();
+  });
+  const uint64_t first_node = next_node();
   const auto recorder = std::make_shared<Recorder>(
       subject.device, limit, offloadable_weights(*subject.model, subject.device), forgets);
   const auto put_back = [&] {
@@ -74,7 +87,8 @@ Profile record(const Trial& trial, const Tree& batch, Limit limit, bool forgets,
   Profile profile;
   try {
     Trial::Result result;
-    subject.host->attempt([&] { result = run_forward(trial, batch, *recorder); });
+    subject.host->attempt([&] { result = run_forward(trial, copy, *recorder, rewind); });
+    cut_off_older(result.loss, first_node);
     recorder->end_forward();
     has_forward_ended = true;
     run_backward(subject, result.loss, *recorder);

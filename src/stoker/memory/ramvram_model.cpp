@@ -1,5 +1,7 @@
 #include "stoker/memory/ramvram_model.h"
 
+#include <c10/core/GradMode.h>
+
 #include "stoker/memory/budget.h"
 #include "stoker/memory/gauge.h"
 #include "stoker/memory/planned_passage.h"

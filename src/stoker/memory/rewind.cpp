@@ -6,6 +6,8 @@
 #include "stoker/core/random.h"
 #include "stoker/memory/geometry.h"
 #include "stoker/memory/recompute.h"
+#include "stoker/runtime/pool.h"
+#include "stoker/runtime/scope.h"
 
 namespace stoker::memory {
 namespace {
@@ -26,31 +28,41 @@ bool can_copy(const at::Tensor& buffer) {
 
 }  // namespace
 
-Rewind::Rewind(ModelRef model, at::Device device, const std::shared_ptr<Host>& host)
-    : model_(std::move(model)),
-      generators_(global_generators(device, host)),
-      generators_then_(generators_.save()) {
+Rewind::Rewind(const Subject& subject)
+    : subject_(subject),
+      generators_(global_generators(subject.device, subject.host)),
+      generators_then_(generators_.save()),
+      restore_attributes_(subject.model->keep_attributes()) {
   const c10::NoGradGuard no_grad;
-  for (auto& [name, buffer] : model_->buffers_and_caches()) {
+  for (const auto& [name, buffer] : subject.model->buffers_and_caches()) {
     if (!can_copy(buffer)) continue;
-    buffers_[name] = {buffer, is_copied_on_write(buffer) ? buffer._lazy_clone() : buffer.clone()};
+    kept_.push_back({buffer, buffer.variable_data(),
+                     is_copied_on_write(buffer) ? buffer._lazy_clone() : buffer.clone()});
+  }
+  for (const auto& [name, weight] : subject.model->parameters()) {
+    if (!can_copy(weight)) continue;
+    const bool is_written = subject.written_weights.contains(weight.unsafeGetTensorImpl());
+    kept_.push_back({weight, weight.variable_data(), is_written ? weight.clone() : at::Tensor()});
+  }
+}
+
+void Rewind::before_write(const at::Tensor& tensor) {
+  for (Kept& kept : kept_) {
+    if (kept.copy.defined() || !kept.memory.is_alias_of(tensor)) continue;
+    const runtime::Scope without_visits(nullptr);
+    const runtime::pool::Unmetered may_not_fail;
+    kept.copy = kept.memory.clone();
+    subject_.written_weights.insert(kept.live.unsafeGetTensorImpl());
   }
 }
 
 void Rewind::restore() const {
   const c10::NoGradGuard no_grad;
   generators_.load(generators_then_);
-  for (const auto& [name, buffer] : model_->buffers_and_caches()) {
-    const auto found = buffers_.find(name);
-    if (found == buffers_.end() || !can_copy(buffer)) continue;
-    const auto& [live, copy] = found->second;
-    // A cache that has grown goes with attributes that we cannot see, and so stays grown.
-    if (buffer.sizes() != copy.sizes() || buffer.dtype() != copy.dtype()) continue;
-    if (!buffer.is_same(live)) {
-      buffer.set_data(copy.clone());
-    } else if (buffer.storage().data() != copy.storage().data()) {
-      buffer.variable_data().copy_(copy);
-    }
+  restore_attributes_();
+  for (const auto& [live, memory, copy] : kept_) {
+    if (!live.is_alias_of(memory)) live.set_data(memory);
+    if (copy.defined() && memory.storage().data() != copy.storage().data()) memory.copy_(copy);
   }
 }
 

@@ -1,16 +1,17 @@
 #pragma once
 
-#include <unordered_map>
-
-#include "stoker/core/host.h"
-#include "stoker/core/model.h"
+#include "stoker/memory/subject.h"
 
 namespace stoker::memory {
 
-/// What a forward pass may change, as it is now: the model's buffers and the random generators.
+/// What a forward pass may change, as it is now: the model's buffers and attributes, the weights
+/// that it is known to write to, and the random generators.
 class Rewind {
  public:
-  Rewind(ModelRef model, at::Device device, const std::shared_ptr<Host>& host);
+  explicit Rewind(const Subject& subject);
+
+  /// An op is about to write to this tensor. If that is a weight's memory, it is kept from now on.
+  void before_write(const at::Tensor& tensor);
 
   void restore() const;
 
@@ -18,15 +19,17 @@ class Rewind {
   static int64_t bytes_for(const Model& model);
 
  private:
-  struct Buffer {
+  struct Kept {
     at::Tensor live;
-    at::Tensor copy;
+    at::Tensor memory;  ///< What it was a view of, in case its `data` is replaced.
+    at::Tensor copy;    ///< Undefined for a weight that is only read.
   };
 
-  ModelRef model_;
+  const Subject& subject_;
   Stateful generators_;
   State generators_then_;
-  std::unordered_map<std::string, Buffer> buffers_;
+  std::function<void()> restore_attributes_;
+  std::vector<Kept> kept_;
 };
 
 }  // namespace stoker::memory

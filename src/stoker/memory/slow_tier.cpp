@@ -99,7 +99,7 @@ Parked SlowTier::allocate_pieces(int64_t bytes) {
     const int64_t size = !is_pinned || wastes_little_if_pinned(bytes)
                              ? bytes
                              : static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)));
-    pieces.push_back(bytes_of({c10::Storage::use_byte_size_t(), size, allocate(size)}));
+    pieces.push_back(bytes_of(c10::Storage(c10::Storage::use_byte_size_t(), size, allocate(size))));
     bytes -= size;
   }
   return pieces;

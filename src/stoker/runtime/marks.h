@@ -21,7 +21,8 @@ inline bool is_marked(const at::Tensor& tensor) { return tensor.key_set().has(kL
 void mark(const at::Tensor& tensor);
 void unmark(const at::Tensor& tensor);
 
-void for_each_tensor(c10::ArrayRef<c10::IValue> values, const auto& work) {
+template <class Values>
+void for_each_tensor(const Values& values, const auto& work) {
   for (const c10::IValue& value : values) {
     if (value.isTensor() && value.toTensor().defined()) work(value.toTensor());
     if (value.isList()) for_each_tensor(value.toListRef(), work);

@@ -84,7 +84,7 @@ class Meter {
   std::atomic<int64_t> peak_ = 0;
 };
 
-/// While it lives, meters pass over this thread. It must free all that it takes.
+/// While it lives, meters pass over this thread.
 class Unmetered {
  public:
   Unmetered();

@@ -146,6 +146,7 @@ void Accelerator::flush() {
       if (window_->has_samples()) apply_window();
       window_->close();
     });
+    if (keeper_) keeper_->after_update();
   });
 }
 

@@ -51,18 +51,18 @@ memory::Question question_about(const Tree& batch, const memory::Subject& subjec
 struct BudgetKeeper::Entered {
   Entered(BudgetKeeper& keeper, memory::Limit limit)
       : passage(keeper.residence_.begin_pass(keeper.plan_.recomputed_blocks)),
-        gauge(keeper.subject_.device, limit),
+        gauge(std::in_place, keeper.subject_.device, limit),
         left(c10::GradMode::is_enabled() ? keeper.left_by_scope_ : nullptr) {}
 
   ~Entered() {
-    if (left) *left = std::max<int64_t>(gauge.bytes(), 0);
+    if (left) *left = std::max<int64_t>(gauge->bytes(), 0);
   }
 
   Entered(const Entered&) = delete;
   Entered& operator=(const Entered&) = delete;
 
   std::unique_ptr<memory::PlannedPassage> passage;
-  memory::Gauge gauge;
+  std::optional<memory::Gauge> gauge;
   std::shared_ptr<int64_t> left;
 };
 
@@ -107,10 +107,13 @@ void BudgetKeeper::settle() {
   holdings_ = subject_.holdings();
   trainable_bytes_ = memory::trainable_bytes(subject_.optimizer->parameters());
   residence_.settle(plan_);
+  missing_state_bytes_ =
+      std::max<int64_t>(holdings_.state - memory::total_bytes(subject_.state_tensors()), 0);
 }
 
 void BudgetKeeper::adopt(TrainingPlan plan) {
   const bool is_news = !is_measured_ || !plan.acts_like(plan_);
+  residence_.settle(plan);  // If the disk is full, the old plan stands.
   plan_ = std::move(plan);
   plan_.budget_bytes = budget_;
   is_measured_ = true;
@@ -159,9 +162,17 @@ Planner BudgetKeeper::search(const Tree& batch, const ForwardPass& forward, int6
   return planner.cheapest() || measured.contains(smallest_rows) ? planner : search_with(true);
 }
 
+Planner BudgetKeeper::search_within_aim(const Tree& batch, const ForwardPass& forward) {
+  Planner planner = search(batch, forward, aim_);
+  // The shortage that lowered the aim may be over.
+  return planner.cheapest() || std::exchange(aim_, budget_) == budget_
+             ? planner
+             : search(batch, forward, budget_);
+}
+
 void BudgetKeeper::plan_for(const Tree& batch, const ForwardPass& forward) {
   try {
-    const Planner planner = search(batch, forward, aim_);
+    const Planner planner = search_within_aim(batch, forward);
     TORCH_CHECK_VALUE(planner.cheapest(), planner.refusal());
     adopt(*planner.cheapest());
   } catch (...) {
@@ -175,15 +186,16 @@ void BudgetKeeper::recover(const Tree& batch, const ForwardPass& forward, int fa
   TORCH_CHECK_WITH(OutOfMemoryError, failures <= kMostFailures, cause);
   memory::release_cached_memory(subject_.device);
   // A second failure shows that the measurement is off, or that something else takes the memory.
-  const int64_t aim = failures > 1 ? std::min(aim_, plan_.peak_bytes()) / 5 * 4 : aim_;
+  const int64_t aim = std::min(aim_, plan_.peak_bytes()) / 5 * 4;
   try {
-    const Planner planner = search(batch, forward, aim);
+    const Planner planner =
+        failures > 1 ? search(batch, forward, aim) : search_within_aim(batch, forward);
     const bool can_go_lower = failures > 1 && !planner.smallest()->acts_like(plan_);
     TORCH_CHECK_WITH(
         OutOfMemoryError, planner.cheapest() || can_go_lower,
         failures > 1 ? cause : "out of memory on this batch, since " + planner.refusal());
     adopt(planner.cheapest() ? *planner.cheapest() : *planner.smallest());
-    if (planner.cheapest()) aim_ = aim;
+    if (planner.cheapest() && failures > 1) aim_ = aim;
   } catch (...) {
     settle();
     throw;
@@ -212,7 +224,7 @@ std::shared_ptr<void> BudgetKeeper::enter_backward() {
         subject_.device,
         limit(subject_.optimizer->parameters(), std::exchange(*left_by_scope_, 0)));
   }
-  entered->gauge.check();
+  entered->gauge->check();
   entered->passage->make_room();
   entered->passage->count_blocks_anew();
   return nullptr;
@@ -227,11 +239,22 @@ std::shared_ptr<void> BudgetKeeper::enter_update() {
     std::optional<runtime::Scope> without_visits;
   };
   residence_.end_pass();
-  has_updated_ = true;
   const bool is_on_disk = plan_.offload_optimizer && subject_.device.is_cpu();
+  if (is_on_disk) {
+    // A disk that is too full must be found before any weight has moved.
+    residence_.tier()->spill().allocate(holdings_.update_scratch + missing_state_bytes_);
+  }
+  missing_state_bytes_ = 0;
+  has_updated_ = true;
   const auto update = std::make_shared<Update>(is_on_disk ? &residence_.tier()->spill() : nullptr);
   if (plan_.offload_optimizer) update->without_visits.emplace(nullptr);
   return update;
+}
+
+void BudgetKeeper::after_update() {
+  if (const std::shared_ptr<Entered> entered = entered_.lock()) {
+    entered->gauge.emplace(subject_.device, limit(subject_.optimizer->parameters(), 0));
+  }
 }
 
 runtime::Spill* BudgetKeeper::spill_for_copies() {

@@ -51,6 +51,9 @@ class BudgetKeeper {
   /// While the result lives, no limit applies, and what is made is born in the state's tier.
   std::shared_ptr<void> enter_update();
 
+  /// Starts the count anew for a scope that goes on.
+  void after_update();
+
   /// Where copies of the whole state must be made, or null if they fit the budget.
   runtime::Spill* spill_for_copies();
 
@@ -66,6 +69,7 @@ class BudgetKeeper {
 
   TrainingPlan provisional_plan() const;
   memory::Planner search(const Tree& batch, const ForwardPass& forward, int64_t budget);
+  memory::Planner search_within_aim(const Tree& batch, const ForwardPass& forward);
   void adopt(TrainingPlan plan);
 
   memory::Subject subject_;
@@ -76,6 +80,7 @@ class BudgetKeeper {
   memory::Residence residence_;
   memory::Holdings holdings_;
   int64_t trainable_bytes_ = 0;
+  int64_t missing_state_bytes_ = 0;
   TrainingPlan plan_;
   bool is_measured_ = false;
   bool has_updated_ = false;

@@ -9,7 +9,7 @@ namespace stoker {
 Outcome BudgetedStep::run(const Tree& batch) {
   batch_ = batch;
   if (keeper_.needs_plan(window_.parameters())) keeper_.plan_for(batch, forward_);
-  run_in_pieces(batch, Arrivals(window_.parameters().size()), /*failures=*/0);
+  run_in_pieces(batch, {}, /*failures=*/0);
   return join(done_);
 }
 
@@ -26,10 +26,12 @@ void BudgetedStep::run_in_pieces(const Tree& rows, const Arrivals& earlier, int 
 
 void BudgetedStep::run_piece(const Tree& piece, const Arrivals& earlier, int failures) {
   const memory::Subject& subject = keeper_.subject();
-  Arrivals arrived(earlier.size());
+  Arrivals arrived;
+  std::vector<memory::Version> versions;
+  for (const at::Tensor& tensor : piece.tensors()) versions.emplace_back(tensor);
   std::string cause;
   {
-    const memory::Rewind rewind(subject.model, subject.device, subject.host);
+    const memory::Rewind rewind(subject);
     try {
       subject.host->attempt(
           [&] { done_.push_back({rows_of(piece), attempt(piece, earlier, arrived)}); });
@@ -39,11 +41,16 @@ void BudgetedStep::run_piece(const Tree& piece, const Arrivals& earlier, int fai
     }
     rewind.restore();
   }
+  TORCH_CHECK_WITH(OutOfMemoryError, std::ranges::all_of(versions, &memory::Version::is_current),
+                   cause,
+                   ". It cannot be run again, since the forward function has changed the "
+                   "batch in place; change a copy");
   if (window_.micro_batches() == 0 && done_.empty() && failures == 0) {
     window_.close();  // Nothing else is in the gradients, so the piece can start from scratch.
-    std::ranges::fill(arrived, 0);
+    for (const at::Tensor& weight : window_.parameters())
+      arrived.erase(weight.unsafeGetTensorImpl());
   }
-  for (size_t i = 0; i < arrived.size(); ++i) arrived[i] = std::max(arrived[i], earlier[i]);
+  for (const auto& [leaf, count] : earlier) arrived[leaf] = std::max(arrived[leaf], count);
   keeper_.recover(batch_, forward_, failures + 1, cause);
   run_in_pieces(piece, arrived, failures + 1);
 }
@@ -56,6 +63,7 @@ Outcome BudgetedStep::attempt(const Tree& piece, const Arrivals& earlier, Arriva
   memory::Gauge gauge(keeper_.subject().device, keeper_.limit(window_.parameters(), other_bytes));
   const auto end_pass = c10::make_scope_exit([&] { residence.end_pass(); });
 
+  const uint64_t first_node = memory::next_node();
   Outcome outcome;
   {
     const runtime::Scope tuned(scope_);
@@ -64,15 +72,20 @@ Outcome BudgetedStep::attempt(const Tree& piece, const Arrivals& earlier, Arriva
   std::exchange(passage, nullptr)->make_room();
   gauge.check();
 
+  // A reentrant checkpoint hides its weights from the graph, and the graph may reach other models.
+  std::vector<at::Tensor> leaves = memory::leaves_of(outcome.loss.mean);
+  leaves.insert(leaves.end(), window_.parameters().begin(), window_.parameters().end());
   const memory::GradientHooks hooks(
-      window_.parameters(),
+      leaves,
       [&](size_t i) {
-        if (arrived[i] >= earlier[i]) return true;
-        ++arrived[i];
+        const auto had = earlier.find(leaves[i].unsafeGetTensorImpl());
+        if (had == earlier.end() || arrived[had->first] >= had->second) return true;
+        ++arrived[had->first];
         return false;
       },
-      [&](size_t i) { ++arrived[i]; });
-  auto release = c10::make_scope_exit([&] { memory::release_graph(outcome.loss.mean); });
+      [&](size_t i) { ++arrived[leaves[i].unsafeGetTensorImpl()]; });
+  auto release =
+      c10::make_scope_exit([&] { memory::release_graph(outcome.loss.mean, first_node); });
   backward_(outcome.loss);
   release.release();
   gauge.check();

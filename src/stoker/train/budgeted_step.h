@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_map>
+
 #include "stoker/train/budget_keeper.h"
 #include "stoker/train/pieces.h"
 #include "stoker/train/window.h"
@@ -28,8 +30,8 @@ class BudgetedStep {
   Outcome run(const Tree& batch);
 
  private:
-  /// For each of the window's parameters, how many of a piece's gradients it has had.
-  using Arrivals = std::vector<int>;
+  /// For each leaf, how many of a piece's gradients it has had.
+  using Arrivals = std::unordered_map<const c10::TensorImpl*, int>;
 
   void run_in_pieces(const Tree& rows, const Arrivals& earlier, int failures);
   void run_piece(const Tree& piece, const Arrivals& earlier, int failures);

@@ -109,23 +109,55 @@ def test_a_budget_keeps_the_precision_that_was_asked_for(case, budget, dtype):
     assert_fits_with_the_same_results(*CASES[case], budget, dtype=dtype)
 
 
-def test_a_hugging_face_model_with_a_frozen_embedding_and_its_cache_on():
+def gpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    def build():
-        torch.manual_seed(0)
-        sizes = {"n_embd": 64, "n_head": 2, "n_layer": 6, "n_positions": 48, "vocab_size": 97}
-        model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
-        model.transformer.wte.requires_grad_(False)
-        return model
+    torch.manual_seed(0)
+    sizes = {"n_embd": 64, "n_head": 2, "n_layer": 6, "n_positions": 48, "vocab_size": 97}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    model.transformer.wte.requires_grad_(False)
+    return model
 
+
+def test_a_hugging_face_model_with_a_frozen_embedding_and_its_cache_on():
     def forward(model, batch):
         return model(batch[0], labels=batch[0])
 
-    plain = Run(build(), texts(), forward)
-    run = assert_fits_with_the_same_results(build, texts(), plain.peak // 3, plain, forward=forward)
+    plain = Run(gpt2(), texts(), forward)
+    run = assert_fits_with_the_same_results(gpt2, texts(), plain.peak // 3, plain, forward=forward)
     assert run.plan.gradient_checkpointing
     assert run.accelerator.last_output.logits.shape == (16, 48, 97)
+
+
+def test_a_cache_of_earlier_tokens_is_used_or_refused_and_never_dropped():
+    def forward(model, batch):
+        cache = model(batch[0][:, :20], use_cache=True).past_key_values
+        return model(batch[0][:, 20:], past_key_values=cache, labels=batch[0][:, 20:]).loss
+
+    assert_fits_with_the_same_results(gpt2, texts(2), 200 * MIB, forward=forward)
+    with pytest.raises(ValueError, match="cache of earlier tokens"):
+        Run(gpt2(), texts(2), forward, gradient_checkpointing=True)
+
+
+def test_a_recomputed_block_draws_the_same_from_python():
+    def build():
+        random.seed(0)
+        model = tall()
+        for block in model.blocks:
+            block.up.register_forward_hook(lambda _module, _inputs, y: y * random.random())
+        return model
+
+    assert assert_fits_with_the_same_results(build, texts(), 12 * MIB).plan.gradient_checkpointing
+
+
+def test_a_graph_from_outside_the_step_gets_its_gradient_once():
+    def train(budget):
+        model, source = blockless(), nn.Linear(64, 64)
+        inputs, offset = source(torch.ones(8, 64)).tanh(), source.bias.exp()
+        accelerate(model, memory_budget=budget).step(inputs, lambda m, x: m(x + offset).sum())
+        return [source.weight.grad, source.bias.grad, *model.parameters()]
+
+    assert_identical(train("1GiB"), train(None))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

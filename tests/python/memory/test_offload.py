@@ -173,6 +173,14 @@ def test_an_accelerator_trains_it_and_its_checkpoint_fits_the_bare_model(budget,
     assert_identical(bare.state_dict(), run.model.state_dict())
 
 
+def test_it_saves_and_loads_as_a_part_of_a_larger_model():
+    whole = nn.Sequential(stoker.RAMVRAMModel(nn.Linear(64, 64), "cpu"), nn.Linear(64, 2)).to("cpu")
+    plain = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 2))
+    whole.load_state_dict(plain.state_dict())
+    assert_identical(whole.state_dict(), plain.state_dict())
+    assert is_on_disk(whole[0].get_model().weight)
+
+
 def drop(holder):
     holder.clear()
     stoker.empty_cache()

@@ -101,10 +101,16 @@ class Restless(nn.Module):
         self.register_buffer("calls", torch.zeros(()))
         self.register_buffer("hidden", torch.zeros(3), persistent=False)
         self.register_buffer("queue", torch.zeros(400_000))
+        self.teachers = nn.ParameterList(torch.ones(3) for _ in range(2)).requires_grad_(False)
+        self.is_ready = False
 
     def forward(self, x):
         self.calls = self.calls + 1
         self.hidden += 1
+        self.teachers[0].data.mul_(0.5)
+        self.teachers[1].data = self.teachers[1].data * 0.5
+        self.is_ready = True
+        x /= 2
         self.queue[:5] += 1
         return F.dropout(self.body(x), 0.1) * (1 + random.random() + np.random.rand())
 
@@ -125,7 +131,7 @@ def test_planning_leaves_no_trace(finds, dtype):
     def everything():
         streams = [torch.get_rng_state(), random.getstate()[1], np.random.get_state()[1].tolist()]
         gradients = [each.grad for each in (*weights, *other.parameters())]
-        return copy.deepcopy([weights, list(model.buffers()), gradients, streams])
+        return copy.deepcopy([weights, list(model.buffers()), gradients, streams, batch])
 
     batch = labelled(1, (8, 3, 16, 16))[0]
     before = everything()
@@ -144,6 +150,7 @@ def test_planning_leaves_no_trace(finds, dtype):
     assert [type(each) for each in model.modules()] == classes
     assert not optimizer.state
     assert not told
+    assert not model.is_ready
 
 
 def test_a_tighter_budget_takes_stronger_measures_and_says_why():
