@@ -117,7 +117,7 @@ class PythonHost final : public Host {
       }
     } catch (const py::error_already_set& error) {
       const py::gil_scoped_acquire gil;
-      if (!error.matches(THPException_OutOfMemoryError)) throw;
+      if (!error.matches(py::module_::import("torch").attr("OutOfMemoryError"))) throw;
       C10_THROW_ERROR(OutOfMemoryError, std::string(py::str(error.value())));
     }
   }

@@ -46,7 +46,9 @@ def test_the_peak_is_predicted(case):
     build, batches, _ = CASES[case]
     accelerator, peak = trained(build, batches, memory_budget="100%")
     assert accelerator.device == DEVICE
-    assert accelerator.plan.peak_bytes == pytest.approx(peak, rel=0.1)
+    # The plan leaves room for a copy of the gradients, which some optimizers make on a GPU.
+    spare = accelerator.plan.parts["weights"]
+    assert 0.97 * peak < accelerator.plan.peak_bytes < 1.03 * peak + spare
 
 
 @pytest.mark.parametrize("window", [1, 2])

@@ -9,8 +9,6 @@ namespace {
 
 using memory::in_units;
 
-/// Logits and their gradient.
-constexpr double kLogitCopies = 2;
 /// What a layer's backward has in use beside what it saved, in multiples of `d_model`.
 constexpr double kWorkingWidths = 5;
 /// The residual stream and the norms stay in fp32.
@@ -41,7 +39,7 @@ TrainingPlan::Parts Transformer::parts(int64_t batch_size, const FormulaOptions&
   const double width = per_token * static_cast<double>(d_model);
   const double share = options.use_amp ? kAmpShare : 1;
   const double layer = width * options.saved_widths * share;
-  const double logits = per_token * static_cast<double>(options.vocab_size) * kLogitCopies * share;
+  const double logits = per_token * static_cast<double>(options.vocab_size) * share;
   const double in_use = width * kWorkingWidths * share;
   const bool recomputes = options.gradient_checkpointing;
 

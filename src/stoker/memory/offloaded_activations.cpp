@@ -38,7 +38,7 @@ Unpack OffloadedActivations::pack(const at::Tensor& tensor) {
     version.check();
     const std::scoped_lock held(self->mutex_);
     self->bring_back(item);
-    at::Tensor unpacked = geometry.within(item->storage());
+    at::Tensor unpacked = geometry.within(item->lend(item.use_count() == 1));
     self->fetch_ahead();
     return unpacked;
   };

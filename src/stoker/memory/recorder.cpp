@@ -83,7 +83,11 @@ void Recorder::lay_idle_to_rest() {
   begin_moment();
 }
 
-void Recorder::begin_moment() {
+/// The engine holds a gradient until its node is over, which is within the next moment. So that
+/// moment leaves it out, and we hold it to the end.
+void Recorder::begin_moment(const at::Tensor& new_gradient) {
+  kept_bytes_ += total_bytes({&new_gradient, 1}) - total_bytes({&last_gradient_, 1});
+  last_gradient_ = new_gradient;
   gauge_->take_peak();
   kept_at_start_ = kept_bytes_;
   moment_ = {gauge_->bytes() - kept_bytes_, 0, op_weight_bytes_ + unpacked_weight_bytes_};
@@ -137,7 +141,7 @@ Unpack Recorder::pack(const at::Tensor& tensor, Unpack fetch) {
     item->block = !std::exchange(item->is_saved, true) || item->block == block_ ? block_ : kNone;
     fetch = [item, geometry = Geometry(tensor)] {
       item->recorder->wake(*item);
-      return geometry.within(item->storage());
+      return geometry.within(item->lend(item.use_count() == 1));
     };
   } else if (!fetch) {
     const std::shared_ptr<WeightInUse> use(new WeightInUse{shared_from_this()});
@@ -189,14 +193,18 @@ void Recorder::take_gradient(const at::Tensor& leaf, bool counts) {
     profile_.gradients.push_back(
         {total_bytes({&leaf.grad(), 1}), now(), is_weight(leaf) && is_ordinary(leaf.grad())});
   }
-  leaf.mutable_grad().reset();
-  begin_moment();
+  at::Tensor gradient = std::exchange(leaf.mutable_grad(), {});
+  const bool is_all_of_its_memory = is_ordinary(gradient) && is_resident(gradient, device_) &&
+                                    gradient.storage().use_count() <= 2;
+  if (!is_all_of_its_memory) gradient.reset();
+  begin_moment(gradient);
 }
 
 void Recorder::stop() {
   const std::scoped_lock lock(mutex_);
   gauge_.reset();
   block_inputs_.clear();
+  last_gradient_.reset();
 }
 
 Profile Recorder::finish() {

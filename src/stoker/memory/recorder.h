@@ -41,7 +41,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   int now() const { return static_cast<int>(profile_.moments.size()); }
   bool is_weight(const at::Tensor& tensor) const;
   std::shared_ptr<Item> item_for(const at::Tensor& tensor);
-  void begin_moment();
+  void begin_moment(const at::Tensor& new_gradient = {});
   void end_moment();
   void lay_idle_to_rest();
   void wake(Item& item);
@@ -58,6 +58,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   int64_t kept_at_start_ = 0;
   int64_t op_weight_bytes_ = 0;
   int64_t unpacked_weight_bytes_ = 0;
+  at::Tensor last_gradient_;
   int block_ = Profile::kNone;
   std::unordered_set<const c10::StorageImpl*> block_weights_;
   std::unordered_set<const c10::TensorImpl*> with_gradient_;

@@ -24,6 +24,13 @@ bool is_shared_on_write(const c10::Storage& storage) {
   return context && context->*sharer_count() > 1;
 }
 
+c10::Storage sole_alias(const c10::Storage& storage) {
+  return {c10::Storage::use_byte_size_t(), storage.nbytes(),
+          c10::DataPtr(
+              storage.mutable_data(), new c10::Storage(storage),
+              [](void* owner) { delete static_cast<c10::Storage*>(owner); }, storage.device())};
+}
+
 }  // namespace
 
 // Some kernels save a copy-on-write clone of what the next op then saves itself. One clone of our
@@ -44,6 +51,10 @@ bool SavedStorage::stands_for(const c10::Storage& other) const {
 
 bool SavedStorage::is_idle() const { return storage_.unique() && !is_shared_on_write(storage_); }
 
+c10::Storage SavedStorage::lend(bool is_only_save) const {
+  return is_only_save && is_idle() ? sole_alias(storage_) : storage_;
+}
+
 void SavedStorage::free_memory() {
   storage_.mutable_data();  // Ends copy-on-write, which costs the last sharer nothing.
   storage_.set_data_ptr_noswap({nullptr, storage_.device()});
@@ -57,7 +68,9 @@ void SavedStorage::allocate_memory() {
 Unpack kept(const at::Tensor& tensor) {
   return [tensor, version = Version(tensor)] {
     version.check();
-    return tensor;
+    const bool is_idle = SavedStorage::suits(tensor, tensor.device()) && tensor.use_count() == 1 &&
+                         tensor.storage().unique() && !is_shared_on_write(tensor.storage());
+    return is_idle ? Geometry(tensor).within(sole_alias(tensor.storage())) : tensor;
   };
 }
 

@@ -23,6 +23,10 @@ class SavedStorage {
   int64_t size() const { return size_of(storage_); }
   const c10::Storage& storage() const { return storage_; }
 
+  /// For a save that is read back. If it `is_only_save` and the storage is idle, the result has no
+  /// other user that a kernel could see, so that it may be overwritten as it would be without us.
+  c10::Storage lend(bool is_only_save) const;
+
   void free_memory();
   void allocate_memory();
 

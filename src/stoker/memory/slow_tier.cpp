@@ -80,7 +80,9 @@ SlowTier::SlowTier(c10::Device device, const Options& options)
 }
 
 c10::DataPtr SlowTier::allocate(int64_t bytes, int footprint) {
-  if (!has_ram_for(bytes * footprint)) return spill_->allocate(bytes);
+  const bool is_for_ram = footprint == 0 ? spill_->live_bytes() == 0 && !device_.is_cpu()
+                                         : has_ram_for(bytes * footprint);
+  if (!is_for_ram) return spill_->allocate(bytes);
   const runtime::Diversion in_ram(nullptr);
   c10::Allocator* const allocator =
       pins_ && wastes_little_if_pinned(bytes)

@@ -55,6 +55,7 @@ class SlowTier {
   SlowTier(c10::Device device, const Options& options);
 
   /// One piece. It counts `footprint` times against the RAM, for what will be made beside it.
+  /// One that has been counted already goes to the disk if anything else has.
   c10::DataPtr allocate(int64_t bytes, int footprint = 1);
 
   /// Several pieces, where pinning one would waste memory.

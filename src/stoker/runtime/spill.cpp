@@ -241,7 +241,8 @@ void Spill::copy(void* to, const void* from, size_t bytes) {
                         start + done);
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0) {
-      throw FileError(count < 0 ? errno : EIO, source ? "read back from" : "offload to",
+      throw FileError(count < 0 ? errno : EIO,
+                      source ? "read from the spill_dir" : "write to the spill_dir",
                       spill->directory());
     }
     done += count;

@@ -1,5 +1,6 @@
 """Models and measurements for the tests of memory budgets."""
 
+import gc
 import re
 
 import pytest
@@ -118,6 +119,7 @@ class Run:
         for number, batch in enumerate(batches):
             if number == last:
                 self.accelerator.last_output = None
+                gc.collect()
                 averages = self.ema.state_dict()["averages"].values() if ema else []
                 own = held_bytes(model, self.optimizer, batch, averages)
                 others = stoker.pool_stats().live_bytes - own

@@ -219,12 +219,12 @@ def test_a_split_batch_gives_the_whole_ones_loss_output_and_weights():
         def sgd(model):
             return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
-        batches = [*texts(2, rows=16), *texts(2, rows=7)]
+        batches = [*texts(2, rows=16), *texts(2, rows=11)]
         return Run(tall(dropout=0.0), batches, forward, sgd, grad_accum_steps=2, **options)
 
-    plain, split = train(), train(memory_budget="8MiB", split_batch=True)
-    assert split.plan.batch_size < 7
-    assert split.peak <= 8 * MIB
+    plain, split = train(), train(memory_budget="2500KiB", split_batch=True)
+    assert split.plan.batch_size < 11
+    assert split.peak <= 2500 * 1024
     assert split.accelerator.updates == 2
     torch.testing.assert_close(split.results()[:3], plain.results()[:3], rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(split.accelerator.last_output, plain.accelerator.last_output)
@@ -295,8 +295,8 @@ def tiers(run):
 @pytest.mark.parametrize("budget", [6 * MIB, 26 * MIB, 50 * MIB])
 def test_a_checkpoint_is_saved_and_loaded_within_the_budget_and_to_the_same_tiers(budget, tmp_path):
     options = {"memory_budget": budget, "grad_accum_steps": 2}
-    unbroken, first = Run(wide(), SHORT, **options), Run(wide(), SHORT[:3], **options)
-    second = Run(wide(), SHORT[:2], **options)
+    unbroken, second = Run(wide(), SHORT, **options), Run(wide(), SHORT[:2], **options)
+    first = Run(wide(), SHORT[:3], **options)
     before = stoker.pool_stats().live_bytes
     stoker.reset_pool_peak()
     first.accelerator.save(tmp_path)
@@ -317,7 +317,7 @@ def test_a_checkpoint_is_saved_and_loaded_within_the_budget_and_to_the_same_tier
     ("build", "batches", "options"),
     [
         (wide, SHORT, {"memory_budget": "6MiB"}),
-        (tall, texts(), {"memory_budget": "6MiB", "split_batch": True}),
+        (tall, texts(), {"memory_budget": "2MiB", "split_batch": True}),
     ],
 )
 def test_a_trainer_validates_saves_and_resumes_under_a_budget(build, batches, options, tmp_path):
@@ -376,7 +376,8 @@ def test_a_full_spill_disk_is_a_clear_error_and_harms_nothing(tmp_path):
     assert len(lines) == 2
     for line in lines:
         assert line.startswith(str(errno.EFBIG))
-        assert f"another spill_dir than '{tmp_path}/spill'" in line
+        assert "spill_dir" in line
+        assert f"'{tmp_path}/spill'" in line
 
 
 def test_a_spill_dir_that_cannot_be_used_is_refused_at_once(tmp_path):

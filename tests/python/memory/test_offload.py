@@ -133,7 +133,7 @@ class Recurrent(nn.Module):
 @pytest.mark.parametrize(
     ("build", "batches", "budget"),
     [
-        (wide, texts(3, 2, 8), 4 * MIB),
+        (wide, texts(3, 2, 8), 6 * MIB),
         (blockless, labelled(3, (4096, 64)), 6 * MIB),
         (convolutional, labelled(3, (8, 3, 32, 32)), 8 * MIB),
         (Recurrent, labelled(3, (4, 7, 12)), 4 * MIB),
@@ -152,11 +152,15 @@ def test_any_module_trains_as_it_would_in_memory(build, batches, budget, make_op
     assert "of which 0 B" not in model.report()
 
 
-@pytest.mark.parametrize("rows", [50_000, 9_000])
-def test_the_models_limit_holds_in_forward_and_in_backward(rows):
+@pytest.mark.parametrize("when", ["forward", "full_backward"])
+def test_the_models_limit_holds_in_forward_and_in_backward(when):
+    def take_much(*_):
+        torch.empty(2 * MIB)
+
     model = stoker.RAMVRAMModel(blockless(), "cpu", budget="7MiB")
-    with pytest.raises(torch.OutOfMemoryError, match=r"7\.00 MiB"):
-        model(torch.randn(rows, 64)).sum().backward()
+    hook = getattr(model.get_model()[4], f"register_{when}_hook")(take_much)
+    with hook, pytest.raises(torch.OutOfMemoryError, match=r"7\.00 MiB"):
+        model(torch.randn(10, 64)).sum().backward()
     torch.empty(20 * MIB)
     model(torch.randn(10, 64)).sum().backward()
 
@@ -164,7 +168,7 @@ def test_the_models_limit_holds_in_forward_and_in_backward(rows):
 @pytest.mark.parametrize("budget", [None, "1GiB"])
 def test_an_accelerator_trains_it_and_its_checkpoint_fits_the_bare_model(budget, tmp_path):
     batches = texts(3, 2, 8)
-    run = Run(stoker.RAMVRAMModel(wide(), "cpu", budget="4MiB"), batches, memory_budget=budget)
+    run = Run(stoker.RAMVRAMModel(wide(), "cpu", budget="6MiB"), batches, memory_budget=budget)
     assert_identical(run.results(), Run(wide(), batches).results())
     assert is_on_disk(run.model.get_model().words.weight)
     run.accelerator.save(tmp_path)

@@ -171,7 +171,7 @@ def test_a_tighter_budget_takes_stronger_measures_and_says_why():
 
 def test_splitting_keeps_the_batch_and_never_touches_batch_norm():
     batch = texts(1, rows=18)[0]
-    plan = plan_of(tall(), batch, plan_of(tall(), batch).peak_bytes // 3, split_batch=True)
+    plan = plan_of(tall(), batch, "2MiB", split_batch=True)
     assert plan.batch_size * plan.grad_accum_steps == 18
     assert plan.grad_accum_steps > 1
     batch = labelled(1, (16, 3, 32, 32))[0]

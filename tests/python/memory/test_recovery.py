@@ -103,7 +103,7 @@ def test_a_shortage_that_never_ends_is_raised_in_the_end():
 @pytest.mark.parametrize("in_backward", [False, True])
 @pytest.mark.parametrize("calls", [{1, 2}, {2}], ids=str)
 def test_other_errors_pass_through(calls, in_backward, error):
-    accelerator = accelerate(tall(), memory_budget="12MiB")
+    accelerator = accelerate(tall(), memory_budget="100MiB")
     before = stoker.pool_stats().live_bytes
     with pytest.raises(error):
         accelerator.step(texts(1)[0], Failing(calls, "blocks.2", in_backward, error))
