@@ -70,9 +70,9 @@ def _values(batch: Any) -> Any:
 
 def encoder(width: int, depth: int, rows: int, length: int) -> tuple[nn.Module, list[Tensor]]:
     torch.manual_seed(0)
+    options: Any = {"dropout": 0, "activation": "gelu", "batch_first": True, "norm_first": True}
     layers = [
-        nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0, "gelu", batch_first=True)
-        for _ in range(depth)
+        nn.TransformerEncoderLayer(width, width // 64, 4 * width, **options) for _ in range(depth)
     ]
     model = nn.Sequential(nn.Embedding(256, width), *layers, nn.Linear(width, 256))
     return model, list(torch.randint(256, (2, rows, length)))

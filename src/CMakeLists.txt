@@ -14,6 +14,9 @@ if(NOT STOKER_SANITIZE)
 endif()
 set_target_properties(stoker PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
 
+set_source_files_properties(stoker/distributed/gloo.cpp PROPERTIES
+  COMPILE_OPTIONS "-isystem;${PROJECT_SOURCE_DIR}/cmake/gloo")
+
 # One build of the CPU kernels. The linker keeps the first copy of an inline function that it meets,
 # so builds must be added narrowest first.
 function(stoker_add_kernel_build name)

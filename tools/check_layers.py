@@ -14,6 +14,7 @@ LAYERS = [
     {"precision", "quant"},
     {"ops", "optim", "data", "logging"},
     {"checkpoint", "memory"},
+    {"distributed"},
     {"train"},
     {"trainer"},
 ]

@@ -9,6 +9,12 @@ namespace {
 std::optional<std::string> as_text(py::handle value) {
   if (py::isinstance<py::str>(value)) return value.cast<std::string>();
   if (py::hasattr(value, "__fspath__")) return py::str(value.attr("__fspath__")());
+  if (py::isinstance<distributed::Mesh>(value)) return value.cast<distributed::Mesh>().text();
+  if (py::isinstance<py::tuple>(value) && py::len(value) == 2) {
+    const py::object spec = value[py::int_(1)];  // Of a partition rule.
+    if (py::hasattr(spec, "as_rule"))
+      return spec.attr("as_rule")(value[py::int_(0)]).cast<std::string>();
+  }
   if (THPDtype_Check(value.ptr()))
     return py::str(value).attr("removeprefix")("torch.").cast<std::string>();
   if (py::isinstance<Policy>(value)) return value.cast<Policy>().text();

@@ -35,6 +35,8 @@ class PythonBatches final : public Batches {
   bool is_exhausted() const override { return is_exhausted_; }
   std::optional<int64_t> size() const override { return ask<std::optional<int64_t>>("size"); }
   std::string signature() const override { return ask<std::string>("signature"); }
+  std::string fingerprint() const override { return ask<std::string>("fingerprint"); }
+  bool skips_for_ranks() const override { return ask<bool>("skips_for_ranks"); }
   std::string method() const override { return ask<std::string>("method"); }
   State state_dict() const override { return get_state("state_dict"); }
   void load_state_dict(const State& state) override { set_state("load_state_dict", state); }
@@ -91,6 +93,8 @@ void bind_data(py::module_& module) {
       .def_readonly("turbo", &data::Settings::turbo)
       .def_readonly("num_workers", &data::Settings::num_workers)
       .def_readonly("prefetch_factor", &data::Settings::prefetch_factor)
+      .def_readonly("rank", &data::Settings::rank)
+      .def_readonly("ranks", &data::Settings::ranks)
       .def_property_readonly("pins", &data::Settings::pins)
       .def("workers", &data::Settings::workers);
   py::class_<Batches, std::shared_ptr<Batches>>(module, "Batches")

@@ -6,6 +6,13 @@
 namespace stoker::python {
 namespace {
 
+/// It waits for c10d's threads, which may need the GIL to let go of a tensor.
+void delete_without_gil(Accelerator* accelerator) {
+  std::optional<py::gil_scoped_release> no_gil;
+  if (accelerator->world_size() > 1 && PyGILState_Check() != 0) no_gil.emplace();
+  delete accelerator;
+}
+
 std::shared_ptr<Accelerator> make_accelerator(const py::object& model, const py::object& optimizer,
                                               const AcceleratorConfig& config,
                                               const py::object& scheduler, EMA* ema,
@@ -14,9 +21,12 @@ std::shared_ptr<Accelerator> make_accelerator(const py::object& model, const py:
                                               const std::shared_ptr<Batches>& loader) {
   const ModelRef adapted = adapt_model(model);
   return with_os_errors([&] {
-    return std::make_shared<Accelerator>(
-        adapted, adapt_optimizer(optimizer), config,
-        Attachments{adapt_scheduler(scheduler), ema, device, python_host(), loss_scale, loader});
+    const OptimizerRef stepper = adapt_optimizer(optimizer);
+    Attachments attachments{
+        adapt_scheduler(scheduler), ema, device, python_host(), loss_scale, loader};
+    const py::gil_scoped_release no_gil;
+    return std::shared_ptr<Accelerator>(
+        new Accelerator(adapted, stepper, config, std::move(attachments)), &delete_without_gil);
   });
 }
 
@@ -151,9 +161,26 @@ void bind_accelerator(py::module_& module) {
       .def("load_state_dict", guarded([](Accelerator& accelerator, const py::object& state) {
              accelerator.load_state_dict(to_state(state));
            }))
-      .def("scope", guarded([](const Accelerator& accelerator) {
+      .def("scope", unlocked([](Accelerator& accelerator) {
              return Held::of<Accelerator::Scope>(accelerator);
            }))
+      .def("gather_for_metrics", unlocked([](Accelerator& accelerator, const Leaves& leaves) {
+             return accelerator.gather_for_metrics(tree_of(leaves)).tensors();
+           }))
+      .def("full_state_dict", guarded([](Accelerator& accelerator) {
+             return from_state(result_with_files([&] { return accelerator.full_state_dict(); }));
+           }))
+      .def("shares_loader",
+           [](Accelerator& accelerator) {
+             const bool is_allowed = accelerator.config().shard_data != OptionValue(false);
+             return accelerator.cursor().is_shared_out().value_or(is_allowed);
+           })
+      .def("bytes_sent", &Accelerator::bytes_sent)
+      .def("ranks",
+           [](const Accelerator& accelerator) {
+             return std::tuple(accelerator.rank(), accelerator.world_size(),
+                               accelerator.data_rank(), accelerator.data_ranks());
+           })
       .def("report", guarded(&report))
       .def("loss_scale", &Accelerator::loss_scale, py::return_value_policy::reference_internal)
       .def("output_dtype",

@@ -7,7 +7,7 @@ from typing import Any as _Any
 from stoker._version import __version__ as __version__  # First: it checks torch's version.
 
 # isort: split
-from stoker import addons, aparser, implicit, loggers, quant
+from stoker import addons, aparser, distributed, executor, implicit, loggers, quant
 from stoker._C import (
     AcceleratorConfig,
     LossScaleConfig,
@@ -35,6 +35,7 @@ from stoker._C import __file__ as _extension
 from stoker.accelerator import Accelerator
 from stoker.addons import (
     MLflowLoggerAddon,
+    MultiGPUAddon,
     NeptuneLoggerAddon,
     PrecisionMixerAddon,
     StateManagerAddon,
@@ -81,6 +82,7 @@ __all__ = [
     "MLflowLoggerAddon",
     "MemoryProfile",
     "MemoryTracker",
+    "MultiGPUAddon",
     "Muon",
     "NeptuneLoggerAddon",
     "OpUse",
@@ -110,9 +112,11 @@ __all__ = [
     "cpu_variants",
     "create_cosine_schedule",
     "detect_memory",
+    "distributed",
     "empty_cache",
     "estimate_model_memory",
     "estimate_training_vram",
+    "executor",
     "export_weights",
     "find_batch_size",
     "format_bytes",

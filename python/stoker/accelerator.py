@@ -13,6 +13,7 @@ from stoker import _C, _data, _model, _scheduler, _tree, recompute
 from stoker._C import AcceleratorConfig, LossScaleConfig, TrainingPlan
 from stoker._outputs import ForwardFn as ForwardFn
 from stoker._outputs import LeafForward
+from stoker.distributed._job import join_process_group
 from stoker.ema import EMA
 from stoker.precision import DynamicLossScale, check_loss_scale_config
 from stoker.report import OpUse, Report
@@ -75,6 +76,7 @@ class Accelerator:
             _model.check_initialised(model, "measure")
             blocks = blocks or recompute.blocks_to_plan(model)
         self._registered: list[_Registered] = []
+        join_process_group()
         self._native = _C.Accelerator(
             model,
             optimizer,
@@ -86,6 +88,8 @@ class Accelerator:
             self._source.native if self._source else None,
         )
         self._output_dtype = self._native.output_dtype()
+        self.rank, self.world_size, self.data_rank, self.data_ranks = self._native.ranks()
+        """The last two are among the ranks that take different samples."""
         recompute.mark(blocks)
         if self._scheduler:
             self._scheduler.take_over()
@@ -143,7 +147,7 @@ class Accelerator:
         self._native.update()
 
     def flush(self) -> None:
-        """Update on whatever the window holds."""
+        """Update on whatever the window holds. Of several ranks, each waits here for all."""
         self._native.flush()
 
     def end_epoch(self) -> None:
@@ -155,6 +159,18 @@ class Accelerator:
         """Stoker's kernels, precision and memory plan for any other code on this thread."""
         with closing(self._native.scope()):
             yield
+
+    def gather_for_metrics(self, tree: Any) -> Any:
+        """Each tensor's rows from all ranks, in the loader's order. A single number is one row."""
+        return _tree.with_tensors(tree, self._native.gather_for_metrics(_tree.tensors_of(tree)))
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """A copy of the whole model's state dict, on the CPU. Every rank must ask."""
+        return self._native.full_state_dict()
+
+    def bytes_sent(self) -> dict[str, int]:
+        """By this rank so far, for each group of ranks."""
+        return self._native.bytes_sent()
 
     def report(self) -> Report:
         """What is on, what fell back and why, and which ops took Stoker's kernels."""
@@ -205,6 +221,10 @@ class Accelerator:
         if self._source is None:
             raise ValueError("this Accelerator has no loader; pass one as its third argument")
         return Loader(self, self._source)
+
+    @property
+    def is_main_process(self) -> bool:
+        return self.rank == 0
 
     @property
     def model(self) -> nn.Module:
@@ -266,9 +286,13 @@ class Loader:
             native.abandon_pass()
 
     def __len__(self) -> int:
+        """This rank's batches. Before the first pass, the ranks are taken to have one loader."""
         if (size := self._source.size()) is None:
             raise TypeError("the loader has no length")
-        return size
+        accelerator = self._accelerator
+        if not accelerator._native.shares_loader():
+            return size
+        return len(range(accelerator.data_rank, size, accelerator.data_ranks))
 
     @property
     def epoch(self) -> int:

@@ -11,11 +11,13 @@ from stoker import _C
 from stoker.accelerator import config_or_default
 from stoker.loggers import MLflowLogger, NeptuneLogger, WandBLogger
 from stoker.trainer.base import AddOnBase, Trainer
+from stoker.trainer.spawning import SpawningTrainer
 from stoker.weights import StrPath
 
 __all__ = [
     "AddOnBase",
     "MLflowLoggerAddon",
+    "MultiGPUAddon",
     "NeptuneLoggerAddon",
     "PrecisionMixerAddon",
     "StateManagerAddon",
@@ -48,6 +50,12 @@ class PrecisionMixerAddon(_Mixing):
                     f"precision={precision!r}, but config has dtype={config.dtype!r}; give only one"
                 )
             super().__init__(*args, config=config if wanted.dtype == "auto" else wanted, **kwargs)
+
+
+class MultiGPUAddon(_Mixing):
+    """Takes a list as `device`, and `init_method`. `run` and `fit` start a process for each."""
+
+    Mixin = SpawningTrainer
 
 
 class StateManagerAddon(_Mixing):

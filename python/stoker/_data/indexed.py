@@ -4,6 +4,7 @@ import copy
 import functools
 import multiprocessing
 from collections.abc import Iterator, Sized
+from itertools import islice
 from typing import Any
 
 import torch
@@ -28,8 +29,8 @@ class _Keys:
         return self.of_pass
 
 
-def _keys_for(order: Reading, epoch: int, seed: int) -> Iterator[workers.Key]:
-    for indices in order:
+def _keys_for(order: Reading, epoch: int, seed: int, share: slice) -> Iterator[workers.Key]:
+    for indices in islice(order, share.start, None, share.step):
         yield epoch, _C.derive_seed(seed, order.taken), indices
 
 
@@ -76,7 +77,8 @@ class Indexed(Replayed):
             self._draw_order, epoch, first, chunk if is_sized else _BATCHES_AT_ONCE_IF_ENDLESS
         )
         self._epoch, self._next = epoch, first
-        self._keys.of_pass = _keys_for(self._order, epoch, self._seed)
+        share = slice(self.settings.rank, None, self.settings.ranks)
+        self._keys.of_pass = _keys_for(self._order, epoch, self._seed, share)
         self._batches = iter(self._worker_pool()) if self._workers else self._fetched_here()
 
     def _draw_order(self) -> Iterator[Any]:
@@ -134,11 +136,14 @@ class Indexed(Replayed):
         except BaseException:
             self.rest()
             raise
-        self._next += 1
+        self._next += self.settings.ranks
         return batch
 
     def is_exhausted(self) -> bool:
-        return self._order.is_exhausted() and self._next == self._order.taken
+        return self._order.ends_before(self._next + self.settings.rank)
+
+    def skips_for_ranks(self) -> bool:
+        return True
 
     def rest(self) -> None:
         super().rest()

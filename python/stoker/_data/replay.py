@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from stoker import _C, _random
-from stoker._data.inspection import generators_in
+from stoker._data.inspection import generators_in, samplers_of
 from stoker._data.source import PythonSource
+
+_INDEX_LISTS = (list, range, torch.Tensor)
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
@@ -42,8 +44,8 @@ class Reading:
         self.taken += 1
         return self._ready.popleft()
 
-    def is_exhausted(self) -> bool:
-        return self.is_drained and not self._ready
+    def ends_before(self, item: int) -> bool:
+        return self.is_drained and self.taken + len(self._ready) <= item
 
     def _read_chunk(self) -> None:
         generators = _random.global_generators() if self.taken else {}
@@ -89,6 +91,13 @@ class Replayed(PythonSource):
         if is_in_place or reading.is_drained:
             _random.set_states(own, present)
         return reading
+
+    def fingerprint(self) -> str:
+        """A DistributedSampler and its kin know their rank, and a subset its samples."""
+        ranks = [getattr(sampler, "rank", None) for sampler in samplers_of(self._loader)]
+        indices = getattr(getattr(self._loader, "dataset", None), "indices", ())
+        first = [int(index) for index in indices[:8]] if isinstance(indices, _INDEX_LISTS) else []
+        return f"{self.signature()} {[rank for rank in ranks if isinstance(rank, int)]} {first}"
 
     def generators(self) -> dict[str, Any]:
         return _random.states_of(self._own_generators())

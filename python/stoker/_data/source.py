@@ -62,6 +62,12 @@ class PythonSource(ABC):
     @abstractmethod
     def signature(self) -> str: ...
 
+    def fingerprint(self) -> str:
+        return self.signature()
+
+    def skips_for_ranks(self) -> bool:
+        return False
+
     def is_exhausted(self) -> bool:
         return False
 
@@ -108,3 +114,13 @@ class Listed(PythonSource):
 
     def signature(self) -> str:
         return f"a list of {len(self._batches)} batches"
+
+    def fingerprint(self) -> str:
+        seen: list[Any] = []
+
+        def note(leaf: Any) -> Any:
+            seen.append(leaf.detach().sum().item() if isinstance(leaf, Tensor) else leaf)
+            return leaf
+
+        _tree.map_instances((Tensor, int, float, str), note, list(self._batches[:1]))
+        return f"{self.signature()} {seen}"

@@ -7,6 +7,8 @@
 
 #include "stoker/core/errors.h"
 #include "stoker/io/checksum.h"
+#include "stoker/io/json_fields.h"
+#include "stoker/io/lock.h"
 #include "stoker/io/state_encoding.h"
 #include "stoker/runtime/spill.h"
 
@@ -44,6 +46,45 @@ std::vector<Path> files_of_checkpoint_in(const Path& directory) {
   return files;
 }
 
+std::string other_folder(const std::optional<std::string>& in_use) {
+  return in_use == "shards-a" ? "shards-b" : "shards-a";
+}
+
+Path folder_of_rank(const Path& shards, int64_t rank) { return shards / c10::str("rank-", rank); }
+
+/// The folder of its shards, and how many ranks wrote there.
+std::optional<std::pair<std::string, int64_t>> shards_of(const Manifest& manifest) {
+  const auto part = std::ranges::find(manifest.parts, Manifest::kShards, &Manifest::Part::name);
+  if (part == manifest.parts.end()) return std::nullopt;
+  const auto& folder = io::field<std::string>(part->state, "folder");
+  TORCH_CHECK_VALUE(other_folder(other_folder(folder)) == folder, "'", folder,
+                    "' is not the name of a folder of shards");
+  return std::pair(folder, io::field<int64_t>(part->state, "ranks"));
+}
+
+std::optional<std::string> shards_folder_in(const Path& directory) {
+  try {
+    const auto shards =
+        Manifest::is_in(directory) ? shards_of(Manifest::read(directory)) : std::nullopt;
+    return shards ? std::optional(shards->first) : std::nullopt;
+  } catch (const Damaged&) {
+    return std::nullopt;
+  }
+}
+
+State with_its_shards(const State& rest, const std::string& part, const Path& folder,
+                      int64_t ranks) {
+  std::vector<State> of_each_rank;
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    const Path own = folder_of_rank(folder, rank);
+    TORCH_CHECK_VALUE(Manifest::is_in(own), "the shards of rank ", rank, " are missing");
+    if (const State read_there = read(own, {part}); read_there.find(part)) {
+      of_each_rank.push_back(read_there[part]);
+    }
+  }
+  return with_whole_tensors(rest, std::move(of_each_rank));
+}
+
 NamedTensors verified_tensors(const Path& directory, const Manifest::File& file) {
   const Path path = directory / file.name;
   TORCH_CHECK_VALUE(fs::exists(path), "'", file.name, "' is missing");
@@ -57,17 +98,49 @@ NamedTensors verified_tensors(const Path& directory, const Manifest::File& file)
 
 }  // namespace
 
-Snapshot::Snapshot(const State& parts, bool is_best) : manifest_{.is_best = is_best} {
+Snapshot::Snapshot(const State& parts, bool is_best, Team team)
+    : team_(std::move(team)), manifest_{.is_best = is_best} {
+  State::Dict own;
   for (const auto& [name, state] : parts.dict()) {
-    io::EncodedState encoded = encode_part(name, state);
+    const WithoutShards part(state, /*looks=*/team_.size > 1);
+    if (part.has_shards) own.emplace_back(name, part.own);
+    if (!team_.leads()) continue;
+    io::EncodedState encoded = encode_part(name, part.rest);
     images_.emplace_back();
     if (!encoded.tensors.empty()) images_.back() = io::image_of(encoded);
     manifest_.parts.push_back({name, std::move(encoded.structure)});
   }
+  if (!own.empty()) own_shards_ = std::make_shared<Snapshot>(own);
 }
 
+/// The shards come first, so the one rename of the leader's manifest commits them all.
 void Snapshot::write(const Path& directory) const {
   const runtime::Sweeping in_case_of_offload;
+  std::optional<std::string> replaced;
+  team_.together([&] {
+    if (team_.leads()) replaced = shards_folder_in(directory);
+    if (team_.leads() && own_shards_) fs::remove_all(directory / other_folder(replaced));
+  });
+  std::optional<std::string> folder;
+  if (own_shards_) {
+    folder = team_.exchange(other_folder(replaced)).front();
+    team_.together([&] { own_shards_->write(folder_of_rank(directory / *folder, team_.rank)); });
+  }
+  team_.together([&] {
+    if (team_.leads()) write_files(directory, folder);
+  });
+  if (std::error_code ignored; replaced) fs::remove_all(directory / *replaced, ignored);
+}
+
+void Snapshot::write_locked(const Path& directory) const {
+  std::optional<io::DirectoryLock> lock;
+  team_.together([&] {
+    if (team_.leads()) lock.emplace(directory);
+  });
+  write(directory);
+}
+
+void Snapshot::write_files(const Path& directory, const std::optional<std::string>& shards) const {
   io::make_directories(directory);
   const std::vector<Path> replaced = files_of_checkpoint_in(directory);
   for (const Path& path : fs::directory_iterator(directory)) {
@@ -85,6 +158,10 @@ void Snapshot::write(const Path& directory) const {
                               io::to_hex(io::crc32c(image->bytes()))};
     files.emplace_back(directory / name)->write_uncached(image->bytes());
     files.back()->sync();
+  }
+  if (shards) {
+    manifest.parts.push_back(
+        {Manifest::kShards, Json::Object{{"folder", *shards}, {"ranks", team_.size}}});
   }
   // The manifest is the last to be renamed, and that is the moment at which the save happens.
   files.emplace_back(directory / Manifest::kName)->write(manifest.text());
@@ -109,12 +186,17 @@ Worker& writer() {
 
 State read(const Path& directory, const std::vector<std::string>& only) {
   State::Dict parts;
-  for (const Manifest::Part& part : Manifest::read(directory).parts) {
+  const Manifest manifest = Manifest::read(directory);
+  for (const Manifest::Part& part : manifest.parts) {
     if (!only.empty() && std::ranges::count(only, part.name) == 0) continue;
     try {
       const NamedTensors tensors =
           part.file ? verified_tensors(directory, *part.file) : NamedTensors();
-      parts.emplace_back(part.name, io::decode(part.state, tensors));
+      State state = io::decode(part.state, tensors);
+      if (const auto shards = shards_of(manifest)) {
+        state = with_its_shards(state, part.name, directory / shards->first, shards->second);
+      }
+      parts.emplace_back(part.name, std::move(state));
     } catch (const c10::ValueError& error) {
       throw Damaged(directory, message_of(error));
     }

@@ -3,6 +3,7 @@
 // A checkpoint is a directory of safetensors files and a manifest. It holds a dict of parts.
 
 #include "stoker/checkpoint/manifest.h"
+#include "stoker/checkpoint/shards.h"
 #include "stoker/core/state.h"
 #include "stoker/core/worker.h"
 #include "stoker/io/safetensors.h"
@@ -12,13 +13,23 @@ namespace stoker::checkpoint {
 /// A checkpoint in memory. Making one is the only time for which training must stand still.
 class Snapshot {
  public:
-  explicit Snapshot(const State& parts, bool is_best = false);
+  /// In a team, each rank copies and writes its own shards, and the leader all the rest.
+  explicit Snapshot(const State& parts, bool is_best = false, Team team = {});
 
   /// Atomic and durable: a failure or a kill leaves any checkpoint that the directory held. Files
   /// that belong to no checkpoint are left alone.
   void write(const Path& directory) const;
 
+  /// The same, with the lock of the directory.
+  void write_locked(const Path& directory) const;
+
+  const Team& team() const { return team_; }
+
  private:
+  void write_files(const Path& directory, const std::optional<std::string>& shards) const;
+
+  Team team_;
+  std::shared_ptr<const Snapshot> own_shards_;
   Manifest manifest_;
   std::vector<std::optional<io::SafetensorsImage>> images_;  ///< One for each part.
 };

@@ -83,7 +83,8 @@ std::string Manifest::text() const {
     part.emplace_back("state", state);
     described.emplace_back(name, std::move(part));
   }
-  Json::Object entries{{"format", kFormat}, {"version", kVersion}, {"is_best", is_best}};
+  const int64_t version = std::ranges::count(parts, kShards, &Part::name) > 0 ? 2 : 1;
+  Json::Object entries{{"format", kFormat}, {"version", version}, {"is_best", is_best}};
   entries.emplace_back("parts", std::move(described));
   entries.emplace_back("crc32c", checksum_of(entries));
   std::string text = Json(std::move(entries)).dump(1) + "\n";

@@ -15,7 +15,9 @@ class Damaged : public c10::ValueError {
 
 /// The file that makes a directory a checkpoint. docs/checkpoints.md has the format.
 struct Manifest {
-  static constexpr int64_t kVersion = 1;
+  /// The newest. A checkpoint without shards is written as version 1.
+  static constexpr int64_t kVersion = 2;
+  static constexpr const char* kShards = "shards";
   static constexpr int64_t kMaxBytes = 100'000'000;
   static constexpr const char* kName = "manifest.json";
 

@@ -115,6 +115,7 @@ void Series::add(const Snapshot& snapshot, Place place, int64_t keep_last) const
     fs::remove(added, ignored);  // Only if it is empty.
     throw;
   }
+  if (!snapshot.team().leads()) return;
   const std::optional<Path> kept_as_best = best();
   for (const Path& directory : directories()) {
     const bool is_recent = Manifest::is_in(directory) && keep_last-- > 0;

@@ -38,6 +38,8 @@ class Series {
   /// nothing changed, if there are checkpoints and none is whole.
   std::optional<Loaded> recover() const;
 
+  Loaded load(const std::string& name) const { return {folder_ / name, read(folder_ / name)}; }
+
   /// Writes the snapshot, and only then removes all but the last `keep_last` and the best.
   void add(const Snapshot& snapshot, Place place, int64_t keep_last) const;
 

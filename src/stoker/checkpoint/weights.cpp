@@ -98,10 +98,6 @@ Stateful weights_with_report(const ModelRef& model, bool strict, KeyReport* resu
           }};
 }
 
-void install(Stateful model, const State& weights, const std::string& source) {
-  checkpoint::restore({{"model", std::move(model)}}, State::Dict{{"model", weights}}, source);
-}
-
 }  // namespace
 
 std::string KeyReport::text() const {
@@ -121,7 +117,8 @@ State read_weights(const Path& path) {
 
 KeyReport load_weights(const ModelRef& model, const Path& path, bool strict) {
   KeyReport report;
-  install(weights_with_report(model, strict, &report), read_weights(path), io::quoted(path));
+  checkpoint::install_weights(weights_with_report(model, strict, &report), read_weights(path),
+                              io::quoted(path));
   return report;
 }
 
@@ -146,8 +143,8 @@ Stateful weights_of(const ModelRef& model) {
   return weights_with_report(model, /*strict=*/true, nullptr);
 }
 
-void install_weights(const ModelRef& model, const State& weights, const std::string& source) {
-  install(weights_of(model), weights, source);
+void install_weights(Stateful model, const State& weights, const std::string& source) {
+  restore({{"model", std::move(model)}}, State::Dict{{"model", weights}}, source);
 }
 
 State averaged_weights(const Path& directory) {

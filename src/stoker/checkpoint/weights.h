@@ -35,7 +35,7 @@ namespace checkpoint {
 Stateful weights_of(const ModelRef& model);
 
 /// Loads `weights` strictly, all or nothing.
-void install_weights(const ModelRef& model, const State& weights, const std::string& source);
+void install_weights(Stateful model, const State& weights, const std::string& source);
 
 /// A checkpoint's weights with its EMA's averages in their place, if it has an EMA.
 State averaged_weights(const Path& directory);

@@ -1,5 +1,7 @@
 #include "stoker/data/batches.h"
 
+#include "stoker/io/checksum.h"
+
 namespace stoker {
 namespace {
 
@@ -12,6 +14,9 @@ class ListedBatches final : public Batches {
   std::optional<int64_t> size() const override { return batches_.size(); }
   std::string signature() const override {
     return c10::str("a list of ", batches_.size(), " batches");
+  }
+  std::string fingerprint() const override {
+    return signature() + (batches_.empty() ? "" : data::digest_of(batches_.front()));
   }
   std::string method() const override { return "used as given"; }
 
@@ -26,6 +31,16 @@ class ListedBatches final : public Batches {
 };
 
 }  // namespace
+
+std::string data::digest_of(const Tree& batch) {
+  uint32_t crc = 0;
+  for (const at::Tensor& tensor : batch.tensors()) {
+    if (tensor.layout() != at::kStrided || tensor.numel() == 0) continue;
+    const at::Tensor dense = tensor.detach().cpu().contiguous();
+    crc = io::crc32c({static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()}, crc);
+  }
+  return io::to_hex(crc);
+}
 
 BatchesRef::BatchesRef(std::vector<Tree> batches)
     : batches_(std::make_shared<ListedBatches>(std::move(batches))) {}

@@ -43,6 +43,12 @@ class Batches {
   /// What the batches are. A saved position is used only if this has not changed.
   virtual std::string signature() const = 0;
 
+  /// Differs between ranks that have been given different data.
+  virtual std::string fingerprint() const { return signature(); }
+
+  /// Whether it gives only the batches of its settings' rank. Else the others are read and dropped.
+  virtual bool skips_for_ranks() const { return false; }
+
   /// How they are made, for the report.
   virtual std::string method() const = 0;
 
@@ -54,6 +60,13 @@ class Batches {
   virtual State generators() const { return {}; }
   virtual void set_generators(const State& /*state*/) {}
 };
+
+namespace data {
+
+/// Text that differs for batches with different values, but for chance.
+std::string digest_of(const Tree& batch);
+
+}  // namespace data
 
 /// Takes a source of batches, a list of ready ones, or nothing.
 class BatchesRef {

@@ -5,6 +5,7 @@ namespace stoker::data {
 void Cursor::attach(BatchesRef batches, const Settings& settings) {
   if (batches == batches_) return;
   batches->configure(settings);
+  settings_ = settings;
   batches_ = std::move(batches);
   restart_pass();
 }
@@ -12,11 +13,33 @@ void Cursor::attach(BatchesRef batches, const Settings& settings) {
 std::optional<Tree> Cursor::next() {
   if (!loaded_.is_none()) hand_over_loaded();
   // If either call throws, the next try starts again from the position.
-  if (!std::exchange(is_started_, false)) batches_->start(position_);
+  if (!std::exchange(is_started_, false)) {
+    left_in_round_ = 0;
+    batches_->start(position_);
+  }
+  const bool drops = settings_.ranks > 1 && !batches_->skips_for_ranks();
+  if (drops) drop(std::exchange(left_in_round_, 0) + settings_.rank);
   std::optional<Tree> batch = batches_->next();
   is_started_ = true;
-  if (batch) ++position_.batch;
+  if (!batch) return batch;
+  position_.batch += settings_.ranks;
+  if (drops) left_in_round_ = settings_.ranks - 1 - settings_.rank;
   return batch;
+}
+
+void Cursor::drop(int64_t count) {
+  while (count-- > 0 && batches_->next()) continue;
+}
+
+void Cursor::finish_round() {
+  if (is_started_) drop(std::exchange(left_in_round_, 0));
+}
+
+void Cursor::share_out(int64_t rank, int64_t ranks) {
+  settings_.rank = rank;
+  settings_.ranks = ranks;
+  is_shared_out_ = ranks > 1;
+  batches_->configure(settings_);
 }
 
 void Cursor::hand_over_loaded() {

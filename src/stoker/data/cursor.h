@@ -5,10 +5,29 @@
 namespace stoker::data {
 
 /// A run's place in its training batches. The place can be loaded before the batches are known.
+///
+/// When ranks share the batches out, the place counts all of theirs, so it serves any number of
+/// them.
 class Cursor {
  public:
+  explicit Cursor(int64_t epoch = 0) : position_{epoch} {}
+
   /// Other batches than the present ones start their pass from the beginning.
   void attach(BatchesRef batches, const Settings& settings);
+
+  /// From the next start on, takes batch `rank` of each round of `ranks`.
+  void share_out(int64_t rank, int64_t ranks);
+
+  /// Nothing until `share_out` has said.
+  std::optional<bool> is_shared_out() const { return is_shared_out_; }
+
+  /// For a round that other ranks have a batch in, and this one has not.
+  void skip_round() { position_.batch += settings_.ranks; }
+
+  /// Drops the other ranks' batches now, so that a stream's own state is that of the place.
+  void finish_round();
+
+  bool is_started() const { return is_started_; }
 
   /// Nothing at the end of the pass, until `finish_pass`.
   std::optional<Tree> next();
@@ -32,9 +51,13 @@ class Cursor {
 
  private:
   void hand_over_loaded();
+  void drop(int64_t count);
 
   BatchesRef batches_;
   Batches::Position position_;
+  Settings settings_;
+  std::optional<bool> is_shared_out_;
+  int64_t left_in_round_ = 0;
   bool is_started_ = false;
   State loaded_;  ///< The batches' own state, until they are next read.
 };

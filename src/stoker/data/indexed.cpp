@@ -84,16 +84,16 @@ class IndexedBatches final : public Batches {
       generator.set_state(start_.tensor());
     }
     draw_order(generator);
-    next_ = position.batch;
+    next_ = position.batch + settings_.rank;
   }
 
   std::optional<Tree> next() override {
     if (is_exhausted()) return std::nullopt;
-    if (worker_count_ == 0) return make(next_++);
+    if (worker_count_ == 0) return make(std::exchange(next_, next_ + settings_.ranks));
     prefetch();
     Prefetched first = std::move(prefetched_.front());
     prefetched_.pop_front();
-    ++next_;
+    next_ += settings_.ranks;
     first.done.get();
     return std::move(*first.batch);
   }
@@ -121,6 +121,15 @@ class IndexedBatches final : public Batches {
     return c10::str(samples, options_.shuffle ? " shuffled" : "", " samples in ",
                     batches_of(samples), " batches of ", options_.batch_size);
   }
+
+  std::string fingerprint() const override {
+    const DataSet data = current_();
+    if (!is_gather_ || data.samples == 0) return signature();
+    const at::Tensor ends = at::arange(2, at::kLong).mul(data.samples - 1);
+    return signature() + data::digest_of(data.fetch(ends, at::Generator()));
+  }
+
+  bool skips_for_ranks() const override { return true; }
 
   std::string method() const override {
     return (is_gather_ ? "gathered whole, with no workers" : c10::str(worker_count_, " workers")) +
@@ -166,11 +175,12 @@ class IndexedBatches final : public Batches {
 
   void prefetch() {
     while (std::ssize(workers_) < worker_count_) workers_.emplace_back().post(&work_alone);
-    const int64_t end =
-        std::min(batches_of(data_.samples), next_ + 1 + worker_count_ * settings_.prefetch_factor);
-    for (int64_t batch = next_ + std::ssize(prefetched_); batch < end; ++batch) {
+    const int64_t stride = settings_.ranks;
+    const int64_t end = std::min(batches_of(data_.samples),
+                                 next_ + (1 + worker_count_ * settings_.prefetch_factor) * stride);
+    for (int64_t batch = next_ + std::ssize(prefetched_) * stride; batch < end; batch += stride) {
       const auto made = std::make_shared<Tree>();
-      prefetched_.push_back({made, workers_[batch % worker_count_].post(
+      prefetched_.push_back({made, workers_[batch / stride % worker_count_].post(
                                        [this, made, batch] { *made = make(batch); })});
     }
   }

@@ -10,7 +10,7 @@ namespace stoker::data {
 
 int64_t Settings::workers(int64_t asked) const {
   if (!turbo) return asked;
-  const int64_t cores = usable_cores();
+  const int64_t cores = std::max<int64_t>(usable_cores() / processes, 1);
   if (num_workers >= 0) return std::min(num_workers, cores);
   if (asked > 0) return std::min(asked, cores);
   const int64_t busy = device.is_cpu() ? at::get_num_threads() : 1;

@@ -10,24 +10,10 @@
 namespace stoker::memory {
 namespace {
 
-std::shared_ptr<OffloadedWeights> owner_of(const at::Tensor& tensor) {
+at::Tensor visit_if_offloaded(const at::Tensor& tensor) {
   const Home* home = Home::of(tensor);
-  return home ? home->weights.lock() : nullptr;
-}
-
-void replace_with_visits(c10::IValue& value) {
-  if (value.isTensor()) {
-    const auto owner = owner_of(value.toTensor());
-    if (owner && value.toTensor().numel() > 0) value = owner->visit(value.toTensor());
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
-    c10::impl::GenericList list = value.toList().copy();
-    for (size_t i = 0; i < list.size(); ++i) {
-      c10::IValue entry = list.get(i);
-      replace_with_visits(entry);
-      list.set(i, std::move(entry));
-    }
-    value = std::move(list);
-  }
+  const auto owner = home ? home->weights.lock() : nullptr;
+  return owner && tensor.numel() > 0 ? owner->visit(tensor) : tensor;
 }
 
 /// Runs the op on the tensors where they are. Outside a scope, a tensor that is made in the
@@ -69,7 +55,7 @@ void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::span arguments = std::span(*stack).last(declared.size());
   const bool is_in_scope = runtime::current_scope() != nullptr;
   for (size_t i = 0; i < declared.size() && is_in_scope; ++i) {
-    if (!declared[i].alias_info()) replace_with_visits(arguments[i]);
+    if (!declared[i].alias_info()) runtime::replace_tensors(arguments[i], visit_if_offloaded);
   }
   bool has_home = false;
   runtime::for_each_tensor(

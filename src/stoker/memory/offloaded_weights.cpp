@@ -192,7 +192,7 @@ at::Tensor OffloadedWeights::visit(const at::Tensor& weight) {
   visits_.push_back({copy.storage().getWeakStorageImpl(), wanted});
   if (!weight.requires_grad()) return copy;
   copy = Visiting::apply(weight, &copy);
-  torch::autograd::impl::set_name(copy, runtime::kVisitName);
+  runtime::name_as_visit(copy);
   return copy;
 }
 

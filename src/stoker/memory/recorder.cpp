@@ -195,7 +195,7 @@ void Recorder::take_gradient(const at::Tensor& leaf, bool counts) {
   }
   at::Tensor gradient = std::exchange(leaf.mutable_grad(), {});
   const bool is_all_of_its_memory = is_ordinary(gradient) && is_resident(gradient, device_) &&
-                                    gradient.storage().use_count() <= 2;
+                                    gradient.storage().nbytes() == gradient.nbytes();
   if (!is_all_of_its_memory) gradient.reset();
   begin_moment(gradient);
 }

@@ -34,23 +34,6 @@ std::vector<at::Tensor> weights_of(const Subject& subject) {
   return weights;
 }
 
-/// An optimizer offers slots only for weights that have a gradient, so each is lent itself.
-std::optional<std::vector<optim::Slot>> slots_of(const Optimizer& optimizer) {
-  const std::vector<at::Tensor> parameters = optimizer.parameters();
-  const GradientsAside aside(parameters);
-  for (const at::Tensor& parameter : parameters) {
-    if (parameter.requires_grad()) parameter.mutable_grad() = parameter.variable_data();
-  }
-  auto offered = optimizer.slots();
-  auto* slots = std::get_if<std::vector<optim::Slot>>(&offered);
-  return slots ? std::optional(std::move(*slots)) : std::nullopt;
-}
-
-bool is_elementwise(const optim::Slot& slot) {
-  return std::visit([]<class Rule>(const Rule&) { return optim::Elementwise<Rule>; },
-                    slot.algorithm);
-}
-
 }  // namespace
 
 int64_t trainable_bytes(std::span<const at::Tensor> parameters) {
@@ -64,6 +47,18 @@ int64_t trainable_bytes(std::span<const at::Tensor> parameters) {
 int64_t resident_bytes(std::vector<at::Tensor> tensors, at::Device device) {
   std::erase_if(tensors, [&](const at::Tensor& tensor) { return !is_resident(tensor, device); });
   return total_bytes(tensors);
+}
+
+/// An optimizer offers slots only for weights that have a gradient, so each is lent itself.
+std::optional<std::vector<optim::Slot>> Subject::slots() const {
+  const std::vector<at::Tensor> parameters = optimizer->parameters();
+  const GradientsAside aside(parameters);
+  for (const at::Tensor& parameter : parameters) {
+    if (parameter.requires_grad()) parameter.mutable_grad() = parameter.variable_data();
+  }
+  auto offered = optimizer->slots();
+  auto* found = std::get_if<std::vector<optim::Slot>>(&offered);
+  return found ? std::optional(std::move(*found)) : std::nullopt;
 }
 
 std::vector<at::Tensor> Subject::state_tensors() const {
@@ -105,7 +100,7 @@ Holdings Subject::holdings() const {
     held.state += bytes;
     if (can_offload(like, device)) held.movable_state += bytes;
   };
-  const std::optional<std::vector<optim::Slot>> slots = slots_of(*optimizer);
+  const std::optional<std::vector<optim::Slot>> slots = this->slots();
   if (slots) {
     for (const optim::Slot& slot : *slots) {
       if (!is_taken(slot.parameter)) add_state(slot.state_bytes(), slot.parameter);
@@ -126,7 +121,8 @@ Holdings Subject::holdings() const {
 
   // Anything but the fused pass makes a few copies of a weight, and on a GPU one of all of them.
   constexpr int64_t kCopies = 4;
-  if (!slots || !fuses_update || !device.is_cpu() || !std::ranges::all_of(*slots, is_elementwise)) {
+  if (!slots || !fuses_update || !device.is_cpu() ||
+      !std::ranges::all_of(*slots, &optim::Slot::is_elementwise)) {
     held.update_scratch = std::max(kCopies * largest_trained * int64_t{sizeof(float)},
                                    device.is_cpu() ? 0 : held.gradients);
   }

@@ -35,6 +35,9 @@ struct Subject {
   /// Needs no memory, and works out the optimizer's state before there is any.
   Holdings holdings() const;
 
+  /// One for each trainable weight, or nothing if the optimizer must run its own step.
+  std::optional<std::vector<optim::Slot>> slots() const;
+
   /// Live: the optimizer's, but for single numbers, and the EMA's.
   std::vector<at::Tensor> state_tensors() const;
 

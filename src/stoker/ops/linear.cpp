@@ -161,8 +161,7 @@ Routed<at::Tensor> linear(at::ScalarType type, const at::Tensor& input, const at
 
 bool is_weight(const at::Tensor& matrix) {
   const at::TensorBase& base = matrix.is_view() ? matrix._base() : matrix;
-  return matrix.dim() == 2 && base.requires_grad() &&
-         (base.is_leaf() || base.name() == runtime::kVisitName);
+  return matrix.dim() == 2 && base.requires_grad() && (base.is_leaf() || runtime::is_visit(base));
 }
 
 Routed<at::Tensor> matmul(at::ScalarType type, const at::Tensor& input, const at::Tensor& matrix) {

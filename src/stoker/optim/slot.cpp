@@ -87,6 +87,10 @@ bool Slot::counts_steps() const {
          std::visit([](const auto& rule) { return rule.kCountsSteps; }, algorithm);
 }
 
+bool Slot::is_elementwise() const {
+  return std::visit([]<class Rule>(const Rule&) { return Elementwise<Rule>; }, algorithm);
+}
+
 bool Slot::packs_state() const {
   const auto* adam = std::get_if<rules::AdamW>(&algorithm);
   return adam && adam->state_bits == 8 && !is_torchs && parameter.numel() >= kSmallestPacked &&

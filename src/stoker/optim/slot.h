@@ -22,6 +22,8 @@ struct Slot {
   /// 16-bit weights always count steps, since their rounding noise follows from the count.
   bool counts_steps() const;
 
+  bool is_elementwise() const;
+
   /// Whether the state is kept in 8 bits. That of a small tensor never is.
   bool packs_state() const;
 

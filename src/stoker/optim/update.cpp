@@ -68,13 +68,13 @@ UpdateResult update(Optimizer& optimizer, std::span<const at::Tensor> parameters
   gradients.reserve(live.size());
   for (const at::Tensor& parameter : live) gradients.push_back(parameter.grad());
 
-  UpdateResult result{.grad_norm = global_norm(gradients) * settings.gradient_scale,
-                      .gradients = gradients.size()};
+  const double norm = settings.norm ? settings.norm(live) : global_norm(gradients);
+  UpdateResult result{.grad_norm = norm * settings.gradient_scale, .gradients = gradients.size()};
   if (!std::isfinite(result.grad_norm)) {
     const auto culprit = std::ranges::find_if(live, [](const at::Tensor& parameter) {
       return !std::isfinite(global_norm({&parameter.grad(), 1}));
     });
-    result.not_finite = culprit == live.end() ? live.front() : *culprit;
+    result.not_finite = culprit == live.end() ? parameters.front() : *culprit;
     return result;
   }
 

@@ -12,6 +12,8 @@ struct UpdateSettings {
   double max_grad_norm = 0;   ///< 0 for no clipping.
   bool fused = true;
   EMA* ema = nullptr;
+  /// Of these parameters' gradients, if other ranks have a share in it.
+  std::function<double(std::span<const at::Tensor>)> norm;
 };
 
 struct UpdateResult {

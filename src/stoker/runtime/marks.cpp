@@ -1,7 +1,11 @@
 #include "stoker/runtime/marks.h"
 
+#include <torch/csrc/autograd/variable.h>
+
 namespace stoker::runtime {
 namespace {
+
+constexpr const char* kVisitName = "visiting weight";
 
 /// TensorImpl has no setter for its keys.
 c10::DispatchKeySet& keys_of(const at::Tensor& tensor) {
@@ -15,5 +19,22 @@ c10::DispatchKeySet& keys_of(const at::Tensor& tensor) {
 
 void mark(const at::Tensor& tensor) { keys_of(tensor) = tensor.key_set() | kMark; }
 void unmark(const at::Tensor& tensor) { keys_of(tensor) = tensor.key_set() - kMark; }
+
+void replace_tensors(c10::IValue& value, c10::function_ref<at::Tensor(const at::Tensor&)> change) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) value = change(value.toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    c10::impl::GenericList list = value.toList().copy();
+    for (size_t i = 0; i < list.size(); ++i) {
+      c10::IValue entry = list.get(i);
+      replace_tensors(entry, change);
+      list.set(i, std::move(entry));
+    }
+    value = std::move(list);
+  }
+}
+
+void name_as_visit(const at::Tensor& copy) { torch::autograd::impl::set_name(copy, kVisitName); }
+bool is_visit(const at::TensorBase& tensor) { return tensor.name() == kVisitName; }
 
 }  // namespace stoker::runtime

@@ -6,6 +6,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 #include <ATen/core/stack.h>
+#include <c10/util/FunctionRef.h>
 
 #include "stoker/core/tensors.h"
 
@@ -29,6 +30,9 @@ void for_each_tensor(const Values& values, const auto& work) {
   }
 }
 
+/// Replaces the tensor that `value` is, or those of the list that it is.
+void replace_tensors(c10::IValue& value, c10::function_ref<at::Tensor(const at::Tensor&)> change);
+
 /// How a layer above claims the ops on its own marked tensors.
 struct MarkOwner {
   bool (*owns)(const at::Tensor& marked);
@@ -38,7 +42,8 @@ struct MarkOwner {
 /// Set once, before any tensor is offloaded.
 inline std::atomic<const MarkOwner*> owner_of_offloaded = nullptr;
 
-/// The name, to autograd, of the copy of an offloaded weight that an op is given.
-inline constexpr const char* kVisitName = "offloaded weight";
+/// The copy of an offloaded or sharded weight that an op is given is no leaf, and is known by this.
+void name_as_visit(const at::Tensor& copy);
+bool is_visit(const at::TensorBase& tensor);
 
 }  // namespace stoker::runtime

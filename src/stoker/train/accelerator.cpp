@@ -1,11 +1,13 @@
 #include "stoker/train/accelerator.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/full_like.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <unordered_set>
 
+#include "stoker/distributed/parallel.h"
 #include "stoker/hardware/device.h"
 #include "stoker/optim/swa.h"
 #include "stoker/optim/update.h"
@@ -52,6 +54,18 @@ std::vector<at::Tensor> weights_of(EMA& ema) {
   return weights;
 }
 
+/// Unless a device is named outright, each rank of a machine takes its own.
+at::Device device_for(const AcceleratorConfig& config, std::optional<at::Device> wanted) {
+  const at::Device device = choose_device(wanted);
+  const bool is_named = wanted && wanted->has_index();
+  if (device.is_cpu() || config.mesh_of_job().ranks() == 1) return device;
+  const auto index =
+      static_cast<c10::DeviceIndex>(distributed::local_rank().value_or(device.index()));
+  const at::Device own = is_named ? device : choose_device(at::Device(device.type(), index));
+  at::accelerator::setDeviceIndex(own.index());
+  return own;
+}
+
 std::string name_in(const Model& model, const at::Tensor& parameter) {
   for (const auto& [name, candidate] : model.parameters()) {
     if (candidate.is_same(parameter)) return "'" + name + "'";
@@ -67,7 +81,7 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
       optimizer_(std::move(optimizer)),
       config_(std::move(config)),
       attachments_(std::move(attachments)),
-      device_(choose_device(attachments_.device)),
+      device_(device_for(config_, attachments_.device)),
       window_(std::make_shared<Window>(optimizer_)) {
   config_.validate();
   runtime::widest_isa();  // A bad STOKER_CPU is refused here, and not in the middle of a step.
@@ -83,9 +97,9 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
     hold_on_ema_ = attachments_.ema->take_over();
   }
 
-  if (attachments_.loader) cursor_.attach(attachments_.loader, data_settings());
-
   runtime::pool::install();
+  join_ranks();
+  if (attachments_.loader) cursor_.attach(attachments_.loader, data_settings());
   if (precision_.weights) cast_weights(*model_, *precision_.weights);
   scope_settings_ =
       std::make_shared<runtime::ScopeSettings>(scope_settings_for(config_, precision_, device_));
@@ -110,11 +124,19 @@ at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
 }
 
 Outcome Accelerator::run(const Tree& batch, const Forward& forward) {
-  Outcome outcome;
-  {
+  const auto in_scope = [&](const Tree& inputs) {
     const runtime::Scope tuned(scope_settings_);
-    outcome = outcome_of(forward, batch, precision_);
+    return outcome_of(forward, inputs, precision_);
+  };
+  std::shared_ptr<void> on_the_mesh;
+  if (parallel()) {
+    const auto copy = [](const at::Tensor& tensor) { return tensor.detach().clone(); };
+    parallel_->check_first(
+        batch, [&] { return in_scope(batch.map(copy)).loss.mean; },
+        precision_.coarsest == at::kFloat ? 1e-3 : 3e-2);
+    on_the_mesh = parallel_->enter_forward();
   }
+  Outcome outcome = in_scope(batch);
   differentiate(outcome.loss, /*retain_graph=*/false);
   return outcome;
 }
@@ -133,24 +155,40 @@ void Accelerator::backward(const at::Tensor& loss, double count, bool retain_gra
 void Accelerator::update() {
   if (window_->micro_batches() == 0) return;
   const bool ends_pass = std::exchange(is_on_last_batch_, false);
-  if (ends_pass || window_->micro_batches() >= config_.grad_accum_steps) return flush();
+  if (ends_pass || window_->micro_batches() >= config_.grad_accum_steps) return request_update();
   window_->hold_gradients();
 }
 
 void Accelerator::flush() {
-  if (window_->micro_batches() == 0) return;
+  if (has_open_window()) request_update();
+  meet("flush(), or the end of a pass over the loader");
+}
+
+bool Accelerator::has_open_window() const { return window_->micro_batches() > 0; }
+
+void Accelerator::request_update() { parallel() ? parallel_->request_update() : close_window(); }
+
+void Accelerator::close_window() {
   discarding_window_on_error([&] {
+    const std::shared_ptr<void> with_shards = parallel_ ? parallel_->pause() : nullptr;
     const Window::Turn turn(*window_);
     // Weights, optimizer state, EMA and schedule move together or not at all.
     attachments_.host->without_interrupts([&] {
-      if (window_->has_samples()) apply_window();
+      const double scale = parallel_
+                               ? parallel_->sum_window(window_->parameters(),
+                                                       window_->total_count(), has_open_window())
+                               : window_->gradient_scale();
+      if (scale > 0) apply_window(scale);
       window_->close();
     });
     if (keeper_) keeper_->after_update();
   });
 }
 
-void Accelerator::discard() { window_->close(); }
+void Accelerator::discard() {
+  window_->close();
+  if (parallel_) parallel_->drop_window();
+}
 
 void Accelerator::end_epoch() {
   flush();
@@ -174,6 +212,7 @@ void Accelerator::adopt(SWA& swa) const {
   std::vector<at::Tensor> averaged;
   for (const auto& named : swa.model().parameters()) averaged.push_back(named.second);
   check_belongs(model_->parameters(), averaged, "SWA");
+  if (parallel_) parallel_->placement().split_alike(swa.state_dict().averages);
   swa.attach_optimizer(optimizer_);
 }
 
@@ -193,12 +232,19 @@ void Accelerator::discarding_window_on_error(c10::function_ref<void()> work) {
 }
 
 void Accelerator::differentiate(const Loss& loss, bool retain_graph) {
+  if (parallel()) window_->use_unit(parallel_->unit(loss.count));
   // The mean over nothing is NaN, and must not reach the gradients.
-  if (const double weight = window_->weigh(loss.count); weight > 0) {
+  const double weight = window_->weigh(loss.count);
+  if (weight == 0 && !(parallel_ && parallel_->needs_every_backward())) return;
+  const auto backward = [&] {
     const runtime::Autocast off(device_.type(), std::nullopt);  // The caller may be in a scope.
     const at::Tensor wide = widened(loss.mean);
     wide.backward(at::full_like(wide, weight * loss_factor()), retain_graph);
-  }
+  };
+  if (!parallel_) return backward();
+  const bool is_last =
+      is_on_last_batch_ || window_->micro_batches() + 1 >= config_.grad_accum_steps;
+  parallel_->backward(window_->parameters(), is_last, backward);
 }
 
 void Accelerator::count_in(double count) {
@@ -207,17 +253,17 @@ void Accelerator::count_in(double count) {
   attachments_.host->check_interrupt();
 }
 
-void Accelerator::apply_window() {
+void Accelerator::apply_window(double gradient_scale) {
   const runtime::Autocast off(device_.type(), std::nullopt);
   const SchedulerRef& scheduler = attachments_.scheduler;
   if (scheduler) scheduler->undo_manual_steps(*optimizer_);
   std::shared_ptr<void> within_budget = keeper_ ? keeper_->enter_update() : nullptr;
-  optim::UpdateResult result =
-      optim::update(*optimizer_, window_->parameters(),
-                    {.gradient_scale = window_->gradient_scale() / loss_factor(),
-                     .max_grad_norm = config_.max_grad_norm,
-                     .fused = config_.fused_optimizer,
-                     .ema = attachments_.ema});
+  optim::UpdateSettings settings{.gradient_scale = gradient_scale / loss_factor(),
+                                 .max_grad_norm = config_.max_grad_norm,
+                                 .fused = config_.fused_optimizer,
+                                 .ema = attachments_.ema};
+  if (parallel_) settings.norm = [&](auto parameters) { return parallel_->norm(parameters); };
+  optim::UpdateResult result = optim::update(*optimizer_, window_->parameters(), settings);
   within_budget.reset();
   grad_norm_ = result.grad_norm;
   if (result.not_finite.defined()) return note_skip(result.not_finite);
@@ -230,7 +276,8 @@ void Accelerator::apply_window() {
         "Accelerator again.");
   }
   const bool is_first = update_method_.empty();
-  if (is_first && config_.gradient_checkpointing && *scope_settings_->recomputed_blocks == 0) {
+  if (is_first && has_open_window() && config_.gradient_checkpointing &&
+      *scope_settings_->recomputed_blocks == 0) {
     TORCH_WARN(
         "gradient_checkpointing recomputed nothing. The forward pass must call the model's blocks "
         "within the Accelerator's scope, and a C++ model must mark them with stoker::block.");

@@ -2,11 +2,13 @@
 
 #include <functional>
 #include <future>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "stoker/checkpoint/parts.h"
+#include "stoker/checkpoint/shards.h"
 #include "stoker/core/host.h"
 #include "stoker/core/model.h"
 #include "stoker/core/tree.h"
@@ -25,6 +27,13 @@
 #include "stoker/train/report.h"
 
 namespace stoker {
+
+namespace distributed {
+class Parallel;
+}
+namespace memory {
+struct Subject;
+}
 
 class BudgetKeeper;
 class Pass;
@@ -58,11 +67,12 @@ class Accelerator {
   /// Stoker's kernels, precision and memory plan, on this thread, for as long as it lives.
   class [[nodiscard]] Scope {
    public:
-    explicit Scope(const Accelerator& accelerator);
+    explicit Scope(Accelerator& accelerator);
 
    private:
     runtime::Scope scope_;
     std::shared_ptr<void> budget_;
+    std::shared_ptr<void> mesh_;
   };
 
   /// An update throws once this many in a row have been skipped, with any loss scale at its
@@ -88,7 +98,8 @@ class Accelerator {
   /// The second half: updates weights, schedule and EMA, if the window is full.
   void update();
 
-  /// Updates on whatever the window holds.
+  /// Updates on whatever the window holds. Of several ranks, each waits here for all, and meanwhile
+  /// takes part in the updates of any that have more batches.
   void flush();
 
   /// Drops whatever the window holds.
@@ -124,7 +135,7 @@ class Accelerator {
   void load_state_dict(const State& state);
 
   /// For any other code, such as evaluation.
-  Scope scope() const { return Scope(*this); }
+  Scope scope() { return Scope(*this); }
 
   /// Measures this batch and plans for the `memory_budget`, as the first `step` does. A loop that
   /// calls `backward` itself has a provisional plan until it calls this.
@@ -134,6 +145,26 @@ class Accelerator {
   const TrainingPlan* plan() const;
 
   Report report() const;
+
+  // The same calls serve one process and many.
+
+  bool is_main_process() const { return rank() == 0; }
+  int64_t rank() const;
+  int64_t world_size() const;
+
+  /// Among the ranks that take different samples. Others work on one batch together.
+  int64_t data_rank() const;
+  int64_t data_ranks() const;
+
+  /// Each tensor's rows from all ranks, in the loader's order. A single number is one row. A rank
+  /// that has run out of batches adds none.
+  Tree gather_for_metrics(const Tree& tree);
+
+  /// A copy of the whole model's state dict, on the CPU. Every rank must ask.
+  State full_state_dict();
+
+  /// By this rank so far, for each group of ranks.
+  std::map<std::string, int64_t> bytes_sent() const;
 
   Model& model() const { return *model_; }
   Optimizer& optimizer() const { return *optimizer_; }
@@ -163,6 +194,31 @@ class Accelerator {
 
   /// While the result lives, copies of the state that the budget has no room for go to the disk.
   runtime::Diversion copies_within_budget() const;
+
+  /// The same for a checkpoint that is read, whose tensors are whole however the model is split.
+  runtime::Diversion room_for_loading() const;
+
+  /// Every rank must come to these under the same name. The first gives the largest value.
+  double meet(const char* name, double value = 0);
+  std::vector<State> exchange(const char* name, const State& mine);
+
+  /// The ranks, for this thread and for the one that writes checkpoints.
+  checkpoint::Team team(const char* name);
+  checkpoint::Team writers() const;
+
+  /// This rank's next batch.
+  std::optional<Tree> next_of(data::Cursor& cursor);
+
+  /// Gives the ranks different random numbers, if they do not have them yet.
+  void part_streams();
+
+  /// In place of a `step`, for a rank that has no batch while others have.
+  void sit_out();
+
+  bool has_open_window() const;
+
+  /// For a state whose tensors go by the weights' names, and are split as those are.
+  Stateful with_shards(Stateful object) const;
 
   /// Of the latest micro-batch.
   double last_count() const { return last_count_; }
@@ -200,13 +256,20 @@ class Accelerator {
 
  private:
   void discarding_window_on_error(c10::function_ref<void()> work);
+  memory::Subject subject() const;
+  void join_ranks();
+  distributed::Parallel* parallel();
+  void adapt_to_ranks(checkpoint::Parts& parts);
+  void check_windows_are_closed();
   void place_model();
   Outcome run(const Tree& batch, const Forward& forward);
   Outcome run_within_budget(const Tree& batch, const Forward& forward);
   void differentiate(const Loss& loss, bool retain_graph);
   void count_in(double count);
   double loss_factor() const { return loss_scale_ ? loss_scale_->loss_scale() : 1; }
-  void apply_window();
+  void request_update();
+  void close_window();
+  void apply_window(double gradient_scale);
   void note_skip(const at::Tensor& parameter);
   void step_scheduler(std::string_view interval) const;
   Stateful saved_counts();
@@ -220,7 +283,8 @@ class Accelerator {
   std::optional<DynamicLossScale> loss_scale_;
   std::shared_ptr<const runtime::ScopeSettings> scope_settings_;
   std::shared_ptr<Window> window_;
-  std::shared_ptr<BudgetKeeper> keeper_;  ///< Null without a `memory_budget`.
+  std::shared_ptr<BudgetKeeper> keeper_;             ///< Null without a `memory_budget`.
+  std::shared_ptr<distributed::Parallel> parallel_;  ///< Null for a single process.
   std::shared_ptr<void> hold_on_ema_;
   data::Cursor cursor_;
   bool is_on_last_batch_ = false;

@@ -1,11 +1,16 @@
 // How an Accelerator goes through its loader.
 
+#include "stoker/distributed/world.h"
 #include "stoker/train/accelerator.h"
 
 namespace stoker {
 
 data::Settings Accelerator::data_settings() const {
-  return {config_.turbo_dataloader, config_.num_workers, config_.prefetch_factor, device_};
+  return {.turbo = config_.turbo_dataloader,
+          .num_workers = config_.num_workers,
+          .prefetch_factor = config_.prefetch_factor,
+          .device = device_,
+          .processes = parallel_ ? distributed::local_world_size() : 1};
 }
 
 Pass Accelerator::dataloader() { return Pass(*this); }
@@ -14,12 +19,13 @@ void Accelerator::begin_pass() {
   TORCH_CHECK_VALUE(cursor_.batches(),
                     "this Accelerator has no loader; hand one in when making it");
   // A loop that left after the last batch has had its whole pass.
-  if (cursor_.is_exhausted()) next_batch();
+  if (meet("the start of a pass over the loader", cursor_.is_exhausted() ? 0 : 1) == 0)
+    next_batch();
   cursor_.restart_pass();
 }
 
 std::optional<Tree> Accelerator::next_batch() {
-  std::optional<Tree> batch = cursor_.next();
+  std::optional<Tree> batch = next_of(cursor_);
   is_on_last_batch_ = batch && cursor_.is_exhausted();
   if (!batch) {
     cursor_.finish_pass();

@@ -1,5 +1,6 @@
 // How an Accelerator keeps to a memory budget.
 
+#include "stoker/distributed/parallel.h"
 #include "stoker/train/accelerator.h"
 #include "stoker/train/budgeted_step.h"
 #include "stoker/train/setting.h"
@@ -8,13 +9,16 @@ namespace stoker {
 
 void Accelerator::place_model() {
   if (config_.memory_budget == OptionValue()) return model_->move_to(device_);
-  keeper_ =
-      std::make_shared<BudgetKeeper>(memory::Subject{model_, optimizer_, attachments_.ema, device_,
-                                                     attachments_.host, config_.fused_optimizer},
-                                     config_, *scope_settings_);
+  keeper_ = std::make_shared<BudgetKeeper>(subject(), config_, *scope_settings_);
+}
+
+memory::Subject Accelerator::subject() const {
+  return {model_,  optimizer_,        attachments_.ema,
+          device_, attachments_.host, config_.fused_optimizer};
 }
 
 Outcome Accelerator::run_within_budget(const Tree& batch, const Forward& forward) {
+  part_streams();
   BudgetedStep step(
       *keeper_, *window_, scope_settings_,
       [&](const Tree& piece) { return outcome_of(forward, piece, precision_); },
@@ -34,9 +38,10 @@ const TrainingPlan& Accelerator::plan_for(const Tree& batch, const Forward& forw
 
 const TrainingPlan* Accelerator::plan() const { return keeper_ ? &keeper_->plan() : nullptr; }
 
-Accelerator::Scope::Scope(const Accelerator& accelerator)
+Accelerator::Scope::Scope(Accelerator& accelerator)
     : scope_(accelerator.scope_settings_),
-      budget_(accelerator.keeper_ ? accelerator.keeper_->enter_scope() : nullptr) {}
+      budget_(accelerator.keeper_ ? accelerator.keeper_->enter_scope() : nullptr),
+      mesh_(accelerator.parallel() ? accelerator.parallel_->enter_forward() : nullptr) {}
 
 std::vector<Tree> Accelerator::pieces_of(const Tree& batch) const {
   if (!plan() || !plan()->splits_batch || rows_of(batch) == 0) return {batch};
@@ -49,6 +54,11 @@ std::vector<Tree> Accelerator::pieces_of(const Tree& batch) const {
 
 runtime::Diversion Accelerator::copies_within_budget() const {
   return runtime::Diversion(keeper_ ? keeper_->spill_for_copies() : nullptr);
+}
+
+runtime::Diversion Accelerator::room_for_loading() const {
+  if (!parallel_ || parallel_->placement().splits().empty()) return copies_within_budget();
+  return runtime::Diversion(&runtime::Spill::in(config_.spill_dir));
 }
 
 }  // namespace stoker

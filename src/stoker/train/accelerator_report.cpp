@@ -2,6 +2,7 @@
 
 #include <c10/util/StringUtil.h>
 
+#include "stoker/distributed/parallel.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/pool.h"
 #include "stoker/train/accelerator.h"
@@ -33,6 +34,11 @@ Report Accelerator::report() const {
   add("kernels", cpu_feature(config_.kernels, name_of(runtime::widest_isa())));
   add("optimizer", optimizer_->name(), ", ",
       update_method_.empty() ? "not stepped yet" : update_method_);
+  if (parallel_) {
+    add("mesh", parallel_->describe());
+  } else if (!config_.rules().empty()) {
+    add("mesh", "one process, so partition_rules are not used");
+  }
   if (loss_scale_) add("loss scale", loss_scale_->loss_scale());
   add("updates", updates_, " made, ", skipped_, " skipped",
       skipped_ > 0 ? " (last for the gradient of " + last_not_finite_ + ")" : "");

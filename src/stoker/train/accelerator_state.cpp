@@ -9,7 +9,6 @@
 #include "stoker/checkpoint/weights.h"
 #include "stoker/core/errors.h"
 #include "stoker/core/random.h"
-#include "stoker/io/lock.h"
 #include "stoker/optim/saved.h"
 #include "stoker/train/accelerator.h"
 #include "stoker/train/budget_keeper.h"
@@ -108,6 +107,7 @@ Parts Accelerator::parts() {
   if (keeper_) parts.push_back({"memory", Stateful::of(*keeper_), Part::IfAbsent::ignore});
   parts.push_back({"data", Stateful::of(cursor_)});
   parts.push_back({"random", global_generators(device_, attachments_.host)});
+  if (parallel_) adapt_to_ranks(parts);
   return parts;
 }
 
@@ -137,13 +137,14 @@ void Accelerator::save(const Path& directory, bool background) {
 
 void Accelerator::save_parts(const Parts& parts, const Path& directory, bool background) {
   TORCH_CHECK_VALUE(!directory.empty(), "the directory's name is empty; use '.' for this one");
+  check_windows_are_closed();
   if (pending_save_.valid()) pending_save_.wait();  // One snapshot in memory at a time.
   const auto on_disk = copies_within_budget();
-  const auto snapshot = std::make_shared<checkpoint::Snapshot>(checkpoint::gather(parts));
+  const auto snapshot =
+      std::make_shared<checkpoint::Snapshot>(checkpoint::gather(parts), false, writers());
   pending_save_ = checkpoint::writer().post([=, directory = absolute(directory)] {
     try {
-      const io::DirectoryLock lock(directory);
-      snapshot->write(directory);
+      snapshot->write_locked(directory);
     } catch (const std::exception& error) {
       if (background) {
         TORCH_WARN("A save in the background failed: ", message_of(error));
@@ -160,12 +161,16 @@ void Accelerator::wait_for_save() {
 
 void Accelerator::load(const Path& directory) {
   const Path found = checkpoint::locate(directory);
-  const auto on_disk = copies_within_budget();
+  const auto on_disk = room_for_loading();
   load_parts(parts(), checkpoint::read(found), "the checkpoint " + io::quoted(found));
 }
 
 void Accelerator::load_parts(const Parts& parts, const State& saved, const std::string& source) {
   warn_of_unused(parts, saved, source);
+  const State* counts = saved.find("accelerator");
+  TORCH_CHECK_VALUE(!parallel_ || !counts || (*counts)["window"].is_none(), source,
+                    " was saved within an accumulation window, which several ranks cannot take "
+                    "up; load it in one process, call flush(), and save it again");
   attachments_.host->without_interrupts([&] {
     const auto settle = [&] {
       if (keeper_) keeper_->settle();

@@ -2,6 +2,7 @@
 
 #include <c10/util/env.h>
 
+#include "stoker/distributed/world.h"
 #include "stoker/memory/budget.h"
 #include "stoker/precision/precision.h"
 
@@ -45,6 +46,8 @@ const OptionTable<Config>& Config::options() {
       {"fused_optimizer", &Config::fused_optimizer},
       {"verbose", &Config::verbose},
       {"spill_dir", &Config::spill_dir},
+      {"shard_data", &Config::shard_data, one_of({"auto", true, false})},
+      {"distributed_timeout", &Config::distributed_timeout, between(1, 1'000'000)},
   };
   return table;
 }
@@ -52,6 +55,9 @@ const OptionTable<Config>& Config::options() {
 void Config::check_together() const {
   Precision::check(dtype);
   memory::check_budget("memory_budget", memory_budget);
+  TORCH_CHECK_TYPE(mesh == OptionValue() || std::holds_alternative<std::string>(mesh),
+                   "mesh must be a Mesh or text such as 'dp:2,tp:2', but got ", to_text(mesh));
+  rules();
 }
 
 void Config::validate() const {
@@ -62,14 +68,32 @@ void Config::validate() const {
                     "them on the loader itself");
   if (compile != OptionValue(false)) require_default(*this, "compile", "torch.compile support");
   require_default(*this, "compile_mode", "torch.compile support");
-  require_default(*this, "mesh", "distributed training");
-  require_default(*this, "partition_rules", "distributed training");
-  if (distributed == OptionValue(false)) return;
-  require_default(*this, "distributed", "distributed training");
-  const std::string world = c10::utils::get_env("WORLD_SIZE").value_or("1");
-  TORCH_CHECK_VALUE(!c10::utils::has_env("RANK") || world == "1", "this process is one of ", world,
-                    " (RANK is set), but this version of Stoker does not share gradients between "
-                    "processes; pass distributed=False if each is to train by itself");
+}
+
+distributed::Mesh Config::mesh_of_job() const {
+  const int64_t ranks = distributed == OptionValue(false) ? 1 : distributed::world_size();
+  TORCH_CHECK_VALUE(distributed != OptionValue(true) || ranks > 1 || c10::utils::has_env("RANK"),
+                    "distributed=True, but RANK is not set; start the program with torchrun, or "
+                    "leave it at 'auto'");
+  const auto* text = std::get_if<std::string>(&mesh);
+  auto found = distributed::Mesh::parse(text ? *text : "dp:-1", ranks);
+  TORCH_CHECK_VALUE(memory_budget == OptionValue() || found.size(distributed::Axis::dp) == ranks,
+                    "memory_budget cannot plan for the mesh '", found.text(),
+                    "'; use gradient_checkpointing there, or a mesh that has only 'dp'");
+  return found;
+}
+
+std::vector<distributed::PartitionRule> Config::rules() const {
+  std::vector<distributed::PartitionRule> parsed;
+  if (const auto* one = std::get_if<std::string>(&partition_rules)) {
+    parsed.push_back(distributed::PartitionRule::parse(*one));
+  } else if (const auto* texts = std::get_if<std::vector<std::string>>(&partition_rules)) {
+    std::ranges::transform(*texts, std::back_inserter(parsed), &distributed::PartitionRule::parse);
+  } else {
+    TORCH_CHECK_TYPE(partition_rules == OptionValue(),
+                     "partition_rules must be a list of rules, but got ", to_text(partition_rules));
+  }
+  return parsed;
 }
 
 }  // namespace stoker

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "stoker/core/options.h"
+#include "stoker/distributed/partition.h"
 
 namespace stoker {
 
@@ -32,6 +33,8 @@ struct AcceleratorConfig {
   bool fused_optimizer = true;
   bool verbose = true;
   std::optional<std::string> spill_dir;
+  OptionValue shard_data = "auto";
+  double distributed_timeout = 600;
 
   static const OptionTable<AcceleratorConfig>& options();
   void check_together() const;
@@ -39,6 +42,10 @@ struct AcceleratorConfig {
   /// Throws c10::ValueError for a value that is invalid, or that asks for something which this
   /// version cannot do.
   void validate() const;
+
+  /// One of a single rank, unless this process is to work with others.
+  distributed::Mesh mesh_of_job() const;
+  std::vector<distributed::PartitionRule> rules() const;
 };
 
 }  // namespace stoker

@@ -180,6 +180,8 @@ class Pair {
   static AcceleratorConfig by_hand(AcceleratorConfig config) {
     config.grad_accum_steps = std::numeric_limits<int64_t>::max();
     config.verbose = false;
+    config.distributed = false;
+    config.mesh = {};
     return config;
   }
 };

@@ -36,6 +36,9 @@ class Window : public std::enable_shared_from_this<Window> {
   /// The weight that the gradient of a mean over `count` things must have.
   double weigh(double count);
 
+  /// For an empty window: the count that is to have weight 1.
+  void use_unit(double count) { unit_count_ = count; }
+
   /// Counts a micro-batch whose gradients are in.
   void add(double count);
 
@@ -52,10 +55,10 @@ class Window : public std::enable_shared_from_this<Window> {
 
   const std::vector<at::Tensor>& parameters() const { return parameters_; }
   int64_t micro_batches() const { return micro_batches_; }
-  bool has_samples() const { return total_count_ > 0; }
+  double total_count() const { return total_count_; }
 
-  /// Turns the accumulated gradients into their weighted mean.
-  double gradient_scale() const { return unit_count_ / total_count_; }
+  /// Turns the accumulated gradients into their weighted mean. 0 if there is no sample.
+  double gradient_scale() const { return total_count_ > 0 ? unit_count_ / total_count_ : 0; }
 
  private:
   void set_aside();

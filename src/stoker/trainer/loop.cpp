@@ -23,14 +23,18 @@ double monitored(const Metrics& values, const std::string& monitor) {
 void Loop::run() {
   if (run_dir_) signals_.emplace();
   without_trace(trainer_.global_generators(), [&] {
-    log_book_ = std::make_unique<logging::LogBook>(RunInfo{trainer_.run_id_, run_dir_},
-                                                   accelerator_.updates(), trainer_.loggers_);
+    accelerator_.team("opening the log").together([&] {
+      if (!accelerator_.is_main_process()) return;
+      log_book_ = std::make_unique<logging::LogBook>(RunInfo{trainer_.run_id_, run_dir_},
+                                                     accelerator_.updates(), trainer_.loggers_);
+    });
   });
   try {
     train();
   } catch (...) {
     try {
-      if (is_whole_) {
+      // One rank cannot save alone.
+      if (is_whole_ && (accelerator_.world_size() == 1 || agreed_signal_ != 0)) {
         wants_save_ = true;
         commit();
         if (trainer_.saver_.wait() && run_dir_)
@@ -60,14 +64,14 @@ void Loop::train() {
         "This run has stopped early, so it trains no more; raise options.early_stopping_patience.");
   }
   do_what_is_due();
+  decide_together();
   const bool had_work = !is_finished();
   while (!is_finished()) {
-    is_whole_ = true;
-    StopSignals::throw_if_noted();
-    is_whole_ = false;
+    stop_if_signalled();
     commit();
     train_batch();
     do_what_is_due();
+    decide_together();
   }
   close_run();
   if (trainer_.has_stopped_early()) {
@@ -82,8 +86,7 @@ void Loop::train() {
 }
 
 bool Loop::is_finished() const {
-  return trainer_.is_asked_to_stop_ || trainer_.has_stopped_early() ||
-         (epochs_ && progress_.epoch >= *epochs_) ||
+  return is_stopping_ || trainer_.has_stopped_early() || (epochs_ && progress_.epoch >= *epochs_) ||
          (config_.max_updates && accelerator_.updates() >= *config_.max_updates);
 }
 
@@ -100,24 +103,8 @@ void Loop::train_batch() {
   const int64_t attempts = accelerator_.updates() + accelerator_.skipped();
   if (cursor.position().batch == 0) attempts_before_epoch_ = attempts;
   is_unsaved_ = true;
-  if (const std::optional<Tree> batch = cursor.next()) {
-    const Tree step = run_batch_within(trainer_.add_ons_.size(), *batch);
-    TORCH_CHECK_TYPE(step.find("loss"), "run_batch must return a dict with 'loss', but gave ",
-                     step.describe());
-    if (cursor.is_exhausted()) accelerator_.flush();
-    const Tree* given = step.find("count");
-    const double count = given ? count_from(*given) : accelerator_.last_count();
-    for (Means* means : {&progress_.of_epoch, &progress_.since_check, &progress_.since_log}) {
-      means->add(step, count);
-    }
-    samples_since_log_ += count;
-    ++progress_.place.batches;
-    note_updates();
-    trainer_.logging(step);
-    for (const auto& add_on : trainer_.add_ons_) add_on->logging(trainer_, step);
-    show_progress(step, count);
-    if (!cursor.is_exhausted()) return;
-  }
+  const std::optional<Tree> batch = accelerator_.next_of(cursor);
+  if (accelerator_.meet("the start of a batch", batch ? 1 : 0) > 0 && !train_on(batch)) return;
   TORCH_CHECK_VALUE(
       cursor.position().batch > 0, "the train_loader gave no batches in epoch ",
       progress_.epoch + 1,
@@ -130,6 +117,31 @@ void Loop::train_batch() {
   cursor.finish_pass();
   progress_.is_epoch_over = true;
   note_updates();
+}
+
+bool Loop::train_on(const std::optional<Tree>& batch) {
+  std::optional<Tree> step;
+  double count = 0;
+  if (batch) {
+    step = run_batch_within(trainer_.add_ons_.size(), *batch);
+    TORCH_CHECK_TYPE(step->find("loss"), "run_batch must return a dict with 'loss', but gave ",
+                     step->describe());
+    const Tree* given = step->find("count");
+    count = given ? count_from(*given) : accelerator_.last_count();
+  } else {
+    accelerator_.cursor().skip_round();
+    accelerator_.sit_out();
+  }
+  const bool is_over = add_to_means(step ? &*step : nullptr, count);
+  if (is_over) accelerator_.flush();
+  ++progress_.place.batches;
+  note_updates();
+  if (step) {
+    trainer_.logging(*step);
+    for (const auto& add_on : trainer_.add_ons_) add_on->logging(trainer_, *step);
+    show_progress(*step, count * static_cast<double>(accelerator_.data_ranks()));
+  }
+  return is_over;
 }
 
 Tree Loop::run_batch_within(size_t add_ons, const Tree& batch) {
@@ -250,6 +262,7 @@ void Loop::commit() {
   if (std::exchange(has_new_best_, false)) {
     for (const auto& add_on : trainer_.add_ons_) add_on->on_best(trainer_);
   }
+  if (!log_book_) trainer_.unlogged_.clear();
   if (!trainer_.unlogged_.empty()) {
     log_book_->write({accelerator_.updates(), current_epoch(),
                       seconds(std::chrono::system_clock::now().time_since_epoch()),
@@ -258,7 +271,8 @@ void Loop::commit() {
   if (std::exchange(wants_save_, false) && run_dir_ && std::exchange(is_unsaved_, false)) {
     const bool is_best = progress_.best && progress_.best->place == progress_.place;
     const auto on_disk = accelerator_.copies_within_budget();
-    saver.save(trainer_.parts(), *run_dir_, progress_.place, is_best, config_.keep_last);
+    saver.save(trainer_.parts(), *run_dir_, progress_.place, is_best, config_.keep_last,
+               accelerator_.writers());
   }
 }
 
@@ -269,7 +283,8 @@ void Loop::keep_best() {
   const auto on_disk = accelerator_.copies_within_budget();
   const State weights = trainer_.validated_weights();
   if (!run_dir_) trainer_.best_weights_ = weights;
-  if (const std::optional<std::string>& path = config_.checkpoint_path) {
+  if (const std::optional<std::string>& path = config_.checkpoint_path;
+      path && accelerator_.is_main_process()) {
     trainer_.saver_.post("the best weights",
                          [weights, path = *path] { io::write_state_file(path, weights); });
   }
@@ -299,7 +314,7 @@ void Loop::let_go() {
     if (loader) loader->rest();
   }
   trainer_.saver_.wait();
-  log_book_->close();
+  if (log_book_) log_book_->close();
 }
 
 }  // namespace stoker::trainer

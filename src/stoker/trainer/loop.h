@@ -26,6 +26,8 @@ class Loop {
   bool is_finished() const;
   bool is_beyond_limit() const;
   void train_batch();
+  /// Returns whether the pass is over. A rank may have no batch while others have.
+  bool train_on(const std::optional<Tree>& batch);
   Tree run_batch_within(size_t add_ons, const Tree& batch);
   void note_updates();
   void do_what_is_due();
@@ -37,6 +39,13 @@ class Loop {
   void keep_best();
   void finalize_swa();
   void let_go();
+
+  // loop_ranks.cpp
+  void decide_together();
+  void stop_if_signalled();
+  /// Of every rank's step, which is null on one that had no batch. Returns whether the pass is
+  /// over.
+  bool add_to_means(const Tree* step, double count);
 
   // loop_display.cpp
   void show_progress(const Tree& step, double count);
@@ -59,6 +68,8 @@ class Loop {
   std::optional<logging::ProgressBar> bar_;
 
   bool is_whole_ = false;  ///< Whether the state could be saved, if an exception came now.
+  bool is_stopping_ = false;
+  int agreed_signal_ = 0;
   bool is_unsaved_ = false;
   bool wants_save_ = false;
   bool has_new_best_ = false;

@@ -21,12 +21,15 @@ Loop::Loop(Trainer& trainer, std::optional<int64_t> epochs)
   if (accelerator_.config().verbose) bar_.emplace(accelerator_.attachments().host);
   accelerator_.cursor().attach(task.train_loader, accelerator_.data_settings());
 
+  accelerator_.team("the start of fit()").together([&] {
+    if (!accelerator_.is_main_process()) return;
+    if (run_dir_) claim(*run_dir_);
+    if (config_.checkpoint_path) io::check_writable(*config_.checkpoint_path);
+  });
   if (run_dir_) {
-    claim(*run_dir_);
     checkpoint::check_can_save(checkpoint::gather(trainer.parts()));
     if (!trainer.is_ahead_of_run_dir_) resume(*run_dir_);
   }
-  if (config_.checkpoint_path) io::check_writable(*config_.checkpoint_path);
   trainer.is_ahead_of_run_dir_ = true;
   trainer.is_asked_to_stop_ = false;
   if (const std::string goal = config_.mode + " " + monitor_; progress_.goal != goal) {
@@ -34,7 +37,8 @@ Loop::Loop(Trainer& trainer, std::optional<int64_t> epochs)
     progress_.best.reset();
     progress_.checks_since_best = 0;
   }
-  if (run_dir_ || trainer.run_id_.empty()) trainer.run_id_ = logging::run_id(run_dir_);
+  if (accelerator_.is_main_process() && (run_dir_ || trainer.run_id_.empty()))
+    trainer.run_id_ = logging::run_id(run_dir_);
   accelerator_.hold_scheduler(task.swa && task.swa->count() > 0);
 }
 
@@ -68,9 +72,17 @@ void Loop::claim(const Path& run_dir) {
 }
 
 void Loop::resume(const Path& run_dir) {
-  const auto on_disk = accelerator_.copies_within_budget();
-  std::optional<checkpoint::Loaded> loaded = checkpoint::Series(run_dir).recover();
-  if (!loaded) return;
+  const auto on_disk = accelerator_.room_for_loading();
+  const checkpoint::Team ranks = accelerator_.team("resuming");
+  std::optional<checkpoint::Loaded> loaded;
+  ranks.together([&] {
+    if (ranks.leads()) loaded = checkpoint::Series(run_dir).recover();
+  });
+  const std::string chosen =
+      accelerator_.exchange("resuming", loaded ? loaded->directory.filename().string() : "")[0]
+          .text();
+  if (chosen.empty()) return;
+  if (!loaded) loaded = checkpoint::Series(run_dir).load(chosen);
   const Changes changes = apply_changed_settings(loaded->parts, trainer_.given_settings_);
   trainer_.restore(loaded->parts, "the checkpoint " + io::quoted(loaded->directory));
   const SWA* swa = trainer_.task_.swa;

@@ -65,13 +65,19 @@ State Means::state_dict() const {
   return sums;
 }
 
-void Means::load_state_dict(const State& state) {
-  *this = {};
-  for (const auto& [name, sum] : state.dict()) {
+void Means::add_sums(const State& sums) {
+  for (const auto& [name, sum] : sums.dict()) {
     const std::vector<double> pair = sum.numbers();
     TORCH_CHECK_VALUE(pair.size() == 2, "the mean '", name, "' must be a total and a count");
-    sums_.push_back({name, pair[0], pair[1]});
+    Sum& own = sums_[index_of(name)];
+    own.total += pair[0];
+    own.count += pair[1];
   }
+}
+
+void Means::load_state_dict(const State& state) {
+  *this = {};
+  add_sums(state);
 }
 
 }  // namespace stoker::trainer

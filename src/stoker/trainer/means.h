@@ -15,6 +15,9 @@ class Means {
   /// The loss first. Each name gets `prefix`, unless it has it.
   Metrics values(const std::string& prefix = "") const;
 
+  /// Those of another's `state_dict`.
+  void add_sums(const State& sums);
+
   State state_dict() const;
   void load_state_dict(const State& state);
 

@@ -11,12 +11,15 @@ Saver::~Saver() {
 }
 
 void Saver::save(const checkpoint::Parts& parts, const Path& run_dir, checkpoint::Place place,
-                 bool is_best, int64_t keep_last) {
+                 bool is_best, int64_t keep_last, const checkpoint::Team& team) {
   // One snapshot in memory at a time.
   if (std::ranges::any_of(writes_, &Write::is_checkpoint)) wait();
-  const auto snapshot = std::make_shared<checkpoint::Snapshot>(checkpoint::gather(parts), is_best);
+  const auto snapshot =
+      std::make_shared<checkpoint::Snapshot>(checkpoint::gather(parts), is_best, team);
   post(c10::str("the checkpoint of update ", place.updates), [=] {
-    io::File(run_dir / logging::kLogName, io::File::Mode::append).sync();
+    team.together([&] {
+      if (team.leads()) io::File(run_dir / logging::kLogName, io::File::Mode::append).sync();
+    });
     checkpoint::Series(run_dir).add(*snapshot, place, keep_last);
   });
   writes_.back().is_checkpoint = true;

@@ -19,7 +19,7 @@ namespace {
 
 using Action = struct sigaction;
 
-std::atomic<int> noted = 0;
+std::atomic<int> noted_signal = 0;
 std::atomic<bool> is_answered = false;
 std::atomic<pid_t> owner = 0;
 
@@ -34,11 +34,11 @@ void put_back(int signal) {
 
 void handle(int signal) {
   // A forked child inherits the handler, but has no loop that would look at the note.
-  if (getpid() != owner || (signal == SIGINT && noted != 0)) {
+  if (getpid() != owner || (signal == SIGINT && noted_signal != 0)) {
     put_back(signal);
     raise(signal);
   } else {
-    noted = signal;
+    noted_signal = signal;
   }
 }
 
@@ -75,19 +75,21 @@ StopSignals::~StopSignals() {
   if (--watchers > 0) return;
   release(SIGTERM);
   release(SIGINT);
-  const int signal = noted.exchange(0);
+  const int signal = noted_signal.exchange(0);
   const bool is_awaited = signal == SIGTERM && outer_sigterm.sa_handler != SIG_DFL;
   const bool was_answered = is_answered.exchange(false);
   lock.unlock();
   if (signal != 0 && (is_awaited || !was_answered)) raise(signal);
 }
 
-void StopSignals::note(int signal) { noted = signal; }
+void StopSignals::note(int signal) { noted_signal = signal; }
+
+int StopSignals::noted() { return noted_signal; }
 
 void StopSignals::throw_if_noted() {
-  if (noted == 0) return;
+  if (noted_signal == 0) return;
   is_answered = true;
-  throw Stopped(noted);
+  throw Stopped(noted_signal);
 }
 
 void shield_worker() {

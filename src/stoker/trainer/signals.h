@@ -30,6 +30,7 @@ class StopSignals {
   /// For hosts that take a signal themselves. 0 takes a note back.
   static void note(int signal);
 
+  static int noted();
   static void throw_if_noted();
 };
 

@@ -1,6 +1,5 @@
 #include "stoker/trainer/state_manager.h"
 
-#include "stoker/io/lock.h"
 #include "stoker/io/state_file.h"
 
 namespace stoker {
@@ -19,7 +18,13 @@ Path write_part(Trainer& trainer, const std::string& name, const Path& path) {
   TORCH_CHECK_VALUE(part != parts.end(), "the Trainer has no ", name, " to save; hand one in");
   trainer.saver().wait();
   const auto on_disk = trainer.accelerator().copies_within_budget();
-  io::write_state_file(path, part->object.save());
+  Accelerator& accelerator = trainer.accelerator();
+  const State state = name == "model" ? accelerator.full_state_dict() : part->object.save();
+  TORCH_CHECK_VALUE(!checkpoint::WithoutShards(state, /*looks=*/true).has_shards, "the ", name,
+                    " is split over ranks, and does not go in one file; use save_state()");
+  accelerator.team("saving a file").together([&] {
+    if (accelerator.is_main_process()) io::write_state_file(path, state);
+  });
   return path;
 }
 
@@ -43,10 +48,10 @@ void StateManager::on_best(Trainer& trainer) {
       "the best state",
       [directory = directory_ / "state", model = path_for("model"),
        weights = trainer.validated_weights(),
-       snapshot = checkpoint::Snapshot(checkpoint::gather(trainer.parts()), /*is_best=*/true)] {
-        const io::DirectoryLock lock(directory);
-        snapshot.write(directory);
-        io::write_state_file(model, weights);
+       snapshot = checkpoint::Snapshot(checkpoint::gather(trainer.parts()), /*is_best=*/true,
+                                       trainer.accelerator().writers())] {
+        snapshot.write_locked(directory);
+        if (snapshot.team().leads()) io::write_state_file(model, weights);
       });
 }
 

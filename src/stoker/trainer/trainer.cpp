@@ -80,7 +80,9 @@ History Trainer::history() const {
 checkpoint::Parts Trainer::parts() {
   if (given_settings_.is_none()) given_settings_ = trainer::settings_of(*accelerator_);
   checkpoint::Parts parts = accelerator_->parts();
-  if (task_.swa) parts.push_back({"swa", optim::saved(*task_.swa), Part::IfAbsent::ignore});
+  if (task_.swa)
+    parts.push_back(
+        {"swa", accelerator_->with_shards(optim::saved(*task_.swa)), Part::IfAbsent::ignore});
   parts.push_back({"trainer", Stateful::of(progress_), Part::IfAbsent::ignore});
   parts.push_back({"settings",
                    {[this] { return given_settings_; }, [](const State& /*then*/) {}},
@@ -95,7 +97,7 @@ void Trainer::save(const Path& directory, bool background) {
 void Trainer::load(const Path& directory) {
   TORCH_CHECK(!is_running_, "a checkpoint cannot be loaded during a run; load it before");
   const Path found = checkpoint::locate(directory);
-  const auto on_disk = accelerator_->copies_within_budget();
+  const auto on_disk = accelerator_->room_for_loading();
   restore(checkpoint::read(found), "the checkpoint " + io::quoted(found));
   planned_epochs_ = progress_.epoch;
 }
@@ -118,8 +120,10 @@ void Trainer::restore(const State& saved, const std::string& source) {
 
 void Trainer::load_best() {
   checkpoint::writer().wait();
-  const auto on_disk = accelerator_->copies_within_budget();
-  const ModelRef& model = accelerator_->model_ref();
+  const auto on_disk = accelerator_->room_for_loading();
+  accelerator_->meet("load_best()");
+  const Stateful model =
+      accelerator_->with_shards(checkpoint::weights_of(accelerator_->model_ref()));
   if (!best_weights_.is_none())
     return checkpoint::install_weights(model, best_weights_, "the best");
   const std::optional<Path> saved =
@@ -132,7 +136,8 @@ void Trainer::load_best() {
       config_.checkpoint_path && exists(Path(*config_.checkpoint_path)),
       "there are no best weights: ",
       progress_.best ? "they were not saved" : "no finite value has been monitored yet");
-  load_weights(model, *config_.checkpoint_path);
+  checkpoint::install_weights(model, read_weights(*config_.checkpoint_path),
+                              io::quoted(*config_.checkpoint_path));
 }
 
 }  // namespace stoker

@@ -101,9 +101,10 @@ class Trainer {
   trainer::Saver& saver() { return saver_; }
 
   /// Calls `use` on each batch, prepared, in evaluation mode and in Stoker's scope, with no
-  /// gradients. It leaves no trace in any random generator.
+  /// gradients. It leaves no trace in any random generator. With `shares_out`, each rank takes its
+  /// share of the batches, and else all.
   void for_each_batch(const BatchesRef& loader, c10::function_ref<void(const Tree&)> use,
-                      bool training = false);
+                      bool training = false, bool shares_out = false);
 
   /// On the CPU, and in at least fp32 unless a policy names the output's type.
   at::Tensor as_output(const at::Tensor& tensor) const;

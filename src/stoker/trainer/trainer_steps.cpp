@@ -66,16 +66,17 @@ Tree Trainer::run_batch(const Tree& batch) {
 }
 
 void Trainer::for_each_batch(const BatchesRef& loader, c10::function_ref<void(const Tree&)> use,
-                             bool training) {
+                             bool training, bool shares_out) {
   TORCH_CHECK_VALUE(loader, "there is no loader to go through; pass one");
   if (loader == accelerator_->cursor().batches()) accelerator_->cursor().suspend();
-  loader->configure(accelerator_->data_settings());
+  data::Cursor cursor(Batches::kNoEpoch);
+  cursor.attach(loader, accelerator_->data_settings());
   const auto go_through = [&] {
     const auto restore_modes = c10::make_scope_exit(accelerator_->model().switch_mode(training));
-    loader->start({.epoch = Batches::kNoEpoch});
-    while (const std::optional<Tree> batch = loader->next()) {
+    while (const std::optional<Tree> batch =
+               shares_out ? accelerator_->next_of(cursor) : cursor.next()) {
       accelerator_->attachments().host->check_interrupt();
-      if (is_running_) trainer::StopSignals::throw_if_noted();
+      if (is_running_ && accelerator_->world_size() == 1) trainer::StopSignals::throw_if_noted();
       const c10::NoGradGuard no_grad;
       const auto tuned = accelerator_->scope();
       use(accelerator_->prepare(*batch));
@@ -84,6 +85,7 @@ void Trainer::for_each_batch(const BatchesRef& loader, c10::function_ref<void(co
   };
   const Stateful own{[&] { return loader->generators(); },
                      [&](const State& state) { loader->set_generators(state); }};
+  accelerator_->part_streams();  // Or that would be undone with the rest.
   without_trace(global_generators(), [&] { without_trace(own, go_through); });
 }
 
@@ -103,10 +105,15 @@ Metrics Trainer::validate(const BatchesRef& loader) {
                       "; reduce it, or pass a loss_fn");
     means.add(step, count ? count_from(*count) : batch.leading_size());
   };
-  for_each_batch(loader, [&](const Tree& batch) {
-    std::ranges::for_each(accelerator_->pieces_of(batch), add);
-  });
-  Metrics values = means.values("val_");
+  for_each_batch(
+      loader,
+      [&](const Tree& batch) { std::ranges::for_each(accelerator_->pieces_of(batch), add); },
+      /*training=*/false, /*shares_out=*/true);
+  trainer::Means of_all;
+  for (const State& sums : accelerator_->exchange("the end of validation", means.state_dict())) {
+    of_all.add_sums(sums);
+  }
+  Metrics values = of_all.values("val_");
   TORCH_CHECK_VALUE(!values.empty(),
                     "validation gave no values: its loader is empty or used up, or its steps have "
                     "no loss; pass a loader that can be gone through again");
@@ -129,7 +136,7 @@ at::Tensor Trainer::as_output(const at::Tensor& tensor) const {
 
 State Trainer::validated_weights() const {
   const auto averages = validated_with(*accelerator_);
-  return accelerator_->model().state_dict().snapshot();
+  return accelerator_->full_state_dict();
 }
 
 }  // namespace stoker

@@ -1,0 +1,46 @@
+#include "stoker/distributed/agenda.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "stoker/io/checksum.h"
+
+namespace stoker::distributed {
+namespace {
+
+struct Wish {
+  Agenda::Item item;
+  double value;
+};
+
+}  // namespace
+
+void Agenda::request(Item wanted, double value, const char* doing,
+                     c10::function_ref<void(Item, double)> serve) {
+  const at::Tensor mine = at::empty({sizeof(Wish)}, at::kByte);
+  *static_cast<Wish*>(mine.mutable_data_ptr()) = {wanted, value};
+  while (true) {
+    const at::Tensor all = everyone_.all_gather(mine, doing)();
+    const std::span wishes(static_cast<const Wish*>(all.const_data_ptr()), everyone_.size());
+    const auto [first, last] = std::ranges::minmax(wishes, {}, &Wish::item);
+    if (first.item.kind == Kind::meet && first.item != last.item) {
+      const std::vector<std::string> places = everyone_.exchange(doing, doing);
+      const auto other =
+          std::ranges::find_if(places, [&](auto& place) { return place != places[0]; });
+      C10_THROW_ERROR(DistError, c10::str("the ranks are out of step: rank 0 is at ", places[0],
+                                          ", and rank ", other - places.begin(), " at ", *other,
+                                          "; every rank must make these calls, in the same order"));
+    }
+    double largest = first.value;
+    for (const Wish& wish : wishes) {
+      if (wish.item == first.item) largest = std::max(largest, wish.value);
+    }
+    serve(first.item, largest);
+    if (first.item == wanted) return;
+  }
+}
+
+Agenda::Item Agenda::meeting(const char* name) { return {Kind::meet, io::crc32c(name)}; }
+
+}  // namespace stoker::distributed

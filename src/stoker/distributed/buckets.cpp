@@ -1,0 +1,154 @@
+#include "stoker/distributed/buckets.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <c10/core/GradMode.h>
+
+#include <ranges>
+#include <unordered_set>
+
+namespace stoker::distributed {
+namespace {
+
+/// Large enough to fill a link, and small enough that most sums are over when backward is.
+int64_t bucket_numel(c10::Device device) { return int64_t{device.is_cpu() ? 1 : 6} << 20; }
+
+/// Sums in 16 bits would lose the small shares.
+at::ScalarType sum_type(const at::Tensor& weight) {
+  return c10::promoteTypes(weight.scalar_type(), at::kFloat);
+}
+
+/// A weight's place in its bucket, in the weight's own layout.
+at::Tensor place_in(const at::Tensor& flat, int64_t offset, const at::Tensor& weight) {
+  return weight.is_non_overlapping_and_dense()
+             ? flat.as_strided(weight.sizes(), weight.strides(), offset)
+             : flat.narrow(0, offset, weight.numel()).view(weight.sizes());
+}
+
+Axes replicas_of(const Split* split) {
+  Axes axes = gradient_axes();
+  std::erase_if(axes, [&](Axis axis) { return split && split->spec.dim_of(axis); });
+  return axes;
+}
+
+}  // namespace
+
+Buckets::Buckets(Grid& grid, const Placement& placement, bool is_frugal)
+    : grid_(grid), placement_(placement), is_frugal_(is_frugal) {
+  grid.for_gradients(gradient_axes());
+  for (const Split& split : placement.splits()) grid.for_gradients(replicas_of(&split));
+}
+
+/// Last weights first, as backward comes to them. Shards have their gradients only at the end.
+void Buckets::lay_out(std::span<const at::Tensor> parameters) {
+  buckets_.clear();
+  std::unordered_set<const c10::TensorImpl*> seen;
+  for (const bool of_shards : {false, true}) {
+    std::map<std::pair<Axes, at::ScalarType>, size_t> open;
+    for (const at::Tensor& weight : std::views::reverse(parameters)) {
+      const Split* split = placement_.find(weight);
+      const Axes axes = replicas_of(split);
+      if (!weight.requires_grad() || grid_.mesh().size(axes) == 1 ||
+          of_shards != (split && split->spec.dim_of(Axis::fsdp)) ||
+          !seen.insert(weight.unsafeGetTensorImpl()).second) {
+        continue;
+      }
+      const auto [place, is_new] = open.try_emplace({axes, sum_type(weight)}, buckets_.size());
+      if (is_new) buckets_.push_back({&grid_.for_gradients(axes)});
+      Bucket& bucket = buckets_[place->second];
+      bucket.weights.push_back(weight);
+      bucket.numel += weight.numel();
+      if (bucket.numel >= bucket_numel(weight.device())) open.erase(place);
+    }
+  }
+}
+
+std::shared_ptr<void> Buckets::watch_backward(std::span<const at::Tensor> parameters) {
+  if (is_frugal_ || started_ > 0) return nullptr;
+  lay_out(parameters);
+  std::vector<at::Tensor> weights;
+  std::vector<size_t> homes;
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    weights.insert(weights.end(), buckets_[i].weights.begin(), buckets_[i].weights.end());
+    homes.resize(weights.size(), i);
+  }
+  return std::make_shared<memory::GradientHooks>(
+      weights, [](size_t /*weight*/) { return true; },
+      [this, homes](size_t weight) {
+        ++buckets_[homes[weight]].arrived;
+        while (started_ < buckets_.size() &&
+               buckets_[started_].arrived >= buckets_[started_].weights.size()) {
+          start(buckets_[started_++]);
+        }
+      });
+}
+
+/// After the gradients comes a number for each weight, which says whether it has one.
+void Buckets::start(Bucket& bucket) {
+  const c10::NoGradGuard no_grad;
+  const int64_t count = std::ssize(bucket.weights);
+  const at::Tensor& first = bucket.weights.front();
+  const at::Tensor flat = at::empty({bucket.numel + count}, first.options().dtype(sum_type(first)));
+  const at::Tensor flags = at::empty({count}, at::kFloat);
+  bucket.sent.clear();
+  int64_t offset = 0;
+  for (const at::Tensor& weight : bucket.weights) {
+    const at::Tensor& gradient = weight.grad();
+    const at::Tensor place = place_in(flat, std::exchange(offset, offset + weight.numel()), weight);
+    flags.mutable_data_ptr<float>()[bucket.sent.size()] = gradient.defined() ? 1 : 0;
+    gradient.defined() ? place.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient)
+                       : place.zero_();
+    bucket.sent.push_back({decltype(Sent::gradient)(gradient.getIntrusivePtr()),
+                           memory::Version(gradient.defined() ? gradient : weight)});
+  }
+  flat.narrow(0, offset, count).copy_(flags, /*non_blocking=*/true);
+  bucket.sum = bucket.group->all_reduce(flat, "summing gradients");
+}
+
+bool Buckets::is_stale() const {
+  for (const Bucket& bucket : std::span(buckets_).first(started_)) {
+    for (size_t i = 0; i < bucket.weights.size(); ++i) {
+      const Sent& sent = bucket.sent[i];
+      if (sent.gradient._unsafe_get_target() != bucket.weights[i].grad().unsafeGetTensorImpl() ||
+          !sent.version.is_current()) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+void Buckets::hand_back(Bucket& bucket) const {
+  const at::Tensor flat = std::exchange(bucket.sum, nullptr)();
+  const at::Tensor counts = flat.slice(0, bucket.numel).ne(0).cpu();
+  const bool* has_gradient = counts.const_data_ptr<bool>();
+  int64_t offset = 0;
+  for (const at::Tensor& weight : bucket.weights) {
+    const at::Tensor sum = place_in(flat, std::exchange(offset, offset + weight.numel()), weight);
+    at::Tensor& gradient = weight.mutable_grad();
+    if (!*has_gradient++) continue;
+    if (is_frugal_ && gradient.defined() && !gradient.is_sparse()) {
+      gradient.copy_(sum);
+    } else {
+      gradient = sum.to(weight.scalar_type(), /*non_blocking=*/false, /*copy=*/is_frugal_);
+    }
+  }
+}
+
+void Buckets::finish(std::span<const at::Tensor> parameters, bool again) {
+  const c10::NoGradGuard no_grad;
+  const size_t started = std::exchange(started_, 0);
+  if (started == 0) lay_out(parameters);
+  for (Bucket& bucket : std::span(buckets_).subspan(started)) {
+    start(bucket);
+    if (is_frugal_) hand_back(bucket);
+  }
+  if (is_frugal_) return;
+  for (Bucket& bucket : again ? std::span(buckets_) : std::span<Bucket>()) {
+    bucket.sum();
+    start(bucket);
+  }
+  for (Bucket& bucket : buckets_) hand_back(bucket);
+}
+
+}  // namespace stoker::distributed

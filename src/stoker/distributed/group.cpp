@@ -1,0 +1,127 @@
+#include "stoker/distributed/group.h"
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "stoker/core/errors.h"
+
+namespace stoker::distributed {
+namespace {
+
+int64_t bytes_in(const at::Tensor& tensor) { return static_cast<int64_t>(tensor.nbytes()); }
+
+/// Collectives that only move data take any type this way, even one that the back end lacks.
+at::Tensor as_bytes(const at::Tensor& tensor) { return tensor.view(-1).view(at::kByte); }
+
+}  // namespace
+
+struct Group::Link {
+  c10::intrusive_ptr<c10d::Backend> backend;
+};
+
+Group::Group(std::shared_ptr<const Session> session, std::string name,
+             const std::vector<int64_t>& members, c10::Device device)
+    : session_(std::move(session)),
+      name_(std::move(name)),
+      rank_(std::ranges::find(members, session_->rank()) - members.begin()),
+      size_(std::ssize(members)) {
+  if (size_ > 1) link_ = std::make_unique<Link>(Link{session_->connect(name_, members, device)});
+}
+
+Group::~Group() = default;
+
+Group::Pending Group::start(const char* doing, int64_t bytes, at::Tensor result,
+                            const auto& launch) {
+  // The back end's threads take on the caller's state, and must not come back into Stoker.
+  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
+                                               c10::default_excluded_set);
+  const c10::NoGradGuard no_grad;
+  bytes_sent_ += bytes;
+  const c10::intrusive_ptr<c10d::Work> work = link_ ? launch(*link_->backend) : nullptr;
+  return [=, session = session_, result = std::move(result)] {
+    try {
+      if (work) work->wait();
+    } catch (const std::exception& error) {
+      session->fail(doing, message_of(error));
+    }
+    return result;
+  };
+}
+
+Group::Pending Group::all_reduce(const at::Tensor& tensor, const char* doing) {
+  std::vector<at::Tensor> tensors{tensor};
+  return start(doing, 2 * bytes_in(tensor) * (size_ - 1) / size_, tensor,
+               [&](c10d::Backend& backend) { return backend.allreduce(tensors); });
+}
+
+void Group::broadcast(const at::Tensor& tensor, int64_t from, const char* doing) {
+  if (tensor.numel() == 0) return;
+  std::vector<at::Tensor> tensors{as_bytes(tensor)};
+  c10d::BroadcastOptions options;
+  options.rootRank = from;
+  start(doing, rank_ == from ? bytes_in(tensor) * (size_ - 1) : 0, tensor,
+        [&](c10d::Backend& backend) { return backend.broadcast(tensors, options); })();
+}
+
+Group::Pending Group::all_gather(const at::Tensor& tensor, const char* doing) {
+  std::vector<int64_t> sizes = tensor.sizes().vec();
+  sizes.insert(sizes.begin(), size_);
+  if (size_ == 1 || tensor.numel() == 0) return [all = tensor.expand(sizes)] { return all; };
+  const at::Tensor all = at::empty(sizes, tensor.options());
+  return start(doing, bytes_in(tensor) * (size_ - 1), all, [&](c10d::Backend& backend) {
+    at::Tensor output = as_bytes(all);
+    at::Tensor input = as_bytes(tensor);
+    return backend._allgather_base(output, input);
+  });
+}
+
+/// Gloo's own reduce-scatter is an all-reduce, which sends twice as much.
+Group::Pending Group::reduce_scatter(const at::Tensor& rows, const char* doing) {
+  if (link_ && link_->backend->getBackendName() != "gloo") {
+    at::Tensor sum = at::empty(rows.sizes().slice(1), rows.options());
+    return start(doing, bytes_in(sum) * (size_ - 1), sum, [&](c10d::Backend& backend) {
+      at::Tensor input = rows;
+      return backend._reduce_scatter_base(sum, input);
+    });
+  }
+  const std::vector<int64_t> one_each(size_, 1);
+  return [parts = all_to_all(rows, one_each, one_each, doing)] {
+    const at::Tensor all = parts();
+    at::Tensor sum = all.size(0) == 1 ? all[0] : all[0].add(all[1]);
+    for (int64_t rank = 2; rank < all.size(0); ++rank) sum.add_(all[rank]);
+    return sum;
+  };
+}
+
+Group::Pending Group::all_to_all(const at::Tensor& rows, std::vector<int64_t> sent,
+                                 std::vector<int64_t> received, const char* doing) {
+  if (size_ == 1) return [rows] { return rows; };
+  std::vector<int64_t> sizes = rows.sizes().vec();
+  sizes.front() = c10::sum_integers(received);
+  const at::Tensor result = at::empty(sizes, rows.options());
+  const int64_t row_bytes = c10::multiply_integers(rows.sizes().slice(1)) * rows.element_size();
+  for (std::vector<int64_t>* counts : {&sent, &received}) {
+    for (int64_t& count : *counts) count *= row_bytes;
+  }
+  return start(doing, bytes_in(rows) - sent[rank_], result, [&](c10d::Backend& backend) {
+    at::Tensor output = as_bytes(result);
+    at::Tensor input = as_bytes(rows);
+    return backend.alltoall_base(output, input, received, sent);
+  });
+}
+
+std::vector<std::string> Group::exchange(std::string_view mine, const char* doing) {
+  const at::Tensor lengths =
+      all_gather(at::full({1}, std::ssize(mine), at::kLong), doing)().contiguous();
+  const std::span each(lengths.const_data_ptr<int64_t>(), size_);
+  const at::Tensor padded = at::zeros({std::ranges::max(each)}, at::kByte);
+  mine.copy(static_cast<char*>(padded.mutable_data_ptr()), mine.size());
+  const at::Tensor all = all_gather(padded, doing)();
+  std::vector<std::string> messages(size_);
+  for (int64_t rank = 0; rank < size_; ++rank) {
+    if (each[rank] == 0) continue;
+    messages[rank].assign(static_cast<const char*>(all[rank].const_data_ptr()), each[rank]);
+  }
+  return messages;
+}
+
+}  // namespace stoker::distributed

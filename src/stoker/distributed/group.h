@@ -1,0 +1,62 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <atomic>
+#include <span>
+
+#include "stoker/distributed/world.h"
+
+namespace stoker::distributed {
+
+/// Some of a job's ranks, with the collectives that Stoker needs of c10d. A collective that fails
+/// or times out throws c10::DistError. Tensors must be contiguous.
+class Group {
+ public:
+  /// Waits for a collective that is under way, and gives its result.
+  using Pending = std::function<at::Tensor()>;
+
+  /// Each of the `members` must make it at the same point. One of a single rank sends nothing.
+  Group(std::shared_ptr<const Session> session, std::string name,
+        const std::vector<int64_t>& members, c10::Device device);
+  ~Group();
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+
+  int64_t rank() const { return rank_; }
+  int64_t size() const { return size_; }
+
+  /// In place.
+  Pending all_reduce(const at::Tensor& tensor, const char* doing);
+  void broadcast(const at::Tensor& tensor, int64_t from, const char* doing);
+
+  /// The result has a row for each rank.
+  Pending all_gather(const at::Tensor& tensor, const char* doing);
+
+  /// `rows` has a row for each rank. The result is the sum of the rows that are this rank's.
+  Pending reduce_scatter(const at::Tensor& rows, const char* doing);
+
+  /// Sends so many rows to each rank, and gets so many from each.
+  Pending all_to_all(const at::Tensor& rows, std::vector<int64_t> sent,
+                     std::vector<int64_t> received, const char* doing);
+
+  /// Each rank's bytes. For a group on the CPU.
+  std::vector<std::string> exchange(std::string_view mine, const char* doing);
+
+  /// By this rank so far, if an all-reduce and an all-gather go round a ring.
+  int64_t bytes_sent() const { return bytes_sent_; }
+
+ private:
+  struct Link;
+
+  Pending start(const char* doing, int64_t bytes, at::Tensor result, const auto& launch);
+
+  std::shared_ptr<const Session> session_;
+  std::string name_;
+  int64_t rank_;
+  int64_t size_;
+  std::unique_ptr<Link> link_;
+  std::atomic<int64_t> bytes_sent_ = 0;
+};
+
+}  // namespace stoker::distributed

@@ -1,0 +1,102 @@
+#include "stoker/distributed/pairing.h"
+
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/util/ScopeExit.h>
+
+#include "stoker/core/errors.h"
+#include "stoker/memory/graph.h"
+#include "stoker/memory/rewind.h"
+
+namespace stoker::distributed {
+namespace {
+
+/// The loss, under null, and the norm of each weight's gradient.
+using Norms = std::unordered_map<const c10::TensorImpl*, double>;
+
+Norms norms_of(Routing& routing, const memory::Subject& subject,
+               c10::function_ref<at::Tensor()> loss_of_batch) {
+  Norms norms;
+  const auto note = [&](const at::Tensor& weight, const at::Tensor& gradient) {
+    norms[weight.unsafeGetTensorImpl()] += widened(gradient).norm().item<double>();
+  };
+  routing.sharded().divert_gradients = [&](const Split& split, const at::Tensor& gradient) {
+    note(split.weight, gradient);
+  };
+  const auto undivert = c10::make_scope_exit([&] { routing.sharded().divert_gradients = nullptr; });
+  const std::shared_ptr<void> pass = routing.enter();
+  routing.has_sequence_parts = false;
+  const uint64_t first_node = memory::next_node();
+  const at::Tensor loss = loss_of_batch();
+  memory::cut_off_older(loss, first_node);
+  std::vector<at::Tensor> leaves = memory::leaves_of(loss);
+  for (const auto& named : subject.model->parameters()) leaves.push_back(named.second);
+  const memory::GradientsAside aside(leaves);
+  const memory::GradientHooks hooks(
+      leaves, [](size_t /*leaf*/) { return true; },
+      [&](size_t leaf) { note(leaves[leaf], std::exchange(leaves[leaf].mutable_grad(), {})); });
+  if (loss.requires_grad()) loss.backward();
+  std::erase_if(norms, [&, weights = subject.model->parameters()](const auto& entry) {
+    return std::ranges::none_of(weights, [&](const auto& named) {
+      return named.second.unsafeGetTensorImpl() == entry.first;
+    });
+  });
+  norms[nullptr] = loss.item<double>();
+  return norms;
+}
+
+bool are_near(const Norms& expected, Norms found, double tolerance) {
+  double largest = 0;
+  for (const auto& [weight, norm] : expected) largest = std::max(largest, weight ? norm : 0);
+  // Some gradients are zero but for rounding, as that of a key's bias is.
+  return std::ranges::all_of(expected, [&](const auto& entry) {
+    return std::abs(found[entry.first] - entry.second) <=
+           tolerance * (std::abs(entry.second) + largest * 1e-3);
+  });
+}
+
+}  // namespace
+
+std::string pair_layers(Routing& routing, const memory::Subject& subject,
+                        c10::function_ref<at::Tensor()> loss_of_batch, double tolerance) {
+  TensorParallel& layers = routing.tensor_parallel();
+  const memory::Rewind rewind(subject);
+  const std::function<void()> restore_modes = subject.model->switch_mode(/*training=*/false);
+  const auto measure = [&] {
+    Norms norms;
+    subject.host->attempt([&] { norms = norms_of(routing, subject, loss_of_batch); });
+    return norms;
+  };
+  const auto put_back = [&] {
+    restore_modes();
+    rewind.restore();
+  };
+
+  std::string objection;
+  bool has_learnt = false;
+  try {
+    layers.start_learning();
+    const Norms expected = measure();
+    layers.stop_learning();
+    has_learnt = true;
+    if (!are_near(expected, measure(), tolerance)) objection = "the results changed";
+  } catch (const std::exception& error) {
+    objection = "the model failed: " + message_of(error).substr(0, message_of(error).find('\n'));
+    if (!has_learnt || subject.host->is_interrupt(error)) {
+      layers.forget_pairs();
+      put_back();
+      throw;
+    }
+  }
+  put_back();
+  Group& group = routing.grid().along(Axis::tp);
+  const at::Tensor objections =
+      at::scalar_tensor(objection.empty() ? 0 : 1, at::TensorOptions(subject.device));
+  if (group.all_reduce(objections, "pairing tensor-parallel layers")().item<float>() == 0) {
+    return c10::str(layers.paired_layers(), " column-split layers hand their output on split");
+  }
+  layers.forget_pairs();
+  return "every layer's output is gathered, since with them left split " +
+         (objection.empty() ? "the results changed" : objection);
+}
+
+}  // namespace stoker::distributed

@@ -1,0 +1,202 @@
+#include "stoker/distributed/parallel.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+
+#include "stoker/data/batches.h"
+#include "stoker/distributed/pairing.h"
+#include "stoker/memory/recompute.h"
+#include "stoker/optim/norm.h"
+
+namespace stoker::distributed {
+namespace {
+
+using Kind = Agenda::Kind;
+
+/// Each rank's numbers, a row for each.
+template <size_t Count>
+std::vector<std::array<double, Count>> all_of(Group& group, std::array<double, Count> mine,
+                                              const char* doing) {
+  const at::Tensor own = at::empty({Count}, at::kDouble);
+  std::ranges::copy(mine, own.mutable_data_ptr<double>());
+  const at::Tensor all = group.all_gather(own, doing)();
+  const auto* rows = static_cast<const std::array<double, Count>*>(all.const_data_ptr());
+  return {rows, rows + group.size()};
+}
+
+}  // namespace
+
+void Parallel::serve(Agenda::Item item, double value) {
+  switch (item.kind) {
+    case Kind::choose_unit: unit_ = value > 0 ? value : 1; break;
+    case Kind::update: on_update(); break;
+    case Kind::gather_rows:
+      all_rows_ = crew_.exchange_now("gather_for_metrics()", std::exchange(own_rows_, {}));
+      break;
+    default:
+      if (routing_) routing_->sharded().serve(item);
+  }
+}
+
+std::shared_ptr<void> Parallel::enter_forward() {
+  streams_.part();
+  if (!routing_) return nullptr;
+  if (grid_.size(Axis::ep) > 1) {
+    crew_.meet("a forward pass, for which under 'ep' every rank needs a batch");
+  }
+  routing_->has_sequence_parts = false;
+  return routing_->enter();
+}
+
+void Parallel::backward(std::span<const at::Tensor> parameters, bool closes_window,
+                        c10::function_ref<void()> run) {
+  const std::shared_ptr<void> sums = closes_window ? buckets_.watch_backward(parameters) : nullptr;
+  const std::shared_ptr<void> pass = routing_ ? routing_->enter() : nullptr;
+  run();
+  if (!routing_) return;
+  routing_->sharded().end_backward();
+  routing_->has_sequence_parts = false;
+}
+
+void Parallel::check_first(const Tree& batch, c10::function_ref<at::Tensor()> loss_of_batch,
+                           double tolerance) {
+  if (has_checked_ || !routing_) return;
+  streams_.part();
+  const auto digest = static_cast<int64_t>(std::hash<std::string>()(data::digest_of(batch)));
+  for (const Axis axis : {Axis::tp, Axis::sp}) {
+    const at::Tensor mine = at::empty({1}, at::kLong).fill_(digest).to(subject_.device);
+    const at::Tensor all = grid_.along(axis).all_gather(mine, "comparing batches")();
+    TORCH_CHECK_VALUE(all.eq(digest).all().item<bool>(), "the ranks along '", name_of(axis),
+                      "' were given different batches, but work on one together; take batches from "
+                      "the Accelerator's dataloader, or by its data_rank");
+  }
+  if (grid_.size(Axis::tp) > 1)
+    pairing_ = pair_layers(*routing_, subject_, loss_of_batch, tolerance);
+  has_checked_ = true;
+}
+
+double Parallel::unit(double count) {
+  if (!unit_) crew_.request({Kind::choose_unit}, "the first backward pass", count);
+  return unit_.value_or(1);
+}
+
+void Parallel::load_state_dict(const State& state) {
+  drop_window();
+  unit_ = state.is_none() ? std::nullopt : std::optional(state.number());
+}
+
+double Parallel::sum_window(std::span<const at::Tensor> parameters, double count,
+                            bool has_batches) {
+  const auto windows =
+      all_of<3>(crew_.everyone(), {count, has_batches ? 1.0 : 0.0, buckets_.is_stale() ? 1.0 : 0.0},
+                "an update");
+  if (routing_) routing_->sharded().hand_over_gradients();
+  buckets_.finish(parameters,
+                  std::ranges::any_of(windows, [](const auto& window) { return window[2] > 0; }));
+  double total = 0;
+  std::optional<int64_t> first_busy;
+  const std::vector<int64_t> peers = grid_.mesh().peers(gradient_axes(), grid_.rank());
+  for (int64_t i = 0; i < std::ssize(peers); ++i) {
+    total += windows[peers[i]][0];
+    if (!first_busy && windows[peers[i]][1] > 0) first_busy = i;
+  }
+  share_buffers(first_busy.value_or(0));
+  ++crew_.session()->updates;
+  return total > 0 ? unit_.value_or(1) / total : 0;
+}
+
+void Parallel::drop_window() {
+  if (routing_) routing_->sharded().drop_gradients();
+}
+
+/// As one message. A large buffer is taken to be constant.
+void Parallel::share_buffers(int64_t from) {
+  Group& group = grid_.for_gradients(gradient_axes());
+  std::vector<at::Tensor> parts;
+  for (const auto& [name, buffer] : group.size() > 1 ? subject_.model->buffers() : NamedTensors()) {
+    if (memory::is_ordinary(buffer) && buffer.is_non_overlapping_and_dense() &&
+        buffer.device() == subject_.device &&
+        std::cmp_less_equal(buffer.nbytes(), memory::kLargestReplayedBuffer)) {
+      parts.push_back(memory::bytes_spanned_by(buffer));
+    }
+  }
+  if (parts.empty()) return;
+  const at::Tensor flat = at::cat(parts);
+  group.broadcast(flat, from, "sharing buffers");
+  int64_t offset = 0;
+  for (const at::Tensor& part : parts) {
+    part.copy_(flat.narrow(0, std::exchange(offset, offset + part.numel()), part.numel()));
+  }
+}
+
+double Parallel::norm(std::span<const at::Tensor> with_gradients) {
+  const bool is_split = !placement_.splits().empty();
+  std::vector<at::Tensor> counted;
+  for (const at::Tensor& weight : with_gradients) {
+    const Split* split = placement_.find(weight);
+    if (!is_split || (split ? split->is_first_copy : grid_.rank() == 0)) {
+      counted.push_back(weight.grad());
+    }
+  }
+  const double own = optim::global_norm(counted);
+  if (!is_split) return own;
+  double sum = 0;
+  for (const auto& [part] : all_of<1>(crew_.everyone(), {own}, "the gradients' norm")) {
+    sum += part * part;
+  }
+  return std::sqrt(sum);
+}
+
+Tree Parallel::gather_rows(const Tree& tree) {
+  const std::vector<at::Tensor> tensors = tree.tensors();
+  own_rows_ = State::List(tensors.begin(), tensors.end());
+  crew_.request({Kind::gather_rows}, "gather_for_metrics()");
+  const std::vector<State> all = std::exchange(all_rows_, {});
+  const std::vector<int64_t> peers = grid_.mesh().peers(data_axes(), grid_.rank());
+  size_t next = 0;
+  return tree.map([&](const at::Tensor& own) {
+    std::vector<at::Tensor> parts;
+    for (const int64_t peer : peers) {
+      if (all[peer].is_none()) continue;
+      TORCH_CHECK_VALUE(all[peer].list().size() == tensors.size(), "gather_for_metrics() got ",
+                        tensors.size(), " tensors here, and ", all[peer].list().size(), " on rank ",
+                        peer, "; give it the same structure on every rank");
+      parts.push_back(all[peer].list()[next].tensor());
+    }
+    ++next;
+    return at::cat(parts).to(own.device());
+  });
+}
+
+State Parallel::whole(const State& weights) {
+  const Exchange exchange = [&](const State& mine) {
+    return crew_.exchange("full_state_dict()", mine);
+  };
+  State::Dict joined = weights.dict();
+  std::unordered_map<const Split*, at::Tensor> done;
+  for (auto& [name, entry] : joined) {
+    const Split* split = placement_.find(name);
+    if (!split) continue;
+    at::Tensor& tensor = done[split];
+    if (!tensor.defined()) {
+      tensor = gather_tensor(entry.tensor(), split->spec, grid_.mesh(), grid_.rank(), exchange);
+    }
+    entry = tensor;
+  }
+  return State(std::move(joined)).snapshot();
+}
+
+std::string Parallel::describe() const {
+  std::string text = c10::str(grid_.mesh().text(), "; this is rank ", grid_.rank());
+  if (const size_t count = placement_.splits().size(); count > 0 || grid_.size(Axis::fsdp) > 1) {
+    text +=
+        c10::str("; ", count, " of ", subject_.model->parameters().size(), " weights are split");
+  }
+  if (grid_.size(Axis::tp) > 1) {
+    text += "; " +
+            pairing_.value_or("every layer's output is gathered, until a step() has paired them");
+  }
+  return text;
+}
+
+}  // namespace stoker::distributed

@@ -1,0 +1,92 @@
+#pragma once
+
+#include "stoker/distributed/buckets.h"
+#include "stoker/distributed/routing.h"
+#include "stoker/distributed/streams.h"
+#include "stoker/memory/subject.h"
+
+namespace stoker::distributed {
+
+/// One rank's side of a run on many: what an Accelerator does differently there.
+class Parallel {
+ public:
+  struct Options {
+    Mesh mesh;
+    std::vector<PartitionRule> rules;
+    Timeout timeout;
+    bool is_frugal;        ///< Under a memory budget.
+    std::string settings;  ///< What must be the same on every rank, a line for each thing.
+  };
+
+  /// Gives every rank rank 0's weights, and splits them. What it refuses, it refuses on every rank,
+  /// and before it has changed anything.
+  Parallel(memory::Subject subject, const Options& options);
+
+  Crew& crew() { return crew_; }
+  Streams& streams() { return streams_; }
+  const Grid& grid() const { return grid_; }
+  const Placement& placement() const { return placement_; }
+
+  /// What this rank does when any rank's window is full. It must call `sum_window`.
+  std::function<void()> on_update;
+
+  /// A pass lasts as long as the result does. So does a pause in it.
+  std::shared_ptr<void> enter_forward();
+  std::shared_ptr<void> pause() { return routing_ ? routing_->pause() : nullptr; }
+
+  /// With `closes_window`, gradients are summed as they come.
+  void backward(std::span<const at::Tensor> parameters, bool closes_window,
+                c10::function_ref<void()> run);
+
+  /// Whether other ranks need this one's backward pass even if its batch counts for nothing.
+  bool needs_every_backward() const { return grid_.mesh().size({Axis::ep, Axis::sp}) > 1; }
+
+  /// The first time, checks that ranks which share a batch have the same, and pairs layers.
+  void check_first(const Tree& batch, c10::function_ref<at::Tensor()> loss_of_batch,
+                   double tolerance);
+
+  /// The count whose gradient has weight 1, on every rank and for the whole run.
+  double unit(double count);
+
+  void request_update() { crew_.request({Agenda::Kind::update}, "an update"); }
+
+  /// Sums the windows' gradients and shares the buffers. Returns what turns the sums into the mean,
+  /// or 0 if no rank has a sample.
+  double sum_window(std::span<const at::Tensor> parameters, double count, bool has_batches);
+  void drop_window();
+
+  /// Of the whole model's gradients, on every rank.
+  double norm(std::span<const at::Tensor> with_gradients);
+
+  /// The rows of the ranks that have different samples. One that is idle gives none.
+  Tree gather_rows(const Tree& tree);
+
+  /// A copy of a state dict on the CPU, with its shards joined.
+  State whole(const State& weights);
+
+  State state_dict() const { return unit_ ? State(*unit_) : State(); }
+  void load_state_dict(const State& state);
+
+  std::string describe() const;
+
+ private:
+  void serve(Agenda::Item item, double value);
+  void copy_from_first_rank();
+  void split_state();
+  void share_buffers(int64_t from);
+
+  memory::Subject subject_;
+  Crew crew_;
+  Grid grid_;
+  Placement placement_;
+  Buckets buckets_;
+  Streams streams_;
+  std::optional<Routing> routing_;
+  std::optional<double> unit_;
+  std::optional<std::string> pairing_;
+  bool has_checked_ = false;
+  State own_rows_;
+  std::vector<State> all_rows_;
+};
+
+}  // namespace stoker::distributed

@@ -1,0 +1,161 @@
+#include "stoker/distributed/routing.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+
+#include "stoker/distributed/sequence_parallel.h"
+#include "stoker/memory/saved_storages.h"
+#include "stoker/runtime/marks.h"
+
+namespace stoker::distributed {
+namespace {
+
+/// The only key above autograd that torch leaves free to be a mode. A program that is not split
+/// over ranks never has it on.
+constexpr c10::DispatchKey kMode = c10::DispatchKey::TESTING_ONLY_GenericMode;
+
+/// For the process, since a GPU's backward pass has a thread of its own.
+std::atomic<Routing*> active = nullptr;
+
+void on_any_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard inside(kMode);
+  Routing* const routing = active;
+  if (!routing || !routing->take(op.schema(), *stack)) op.callBoxed(stack);
+}
+
+void install() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    auto* library = new torch::Library(torch::Library::IMPL, "_", kMode, __FILE__, __LINE__);
+    library->fallback(torch::CppFunction::makeFromBoxedFunction<&on_any_op>());
+  });
+}
+
+}  // namespace
+
+class Routing::Pass {
+ public:
+  explicit Pass(Routing& routing)
+      : routing_(routing), outer_(active.exchange(&routing)), saved_(packing(routing)) {
+    if (routing.depth_++ == 0) routing.put_in_place();
+    routed_.emplace(kMode);
+  }
+
+  ~Pass() {
+    routed_.reset();
+    const c10::impl::ExcludeDispatchKeyGuard unrouted(kMode);
+    if (--routing_.depth_ == 0) routing_.sharded_.put_shards_back();
+    active = outer_;
+  }
+
+  Pass(const Pass&) = delete;
+  Pass& operator=(const Pass&) = delete;
+
+ private:
+  static memory::Pack packing(Routing& routing) {
+    if (routing.grid_.size(Axis::fsdp) == 1) return nullptr;
+    return [&routing](const at::Tensor& tensor) {
+      memory::Unpack gather = routing.sharded_.pack(tensor);
+      return gather ? gather : memory::kept(tensor);
+    };
+  }
+
+  Routing& routing_;
+  Routing* outer_;
+  memory::SavedTensors saved_;
+  std::optional<c10::impl::IncludeDispatchKeyGuard> routed_;
+};
+
+Routing::Routing(Grid& grid, const Placement& placement, ShardedWeights::Request request)
+    : grid_(grid),
+      placement_(placement),
+      sharded_(grid, placement, std::move(request)),
+      tensor_parallel_(grid, [this](const at::Tensor& tensor) { return split_over_tp(tensor); }) {
+  grid.along(Axis::ep);
+  grid.along(Axis::sp);
+  install();
+}
+
+Routing* Routing::current() {
+  return c10::impl::tls_is_dispatch_key_included(kMode) ? active.load() : nullptr;
+}
+
+std::shared_ptr<void> Routing::enter() {
+  TORCH_CHECK(!active || active == this,
+              "two models that are split over ranks cannot be in one pass; give one of them a "
+              "mesh that has only 'dp'");
+  return std::make_shared<Pass>(*this);
+}
+
+void Routing::put_in_place() {
+  parts_.clear();
+  for (const Split& split : placement_.splits()) {
+    if (split.spec.dim_of(Axis::tp) && !split.spec.dim_of(Axis::fsdp)) {
+      parts_[split.weight.storage().unsafeGetStorageImpl()] = &split;
+    }
+  }
+  sharded_.put_stand_ins();
+}
+
+std::shared_ptr<void> Routing::pause() {
+  if (depth_ == 0) return nullptr;
+  struct Pause {
+    explicit Pause(Routing& routing) : routing(routing), depth(std::exchange(routing.depth_, 0)) {
+      routing.sharded_.put_shards_back();
+    }
+    ~Pause() {
+      routing.put_in_place();
+      routing.depth_ = depth;
+    }
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+
+    c10::impl::ExcludeDispatchKeyGuard unrouted{kMode};
+    Routing& routing;
+    int depth;
+  };
+  return std::make_shared<Pause>(*this);
+}
+
+const Split* Routing::split_over_tp(const at::Tensor& tensor) const {
+  if (!memory::is_ordinary(tensor)) return nullptr;
+  const auto found = parts_.find(tensor.storage().unsafeGetStorageImpl());
+  const Split* split = found == parts_.end() ? sharded_.gathered_as(tensor) : found->second;
+  return split && split->spec.dim_of(Axis::tp) ? split : nullptr;
+}
+
+bool Routing::take(const c10::FunctionSchema& op, torch::jit::Stack& stack) {
+  const std::span arguments = std::span(stack).last(op.arguments().size());
+  const bool has_tp = grid_.size(Axis::tp) > 1;
+  bool reads_part = false;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const Split* split = nullptr;
+    runtime::for_each_tensor(arguments.subspan(i, 1), [&](const at::Tensor& tensor) {
+      if (!split) split = sharded_.stood_in_for(tensor);
+      if (!split && has_tp) split = split_over_tp(tensor);
+      if (!split && op.is_mutable()) split = sharded_.gathered_as(tensor);
+    });
+    if (!split) continue;
+    const c10::AliasInfo* alias = op.arguments()[i].alias_info();
+    TORCH_CHECK(!alias || !alias->isWrite(), op.name(), " would change '", split->names.front(),
+                "' within the scope, where it is split over ranks; change it outside the scope");
+    runtime::replace_tensors(arguments[i], [&](const at::Tensor& tensor) {
+      const Split* sharded = sharded_.stood_in_for(tensor);
+      return sharded ? sharded_.gathered(*sharded, tensor.requires_grad()) : tensor;
+    });
+    reads_part = has_tp;
+  }
+
+  std::optional<at::Tensor> result;
+  if (reads_part) result = tensor_parallel_.run(op.name(), arguments);
+  if (grid_.size(Axis::sp) > 1 && op.name() == "aten::scaled_dot_product_attention") {
+    result = attend_across(arguments, has_sequence_parts, grid_.along(Axis::sp));
+  }
+  if (!result) return false;
+  torch::jit::drop(stack, arguments.size());
+  stack.emplace_back(std::move(*result));
+  return true;
+}
+
+}  // namespace stoker::distributed

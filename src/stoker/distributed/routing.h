@@ -1,0 +1,47 @@
+#pragma once
+
+#include "stoker/distributed/sharded_weights.h"
+#include "stoker/distributed/tensor_parallel.h"
+
+namespace stoker::distributed {
+
+/// Lets a model that knows nothing of the mesh run on its shards. During a pass every op comes here
+/// first, and those that read a split weight, or are attention over a split sequence, are taken.
+class Routing {
+ public:
+  Routing(Grid& grid, const Placement& placement, ShardedWeights::Request request);
+
+  /// Routes this thread's ops, and those of a backward pass that it starts, while the result lives.
+  /// Passes may nest.
+  std::shared_ptr<void> enter();
+
+  /// Within a pass, gives the model its shards back while the result lives.
+  std::shared_ptr<void> pause();
+
+  /// Null outside a pass.
+  static Routing* current();
+
+  Grid& grid() const { return grid_; }
+  ShardedWeights& sharded() { return sharded_; }
+  TensorParallel& tensor_parallel() { return tensor_parallel_; }
+
+  /// Whether the op has been done, with its result in place of its arguments.
+  bool take(const c10::FunctionSchema& op, torch::jit::Stack& stack);
+
+  bool has_sequence_parts = false;
+
+ private:
+  class Pass;
+
+  const Split* split_over_tp(const at::Tensor& tensor) const;
+  void put_in_place();
+
+  Grid& grid_;
+  const Placement& placement_;
+  ShardedWeights sharded_;
+  TensorParallel tensor_parallel_;
+  std::unordered_map<const c10::StorageImpl*, const Split*> parts_;
+  int depth_ = 0;
+};
+
+}  // namespace stoker::distributed

@@ -1,0 +1,288 @@
+#include "stoker/distributed/sharded_weights.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/accumulate.h>
+
+#include "stoker/distributed/collectives.h"
+#include "stoker/kernels/job.h"
+#include "stoker/memory/geometry.h"
+#include "stoker/memory/graph.h"
+#include "stoker/runtime/marks.h"
+
+namespace stoker::distributed {
+namespace {
+
+using Kind = Agenda::Kind;
+
+/// The block in use and the one before it, since an op may read from both.
+constexpr size_t kBlocksKept = 2;
+constexpr size_t kSumsUnderWay = 2;
+constexpr int64_t kLargestBlock = int64_t{1} << 28;
+
+/// "layers.3" of "layers.3.mlp.weight", and "head" of "head.weight".
+std::string block_of(const std::string& name) {
+  for (size_t start = 0; start < name.size(); start = name.find('.', start) + 1) {
+    const size_t end = name.find('.', start);
+    if (end == std::string::npos) return name.substr(0, start);
+    if (name.find_first_not_of("0123456789", start) == end) return name.substr(0, end);
+  }
+  return name;
+}
+
+/// None of its ops is to be routed, recorded or cast.
+struct Unseen {
+  c10::impl::ForceDispatchKeyGuard plain{c10::default_included_set, c10::default_excluded_set};
+  c10::NoGradGuard no_grad;
+};
+
+}  // namespace
+
+ShardedWeights::ShardedWeights(Grid& grid, const Placement& placement, Request request)
+    : group_(grid.along(Axis::fsdp)), request_(std::move(request)) {
+  std::string last_name;
+  int64_t numel = 0;
+  for (const Split& split : placement.splits()) {
+    const std::optional<int64_t> dim = split.spec.dim_of(Axis::fsdp);
+    if (!dim) continue;
+    PartitionSpec others = split.spec;
+    others.dims[*dim].pop_back();
+    const std::vector<int64_t> sizes = Box::of("", split.whole, others, grid.mesh(), 0).sizes;
+    const std::string name = c10::str(block_of(split.names.front()), split.weight.scalar_type());
+    if (std::exchange(last_name, name) != name || numel >= kLargestBlock) {
+      blocks_.emplace_back();
+      numel = 0;
+    }
+    numel += c10::multiply_integers(sizes);
+    blocks_.back().weights.push_back(places_[&split] = weights_.size());
+    blocks_.back().has_tied |= split.names.size() > 1;
+    weights_.push_back({&split, *dim, sizes,
+                        c10::multiply_integers(sizes) / sizes[*dim] *
+                            kernels::divide_up(sizes[*dim], group_.size()),
+                        blocks_.size() - 1});
+  }
+}
+
+void ShardedWeights::put_stand_ins() {
+  const Unseen unseen;
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    Weight& weight = weights_[i];
+    const at::Tensor& object = weight.split->weight;
+    if (!weight.stand_in.defined()) {
+      // Whatever reads it past the dispatcher gets NaN, and not something plausible.
+      weight.stand_in = at::full({}, NAN, object.options()).expand(weight.sizes);
+      stand_ins_[weight.stand_in.storage().unsafeGetStorageImpl()] = i;
+      anchor_ = at::empty({}, object.options()).requires_grad_();
+    }
+    weight.shard = object.variable_data();
+    object.set_data(weight.stand_in);
+  }
+}
+
+void ShardedWeights::put_shards_back() {
+  for (Weight& weight : weights_) {
+    weight.split->weight.set_data(std::exchange(weight.shard, {}));
+    weight.whole.reset();
+  }
+  for (Block& block : blocks_) block.arriving = nullptr;
+  recent_.clear();
+  copies_.clear();
+}
+
+const Split* ShardedWeights::stood_in_for(const at::Tensor& tensor) const {
+  if (!memory::is_ordinary(tensor)) return nullptr;
+  const auto found = stand_ins_.find(tensor.storage().unsafeGetStorageImpl());
+  return found == stand_ins_.end() ? nullptr : weights_[found->second].split;
+}
+
+const Split* ShardedWeights::gathered_as(const at::Tensor& tensor) const {
+  if (!memory::is_ordinary(tensor)) return nullptr;
+  for (const auto& [storage, weight] : copies_) {
+    if (storage._unsafe_get_target() == tensor.storage().unsafeGetStorageImpl()) {
+      return weights_[weight].split;
+    }
+  }
+  return nullptr;
+}
+
+at::Tensor ShardedWeights::part_of_whole(const at::Tensor& whole, const Weight& weight,
+                                         int64_t rank) const {
+  const auto [start, length] = part_of(weight.sizes[weight.dim], group_.size(), rank);
+  return whole.narrow(weight.dim, start, length);
+}
+
+at::Tensor ShardedWeights::part_in(const at::Tensor& row, int64_t offset, const Weight& weight,
+                                   int64_t rank) const {
+  std::vector<int64_t> sizes = weight.sizes;
+  sizes[weight.dim] = part_of(sizes[weight.dim], group_.size(), rank).second;
+  return row.narrow(0, offset, c10::multiply_integers(sizes)).view(sizes);
+}
+
+void ShardedWeights::serve(Agenda::Item item) {
+  const Unseen unseen;
+  item.kind == Kind::gather ? start_gather(item.subject) : start_sum(item.subject);
+}
+
+void ShardedWeights::start_gather(size_t block) {
+  int64_t length = 0;
+  for (const size_t i : blocks_[block].weights) length += weights_[i].room;
+  const at::Tensor row =
+      at::empty({length}, weights_[blocks_[block].weights.front()].split->weight.options());
+  int64_t offset = 0;
+  for (const size_t i : blocks_[block].weights) {
+    const Weight& weight = weights_[i];
+    part_in(row, std::exchange(offset, offset + weight.room), weight, group_.rank())
+        .copy_(weight.shard.defined() ? weight.shard : weight.split->weight);
+  }
+  Group::Pending arriving = group_.all_gather(row, "gathering a block's weights");
+  wanted_ == block ? void(blocks_[block].arriving = std::move(arriving)) : void(arriving());
+}
+
+void ShardedWeights::finish_gather(size_t block) {
+  const Unseen unseen;
+  const at::Tensor rows = std::exchange(blocks_[block].arriving, nullptr)();
+  std::erase_if(copies_, [](const auto& copy) { return copy.first.expired(); });
+  int64_t offset = 0;
+  for (const size_t i : blocks_[block].weights) {
+    Weight& weight = weights_[i];
+    weight.whole = at::empty(weight.sizes, rows.options());
+    for (int64_t rank = 0; rank < group_.size(); ++rank) {
+      part_of_whole(weight.whole, weight, rank).copy_(part_in(rows[rank], offset, weight, rank));
+    }
+    offset += weight.room;
+    copies_.emplace_back(weight.whole.storage().getWeakStorageImpl(), i);
+  }
+}
+
+const at::Tensor& ShardedWeights::whole_of(size_t weight) {
+  const size_t block = weights_[weight].block;
+  if (!recent_.empty() && recent_.back() == block) return weights_[weight].whole;
+  const auto is_absent = [&](size_t other) {
+    return !blocks_[other].arriving && std::ranges::count(recent_, other) == 0;
+  };
+  const auto ask_for = [&](size_t other) {
+    wanted_ = other;
+    request_({Kind::gather, static_cast<int64_t>(other)});
+    wanted_.reset();
+  };
+  const bool is_backward = memory::running_backward() >= 0;
+  if (!recent_.empty()) blocks_[recent_.back()].followed_by[is_backward] = block;
+  if (is_absent(block)) ask_for(block);
+  std::erase(recent_, block);
+  recent_.push_back(block);
+  if (recent_.size() > kBlocksKept) {
+    for (const size_t i : blocks_[recent_.front()].weights) weights_[i].whole.reset();
+    recent_.pop_front();
+  }
+  if (const std::optional<size_t> next = blocks_[block].followed_by[is_backward]) {
+    if (is_absent(*next)) ask_for(*next);
+  }
+  if (blocks_[block].arriving) finish_gather(block);
+  return weights_[weight].whole;
+}
+
+at::Tensor ShardedWeights::gathered(const Split& split, bool needs_gradient) {
+  const size_t weight = places_.at(&split);
+  const at::Tensor whole = whole_of(weight).variable_data();
+  if (!needs_gradient || !c10::GradMode::is_enabled()) return whole;
+  at::Tensor tracked = with_derivative(
+      anchor_, [&](const at::Tensor& /*anchor*/) { return whole; },
+      [this, weight](const at::Tensor& gradient) {
+        take_gradient(weight, gradient);
+        return at::Tensor();
+      });
+  runtime::name_as_visit(tracked);
+  return tracked;
+}
+
+memory::Unpack ShardedWeights::pack(const at::Tensor& tensor) {
+  const Split* split = gathered_as(tensor);
+  if (!split) return nullptr;
+  return [this, weight = places_.at(split), geometry = memory::Geometry(tensor)] {
+    TORCH_CHECK(weights_[weight].shard.defined(),
+                "a sharded model's loss must go to the Accelerator's backward(), and not its own");
+    return geometry.within(whole_of(weight).storage());
+  };
+}
+
+void ShardedWeights::take_gradient(size_t weight, const at::Tensor& gradient) {
+  Weight& own = weights_[weight];
+  TORCH_CHECK(own.shard.defined(),
+              "a sharded model's loss must go to the Accelerator's backward(), and not its own");
+  if (divert_gradients) return divert_gradients(*own.split, gradient);
+  // A tied weight's other gradient is still to come, and one sum does for both.
+  if (!blocks_[own.block].has_tied) {
+    const std::optional<size_t> before = std::exchange(open_, own.block);
+    if (before && before != own.block) request_({Kind::reduce, static_cast<int64_t>(*before)});
+  }
+  const at::Tensor dense = gradient.is_sparse() ? gradient.to_dense() : gradient;
+  own.gradient = own.gradient.defined() ? own.gradient.add(dense) : dense;
+}
+
+void ShardedWeights::end_backward() {
+  open_.reset();
+  for (const Weight& weight : weights_) {
+    if (weight.gradient.defined()) request_({Kind::reduce, static_cast<int64_t>(weight.block)});
+  }
+}
+
+/// Each row ends in a number for each weight, which says whether it has a gradient.
+void ShardedWeights::start_sum(size_t block) {
+  finish_sums(kSumsUnderWay - 1);
+  std::vector<size_t> trained = blocks_[block].weights;
+  std::erase_if(trained, [&](size_t i) { return !weights_[i].split->weight.requires_grad(); });
+  int64_t length = 0;
+  for (const size_t i : trained) length += weights_[i].room;
+  const at::Tensor& first = weights_[blocks_[block].weights.front()].split->weight;
+  const at::Tensor rows =
+      at::empty({group_.size(), length + std::ssize(trained)},
+                first.options().dtype(c10::promoteTypes(first.scalar_type(), at::kFloat)));
+  int64_t offset = 0;
+  for (const size_t i : trained) {
+    Weight& weight = weights_[i];
+    const at::Tensor gradient = std::exchange(weight.gradient, {});
+    rows.select(1, length++).fill_(gradient.defined() ? 1 : 0);
+    for (int64_t rank = 0; rank < group_.size(); ++rank) {
+      const at::Tensor part = part_in(rows[rank], offset, weight, rank);
+      gradient.defined() ? part.copy_(part_of_whole(gradient, weight, rank)) : part.zero_();
+    }
+    offset += weight.room;
+  }
+  summing_.push_back({trained, group_.reduce_scatter(rows, "summing a block's gradients")});
+}
+
+void ShardedWeights::finish_sums(size_t left) {
+  while (summing_.size() > left) {
+    const Summing done = std::move(summing_.front());
+    summing_.pop_front();
+    const at::Tensor row = done.sum();
+    const at::Tensor flags = row.slice(0, row.size(0) - std::ssize(done.weights)).ne(0).cpu();
+    const bool* has_gradient = flags.const_data_ptr<bool>();
+    int64_t offset = 0;
+    for (const size_t i : done.weights) {
+      Weight& weight = weights_[i];
+      const at::Tensor part =
+          part_in(row, std::exchange(offset, offset + weight.room), weight, group_.rank());
+      if (*has_gradient++) weight.sum = weight.sum.defined() ? weight.sum.add_(part) : part;
+    }
+  }
+}
+
+void ShardedWeights::hand_over_gradients() {
+  const Unseen unseen;
+  finish_sums(0);
+  for (Weight& weight : weights_) {
+    const at::Tensor& object = weight.split->weight;
+    const at::Tensor sum = std::exchange(weight.sum, {});
+    if (sum.defined()) object.mutable_grad() = sum.to(object.scalar_type());
+  }
+}
+
+void ShardedWeights::drop_gradients() {
+  summing_.clear();
+  open_.reset();
+  for (Weight& weight : weights_) weight.gradient = weight.sum = at::Tensor();
+}
+
+}  // namespace stoker::distributed

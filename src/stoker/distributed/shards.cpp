@@ -1,0 +1,71 @@
+#include "stoker/distributed/shards.h"
+
+#include <ATen/ops/cat.h>
+
+#include "stoker/distributed/group.h"
+#include "stoker/distributed/messages.h"
+
+namespace stoker::distributed {
+namespace {
+
+Tree map_with_specs(const Tree& tree, std::span<const PartitionSpec> specs, const auto& change) {
+  const size_t count = tree.tensors().size();
+  TORCH_CHECK_VALUE(specs.size() == 1 || specs.size() == count, "there are ", specs.size(),
+                    " specs for ", count, " tensors; give one for each, or one for all");
+  size_t next = 0;
+  return tree.map(
+      [&](const at::Tensor& tensor) { return change(tensor, specs[next++ % specs.size()]); });
+}
+
+/// Made at the first use, and again once the job is another.
+Group& everyone() {
+  static auto& group = *new std::unique_ptr<Group>;
+  if (!group || group->size() != world_size() || group->rank() != rank()) {
+    const auto session = std::make_shared<Session>(std::chrono::minutes(10));
+    group = std::make_unique<Group>(session, "trees", session->all_ranks(), at::kCPU);
+  }
+  return *group;
+}
+
+}  // namespace
+
+Tree shard(const Tree& tree, std::span<const PartitionSpec> specs, const Mesh& mesh) {
+  return map_with_specs(tree, specs, [&](const at::Tensor& tensor, const PartitionSpec& spec) {
+    return Box::of("a tensor", tensor.sizes(), spec, mesh, rank()).within(tensor).clone();
+  });
+}
+
+Tree gather(const Tree& tree, std::span<const PartitionSpec> specs, const Mesh& mesh) {
+  const Exchange exchange = [](const State& mine) {
+    std::vector<State> all;
+    for (const std::string& message : everyone().exchange(to_message(mine), "gather()")) {
+      all.push_back(from_message(message));
+    }
+    return all;
+  };
+  return map_with_specs(tree, specs, [&](const at::Tensor& tensor, const PartitionSpec& spec) {
+    return gather_tensor(tensor, spec, mesh, rank(), exchange).to(tensor.device());
+  });
+}
+
+at::Tensor gather_tensor(const at::Tensor& part, const PartitionSpec& spec, const Mesh& mesh,
+                         int64_t rank, const Exchange& exchange) {
+  TORCH_CHECK_VALUE(std::ssize(spec.dims) <= part.dim(), "the spec '", spec.text(),
+                    "' has more dimensions than a tensor of shape ", part.sizes());
+  if (mesh.size(spec.axes()) == 1) return part;
+  const std::vector<State> all = exchange(part);
+  std::vector<at::Tensor> parts;
+  for (const int64_t peer : mesh.peers(spec.axes(), rank)) parts.push_back(all[peer].tensor());
+  // The parts of the last dimension are neighbours, so that is joined first.
+  for (int64_t dim = std::ssize(spec.dims) - 1; dim >= 0; --dim) {
+    const auto count = static_cast<size_t>(mesh.size(spec.dims[dim]));
+    std::vector<at::Tensor> joined;
+    for (size_t first = 0; first < parts.size(); first += count) {
+      joined.push_back(at::cat(at::TensorList(parts).slice(first, count), dim));
+    }
+    parts = std::move(joined);
+  }
+  return parts.front();
+}
+
+}  // namespace stoker::distributed

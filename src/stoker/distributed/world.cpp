@@ -1,0 +1,187 @@
+#include "stoker/distributed/world.h"
+
+#include <c10/util/env.h>
+
+#include <charconv>
+#include <map>
+#include <random>
+#include <thread>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "stoker/core/errors.h"
+
+namespace stoker::distributed {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+
+struct Job {
+  StorePtr given;
+  int rank = 0;
+  int size = 1;
+  StorePtr own;  ///< Kept to the end, since rank 0 may be serving it.
+  std::map<c10::DeviceType, MakeBackend> backends;
+};
+
+Job& job() {
+  static Job& only = *new Job;
+  return only;
+}
+
+std::optional<int64_t> number_in(const char* variable) {
+  const std::optional<std::string> text = c10::utils::get_env(variable);
+  if (!text || text->empty()) return std::nullopt;
+  int64_t number = -1;
+  const char* const end = text->data() + text->size();
+  TORCH_CHECK_VALUE(std::from_chars(text->data(), end, number).ptr == end && number >= 0, variable,
+                    " must be a whole number, but is '", *text, "'");
+  return number;
+}
+
+StorePtr store_of_job(Timeout timeout) {
+  if (job().given) return job().given;
+  if (job().own) return job().own;
+  const std::optional<std::string> host = c10::utils::get_env("MASTER_ADDR");
+  const std::optional<int64_t> port = number_in("MASTER_PORT");
+  TORCH_CHECK_VALUE(host && port && rank() < world_size(), "RANK is ", rank(),
+                    " and WORLD_SIZE is ", world_size(),
+                    ", which needs a smaller rank, MASTER_ADDR and MASTER_PORT; start the "
+                    "program with torchrun, or set distributed=False");
+  c10d::TCPStoreOptions options;
+  options.port = static_cast<uint16_t>(*port);
+  options.isServer = rank() == 0 && c10::utils::get_env("TORCHELASTIC_USE_AGENT_STORE") != "True";
+  options.waitWorkers = false;
+  options.timeout = timeout;
+  options.multiTenant = true;
+  return job().own = c10::make_intrusive<c10d::TCPStore>(*host, options);
+}
+
+std::string random_word() {
+  std::random_device device;
+  return c10::str(device(), '-', device());
+}
+
+std::string ranks_text(const std::vector<int64_t>& ranks) {
+  return c10::str(ranks.size() == 1 ? "rank " : "ranks ", c10::Join(", ", ranks));
+}
+
+/// Calls `is_there` for each rank until it has been true for all, and returns those left.
+std::vector<int64_t> await_ranks(std::vector<int64_t> ranks, Timeout timeout,
+                                 c10::function_ref<bool(int64_t)> is_there) {
+  const Clock::time_point end = Clock::now() + timeout;
+  for (std::erase_if(ranks, is_there); !ranks.empty() && Clock::now() < end;
+       std::erase_if(ranks, is_there)) {
+    std::this_thread::sleep_for(Timeout(5));
+  }
+  return ranks;
+}
+
+std::vector<int64_t> others_than(int64_t rank, int64_t size) {
+  std::vector<int64_t> others(size);
+  std::iota(others.begin(), others.end(), 0);
+  std::erase(others, rank);
+  return others;
+}
+
+/// torchrun's store outlives a restart, and its restart count may differ between machines. So each
+/// rank asks under a fresh name, and rank 0 answers with a prefix that has never been used.
+std::string agree_on_prefix(c10d::Store& store, int64_t rank, int64_t size, Timeout timeout) {
+  const auto key = [](const auto&... parts) { return c10::str("stoker/", parts...); };
+  const std::string mine = random_word();
+  if (rank != 0) {
+    store.set(key("asks/", rank), mine);
+    const auto is_answered = [&](int64_t /*rank*/) { return store.check({key("answer/", mine)}); };
+    TORCH_CHECK_WITH(DistError, await_ranks({0}, timeout, is_answered).empty(), "rank ", rank,
+                     " waited ", timeout.count() / 1000, " s for rank 0 to make its Accelerator");
+    const std::string prefix = store.get_to_str(key("answer/", mine));
+    store.set(key(prefix, "/has/", rank), mine);
+    return key(prefix);
+  }
+  const std::vector<int64_t> absent =
+      await_ranks(others_than(0, size), timeout, [&](int64_t other) {
+        if (store.check({key(mine, "/has/", other)})) return true;
+        if (store.check({key("asks/", other)})) {
+          store.set(key("answer/", store.get_to_str(key("asks/", other))), mine);
+        }
+        return false;
+      });
+  TORCH_CHECK_WITH(DistError, absent.empty(), "rank 0 waited ", timeout.count() / 1000, " s for ",
+                   ranks_text(absent),
+                   " to make an Accelerator; every rank must make the same ones");
+  return key(mine);
+}
+
+}  // namespace
+
+void use_store(StorePtr store, int rank, int size) {
+  job().given = std::move(store);
+  job().rank = rank;
+  job().size = size;
+}
+
+void forget_store() { job().given.reset(); }
+
+void use_backend(c10::DeviceType type, MakeBackend make) { job().backends[type] = std::move(make); }
+
+int64_t rank() { return job().given ? job().rank : number_in("RANK").value_or(0); }
+
+int64_t world_size() {
+  if (job().given) return job().size;
+  return number_in("RANK") ? number_in("WORLD_SIZE").value_or(1) : 1;
+}
+
+std::optional<int64_t> local_rank() { return number_in("LOCAL_RANK"); }
+
+int64_t local_world_size() {
+  return std::max<int64_t>(number_in("LOCAL_WORLD_SIZE").value_or(1), 1);
+}
+
+struct Session::Keys {
+  StorePtr store;
+};
+
+Session::Session(Timeout timeout)
+    : rank_(distributed::rank()), size_(world_size()), timeout_(timeout) {
+  const StorePtr store = store_of_job(timeout);
+  keys_ = std::make_unique<Keys>(Keys{c10::make_intrusive<c10d::PrefixStore>(
+      agree_on_prefix(*store, rank_, size_, timeout), store)});
+}
+
+Session::~Session() = default;
+
+std::vector<int64_t> Session::all_ranks() const { return others_than(-1, size_); }
+
+c10::intrusive_ptr<c10d::Backend> Session::connect(const std::string& name,
+                                                   const std::vector<int64_t>& members,
+                                                   c10::Device device) const {
+  const auto found = job().backends.find(device.type());
+  const MakeBackend make = found == job().backends.end() ? &make_gloo : found->second;
+  return make(c10::make_intrusive<c10d::PrefixStore>(c10::str(name, '/', members[0]), keys_->store),
+              static_cast<int>(std::ranges::find(members, rank_) - members.begin()),
+              static_cast<int>(members.size()), timeout_);
+}
+
+void Session::fail(const std::string& doing, const std::string& cause) const {
+  std::string blame;
+  try {
+    c10d::Store& store = *keys_->store;
+    store.set(c10::str("failed/", rank_), doing);
+    const std::vector<int64_t> silent =
+        await_ranks(others_than(rank_, size_), std::min(timeout_, Timeout(2000)),
+                    [&](int64_t other) { return store.check({c10::str("failed/", other)}); });
+    blame = silent.empty() ? "Every rank was waiting, so they do not do the same things in turn"
+                           : "There is no word from " + ranks_text(silent) +
+                                 ", so look there for a crash or a hang";
+  } catch (const std::exception&) {
+    blame = "The job's store is gone too, so look for a crash of rank 0 or its machine";
+  }
+  C10_THROW_ERROR(DistError,
+                  c10::str("rank ", rank_, " failed in ", doing, " after ", updates.load(),
+                           " updates. ", blame, ". distributed_timeout is ",
+                           static_cast<double>(timeout_.count()) / 1000, " s. ", cause));
+}
+
+}  // namespace stoker::distributed

@@ -1,0 +1,81 @@
+#pragma once
+
+// The processes of a job, and how they find each other.
+
+#include <c10/core/Device.h>
+#include <c10/util/intrusive_ptr.h>
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+namespace c10d {
+class Backend;
+class Store;
+}  // namespace c10d
+
+namespace stoker::distributed {
+
+using Timeout = std::chrono::milliseconds;
+
+/// Makes one of c10d's back ends for a group, such as a ProcessGroupNCCL.
+using MakeBackend = std::function<c10::intrusive_ptr<c10d::Backend>(
+    const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, Timeout timeout)>;
+
+/// Has later Accelerators meet through this store, as a program's own process group does, and not
+/// as torchrun's variables say.
+void use_store(c10::intrusive_ptr<c10d::Store> store, int rank, int size);
+void forget_store();
+
+/// Has groups on this kind of device use `make`. Any other takes Gloo.
+void use_backend(c10::DeviceType type, MakeBackend make);
+
+/// Neither connects. Outside a job, 0 and 1.
+int64_t rank();
+int64_t world_size();
+
+/// The rank within this machine, if the launcher gave it.
+std::optional<int64_t> local_rank();
+int64_t local_world_size();
+
+/// One meeting of all ranks, with keys of its own in the store. Making it waits for them all.
+class Session {
+ public:
+  explicit Session(Timeout timeout);
+  ~Session();
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+
+  /// Each of the `members` must ask, with the same name.
+  c10::intrusive_ptr<c10d::Backend> connect(const std::string& name,
+                                            const std::vector<int64_t>& members,
+                                            c10::Device device) const;
+
+  /// Throws c10::DistError for a collective that failed. It names the ranks that have not failed
+  /// too, since it is one of those that died or hangs.
+  [[noreturn]] void fail(const std::string& doing, const std::string& cause) const;
+
+  int64_t rank() const { return rank_; }
+  int64_t size() const { return size_; }
+  std::vector<int64_t> all_ranks() const;
+
+  /// For messages: how many updates have been made.
+  mutable std::atomic<int64_t> updates = 0;
+
+ private:
+  struct Keys;
+
+  int64_t rank_;
+  int64_t size_;
+  Timeout timeout_;
+  std::unique_ptr<Keys> keys_;
+};
+
+/// torch's own Gloo back end.
+c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                            int size, Timeout timeout);
+
+}  // namespace stoker::distributed
