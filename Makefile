@@ -19,7 +19,7 @@ CXX_FILES = $(shell find src python tests examples benchmarks -name '*.cpp' -o -
 
 .PHONY: setup test test-large test-kill demo demo-cpp lint format sanitized-build sanitize fuzz clean
 .PHONY: bench bench-kernels bench-optimizers bench-precision bench-quantized bench-convergence bench-trainer
-.PHONY: bench-memory
+.PHONY: bench-memory bench-distributed
 
 setup: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -70,6 +70,9 @@ bench-trainer: setup
 
 bench-memory: setup
 	$(BIN)/python benchmarks/memory.py $(ARGS)
+
+bench-distributed: setup
+	$(BIN)/python benchmarks/distributed.py $(ARGS)
 
 lint: setup
 	$(BIN)/python tools/check_layers.py

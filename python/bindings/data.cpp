@@ -35,6 +35,9 @@ class PythonBatches final : public Batches {
   bool is_exhausted() const override { return is_exhausted_; }
   std::optional<int64_t> size() const override { return ask<std::optional<int64_t>>("size"); }
   std::string signature() const override { return ask<std::string>("signature"); }
+  std::optional<int64_t> batch_size() const override {
+    return ask<std::optional<int64_t>>("batch_size");
+  }
   std::string fingerprint() const override { return ask<std::string>("fingerprint"); }
   bool skips_for_ranks() const override { return ask<bool>("skips_for_ranks"); }
   std::string method() const override { return ask<std::string>("method"); }

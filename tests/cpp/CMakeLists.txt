@@ -1,7 +1,9 @@
 # The C++ side of the tests that cross languages and processes.
-add_executable(peer peer/peer.cpp)
-target_link_libraries(peer PRIVATE stoker)
-target_compile_options(peer PRIVATE -O0)
+foreach(name peer ranks)
+  add_executable(${name} peer/${name}.cpp)
+  target_link_libraries(${name} PRIVATE stoker)
+  target_compile_options(${name} PRIVATE -O0)
+endforeach()
 
 # Stand-ins for NVIDIA's driver and NVML, which one test puts on the library path.
 foreach(name cuda nvidia-ml)

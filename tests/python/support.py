@@ -7,6 +7,7 @@ import textwrap
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -129,6 +130,23 @@ def run_python(source, *, python=sys.executable, cwd=None, **environment):
         [python, "-c", textwrap.dedent(source)],
         env=os.environ | environment,
         cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+
+
+def isolated(command, cwd, environment):
+    """Runs `command` in a network namespace of its own, which reaches nothing."""
+    isolate = ["unshare", "--map-root-user", "--net"]
+    if subprocess.run([*isolate, "true"], check=False).returncode != 0:
+        refuse = pytest.fail if os.environ.get("STOKER_REQUIRE_NAMESPACES") else pytest.skip
+        refuse("this is only run in a network namespace, which is not allowed here")
+    return subprocess.run(
+        [*isolate, *command],
+        cwd=cwd,
+        env=os.environ | environment,
         capture_output=True,
         text=True,
         timeout=300,

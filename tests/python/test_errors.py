@@ -46,20 +46,12 @@ def test_a_bad_option_is_refused(options, error, message):
     assert config == AcceleratorConfig()
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"compile": True},
-        {"distributed": True},
-        {"mesh": "dp:2"},
-    ],
-)
-def test_an_option_that_nothing_would_act_on_is_refused(options):
-    with pytest.raises(ValueError, match=f"{next(iter(options))}=.*this version"):
-        accelerate(small_mlp(), **options)
+def test_an_option_that_nothing_would_act_on_is_refused():
+    with pytest.raises(ValueError, match=r"compile=.*this version"):
+        accelerate(small_mlp(), compile=True)
 
 
-def test_a_launch_of_several_processes_is_refused_unless_they_are_to_be_separate(monkeypatch):
+def test_ranks_with_nowhere_to_meet_are_refused_unless_they_are_to_be_separate(monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="distributed=False"):

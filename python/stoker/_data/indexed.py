@@ -142,6 +142,9 @@ class Indexed(Replayed):
     def is_exhausted(self) -> bool:
         return self._order.ends_before(self._next + self.settings.rank)
 
+    def batch_size(self) -> int | None:
+        return self._loader.batch_size
+
     def skips_for_ranks(self) -> bool:
         return True
 

@@ -65,6 +65,9 @@ class PythonSource(ABC):
     def fingerprint(self) -> str:
         return self.signature()
 
+    def batch_size(self) -> int | None:
+        return None
+
     def skips_for_ranks(self) -> bool:
         return False
 

@@ -43,7 +43,8 @@ at::Tensor joined(const std::vector<int64_t>& sizes, const std::vector<State>& p
   uint64_t filled = 0;
   for (const State& piece : pieces) filled += piece["values"].tensor().numel();
   TORCH_CHECK_VALUE(!c10::safe_multiplies_u64(sizes, &numel) && numel == filled && filled > 0,
-                    "the shards of a tensor of shape ", sizes, " have ", filled, " elements");
+                    "the shards of a tensor of shape ", at::IntArrayRef(sizes), " have ", filled,
+                    " elements");
   const at::Tensor whole = at::empty(sizes, pieces.front()["values"].tensor().scalar_type());
   for (const State& piece : pieces) {
     const at::Tensor& values = piece["values"].tensor();

@@ -2,6 +2,8 @@
 
 // Checkpoints that several ranks write together.
 
+#include <c10/util/FunctionRef.h>
+
 #include <optional>
 
 #include "stoker/core/state.h"

@@ -43,6 +43,9 @@ class Batches {
   /// What the batches are. A saved position is used only if this has not changed.
   virtual std::string signature() const = 0;
 
+  /// If the samples come in an order that does not depend on it.
+  virtual std::optional<int64_t> batch_size() const { return std::nullopt; }
+
   /// Differs between ranks that have been given different data.
   virtual std::string fingerprint() const { return signature(); }
 

@@ -1,6 +1,14 @@
 #include "stoker/data/cursor.h"
 
 namespace stoker::data {
+namespace {
+
+/// "100 shuffled samples" of "100 shuffled samples in 7 batches of 16".
+std::string samples_in(const std::string& signature) {
+  return signature.substr(0, signature.find(" in "));
+}
+
+}  // namespace
 
 void Cursor::attach(BatchesRef batches, const Settings& settings) {
   if (batches == batches_) return;
@@ -44,7 +52,17 @@ void Cursor::share_out(int64_t rank, int64_t ranks) {
 
 void Cursor::hand_over_loaded() {
   const std::string saved = loaded_["signature"].text();
-  if (saved == batches_->signature()) {
+  // Other ranks that together take as many samples a round go on from the same sample.
+  const std::optional<int64_t> size = batches_->batch_size();
+  const State* round = loaded_.find("round");
+  const bool is_regrouped = size && round && saved != batches_->signature() &&
+                            samples_in(saved) == samples_in(batches_->signature()) &&
+                            (*round)["samples"].count() == *size * settings_.ranks;
+  if (is_regrouped) {
+    position_.batch =
+        position_.batch / std::max<int64_t>((*round)["batches"].count(), 1) * settings_.ranks;
+  }
+  if (is_regrouped || saved == batches_->signature()) {
     batches_->load_state_dict(loaded_["pass"]);
     batches_->set_generators(loaded_["generators"]);
   } else if (position_.batch > 0) {
@@ -73,6 +91,10 @@ State Cursor::state_dict() const {
     own = State::Dict{{"signature", batches_->signature()},
                       {"pass", batches_->state_dict()},
                       {"generators", batches_->generators()}};
+    if (const std::optional<int64_t> size = batches_->batch_size()) {
+      own.set("round",
+              State::Dict{{"samples", *size * settings_.ranks}, {"batches", settings_.ranks}});
+    }
   }
   return State::Dict{{"epoch", position_.epoch}, {"batch", position_.batch}, {"source", own}};
 }

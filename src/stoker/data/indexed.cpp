@@ -129,6 +129,7 @@ class IndexedBatches final : public Batches {
     return signature() + data::digest_of(data.fetch(ends, at::Generator()));
   }
 
+  std::optional<int64_t> batch_size() const override { return options_.batch_size; }
   bool skips_for_ranks() const override { return true; }
 
   std::string method() const override {

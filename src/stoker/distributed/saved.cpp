@@ -56,7 +56,7 @@ Stateful with_shards(Stateful object, const Placement& placement) {
           const at::Tensor& whole = leaf.tensor();
           TORCH_CHECK_VALUE(whole.numel() == 1 || whole.sizes() == split.whole, "'",
                             split.names.front(), "' has shape ", whole.sizes(),
-                            ", but the whole model's has ", split.whole);
+                            ", but the whole model's has ", at::IntArrayRef(split.whole));
           return whole.numel() == 1 ? leaf : State(split.box.within(whole).clone());
         }));
       }};

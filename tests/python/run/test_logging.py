@@ -3,14 +3,13 @@
 import json
 import math
 import os
-import subprocess
 import sys
 import threading
 from pathlib import Path
 
 import pytest
 from runs import crash_at, curve, make_trainer, records
-from support import classify
+from support import classify, isolated
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import stoker
@@ -139,18 +138,9 @@ def test_training_does_not_wait_for_a_slow_logger():
 
 
 def test_the_real_trackers_store_a_resumed_run_without_gaps_or_doubles(tmp_path):
-    isolate = ["unshare", "--map-root-user", "--net"]
-    if subprocess.run([*isolate, "true"], check=False).returncode != 0:
-        refuse = pytest.fail if os.environ.get("STOKER_REQUIRE_NAMESPACES") else pytest.skip
-        refuse(
-            "the trackers' clients are only run in a network namespace, which is not allowed here"
-        )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     for phase in ("crash", "finish"):
-        command = [*isolate, sys.executable, Path(__file__).with_name("tracked.py"), phase]
-        result = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300
-        )
+        command = [sys.executable, Path(__file__).with_name("tracked.py"), phase]
+        result = isolated(command, tmp_path, {"PYTHONPATH": os.pathsep.join(sys.path)})
         assert result.returncode == 0, result.stderr
         assert "Training goes on" not in result.stderr
     assert len(curve(tmp_path / "run", "loss")) == 10
