@@ -2,13 +2,14 @@
 
 import logging
 import os
+import signal
 import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from stoker.trainer.stopping import Terminated
+from stoker.trainer.stopping import Terminated, raise_for
 
 __all__ = ["CpuAcceleratorConfig", "GpuAcceleratorConfig", "JobFailed", "RayExecutor"]
 
@@ -76,6 +77,8 @@ class _Rank:
 
     def run(self, fn: Callable[[], Any], environment: Mapping[str, str]) -> Any:
         os.environ.update(environment)
+        # Ray's own handler would exit, as if the worker had crashed.
+        signal.signal(signal.SIGTERM, lambda number, _: raise_for(number))
         try:
             return fn()
         except Terminated:
@@ -168,6 +171,7 @@ class RayExecutor:
             raise ValueError(f"the numbers of retries must be 0 or more, but got {most}")
         pause = min(config.backoff, config.max_backoff)
         while True:
+            start = time.monotonic()
             try:
                 return _attempt(fn, config)
             except (_Preempted, ray.exceptions.RayError) as error:
@@ -177,6 +181,8 @@ class RayExecutor:
                 message = f"the job has had {counts[kind]} {kind}, of {most[kind]} allowed: {error}"
                 if counts[kind] > most[kind]:
                     raise JobFailed(message, **counts) from error
+                if time.monotonic() - start > 10 * config.max_backoff:  # It had been healthy.
+                    pause = min(config.backoff, config.max_backoff)
                 _log.warning("Starting again in %g s, since %s", pause, message)
             time.sleep(pause)
             pause = min(2 * pause, config.max_backoff)

@@ -127,7 +127,13 @@ void Snapshot::write(const Path& directory) const {
     team_.together([&] { own_shards_->write(folder_of_rank(directory / *folder, team_.rank)); });
   }
   team_.together([&] {
-    if (team_.leads()) write_files(directory, folder);
+    if (!team_.leads()) return;
+    for (int64_t rank = 0; folder && rank < team_.size; ++rank) {
+      TORCH_CHECK_VALUE(Manifest::is_in(folder_of_rank(directory / *folder, rank)),
+                        "rank 0 cannot see what rank ", rank, " wrote in ", directory,
+                        "; save to a directory that all machines share");
+    }
+    write_files(directory, folder);
   });
   if (std::error_code ignored; replaced) fs::remove_all(directory / *replaced, ignored);
 }

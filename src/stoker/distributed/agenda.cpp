@@ -28,9 +28,12 @@ void Agenda::request(Item wanted, double value, const char* doing,
       const std::vector<std::string> places = everyone_.exchange(doing, doing);
       const auto other =
           std::ranges::find_if(places, [&](auto& place) { return place != places[0]; });
-      C10_THROW_ERROR(DistError, c10::str("the ranks are out of step: rank 0 is at ", places[0],
-                                          ", and rank ", other - places.begin(), " at ", *other,
-                                          "; every rank must make these calls, in the same order"));
+      C10_THROW_ERROR(
+          DistError,
+          c10::str("the ranks are out of step: rank 0 is at ", places[0], ", and rank ",
+                   other - places.begin(), " at ", *other,
+                   "; every rank must make these calls, in the same order. In a loop over batches "
+                   "that do not divide among the ranks, some have no last turn"));
     }
     double largest = first.value;
     for (const Wish& wish : wishes) {

@@ -13,6 +13,11 @@ namespace {
 /// Large enough to fill a link, and small enough that most sums are over when backward is.
 int64_t bucket_numel(c10::Device device) { return int64_t{device.is_cpu() ? 1 : 6} << 20; }
 
+/// What a rank says of each weight's gradient, if it has one. Summed, they still tell whether any
+/// was dense.
+constexpr float kSparse = 1;
+constexpr float kDense = 1 << 20;
+
 /// Sums in 16 bits would lose the small shares.
 at::ScalarType sum_type(const at::Tensor& weight) {
   return c10::promoteTypes(weight.scalar_type(), at::kFloat);
@@ -95,7 +100,9 @@ void Buckets::start(Bucket& bucket) {
   for (const at::Tensor& weight : bucket.weights) {
     const at::Tensor& gradient = weight.grad();
     const at::Tensor place = place_in(flat, std::exchange(offset, offset + weight.numel()), weight);
-    flags.mutable_data_ptr<float>()[bucket.sent.size()] = gradient.defined() ? 1 : 0;
+    flags.mutable_data_ptr<float>()[bucket.sent.size()] = !gradient.defined()    ? 0
+                                                          : gradient.is_sparse() ? kSparse
+                                                                                 : kDense;
     gradient.defined() ? place.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient)
                        : place.zero_();
     bucket.sent.push_back({decltype(Sent::gradient)(gradient.getIntrusivePtr()),
@@ -120,14 +127,17 @@ bool Buckets::is_stale() const {
 
 void Buckets::hand_back(Bucket& bucket) const {
   const at::Tensor flat = std::exchange(bucket.sum, nullptr)();
-  const at::Tensor counts = flat.slice(0, bucket.numel).ne(0).cpu();
-  const bool* has_gradient = counts.const_data_ptr<bool>();
+  const at::Tensor counts = flat.slice(0, bucket.numel).to(at::kCPU, at::kFloat);
+  const float* next_count = counts.const_data_ptr<float>();
   int64_t offset = 0;
   for (const at::Tensor& weight : bucket.weights) {
     const at::Tensor sum = place_in(flat, std::exchange(offset, offset + weight.numel()), weight);
     at::Tensor& gradient = weight.mutable_grad();
-    if (!*has_gradient++) continue;
-    if (is_frugal_ && gradient.defined() && !gradient.is_sparse()) {
+    const float count = *next_count++;
+    if (count == 0) continue;
+    if (count < kDense) {
+      gradient = sum.to(weight.scalar_type()).to_sparse(1);
+    } else if (is_frugal_ && gradient.defined() && !gradient.is_sparse()) {
       gradient.copy_(sum);
     } else {
       gradient = sum.to(weight.scalar_type(), /*non_blocking=*/false, /*copy=*/is_frugal_);

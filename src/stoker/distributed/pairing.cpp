@@ -24,7 +24,7 @@ Norms norms_of(Routing& routing, const memory::Subject& subject,
   };
   const auto undivert = c10::make_scope_exit([&] { routing.sharded().divert_gradients = nullptr; });
   const std::shared_ptr<void> pass = routing.enter();
-  routing.has_sequence_parts = false;
+  routing.sequence = Routing::Sequence::whole;
   const uint64_t first_node = memory::next_node();
   const at::Tensor loss = loss_of_batch();
   memory::cut_off_older(loss, first_node);

@@ -5,7 +5,6 @@
 
 #include "stoker/data/batches.h"
 #include "stoker/distributed/pairing.h"
-#include "stoker/memory/recompute.h"
 #include "stoker/optim/norm.h"
 
 namespace stoker::distributed {
@@ -44,18 +43,20 @@ std::shared_ptr<void> Parallel::enter_forward() {
   if (grid_.size(Axis::ep) > 1) {
     crew_.meet("a forward pass, for which under 'ep' every rank needs a batch");
   }
-  routing_->has_sequence_parts = false;
+  routing_->sequence = Routing::Sequence::whole;
   return routing_->enter();
 }
 
-void Parallel::backward(std::span<const at::Tensor> parameters, bool closes_window,
-                        c10::function_ref<void()> run) {
-  const std::shared_ptr<void> sums = closes_window ? buckets_.watch_backward(parameters) : nullptr;
-  const std::shared_ptr<void> pass = routing_ ? routing_->enter() : nullptr;
+void Parallel::backward(c10::function_ref<void()> run) {
+  if (!routing_) return run();
+  TORCH_CHECK_VALUE(routing_->sequence != Routing::Sequence::in_parts,
+                    "shard_sequence() split the sequence, but the model did not call "
+                    "scaled_dot_product_attention, so each rank saw only its own part; use that "
+                    "for attention, or leave shard_sequence() out");
+  const std::shared_ptr<void> pass = routing_->enter();
   run();
-  if (!routing_) return;
   routing_->sharded().end_backward();
-  routing_->has_sequence_parts = false;
+  routing_->sequence = Routing::Sequence::whole;
 }
 
 void Parallel::check_first(const Tree& batch, c10::function_ref<at::Tensor()> loss_of_batch,
@@ -82,51 +83,42 @@ double Parallel::unit(double count) {
 
 void Parallel::load_state_dict(const State& state) {
   drop_window();
+  drops_ = 0;
   unit_ = state.is_none() ? std::nullopt : std::optional(state.number());
 }
 
 double Parallel::sum_window(std::span<const at::Tensor> parameters, double count,
                             bool has_batches) {
-  const auto windows =
-      all_of<3>(crew_.everyone(), {count, has_batches ? 1.0 : 0.0, buckets_.is_stale() ? 1.0 : 0.0},
-                "an update");
+  enum Column : uint8_t { kCount, kIsBusy, kIsStale, kHasBuffers, kDrops, kColumns };
+  const auto number = [](auto value) { return static_cast<double>(value); };
+  const NamedTensors buffers = subject_.model->buffers();
+  const auto windows = all_of<kColumns>(crew_.everyone(),
+                                        {count, number(has_batches), number(buckets_.is_stale()),
+                                         number(buffers.size()), number(std::exchange(drops_, 0))},
+                                        "an update");
+  const auto any = [&](Column column, double other_than = 0) {
+    return std::ranges::any_of(windows, [&](const auto& row) { return row[column] != other_than; });
+  };
   if (routing_) routing_->sharded().hand_over_gradients();
-  buckets_.finish(parameters,
-                  std::ranges::any_of(windows, [](const auto& window) { return window[2] > 0; }));
+  buckets_.finish(parameters, any(kIsStale));
   double total = 0;
   std::optional<int64_t> first_busy;
   const std::vector<int64_t> peers = grid_.mesh().peers(gradient_axes(), grid_.rank());
   for (int64_t i = 0; i < std::ssize(peers); ++i) {
-    total += windows[peers[i]][0];
-    if (!first_busy && windows[peers[i]][1] > 0) first_busy = i;
+    total += windows[peers[i]][kCount];
+    if (!first_busy && windows[peers[i]][kIsBusy] > 0) first_busy = i;
   }
-  share_buffers(first_busy.value_or(0));
+  if (any(kHasBuffers)) buffers_.share(buffers, first_busy.value_or(0));
   ++crew_.session()->updates;
+  if (any(kDrops, windows.front()[kDrops])) {
+    TORCH_WARN("Stoker left an update out, since some ranks had discarded their shards' gradients");
+    return 0;
+  }
   return total > 0 ? unit_.value_or(1) / total : 0;
 }
 
 void Parallel::drop_window() {
-  if (routing_) routing_->sharded().drop_gradients();
-}
-
-/// As one message. A large buffer is taken to be constant.
-void Parallel::share_buffers(int64_t from) {
-  Group& group = grid_.for_gradients(gradient_axes());
-  std::vector<at::Tensor> parts;
-  for (const auto& [name, buffer] : group.size() > 1 ? subject_.model->buffers() : NamedTensors()) {
-    if (memory::is_ordinary(buffer) && buffer.is_non_overlapping_and_dense() &&
-        buffer.device() == subject_.device &&
-        std::cmp_less_equal(buffer.nbytes(), memory::kLargestReplayedBuffer)) {
-      parts.push_back(memory::bytes_spanned_by(buffer));
-    }
-  }
-  if (parts.empty()) return;
-  const at::Tensor flat = at::cat(parts);
-  group.broadcast(flat, from, "sharing buffers");
-  int64_t offset = 0;
-  for (const at::Tensor& part : parts) {
-    part.copy_(flat.narrow(0, std::exchange(offset, offset + part.numel()), part.numel()));
-  }
+  if (routing_ && routing_->sharded().drop_gradients()) ++drops_;
 }
 
 double Parallel::norm(std::span<const at::Tensor> with_gradients) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "stoker/distributed/buckets.h"
+#include "stoker/distributed/buffers.h"
 #include "stoker/distributed/routing.h"
 #include "stoker/distributed/streams.h"
 #include "stoker/memory/subject.h"
@@ -34,9 +35,13 @@ class Parallel {
   std::shared_ptr<void> enter_forward();
   std::shared_ptr<void> pause() { return routing_ ? routing_->pause() : nullptr; }
 
-  /// With `closes_window`, gradients are summed as they come.
-  void backward(std::span<const at::Tensor> parameters, bool closes_window,
-                c10::function_ref<void()> run);
+  /// While the result lives, gradients are summed as they come. It is for a window's last backward
+  /// pass, when no code of the user's can edit them before the update.
+  std::shared_ptr<void> sum_early(std::span<const at::Tensor> parameters) {
+    return buckets_.watch_backward(parameters);
+  }
+
+  void backward(c10::function_ref<void()> run);
 
   /// Whether other ranks need this one's backward pass even if its batch counts for nothing.
   bool needs_every_backward() const { return grid_.mesh().size({Axis::ep, Axis::sp}) > 1; }
@@ -73,18 +78,19 @@ class Parallel {
   void serve(Agenda::Item item, double value);
   void copy_from_first_rank();
   void split_state();
-  void share_buffers(int64_t from);
 
   memory::Subject subject_;
   Crew crew_;
   Grid grid_;
   Placement placement_;
   Buckets buckets_;
+  Buffers buffers_{crew_, grid_, subject_.device};
   Streams streams_;
   std::optional<Routing> routing_;
   std::optional<double> unit_;
   std::optional<std::string> pairing_;
   bool has_checked_ = false;
+  int64_t drops_ = 0;  ///< Of sums that held other ranks' gradients, since the last update.
   State own_rows_;
   std::vector<State> all_rows_;
 };

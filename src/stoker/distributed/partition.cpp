@@ -73,8 +73,8 @@ PartitionRule PartitionRule::parse(const std::string& text) {
 }
 
 std::vector<std::string> llama_rules() {
-  return {c10::str(R"((q|k|v|gate|up)_proj\.|embed_tokens\.|lm_head\.)", kArrow, kColumnWise),
-          c10::str(R"((o|down)_proj\.)", kArrow, kRowWise)};
+  return {c10::str(R"((q|k|v|gate|up)_proj\.|lm_head\.)", kArrow, kColumnWise),
+          c10::str(R"((o|down)_proj\.|embed_tokens\.)", kArrow, kRowWise)};
 }
 
 std::vector<std::optional<PartitionSpec>> match_partition_rules(

@@ -5,7 +5,9 @@
 #include <torch/library.h>
 
 #include "stoker/distributed/sequence_parallel.h"
+#include "stoker/memory/graph.h"
 #include "stoker/memory/saved_storages.h"
+#include "stoker/runtime/autocast.h"
 #include "stoker/runtime/marks.h"
 
 namespace stoker::distributed {
@@ -30,6 +32,25 @@ void install() {
     auto* library = new torch::Library(torch::Library::IMPL, "_", kMode, __FILE__, __LINE__);
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&on_any_op>());
   });
+}
+
+/// Autograd's formulas read the parts of weights that they saved, and mean just those parts. A
+/// forward pass that is run again within backward has gradients on, or calls layers.
+bool is_of_a_derivative(std::string_view op) {
+  return memory::running_backward() >= 0 && !c10::GradMode::is_enabled() && op != "aten::linear" &&
+         op != "aten::embedding";
+}
+
+/// What autocast is about to turn a weight into. Cast here, the copy too can be dropped until
+/// backward.
+at::ScalarType type_in(std::string_view op, const at::Tensor& weight) {
+  constexpr std::array<std::string_view, 7> kProducts{
+      "aten::linear", "aten::matmul", "aten::mm",    "aten::addmm",
+      "aten::conv1d", "aten::conv2d", "aten::conv3d"};
+  if (weight.scalar_type() != at::kFloat || std::ranges::count(kProducts, op) == 0) {
+    return weight.scalar_type();
+  }
+  return runtime::autocast_type(weight.device().type()).value_or(at::kFloat);
 }
 
 }  // namespace
@@ -142,16 +163,23 @@ bool Routing::take(const c10::FunctionSchema& op, torch::jit::Stack& stack) {
                 "' within the scope, where it is split over ranks; change it outside the scope");
     runtime::replace_tensors(arguments[i], [&](const at::Tensor& tensor) {
       const Split* sharded = sharded_.stood_in_for(tensor);
-      return sharded ? sharded_.gathered(*sharded, tensor.requires_grad()) : tensor;
+      if (!sharded) return tensor;
+      return sharded_.gathered(*sharded, type_in(op.name(), tensor), tensor.requires_grad());
     });
-    reads_part = has_tp;
+    reads_part = has_tp && !is_of_a_derivative(op.name());
   }
 
   std::optional<at::Tensor> result;
   if (reads_part) result = tensor_parallel_.run(op.name(), arguments);
   if (grid_.size(Axis::sp) > 1 && op.name() == "aten::scaled_dot_product_attention") {
-    result = attend_across(arguments, has_sequence_parts, grid_.along(Axis::sp));
+    result = attend_across(arguments, sequence != Sequence::whole, grid_.along(Axis::sp));
+    if (sequence == Sequence::in_parts) sequence = Sequence::attended;
   }
+  TORCH_CHECK_VALUE(
+      sequence == Sequence::whole || (op.name() != "aten::_native_multi_head_attention" &&
+                                      op.name() != "aten::_transformer_encoder_layer_fwd"),
+      "torch's fast path for attention would see only this rank's part of the sequence; call "
+      "torch.backends.mha.set_fastpath_enabled(False)");
   if (!result) return false;
   torch::jit::drop(stack, arguments.size());
   stack.emplace_back(std::move(*result));

@@ -28,7 +28,9 @@ class Routing {
   /// Whether the op has been done, with its result in place of its arguments.
   bool take(const c10::FunctionSchema& op, torch::jit::Stack& stack);
 
-  bool has_sequence_parts = false;
+  /// Of the present batch: whether `shard_sequence` has split it, and attention has since crossed.
+  enum class Sequence : uint8_t { whole, in_parts, attended };
+  Sequence sequence = Sequence::whole;
 
  private:
   class Pass;

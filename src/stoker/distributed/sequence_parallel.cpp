@@ -12,7 +12,8 @@ Tree shard_sequence(const Tree& tree, int64_t dim) {
   Routing* const routing = Routing::current();
   if (!routing || routing->grid().size(Axis::sp) == 1) return tree;
   const Group& group = routing->grid().along(Axis::sp);
-  routing->has_sequence_parts = true;
+  if (routing->sequence == Routing::Sequence::whole)
+    routing->sequence = Routing::Sequence::in_parts;
   return tree.map([&](const at::Tensor& tensor) {
     if (dim >= tensor.dim() || dim < -tensor.dim()) return tensor;
     TORCH_CHECK_VALUE(tensor.size(dim) % group.size() == 0, "a sequence of ", tensor.size(dim),

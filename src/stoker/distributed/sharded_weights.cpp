@@ -96,14 +96,17 @@ const Split* ShardedWeights::stood_in_for(const at::Tensor& tensor) const {
   return found == stand_ins_.end() ? nullptr : weights_[found->second].split;
 }
 
-const Split* ShardedWeights::gathered_as(const at::Tensor& tensor) const {
+const ShardedWeights::Copy* ShardedWeights::copy_under(const at::Tensor& tensor) const {
   if (!memory::is_ordinary(tensor)) return nullptr;
-  for (const auto& [storage, weight] : copies_) {
-    if (storage._unsafe_get_target() == tensor.storage().unsafeGetStorageImpl()) {
-      return weights_[weight].split;
-    }
+  for (const Copy& copy : copies_) {
+    if (copy.storage._unsafe_get_target() == tensor.storage().unsafeGetStorageImpl()) return &copy;
   }
   return nullptr;
+}
+
+const Split* ShardedWeights::gathered_as(const at::Tensor& tensor) const {
+  const Copy* copy = copy_under(tensor);
+  return copy ? weights_[copy->weight].split : nullptr;
 }
 
 at::Tensor ShardedWeights::part_of_whole(const at::Tensor& whole, const Weight& weight,
@@ -142,7 +145,7 @@ void ShardedWeights::start_gather(size_t block) {
 void ShardedWeights::finish_gather(size_t block) {
   const Unseen unseen;
   const at::Tensor rows = std::exchange(blocks_[block].arriving, nullptr)();
-  std::erase_if(copies_, [](const auto& copy) { return copy.first.expired(); });
+  std::erase_if(copies_, [](const auto& copy) { return copy.storage.expired(); });
   int64_t offset = 0;
   for (const size_t i : blocks_[block].weights) {
     Weight& weight = weights_[i];
@@ -151,7 +154,7 @@ void ShardedWeights::finish_gather(size_t block) {
       part_of_whole(weight.whole, weight, rank).copy_(part_in(rows[rank], offset, weight, rank));
     }
     offset += weight.room;
-    copies_.emplace_back(weight.whole.storage().getWeakStorageImpl(), i);
+    copies_.push_back({weight.whole.storage().getWeakStorageImpl(), i, rows.scalar_type()});
   }
 }
 
@@ -182,9 +185,10 @@ const at::Tensor& ShardedWeights::whole_of(size_t weight) {
   return weights_[weight].whole;
 }
 
-at::Tensor ShardedWeights::gathered(const Split& split, bool needs_gradient) {
+at::Tensor ShardedWeights::gathered(const Split& split, at::ScalarType type, bool needs_gradient) {
   const size_t weight = places_.at(&split);
-  const at::Tensor whole = whole_of(weight).variable_data();
+  const at::Tensor whole = whole_of(weight).to(type).variable_data();
+  if (!copy_under(whole)) copies_.push_back({whole.storage().getWeakStorageImpl(), weight, type});
   if (!needs_gradient || !c10::GradMode::is_enabled()) return whole;
   at::Tensor tracked = with_derivative(
       anchor_, [&](const at::Tensor& /*anchor*/) { return whole; },
@@ -197,12 +201,14 @@ at::Tensor ShardedWeights::gathered(const Split& split, bool needs_gradient) {
 }
 
 memory::Unpack ShardedWeights::pack(const at::Tensor& tensor) {
-  const Split* split = gathered_as(tensor);
-  if (!split) return nullptr;
-  return [this, weight = places_.at(split), geometry = memory::Geometry(tensor)] {
+  const Copy* copy = copy_under(tensor);
+  if (!copy) return nullptr;
+  return [this, weight = copy->weight, type = copy->type, geometry = memory::Geometry(tensor)] {
     TORCH_CHECK(weights_[weight].shard.defined(),
                 "a sharded model's loss must go to the Accelerator's backward(), and not its own");
-    return geometry.within(whole_of(weight).storage());
+    const at::Tensor& whole = whole_of(weight);
+    const Unseen unseen;
+    return geometry.within(whole.to(type).storage());
   };
 }
 
@@ -217,10 +223,18 @@ void ShardedWeights::take_gradient(size_t weight, const at::Tensor& gradient) {
     if (before && before != own.block) request_({Kind::reduce, static_cast<int64_t>(*before)});
   }
   const at::Tensor dense = gradient.is_sparse() ? gradient.to_dense() : gradient;
-  own.gradient = own.gradient.defined() ? own.gradient.add(dense) : dense;
+  own.gradient =
+      own.gradient.defined() ? own.gradient.to(own.shard.scalar_type()).add(dense) : dense;
 }
 
 void ShardedWeights::end_backward() {
+  // A custom autograd function takes the stand-in itself, past the dispatcher.
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    at::Tensor& direct = weights_[i].split->weight.mutable_grad();
+    if (direct.defined() && direct.sizes() == weights_[i].sizes) {
+      take_gradient(i, std::exchange(direct, {}));
+    }
+  }
   open_.reset();
   for (const Weight& weight : weights_) {
     if (weight.gradient.defined()) request_({Kind::reduce, static_cast<int64_t>(weight.block)});
@@ -279,10 +293,14 @@ void ShardedWeights::hand_over_gradients() {
   }
 }
 
-void ShardedWeights::drop_gradients() {
+bool ShardedWeights::drop_gradients() {
+  const bool had_sums =
+      !summing_.empty() ||
+      std::ranges::any_of(weights_, [](const Weight& weight) { return weight.sum.defined(); });
   summing_.clear();
   open_.reset();
   for (Weight& weight : weights_) weight.gradient = weight.sum = at::Tensor();
+  return had_sums;
 }
 
 }  // namespace stoker::distributed

@@ -30,8 +30,8 @@ class ShardedWeights {
   const Split* stood_in_for(const at::Tensor& tensor) const;
   const Split* gathered_as(const at::Tensor& tensor) const;
 
-  /// The gathered weight, in a stand-in's place.
-  at::Tensor gathered(const Split& split, bool needs_gradient);
+  /// The gathered weight as `type`, in a stand-in's place.
+  at::Tensor gathered(const Split& split, at::ScalarType type, bool needs_gradient);
 
   /// For a saved view of a gathered weight, what gathers it again. Else null.
   memory::Unpack pack(const at::Tensor& tensor);
@@ -41,7 +41,9 @@ class ShardedWeights {
 
   /// Waits for the sums, and leaves them in the shards' `grad`.
   void hand_over_gradients();
-  void drop_gradients();
+
+  /// Whether any of them had been summed with other ranks'.
+  bool drop_gradients();
 
   /// If set, it gets each gathered weight's gradient, and nothing is summed.
   std::function<void(const Split&, const at::Tensor&)> divert_gradients;
@@ -72,6 +74,13 @@ class ShardedWeights {
     Group::Pending sum;
   };
 
+  struct Copy {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    size_t weight;
+    at::ScalarType type;
+  };
+
+  const Copy* copy_under(const at::Tensor& tensor) const;
   at::Tensor part_in(const at::Tensor& row, int64_t offset, const Weight& weight,
                      int64_t rank) const;
   at::Tensor part_of_whole(const at::Tensor& whole, const Weight& weight, int64_t rank) const;
@@ -88,7 +97,7 @@ class ShardedWeights {
   std::vector<Block> blocks_;
   std::unordered_map<const Split*, size_t> places_;
   std::unordered_map<const c10::StorageImpl*, size_t> stand_ins_;
-  std::vector<std::pair<c10::weak_intrusive_ptr<c10::StorageImpl>, size_t>> copies_;
+  std::vector<Copy> copies_;
   at::Tensor anchor_;  ///< A leaf that makes autograd run the gathered weights' nodes.
   std::deque<size_t> recent_;
   std::optional<size_t> wanted_;

@@ -47,6 +47,23 @@ void Streams::share_within_tp() {
       from_message({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()}));
 }
 
+void Streams::check_sharing(std::optional<int64_t> batches, bool is_asked_for) {
+  const int64_t ranks = grid_.mesh().size(data_axes());
+  TORCH_CHECK_VALUE(grid_.size(Axis::ep) == 1 || batches.value_or(0) % ranks == 0,
+                    "under 'ep' every rank needs a batch at every step, but a loader's ",
+                    batches.value_or(0), " batches do not divide among ", ranks,
+                    " ranks; change the batch size, or leave some samples out");
+  if (!batches && !is_asked_for && ranks > 1 && grid_.rank() == 0 &&
+      !std::exchange(has_warned_, true)) {
+    TORCH_WARN(
+        "Stoker takes the loader's stream to be the same on every rank, and gives each one "
+        "batch in ",
+        ranks,
+        ". If so, set shard_data=True. If the stream is already each "
+        "rank's own, set shard_data=False, or samples are lost.");
+  }
+}
+
 std::optional<Tree> Streams::next(data::Cursor& cursor, std::optional<bool> shards) {
   if (cursor.is_started()) return cursor.next();
   part();
@@ -58,6 +75,7 @@ std::optional<Tree> Streams::next(data::Cursor& cursor, std::optional<bool> shar
   const bool is_shared = shards.value_or(std::ranges::all_of(
       all, [&](const State& other) { return other["data"].text() == all[0]["data"].text(); }));
   const Mesh& mesh = grid_.mesh();
+  if (is_shared) check_sharing(batches.size(), /*is_asked_for=*/shards.has_value());
   cursor.share_out(is_shared ? grid_.index(data_axes()) : 0,
                    is_shared ? mesh.size(data_axes()) : 1);
   const int64_t leader = is_shared ? 0 : mesh.peers(axes_but(data_axes()), grid_.rank()).front();

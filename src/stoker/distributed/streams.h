@@ -28,6 +28,7 @@ class Streams {
 
  private:
   void share_within_tp();
+  void check_sharing(std::optional<int64_t> batches, bool is_asked_for);
 
   Crew& crew_;
   Grid& grid_;
@@ -35,6 +36,7 @@ class Streams {
   std::shared_ptr<Host> host_;
   Stateful generators_;
   bool are_apart_ = false;
+  bool has_warned_ = false;
 };
 
 }  // namespace stoker::distributed

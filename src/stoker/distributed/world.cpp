@@ -158,6 +158,11 @@ c10::intrusive_ptr<c10d::Backend> Session::connect(const std::string& name,
                                                    const std::vector<int64_t>& members,
                                                    c10::Device device) const {
   const auto found = job().backends.find(device.type());
+  if (found == job().backends.end() && device.is_cuda()) {
+    TORCH_WARN_ONCE(
+        "Stoker sends GPU tensors through Gloo, which is slow. Give NCCL to "
+        "stoker::distributed::use_backend.");
+  }
   const MakeBackend make = found == job().backends.end() ? &make_gloo : found->second;
   return make(c10::make_intrusive<c10d::PrefixStore>(c10::str(name, '/', members[0]), keys_->store),
               static_cast<int>(std::ranges::find(members, rank_) - members.begin()),

@@ -146,6 +146,25 @@ void before_backward_of(const at::Tensor& tensor, std::function<void()> call) {
   tensor.grad_fn()->add_pre_hook(std::make_unique<Hook>(std::move(call)));
 }
 
+void zero_gradients_of_numbers(const at::Tensor& root) {
+  struct Hook final : autograd::FunctionPostHook {
+    variable_list operator()(const variable_list& outputs,
+                             const variable_list& /*inputs*/) override {
+      variable_list zeros = outputs;
+      for (at::Tensor& each : zeros) {
+        if (each.defined()) each = each.new_zeros(each.sizes());
+      }
+      return zeros;
+    }
+  };
+  for_each_node(root, [](autograd::Node& node) {
+    if (node.num_outputs() > 0 && node.num_inputs() == 1 &&
+        c10::multiply_integers(node.input_metadata(0).shape_as_dim_vector()) == 1) {
+      node.add_post_hook(std::make_unique<Hook>());
+    }
+  });
+}
+
 void at_end_of_backward(std::function<void()> finish) {
   autograd::Engine::get_default_engine().queue_callback(std::move(finish));
 }

@@ -57,6 +57,10 @@ void cut_off_older(const at::Tensor& root, uint64_t first_node);
 /// Has `call` run just before the node that made `tensor`.
 void before_backward_of(const at::Tensor& tensor, std::function<void()> call);
 
+/// Has the nodes that made single numbers pass zeros back. A loss that is a mean over nothing would
+/// pass NaN.
+void zero_gradients_of_numbers(const at::Tensor& root);
+
 /// Calls `finish` if the running backward pass ends well, and keeps it until that is gone.
 void at_end_of_backward(std::function<void()> finish);
 

@@ -173,9 +173,11 @@ void check_arguments(const at::Tensor& input, const at::Tensor& weight, const at
 }  // namespace
 }  // namespace ops
 
-at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight,
-                                const at::Tensor& target, const at::Tensor& bias,
-                                const CrossEntropyOptions& options) {
+namespace {
+
+at::Tensor of_whole_weight(const at::Tensor& input, const at::Tensor& weight,
+                           const at::Tensor& target, const at::Tensor& bias,
+                           const CrossEntropyOptions& options) {
   if (const auto type = runtime::autocast_type(input.device().type())) {
     const runtime::Autocast off(input.device().type(), std::nullopt);
     const auto cast = [&](const at::Tensor& tensor) {
@@ -183,7 +185,7 @@ at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weigh
           tensor.defined() && (tensor.scalar_type() == at::kFloat || is_half(tensor));
       return eligible ? tensor.to(*type) : tensor;
     };
-    return linear_cross_entropy(cast(input), cast(weight), target, cast(bias), options);
+    return of_whole_weight(cast(input), cast(weight), target, cast(bias), options);
   }
   ops::check_arguments(input, weight, target, bias, options);
   at::Tensor rows = input.reshape({-1, input.size(-1)});
@@ -215,6 +217,16 @@ at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weigh
   if (!summed)
     return loss.new_zeros({target.numel()}).index_copy(0, counted, loss).view(target.sizes());
   return options.reduction == "mean" ? loss / counted.numel() : loss;
+}
+
+}  // namespace
+
+at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight,
+                                const at::Tensor& target, const at::Tensor& bias,
+                                const CrossEntropyOptions& options) {
+  // It takes an op to get the whole of a weight that is split over ranks.
+  return of_whole_weight(input, weight.alias(), target, bias.defined() ? bias.alias() : bias,
+                         options);
 }
 
 }  // namespace stoker

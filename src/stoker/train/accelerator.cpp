@@ -9,6 +9,7 @@
 
 #include "stoker/distributed/parallel.h"
 #include "stoker/hardware/device.h"
+#include "stoker/memory/graph.h"
 #include "stoker/optim/swa.h"
 #include "stoker/optim/update.h"
 #include "stoker/precision/casts.h"
@@ -137,6 +138,10 @@ Outcome Accelerator::run(const Tree& batch, const Forward& forward) {
     on_the_mesh = parallel_->enter_forward();
   }
   Outcome outcome = in_scope(batch);
+  const bool is_last =
+      is_on_last_batch_ || window_->micro_batches() + 1 >= config_.grad_accum_steps;
+  const std::shared_ptr<void> sums =
+      parallel_ && is_last ? parallel_->sum_early(window_->parameters()) : nullptr;
   differentiate(outcome.loss, /*retain_graph=*/false);
   return outcome;
 }
@@ -239,12 +244,10 @@ void Accelerator::differentiate(const Loss& loss, bool retain_graph) {
   const auto backward = [&] {
     const runtime::Autocast off(device_.type(), std::nullopt);  // The caller may be in a scope.
     const at::Tensor wide = widened(loss.mean);
+    if (weight == 0) memory::zero_gradients_of_numbers(wide);
     wide.backward(at::full_like(wide, weight * loss_factor()), retain_graph);
   };
-  if (!parallel_) return backward();
-  const bool is_last =
-      is_on_last_batch_ || window_->micro_batches() + 1 >= config_.grad_accum_steps;
-  parallel_->backward(window_->parameters(), is_last, backward);
+  parallel_ ? parallel_->backward(backward) : backward();
 }
 
 void Accelerator::count_in(double count) {

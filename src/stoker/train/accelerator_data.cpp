@@ -26,7 +26,9 @@ void Accelerator::begin_pass() {
 
 std::optional<Tree> Accelerator::next_batch() {
   std::optional<Tree> batch = next_of(cursor_);
-  is_on_last_batch_ = batch && cursor_.is_exhausted();
+  const bool others_go_on = cursor_.is_shared_out().value_or(false) &&
+                            cursor_.position().batch < cursor_.batches()->size().value_or(0);
+  is_on_last_batch_ = batch && cursor_.is_exhausted() && !others_go_on;
   if (!batch) {
     cursor_.finish_pass();
     end_epoch();

@@ -80,12 +80,8 @@ def test_a_machine_that_goes_away_is_a_preemption(cluster, node):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as logs:
-        head = {
-            "num_cpus": 0,
-            "include_dashboard": False,
-            "temp_dir": logs,
-            "object_store_memory": 2**27,
-        }
+        os.environ.update(RAY_TMPDIR=logs, HOME=logs)
+        head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 2**27}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             node = cluster.add_node(num_cpus=2, object_store_memory=2**27)

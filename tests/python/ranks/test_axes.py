@@ -11,6 +11,7 @@ from jobs import (
     adamw,
     assert_within,
     data_ranks,
+    errors_of,
     loader,
     loss_of,
     on_ranks,
@@ -116,26 +117,32 @@ def test_a_loop_of_ones_own(mesh, one_scope):
     assert_within(on_ranks(2, work)[1], plain_training(loader(16, 8), sgd, epochs=1)[0])
 
 
-def llama():
+def llama(is_tied):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(1)
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
-    sizes = {"vocab_size": 48, "hidden_size": 64, "intermediate_size": 96}
-    return LlamaForCausalLM(LlamaConfig(**sizes, **heads, use_cache=False))
+    sizes = {"vocab_size": 48, "hidden_size": 64, "intermediate_size": 96, "pad_token_id": 47}
+    return LlamaForCausalLM(
+        LlamaConfig(**sizes, **heads, use_cache=False, tie_word_embeddings=is_tied)
+    )
 
 
-def test_the_ready_rules_split_a_llamas_heads():
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_ready_rules_split_a_llamas_heads(is_tied):
+    def build():
+        return llama(is_tied)
+
     def forward(model, batch):
         return model(batch[0], labels=batch[0]).loss, len(batch[0])
 
     def work(_):
         return train(
-            "fsdp:2,tp:2", loader(8, 2), sgd, llama, forward, partition_rules=llama_rules()
+            "fsdp:2,tp:2", loader(8, 2), sgd, build, forward, partition_rules=llama_rules()
         )
 
     weights, *_, report = on_ranks(4, work)[3]
-    assert_within(weights, plain_training(loader(8, 4), sgd, 2, llama(), forward)[0])
+    assert_within(weights, plain_training(loader(8, 4), sgd, 2, build(), forward)[0])
     assert "10 column-split layers hand their output on split" in report
 
 
@@ -145,7 +152,8 @@ class Awkward(nn.Module):
     def __init__(self, between):
         super().__init__()
         torch.manual_seed(1)
-        self.words, self.gate = nn.Embedding(48, WIDTH, padding_idx=30), nn.Linear(WIDTH, 1)
+        padding = 30 if between == "norm" else 20  # Split by rows, it must be in the first part.
+        self.words, self.gate = nn.Embedding(48, WIDTH, padding_idx=padding), nn.Linear(WIDTH, 1)
         self.up, self.down = nn.Linear(WIDTH, 64), nn.Linear(64, 48)
         self.gain, self.between = nn.Parameter(torch.ones(48)), between
 
@@ -195,18 +203,80 @@ def test_attention_over_a_sequence_with_a_mask_or_with_no_change_to_the_script(w
     assert_within(weights, plain_training(loader(8, 4), sgd, 2, build(), forward)[0])
 
 
+def test_a_part_of_the_sequence_may_be_all_masked():
+    def forward(model, batch):
+        ids, _, places = shard_sequence(batch)
+        losses = F.cross_entropy(model(ids, places).transpose(1, 2), ids, reduction="none")
+        mask = (places >= LENGTH // 2).expand_as(losses)
+        return (losses * mask).sum() / mask.sum(), int(mask.sum())
+
+    weights = on_ranks(2, lambda _: train("sp:2", loader(8, 4), sgd, Model, forward)[0])[0]
+    assert_within(weights, plain_training(loader(8, 4), sgd, 2, Model(), forward)[0])
+
+
+@pytest.mark.parametrize(("training", "remedy"), [(True, "did not call"), (False, "fast path")])
+def test_attention_that_would_stay_within_a_part_is_refused(training, remedy):
+    def work(_):
+        model = nn.MultiheadAttention(8, 2, batch_first=True).train(training)
+        accelerator = accelerate(model, sgd(model), mesh="sp:2")
+        with accelerator.scope(), torch.set_grad_enabled(training):
+            x = shard_sequence(torch.ones(1, 4, 8))
+            accelerator.backward(model(x, x, x)[0].sum())
+
+    assert all(remedy in error for error in errors_of(2, work))
+
+
+def test_experts_refuse_a_loader_that_would_leave_a_rank_idle():
+    errors = errors_of(2, lambda _: train("ep:2", loader(10, 2), sgd))
+    assert all("5 batches do not divide among 2 ranks" in error for error in errors)
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, gain):
+        context.save_for_backward(x, gain)
+        return x * gain
+
+    @staticmethod
+    def backward(context, gradient):
+        x, gain = context.saved_tensors
+        return gradient * gain, (gradient * x).sum(0)
+
+
+@pytest.mark.parametrize("mesh", ["fsdp:2", "tp:2"])
+def test_split_weights_in_custom_autograd_functions(mesh):
+    def build():
+        torch.manual_seed(1)
+        model = nn.ModuleDict({"words": nn.Embedding(48, 96), "head": nn.Linear(96, 48)})
+        model.gain = nn.Parameter(torch.rand(LENGTH, 96))
+        return model
+
+    def forward(model, batch):
+        hidden = Scale.apply(model.words(batch[0]), model.gain)
+        loss = stoker.linear_cross_entropy(hidden, model.head.weight, batch[0], model.head.bias)
+        return loss, len(hidden)
+
+    batches = loader(8, 4 // data_ranks(mesh))
+    rules = [("head", ColumnWise)] if mesh == "tp:2" else None
+    results = on_ranks(
+        2, lambda _: train(mesh, batches, sgd, build, forward, partition_rules=rules)
+    )
+    assert_within(results[0][0], plain_training(loader(8, 4), sgd, 2, build(), forward)[0])
+
+
 def test_one_expert_gets_no_token():
     model, (ids, _, places) = Model(), next(iter(loader(24, 24)))
     model(ids, places).sum().backward()
     assert [bool(each.any()) for each in model.experts.experts_up.grad] == [True, True, True, False]
 
 
-def test_on_four_ranks_each_holds_about_a_quarter_and_a_few_blocks_at_a_time():
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_on_four_ranks_each_holds_about_a_quarter_and_a_few_blocks_at_a_time(dtype):
     def work(_):
         model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(32)))
         whole, optimizer = stoker.estimate_model_memory(model), adamw(model)
         ema = stoker.EMA(model)
-        accelerator = accelerate(model, optimizer, mesh="fsdp:4", ema=ema)
+        accelerator = accelerate(model, optimizer, mesh="fsdp:4", ema=ema, dtype=dtype)
         for _ in range(3):
             before = stoker.pool_stats().live_bytes
             stoker.reset_pool_peak()
@@ -219,7 +289,9 @@ def test_on_four_ranks_each_holds_about_a_quarter_and_a_few_blocks_at_a_time():
 
     for share, growth in on_ranks(4, work):
         assert share < 0.26
-        assert growth < 0.25 + 9 / 32
+        # Its gradients; and blocks: two kept, one arriving, two gradients and two sums under way,
+        # with a second buffer for each of the three messages.
+        assert growth < 0.25 + (2 + 1 + 2 + 2 + 3) / 32
 
 
 @pytest.mark.parametrize("axis", AXES)
@@ -238,6 +310,7 @@ def test_the_bytes_that_are_sent_are_those_that_the_docs_give(axis):
         model = nn.ModuleDict({"blocks": nn.Sequential(*(make() for _ in range(layers)))})
         weights = {name: each.nbytes for name, each in model.named_parameters()}
         rules = [(r"\.(q|k|v|up)\.", ColumnWise), (r"\.(out|down)\.", RowWise)]
+        rules = rules if axis == "tp" else None
         accelerator = accelerate(model, sgd(model), mesh=f"{axis}:2", partition_rules=rules)
         batch = torch.ones(rows, LENGTH, WIDTH, requires_grad=True)
         for _ in range(3):

@@ -1,5 +1,6 @@
 import os
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -115,7 +116,7 @@ def test_a_gradient_that_changes_after_its_sum_began_is_summed_again(way):
         else:
             accelerator.backward(model(x))
             if rank == 1 and way == "edited":
-                model.weight.grad.mul_(3)
+                model.weight.grad.data.mul_(3)
             elif rank == 1:
                 with pytest.raises(ZeroDivisionError):
                     accelerator.step(x, lambda *_: 1 / 0)
@@ -139,6 +140,60 @@ def test_buffers_stay_the_same_on_every_rank():
     first, second = on_ranks(2, work)
     assert_identical(first, second)
     assert first["1.num_batches_tracked"] == 3
+
+
+def test_a_large_buffer_is_sent_only_when_it_has_changed_and_a_cache_never():
+    def work(rank):
+        model = Weights([0.0])
+        model.register_buffer("book", torch.zeros(2**19))
+        accelerator, sent = descend(model), []
+        model.register_buffer("cache", torch.zeros(1 + rank), persistent=False)
+        for changes in (True, False, True):
+            if changes:
+                model.book += 1 + rank
+            accelerator.step([1.0], dot)
+            sent.append(sum(accelerator.bytes_sent().values()))
+        return model.book.unique().item(), len(model.cache), sent[1] - sent[0] < 1000
+
+    assert on_ranks(2, work) == [(2, 1, True), (2, 2, True)]
+
+
+def test_sparse_gradients_stay_sparse():
+    def train(batch):
+        torch.manual_seed(0)
+        model = nn.Embedding(5, 2, sparse=True)
+        accelerator = accelerate(model, torch.optim.SparseAdam(model.parameters(), 0.1))
+        accelerator.step(torch.tensor(batch), lambda m, ids: (m(ids).square().mean(), len(ids)))
+        return model.state_dict()
+
+    assert_within(on_ranks(2, lambda rank: train([rank, 3]))[1], train([0, 3, 1, 3]))
+
+
+def test_shards_never_mix_windows_of_which_one_rank_discarded_its_own():
+    def work(rank):
+        model = Weights(torch.zeros(2048))
+        accelerator = descend(model, mesh="fsdp:2", grad_accum_steps=2)
+        accelerator.step([1.0], dot)
+        if rank == 1:
+            with pytest.raises(ZeroDivisionError):
+                accelerator.step([1.0], lambda *_: 1 / 0)
+        with pytest.warns(UserWarning, match="left an update out"):
+            accelerator.flush()
+        accelerator.step([3.0], dot)
+        accelerator.flush()
+        return model.values[0].unique().item()
+
+    assert on_ranks(2, work) == [-3.0] * 2
+
+
+def test_gathering_metrics_does_not_close_a_window():
+    def work(_):
+        accelerator = descend(Weights([0.0]), [[1.0]] * 5, grad_accum_steps=4)
+        for batch in accelerator.dataloader:
+            accelerator.gather_for_metrics(accelerator.step(batch, dot))
+        return accelerator.updates
+
+    assert on_ranks(2, work) == [1, 1]
 
 
 class Numbers(IterableDataset):
@@ -172,7 +227,7 @@ def flat(batches):
 @pytest.mark.parametrize("kind", LOADERS)
 def test_the_ranks_take_the_samples_in_turn_with_none_twice(kind, tmp_path):
     def passes(seed, saves=None):
-        accelerator = descend(Weights([0.0]), LOADERS[kind]())
+        accelerator = descend(Weights([0.0]), LOADERS[kind](), shard_data=True)
         torch.manual_seed(seed)
         if saves is False:
             accelerator.load(tmp_path)
@@ -190,6 +245,17 @@ def test_the_ranks_take_the_samples_in_turn_with_none_twice(kind, tmp_path):
     assert [count for _, count in results] == [6, 6, 4, 4, 4]
     assert passes(7, saves=False)[0] == expected[10:]
     assert on_ranks(2, lambda _: passes(7, saves=False))[0][0] == expected[10:]
+
+
+def test_sharing_a_stream_out_unasked_comes_with_a_warning():
+    def work(rank):
+        batches = descend(Weights([0.0]), LOADERS["stream"]()).dataloader
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            list(batches)
+        return ["shard_data=False" in str(each.message) for each in caught]
+
+    assert on_ranks(2, work) == [[True], []]
 
 
 @pytest.mark.parametrize("way", ["sampler", "slices", "option"])

@@ -61,6 +61,7 @@ def test_a_trainer_gives_one_processs_history_weights_and_files(mesh, tmp_path):
 def test_sigterm_to_one_rank_saves_on_all_and_the_run_goes_on_bit_for_bit(mesh, tmp_path):
     def stopped(rank):
         trainer, calls = make_trainer(tmp_path, mesh, samples=24), []
+        trainer.val_loader = loader(12, 3)
 
         def logging(_):
             calls.append(None)
@@ -157,6 +158,15 @@ def test_a_save_that_fails_on_one_rank_fails_on_all_and_leaves_the_last(tmp_path
         return accelerator.updates
 
     assert on_ranks(2, work) == [1, 1]
+
+
+def test_a_directory_that_the_ranks_do_not_share_is_refused(tmp_path):
+    def work(rank):
+        (tmp_path / str(rank)).mkdir()
+        os.chdir(tmp_path / str(rank))
+        sharded_save("saved")
+
+    assert all("that all machines share" in error for error in errors_of(2, work))
 
 
 def test_several_ranks_do_not_save_within_a_window(tmp_path):

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "stoker/distributed/crew.h"
+#include "stoker/distributed/grid.h"
+#include "stoker/memory/geometry.h"
+
+namespace stoker::distributed {
+
+/// Keeps a model's buffers the same on the ranks that see different samples.
+class Buffers {
+ public:
+  Buffers(Crew& crew, Grid& grid, at::Device device) : crew_(crew), grid_(grid), device_(device) {}
+
+  /// Every rank calls it, and gets the values of its peer number `from`. A large buffer is sent
+  /// only if some rank has changed it. One whose size differs among the ranks is a cache, and
+  /// stays.
+  void share(const NamedTensors& buffers, int64_t from);
+
+ private:
+  struct Seen {
+    const void* address;
+    memory::Version version;
+  };
+
+  bool may_have_changed(const std::string& name, const at::Tensor& buffer) const;
+
+  Crew& crew_;
+  Grid& grid_;
+  at::Device device_;
+  std::unordered_map<std::string, Seen> seen_;
+};
+
+}  // namespace stoker::distributed
