@@ -3,18 +3,22 @@
 import argparse
 import importlib
 import itertools
+import multiprocessing
 import os
 import statistics
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from turns import ratio, seconds
+from turns import PAGE_KEEPING_MALLOC, ratio, seconds, take_turns
 
 import stoker
 
@@ -47,65 +51,90 @@ def torchs_step(job: Any, is_sharded: bool) -> Step:
     return step
 
 
-def accelerate(job: Any, mesh: str, ema: stoker.EMA | None = None) -> stoker.Accelerator:
-    config = stoker.AcceleratorConfig(dtype="fp32", mesh=mesh, verbose=False)
+def accelerate(job: Any, mesh: str | None, ema: stoker.EMA | None = None) -> stoker.Accelerator:
+    config = stoker.AcceleratorConfig(
+        dtype="fp32", distributed=bool(mesh), mesh=mesh, verbose=False
+    )
     optimizer = torch.optim.AdamW(job.model.parameters())
     return stoker.Accelerator(job.model, optimizer, config=config, ema=ema, device="cpu")
 
 
-def stokers_step(job: Any, mesh: str) -> Step:
+def stokers_step(job: Any, mesh: str | None) -> Step:
     accelerator, batches = accelerate(job, mesh), itertools.cycle(job.batches)
     return lambda: accelerator.step(next(batches), job.loss)
 
 
-def speed(options: argparse.Namespace) -> str:
-    """All take turns in the same processes, so torch has the use of Stoker's memory pool too."""
-    steps = {
-        "dp": stokers_step(make_job(options), "dp:2"),
-        "DDP": torchs_step(make_job(options), is_sharded=False),
-        "fsdp": stokers_step(make_job(options), "fsdp:2"),
-        "FSDP2": torchs_step(make_job(options), is_sharded=True),
-    }
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for _, name in itertools.product(range(options.turns + 1), steps):
-        dist.barrier()
-        times[name].append(seconds(steps[name]))
-    return "\n".join(
-        f"{ours}: {statistics.median(times[ours][1:]) * 1e3:.0f} ms, "
-        f"{ratio(times[theirs][1:], times[ours][1:]):.2f} times as fast as {theirs}"
-        for ours, theirs in (("dp", "DDP"), ("fsdp", "FSDP2"))
-    )
-
-
-def state(options: argparse.Namespace) -> str:
-    job = make_job(options)
+def share_of_state(job: Any) -> Callable[[], float]:
     whole, ema = 4 * stoker.estimate_model_memory(job.model), stoker.EMA(job.model)
-    accelerator = accelerate(job, "fsdp:4", ema)
+    accelerator = accelerate(job, "fsdp:-1", ema)
     accelerator.step(job.batches[0], job.loss)
     moments = [each for entry in accelerator.optimizer.state.values() for each in entry.values()]
     held = [*job.model.parameters(), *moments, *ema.state_dict()["averages"].values()]
-    share = torch.tensor(sum(each.untyped_storage().nbytes() for each in held) / whole)
-    dist.all_reduce(share, dist.ReduceOp.MAX)
-    return f"Of 4 ranks, the fullest holds {share:.1%} of the weights, AdamW's state and the EMA"
+    return lambda: sum(each.untyped_storage().nbytes() for each in held) / whole
 
 
-def be_rank(rank: int, size: int, store: str, case: Any, options: argparse.Namespace) -> None:
+def timed(step: Step) -> Callable[[], float]:
+    return lambda: seconds(step)
+
+
+WAYS: dict[str, Callable[[Any], Callable[[], float]]] = {
+    "apart": lambda job: timed(stokers_step(job, None)),
+    "dp": lambda job: timed(stokers_step(job, "dp:-1")),
+    "DDP": lambda job: timed(torchs_step(job, is_sharded=False)),
+    "fsdp": lambda job: timed(stokers_step(job, "fsdp:-1")),
+    "FSDP2": lambda job: timed(torchs_step(job, is_sharded=True)),
+    "state": share_of_state,
+}
+
+
+def be_rank(pipe: Connection, way: str, options: argparse.Namespace, **place: Any) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
-    text = case(options)
-    if rank == 0:
-        print(text, flush=True)
-    dist.destroy_process_group()
+    dist.init_process_group("gloo", **place)
+    measure = WAYS[way](make_job(options))
+    with suppress(EOFError):
+        while pipe.recv():
+            pipe.send(measure())
+
+
+def start_job(way: str, size: int, options: argparse.Namespace, folder: str) -> Callable[[], float]:
+    """Processes of its own, so that torch runs without Stoker's pool. The worst rank counts."""
+    context, pipes = multiprocessing.get_context("spawn"), []
+    store = f"file://{tempfile.mkdtemp(dir=folder)}/store"
+    for rank in range(size):
+        ours, theirs = context.Pipe()
+        place = {"init_method": store, "rank": rank, "world_size": size}
+        context.Process(None, be_rank, None, (theirs, way, options), place, daemon=True).start()
+        pipes.append(ours)
+
+    def measure() -> float:
+        for pipe in pipes:
+            pipe.send(True)
+        return max(float(pipe.recv()) for pipe in pipes)
+
+    return measure
+
+
+def main(options: argparse.Namespace, folder: str) -> None:
+    jobs = {way: start_job(way, 2, options, folder) for way in WAYS if way != "state"}
+    with mock.patch.dict(os.environ, GLIBC_TUNABLES=PAGE_KEEPING_MALLOC):
+        jobs |= {f"tuned {way}": start_job(way, 2, options, folder) for way in ("DDP", "FSDP2")}
+    times = dict(zip(jobs, take_turns(list(jobs.values()), options.seconds), strict=True))
+    for ours, theirs in (("dp", "DDP"), ("fsdp", "FSDP2")):
+        print(
+            f"{ours}: {statistics.median(times[ours]) * 1e3:.0f} ms; "
+            f"{ratio(times[theirs], times[ours]):.2f} times as fast as {theirs}, and "
+            f"{ratio(times[f'tuned {theirs}'], times[ours]):.2f} with a malloc that keeps its pages; "
+            f"{ratio(times[ours], times['apart']):.2f} times as long as ranks that share nothing"
+        )
+    share = start_job("state", 4, options, folder)()
+    print(f"Of 4 ranks, the fullest holds {share:.1%} of the weights, AdamW's state and the EMA")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--module", default="models", help="where the JOBS are")
     parser.add_argument("--job", default="gpt2")
-    parser.add_argument("--turns", type=int, default=12)
-    arguments = parser.parse_args()
+    parser.add_argument("--seconds", type=float, default=45)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    for work, ranks in ((speed, 2), (state, 4)):
-        with tempfile.TemporaryDirectory() as folder:
-            given = (ranks, f"{folder}/store", work, arguments)
-            torch.multiprocessing.spawn(be_rank, given, ranks)  # type: ignore[attr-defined]
+    with tempfile.TemporaryDirectory() as stores:
+        main(parser.parse_args(), stores)

@@ -25,14 +25,11 @@ from machine import DEFAULT_PROGRAM, Limits, measure_limits
 from models import JOBS, Job
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
-from turns import ratio
+from turns import PAGE_KEEPING_MALLOC, ratio
 
 import stoker
 
 PEERS = ["eager", "tuned", "compiled"]
-PAGE_KEEPING_MALLOC = (
-    f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**34}"
-)
 RATE, EMA_DECAY = 1e-4, 0.999
 
 

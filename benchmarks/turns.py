@@ -6,6 +6,11 @@ from collections.abc import Callable, Sequence
 
 Timed = Callable[[], float]
 
+# GLIBC_TUNABLES for a peer that an expert has set up.
+PAGE_KEEPING_MALLOC = (
+    f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**34}"
+)
+
 
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
