@@ -123,7 +123,7 @@ def main(options: argparse.Namespace, folder: str) -> None:
         print(
             f"{ours}: {statistics.median(times[ours]) * 1e3:.0f} ms; "
             f"{ratio(times[theirs], times[ours]):.2f} times as fast as {theirs}, and "
-            f"{ratio(times[f'tuned {theirs}'], times[ours]):.2f} with a malloc that keeps its pages; "
+            f"{ratio(times[f'tuned {theirs}'], times[ours]):.2f} with a page-keeping malloc; "
             f"{ratio(times[ours], times['apart']):.2f} times as long as ranks that share nothing"
         )
     share = start_job("state", 4, options, folder)()

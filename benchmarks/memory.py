@@ -177,7 +177,7 @@ def compare(shape: tuple[int, ...], budget: int, ways: list[str], duration: floa
         print(
             f"  {'From a cold cache' if way == 'cold' else 'With it'}: "
             f"{ratio(taken, free_times):.2f} times as long; tensors peak at "
-            f"{result['peak'] / MIB:.0f} MiB; resident memory grows by {result['growth'] / MIB:.0f} "
+            f"{result['peak'] / MIB:.0f} MiB; resident memory gains {result['growth'] / MIB:.0f} "
             f"MiB, which is the budget and 10% {(result['growth'] - 1.1 * budget) / MIB:+.0f} MiB; "
             f"the weights are {'the same' if result['digest'] == free['digest'] else 'DIFFERENT'}"
         )
@@ -230,8 +230,8 @@ def state(options: argparse.Namespace) -> None:
     # Read: weights for forward and backward, and all four for the update. Written: all four.
     least = 6 * weights / reading + 4 * weights / writing
     print(
-        f"  The disk writes {writing / 1e9:.2f} and reads {reading / 1e9:.2f} GB/s, so a cold step's "
-        f"traffic alone takes {least:.2f} s; the step takes {cold:.2f} s"
+        f"  The disk writes {writing / 1e9:.2f} and reads {reading / 1e9:.2f} GB/s, so a cold "
+        f"step's traffic alone takes {least:.2f} s; the step takes {cold:.2f} s"
     )
 
 

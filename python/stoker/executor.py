@@ -163,7 +163,7 @@ class RayExecutor:
         max_retries_preemption: int = 1_000_000,
         max_retries_failure: int = 10,
     ) -> list[Result]:
-        """The same, started again after each loss. A Trainer with a `run_dir` goes on from there."""
+        """The same, started again after each loss. A Trainer with a `run_dir` resumes."""
         ray = _ray()
         counts = {"preemptions": 0, "failures": 0}
         most = {"preemptions": max_retries_preemption, "failures": max_retries_failure}

@@ -140,15 +140,13 @@ class RAMVRAMModel(nn.Module):
                 f"this RAMVRAMModel runs on {self.device}, and cannot move to {converted.device}; "
                 "move its get_model()"
             )
-        self._offloaded._apply(  # type: ignore[no-untyped-call]
-            lambda tensor: tensor.to(fn(tensor.new_empty(0)).dtype), recurse
-        )
+        self._offloaded._apply(lambda tensor: tensor.to(fn(tensor.new_empty(0)).dtype), recurse)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._offloaded.state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         for key in [key for key in state if key.startswith(prefix)]:
             state[f"{prefix}_offloaded.{key.removeprefix(prefix)}"] = state.pop(key)
 

@@ -143,7 +143,8 @@ class Indexed(Replayed):
         return self._order.ends_before(self._next + self.settings.rank)
 
     def batch_size(self) -> int | None:
-        return self._loader.batch_size
+        size: int | None = self._loader.batch_size
+        return size
 
     def skips_for_ranks(self) -> bool:
         return True

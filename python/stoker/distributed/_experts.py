@@ -8,7 +8,7 @@ from stoker import _C
 class MixtureOfExperts(nn.Module):
     """Sends each token to its `top_k` experts, which are GELU feed-forward layers.
 
-    Their outputs are added, weighted by the router's probabilities among those. No token is dropped.
+    Their outputs are weighted by the router's probabilities among those. No token is dropped.
     """
 
     def __init__(self, d_model: int, d_hidden: int, num_experts: int, top_k: int = 2) -> None:

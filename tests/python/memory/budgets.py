@@ -2,6 +2,7 @@
 
 import gc
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -95,7 +96,7 @@ def held_bytes(*holders):
 
 def spill_files():
     """The address ranges of this process's mapped files that have no name."""
-    with open("/proc/self/maps") as maps:
+    with Path("/proc/self/maps").open() as maps:
         lines = [line.split() for line in maps if re.search(r"/#\d+ \(deleted\)", line)]
     return [(*(int(end, 16) for end in line[0].split("-")), line[5]) for line in lines]
 

@@ -354,7 +354,8 @@ def test_a_full_spill_disk_is_a_clear_error_and_harms_nothing(tmp_path):
         run = Run(wide(), batches)
         run.accelerator.save("{tmp_path}/saved")
         model = wide()
-        accelerator = accelerate(model, adamw(model), memory_budget="6MiB", spill_dir="{tmp_path}/spill")
+        spill = "{tmp_path}/spill"
+        accelerator = accelerate(model, adamw(model), memory_budget="6MiB", spill_dir=spill)
         before = snapshot(model)
         for room in (14, 24):  # Full in the backward pass, and then in the update.
             resource.setrlimit(resource.RLIMIT_FSIZE, (room * MIB, -1))

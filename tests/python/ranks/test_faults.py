@@ -58,7 +58,8 @@ def test_a_job_on_two_hosts_survives_the_kill_of_a_rank(tmp_path):
     """Each host is a network namespace with its own torchrun."""
     launch = (
         f"{sys.executable} -m torch.distributed.run --nnodes 2 --nproc-per-node 1 --max-restarts 3 "
-        f"--master-addr 10.77.0.1 --local-addr 10.77.0.$host --node-rank $((host - 1)) {HERE}/killed.py"
+        f"--master-addr 10.77.0.1 --local-addr 10.77.0.$host --node-rank $((host - 1)) "
+        f"{HERE}/killed.py"
     )
     script = f"""
     set -e

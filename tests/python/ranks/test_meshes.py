@@ -117,9 +117,8 @@ REFUSALS = {
     "cannot divide 'weight', of shape [3, 3]": lambda _: start(
         "tp:2", nn.Linear(3, 3), partition_rules=[("w", RowWise)]
     ),
-    "rank 0 has 'weight' of shape [3, 2] in Float, trainable where rank 1 has 'weight' of shape [3, 3]": (
-        lambda rank: start(model=nn.Linear(2 + rank, 3))
-    ),
+    "rank 0 has 'weight' of shape [3, 2] in Float, trainable where rank 1 has "
+    "'weight' of shape [3, 3]": (lambda rank: start(model=nn.Linear(2 + rank, 3))),
     "rank 0 has grad_accum_steps=1 where rank 1": lambda rank: start(grad_accum_steps=1 + rank),
     "no partition rule splits": lambda _: start("tp:2", partition_rules=None),
     "'nothing' matches no parameter": lambda _: start(

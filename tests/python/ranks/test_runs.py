@@ -231,7 +231,8 @@ if __name__ == "__main__":
             return super().run_batch(batch)
 
     model = Model()
-    trainer = Mine(model, sgd(model), forward_fn=lambda m, b: loss_of(m, b), config=config("fsdp:2"),
+    trainer = Mine(model, sgd(model), forward_fn=lambda m, b: loss_of(m, b),
+                   config=config("fsdp:2"),
                    device=["cpu", "cpu"], init_method="tcp://127.0.0.1:{free_port()}")
     for _ in range(2):
         history = trainer.run(1, loader(16, 4, shuffle=False), note=7)
