@@ -52,8 +52,8 @@ class PythonBatches final : public Batches {
   }
 
  private:
-  py::object call(const char* method, auto... arguments) const {
-    return source_.get().attr(method)(std::move(arguments)...);
+  py::object call(const char* method, const auto&... arguments) const {
+    return source_.get().attr(method)(arguments...);
   }
 
   template <class Answer>

@@ -74,7 +74,7 @@ void bind_plans(py::module_& module) {
 void bind_formulas(py::module_& module) {
   const FormulaOptions usual;
   // Each function ends in the same keywords.
-  const auto define = [&](const char* name, auto function, const char* doc, auto... first) {
+  const auto define = [&](const char* name, auto function, const char* doc, const auto&... first) {
     module.def(
         name, guarded(function), first..., py::kw_only(), py::arg("vocab_size") = usual.vocab_size,
         py::arg("gradient_checkpointing") = usual.gradient_checkpointing,

@@ -109,7 +109,7 @@ struct Deep : torch::nn::Module {
     for (int i = 0; i < 12; ++i) {
       torch::nn::Sequential layer(torch::nn::Linear(64, 512), torch::nn::GELU(),
                                   torch::nn::Dropout(0.1), torch::nn::Linear(512, 64));
-      layers.push_back(register_module(std::to_string(i), layer));
+      layers.emplace_back(register_module(std::to_string(i), layer));
     }
   }
 

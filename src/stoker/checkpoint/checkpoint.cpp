@@ -46,7 +46,7 @@ std::vector<Path> files_of_checkpoint_in(const Path& directory) {
   return files;
 }
 
-std::string other_folder(const std::optional<std::string>& in_use) {
+const char* other_folder(const std::optional<std::string>& in_use) {
   return in_use == "shards-a" ? "shards-b" : "shards-a";
 }
 

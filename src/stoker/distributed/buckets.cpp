@@ -128,7 +128,7 @@ bool Buckets::is_stale() const {
 void Buckets::hand_back(Bucket& bucket) const {
   const at::Tensor flat = std::exchange(bucket.sum, nullptr)();
   const at::Tensor counts = flat.slice(0, bucket.numel).to(at::kCPU, at::kFloat);
-  const float* next_count = counts.const_data_ptr<float>();
+  const auto* next_count = counts.const_data_ptr<float>();
   int64_t offset = 0;
   for (const at::Tensor& weight : bucket.weights) {
     const at::Tensor sum = place_in(flat, std::exchange(offset, offset + weight.numel()), weight);

@@ -58,9 +58,10 @@ PartitionSpec spec_for(const std::string& name, const at::Tensor& weight,
   const std::vector<int64_t> part = Box::of("'" + name + "'", weight.sizes(), spec, mesh, 0).sizes;
   if (!dim && weight.is_floating_point()) dim = auto_partition_spec(part, mesh).dim_of(Axis::fsdp);
   if (dim) {
-    TORCH_CHECK_VALUE(part[*dim] >= mesh.size(Axis::fsdp), "the spec '", ruled->text(),
-                      "' cannot divide '", name, "', of shape ", weight.sizes(), ", over ",
-                      mesh.size(Axis::fsdp), " ranks; change the rule or the mesh");
+    TORCH_CHECK_VALUE(part[*dim] >= mesh.size(Axis::fsdp), "the spec '",
+                      ruled.value_or(spec).text(), "' cannot divide '", name, "', of shape ",
+                      weight.sizes(), ", over ", mesh.size(Axis::fsdp),
+                      " ranks; change the rule or the mesh");
     spec.dims[*dim].push_back(Axis::fsdp);
   }
   for (Axes& axes : spec.dims) std::erase_if(axes, [&](Axis axis) { return mesh.size(axis) == 1; });

@@ -62,7 +62,7 @@ Stateful with_shards(Stateful object, const Placement& placement) {
       }};
 }
 
-Stateful of_each_rank(Stateful object, const Mesh& mesh, int64_t rank, Exchange exchange,
+Stateful of_each_rank(const Stateful& object, const Mesh& mesh, int64_t rank, Exchange exchange,
                       std::function<void()> on_other_mesh) {
   return {[=, exchange = std::move(exchange), text = mesh.text()] {
             const std::vector<State> all = exchange(object.save());

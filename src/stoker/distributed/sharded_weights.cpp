@@ -187,7 +187,7 @@ const at::Tensor& ShardedWeights::whole_of(size_t weight) {
 
 at::Tensor ShardedWeights::gathered(const Split& split, at::ScalarType type, bool needs_gradient) {
   const size_t weight = places_.at(&split);
-  const at::Tensor whole = whole_of(weight).to(type).variable_data();
+  at::Tensor whole = whole_of(weight).to(type).variable_data();
   if (!copy_under(whole)) copies_.push_back({whole.storage().getWeakStorageImpl(), weight, type});
   if (!needs_gradient || !c10::GradMode::is_enabled()) return whole;
   at::Tensor tracked = with_derivative(

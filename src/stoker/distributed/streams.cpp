@@ -92,7 +92,7 @@ std::optional<Tree> Streams::next(data::Cursor& cursor, std::optional<bool> shar
   return batch;
 }
 
-Stateful Streams::saved(Stateful generators) {
+Stateful Streams::saved(const Stateful& generators) {
   const Stateful own{[this, save = generators.save] {
                        State state = save();
                        state.set("are_apart", are_apart_);

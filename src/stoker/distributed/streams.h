@@ -24,7 +24,7 @@ class Streams {
   std::optional<Tree> next(data::Cursor& cursor, std::optional<bool> shards);
 
   /// `generators` as a part of a checkpoint.
-  Stateful saved(Stateful generators);
+  Stateful saved(const Stateful& generators);
 
  private:
   void share_within_tp();

@@ -48,7 +48,7 @@ struct Recorder::WeightInUse {
 
 Recorder::Recorder(c10::Device device, Limit limit, std::span<const at::Tensor> weights,
                    bool forgets)
-    : device_(device), gauge_(std::in_place, device, limit), forgets_(forgets) {
+    : device_(device), gauge_(std::make_unique<Gauge>(device, limit)), forgets_(forgets) {
   for (const at::Tensor& weight : weights) weights_.insert(weight.storage().unsafeGetStorageImpl());
 }
 

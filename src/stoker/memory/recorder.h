@@ -48,7 +48,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   void note_unpack(int block);
 
   c10::Device device_;
-  std::optional<Gauge> gauge_;
+  std::unique_ptr<Gauge> gauge_;
   bool forgets_;
   std::unordered_set<const c10::StorageImpl*> weights_;
   std::recursive_mutex mutex_;

@@ -28,7 +28,7 @@ void replace_tensors(c10::IValue& value, c10::function_ref<at::Tensor(const at::
     for (size_t i = 0; i < list.size(); ++i) {
       c10::IValue entry = list.get(i);
       replace_tensors(entry, change);
-      list.set(i, std::move(entry));
+      list.set(i, entry);
     }
     value = std::move(list);
   }

@@ -51,7 +51,7 @@ memory::Question question_about(const Tree& batch, const memory::Subject& subjec
 struct BudgetKeeper::Entered {
   Entered(BudgetKeeper& keeper, memory::Limit limit)
       : passage(keeper.residence_.begin_pass(keeper.plan_.recomputed_blocks)),
-        gauge(std::in_place, keeper.subject_.device, limit),
+        gauge(std::make_unique<memory::Gauge>(keeper.subject_.device, limit)),
         left(c10::GradMode::is_enabled() ? keeper.left_by_scope_ : nullptr) {}
 
   ~Entered() {
@@ -62,7 +62,7 @@ struct BudgetKeeper::Entered {
   Entered& operator=(const Entered&) = delete;
 
   std::unique_ptr<memory::PlannedPassage> passage;
-  std::optional<memory::Gauge> gauge;
+  std::unique_ptr<memory::Gauge> gauge;
   std::shared_ptr<int64_t> left;
 };
 
@@ -190,11 +190,14 @@ void BudgetKeeper::recover(const Tree& batch, const ForwardPass& forward, int fa
   try {
     const Planner planner =
         failures > 1 ? search(batch, forward, aim) : search_within_aim(batch, forward);
-    const bool can_go_lower = failures > 1 && !planner.smallest()->acts_like(plan_);
-    TORCH_CHECK_WITH(
-        OutOfMemoryError, planner.cheapest() || can_go_lower,
-        failures > 1 ? cause : "out of memory on this batch, since " + planner.refusal());
-    adopt(planner.cheapest() ? *planner.cheapest() : *planner.smallest());
+    const std::optional<TrainingPlan>& next =
+        planner.cheapest() ? planner.cheapest() : planner.smallest();
+    if (!next || (!planner.cheapest() && (failures == 1 || next->acts_like(plan_)))) {
+      C10_THROW_ERROR(
+          OutOfMemoryError,
+          failures > 1 ? cause : "out of memory on this batch, since " + planner.refusal());
+    }
+    adopt(*next);
     if (planner.cheapest() && failures > 1) aim_ = aim;
   } catch (...) {
     settle();
@@ -253,7 +256,9 @@ std::shared_ptr<void> BudgetKeeper::enter_update() {
 
 void BudgetKeeper::after_update() {
   if (const std::shared_ptr<Entered> entered = entered_.lock()) {
-    entered->gauge.emplace(subject_.device, limit(subject_.optimizer->parameters(), 0));
+    entered->gauge.reset();  // The old limit must be lifted first.
+    entered->gauge = std::make_unique<memory::Gauge>(subject_.device,
+                                                     limit(subject_.optimizer->parameters(), 0));
   }
 }
 

@@ -194,6 +194,7 @@ at::Tensor on_device(const at::Tensor& tensor) {
   return copy;
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the op has this signature.
 const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes,
                          std::optional<at::MemoryFormat> /*format*/) {
   if (tensor.sizes() == sizes) return tensor;
@@ -205,6 +206,7 @@ const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes,
   }
   return tensor;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 at::Tensor copy_from_and_resize(const at::Tensor& from, const at::Tensor& to) {
   return copy_from(from, resize(to, from.sizes(), {}), false);
