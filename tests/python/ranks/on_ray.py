@@ -4,8 +4,8 @@ import logging
 import os
 import signal
 import tempfile
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -26,7 +26,7 @@ def is_first_time(name):
 
 
 def train(run_dir=FOLDER / "run"):
-    trainer = make_trainer(run_dir, "dp:2", save_every=1)
+    trainer = make_trainer(run_dir, "dp:2", save_every=1 if run_dir else None)
 
     def logging(_):
         if run_dir and trainer.accelerator.rank == 1:
@@ -67,20 +67,19 @@ def test_a_machine_that_goes_away_is_a_preemption(cluster, node):
             time.sleep(600)
         return os.environ["RANK"], os.environ["WORD"]
 
-    def replace_the_machine():
-        while not (FOLDER / "started").exists():
+    config = CpuAcceleratorConfig(env={"WORD": "given"}, start_timeout=90, backoff=0.01)
+    with ThreadPoolExecutor() as threads:
+        job = threads.submit(RayExecutor.execute_resumable, work, config, 1, 0)
+        while not (FOLDER / "started").exists() and not job.done():
             time.sleep(0.05)
         cluster.remove_node(node)
         cluster.add_node(num_cpus=2, object_store_memory=2**27)
-
-    threading.Thread(target=replace_the_machine).start()
-    config = CpuAcceleratorConfig(env={"WORD": "given"}, backoff=0.01)
-    assert RayExecutor.execute_resumable(work, config, 1, 0) == [("0", "given")]
+        assert job.result() == [("0", "given")]
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as logs:
-        os.environ.update(RAY_TMPDIR=logs, HOME=logs)
+        os.environ.update(RAY_TMPDIR=logs, HOME=logs, RAY_worker_niceness="0")
         head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 2**27}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
