@@ -98,7 +98,7 @@ def test_every_option_is_documented_and_typed():
         ("optimizers.py", ["--cases", "lion", "--seconds", "0"], "lion"),
         ("precision.py", ["--jobs", "perceptron", "--seconds", "0"], "perceptron"),
         ("convergence.py", ["--cases", "8-bit-state", "--updates", "2"], "8-bit-state"),
-        ("distributed.py", ["--job", "perceptron", "--turns", "1"], "the fullest holds 25"),
+        ("distributed.py", ["--job", "perceptron", "--seconds", "1"], "the fullest holds 25"),
         ("memory.py", ["--small", "--jobs", "perceptron", "--seconds", "0"], "traffic alone"),
         (
             "trainer.py",
