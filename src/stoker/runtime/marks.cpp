@@ -30,7 +30,7 @@ void replace_tensors(c10::IValue& value, c10::function_ref<at::Tensor(const at::
       replace_tensors(entry, change);
       list.set(i, entry);
     }
-    value = std::move(list);
+    value = list;
   }
 }
 
