@@ -18,15 +18,23 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_program(STOKER_CCACHE ccache)
-if(STOKER_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER "${STOKER_CCACHE}")
+if(CMAKE_CXX_COMPILER_LAUNCHER)
+  set(STOKER_CCACHE "")
 endif()
+# Paths within the calling folder are hashed as relative, so that copies of the sources share results.
+macro(stoker_use_ccache)
+  if(STOKER_CCACHE)
+    set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${CMAKE_CURRENT_SOURCE_DIR}" "${STOKER_CCACHE}")
+  endif()
+endmacro()
+stoker_use_ccache()
 
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 if(STOKER_DEVELOP)
   set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
 endif()
 if(STOKER_SANITIZE)
+  set(STOKER_CUDA OFF CACHE STRING "" FORCE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -g1
     -O1 -w)  # The instrumentation sets off false warnings.
   add_link_options(-fsanitize=address,undefined)
@@ -46,6 +54,10 @@ if(STOKER_TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "Stoker needs torch 2.11 or later, but ${STOKER_TORCH_ROOT} is "
     "${STOKER_TORCH_VERSION}. Upgrade torch.")
 endif()
+
+include(cmake/StokerBatches.cmake)
+include(cmake/StokerCuda.cmake)
+stoker_find_nvcc()
 
 add_subdirectory(src)
 if(STOKER_PYTHON)

@@ -13,7 +13,7 @@ function(stoker_find_torch)
               "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
       OUTPUT_VARIABLE STOKER_TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   endif()
-  set(root "${STOKER_TORCH_ROOT}")
+  get_filename_component(root "${STOKER_TORCH_ROOT}" REALPATH)
   set(api "${root}/include/torch/csrc/api/include")
   if(NOT EXISTS "${api}/torch/version.h" OR NOT EXISTS "${root}/lib/libtorch_cpu.so")
     message(FATAL_ERROR "Stoker found no LibTorch in '${root}'. Install torch for "

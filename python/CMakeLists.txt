@@ -1,4 +1,7 @@
+stoker_use_ccache()
+
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
+stoker_batch(sources)
 
 # pybind11 comes from torch's headers, so that both sides agree on its ABI.
 Python_add_library(_C MODULE WITH_SOABI ${sources})

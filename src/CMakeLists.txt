@@ -1,8 +1,10 @@
+stoker_use_ccache()
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS stoker/*.cpp)
 file(GLOB cpu_kernels CONFIGURE_DEPENDS stoker/kernels/cpu/*.cpp)
-list(REMOVE_ITEM sources ${cpu_kernels})
+list(REMOVE_ITEM sources ${cpu_kernels} "${CMAKE_CURRENT_SOURCE_DIR}/stoker/distributed/nccl.cpp")
 
-add_library(stoker SHARED ${sources})
+add_library(stoker SHARED)
 add_library(stoker::stoker ALIAS stoker)
 target_compile_features(stoker PUBLIC cxx_std_20)
 target_include_directories(stoker PUBLIC
@@ -16,6 +18,10 @@ set_target_properties(stoker PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
 
 set_source_files_properties(stoker/distributed/gloo.cpp PROPERTIES
   COMPILE_OPTIONS "-isystem;${PROJECT_SOURCE_DIR}/cmake/gloo")
+set_source_files_properties(stoker/runtime/cuda.cpp PROPERTIES
+  COMPILE_DEFINITIONS "STOKER_WITH_CUDA=$<BOOL:${stoker_has_nvcc}>")
+stoker_batch(sources)
+target_sources(stoker PRIVATE ${sources})
 
 # One build of the CPU kernels. The linker keeps the first copy of an inline function that it meets,
 # so builds must be added narrowest first.
@@ -34,6 +40,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   stoker_add_kernel_build(avx2 -DSTOKER_AVX2 -mavx2 -mfma -mf16c -mtune=skylake)
   stoker_add_kernel_build(avx512 -DSTOKER_AVX512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma
     -mtune=skylake-avx512 -mprefer-vector-width=512)
+endif()
+
+if(stoker_has_nvcc)
+  stoker_add_cuda_kernels(stoker)
+  stoker_add_nccl(stoker)
 endif()
 
 include(CMakePackageConfigHelpers)

@@ -11,7 +11,7 @@ LAYERS = [
     {"hardware", "io"},
     {"kernels"},
     {"runtime"},
-    {"precision", "quant"},
+    {"precision", "quant", "profile"},
     {"ops", "optim", "data", "logging"},
     {"checkpoint", "memory"},
     {"distributed"},

@@ -1,4 +1,4 @@
-"""Runs clang-tidy on each source file of a build, once."""
+"""Runs clang-tidy on each source file of a build, once, in the batches that the build makes."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path)
-    parser.add_argument("only", nargs="*", help="check only files whose path has one of these")
+    parser.add_argument("only", nargs="*", help="check only batches with one of these in a path")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
 
@@ -20,7 +20,9 @@ def main() -> None:
     commands = json.loads((arguments.build / "compile_commands.json").read_text())
     by_file = {command["file"]: command for command in commands}
     ours = [file for file in by_file if not Path(file).is_relative_to(arguments.build.resolve())]
-    files = [file for file in ours if any(part in file for part in arguments.only or [""])]
+    ours = [file for file in ours if not file.endswith(".cu")]
+    parts = arguments.only or [""]
+    files = [file for file in ours if any(part in by_file[file]["command"] for part in parts)]
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(arguments.jobs) as pool:
         (Path(folder) / "compile_commands.json").write_text(json.dumps(list(by_file.values())))
@@ -33,7 +35,7 @@ def main() -> None:
             return result.returncode == 0
 
         failures = list(pool.map(passes, files)).count(False)
-    print(f"clang-tidy: {len(files)} files checked, {failures} with findings")
+    print(f"clang-tidy: {len(files)} batches checked, {failures} with findings")
     sys.exit(1 if failures else 0)
 
 

@@ -31,6 +31,7 @@ void bind_logging(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_distributed(py::module_& module);
 void bind_planning(py::module_& module);
+void bind_profile(py::module_& module);
 void bind_train(py::module_& module);
 void bind_trainer(py::module_& module);
 

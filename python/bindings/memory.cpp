@@ -24,6 +24,8 @@ void bind_hardware(py::module_& module) {
       .def("__repr__", &MemoryProfile::text);
   module.def("detect_memory", guarded([] { return detect_memory(); }),
              "RAM, any container's limit, and the GPU's memory.");
+  module.def("empty_cache", unlocked([] { empty_cache(); }),
+             "Gives memory that no tensor uses back to the system, on the CPU and on any GPU.");
   module.def("read_limits", [](const std::filesystem::path& root) {
     const Limits limits = Limits::read(root);
     return std::tuple(limits.ram_bytes, limits.container_bytes, limits.available_bytes,

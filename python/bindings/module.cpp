@@ -18,6 +18,7 @@ PYBIND11_MODULE(_C, module) {
   stoker::python::bind_memory(module);
   stoker::python::bind_distributed(module);
   stoker::python::bind_planning(module);
+  stoker::python::bind_profile(module);
   stoker::python::bind_train(module);
   stoker::python::bind_trainer(module);
 }

@@ -1,9 +1,11 @@
-// Python's optimizers and schedulers, behind the engine's interfaces.
+// Python's optimizers, behind the engine's interface.
 
 #include <ATen/ops/scalar_tensor.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include "options.h"
 #include "state.h"
+#include "step_counts.h"
 #include "stoker/optim/fused_update.h"
 
 namespace stoker::python {
@@ -12,7 +14,9 @@ namespace {
 using optim::Algorithm;
 using optim::Slot;
 
-py::object helper(const char* name) { return py::module_::import("stoker._optimizer").attr(name); }
+py::object optimizer_helper(const char* name) {
+  return py::module_::import("stoker._optimizer").attr(name);
+}
 
 /// Reads the options that the group has, unchecked. It may have other keys too.
 Algorithm read_group(Algorithm algorithm, const py::dict& group) {
@@ -38,21 +42,30 @@ int64_t steps_in(const py::dict& state) {
   return steps;
 }
 
-void read_state(const py::dict& state, Slot& slot) {
+/// Undefined if it is absent or a plain number.
+at::Tensor step_tensor(const py::dict& state) {
+  PyObject* found = PyDict_GetItemString(state.ptr(), "step");
+  return found && THPVariable_Check(found) ? THPVariable_Unpack(found) : at::Tensor();
+}
+
+void read_state(const py::dict& state, Slot& slot, StepCounts& on_gpu) {
   const rules::StateNames names = slot.state_names();
   for (size_t i = 0; i < names.size(); ++i) {
     if (names[i]) slot.state[i] = entry(state, names[i]);
   }
-  if (slot.counts_steps()) slot.steps = steps_in(state);
+  if (!slot.counts_steps()) return;
+  const at::Tensor step = step_tensor(state);
+  slot.steps = step.defined() && !step.is_cpu() ? on_gpu.read(step) : steps_in(state);
 }
 
-void write_state(const Slot& slot, const py::dict& state) {
-  if (slot.counts_steps()) {
-    if (state.contains("step") && py::hasattr(state["step"], "fill_")) {
-      entry(state, "step").fill_(slot.steps);
-    } else {
-      state["step"] = at::scalar_tensor(slot.steps, at::kFloat);
-    }
+void write_state(const Slot& slot, const py::dict& state, bool is_step_with_weight,
+                 StepCounts& on_gpu) {
+  if (const at::Tensor step = step_tensor(state); slot.counts_steps() && step.defined()) {
+    step.is_cpu() ? void(step.fill_(slot.steps)) : on_gpu.write(step, slot.steps);
+  } else if (slot.counts_steps()) {
+    state["step"] = at::scalar_tensor(
+        slot.steps,
+        at::device(is_step_with_weight ? slot.parameter.device() : at::kCPU).dtype(at::kFloat));
   }
   const rules::StateNames names = slot.state_names();
   for (size_t i = 0; i < names.size(); ++i) {
@@ -61,7 +74,8 @@ void write_state(const Slot& slot, const py::dict& state) {
 }
 
 /// A slot for each parameter that has a gradient. torch's optimizers have their own limits.
-std::vector<Slot> read_slots(py::handle optimizer, const Algorithm& defaults, bool is_torchs) {
+std::vector<Slot> read_slots(py::handle optimizer, const Algorithm& defaults, bool is_torchs,
+                             StepCounts& on_gpu) {
   const py::object find_state = optimizer.attr("state").attr("get");
   std::vector<Slot> slots;
   for (const py::handle group : optimizer.attr("param_groups")) {
@@ -71,18 +85,23 @@ std::vector<Slot> read_slots(py::handle optimizer, const Algorithm& defaults, bo
       auto tensor = parameter.cast<at::Tensor>();
       if (!tensor.grad().defined()) continue;
       Slot& slot = slots.emplace_back(std::move(tensor), algorithm, is_torchs);
-      if (const py::object state = find_state(parameter); !state.is_none()) read_state(state, slot);
+      if (const py::object state = find_state(parameter); !state.is_none())
+        read_state(state, slot, on_gpu);
     }
   }
   return slots;
 }
 
-void write_slots(py::handle optimizer, std::span<const Slot> slots) {
+void write_slots(py::handle optimizer, std::span<const Slot> slots, StepCounts& on_gpu) {
   const py::object states = optimizer.attr("state");
+  const bool is_step_with_weight =
+      !slots.empty() && !slots.front().parameter.is_cpu() &&
+      optimizer_helper("keeps_steps_on_device")(optimizer).cast<bool>();
   for (const Slot& slot : slots) {
     if (slot.counts_steps() || slot.state[0].defined())
-      write_state(slot, states[py::cast(slot.parameter)]);
+      write_state(slot, states[py::cast(slot.parameter)], is_step_with_weight, on_gpu);
   }
+  on_gpu.flush();
 }
 
 class PythonOptimizer final : public Optimizer {
@@ -91,7 +110,7 @@ class PythonOptimizer final : public Optimizer {
       : optimizer_(optimizer),
         name_(py::str(py::type::handle_of(optimizer).attr("__name__"))),
         is_stokers_(py::hasattr(optimizer, "_stoker_rule")) {
-    const py::object rule = helper("rule_of")(optimizer);
+    const py::object rule = optimizer_helper("rule_of")(optimizer);
     if (!rule.is_none()) defaults_ = &optim::algorithm_named(rule.cast<std::string>());
   }
 
@@ -111,35 +130,35 @@ class PythonOptimizer final : public Optimizer {
   std::variant<std::vector<Slot>, optim::NotAdopted> slots() const override {
     if (!defaults_) return optim::NotAdopted{"it has no fused form"};
     const py::gil_scoped_acquire gil;
-    const py::object why = helper("why_own_step")(optimizer_.get());
+    const py::object why = optimizer_helper("why_own_step")(optimizer_.get());
     if (!why.is_none()) return optim::NotAdopted{why.cast<std::string>()};
-    return read_slots(optimizer_.get(), *defaults_, !is_stokers_);
+    return read_slots(optimizer_.get(), *defaults_, !is_stokers_, steps_on_gpu_);
   }
 
   void store(std::span<const Slot> slots) override {
     const py::gil_scoped_acquire gil;
-    write_slots(optimizer_.get(), slots);
+    write_slots(optimizer_.get(), slots, steps_on_gpu_);
     optimizer_.get().attr("_opt_called") = true;  // How torch's schedulers know of a step.
   }
 
   std::vector<double> learning_rates() const override {
     const py::gil_scoped_acquire gil;
-    return helper("rates_of")(optimizer_.get()).cast<std::vector<double>>();
+    return optimizer_helper("rates_of")(optimizer_.get()).cast<std::vector<double>>();
   }
 
   void set_learning_rates(const std::vector<double>& rates) override {
     const py::gil_scoped_acquire gil;
-    helper("set_rates")(optimizer_.get(), rates);
+    optimizer_helper("set_rates")(optimizer_.get(), rates);
   }
 
   State state_dict() const override {
     const py::gil_scoped_acquire gil;
-    return to_state(helper("state_dict")(optimizer_.get()), "the optimizer's state");
+    return to_state(optimizer_helper("state_dict")(optimizer_.get()), "the optimizer's state");
   }
 
   void load_state_dict(const State& state) override {
     const py::gil_scoped_acquire gil;
-    helper("load_state_dict")(optimizer_.get(), from_state(state));
+    optimizer_helper("load_state_dict")(optimizer_.get(), from_state(state));
   }
 
   void step() override {
@@ -152,51 +171,18 @@ class PythonOptimizer final : public Optimizer {
   std::string name_;
   bool is_stokers_;
   const Algorithm* defaults_ = nullptr;
-};
-
-/// Around a `stoker._scheduler.Driver`.
-class PythonScheduler final : public Scheduler {
- public:
-  explicit PythonScheduler(py::handle driver)
-      : driver_(driver),
-        name_(driver.attr("name").cast<std::string>()),
-        follows_metric_(driver.attr("follows_metric").cast<bool>()) {}
-
-  std::string name() const override { return name_; }
-  bool follows_metric() const override { return follows_metric_; }
-  void step() override { call("step"); }
-  void step_on(double value) override { call("step", value); }
-  void refresh_rates() override { call("refresh_rates"); }
-
-  State state_dict() const override {
-    const py::gil_scoped_acquire gil;
-    return to_state(driver_.get().attr("state_dict")(), "the scheduler's state");
-  }
-
-  void load_state_dict(const State& state) override {
-    const py::gil_scoped_acquire gil;
-    call("load_state_dict", from_state(state));
-  }
-
- private:
-  void call(const char* method, const auto&... arguments) const {
-    const py::gil_scoped_acquire gil;
-    driver_.get().attr(method)(arguments...);
-  }
-
-  WeakObject driver_;
-  std::string name_;
-  bool follows_metric_;
+  mutable StepCounts steps_on_gpu_;
 };
 
 void step_alone(const py::object& optimizer, std::string_view rule) {
+  StepCounts on_gpu;
   std::vector<Slot> slots =
-      read_slots(optimizer, optim::algorithm_named(rule), /*is_torchs=*/false);
+      read_slots(optimizer, optim::algorithm_named(rule), /*is_torchs=*/false, on_gpu);
   {
     const py::gil_scoped_release no_gil;
     optim::fused_update(slots, 1);
   }
-  write_slots(optimizer, slots);
+  write_slots(optimizer, slots, on_gpu);
 }
 
 void check_saved_state(std::string_view rule, const py::dict& group, const at::Tensor& parameter,
@@ -218,12 +204,8 @@ void check_saved_state(std::string_view rule, const py::dict& group, const at::T
 }  // namespace
 
 std::shared_ptr<Optimizer> adapt_optimizer(py::handle optimizer) {
-  helper("check_usable")(optimizer);
+  optimizer_helper("check_usable")(optimizer);
   return std::make_shared<PythonOptimizer>(optimizer);
-}
-
-std::shared_ptr<Scheduler> adapt_scheduler(py::handle driver) {
-  return driver.is_none() ? nullptr : std::make_shared<PythonScheduler>(driver);
 }
 
 void bind_optimizer(py::module_& module) {

@@ -8,7 +8,6 @@ namespace stoker::python {
 void bind_runtime(py::module_& module) {
   namespace pool = runtime::pool;
   module.def("format_bytes", &format_bytes, py::arg("n"), "A byte count for people: '1.50 GiB'.");
-  module.def("release_free_pages", unlocked([] { pool::release_free_pages(); }));
   module.def("reset_pool_peak", &pool::reset_peak);
   module.def("pool_stats", [] {
     const pool::Stats stats = pool::stats();

@@ -9,7 +9,9 @@
 namespace stoker::python {
 namespace {
 
-py::object helper(const char* name) { return py::module_::import("stoker._state").attr(name); }
+py::object state_helper(const char* name) {
+  return py::module_::import("stoker._state").attr(name);
+}
 
 State from_encoded(py::handle value) {
   if (value.is_none()) return {};
@@ -66,10 +68,10 @@ class PromptWarnings final : public c10::WarningHandler {
 }  // namespace
 
 State to_state(py::handle value, const std::string& name) {
-  return from_encoded(helper("encode")(value, name));
+  return from_encoded(state_helper("encode")(value, name));
 }
 
-py::object from_state(const State& state) { return helper("decode")(to_encoded(state)); }
+py::object from_state(const State& state) { return state_helper("decode")(to_encoded(state)); }
 
 void raise_os_error(const std::system_error& error) {
   const py::gil_scoped_acquire gil;
@@ -118,9 +120,6 @@ void bind_state(py::module_& module) {
              }));
   module.def("read_state_file", guarded([](const Path& path) {
                return from_state(result_with_files([&] { return io::read_state_file(path); }));
-             }));
-  module.def("write_atomically", guarded([](const Path& path, std::string_view bytes) {
-               with_files([&] { io::write_atomically(path, bytes); });
              }));
 }
 

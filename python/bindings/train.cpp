@@ -13,17 +13,17 @@ void delete_without_gil(Accelerator* accelerator) {
   delete accelerator;
 }
 
-std::shared_ptr<Accelerator> make_accelerator(const py::object& model, const py::object& optimizer,
-                                              const AcceleratorConfig& config,
-                                              const py::object& scheduler, EMA* ema,
-                                              std::optional<at::Device> device,
-                                              std::optional<LossScaleConfig> loss_scale,
-                                              const std::shared_ptr<Batches>& loader) {
+std::shared_ptr<Accelerator> make_accelerator(
+    const py::object& model, const py::object& optimizer, const AcceleratorConfig& config,
+    const py::object& scheduler, EMA* ema, std::optional<at::Device> device,
+    std::optional<LossScaleConfig> loss_scale, const std::shared_ptr<Batches>& loader,
+    const std::optional<std::string>& obstacle_to_compiling) {
   const ModelRef adapted = adapt_model(model);
   return with_os_errors([&] {
     const OptimizerRef stepper = adapt_optimizer(optimizer);
     Attachments attachments{
-        adapt_scheduler(scheduler), ema, device, python_host(), loss_scale, loader};
+        adapt_scheduler(scheduler), ema, device, python_host(), loss_scale, loader,
+        obstacle_to_compiling};
     const py::gil_scoped_release no_gil;
     return std::shared_ptr<Accelerator>(
         new Accelerator(adapted, stepper, config, std::move(attachments)), &delete_without_gil);
@@ -126,6 +126,12 @@ auto updating(void (Accelerator::*method)()) {
       [method](Accelerator& accelerator) { with_os_errors([&] { (accelerator.*method)(); }); });
 }
 
+/// Reading a count may wait for a GPU, and warn of a skip.
+template <class Count>
+py::cpp_function settled(Count (Accelerator::*read)() const) {
+  return unlocked([read](const Accelerator& accelerator) { return (accelerator.*read)(); });
+}
+
 void bind_accelerator(py::module_& module) {
   py::class_<Accelerator, std::shared_ptr<Accelerator>>(module, "Accelerator")
       .def(py::init(guarded(&make_accelerator)), py::keep_alive<1, 6>())
@@ -181,17 +187,24 @@ void bind_accelerator(py::module_& module) {
              return std::tuple(accelerator.rank(), accelerator.world_size(),
                                accelerator.data_rank(), accelerator.data_ranks());
            })
+      .def("compiles", [](Accelerator& accelerator) { return accelerator.compilation().is_on; })
+      .def("note_compilation",
+           [](Accelerator& accelerator, const std::string& state) {
+             accelerator.compilation().state = state;
+           })
       .def("report", guarded(&report))
-      .def("loss_scale", &Accelerator::loss_scale, py::return_value_policy::reference_internal)
+      .def("loss_scale",
+           unlocked([](Accelerator& accelerator) { return accelerator.loss_scale(); }),
+           py::return_value_policy::reference_internal)
       .def("output_dtype",
            [](const Accelerator& accelerator) { return accelerator.precision().output; })
       .def("cast_output", guarded([](const Accelerator& accelerator, const at::Tensor& tensor) {
              return accelerator.precision().cast_output(tensor);
            }))
       .def_property_readonly("device", &Accelerator::device)
-      .def_property_readonly("updates", &Accelerator::updates)
-      .def_property_readonly("skipped", &Accelerator::skipped)
-      .def_property_readonly("grad_norm", &Accelerator::grad_norm);
+      .def_property_readonly("updates", settled(&Accelerator::updates))
+      .def_property_readonly("skipped", settled(&Accelerator::skipped))
+      .def_property_readonly("grad_norm", settled(&Accelerator::grad_norm));
 }
 
 void bind_verify(py::module_& module) {

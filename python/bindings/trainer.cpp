@@ -132,8 +132,9 @@ void bind_state_manager(py::module_& module) {
     });
   };
   const auto path_on_trainer = [](auto method) {
-    return guarded([method](StateManager& manager, PythonTrainer& trainer) {
-      return result_with_files([&] { return (manager.*method)(trainer); });
+    return guarded([method](StateManager& manager, PythonTrainer& trainer,
+                            const StateManager::Encode& encode) {
+      return result_with_files([&] { return (manager.*method)(trainer, encode); });
     });
   };
   py::class_<StateManager, std::shared_ptr<StateManager>>(module, "StateManager")
@@ -149,8 +150,7 @@ void bind_state_manager(py::module_& module) {
       .def("save_model",
            guarded([](StateManager& manager, PythonTrainer& trainer, const std::string& name) {
              return result_with_files([&] { return manager.save_model(trainer, name); });
-           }))
-      .def("path_for", &StateManager::path_for);
+           }));
 }
 
 }  // namespace

@@ -7,9 +7,10 @@ from typing import Any as _Any
 from stoker._version import __version__ as __version__  # First: it checks torch's version.
 
 # isort: split
-from stoker import addons, aparser, distributed, executor, implicit, loggers, quant
+from stoker import addons, aparser, distributed, executor, implicit, loggers, profiler, quant
 from stoker._C import (
     AcceleratorConfig,
+    BenchmarkResult,
     LossScaleConfig,
     MemoryProfile,
     Policy,
@@ -18,8 +19,11 @@ from stoker._C import (
     TrainerConfig,
     TrainingPlan,
     Verification,
+    benchmark,
+    compare_speedup,
     cpu_variants,
     detect_memory,
+    empty_cache,
     estimate_model_memory,
     estimate_training_vram,
     format_bytes,
@@ -32,6 +36,7 @@ from stoker._C import (
     write_report,
 )
 from stoker._C import __file__ as _extension
+from stoker._tracing import keep_decompositions as _keep_decompositions
 from stoker.accelerator import Accelerator
 from stoker.addons import (
     MLflowLoggerAddon,
@@ -44,11 +49,12 @@ from stoker.addons import (
 )
 from stoker.ema import EMA
 from stoker.factory import OptimizerConfig, OptimizerFactory
-from stoker.memory import MemoryTracker, PoolStats, empty_cache, pool_stats, reset_pool_peak
+from stoker.memory import MemoryTracker, PoolStats, pool_stats, reset_pool_peak
 from stoker.offload import RAMVRAM, RAMVRAMModel
 from stoker.optimizers import SGD, Adafactor, FusedAdamW, Lion, Muon, RMSProp
 from stoker.planning import find_batch_size, plan
 from stoker.precision import DynamicLossScale, PrecisionHandler
+from stoker.profiler import profile_training
 from stoker.recompute import apply_activation_checkpointing
 from stoker.report import OpUse, Report
 from stoker.schedules import LRSchedule, create_cosine_schedule, get_scheduler
@@ -57,6 +63,8 @@ from stoker.trainer import AddOnBase, Terminated, Trainer
 from stoker.trainer import addons as _trainer_addons  # noqa: F401
 from stoker.verification import verify
 from stoker.weights import KeyReport, export_weights, load_weights, save_weights
+
+_keep_decompositions()
 
 register_optimizer = OptimizerFactory.register_optimizer
 register_scheduler = OptimizerFactory.register_scheduler
@@ -73,6 +81,7 @@ __all__ = [
     "AcceleratorConfig",
     "Adafactor",
     "AddOnBase",
+    "BenchmarkResult",
     "DynamicLossScale",
     "FusedAdamW",
     "KeyReport",
@@ -108,7 +117,9 @@ __all__ = [
     "addons",
     "aparser",
     "apply_activation_checkpointing",
+    "benchmark",
     "cmake_prefix_path",
+    "compare_speedup",
     "cpu_variants",
     "create_cosine_schedule",
     "detect_memory",
@@ -131,6 +142,8 @@ __all__ = [
     "plan",
     "plan_training",
     "pool_stats",
+    "profile_training",
+    "profiler",
     "quant",
     "register_optimizer",
     "register_scheduler",

@@ -71,6 +71,10 @@ def why_own_step(optimizer: Optimizer) -> str | None:
     return None
 
 
+def keeps_steps_on_device(optimizer: Optimizer) -> bool:
+    return any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
+
+
 def _is_numbers(value: object) -> bool:
     return type(value) is tuple and all(
         isinstance(each, (int, float, type(None))) for each in value

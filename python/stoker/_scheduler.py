@@ -7,6 +7,7 @@ import weakref
 from bisect import bisect_right
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 
 from stoker import _optimizer
@@ -93,6 +94,32 @@ class Driver:
         _drivers.setdefault(self._scheduler, weakref.WeakSet()).add(self)
         if not hasattr(self._scheduler, "_undriven"):
             self._scheduler.__class__ = _driven(type(self._scheduler))  # type: ignore[arg-type]
+
+    def can_step_for_now(self) -> bool:
+        """A rate that is a tensor is changed in place, where a shallow copy does not keep it."""
+        return isinstance(self._scheduler, lr_scheduler.LRScheduler) and not any(
+            isinstance(group["lr"], Tensor) for group in self._scheduler.optimizer.param_groups
+        )
+
+    def step_for_now(self) -> None:
+        state, before = self._scheduler.state_dict(), self._options()
+        self.step()
+        self._latest_step = state, before, self._options(), self._position()
+
+    def take_back(self) -> None:
+        """Undo `step_for_now`, but for whatever the user has set or loaded since."""
+        state, before, after, position = self._latest_step
+        groups = self._scheduler.optimizer.param_groups
+        for group, old, new in zip(groups, before, after, strict=False):
+            group.update({key: old[key] for key in old if group.get(key) is new.get(key)})
+        if self._position() == position:
+            self._scheduler.load_state_dict(state)
+
+    def _options(self) -> list[dict[str, Any]]:
+        return [dict(group) for group in self._scheduler.optimizer.param_groups]
+
+    def _position(self) -> int | None:
+        return getattr(self._scheduler, "last_epoch", None)
 
     def state_dict(self) -> dict[str, Any]:
         """Without its functions, which the script that resumes has too."""

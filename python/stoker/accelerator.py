@@ -2,22 +2,22 @@
 
 import atexit
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker import _C, _data, _model, _scheduler, _tree, recompute
+from stoker import _C, _compile, _data, _model, _scheduler, _tree, recompute
 from stoker._C import AcceleratorConfig, LossScaleConfig, TrainingPlan
 from stoker._outputs import ForwardFn as ForwardFn
 from stoker._outputs import LeafForward
+from stoker._types import StrPath
 from stoker.distributed._job import join_process_group
 from stoker.ema import EMA
 from stoker.precision import DynamicLossScale, check_loss_scale_config
 from stoker.report import OpUse, Report
-from stoker.weights import StrPath
 
 atexit.register(_C.wait_for_saves)
 
@@ -75,6 +75,7 @@ class Accelerator:
         if self._has_budget:
             _model.check_initialised(model, "measure")
             blocks = blocks or recompute.blocks_to_plan(model)
+        _compile.check_mode(self._config.compile_mode)
         self._registered: list[_Registered] = []
         join_process_group()
         self._native = _C.Accelerator(
@@ -86,15 +87,23 @@ class Accelerator:
             None if device is None else torch.device(device),
             loss_scale,
             self._source.native if self._source else None,
+            _compile.obstacle(model, self._config),
         )
+        self._compiler = _compile.Compiler(self._config) if self._native.compiles() else None
         self._output_dtype = self._native.output_dtype()
         self.rank, self.world_size, self.data_rank, self.data_ranks = self._native.ranks()
         """The last two are among the ranks that take different samples."""
         recompute.mark(blocks)
+        recompute.tell_compiler(model, recomputes if self._compiler else None)
         if self._scheduler:
             self._scheduler.take_over()
         self.last_output: Any = None
         """What the latest step's `forward_fn` returned, detached."""
+
+    def __del__(self) -> None:
+        # An update that a GPU has skipped is taken back while the scheduler's driver still lives.
+        with suppress(Exception):
+            _ = self._native.updates
 
     def step(self, batch: Any, forward_fn: ForwardFn) -> Tensor:
         """Run forward and backward on `batch`, and update if that fills the window.
@@ -105,7 +114,11 @@ class Accelerator:
         """
 
         def forward(moved: list[Tensor]) -> Any:
-            output = forward_fn(self._model, _tree.with_tensors(batch, moved))
+            inputs = _tree.with_tensors(batch, moved)
+            if self._compiler:
+                output = self._compiler.call(forward_fn, self._model, inputs)
+            else:
+                output = forward_fn(self._model, inputs)
             self.last_output = _tree.map_tensors(Tensor.detach, output)
             if self._output_dtype:
                 self.last_output = _tree.map_tensors(self._native.cast_output, self.last_output)
@@ -174,6 +187,8 @@ class Accelerator:
 
     def report(self) -> Report:
         """What is on, what fell back and why, and which ops took Stoker's kernels."""
+        if self._compiler:
+            self._native.note_compilation(self._compiler.state())
         text, features, ops = self._native.report()
         report = Report(text)
         report.features = dict(features)
@@ -256,7 +271,7 @@ class Accelerator:
 
     @property
     def updates(self) -> int:
-        """Updates that were applied."""
+        """Updates that were applied. This and the next two wait for a GPU."""
         return self._native.updates
 
     @property

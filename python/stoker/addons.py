@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import torch
 
 from stoker import _C
+from stoker._types import StrPath
 from stoker.accelerator import config_or_default
 from stoker.loggers import MLflowLogger, NeptuneLogger, WandBLogger
 from stoker.trainer.base import AddOnBase, Trainer
 from stoker.trainer.spawning import SpawningTrainer
-from stoker.weights import StrPath
 
 __all__ = [
     "AddOnBase",
@@ -58,6 +58,12 @@ class MultiGPUAddon(_Mixing):
     Mixin = SpawningTrainer
 
 
+def _saved(stateful: Any) -> bytes:
+    """A .ckpt file holds what the object's own `load_state_dict` takes."""
+    torch.save(stateful.state_dict(), written := io.BytesIO())
+    return written.getvalue()
+
+
 class StateManagerAddon(_Mixing):
     """Adds `save_path` and `save_format`, and saves there whenever the monitored value improves."""
 
@@ -85,23 +91,10 @@ class StateManagerAddon(_Mixing):
             return self._state_manager.save_model(self._native, str(filename))
 
         def save_optimizer(self) -> Path:
-            return self._as_torch_would(
-                "optimizer", self.optimizer
-            ) or self._state_manager.save_optimizer(self._native)
+            return self._state_manager.save_optimizer(self._native, lambda: _saved(self.optimizer))
 
         def save_scheduler(self) -> Path:
-            return self._as_torch_would(
-                "scheduler", self.scheduler
-            ) or self._state_manager.save_scheduler(self._native)
-
-        def _as_torch_would(self, name: str, stateful: Any) -> Path | None:
-            """A .ckpt file holds what the object's own `load_state_dict` takes."""
-            path = self._state_manager.path_for(name)
-            if stateful is None or path.suffix != ".ckpt":
-                return None
-            torch.save(stateful.state_dict(), written := io.BytesIO())
-            _C.write_atomically(path, written.getvalue())
-            return path
+            return self._state_manager.save_scheduler(self._native, lambda: _saved(self.scheduler))
 
 
 class TensorBoardAddon(_Mixing):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from stoker import _C, _model
+from stoker._types import check_state_of
 
 
 class EMA:
@@ -62,6 +63,5 @@ class EMA:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Changes nothing unless every name and shape fits."""
-        if missing := {"decay", "updates", "averages"} - state.keys():
-            raise ValueError(f"the EMA state lacks {sorted(missing)}; pass an EMA's state_dict()")
+        check_state_of("EMA", state, {"decay", "updates", "averages"})
         self._native.load(state["decay"], state["updates"], list(state["averages"].items()))

@@ -30,13 +30,6 @@ def reset_pool_peak() -> None:
     _C.reset_pool_peak()
 
 
-def empty_cache() -> None:
-    """Give memory that no tensor uses back to the system, on the CPU and on any GPU."""
-    _C.release_free_pages()
-    if torch.accelerator.is_available():
-        torch.accelerator.empty_cache()
-
-
 def _cpu_tensors() -> list[torch.Tensor]:
     """All that Python can see, and their gradients."""
     found = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]

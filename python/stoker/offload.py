@@ -7,10 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker import _C, _model, _tree
-from stoker.weights import StrPath
-
-Budget = int | float | str
-Device = torch.device | str | int
+from stoker._types import Budget, Device, StrPath
 
 
 class RAMVRAM:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from stoker import _C, _tree
 from stoker._C import LossScaleConfig, Policy
+from stoker._types import check_state_of
 
 
 def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
@@ -68,10 +69,7 @@ class DynamicLossScale:
         return dict(zip(("loss_scale", "clean_updates"), self._native.state(), strict=True))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if missing := {"loss_scale", "clean_updates"} - state.keys():
-            raise ValueError(
-                f"the loss scale's state lacks {sorted(missing)}; pass its state_dict()"
-            )
+        check_state_of("loss scale", state, {"loss_scale", "clean_updates"})
         self._native.load(state["loss_scale"], state["clean_updates"])
 
 

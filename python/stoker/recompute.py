@@ -46,6 +46,10 @@ def _is_cache(value: object) -> bool:
     return isinstance(value, cache_class)
 
 
+def _is_empty_cache(value: Any) -> bool:
+    return _is_cache(value) and not value.get_seq_length()
+
+
 def _without_cache(block: nn.Module, value: Any) -> Any:
     """Hugging Face's layers append to their cache, and would do so twice. Training needs none."""
     if not _is_cache(value):
@@ -76,12 +80,35 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs
     return checkpoint(run, *given, use_reentrant=False)
 
 
+@torch._disable_dynamo
 def _call_block(block: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     call, is_recomputed = _C.enter_block(_tree.tensors_of((args, kwargs)))
     with closing(call):
         if is_recomputed or block._always_recomputed:
             return _recomputed(block, forward, args, kwargs)
         return forward(block, *args, **kwargs)
+
+
+class _NotTracedError(Exception):
+    """torch.compile has met something in a block that it cannot trace."""
+
+
+def _traced_and_recomputed(block: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A compiled graph replays buffers and random draws by itself. Eager code does not."""
+
+    def run(*values: Any, **named: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            raise _NotTracedError
+        return forward(block, *values, **named)
+
+    given = [None if _is_empty_cache(value) else value for value in args]
+    named = {name: None if _is_empty_cache(value) else value for name, value in kwargs.items()}
+    if not any(map(_is_cache, [*given, *named.values()])):
+        try:
+            return checkpoint(run, *given, use_reentrant=False, **named)
+        except _NotTracedError:
+            pass
+    return _call_block(block, forward, args, kwargs)
 
 
 def _blank(base: Any) -> nn.Module:
@@ -94,7 +121,12 @@ def _as_block(base: Any) -> type[nn.Module]:
 
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _C.wants_blocks() or (self._always_recomputed and torch.is_grad_enabled()):
+        if torch.compiler.is_compiling() and self._recomputed_if_compiled is not None:
+            if (
+                self._recomputed_if_compiled or self._always_recomputed
+            ) and torch.is_grad_enabled():
+                return _traced_and_recomputed(self, base.forward, args, kwargs)
+        elif _C.wants_blocks() or (self._always_recomputed and torch.is_grad_enabled()):
             return _call_block(self, base.forward, args, kwargs)
         return base.forward(self, *args, **kwargs)
 
@@ -105,6 +137,7 @@ def _as_block(base: Any) -> type[nn.Module]:
         "forward": forward,
         "__reduce_ex__": reduce,
         "_always_recomputed": False,
+        "_recomputed_if_compiled": None,
         "__module__": base.__module__,
     }
     return type(base.__name__, (base,), members)
@@ -180,6 +213,12 @@ def mark(blocks: list[nn.Module]) -> None:
 
 def marked_blocks(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if hasattr(module, "_always_recomputed")]
+
+
+def tell_compiler(model: nn.Module, recomputes: bool | None) -> None:
+    """Compiled code cannot ask the scope, so blocks are told. With None, they break its graph."""
+    for block in marked_blocks(model):
+        vars(block)["_recomputed_if_compiled"] = recomputes
 
 
 def blocks_to_plan(model: object) -> list[nn.Module]:

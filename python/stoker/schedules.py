@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stoker import _C, _optimizer
+from stoker._types import check_state_of
 
 
 class LRSchedule(LRScheduler):
@@ -40,10 +41,7 @@ class LRSchedule(LRScheduler):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The optimizer may be restored before or after, or not at all."""
-        if missing := {"schedule", "last_epoch", "base_lrs"} - state_dict.keys():
-            raise ValueError(
-                f"the schedule's state lacks {sorted(missing)}; pass an LRSchedule's state_dict()"
-            )
+        check_state_of("schedule", state_dict, {"schedule", "last_epoch", "base_lrs"})
         schedule = _C.Schedule.from_dict(state_dict["schedule"])
         last_epoch, base_lrs = state_dict["last_epoch"], list(state_dict["base_lrs"])
         rates = schedule.rates(max(last_epoch, 0), base_lrs)  # -1 is a phase that has not begun.

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoker import _C, _model, _tree
+from stoker._types import check_state_of
 from stoker.precision import cast_floats
 
 
@@ -87,6 +88,5 @@ class SWA:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Changes nothing unless every name and shape fits."""
-        if missing := {"count", "averages"} - state.keys():
-            raise ValueError(f"the SWA state lacks {sorted(missing)}; pass an SWA's state_dict()")
+        check_state_of("SWA", state, {"count", "averages"})
         self._native.load(state["count"], list(state["averages"].items()))

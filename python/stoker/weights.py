@@ -1,13 +1,11 @@
 """A model's weights alone, to and from the files that other programs use."""
 
-import os
 from typing import NamedTuple
 
 from torch import nn
 
 from stoker import _C
-
-StrPath = str | os.PathLike[str]
+from stoker._types import StrPath
 
 
 class KeyReport(NamedTuple):

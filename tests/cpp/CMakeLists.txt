@@ -12,9 +12,11 @@ foreach(name cuda nvidia-ml)
     OUTPUT_NAME ${name} SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY stand_ins/${name})
 endforeach()
 
-add_library(stand_in_gpu SHARED stand_ins/gpu.cpp)
-target_link_libraries(stand_in_gpu PRIVATE stoker::torch)
+add_library(stand_in_gpu SHARED stand_ins/gpu.cpp stand_ins/gpu_autocast.cpp stand_ins/gpu_kernels.cpp)
+target_link_libraries(stand_in_gpu PRIVATE stoker)
 target_compile_options(stand_in_gpu PRIVATE -O0)
+set_source_files_properties(stand_ins/gpu_kernels.cpp PROPERTIES COMPILE_OPTIONS
+  "-O1;-fno-strict-aliasing;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
 
 find_package(GTest QUIET)
 if(NOT GTest_FOUND)
@@ -32,6 +34,7 @@ if(NOT GTest_FOUND)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+stoker_batch(sources)
 add_executable(stoker_tests ${sources})
 target_link_libraries(stoker_tests PRIVATE stoker GTest::gtest_main)
 target_compile_options(stoker_tests PRIVATE -O0)  # Much quicker to build, and the library is not.

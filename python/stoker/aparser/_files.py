@@ -8,9 +8,8 @@ from typing import Any
 
 from stoker import _C
 from stoker._files import config_bytes
+from stoker._types import StrPath
 from stoker.aparser._values import ConfigError
-
-File = str | os.PathLike[str]
 
 MAX_WORDS = 10_000
 MAX_NESTED_FILES = 16
@@ -26,7 +25,7 @@ _PIECE = re.compile(
 )
 
 
-def read_json(file: File) -> Any:
+def read_json(file: StrPath) -> Any:
     text = _text_of(file)
     try:
         return _C.parse_config(text)
@@ -34,18 +33,18 @@ def read_json(file: File) -> Any:
         raise ConfigError(str(error)) from None
 
 
-def read_yaml(file: File) -> Any:
+def read_yaml(file: StrPath) -> Any:
     from stoker.aparser._yaml import parse_yaml  # Nothing else needs PyYAML.
 
     return parse_yaml(_text_of(file))
 
 
-def read_config(file: File) -> Any:
+def read_config(file: StrPath) -> Any:
     """JSON by its ending, and else YAML."""
     return read_json(file) if Path(file).suffix.lower() == ".json" else read_yaml(file)
 
 
-def words_in(file: File) -> list[tuple[str, str]]:
+def words_in(file: StrPath) -> list[tuple[str, str]]:
     """Each word of an argument file with the file it is from. "@other" brings in another file."""
     found: list[tuple[str, str]] = []
     count = 0
@@ -78,7 +77,7 @@ def words_in(file: File) -> list[tuple[str, str]]:
     return found
 
 
-def _text_of(file: File) -> str:
+def _text_of(file: StrPath) -> str:
     try:
         data = config_bytes(Path(file).expanduser(), _C.MAX_CONFIG_BYTES)
         if len(data) > _C.MAX_CONFIG_BYTES:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import MISSING
 from typing import Any, NoReturn
 
-from stoker.aparser._files import EDGE, File, read_config, read_json, read_yaml, words_in
+from stoker._types import StrPath
+from stoker.aparser._files import EDGE, read_config, read_json, read_yaml, words_in
 from stoker.aparser._schema import Option, is_config, section_of
 from stoker.aparser._settings import Settings, at_place, nearest_key, options_by_key
 from stoker.aparser._values import (
@@ -37,13 +38,15 @@ class DataClassArgumentParser(argparse.ArgumentParser):
 
     def __init__(
         self,
-        dataclass_types: type | Iterable[type],
+        dataclass_or_list: type | Iterable[type],
         *,
         config_flag: str | None = "--config",
         **options: Any,
     ) -> None:
         kinds = (
-            list(dataclass_types) if isinstance(dataclass_types, Iterable) else [dataclass_types]
+            list(dataclass_or_list)
+            if isinstance(dataclass_or_list, Iterable)
+            else [dataclass_or_list]
         )
         for kind in kinds:
             if not is_config(kind):
@@ -80,8 +83,8 @@ class DataClassArgumentParser(argparse.ArgumentParser):
         args: Sequence[str] | None = None,
         return_remaining_strings: bool = False,
         *,
-        config_files: Iterable[File] = (),
-        args_filename: File | None = None,
+        config_files: Iterable[StrPath] = (),
+        args_filename: StrPath | None = None,
     ) -> tuple[Any, ...]:
         """Reads `args`, by default the command line's.
 
@@ -118,10 +121,14 @@ class DataClassArgumentParser(argparse.ArgumentParser):
         settings.read(args, "")
         return settings.build()
 
-    def parse_json_file(self, json_file: File, allow_extra_keys: bool = False) -> tuple[Any, ...]:
+    def parse_json_file(
+        self, json_file: StrPath, allow_extra_keys: bool = False
+    ) -> tuple[Any, ...]:
         return self._parse_file(json_file, read_json, allow_extra_keys)
 
-    def parse_yaml_file(self, yaml_file: File, allow_extra_keys: bool = False) -> tuple[Any, ...]:
+    def parse_yaml_file(
+        self, yaml_file: StrPath, allow_extra_keys: bool = False
+    ) -> tuple[Any, ...]:
         return self._parse_file(yaml_file, read_yaml, allow_extra_keys)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> NoReturn:
@@ -148,7 +155,7 @@ class DataClassArgumentParser(argparse.ArgumentParser):
         raise ConfigError(f"{message}; --help lists the flags")
 
     def _parse_file(
-        self, file: File, read: Callable[[File], Any], allow_extra_keys: bool
+        self, file: StrPath, read: Callable[[StrPath], Any], allow_extra_keys: bool
     ) -> tuple[Any, ...]:
         settings = Settings(self._sections, allow_extra_keys)
         _read_into(settings, file, read)
@@ -201,7 +208,7 @@ class _Note(argparse.Action):
         vars(namespace).setdefault(_GIVEN, []).append((self._option, value, flag))
 
 
-def _with_argument_files(args: Sequence[Any], first_file: File | None) -> list[tuple[str, str]]:
+def _with_argument_files(args: Sequence[Any], first_file: StrPath | None) -> list[tuple[str, str]]:
     """Each word with its place. The files' words go first, so that the others win."""
     words = [os.fspath(word) if isinstance(word, os.PathLike) else word for word in args]
     files = [first_file] if first_file else []
@@ -218,7 +225,7 @@ def _with_argument_files(args: Sequence[Any], first_file: File | None) -> list[t
     return kept
 
 
-def _read_into(settings: Settings, file: File, read: Callable[[File], Any]) -> None:
+def _read_into(settings: Settings, file: StrPath, read: Callable[[StrPath], Any]) -> None:
     with at_place(place := os.fspath(file)):
         values = read(file)
     settings.read(values, place)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from stoker import _C
 from stoker._C import AcceleratorConfig
 from stoker._data import Source, source_for
+from stoker._types import StrPath
 from stoker.accelerator import Accelerator, ForwardFn
 from stoker.ema import EMA
 from stoker.loggers import Logger
@@ -20,7 +21,6 @@ from stoker.swa import SWA
 from stoker.trainer import stopping
 from stoker.trainer.calling import as_metrics, as_step, default_forward
 from stoker.trainer.hooks import Hooks
-from stoker.weights import StrPath
 
 History = dict[str, list[float]]
 Loader = Iterable[Any]

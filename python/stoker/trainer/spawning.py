@@ -14,10 +14,9 @@ import torch.distributed as dist
 from torch import nn
 
 from stoker import _model
+from stoker._types import Device
 from stoker.accelerator import config_or_default
 from stoker.trainer.base import History, Loader, Trainer
-
-Device = torch.device | str | int
 
 
 @dataclass

@@ -8,13 +8,12 @@ import optree
 from torch import Tensor
 
 from stoker import _C, _tree
+from stoker._types import StrPath
 from stoker.implicit._value import ArrayValue, materialized
 from stoker.tree._nodes import NAMESPACE, prepare
 
-File = str | os.PathLike[str]
 
-
-def save(tree: Any, path: File) -> None:
+def save(tree: Any, path: StrPath) -> None:
     """Writes safetensors, atomically; or as `torch.save`, if the name ends in .pt or .ckpt.
 
     Tied tensors are stored once. A dataclass is stored as a dict, without its static fields,
@@ -26,7 +25,7 @@ def save(tree: Any, path: File) -> None:
     _C.write_state_file(path, _plain(tree))
 
 
-def load(path: File, like: Any = None) -> Any:
+def load(path: StrPath, like: Any = None) -> Any:
     """The tree in dicts, lists and tuples, on the CPU.
 
     With `like`, a tree of the same structure and shapes, it has that one's classes and devices.

@@ -116,11 +116,14 @@ void Series::add(const Snapshot& snapshot, Place place, int64_t keep_last) const
     throw;
   }
   if (!snapshot.team().leads()) return;
-  const std::optional<Path> kept_as_best = best();
-  for (const Path& directory : directories()) {
-    const bool is_recent = Manifest::is_in(directory) && keep_last-- > 0;
-    if (!is_recent && directory != kept_as_best && directory != added)
-      checkpoint::remove(directory);
+  std::vector<Path> old = directories();
+  std::erase_if(old, [&](const Path& directory) {
+    return (Manifest::is_in(directory) && keep_last-- > 0) || directory == added;
+  });
+  // Finding the best reads manifests, of which a run that keeps all would have ever more.
+  const std::optional<Path> kept_as_best = old.empty() ? std::nullopt : best();
+  for (const Path& directory : old) {
+    if (directory != kept_as_best) checkpoint::remove(directory);
   }
 }
 

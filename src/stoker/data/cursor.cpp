@@ -1,5 +1,7 @@
 #include "stoker/data/cursor.h"
 
+#include "stoker/core/span.h"
+
 namespace stoker::data {
 namespace {
 
@@ -19,6 +21,7 @@ void Cursor::attach(BatchesRef batches, const Settings& settings) {
 }
 
 std::optional<Tree> Cursor::next() {
+  const Span in_trace(phase::kWaitForData);
   if (!loaded_.is_none()) hand_over_loaded();
   // If either call throws, the next try starts again from the position.
   if (!std::exchange(is_started_, false)) {

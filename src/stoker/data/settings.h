@@ -1,8 +1,8 @@
 #pragma once
 
-#include <c10/core/Device.h>
-
 #include <cstdint>
+
+#include "stoker/hardware/device.h"
 
 namespace stoker::data {
 
@@ -22,7 +22,7 @@ struct Settings {
   /// The workers for an indexable data set whose own loader asks for `asked`.
   int64_t workers(int64_t asked) const;
 
-  bool pins() const { return turbo && (device.is_cuda() || device.is_xpu()); }
+  bool pins() const { return turbo && has_copy_streams(device); }
 };
 
 }  // namespace stoker::data

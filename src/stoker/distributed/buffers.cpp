@@ -29,14 +29,18 @@ void Buffers::share(const NamedTensors& buffers, int64_t from) {
     own.emplace_back(name, State::Dict{{"bytes", static_cast<int64_t>(buffer.nbytes())},
                                        {"is_due", may_have_changed(name, buffer)}});
   }
-  const std::vector<State> all = crew_.exchange_now("sharing buffers", own);
+  const std::vector<State> states = crew_.exchange_now("sharing buffers", own);
+  std::vector<std::unordered_map<std::string_view, const State*>> all(states.size());
+  for (size_t rank = 0; rank < states.size(); ++rank) {
+    for (const auto& [name, facts] : states[rank].dict()) all[rank][name] = &facts;
+  }
 
   std::vector<at::Tensor> small;
   for (const auto& [name, buffer] : plain) {
     bool is_alike = true;
     bool is_due = false;
-    for (const State& rank : all) {
-      const State* other = rank.find(name);
+    for (auto& rank : all) {
+      const State* other = rank[name];
       is_alike = is_alike && other && std::cmp_equal((*other)["bytes"].count(), buffer.nbytes());
       is_due = is_due || (other && (*other)["is_due"].flag());
     }

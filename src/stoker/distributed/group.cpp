@@ -27,7 +27,16 @@ Group::Group(std::shared_ptr<const Session> session, std::string name,
   if (size_ > 1) link_ = std::make_unique<Link>(Link{session_->connect(name_, members, device)});
 }
 
-Group::~Group() = default;
+/// NCCL wants to be shut down, but that waits for work which a failure may have left hanging.
+Group::~Group() {
+  if (!link_ || link_->backend->getBackendName() != "nccl" || std::uncaught_exceptions() > 0)
+    return;
+  try {
+    link_->backend->shutdown();
+  } catch (const std::exception& error) {
+    TORCH_WARN("NCCL did not shut down: ", message_of(error));
+  }
+}
 
 Group::Pending Group::start(const char* doing, int64_t bytes, at::Tensor result,
                             const auto& launch) {

@@ -3,6 +3,8 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/util/ScopeExit.h>
 
+#include <unordered_set>
+
 #include "stoker/core/errors.h"
 #include "stoker/memory/graph.h"
 #include "stoker/memory/rewind.h"
@@ -35,11 +37,10 @@ Norms norms_of(Routing& routing, const memory::Subject& subject,
       leaves, [](size_t /*leaf*/) { return true; },
       [&](size_t leaf) { note(leaves[leaf], std::exchange(leaves[leaf].mutable_grad(), {})); });
   if (loss.requires_grad()) loss.backward();
-  std::erase_if(norms, [&, weights = subject.model->parameters()](const auto& entry) {
-    return std::ranges::none_of(weights, [&](const auto& named) {
-      return named.second.unsafeGetTensorImpl() == entry.first;
-    });
-  });
+  std::unordered_set<const c10::TensorImpl*> weights;
+  for (const auto& named : subject.model->parameters())
+    weights.insert(named.second.unsafeGetTensorImpl());
+  std::erase_if(norms, [&](const auto& entry) { return !weights.contains(entry.first); });
   norms[nullptr] = loss.item<double>();
   return norms;
 }

@@ -3,6 +3,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
+#include "stoker/core/span.h"
 #include "stoker/data/batches.h"
 #include "stoker/distributed/pairing.h"
 #include "stoker/optim/norm.h"
@@ -89,6 +90,7 @@ void Parallel::load_state_dict(const State& state) {
 
 double Parallel::sum_window(std::span<const at::Tensor> parameters, double count,
                             bool has_batches) {
+  const Span in_trace(phase::kReduce);
   enum Column : uint8_t { kCount, kIsBusy, kIsStale, kHasBuffers, kDrops, kColumns };
   const auto number = [](auto value) { return static_cast<double>(value); };
   const NamedTensors buffers = subject_.model->buffers();
@@ -122,16 +124,12 @@ void Parallel::drop_window() {
 }
 
 double Parallel::norm(std::span<const at::Tensor> with_gradients) {
-  const bool is_split = !placement_.splits().empty();
   std::vector<at::Tensor> counted;
   for (const at::Tensor& weight : with_gradients) {
     const Split* split = placement_.find(weight);
-    if (!is_split || (split ? split->is_first_copy : grid_.rank() == 0)) {
-      counted.push_back(weight.grad());
-    }
+    if (split ? split->is_first_copy : grid_.rank() == 0) counted.push_back(weight.grad());
   }
   const double own = optim::global_norm(counted);
-  if (!is_split) return own;
   double sum = 0;
   for (const auto& [part] : all_of<1>(crew_.everyone(), {own}, "the gradients' norm")) {
     sum += part * part;

@@ -37,8 +37,11 @@ class Parallel {
 
   /// While the result lives, gradients are summed as they come. It is for a window's last backward
   /// pass, when no code of the user's can edit them before the update.
+  ///
+  /// Not on CUDA: a sum that one rank starts alone can block its host in NCCL, while another that
+  /// has no batch or no such gradient waits to meet that host.
   std::shared_ptr<void> sum_early(std::span<const at::Tensor> parameters) {
-    return buckets_.watch_backward(parameters);
+    return subject_.device.is_cuda() ? nullptr : buckets_.watch_backward(parameters);
   }
 
   void backward(c10::function_ref<void()> run);

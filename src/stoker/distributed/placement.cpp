@@ -1,6 +1,7 @@
 #include "stoker/distributed/placement.h"
 
 #include <mutex>
+#include <unordered_set>
 
 #include "stoker/core/state.h"
 #include "stoker/memory/geometry.h"
@@ -150,11 +151,11 @@ void Placement::split_alike(const NamedTensors& tensors) const {
 void check_is_whole(const Model& model) {
   const std::scoped_lock lock(mutex);
   if (split_so_far.empty()) return;
+  std::unordered_set<const c10::TensorImpl*> shards;
+  for (const WeakTensor& shard : split_so_far) shards.insert(shard._unsafe_get_target());
   for (const auto& [name, weight] : model.parameters()) {
     TORCH_CHECK_VALUE(
-        std::ranges::count(split_so_far, weight.unsafeGetTensorImpl(),
-                           &WeakTensor::_unsafe_get_target) == 0,
-        "'", name,
+        !shards.contains(weight.unsafeGetTensorImpl()), "'", name,
         "' is a shard that an earlier Accelerator made; build the model anew, and load "
         "that one's full_state_dict() or checkpoint");
   }

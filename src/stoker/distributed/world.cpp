@@ -1,8 +1,10 @@
 #include "stoker/distributed/world.h"
 
 #include <c10/util/env.h>
+#include <dlfcn.h>
 
 #include <charconv>
+#include <filesystem>
 #include <map>
 #include <random>
 #include <thread>
@@ -57,6 +59,16 @@ StorePtr store_of_job(Timeout timeout) {
   options.timeout = timeout;
   options.multiTenant = true;
   return job().own = c10::make_intrusive<c10d::TCPStore>(*host, options);
+}
+
+/// From the library beside this one, if the build made it.
+void offer_nccl() {
+  Dl_info own{};
+  if (dladdr(reinterpret_cast<void*>(&job), &own) == 0) return;
+  const auto path = std::filesystem::path(own.dli_fname).replace_filename("libstoker_nccl.so");
+  void* const library = dlopen(path.c_str(), RTLD_LAZY);
+  void* const offer = library ? dlsym(library, "stoker_offer_nccl") : nullptr;
+  if (offer) reinterpret_cast<void (*)()>(offer)();
 }
 
 std::string random_word() {
@@ -157,11 +169,12 @@ std::vector<int64_t> Session::all_ranks() const { return others_than(-1, size_);
 c10::intrusive_ptr<c10d::Backend> Session::connect(const std::string& name,
                                                    const std::vector<int64_t>& members,
                                                    c10::Device device) const {
+  if (device.is_cuda() && !job().backends.contains(c10::kCUDA)) offer_nccl();
   const auto found = job().backends.find(device.type());
   if (found == job().backends.end() && device.is_cuda()) {
     TORCH_WARN_ONCE(
-        "Stoker sends GPU tensors through Gloo, which is slow. Give NCCL to "
-        "stoker::distributed::use_backend.");
+        "Stoker sends GPU tensors through Gloo, which is slow. Build Stoker with nvcc and "
+        "torch's package from PyPI, or give NCCL to stoker::distributed::use_backend.");
   }
   const MakeBackend make = found == job().backends.end() ? &make_gloo : found->second;
   return make(c10::make_intrusive<c10d::PrefixStore>(c10::str(name, '/', members[0]), keys_->store),

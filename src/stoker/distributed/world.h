@@ -30,7 +30,7 @@ using MakeBackend = std::function<c10::intrusive_ptr<c10d::Backend>(
 void use_store(c10::intrusive_ptr<c10d::Store> store, int rank, int size);
 void forget_store();
 
-/// Has groups on this kind of device use `make`. Any other takes Gloo.
+/// Has groups on this kind of device use `make`. By default, CUDA has NCCL and any other Gloo.
 void use_backend(c10::DeviceType type, MakeBackend make);
 
 /// Neither connects. Outside a job, 0 and 1.

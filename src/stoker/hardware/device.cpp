@@ -2,8 +2,26 @@
 
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
+
+#include <filesystem>
 
 namespace stoker {
+namespace {
+
+/// torch sees GPUs only if its CUDA library is loaded before it first looks. That library is large
+/// and may be absent, so a C++ program gets it here, where there is a driver, and not by linking.
+[[maybe_unused]] const bool kHasLoadedTorchCuda = [] {
+  Dl_info torch{};
+  if (!dlopen("libcuda.so.1", RTLD_LAZY) ||
+      dladdr(reinterpret_cast<void*>(&at::globalContext), &torch) == 0)
+    return false;
+  const auto library = std::filesystem::path(torch.dli_fname).replace_filename("libtorch_cuda.so");
+  return dlopen(library.c_str(), RTLD_LAZY) != nullptr;
+}();
+
+}  // namespace
 
 c10::Device choose_device(std::optional<c10::Device> wanted) {
   if (wanted && wanted->is_cpu()) return c10::kCPU;
@@ -29,6 +47,19 @@ void start_device(c10::Device device) {
 
 void synchronize(c10::Device device) {
   if (!device.is_cpu()) at::accelerator::synchronizeDevice(device.index());
+}
+
+void synchronize_all() {
+  const c10::Device best = choose_device(std::nullopt);
+  if (best.is_cpu()) return;
+  const auto& hooks = at::globalContext().getAcceleratorHooksInterface(best.type());
+  for (c10::DeviceIndex index = 0; index < at::accelerator::deviceCount(); ++index) {
+    if (hooks.hasPrimaryContext(index)) synchronize({best.type(), index});
+  }
+}
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
 }  // namespace stoker

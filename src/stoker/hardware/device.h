@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/core/Stream.h>
 
 #include <optional>
 
@@ -15,5 +16,15 @@ void start_device(c10::Device device);
 
 /// Waits until the device has finished its queued work.
 void synchronize(c10::Device device);
+
+/// The same for every device that this process has used.
+void synchronize_all();
+
+c10::Stream current_stream(c10::Device device);
+
+/// Whether the device copies from pinned memory beside its other work.
+inline bool has_copy_streams(c10::Device device) {
+  return device.is_cuda() || device.is_xpu() || device.is_privateuseone();
+}
 
 }  // namespace stoker

@@ -83,18 +83,21 @@ void* nvml_handle_of(int index) {
               "; check that nvidia-smi lists it");
 }
 
+enum Attribute { kMultiprocessors = 16, kMajor = 75, kMinor = 76 };
+
+/// 0 if the driver does not tell.
+int attribute(int index, int which) {
+  int value = 0;
+  return driver().call("cuDeviceGetAttribute", &value, which, cuda_device(index)) == kSuccess
+             ? value
+             : 0;
+}
+
 /// For drivers that do not count them, as in MIG. The table is that of NVIDIA's CUDA samples.
 std::optional<int64_t> cores_by_architecture(int index) {
-  enum Attribute { kMultiprocessors = 16, kMajor = 75, kMinor = 76 };
-  const auto attribute = [&](int which) {
-    int value = 0;
-    return driver().call("cuDeviceGetAttribute", &value, which, cuda_device(index)) == kSuccess
-               ? value
-               : 0;
-  };
-  const int capability = 10 * attribute(kMajor) + attribute(kMinor);
+  const int capability = compute_capability(index).value_or(0);
   const bool has_64 = capability == 60 || (capability >= 70 && capability <= 80);
-  const int64_t cores = attribute(kMultiprocessors) * (has_64 ? 64 : 128);
+  const int64_t cores = attribute(index, kMultiprocessors) * (has_64 ? 64 : 128);
   return cores > 0 && capability >= 50 ? std::optional(cores) : std::nullopt;
 }
 
@@ -103,6 +106,11 @@ std::optional<int64_t> cores_by_architecture(int index) {
 int gpu_count() {
   if (driver().call("cuInit", 0U) != kSuccess) return 0;
   return static_cast<int>(driver().ask<int>("cuDeviceGetCount").value_or(0));
+}
+
+std::optional<int> compute_capability(int device_num) {
+  if (device_num < 0 || device_num >= gpu_count()) return std::nullopt;
+  return 10 * attribute(device_num, kMajor) + attribute(device_num, kMinor);
 }
 
 Gpu describe_gpu(int device_num) {

@@ -24,6 +24,9 @@ struct Gpu {
 /// 0 without a driver.
 int gpu_count();
 
+/// As 80 for Ampere. Nothing if the driver does not know the GPU.
+std::optional<int> compute_capability(int device_num);
+
 /// Throws c10::ValueError if there is no such GPU, and c10::Error if NVML cannot find it.
 Gpu describe_gpu(int device_num);
 

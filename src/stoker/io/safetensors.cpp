@@ -121,7 +121,7 @@ std::vector<Entry> read_entries(const Json& header, int64_t data_bytes) {
   return entries;
 }
 
-SafetensorsFile read(const File& file) {
+SafetensorsFile read_tensors(const File& file) {
   const std::string length_bytes = file.read(0, kLengthBytes);
   const auto length = number_at<uint64_t>(length_bytes);
   TORCH_CHECK_VALUE(length_bytes != "version ",
@@ -182,7 +182,7 @@ void SafetensorsImage::write(const Path& path) const {
 
 SafetensorsFile read_safetensors(const Path& path) {
   const File file(path, File::Mode::read);
-  return in_context("cannot read " + quoted(path), [&] { return read(file); });
+  return in_context("cannot read " + quoted(path), [&] { return read_tensors(file); });
 }
 
 }  // namespace stoker::io

@@ -30,7 +30,7 @@ int64_t count_at(const Node& node, size_t index) {
   return count;
 }
 
-std::vector<int64_t> counts_in(const Node& list) {
+std::vector<int64_t> counts_of(const Node& list) {
   TORCH_CHECK_VALUE(list.items.size() <= kMaxDimensions, "a tensor has over ", kMaxDimensions,
                     " dimensions");
   std::vector<int64_t> counts(list.items.size());
@@ -111,8 +111,8 @@ class Reader {
         type_named(is_typed ? item(id, 1, Kind::name) : item(arguments, 6, Kind::name));
     const at::Tensor& bytes = storage(item(id, 2, Kind::text).text);
     const int64_t offset = count_at(arguments, 1);
-    const std::vector<int64_t> sizes = counts_in(item(arguments, 2, Kind::list));
-    const std::vector<int64_t> strides = counts_in(item(arguments, 3, Kind::list));
+    const std::vector<int64_t> sizes = counts_of(item(arguments, 2, Kind::list));
+    const std::vector<int64_t> strides = counts_of(item(arguments, 3, Kind::list));
     TORCH_CHECK_VALUE(sizes.size() == strides.size(), "a tensor's description is damaged");
     const size_t flags = is_typed ? 6 : 7;
     TORCH_CHECK_VALUE(arguments.items.size() <= flags || arguments.items[flags]->items.empty(),
@@ -144,7 +144,7 @@ class Reader {
   size_t spent_ = 0;
 };
 
-State read(const File& file) {
+State read_archive(const File& file) {
   TORCH_CHECK_VALUE(file.read(0, 2) == "PK",
                     "it is not a file of torch.save, or is from before torch 1.6; if so, load it "
                     "and save it again");
@@ -162,7 +162,7 @@ State read(const File& file) {
 
 State read_torch_file(const Path& path) {
   const File file(path, File::Mode::read);
-  return in_context("cannot read " + quoted(path), [&] { return read(file); });
+  return in_context("cannot read " + quoted(path), [&] { return read_archive(file); });
 }
 
 }  // namespace stoker::io

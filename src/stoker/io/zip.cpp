@@ -16,7 +16,7 @@ constexpr int64_t kLongestEnding = 65'536 + 128;
 constexpr int64_t kMaxDirectoryBytes = 100'000'000;
 constexpr int64_t kSeeZip64 = 0xffff'ffff;
 
-std::string directory_of(const File& file) {
+std::string central_directory_of(const File& file) {
   const int64_t ending_bytes = std::min(file.size(), kLongestEnding);
   const std::string ending = file.read(file.size() - ending_bytes, ending_bytes);
   const size_t end = ending.rfind("PK\5\6");
@@ -43,7 +43,9 @@ std::string_view zip64_numbers(std::string_view extra) {
 
 }  // namespace
 
-ZipReader::ZipReader(const File& file) : file_(&file) { read_directory(directory_of(file)); }
+ZipReader::ZipReader(const File& file) : file_(&file) {
+  read_directory(central_directory_of(file));
+}
 
 void ZipReader::read_directory(std::string_view directory) {
   int64_t unclaimed = file_->size();

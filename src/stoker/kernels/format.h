@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "stoker/kernels/host_device.h"
+
 namespace stoker::kernels {
 
 /// How numbers are stored. Kernels compute in fp32, and convert as they load and store.
@@ -17,7 +19,7 @@ enum class Format : std::uint8_t {
   f32_as_f16,
 };
 
-constexpr int64_t bytes_of(Format format) {
+STOKER_HOST_DEVICE constexpr int64_t bytes_of(Format format) {
   if (format == Format::bf16 || format == Format::f16) return 2;
   return format == Format::e4m3 || format == Format::e5m2 ? 1 : 4;
 }
@@ -28,23 +30,24 @@ struct ArrayOf {
   template <class Element>
   using Pointer = std::conditional_t<std::is_const_v<Void>, const Element, Element>*;
 
-  ArrayOf(Pointer<float> floats = nullptr) : data(floats) {}
-  ArrayOf(Void* data, Format format) : data(data), format(format) {}
+  STOKER_HOST_DEVICE ArrayOf(Pointer<float> floats = nullptr) : data(floats) {}
+  STOKER_HOST_DEVICE ArrayOf(Void* data, Format format) : data(data), format(format) {}
 
-  explicit operator bool() const { return data != nullptr; }
+  /// A mutable array is also a constant one.
+  template <class Other>
+    requires(std::is_const_v<Void> && !std::is_const_v<Other>)
+  STOKER_HOST_DEVICE ArrayOf(ArrayOf<Other> other) : data(other.data), format(other.format) {}
 
-  operator ArrayOf<const void>() const
-    requires(!std::is_const_v<Void>)
-  {
-    return {data, format};
-  }
+  STOKER_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
   template <class Element>
-  Pointer<Element> as() const {
+  STOKER_HOST_DEVICE Pointer<Element> as() const {
     return static_cast<Pointer<Element>>(data);
   }
 
-  ArrayOf from(int64_t index) const { return {as<char>() + index * bytes_of(format), format}; }
+  STOKER_HOST_DEVICE ArrayOf from(int64_t index) const {
+    return {as<char>() + index * bytes_of(format), format};
+  }
 
   Void* data;
   Format format = Format::f32;

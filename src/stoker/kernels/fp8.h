@@ -5,10 +5,12 @@
 
 namespace stoker::kernels {
 
+inline constexpr float kSmallestFp8Top = 1e-30F;  ///< Keeps a scale finite.
+
 /// What takes a magnitude of `top` to the largest that an 8-bit format has.
 constexpr float fp8_scale(Format format, float top) {
-  constexpr float kFloor = 1e-30F;  // Keeps the scale finite.
-  return (format == Format::e4m3 ? 448.0F : 57344.0F) / (top > kFloor ? top : kFloor);
+  return (format == Format::e4m3 ? 448.0F : 57344.0F) /
+         (top > kSmallestFp8Top ? top : kSmallestFp8Top);
 }
 
 /// Scales `input` so that its largest magnitude is the largest of the output's 8-bit format, and

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "stoker/core/span.h"
 #include "stoker/hardware/cpu.h"
 
 namespace stoker::kernels {
@@ -11,6 +12,7 @@ namespace stoker::kernels {
 /// No job's result depends on the number of threads.
 template <class Job>
 void run([[maybe_unused]] Isa isa, const Job& job) {
+  const Span in_trace(typeid(Job));
 #ifdef __x86_64__
   if (isa == Isa::avx512) return job.template run<Isa::avx512>();
   if (isa == Isa::avx2) return job.template run<Isa::avx2>();

@@ -46,8 +46,19 @@ struct UpdateTarget {
   float* average = nullptr;  ///< Null for none.
 };
 
-/// The second pass: scales each gradient, applies the rule and moves the average. Where the average
-/// would not be finite, as in a mask of infinities, it takes the weight's value.
+/// torch.nn.utils.clip_grad_norm_'s factor. A `max_norm` of 0 turns clipping off.
+STOKER_HOST_DEVICE double clip_factor(double norm, double max_norm) {
+  return max_norm > 0 && norm + 1e-6 > max_norm ? max_norm / (norm + 1e-6) : 1.0;
+}
+
+/// Where the average would not be finite, as in a mask of infinities, it takes the weight's value.
+template <class Value>
+STOKER_HOST_DEVICE Value moved_average(Value average, Value weight, float rate) {
+  const Value moved = average + rate * (weight - average);
+  return moved * 0.0F == 0.0F ? moved : weight;
+}
+
+/// The second pass: scales each gradient, applies the rule and moves the average.
 struct FusedUpdate {
   std::span<const UpdateTarget> targets;
   float gradient_scale = 1;

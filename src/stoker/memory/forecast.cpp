@@ -7,11 +7,10 @@
 namespace stoker::memory {
 namespace {
 
-constexpr int kNone = Profile::kNone;
 constexpr int kForever = std::numeric_limits<int>::max();
 
 bool is_recomputed(int block, const TrainingPlan& plan) {
-  return block != kNone && block < plan.recomputed_blocks;
+  return block != Profile::kNone && block < plan.recomputed_blocks;
 }
 
 }  // namespace
@@ -31,7 +30,9 @@ Forecast::Forecast(const Profile& profile, const Holdings& holdings, int64_t bat
       replays_(profile.blocks.size()) {
   Timeline own(profile);
   for (const Profile::Rest& rest : profile.rests) {
-    if (rest.block == kNone || (rest.input_of != kNone && rest.input_of <= rest.block)) continue;
+    if (rest.block == Profile::kNone ||
+        (rest.input_of != Profile::kNone && rest.input_of <= rest.block))
+      continue;
     own.add(rest.bytes, rest.begin, profile.blocks[rest.block].end);
     if (rest.end > profile.blocks[rest.block].replay)
       replays_[rest.block].saved_bytes += rest.bytes;
@@ -67,7 +68,7 @@ std::vector<int64_t> Forecast::working_under(const TrainingPlan& plan) const {
   }
   for (int i = 0; i < std::min(std::ssize(profile_.blocks), plan.recomputed_blocks); ++i) {
     const Profile::Block& block = profile_.blocks[i];
-    if (block.replay == kNone) continue;
+    if (block.replay == Profile::kNone) continue;
     int64_t& first = working[block.replay];
     first = std::max(first + replays_[i].saved_bytes,
                      profile_.moments[block.replay].start_bytes + replays_[i].peak_bytes);
@@ -87,7 +88,7 @@ Forecast::Result Forecast::under(const TrainingPlan& plan) const {
       fixed.add(rest.bytes, rest.begin, rest.end);
     } else if (is_recomputed(rest.block, plan)) {
       const int replay = profile_.blocks[rest.block].replay;
-      if (replay != kNone) fixed.add(rest.bytes, replay + 1, rest.end);
+      if (replay != Profile::kNone) fixed.add(rest.bytes, replay + 1, rest.end);
     } else {
       const bool is_small = rest.bytes < OffloadedActivations::kSmallestBytes;
       (is_small ? fixed : movable).add(rest.bytes, rest.begin, rest.end);

@@ -1,6 +1,9 @@
 #include "stoker/memory/gauge.h"
 
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/ones.h>
+#include <c10/core/InferenceMode.h>
 
 #include <mutex>
 
@@ -15,6 +18,14 @@ std::vector<Gauge*> on_gpus;
 auto allocated_on(c10::Device device) {
   constexpr auto kAllSizes = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
   return at::accelerator::getDeviceStats(device.index()).allocated_bytes[kAllSizes];
+}
+
+/// cuBLAS takes a workspace for each thread at its first product, and keeps it. That must not pass
+/// for part of whatever is measured first.
+void start_cublas(c10::Device device) {
+  const c10::InferenceMode ordinary_tensors(false);
+  const at::Tensor matrix = at::ones({16, 16}, device).requires_grad_();
+  at::addmm(matrix[0], matrix, matrix).sum().backward();
 }
 
 }  // namespace
@@ -72,6 +83,7 @@ void prepare_to_count(c10::Device device) {
   TORCH_CHECK(!device.is_cpu() || runtime::pool::is_installed(),
               "the program has its own CPU allocator, so Stoker cannot count its tensors");
   start_device(device);
+  if (device.is_cuda()) start_cublas(device);
 }
 
 }  // namespace stoker::memory

@@ -78,7 +78,8 @@ void OffloadedActivations::make_room() {
     item->free_memory();
     item->state = Item::State::away;
     held -= item->size();
-    std::erase_if(present_, [&](const auto& weak) { return weak.lock() == item; });
+    // The oldest leave first, so it is near the front.
+    present_.erase(std::ranges::find(present_, item, &std::weak_ptr<Item>::lock));
     away_.push_back(item);
   }
 }

@@ -19,6 +19,9 @@ constexpr int kFootprint = 4;
 /// A pass that never ends, as in one long scope, is remembered only this far.
 constexpr size_t kMostFetches = size_t{1} << 16;
 
+/// Bounds the work of each fetch, in a model of very many weights.
+constexpr size_t kMostAhead = 256;
+
 /// Joins a copy that has been made already to its weight.
 struct Visiting : torch::autograd::Function<Visiting> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& /*weight*/,
@@ -167,8 +170,8 @@ c10::Storage OffloadedWeights::fetch(const Fetch& wanted) {
 void OffloadedWeights::fetch_ahead() {
   int64_t held = 0;
   for (const Ahead& ahead : ahead_) held += size_of(ahead.copy);
-  for (size_t place = ahead_.empty() ? place_ : ahead_.back().place + 1; place < expected_.size();
-       ++place) {
+  const size_t end = std::min(expected_.size(), place_ + kMostAhead);
+  for (size_t place = ahead_.empty() ? place_ : ahead_.back().place + 1; place < end; ++place) {
     const Fetch& next = expected_[place];
     if (next.source.count > prefetch_bytes_) continue;  // It never could be.
     held += next.source.count;

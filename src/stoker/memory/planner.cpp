@@ -77,7 +77,11 @@ void Planner::consider_all(const Profile& profile) {
       return;
     }
   }
-  for (; plan.recomputed_blocks <= blocks; ++plan.recomputed_blocks) {
+  // Each forecast goes through the whole pass, so only so many counts are tried.
+  constexpr int64_t kMostCounts = 128;
+  const int64_t stride = std::max<int64_t>((blocks + kMostCounts - 1) / kMostCounts, 1);
+  for (int64_t count = plan.recomputed_blocks; count < blocks + stride; count += stride) {
+    plan.recomputed_blocks = std::min(count, blocks);
     for (const auto& [state, weights] : {std::pair(false, false), {true, false}, {true, true}}) {
       // A GPU's update runs where the weights are, so state cannot leave without them.
       if (state && !weights && !question_.is_on_cpu) continue;

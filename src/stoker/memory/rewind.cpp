@@ -42,13 +42,16 @@ Rewind::Rewind(const Subject& subject)
   for (const auto& [name, weight] : subject.model->parameters()) {
     if (!can_copy(weight)) continue;
     const bool is_written = subject.written_weights.contains(weight.unsafeGetTensorImpl());
+    if (!is_written) uncopied_.emplace(weight.storage().unsafeGetStorageImpl(), kept_.size());
     kept_.push_back({weight, weight.variable_data(), is_written ? weight.clone() : at::Tensor()});
   }
 }
 
 void Rewind::before_write(const at::Tensor& tensor) {
-  for (Kept& kept : kept_) {
-    if (kept.copy.defined() || !kept.memory.is_alias_of(tensor)) continue;
+  if (!tensor.has_storage()) return;
+  while (const auto found = uncopied_.extract(
+             tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl())) {
+    Kept& kept = kept_[found.mapped()];
     const runtime::Scope without_visits(nullptr);
     const runtime::pool::Unmetered may_not_fail;
     kept.copy = kept.memory.clone();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_map>
+
 #include "stoker/memory/subject.h"
 
 namespace stoker::memory {
@@ -30,6 +32,7 @@ class Rewind {
   State generators_then_;
   std::function<void()> restore_attributes_;
   std::vector<Kept> kept_;
+  std::unordered_multimap<const c10::StorageImpl*, size_t> uncopied_;  ///< Places in `kept_`.
 };
 
 }  // namespace stoker::memory

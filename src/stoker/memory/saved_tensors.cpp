@@ -29,9 +29,30 @@ class Hooks final : public autograd::SavedVariableHooks {
   Unpack unpack_;
 };
 
+using autograd::Engine;
+
+/// Passes work on to the engine that was there. `execute` has other arguments in other releases.
+template <class Execute = decltype(&Engine::execute)>
+class Relay;
+
+template <class... Arguments>
+class Relay<autograd::variable_list (Engine::*)(Arguments...)> : public Engine {
+ public:
+  autograd::variable_list execute(Arguments... arguments) override {
+    return real->execute(arguments...);
+  }
+
+  std::unique_ptr<autograd::AnomalyMetadata> make_anomaly_metadata() override {
+    return real->make_anomaly_metadata();
+  }
+
+ protected:
+  Engine* real = &Engine::get_default_engine();
+};
+
 /// Autograd asks its default engine for each saved tensor's hooks. This one stands in front of the
 /// real engine, and leaves all else to it.
-class FrontEngine final : public autograd::Engine {
+class FrontEngine final : public Relay<> {
  public:
   static void install() {
     static FrontEngine& engine = *new FrontEngine;  // An engine must outlive every thread.
@@ -43,22 +64,8 @@ class FrontEngine final : public autograd::Engine {
   std::unique_ptr<autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
     const SavedTensors* current = SavedTensors::current();
     if (current && current->takes_tensors()) return std::make_unique<Hooks>();
-    return real_->get_default_saved_variable_hooks();
+    return real->get_default_saved_variable_hooks();
   }
-
-  autograd::variable_list execute(const autograd::edge_list& roots,
-                                  const autograd::variable_list& inputs, bool keep_graph,
-                                  bool create_graph, bool accumulate_grad,
-                                  const autograd::edge_list& outputs) override {
-    return real_->execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
-  }
-
-  std::unique_ptr<autograd::AnomalyMetadata> make_anomaly_metadata() override {
-    return real_->make_anomaly_metadata();
-  }
-
- private:
-  Engine* real_ = &Engine::get_default_engine();
 };
 
 }  // namespace

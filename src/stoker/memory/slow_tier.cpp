@@ -8,6 +8,7 @@
 
 #include <bit>
 
+#include "stoker/hardware/device.h"
 #include "stoker/hardware/memory_profile.h"
 #include "stoker/memory/budget.h"
 #include "stoker/memory/geometry.h"
@@ -119,7 +120,7 @@ Transfer SlowTier::start_copy(Way way, const at::Tensor& on_device, const Parked
   std::shared_ptr<c10::Event> queued;
   if (side_stream_) {
     queued = std::make_shared<c10::Event>(device_.type());
-    queued->record(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
+    queued->record(current_stream(device_));
   }
   Transfer transfer;
   transfer.ends_ = parked;

@@ -20,8 +20,6 @@ class Transfer {
   Transfer(Transfer&&) = default;
   Transfer& operator=(Transfer&& other) noexcept;
 
-  bool is_done() const { return !done_.valid() || is_ready(done_); }
-
   /// Throws if the copy failed.
   void wait();
 

@@ -7,21 +7,10 @@
 namespace stoker::memory {
 namespace {
 
-void collect(const State& state, std::vector<at::Tensor>& found) {
-  if (const auto* tensor = state.as<at::Tensor>(); tensor && tensor->dim() > 0) {
-    found.push_back(*tensor);
-  } else if (const auto* list = state.as<State::List>()) {
-    for (const State& entry : *list) collect(entry, found);
-  } else if (const auto* dict = state.as<State::Dict>()) {
-    for (const auto& entry : *dict) collect(entry.second, found);
-  }
-}
-
+/// But for its counts.
 std::vector<at::Tensor> tensors_of(const Optimizer& optimizer) {
-  std::vector<at::Tensor> found;
-  const State state = optimizer.state_dict();
-  collect(state["state"], found);
-  if (const State* opaque = state.find("opaque")) collect(*opaque, found);
+  std::vector<at::Tensor> found = optim::state_tensors(optimizer);
+  std::erase_if(found, [](const at::Tensor& tensor) { return tensor.dim() == 0; });
   return found;
 }
 

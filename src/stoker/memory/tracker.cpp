@@ -91,4 +91,10 @@ int64_t estimate_model_memory(const ModelRef& model) {
   return bytes;
 }
 
+void empty_cache() {
+  memory::release_cached_memory(at::kCPU);
+  if (const at::Device best = choose_device(std::nullopt); !best.is_cpu())
+    memory::release_cached_memory(best);
+}
+
 }  // namespace stoker

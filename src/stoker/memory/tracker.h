@@ -63,4 +63,7 @@ class MemoryTracker {
 /// The bytes of a model's parameters, with tied ones once.
 int64_t estimate_model_memory(const ModelRef& model);
 
+/// Gives memory that no tensor uses back to the system, on the CPU and on any GPU.
+void empty_cache();
+
 }  // namespace stoker

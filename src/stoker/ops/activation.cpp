@@ -23,7 +23,7 @@ at::Tensor activate(Isa isa, Activation function, const at::Tensor& input,
   return output;
 }
 
-bool agrees(Isa isa) {
+bool activation_agrees(Isa isa) {
   // In float64, torch takes its plain loops, where fp32 would have oneDNN generate code.
   const at::Tensor x = runtime::sample({37}).mul_(5);
   const at::Tensor upstream = runtime::sample({37}, 1);
@@ -39,12 +39,14 @@ bool agrees(Isa isa) {
          matches(Activation::silu, at::silu(wide), at::silu_backward(wide_upstream, wide));
 }
 
-constinit const runtime::KernelChoice kChoice("activation", &agrees, Isa::avx2);
+constinit const runtime::KernelChoice kActivationChoice("activation", &activation_agrees,
+                                                        Isa::avx2);
 
-Routed<at::Tensor> route(Activation function, const at::Tensor& input, const at::Tensor& gradient) {
+Routed<at::Tensor> route_activation(Activation function, const at::Tensor& input,
+                                    const at::Tensor& gradient) {
   if (!plain_and_alike(input, gradient)) return kUnusualTensor;
   if (gradient.defined() && gradient.sizes() != input.sizes()) return kUnusualShape;
-  const std::optional<Isa> isa = kChoice.get();
+  const std::optional<Isa> isa = kActivationChoice.get();
   if (!isa) return kNoKernel;
   return activate(*isa, function, input, gradient);
 }
@@ -52,7 +54,8 @@ Routed<at::Tensor> route(Activation function, const at::Tensor& input, const at:
 Routed<at::Tensor> route_gelu(const at::Tensor& gradient, const at::Tensor& input,
                               std::string_view approximate) {
   if (approximate != "none" && approximate != "tanh") return Declined{"an unknown approximation"};
-  return route(approximate == "tanh" ? Activation::gelu_tanh : Activation::gelu, input, gradient);
+  return route_activation(approximate == "tanh" ? Activation::gelu_tanh : Activation::gelu, input,
+                          gradient);
 }
 
 Routed<at::Tensor> gelu(const at::Tensor& input, std::string_view approximate) {
@@ -60,10 +63,12 @@ Routed<at::Tensor> gelu(const at::Tensor& input, std::string_view approximate) {
 }
 
 Routed<at::Tensor> silu_backward(const at::Tensor& gradient, const at::Tensor& input) {
-  return route(Activation::silu, input, gradient);
+  return route_activation(Activation::silu, input, gradient);
 }
 
-Routed<at::Tensor> silu(const at::Tensor& input) { return route(Activation::silu, input, {}); }
+Routed<at::Tensor> silu(const at::Tensor& input) {
+  return route_activation(Activation::silu, input, {});
+}
 
 const Route<at::_ops::gelu, &gelu> kGelu;
 const Route<at::_ops::gelu_backward, &route_gelu> kGeluBackward;

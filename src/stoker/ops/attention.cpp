@@ -114,7 +114,7 @@ Routed<at::Tensor> attention(const at::Tensor& q, const at::Tensor& k, const at:
 
 const Route<at::_ops::scaled_dot_product_attention, &attention,
             &at::compositeimplicitautograd::scaled_dot_product_attention, &changes_dropout>
-    kAttention;
+    kAttention(On::cpu_and_gpus);
 
 }  // namespace
 }  // namespace stoker::ops

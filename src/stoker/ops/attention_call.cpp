@@ -147,7 +147,7 @@ std::pair<at::Tensor, at::Tensor> whole_weights(Isa isa, const AttentionCall& ca
   return {at::_safe_softmax(scores, -1), keep};
 }
 
-bool agrees(Isa isa) {
+bool attention_agrees(Isa isa) {
   using runtime::nearly_equal;
   using runtime::sample;
   const AttentionCall call{sample({1, 1, 19, 5}),
@@ -164,7 +164,7 @@ bool agrees(Isa isa) {
                             call.backward_by_torch(isa, upstream), nearly_equal);
 }
 
-constinit const runtime::KernelChoice kChoice("attention", &agrees, Isa::avx2);
+constinit const runtime::KernelChoice kAttentionChoice("attention", &attention_agrees, Isa::avx2);
 
 }  // namespace
 
@@ -218,6 +218,6 @@ std::array<at::Tensor, 3> AttentionCall::backward_by_torch(Isa isa,
           over_group((weights * keep).mT().matmul(gradient))};
 }
 
-std::optional<Isa> attention_isa() { return kChoice.get(); }
+std::optional<Isa> attention_isa() { return kAttentionChoice.get(); }
 
 }  // namespace stoker::ops

@@ -11,13 +11,13 @@
 #include <cmath>
 #include <vector>
 
+#include "stoker/ops/layout.h"
 #include "stoker/ops/route.h"
 
 namespace stoker::ops {
 namespace {
 
 using Optional = std::optional<at::Tensor>;
-constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
 
 struct Groups {
   static Groups of_batch(const at::Tensor& x) {
@@ -141,7 +141,7 @@ Three differentiate(Isa isa, const Groups& groups, const at::Tensor& gradient, c
           wanted[1] ? dw : at::Tensor(), wanted[2] ? db : at::Tensor()};
 }
 
-bool agrees(Isa isa) {
+bool channel_norm_agrees(Isa isa) {
   using runtime::sample;
   const at::Tensor x = sample({3, 19, 3, 3});
   const at::Tensor upstream = sample(x.sizes(), 1);
@@ -158,9 +158,9 @@ bool agrees(Isa isa) {
                                                      true, 1e-5, kAllWanted));
 }
 
-constinit const runtime::KernelChoice kBatchChoice("batch norm", &agrees, Isa::avx2);
+constinit const runtime::KernelChoice kBatchChoice("batch norm", &channel_norm_agrees, Isa::avx2);
 // On every CPU, since torch's channels-last GroupNorm loses digits when the mean is large.
-constinit const runtime::KernelChoice kGroupChoice("group norm", &agrees);
+constinit const runtime::KernelChoice kGroupChoice("group norm", &channel_norm_agrees);
 
 /// The build to run, or why not. Each of `per_channel`, of which the weight is first, may be
 /// absent.

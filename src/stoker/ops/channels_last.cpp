@@ -19,6 +19,7 @@
 
 #include "stoker/ops/layout.h"
 #include "stoker/ops/route.h"
+#include "stoker/runtime/cuda.h"
 #include "stoker/runtime/marks.h"
 
 namespace stoker::ops {
@@ -30,7 +31,9 @@ using runtime::kMark;
 using runtime::mark;
 using runtime::unmark;
 
-constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
+bool is_plain(const at::Tensor& tensor) {
+  return is_plain_cpu(tensor) || runtime::is_plain_gpu(tensor);
+}
 
 bool is_as_torch_makes_it(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && tensor.is_contiguous() &&
@@ -71,6 +74,7 @@ bool ignores_layout(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
                                                            "cat",
                                                            "conv2d",
                                                            "convolution_backward",
+                                                           "cudnn_batch_norm_backward",
                                                            "copy_",
                                                            "feature_dropout",
                                                            "fill_",
@@ -121,7 +125,7 @@ bool may_stay(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argument
   bool usual = true;
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
     // Images of width 1 gain nothing, and their strides fit more than one layout.
-    usual = usual && is_plain_cpu(tensor) && tensor.dim() <= 4 && !detail::has_tangent(tensor) &&
+    usual = usual && is_plain(tensor) && tensor.dim() <= 4 && !detail::has_tangent(tensor) &&
             (is_marked(tensor) ? tensor.dim() == 4 && tensor.size(3) > 1
                                : of_gradients || is_as_torch_makes_it(tensor));
   });
@@ -160,9 +164,12 @@ Routed<at::Tensor> conv2d(const at::Tensor& input, const at::Tensor& weight,
                           const std::optional<at::Tensor>& bias, c10::SymIntArrayRef stride,
                           c10::SymIntArrayRef padding, c10::SymIntArrayRef dilation,
                           const c10::SymInt& groups) {
-  if (!plain_and_alike(input, weight) || input.dim() != 4 || input.size(3) < 2 ||
-      input.is_contiguous(kChannelsLast) || !is_as_torch_makes_it(input) ||
-      !is_as_torch_makes_it(weight) || c10::impl::tls_is_dispatch_key_excluded(kLayoutMark)) {
+  const bool are_alike = is_plain(input) && is_plain(weight) && input.dtype() == weight.dtype() &&
+                         input.device().type() == runtime::current_scope()->device &&
+                         (input.scalar_type() == at::kFloat || is_half(input));
+  if (!are_alike || input.dim() != 4 || input.size(3) < 2 || input.is_contiguous(kChannelsLast) ||
+      !is_as_torch_makes_it(input) || !is_as_torch_makes_it(weight) ||
+      c10::impl::tls_is_dispatch_key_excluded(kLayoutMark)) {
     return kNothingToDo;
   }
   const at::Tensor last = input.contiguous(kChannelsLast);
@@ -175,7 +182,7 @@ Routed<at::Tensor> conv2d(const at::Tensor& input, const at::Tensor& weight,
 
 bool with_channels_last(const runtime::ScopeSettings& scope) { return scope.channels_last; }
 
-const Route<at::_ops::conv2d, &conv2d, kTorchConv2d, &with_channels_last> kConv2d;
+const Route<at::_ops::conv2d, &conv2d, kTorchConv2d, &with_channels_last> kConv2d(On::cpu_and_gpus);
 
 [[maybe_unused]] const int kMarkedTensors = runtime::add_route("marked tensors", [] {
   static auto& library =

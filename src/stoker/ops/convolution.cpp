@@ -14,7 +14,6 @@ namespace {
 using kernels::Pass;
 using Ints = c10::SymIntArrayRef;
 
-constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
 constexpr c10::DispatchKeySet kCpu(c10::DispatchKey::CPU);
 constexpr c10::DispatchKeySet kRouted({c10::DispatchKey::BackendSelect, c10::DispatchKey::CPU});
 constexpr const char* kByTorch = "torch is faster for the shape, or a value is not finite";

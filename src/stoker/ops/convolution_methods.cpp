@@ -20,8 +20,6 @@ using kernels::Pass;
 using Result = std::optional<at::Tensor>;
 using Method = Result (*)(Isa, Pass, const ConvolutionShape&, const ConvolutionTensors&);
 
-constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
-
 at::Tensor new_images(Pass pass, const ConvolutionShape& s) {
   return pass == Pass::output ? at::empty({s.samples, s.output_channels, s.y.output, s.x.output},
                                           at::kFloat, kChannelsLast)
@@ -90,7 +88,7 @@ Result by_patches(Isa isa, Pass pass, const ConvolutionShape& shape,
 
 /// Compares all three passes with torch's in float64, where it needs no generated code.
 template <Method Convolve, int64_t Stride, bool Grouped>
-bool agrees(Isa isa) {
+bool convolution_agrees(Isa isa) {
   using runtime::sample;
   constexpr int64_t kChannels = 19;
   constexpr int64_t kGroups = Grouped ? kChannels : 1;
@@ -119,7 +117,7 @@ bool agrees(Isa isa) {
 template <Method Convolve, int64_t Stride, bool Grouped>
 struct CheckedMethod {
   constexpr explicit CheckedMethod(const char* name)
-      : choice(name, &agrees<Convolve, Stride, Grouped>, Isa::avx2) {}
+      : choice(name, &convolution_agrees<Convolve, Stride, Grouped>, Isa::avx2) {}
 
   Result operator()(Pass pass, const ConvolutionShape& shape,
                     const ConvolutionTensors& tensors) const {

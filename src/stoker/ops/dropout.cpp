@@ -58,7 +58,7 @@ Routed<at::Tensor> dropout(const at::Tensor& input, double drop, bool train) {
 }
 
 const Route<at::_ops::dropout, &dropout, &at::compositeimplicitautograd::dropout, &changes_dropout>
-    kDropout;
+    kDropout(On::cpu_and_gpus);
 
 }  // namespace
 }  // namespace stoker::ops

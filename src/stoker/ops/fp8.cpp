@@ -12,7 +12,7 @@
 namespace stoker::ops {
 namespace {
 
-Scaled by_kernel(Isa isa, const at::Tensor& tensor, at::ScalarType type) {
+Scaled scaled_by_kernel(Isa isa, const at::Tensor& tensor, at::ScalarType type) {
   const at::Tensor input = tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
   Scaled result{at::empty_like(input, type)};
   kernels::run(isa, kernels::QuantiseToFp8{input.numel(), runtime::array_of(input),
@@ -26,10 +26,10 @@ Scaled by_torch(const at::Tensor& tensor, at::ScalarType type) {
   return {(tensor.to(at::kFloat) * scale).to(type), std::isfinite(top) ? 1 / scale : NAN};
 }
 
-bool agrees(Isa isa) {
+bool fp8_agrees(Isa isa) {
   const at::Tensor values = runtime::sample({37}).pow(9);
   const auto matches = [&](at::ScalarType type) {
-    const Scaled ours = by_kernel(isa, values, type);
+    const Scaled ours = scaled_by_kernel(isa, values, type);
     const Scaled torchs = by_torch(values, type);
     return ours.unit == torchs.unit &&
            ours.values.view(at::kByte).equal(torchs.values.view(at::kByte));
@@ -37,13 +37,13 @@ bool agrees(Isa isa) {
   return matches(at::kFloat8_e4m3fn) && matches(at::kFloat8_e5m2);
 }
 
-constinit const runtime::KernelChoice kChoice("FP8", &agrees);
+constinit const runtime::KernelChoice kFp8Choice("FP8", &fp8_agrees);
 
 }  // namespace
 
 Scaled quantise_to_fp8(const at::Tensor& tensor, at::ScalarType type) {
-  const std::optional<Isa> isa = kChoice.get();
-  return isa ? by_kernel(*isa, tensor, type) : by_torch(tensor, type);
+  const std::optional<Isa> isa = kFp8Choice.get();
+  return isa ? scaled_by_kernel(*isa, tensor, type) : by_torch(tensor, type);
 }
 
 }  // namespace stoker::ops

@@ -10,8 +10,6 @@
 namespace stoker::ops {
 namespace {
 
-constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
-
 at::Tensor transposed(Isa isa, const at::Tensor& tensor, at::MemoryFormat format) {
   at::Tensor result = at::empty(tensor.sizes(), at::kFloat, format);
   const int64_t channels = tensor.size(1);
@@ -23,12 +21,12 @@ at::Tensor transposed(Isa isa, const at::Tensor& tensor, at::MemoryFormat format
   return result;
 }
 
-bool agrees(Isa isa) {
+bool transpose_agrees(Isa isa) {
   const at::Tensor images = runtime::sample({2, 19, 5, 7});
   return runtime::nearly_equal(transposed(isa, images, kChannelsLast), images);
 }
 
-constinit const runtime::KernelChoice kChoice("transpose", &agrees, Isa::avx2);
+constinit const runtime::KernelChoice kTransposeChoice("transpose", &transpose_agrees, Isa::avx2);
 
 }  // namespace
 
@@ -37,7 +35,8 @@ at::Tensor in_format(const at::Tensor& tensor, at::MemoryFormat format) {
   const runtime::ScopeSettings* scope = runtime::current_scope();
   if (scope && scope->kernels && is_plain_float(tensor) && !tensor.is_contiguous(format) &&
       tensor.is_contiguous(other)) {
-    if (const std::optional<Isa> isa = kChoice.get()) return transposed(*isa, tensor, format);
+    if (const std::optional<Isa> isa = kTransposeChoice.get())
+      return transposed(*isa, tensor, format);
   }
   return tensor.contiguous(format);
 }

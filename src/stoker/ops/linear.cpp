@@ -3,24 +3,19 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/addmm.h>
-#include <ATen/ops/linear.h>
-#include <ATen/ops/matmul.h>
 #include <ATen/ops/mm.h>
 
 #include <cstring>
 
 #include "stoker/ops/backward.h"
 #include "stoker/ops/fp8.h"
-#include "stoker/ops/front_route.h"
+#include "stoker/ops/linear_routes.h"
 #include "stoker/ops/matmul.h"
-#include "stoker/runtime/marks.h"
 
 namespace stoker::ops {
 namespace {
 
 using Optional = std::optional<at::Tensor>;
-
-at::Tensor as_rows(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
 
 Scaled narrowed(const at::Tensor& tensor, at::ScalarType type) {
   return is_fp8(type) ? quantise_to_fp8(tensor, type) : Scaled{tensor.to(type)};
@@ -142,11 +137,7 @@ Routed<at::Tensor> linear(at::ScalarType type, const at::Tensor& input, const at
       (in_8_bits && input.dtype() != weight.dtype())) {
     return kUnusualTensor;
   }
-  if (input.dim() == 0 || input.numel() == 0 || weight.dim() != 2 || weight.numel() == 0 ||
-      input.size(-1) != weight.size(1) ||
-      (bias.defined() && bias.sizes() != weight.sizes().slice(0, 1))) {
-    return kUnusualShape;
-  }
+  if (!is_usual_layer(input, weight, bias)) return kUnusualShape;
   // With few rows, casting the weight for torch would cost more than its faster product saves.
   constexpr int64_t kFewRows = 64;
   const bool by_torch = runtime::has_native_products(type) &&
@@ -157,34 +148,8 @@ Routed<at::Tensor> linear(at::ScalarType type, const at::Tensor& input, const at
                              NarrowLinear::Facts{isa, type});
 }
 
-// LibTorch's Linear and some Python layers spell the same thing as a product with a parameter.
-
-bool is_weight(const at::Tensor& matrix) {
-  const at::TensorBase& base = matrix.is_view() ? matrix._base() : matrix;
-  return matrix.dim() == 2 && base.requires_grad() && (base.is_leaf() || runtime::is_visit(base));
-}
-
-Routed<at::Tensor> matmul(at::ScalarType type, const at::Tensor& input, const at::Tensor& matrix) {
-  return is_weight(matrix) ? linear(type, input, matrix.t(), {}) : kNothingToDo;
-}
-
-Routed<at::Tensor> addmm(at::ScalarType type, const at::Tensor& bias, const at::Tensor& input,
-                         const at::Tensor& matrix, const at::Scalar& beta,
-                         const at::Scalar& alpha) {
-  const bool is_layer =
-      is_weight(matrix) && input.dim() == 2 && bias.dim() == 1 && beta.equal(1) && alpha.equal(1);
-  return is_layer ? linear(type, input, matrix.t(), bias) : kNothingToDo;
-}
-
-template <class Place>
-struct Routes {
-  FrontRoute<at::_ops::linear, Place, &linear> of_linear;
-  FrontRoute<at::_ops::matmul, Place, &matmul> of_matmul;
-  FrontRoute<at::_ops::addmm, Place, &addmm> of_addmm;
-};
-
-const Routes<BeforeAutocast> kIn16Bits;
-const Routes<BeforeAutogradInFp8> kIn8Bits;
+const LinearRoutes<BeforeAutocast, &linear> kIn16Bits;
+const LinearRoutes<BeforeAutogradInFp8, &linear> kIn8Bits;
 
 }  // namespace
 }  // namespace stoker::ops

@@ -8,24 +8,13 @@
 
 #include <span>
 
-#include "stoker/kernels/cross_entropy.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
 
 namespace stoker::ops {
 namespace {
 
-kernels::LogitRows rows_of(const at::Tensor& logits, const Labels& labels) {
-  return {.rows = logits.size(0),
-          .classes = logits.size(1),
-          .logits = runtime::array_of(logits),
-          .targets = labels.targets.const_data_ptr<int64_t>(),
-          .class_weights = floats(labels.class_weights),
-          .ignore_index = labels.ignore_index,
-          .smoothing = static_cast<float>(labels.smoothing)};
-}
-
-bool agrees(Isa isa) {
+bool cross_entropy_agrees(Isa isa) {
   const at::Tensor logits = runtime::sample({5, 37}) * 4;
   const Labels labels{at::arange(0, 35, 7, at::kLong), runtime::sample({37}, 1) + 2, 14, 0.25};
   const at::Tensor upstream = runtime::sample({5}, 2);
@@ -39,9 +28,19 @@ bool agrees(Isa isa) {
          runtime::nearly_equal(gradient, logit_gradients_by_torch(logits, labels, upstream));
 }
 
-constinit const runtime::KernelChoice kChoice("cross-entropy", &agrees);
+constinit const runtime::KernelChoice kCrossEntropyChoice("cross-entropy", &cross_entropy_agrees);
 
 }  // namespace
+
+kernels::LogitRows rows_of(const at::Tensor& logits, const Labels& labels) {
+  return {.rows = logits.size(0),
+          .classes = logits.size(1),
+          .logits = runtime::array_of(logits),
+          .targets = labels.targets.const_data_ptr<int64_t>(),
+          .class_weights = floats(labels.class_weights),
+          .ignore_index = labels.ignore_index,
+          .smoothing = static_cast<float>(labels.smoothing)};
+}
 
 std::optional<double> Labels::total_weight(int64_t classes) const {
   const float* weights = floats(class_weights);
@@ -87,6 +86,6 @@ at::Tensor logit_gradients_by_torch(const at::Tensor& logits, const Labels& labe
          (logits.softmax(1) * shares.sum(1, /*keepdim=*/true) - shares);
 }
 
-std::optional<Isa> cross_entropy_isa() { return kChoice.get(); }
+std::optional<Isa> cross_entropy_isa() { return kCrossEntropyChoice.get(); }
 
 }  // namespace stoker::ops

@@ -6,7 +6,7 @@
 
 #include <optional>
 
-#include "stoker/hardware/cpu.h"
+#include "stoker/kernels/cross_entropy.h"
 
 namespace stoker::ops {
 
@@ -21,6 +21,8 @@ struct Labels {
   /// Nothing if a target is out of range.
   std::optional<double> total_weight(int64_t classes) const;
 };
+
+kernels::LogitRows rows_of(const at::Tensor& logits, const Labels& labels);
 
 struct RowLosses {
   at::Tensor losses;

@@ -12,14 +12,15 @@ using Layer = at::_ops::mkldnn_rnn_layer;
 using Results = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 
 template <class Argument>
-Argument in_fp32(const Argument& argument) {
+Argument widened_argument(const Argument& argument) {
   if constexpr (std::is_same_v<Argument, at::Tensor>) return widened(argument);
   return argument;
 }
 
 constexpr auto kLayer = [](at::ScalarType type, const auto&... arguments) -> Routed<Results> {
   if (type == at::kBFloat16 && runtime::has_native_products(type)) return kNothingToDo;
-  return ByTorch{Layer::call(in_fp32(arguments)...), "in fp32, as oneDNN lacks the type here"};
+  return ByTorch{Layer::call(widened_argument(arguments)...),
+                 "in fp32, as oneDNN lacks the type here"};
 };
 
 /// With Stoker's kernels off too.

@@ -31,7 +31,7 @@ kernels::Operand operand_of(const at::Tensor& tensor, at::ScalarType read_as) {
   return {values, tensor.stride(-2), tensor.stride(-1)};
 }
 
-bool agrees(Isa isa) {
+bool product_agrees(Isa isa) {
   using runtime::sample;
   const at::Tensor bias = sample({70});
   const auto matches = [&](const at::Tensor& a, const at::Tensor& b) {
@@ -43,7 +43,7 @@ bool agrees(Isa isa) {
          matches(sample({19, 13}).t(), sample({19, 70}, 1));
 }
 
-constinit const runtime::KernelChoice kChoice("matrix product", &agrees, Isa::avx2);
+constinit const runtime::KernelChoice kProductChoice("matrix product", &product_agrees, Isa::avx2);
 
 bool agrees_when_narrow(Isa isa) {
   return std::ranges::all_of(
@@ -76,7 +76,7 @@ Routed<at::Tensor> product(const at::Tensor& addend, const at::Tensor& a, const 
   if (addend.defined() && !at::is_expandable_to(addend.sizes(), shape)) return kUnusualShape;
   if (alpha.isComplex() || beta.isComplex() || alpha.equal(0)) return Declined{"an unusual factor"};
   if (!narrow && (a.size(-2) == 1 || b.size(-1) == 1)) return Declined{"a matrix-vector product"};
-  const std::optional<Isa> isa = (narrow ? kNarrowChoice : kChoice).get();
+  const std::optional<Isa> isa = (narrow ? kNarrowChoice : kProductChoice).get();
   if (!isa) return kNoKernel;
 
   // As in BLAS, a beta of zero means that the addend is not read, even if it holds NaN.
@@ -105,7 +105,7 @@ const Route<at::_ops::baddbmm, &product<3>> kBaddbmm;
 
 }  // namespace
 
-std::optional<Isa> product_isa() { return kChoice.get(); }
+std::optional<Isa> product_isa() { return kProductChoice.get(); }
 std::optional<Isa> narrow_product_isa() { return kNarrowChoice.get(); }
 
 void multiply_into(Isa isa, const at::Tensor& c, const at::Tensor& a, const at::Tensor& b,

@@ -29,7 +29,7 @@ bool reference_bit(RandomBits bits, int64_t index) {
   return number < bits.threshold;
 }
 
-bool agrees(Isa isa) {
+bool dropout_agrees(Isa isa) {
   constexpr int64_t kSize = 333;
   constexpr RandomBits kBits{.seed = 0x123456789abcdefULL, .threshold = 0xa5c396};
   const at::Tensor input = runtime::sample({kSize});
@@ -39,7 +39,7 @@ bool agrees(Isa isa) {
   return runtime::nearly_equal(apply_mask(isa, input, draw_mask(isa, kBits, kSize), 2), expected);
 }
 
-constinit const runtime::KernelChoice kChoice("dropout", &agrees);
+constinit const runtime::KernelChoice kDropoutChoice("dropout", &dropout_agrees);
 
 }  // namespace
 
@@ -69,6 +69,6 @@ at::Tensor apply_mask(Isa isa, const at::Tensor& input, const at::Tensor& words,
   return output;
 }
 
-std::optional<Isa> mask_isa() { return kChoice.get(); }
+std::optional<Isa> mask_isa() { return kDropoutChoice.get(); }
 
 }  // namespace stoker::ops

@@ -8,6 +8,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <string>
@@ -142,13 +143,21 @@ void register_kernel(c10::DispatchKey key, Kernel kernel) {
   const std::string overload = Op::overload_name;
   const std::string name = Op::name + (overload.empty() ? "" : "." + overload);
   // Never destroyed: that would unregister the kernel while other threads may still call it.
-  static auto& library = *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
-  library.impl(name.c_str(), std::move(kernel));
+  static auto& library =
+      *new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  library.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
 }
 
 inline bool with_kernels(const runtime::ScopeSettings& scope) { return scope.kernels; }
 
 }  // namespace detail
+
+/// Whose tensors a composite op is taken for.
+enum class On : std::uint8_t { cpu, gpus, cpu_and_gpus };
+
+/// The second is that of torch's spare device type, which may stand in for a GPU.
+inline constexpr std::array kGpuAutogradKeys{c10::DispatchKey::AutogradCUDA,
+                                             c10::DispatchKey::AutogradPrivateUse1};
 
 using Applies = bool (*)(const runtime::ScopeSettings&);
 
@@ -168,7 +177,10 @@ class Route;
 template <class Op, auto Ours, auto Composite, Applies When, class Result, class... Arguments>
 class Route<Op, Ours, Composite, When, Result(Arguments...)> {
  public:
-  Route() noexcept { number_ = runtime::add_route(Op::name, &install); }
+  explicit Route(On devices = On::cpu) noexcept {
+    devices_ = devices;
+    number_ = runtime::add_route(Op::name, &install);
+  }
 
  private:
   static constexpr bool kIsLeaf = std::is_null_pointer_v<decltype(Composite)>;
@@ -199,9 +211,12 @@ class Route<Op, Ours, Composite, When, Result(Arguments...)> {
 
   static void install() {
     using Key = c10::DispatchKey;
-    detail::register_kernel<Op>(kIsLeaf ? Key::BackendSelect : Key::AutogradCPU, TORCH_FN(call));
+    const auto register_at = [](Key key) { detail::register_kernel<Op>(key, TORCH_FN(call)); };
+    if (devices_ != On::gpus) register_at(kIsLeaf ? Key::BackendSelect : Key::AutogradCPU);
+    if (devices_ != On::cpu) std::ranges::for_each(kGpuAutogradKeys, register_at);
   }
 
+  static inline On devices_ = On::cpu;
   static inline int number_ = 0;
 };
 

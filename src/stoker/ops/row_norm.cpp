@@ -19,8 +19,8 @@ namespace {
 using Optional = std::optional<at::Tensor>;
 
 /// The output, the means (undefined unless `centred`) and the inverse deviations.
-Three normalise(Isa isa, const at::Tensor& input, int64_t dims, const at::Tensor& weight,
-                const at::Tensor& bias, double eps, bool centred) {
+Three normalise_rows(Isa isa, const at::Tensor& input, int64_t dims, const at::Tensor& weight,
+                     const at::Tensor& bias, double eps, bool centred) {
   const at::Tensor x = input.contiguous();
   c10::DimVector per_row(x.sizes());
   std::fill(per_row.end() - dims, per_row.end(), 1);
@@ -35,9 +35,9 @@ Three normalise(Isa isa, const at::Tensor& input, int64_t dims, const at::Tensor
 }
 
 /// The wanted gradients of the input, the weight and the bias.
-Three differentiate(Isa isa, const at::Tensor& gradient, const at::Tensor& input, int64_t dims,
-                    const at::Tensor& weight, const at::Tensor& means, const at::Tensor& inverses,
-                    std::array<bool, 3> wanted) {
+Three differentiate_rows(Isa isa, const at::Tensor& gradient, const at::Tensor& input, int64_t dims,
+                         const at::Tensor& weight, const at::Tensor& means,
+                         const at::Tensor& inverses, std::array<bool, 3> wanted) {
   const at::Tensor x = input.contiguous();
   const at::Tensor upstream = gradient.contiguous();
   const at::IntArrayRef row = x.sizes().slice(x.dim() - dims);
@@ -51,7 +51,7 @@ Three differentiate(Isa isa, const at::Tensor& gradient, const at::Tensor& input
   return {dx, dw, db};
 }
 
-bool agrees(Isa isa) {
+bool row_norm_agrees(Isa isa) {
   using runtime::sample;
   const at::Tensor x = sample({3, 37});
   const at::Tensor upstream = sample({3, 37}, 1);
@@ -59,13 +59,13 @@ bool agrees(Isa isa) {
   const at::Tensor bias = sample({37}, 3);
   const Three expected = at::native_layer_norm(x, {37}, weight, bias, 1e-5);
   const auto& [output, means, inverses] = expected;
-  return nearly_equal(normalise(isa, x, 1, weight, bias, 1e-5, true), expected) &&
-         nearly_equal(differentiate(isa, upstream, x, 1, weight, means, inverses, kAllWanted),
+  return nearly_equal(normalise_rows(isa, x, 1, weight, bias, 1e-5, true), expected) &&
+         nearly_equal(differentiate_rows(isa, upstream, x, 1, weight, means, inverses, kAllWanted),
                       at::native_layer_norm_backward(upstream, x, {37}, means, inverses, weight,
                                                      bias, kAllWanted));
 }
 
-constinit const runtime::KernelChoice kChoice("row norm", &agrees, Isa::avx2);
+constinit const runtime::KernelChoice kRowNormChoice("row norm", &row_norm_agrees, Isa::avx2);
 
 std::optional<Declined> obstacle(const at::Tensor& input, c10::SymIntArrayRef normalised,
                                  const at::Tensor& weight, const at::Tensor& bias) {
@@ -88,10 +88,10 @@ Routed<Three> layer_norm(const at::Tensor& input, c10::SymIntArrayRef row, const
   if (const auto declined = obstacle(input, row, or_undefined(weight), or_undefined(bias))) {
     return *declined;
   }
-  const std::optional<Isa> isa = kChoice.get();
+  const std::optional<Isa> isa = kRowNormChoice.get();
   if (!isa) return kNoKernel;
-  return normalise(*isa, input, std::ssize(row), or_undefined(weight), or_undefined(bias), eps,
-                   true);
+  return normalise_rows(*isa, input, std::ssize(row), or_undefined(weight), or_undefined(bias), eps,
+                        true);
 }
 
 Routed<Three> layer_norm_backward(const at::Tensor& gradient, const at::Tensor& input,
@@ -106,10 +106,10 @@ Routed<Three> layer_norm_backward(const at::Tensor& gradient, const at::Tensor& 
       !is_absent_or_vector(means, rows) || !is_absent_or_vector(inverses, rows)) {
     return kNotPlainFloat;
   }
-  const std::optional<Isa> isa = kChoice.get();
+  const std::optional<Isa> isa = kRowNormChoice.get();
   if (!isa) return kNoKernel;
-  return differentiate(*isa, gradient, input, std::ssize(row), or_undefined(weight), means,
-                       inverses, wanted);
+  return differentiate_rows(*isa, gradient, input, std::ssize(row), or_undefined(weight), means,
+                            inverses, wanted);
 }
 
 struct RmsNorm : torch::autograd::Function<RmsNorm> {
@@ -122,7 +122,7 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const Optional& weight, Facts facts) {
     const auto [output, means, inverses] =
-        normalise(facts.isa, input, facts.dims, or_undefined(weight), {}, facts.eps, false);
+        normalise_rows(facts.isa, input, facts.dims, or_undefined(weight), {}, facts.eps, false);
     context->save_for_backward({input, or_undefined(weight), inverses});
     Note<Facts>::write(context, facts);
     return output;
@@ -133,7 +133,7 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& weight = saved[1];
     if (needs_torch_ops(gradients[0])) return by_torch(gradients[0], saved[0], weight, facts);
-    const auto [dx, dw, db] = differentiate(
+    const auto [dx, dw, db] = differentiate_rows(
         facts.isa, gradients[0], saved[0], facts.dims, weight, {}, saved[2],
         {context->needs_input_grad(0), weight.defined() && context->needs_input_grad(1), false});
     return {dx, dw, {}};
@@ -160,7 +160,7 @@ Routed<at::Tensor> rms_norm(const at::Tensor& input, c10::SymIntArrayRef row,
   const at::Tensor scale = or_undefined(weight);
   if (const auto declined = obstacle(input, row, scale, {})) return *declined;
   if (!input.is_contiguous()) return Declined{"the input is not contiguous"};
-  const std::optional<Isa> isa = kChoice.get();
+  const std::optional<Isa> isa = kRowNormChoice.get();
   if (!isa) return kNoKernel;
   return RmsNorm::apply(
       input, scale.defined() ? weight : std::nullopt,

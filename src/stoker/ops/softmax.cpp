@@ -18,7 +18,7 @@ at::Tensor over_rows(Isa isa, const at::Tensor& input, const at::Tensor& gradien
   return output;
 }
 
-bool agrees(Isa isa) {
+bool softmax_agrees(Isa isa) {
   const at::Tensor x = runtime::sample({3, 37}).mul_(4);
   const at::Tensor upstream = runtime::sample({3, 37}, 1);
   const at::Tensor y = at::_softmax(x, 1, false);
@@ -27,27 +27,27 @@ bool agrees(Isa isa) {
                                at::_softmax_backward_data(upstream, y, 1, at::kFloat));
 }
 
-constinit const runtime::KernelChoice kChoice("softmax", &agrees, Isa::avx2);
+constinit const runtime::KernelChoice kSoftmaxChoice("softmax", &softmax_agrees, Isa::avx2);
 
-Routed<at::Tensor> route(const at::Tensor& input, const at::Tensor& gradient, int64_t dim) {
+Routed<at::Tensor> route_softmax(const at::Tensor& input, const at::Tensor& gradient, int64_t dim) {
   if (!is_plain_float(input)) return kNotPlainFloat;
   if (input.dim() == 0 || input.numel() == 0) return kUnusualShape;
   if (dim != -1 && dim != input.dim() - 1) return Declined{"not over the last dimension"};
-  const std::optional<Isa> isa = kChoice.get();
+  const std::optional<Isa> isa = kSoftmaxChoice.get();
   if (!isa) return kNoKernel;
   return over_rows(*isa, input, gradient);
 }
 
 Routed<at::Tensor> softmax(const at::Tensor& input, int64_t dim, bool half_to_float) {
   if (half_to_float) return kNotPlainFloat;
-  return route(input, {}, dim);
+  return route_softmax(input, {}, dim);
 }
 
 Routed<at::Tensor> softmax_backward(const at::Tensor& gradient, const at::Tensor& output,
                                     int64_t dim, at::ScalarType input_type) {
   if (!is_plain_float(gradient) || input_type != at::kFloat) return kNotPlainFloat;
   if (gradient.sizes() != output.sizes()) return kUnusualShape;
-  return route(output, gradient, dim);
+  return route_softmax(output, gradient, dim);
 }
 
 const Route<at::_ops::_softmax, &softmax> kSoftmax;

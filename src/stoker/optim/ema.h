@@ -44,7 +44,7 @@ class EMA {
   std::shared_ptr<void> take_over();
 
   optim::Averages& averages() { return averages_; }
-  void count_update() { ++updates_; }
+  void count_update(int64_t change = 1) { updates_ += change; }
 
  private:
   double decay_;

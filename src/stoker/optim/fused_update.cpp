@@ -1,15 +1,16 @@
 #include "stoker/optim/fused_update.h"
 
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/where.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <unordered_map>
 
 #include "stoker/kernels/narrow_state.h"
+#include "stoker/optim/cuda_update.h"
 #include "stoker/optim/narrow_state.h"
 #include "stoker/optim/step_by_torch.h"
+#include "stoker/optim/torch_fused.h"
 #include "stoker/optim/update_kernel.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/spill.h"
@@ -25,7 +26,7 @@ bool overlap(std::span<const Slot> slots) {
   ranges.reserve(slots.size());
   for (const Slot& slot : slots) {
     const at::Tensor& weight = slot.parameter;
-    if (suits_kernel(weight) && weight.numel() > 0) {
+    if ((suits_kernel(weight) || TorchFusedStep::takes(slot)) && weight.numel() > 0) {
       ranges.emplace_back(static_cast<const char*>(weight.const_data_ptr()), weight.nbytes());
     }
   }
@@ -53,19 +54,22 @@ at::Tensor in_layout_of(const at::Tensor& weight, const at::Tensor& gradient) {
              : at::empty_like(weight, dense.options()).copy_(dense);
 }
 
-void blend_by_torch(const Entry& entry, double rate) {
-  const at::Tensor& average = entry.average;
-  if (!average.is_floating_point() && !average.is_complex())
-    return void(average.copy_(entry.weight));
-  const at::Tensor weight = entry.weight.to(average.options());
-  average.copy_(at::where(average.lerp_(weight, rate).isfinite(), average, weight));
+bool slot_suits_kernel(const Slot& slot, const at::Tensor& gradient) {
+  const at::Tensor& weight = slot.parameter;
+  return suits_kernel(weight) && suits_kernel(gradient) && gradient.device() == weight.device() &&
+         (!slot.packs_state() || weight.is_contiguous());
 }
 
-/// Hands slots to the kernel, each with its average.
+bool average_suits_kernel(const Entry& entry) {
+  return suits_kernel(entry.weight) && suits_kernel(entry.average) && !is_half(entry.average) &&
+         entry.average.device() == entry.weight.device();
+}
+
+/// Hands slots to the kernels, each with its average.
 class Pass {
  public:
-  Pass(const Blend& blend, bool shares_memory)
-      : isa_(update_isa()), rate_(blend.rate), shares_memory_(shares_memory) {
+  Pass(const Blend& blend, bool shares_memory, at::Tensor verdict)
+      : blend_(blend), shares_memory_(shares_memory), verdict_(std::move(verdict)) {
     for (const Entry& entry : blend.entries) unmoved_[entry.weight.unsafeGetTensorImpl()] = &entry;
   }
 
@@ -73,67 +77,62 @@ class Pass {
   void add(const Slot& slot, const kernels::Rule& rule, const at::Tensor& gradient, double scale,
            int64_t number) {
     const at::Tensor& weight = slot.parameter;
-    const bool packed = slot.packs_state();
-    if (!isa_ || !suits_kernel(weight) || !suits_kernel(gradient) ||
-        (packed && !weight.is_contiguous())) {
-      ++by_torch_;
-      return step_by_torch(slot, rule, gradient, scale, number);
+    if (!slot_suits_kernel(slot, gradient)) {
+      const bool is_fused = !shares_memory_ && TorchFusedStep::takes(slot);
+      ++(is_fused ? fallbacks_.to_fused_ops : fallbacks_.to_plain_ops);
+      return is_fused ? torchs_.add(slot, gradient)
+                      : step_by_torch(slot, rule, gradient, scale, number);
     }
-    kernels::UpdateTarget& target = targets_.emplace_back(
-        kernels::UpdateTarget{rule, slot.age(), number, weight.numel(),
-                              runtime::mutable_array_of(weight), runtime::array_of(gradient)});
-    target.state_is_packed = packed;
-    for (int i = 0; i < rules::kMaxStates && !std::holds_alternative<rules::Descent>(rule); ++i) {
-      const at::Tensor& state = slot.state[i];
-      target.state[i] = is_packed(state) ? kernels::MutableArray(state.mutable_data_ptr(), {})
-                                         : runtime::mutable_array_of(state);
-    }
+    auto& target = targets_[weight.device()].emplace_back(target_of(slot, rule, gradient, number));
     if (shares_memory_) return run(scale);
     const auto found = unmoved_.find(weight.unsafeGetTensorImpl());
-    if (found != unmoved_.end() && takes(*found->second)) {
+    if (found != unmoved_.end() && average_suits_kernel(*found->second)) {
       target.average = mutable_floats(found->second->average);
       unmoved_.erase(found);
     }
   }
 
   void run(double scale) {
-    if (isa_ && !targets_.empty()) {
-      kernels::run(*isa_, kernels::FusedUpdate{targets_, static_cast<float>(scale),
-                                               static_cast<float>(rate_)});
+    for (const auto& [device, targets] : std::exchange(targets_, {})) {
+      const kernels::FusedUpdate job{targets, static_cast<float>(scale),
+                                     static_cast<float>(blend_.rate)};
+      device.is_cpu() ? kernels::run(update_isa().value_or(Isa::portable), job)
+                      : update_on_cuda(device, job, verdict_);
     }
-    targets_.clear();
+    torchs_.run(scale);
   }
 
   /// Comes last, since a weight that is not stepped may share the memory of one that is.
   void move_other_averages() {
-    // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): they are independent.
-    for (const auto& [weight, entry] : unmoved_) {
-      if (!takes(*entry)) {
-        blend_by_torch(*entry, rate_);
+    std::vector<const Entry*> others;
+    for (const Entry& entry : blend_.entries) {
+      if (unmoved_.erase(entry.weight.unsafeGetTensorImpl()) == 0) continue;
+      if (!average_suits_kernel(entry)) {
+        others.push_back(&entry);
         continue;
       }
       // The kernel only reads it, and a writable pointer would end any copy-on-write sharing.
-      const kernels::Array values = runtime::array_of(entry->weight);
-      targets_.push_back({.size = entry->weight.numel(),
-                          .weight = {const_cast<void*>(values.data), values.format},
-                          .average = mutable_floats(entry->average)});
+      const kernels::Array values = runtime::array_of(entry.weight);
+      targets_[entry.weight.device()].push_back(
+          {.size = entry.weight.numel(),
+           .weight = {const_cast<void*>(values.data), values.format},
+           .average = mutable_floats(entry.average)});
     }
     run(1);
+    if (others.empty()) return;
+    blend_by_torch(others, blend_.rate, verdict_.defined() ? allows_step(verdict_) : at::Tensor());
   }
 
-  size_t by_torch() const { return by_torch_; }
+  Fallbacks fallbacks() const { return fallbacks_; }
 
  private:
-  bool takes(const Entry& entry) const {
-    return isa_ && suits_kernel(entry.weight) && is_plain_float(entry.average);
-  }
-
-  std::optional<Isa> isa_;
-  double rate_;
+  Blend blend_;
   bool shares_memory_;
+  at::Tensor verdict_;
   std::unordered_map<const c10::TensorImpl*, const Entry*> unmoved_;
-  std::vector<kernels::UpdateTarget> targets_;
-  size_t by_torch_ = 0;
+  std::unordered_map<c10::Device, std::vector<kernels::UpdateTarget>> targets_;
+  TorchFusedStep torchs_;
+  Fallbacks fallbacks_;
 };
 
 /// One matrix at a time, so that only one direction is in memory.
@@ -155,6 +154,26 @@ void step_matrix(Pass& pass, const Slot& slot, const Rule& rule, const at::Tenso
 
 }  // namespace
 
+Blend Blend::of(EMA* ema) {
+  return ema ? Blend{ema->averages().entries_to_update(), 1 - ema->decay()} : Blend{};
+}
+
+bool can_follow_verdict(std::span<const Slot> slots, const Blend& blend) {
+  if (slots.empty() || slots.front().parameter.is_cpu()) return false;
+  const c10::Device device = slots.front().parameter.device();
+  const auto follows = [&](const Slot& slot) {
+    // A skip would have to take new state away again.
+    const bool has_state = slot.state[0].defined() || !slot.state_names()[0];
+    return slot.parameter.device() == device && slot.is_elementwise() && has_state &&
+           slot_suits_kernel(slot, slot.parameter.grad());
+  };
+  const auto is_there = [&](const Entry& entry) {
+    return entry.weight.device() == device && entry.average.device() == device;
+  };
+  return std::ranges::all_of(slots, follows) && std::ranges::all_of(blend.entries, is_there) &&
+         !overlap(slots);
+}
+
 std::optional<std::string> reason_for_own_step(std::span<const Slot> slots) {
   if (slots.empty() || !slots.front().is_torchs) return std::nullopt;
   const auto any = [&](const auto& test) {
@@ -165,10 +184,11 @@ std::optional<std::string> reason_for_own_step(std::span<const Slot> slots) {
   }
   // torch would round most changes to a 16-bit weight away.
   if (any([](const at::Tensor& weight) { return is_half(weight); })) return std::nullopt;
-  if (!update_isa()) return "the kernel failed its check";
   for (const Slot& slot : slots) {
     const at::Tensor& weight = slot.parameter;
-    if (!weight.is_cpu()) return c10::str("the weights are on ", weight.device());
+    if (slot_suits_kernel(slot, weight.grad()) || TorchFusedStep::takes(slot)) continue;
+    if (!weight.is_cpu()) return c10::str("no fused kernel takes its weights on ", weight.device());
+    if (!update_isa()) return "the kernel failed its check";
     if (!suits_kernel(weight)) return "a parameter is not a plain, dense fp32 tensor";
     if (!is_plain_float(weight.grad())) return "a gradient is not a plain fp32 tensor";
   }
@@ -176,7 +196,8 @@ std::optional<std::string> reason_for_own_step(std::span<const Slot> slots) {
   return std::nullopt;
 }
 
-size_t fused_update(std::span<Slot> slots, double gradient_scale, const Blend& blend) {
+Fallbacks fused_update(std::span<Slot> slots, double gradient_scale, const Blend& blend,
+                       const at::Tensor& verdict) {
   const c10::NoGradGuard no_grad;
   const runtime::Sweeping in_case_of_offload;
   std::ranges::for_each(slots, check);
@@ -186,7 +207,7 @@ size_t fused_update(std::span<Slot> slots, double gradient_scale, const Blend& b
     gradients.push_back(in_layout_of(slot.parameter, slot.parameter.grad()));
   }
 
-  Pass pass(blend, overlap(slots));
+  Pass pass(blend, overlap(slots), verdict);
   const auto for_each_rule = [&](const auto& work) {
     for (int64_t i = 0; i < std::ssize(slots); ++i) {
       std::visit([&](const auto& rule) { work(rule, i); }, slots[i].algorithm);
@@ -206,7 +227,7 @@ size_t fused_update(std::span<Slot> slots, double gradient_scale, const Blend& b
     ++slot.steps;
     slot.parameter.unsafeGetTensorImpl()->bump_version();  // Stale graphs must notice.
   }
-  return pass.by_torch();
+  return pass.fallbacks();
 }
 
 }  // namespace stoker::optim

@@ -6,13 +6,16 @@
 #include <span>
 #include <string>
 
-#include "stoker/optim/averages.h"
+#include "stoker/optim/ema.h"
 #include "stoker/optim/slot.h"
 
 namespace stoker::optim {
 
 /// Averages that are to move towards their weights by `rate`.
 struct Blend {
+  /// Whatever the EMA refuses, it refuses here, before any weight moves. It may be null.
+  static Blend of(EMA* ema);
+
   std::span<const Averages::Entry> entries;
   double rate = 0;
 };
@@ -20,9 +23,20 @@ struct Blend {
 /// Why one of torch's optimizers had better step these slots itself, if it had.
 std::optional<std::string> reason_for_own_step(std::span<const Slot> slots);
 
+/// Whether all of this is work for one GPU that can be skipped there, with nothing to undo on the
+/// host but counts.
+bool can_follow_verdict(std::span<const Slot> slots, const Blend& blend);
+
+/// How many slots did not suit Stoker's kernel.
+struct Fallbacks {
+  size_t to_fused_ops = 0;
+  size_t to_plain_ops = 0;
+};
+
 /// Steps each slot with its gradient times `gradient_scale` and moves the averages, in one pass
 /// over memory. State is checked and made first, so that a failure of either changes nothing.
-/// Returns how many slots did not suit the kernel, and took torch's ops.
-size_t fused_update(std::span<Slot> slots, double gradient_scale, const Blend& blend = {});
+/// A `verdict` from `judge_on_cuda` takes the place of the scale.
+Fallbacks fused_update(std::span<Slot> slots, double gradient_scale, const Blend& blend = {},
+                       const at::Tensor& verdict = {});
 
 }  // namespace stoker::optim

@@ -151,7 +151,7 @@ class AdoptedOptimizer final : public RuledOptimizer {
   }
 
   void store(std::span<const Slot> slots) override {
-    ++updates_;
+    if (!slots.empty()) updates_ = slots.front().steps;
     for (const Slot& slot : slots) {
       if (!slot.state[0].defined()) continue;
       auto& state = wrapped().state()[slot.parameter.unsafeGetTensorImpl()];

@@ -13,6 +13,22 @@ namespace {
 
 using Plateau = torch::optim::ReduceLROnPlateauScheduler;
 
+/// Steps, and returns what restores the scheduler and those rates that nobody has set since.
+std::function<void()> step_revocably(Scheduler& scheduler, Optimizer& optimizer) {
+  const State before = scheduler.state_dict();
+  const std::vector<double> old_rates = optimizer.learning_rates();
+  scheduler.step();
+  return [=, &scheduler, &optimizer, new_rates = optimizer.learning_rates()] {
+    scheduler.undo_manual_steps(optimizer);
+    std::vector<double> rates = optimizer.learning_rates();
+    for (size_t i = 0; i < std::min(rates.size(), new_rates.size()); ++i) {
+      if (rates[i] == new_rates[i]) rates[i] = old_rates[i];
+    }
+    scheduler.load_state_dict(before);
+    optimizer.set_learning_rates(rates);
+  };
+}
+
 /// LRScheduler::step is not virtual, so a step by hand cannot be ignored. It shows in the count,
 /// though, and is then taken back.
 class LibTorchScheduler final : public Scheduler {
@@ -23,8 +39,15 @@ class LibTorchScheduler final : public Scheduler {
 
   void step() override {
     scheduler_->step();
-    count_ = count();
-    rates_ = (scheduler_->*Protected::kRates)();
+    note_position();
+  }
+
+  bool can_step_for_now() const override { return true; }
+  std::function<void()> step_for_now(Optimizer& optimizer) override {
+    return [this, take_back = step_revocably(*this, optimizer)] {
+      take_back();
+      note_position();
+    };
   }
 
   void undo_manual_steps(Optimizer& optimizer) override {
@@ -49,6 +72,11 @@ class LibTorchScheduler final : public Scheduler {
   };
 
   unsigned& count() const { return scheduler_->*Protected::kCount; }
+
+  void note_position() {
+    count_ = count();
+    rates_ = (scheduler_->*Protected::kRates)();
+  }
 
   torch::optim::LRScheduler* scheduler_;
   unsigned count_ = 0;
@@ -92,6 +120,10 @@ class OwnScheduler final : public Scheduler {
 
   std::string name() const override { return "LRSchedule"; }
   void step() override { schedule_->advance(); }
+  bool can_step_for_now() const override { return true; }
+  std::function<void()> step_for_now(Optimizer& optimizer) override {
+    return step_revocably(*this, optimizer);
+  }
   void refresh_rates() override { schedule_->load_state_dict(schedule_->state_dict()); }
 
   State state_dict() const override {

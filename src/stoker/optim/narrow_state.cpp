@@ -21,8 +21,8 @@ at::Tensor noisy_bits(const at::Tensor& magnitudes, uint32_t key, int bits) {
   constexpr int64_t kWord = 0xffffffff;
   const at::Tensor x = at::arange(magnitudes.numel(), magnitudes.options().dtype(at::kLong));
   x.bitwise_xor_(int64_t{key}).bitwise_and_(kWord);
-  x.bitwise_xor_(x.bitwise_right_shift(16)).mul_(kernels::kNoiseFactors[0]).bitwise_and_(kWord);
-  x.bitwise_xor_(x.bitwise_right_shift(15)).mul_(kernels::kNoiseFactors[1]).bitwise_and_(kWord);
+  x.bitwise_xor_(x.bitwise_right_shift(16)).mul_(kernels::kFirstNoiseFactor).bitwise_and_(kWord);
+  x.bitwise_xor_(x.bitwise_right_shift(15)).mul_(kernels::kSecondNoiseFactor).bitwise_and_(kWord);
   return magnitudes.view(at::kInt) +
          x.bitwise_right_shift_(32 - bits).to(at::kInt).view(magnitudes.sizes());
 }

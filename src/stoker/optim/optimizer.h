@@ -60,6 +60,13 @@ class Optimizer {
   virtual void step() = 0;
 };
 
+namespace optim {
+
+/// Those of its state dictionary.
+std::vector<at::Tensor> state_tensors(const Optimizer& optimizer);
+
+}  // namespace optim
+
 /// Takes a LibTorch optimizer, which must outlive whatever it is handed to, or an adapter.
 class OptimizerRef {
  public:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <functional>
 #include <memory>
 
 #include "stoker/core/state.h"
@@ -25,6 +26,12 @@ class Scheduler {
   virtual bool follows_metric() const { return false; }
   virtual void step() {}
   virtual void step_on(double /*value*/) {}
+
+  /// Steps, and returns what takes that back, for an update that a GPU may yet skip.
+  virtual std::function<void()> step_for_now(Optimizer& /*optimizer*/) { return nullptr; }
+
+  /// Whether it has `step_for_now`. If not, each update waits for the GPU.
+  virtual bool can_step_for_now() const { return false; }
 
   virtual State state_dict() const = 0;
   virtual void load_state_dict(const State& state) = 0;

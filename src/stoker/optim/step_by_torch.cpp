@@ -40,7 +40,9 @@ void step_by_torch(const Slot& slot, const kernels::Rule& rule, const at::Tensor
 
   const at::Tensor scaled = as_real(gradient).to(weight.scalar_type()) * gradient_scale;
   std::visit(
-      [&](const auto& any) { any.template step<TensorMath>(slot.age())(weight, scaled, state); },
+      [&](const auto& any) {
+        any.template step<TensorMath>(slot.age())(weight, scaled, state.data());
+      },
       rule);
 
   const auto key = [&](int array) { return kernels::noise_key(slot.steps, number, array); };

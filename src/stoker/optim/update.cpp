@@ -1,5 +1,6 @@
 #include "stoker/optim/update.h"
 
+#include <ATen/ops/_foreach_mul.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -24,9 +25,12 @@ std::vector<at::Tensor> with_gradients(std::span<const at::Tensor> parameters) {
   return found;
 }
 
-/// torch.nn.utils.clip_grad_norm_'s factor.
-double clip_factor(double norm, double max_norm) {
-  return max_norm > 0 ? std::min(1.0, max_norm / (norm + 1e-6)) : 1.0;
+std::string method_of(Fallbacks fallbacks, size_t slots) {
+  if (fallbacks.to_plain_ops > 0) {
+    return c10::str("with ", fallbacks.to_plain_ops, " of ", slots,
+                    " tensors on torch's ops, for their device, type or layout");
+  }
+  return fallbacks.to_fused_ops > 0 ? "by torch's fused op" : "fused";
 }
 
 /// Why the optimizer must run its own step, or nothing if the fused update has stood in for it.
@@ -36,12 +40,8 @@ std::optional<std::string> try_fused(Optimizer& optimizer, double scale, const B
   if (auto* refusal = std::get_if<NotAdopted>(&offered)) return std::move(refusal->reason);
   auto& slots = std::get<std::vector<Slot>>(offered);
   if (auto reason = reason_for_own_step(slots)) return reason;
-  const size_t by_torch = fused_update(slots, scale, blend);
+  result.method = method_of(fused_update(slots, scale, blend), slots.size());
   optimizer.store(slots);
-  result.method = by_torch == 0
-                      ? "fused"
-                      : c10::str("with ", by_torch, " of ", slots.size(),
-                                 " tensors on torch's ops, for their device, type or layout");
   return std::nullopt;
 }
 
@@ -49,11 +49,13 @@ void own_step(Optimizer& optimizer, std::span<const at::Tensor> parameters, doub
               const Blend& blend) {
   if (scale != 1) {
     const c10::NoGradGuard no_grad;
+    std::vector<at::Tensor> gradients;
     for (const at::Tensor& parameter : parameters) {
       // Unscaled in 16 bits, a gradient may vanish. Stoker's optimizers take a wider one.
       if (optimizer.is_stokers()) parameter.mutable_grad() = widened(parameter.grad());
-      parameter.grad().mul_(scale);
+      gradients.push_back(parameter.grad());
     }
+    if (!gradients.empty()) at::_foreach_mul_(gradients, scale);
   }
   optimizer.step();
   fused_update({}, 1, blend);
@@ -79,10 +81,8 @@ UpdateResult update(Optimizer& optimizer, std::span<const at::Tensor> parameters
   }
 
   const double scale =
-      settings.gradient_scale * clip_factor(result.grad_norm, settings.max_grad_norm);
-  // Whatever the EMA refuses, it refuses before the weights move.
-  EMA* const ema = settings.ema;
-  const Blend blend = ema ? Blend{ema->averages().entries_to_update(), 1 - ema->decay()} : Blend{};
+      settings.gradient_scale * kernels::clip_factor(result.grad_norm, settings.max_grad_norm);
+  const Blend blend = Blend::of(settings.ema);
   const std::optional<std::string> obstacle =
       settings.fused ? try_fused(optimizer, scale, blend, result) : "fused_optimizer is off";
   if (obstacle) {
@@ -92,7 +92,7 @@ UpdateResult update(Optimizer& optimizer, std::span<const at::Tensor> parameters
         !optimizer.is_stokers() &&
         std::ranges::any_of(live, [](const at::Tensor& weight) { return is_half(weight); });
   }
-  if (ema) ema->count_update();
+  if (settings.ema) settings.ema->count_update();
   return result;
 }
 

@@ -5,17 +5,23 @@
 
 #include <cmath>
 
-#include "stoker/kernels/update.h"
+#include "stoker/optim/cuda_update.h"
+#include "stoker/optim/narrow_state.h"
+#include "stoker/optim/step_by_torch.h"
+#include "stoker/runtime/arrays.h"
+#include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"
 
 namespace stoker::optim {
 namespace {
 
+using runtime::nearly_equal;
+using runtime::sample;
+
 bool agrees(Isa isa) {
-  using runtime::nearly_equal;
   constexpr int64_t kSize = 37;
-  const at::Tensor gradient = runtime::sample({kSize});
-  const at::Tensor start = runtime::sample({kSize}, 1);
+  const at::Tensor gradient = sample({kSize});
+  const at::Tensor start = sample({kSize}, 1);
   const at::Tensor weight = start.clone();
   const at::Tensor average = start.clone();
   const at::Tensor mean = at::zeros_like(start);
@@ -38,10 +44,80 @@ bool agrees(Isa isa) {
          std::abs(sum - (gradient * gradient).sum().item<double>()) < 1e-4;
 }
 
+/// Two clipped steps on the GPU, beside torch's ops on the CPU. A narrow value may round the other
+/// way, which the `tolerance` allows for.
+template <class Rule>
+bool steps_alike(c10::Device device, const Rule& rule, at::ScalarType type, double tolerance) {
+  constexpr int64_t kSize = 4096 + 259;
+  Slot torchs(sample({kSize}, 1).to(type), rule);
+  Slot ours(torchs.parameter.to(device), rule);
+  const at::Tensor torchs_average = sample({kSize}, 2);
+  const at::Tensor average = torchs_average.to(device);
+  for (const int salt : {3, 4}) {
+    const at::Tensor gradient = sample({kSize}, salt).to(type);
+    const auto norm = gradient.to(at::kDouble).norm().item<double>();
+    torchs.prepare_state();
+    step_by_torch(torchs, rule, gradient, 0.5 * kernels::clip_factor(0.5 * norm, 16), 0);
+    torchs_average.lerp_(widened(torchs.parameter), 0.25);
+
+    const at::Tensor on_gpu = gradient.to(device);
+    ours.prepare_state();
+    kernels::UpdateTarget target = target_of(ours, rule, on_gpu, 0);
+    target.average = mutable_floats(average);
+    const at::Tensor verdict = judge_on_cuda({&on_gpu, 1}, 0.5, 16);
+    update_on_cuda(device, {.targets = {&target, 1}, .average_rate = 0.25}, verdict);
+    if (!(std::abs(Verdict::from(verdict.cpu()).norm - 0.5 * norm) <= 1e-5 * norm)) return false;
+    ours.steps = ++torchs.steps;
+  }
+  return widened(ours.parameter.cpu()).allclose(widened(torchs.parameter), 0, tolerance) &&
+         average.cpu().allclose(torchs_average, 0, tolerance);
+}
+
+bool agrees_on_gpu(c10::Device device) {
+  const at::Tensor infinite = (sample({37}) / 0).to(device);
+  constexpr rules::AdamW kAdamW{.lr = 0.25, .eps = 0.25};
+  return Verdict::from(judge_on_cuda({&infinite, 1}).cpu()).not_finite == 0 &&
+         steps_alike(device, kAdamW, at::kFloat, 1e-5) &&
+         steps_alike(device, kAdamW, at::kBFloat16, 2e-2) &&
+         steps_alike(device, kAdamW, at::kHalf, 3e-3) &&
+         steps_alike(device, rules::AdamW{.lr = 0.25, .eps = 0.25, .state_bits = 8}, at::kFloat,
+                     2e-2) &&
+         steps_alike(device, rules::Lion{.lr = 0.25}, at::kFloat, 1e-5) &&
+         steps_alike(device, rules::RMSProp{.lr = 0.25, .eps = 0.25, .momentum = 0.5}, at::kFloat,
+                     1e-5) &&
+         steps_alike(device, rules::SGD{.lr = 0.25, .momentum = 0.5}, at::kFloat, 1e-5);
+}
+
 constinit const runtime::KernelChoice kChoice("update", &agrees);
+constinit const runtime::CudaKernel kOnGpu("update", &agrees_on_gpu);
 
 }  // namespace
 
 std::optional<Isa> update_isa() { return kChoice.get(); }
+
+bool suits_kernel(const at::Tensor& tensor) {
+  if (!tensor.defined() || (tensor.scalar_type() != at::kFloat && !is_half(tensor))) return false;
+  const bool has_kernel = tensor.is_cpu()
+                              ? is_plain_cpu(tensor) && update_isa()
+                              : runtime::is_plain_gpu(tensor) && kOnGpu.runs_on(tensor.device());
+  return has_kernel && tensor.is_non_overlapping_and_dense();
+}
+
+kernels::UpdateTarget target_of(const Slot& slot, const kernels::Rule& rule,
+                                const at::Tensor& gradient, int64_t number) {
+  kernels::UpdateTarget target{rule,
+                               slot.age(),
+                               number,
+                               slot.parameter.numel(),
+                               runtime::mutable_array_of(slot.parameter),
+                               runtime::array_of(gradient)};
+  target.state_is_packed = slot.packs_state();
+  for (int i = 0; i < rules::kMaxStates && !std::holds_alternative<rules::Descent>(rule); ++i) {
+    const at::Tensor& state = slot.state[i];
+    target.state[i] = is_packed(state) ? kernels::MutableArray(state.mutable_data_ptr(), {})
+                                       : runtime::mutable_array_of(state);
+  }
+  return target;
+}
 
 }  // namespace stoker::optim

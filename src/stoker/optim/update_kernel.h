@@ -1,17 +1,21 @@
 #pragma once
 
+// Where the update's kernels may run.
+
 #include <optional>
 
-#include "stoker/core/tensors.h"
-#include "stoker/hardware/cpu.h"
+#include "stoker/optim/slot.h"
 
 namespace stoker::optim {
 
-/// The build of the update's kernels, or nothing if none has passed its check.
+/// The build of the update's CPU kernels, or nothing if none has passed its check.
 std::optional<Isa> update_isa();
 
-inline bool suits_kernel(const at::Tensor& tensor) {
-  return is_plain_float_or_half(tensor) && tensor.is_non_overlapping_and_dense();
-}
+/// Whether the tensor is plain, dense and fp32 or 16-bit, on a device whose kernels have passed.
+bool suits_kernel(const at::Tensor& tensor);
+
+/// A slot whose state is prepared, as the kernels take it.
+kernels::UpdateTarget target_of(const Slot& slot, const kernels::Rule& rule,
+                                const at::Tensor& gradient, int64_t number);
 
 }  // namespace stoker::optim

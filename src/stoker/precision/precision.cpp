@@ -1,10 +1,9 @@
 #include "stoker/precision/precision.h"
 
-#include <ATen/detail/CUDAHooksInterface.h>
-
 #include <algorithm>
 
 #include "stoker/precision/policy.h"
+#include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"
 
 namespace stoker {
@@ -24,13 +23,14 @@ std::vector<std::string> entries_of(const OptionValue& dtype) {
 bool is_auto(const std::string& entry) { return plain_name(entry) == "auto"; }
 bool is_policy(const std::string& entry) { return entry.find('=') != std::string::npos; }
 
+constexpr int kAmpere = 80;
+constexpr int kAda = 89;
+
 bool has_instructions(at::Device device, at::ScalarType type) {
-  if (is_fp8(type)) return false;
+  if (is_fp8(type)) return runtime::cuda_capability(device) >= kAda;
   if (!is_half(type)) return true;
   if (device.is_cpu()) return runtime::has_native_products(type);
-  // Ampere and later.
-  return type == at::kHalf || !device.is_cuda() ||
-         at::detail::getCUDAHooks().supportsBFloat16ConvolutionWithCuDNNv8();
+  return type == at::kHalf || runtime::cuda_capability(device).value_or(kAmpere) >= kAmpere;
 }
 
 /// Whether 16-bit products would gain more than their casts cost. A small model's never do. Without
@@ -48,7 +48,9 @@ bool gains_from_bf16_on_cpu(const Model& model) {
 }
 
 at::ScalarType fastest_type(const Model& model, at::Device device) {
-  if (device.is_cuda()) return has_instructions(device, at::kBFloat16) ? at::kBFloat16 : at::kHalf;
+  if (device.is_cuda() || runtime::cuda_capability(device)) {
+    return has_instructions(device, at::kBFloat16) ? at::kBFloat16 : at::kHalf;
+  }
   return device.is_cpu() && gains_from_bf16_on_cpu(model) ? at::kBFloat16 : at::kFloat;
 }
 
@@ -74,7 +76,13 @@ std::optional<std::string> obstacle(const Policy& policy, at::Device device) {
   const at::ScalarType weights = policy.param_dtype;
   const at::ScalarType compute = policy.compute_dtype;
   if (is_fp8(weights)) return "FP8 weights cannot be trained; ask for 'p=f32,c=f8_e4m3'";
-  if (is_fp8(compute) && !device.is_cpu()) return "FP8 runs on the CPU only; ask for 'bf16'";
+  if (is_fp8(compute) && !device.is_cpu()) {
+    if (!has_instructions(device, compute)) {
+      return "FP8 needs an NVIDIA GPU of capability 8.9 or later; ask for 'bf16'";
+    }
+    if (compute != at::kFloat8_e4m3fn)
+      return "a GPU has no product of two e5m2 matrices; ask for 'f8_e4m3'";
+  }
   if (compute == weights || (is_fp8(compute) && weights != at::kDouble) ||
       (is_half(compute) && weights == at::kFloat)) {
     return std::nullopt;
@@ -117,6 +125,12 @@ Precision precision_of(const std::string& entry, const Policy& policy, at::Devic
 
 at::Tensor Precision::cast_output(const at::Tensor& tensor) const {
   return output && tensor.is_floating_point() && tensor.dim() > 0 ? tensor.to(*output) : tensor;
+}
+
+void Precision::allow_tf32(at::Device device) {
+  if (coarsest != at::kFloat || runtime::cuda_capability(device) < kAmpere) return;
+  coarsest = at::kHalf;  // It has as many digits.
+  description += ", with TF32 products";
 }
 
 void Precision::check(const OptionValue& dtype) {

@@ -22,6 +22,9 @@ struct Precision {
   /// A tensor of `last_output`. Scalars, such as the loss and its count, are left exact.
   at::Tensor cast_output(const at::Tensor& tensor) const;
 
+  /// Notes that fp32 products are rounded, if this device does that.
+  void allow_tf32(at::Device device);
+
   /// Throws c10::ValueError unless `dtype` is "auto", a type's name, a policy or a list of those.
   static void check(const OptionValue& dtype);
 

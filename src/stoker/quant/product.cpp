@@ -79,7 +79,7 @@ at::Tensor by_bands(const at::Tensor& input, Factor factor, const at::Tensor& bi
   return (bias.defined() ? result + bias : result).to(type).view(factor.result_shape(input));
 }
 
-bool agrees(Isa isa) {
+bool product_agrees(Isa isa) {
   const at::Tensor input = runtime::sample({13, 37});
   return std::ranges::all_of(std::array{Format::q8_0, Format::nf4}, [&](Format format) {
     const Quantized matrix = quantize(runtime::sample({37, 37}, 1), format);
@@ -93,7 +93,7 @@ bool agrees(Isa isa) {
   });
 }
 
-constinit const runtime::KernelChoice kChoice("quantised product", &agrees);
+constinit const runtime::KernelChoice kProductChoice("quantised product", &product_agrees);
 
 /// With the CPU's own 16-bit instructions and enough rows, torch's product repays the bands.
 bool is_faster_by_torch(const at::Tensor& input) {
@@ -115,7 +115,7 @@ struct Product : torch::autograd::Function<Product> {
 
     const at::Tensor bias = given_bias.value_or(at::Tensor());
     const std::optional<kernels::Blocks> blocks = matrix.blocks();
-    const std::optional<Isa> isa = kChoice.get();
+    const std::optional<Isa> isa = kProductChoice.get();
     if (blocks && isa && is_plain_float_or_half(input) && input.numel() > 0 &&
         factor.columns() > 0 && !is_faster_by_torch(input)) {
       return by_kernel(*isa, input, factor, *blocks, bias);

@@ -67,7 +67,7 @@ at::Tensor dequantize_by_kernel(Isa isa, const kernels::Blocks& blocks, int64_t 
   return values;
 }
 
-bool agrees(Isa isa) {
+bool packing_agrees(Isa isa) {
   const at::Tensor values = runtime::sample({165}).pow(3);
   return std::ranges::all_of(std::array{Format::q8_0, Format::nf4}, [&](Format format) {
     const auto [codes, scales] = quantize_by_kernel(isa, values, format);
@@ -79,7 +79,7 @@ bool agrees(Isa isa) {
   });
 }
 
-constinit const runtime::KernelChoice kChoice("quantisation", &agrees);
+constinit const runtime::KernelChoice kPackingChoice("quantisation", &packing_agrees);
 
 }  // namespace
 
@@ -127,7 +127,7 @@ at::Tensor Quantized::dequantize_range(int64_t first, int64_t size, at::ScalarTy
   TORCH_CHECK_INDEX(first >= 0 && size >= 0 && size <= c10::multiply_integers(shape_) - first,
                     "a tensor of shape ", shape(), " lacks ", size, " values from number ", first);
   const std::optional<kernels::Blocks> memory = blocks();
-  const std::optional<Isa> isa = kChoice.get();
+  const std::optional<Isa> isa = kPackingChoice.get();
   if (!memory || !isa) return dequantize_by_torch(*this, first, size).to(type);
   return dequantize_by_kernel(*isa, *memory, first, size, is_half(type) ? type : at::kFloat)
       .to(type);
@@ -139,7 +139,7 @@ Quantized quantize(const at::Tensor& tensor, Format format) {
                    tensor.toString(), "; convert it first");
   const at::Tensor values =
       tensor.detach().to(is_half(tensor) ? tensor.scalar_type() : at::kFloat).contiguous();
-  const std::optional<Isa> isa = kChoice.get();
+  const std::optional<Isa> isa = kPackingChoice.get();
   return shaped(format,
                 isa && is_plain_cpu(values) ? quantize_by_kernel(*isa, values, format)
                                             : quantize_by_torch(widened(values).flatten(), format),

@@ -43,9 +43,9 @@ std::atomic<int64_t> generation = 1;
 std::mutex failures_mutex;
 std::vector<std::string> failures;
 
-/// Runs a check free of whatever surrounds the op that set it off: a scope, autocast, grad mode,
-/// saved-tensor hooks, a memory budget or a dispatch mode.
-bool passes(bool (*agrees)(Isa), Isa isa) {
+}  // namespace
+
+bool passes_check(c10::function_ref<bool()> check) {
   const Scope plain(nullptr);
   const pool::Unmetered outside_any_budget;
   const Diversion in_memory(nullptr);
@@ -53,10 +53,14 @@ bool passes(bool (*agrees)(Isa), Isa isa) {
   const c10::AutoGradMode no_grad(false);
   const c10::impl::ForceDispatchKeyGuard defaults(c10::default_included_set,
                                                   c10::default_excluded_set);
-  return agrees(isa);
+  return check();
 }
 
-}  // namespace
+void note_failed_check(std::string failure) {
+  TORCH_WARN("Stoker: ", failure, "; please report this, with what `stoker info` prints");
+  const std::scoped_lock lock(failures_mutex);
+  failures.push_back(std::move(failure));
+}
 
 std::optional<Isa> KernelChoice::get() const {
   // Threads that race here all reach the same answer.
@@ -73,12 +77,9 @@ std::optional<Isa> KernelChoice::choose() const {
   const std::optional<Isa> pin = pinned();
   for (const Isa isa : supported_isas()) {
     if (isa > widest_isa() || (isa < narrowest_ && isa != pin)) continue;
-    if (passes(agrees_, isa)) return isa;
-    std::string failure = c10::str("the ", name_of(isa), " build of the ", name_,
-                                   " kernel disagrees with torch and is not used");
-    TORCH_WARN("Stoker: ", failure, "; please report this, with the CPU's name");
-    const std::scoped_lock lock(failures_mutex);
-    failures.push_back(std::move(failure));
+    if (passes_check([&] { return agrees_(isa); })) return isa;
+    note_failed_check(c10::str("the ", name_of(isa), " build of the ", name_,
+                               " kernel disagrees with torch and is not used"));
   }
   return std::nullopt;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <atomic>
 #include <optional>
@@ -46,6 +47,13 @@ bool has_native_products(at::ScalarType type);
 
 /// Whether those instructions are AMX's, for bf16.
 bool has_bf16_tiles();
+
+/// Runs a kernel's check free of whatever surrounds the op that set it off: a scope, autocast, grad
+/// mode, saved-tensor hooks, a memory budget or a dispatch mode.
+bool passes_check(c10::function_ref<bool()> check);
+
+/// Warns, and keeps the line for reports.
+void note_failed_check(std::string failure);
 
 /// A line for each build of a kernel that has failed its check.
 std::vector<std::string> failed_checks();

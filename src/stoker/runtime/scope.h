@@ -12,7 +12,8 @@ class OpTally;
 
 /// What a scope changes about torch's ops.
 struct ScopeSettings {
-  bool kernels = false;
+  bool kernels = false;  ///< Those for the CPU.
+  bool cuda_kernels = false;
   bool channels_last = false;
   bool without_dropout = false;  ///< Lets two runs that draw masks differently be compared.
   c10::DeviceType device = c10::kCPU;

@@ -7,15 +7,17 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "stoker/core/span.h"
+#include "stoker/data/arrival.h"
 #include "stoker/distributed/parallel.h"
 #include "stoker/hardware/device.h"
 #include "stoker/memory/graph.h"
 #include "stoker/optim/swa.h"
-#include "stoker/optim/update.h"
 #include "stoker/precision/casts.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/pool.h"
 #include "stoker/train/budget_keeper.h"
+#include "stoker/train/ledger.h"
 #include "stoker/train/setting.h"
 #include "stoker/train/window.h"
 
@@ -67,13 +69,6 @@ at::Device device_for(const AcceleratorConfig& config, std::optional<at::Device>
   return own;
 }
 
-std::string name_in(const Model& model, const at::Tensor& parameter) {
-  for (const auto& [name, candidate] : model.parameters()) {
-    if (candidate.is_same(parameter)) return "'" + name + "'";
-  }
-  return c10::str("a parameter of shape ", parameter.sizes(), " outside the model");
-}
-
 }  // namespace
 
 Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConfig config,
@@ -87,9 +82,12 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
   config_.validate();
   runtime::widest_isa();  // A bad STOKER_CPU is refused here, and not in the middle of a step.
   precision_ = Precision::choose(config_.dtype, *model_, device_);
-  if (attachments_.loss_scale || precision_.needs_loss_scale) {
-    loss_scale_.emplace(attachments_.loss_scale.value_or(LossScaleConfig()));
-  }
+  if (config_.tf32) precision_.allow_tf32(device_);
+  compilation_ =
+      Compilation::choose(config_, precision_, device_, attachments_.obstacle_to_compiling);
+  std::optional<LossScaleConfig> scaling = attachments_.loss_scale;
+  if (!scaling && precision_.needs_loss_scale) scaling.emplace();
+  ledger_ = std::make_shared<Ledger>(model_, scaling);
   const NamedTensors parameters = model_->parameters();
   check_belongs(parameters, optimizer_->parameters(), "optimizer");
   check_can_step_fp16(*optimizer_, precision_);
@@ -102,8 +100,10 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
   join_ranks();
   if (attachments_.loader) cursor_.attach(attachments_.loader, data_settings());
   if (precision_.weights) cast_weights(*model_, *precision_.weights);
-  scope_settings_ =
-      std::make_shared<runtime::ScopeSettings>(scope_settings_for(config_, precision_, device_));
+  runtime::ScopeSettings settings = scope_settings_for(config_, precision_, device_);
+  // Compiled code reads memory by itself, and chooses its own layouts.
+  settings.channels_last = settings.channels_last && !compilation_.is_on;
+  scope_settings_ = std::make_shared<runtime::ScopeSettings>(std::move(settings));
   place_model();
 }
 
@@ -114,7 +114,9 @@ at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
   discarding_window_on_error([&] {
     const Window::Turn turn(*window_);
     last_output_ = {};
-    const Tree moved = prepare(batch);
+    const auto on_gpu = apply_gpu_settings(config_, device_);
+    const data::Arrival arrival(batch, device_);
+    const Tree moved = prepare(arrival.batch());
     Outcome outcome = keeper_ ? run_within_budget(moved, forward) : run(moved, forward);
     last_output_ = std::move(outcome.output);
     mean = widened(outcome.loss.mean.detach()).squeeze();
@@ -151,66 +153,11 @@ void Accelerator::backward(const at::Tensor& loss, double count, bool retain_gra
     const Loss given{loss, count};
     given.validate();
     const Window::Turn turn(*window_);
+    const auto on_gpu = apply_gpu_settings(config_, device_);
     const std::shared_ptr<void> within_budget = keeper_ ? keeper_->enter_backward() : nullptr;
     differentiate(given, retain_graph);
     count_in(count);
   });
-}
-
-void Accelerator::update() {
-  if (window_->micro_batches() == 0) return;
-  const bool ends_pass = std::exchange(is_on_last_batch_, false);
-  if (ends_pass || window_->micro_batches() >= config_.grad_accum_steps) return request_update();
-  window_->hold_gradients();
-}
-
-void Accelerator::flush() {
-  if (has_open_window()) request_update();
-  meet("flush(), or the end of a pass over the loader");
-}
-
-bool Accelerator::has_open_window() const { return window_->micro_batches() > 0; }
-
-void Accelerator::request_update() { parallel() ? parallel_->request_update() : close_window(); }
-
-void Accelerator::close_window() {
-  discarding_window_on_error([&] {
-    const std::shared_ptr<void> with_shards = parallel_ ? parallel_->pause() : nullptr;
-    const Window::Turn turn(*window_);
-    // Weights, optimizer state, EMA and schedule move together or not at all.
-    attachments_.host->without_interrupts([&] {
-      const double scale = parallel_
-                               ? parallel_->sum_window(window_->parameters(),
-                                                       window_->total_count(), has_open_window())
-                               : window_->gradient_scale();
-      if (scale > 0) apply_window(scale);
-      window_->close();
-    });
-    if (keeper_) keeper_->after_update();
-  });
-}
-
-void Accelerator::discard() {
-  window_->close();
-  if (parallel_) parallel_->drop_window();
-}
-
-void Accelerator::end_epoch() {
-  flush();
-  step_scheduler("epoch");
-}
-
-void Accelerator::step_scheduler(std::string_view interval) const {
-  const SchedulerRef& scheduler = attachments_.scheduler;
-  if (!scheduler || is_scheduler_held_ || scheduler->follows_metric()) return;
-  if (config_.scheduler_interval != interval) return;
-  scheduler->undo_manual_steps(*optimizer_);
-  scheduler->step();
-}
-
-void Accelerator::step_scheduler_on(double value) const {
-  const SchedulerRef& scheduler = attachments_.scheduler;
-  if (scheduler && !is_scheduler_held_ && scheduler->follows_metric()) scheduler->step_on(value);
 }
 
 void Accelerator::adopt(SWA& swa) const {
@@ -241,11 +188,13 @@ void Accelerator::differentiate(const Loss& loss, bool retain_graph) {
   // The mean over nothing is NaN, and must not reach the gradients.
   const double weight = window_->weigh(loss.count);
   if (weight == 0 && !(parallel_ && parallel_->needs_every_backward())) return;
+  const double factor = weight * loss_factor();
   const auto backward = [&] {
+    const Span in_trace(phase::kBackward);
     const runtime::Autocast off(device_.type(), std::nullopt);  // The caller may be in a scope.
     const at::Tensor wide = widened(loss.mean);
     if (weight == 0) memory::zero_gradients_of_numbers(wide);
-    wide.backward(at::full_like(wide, weight * loss_factor()), retain_graph);
+    wide.backward(at::full_like(wide, factor), retain_graph);
   };
   parallel_ ? parallel_->backward(backward) : backward();
 }
@@ -254,67 +203,6 @@ void Accelerator::count_in(double count) {
   last_count_ = count;
   window_->add(count);
   attachments_.host->check_interrupt();
-}
-
-void Accelerator::apply_window(double gradient_scale) {
-  const runtime::Autocast off(device_.type(), std::nullopt);
-  const SchedulerRef& scheduler = attachments_.scheduler;
-  if (scheduler) scheduler->undo_manual_steps(*optimizer_);
-  std::shared_ptr<void> within_budget = keeper_ ? keeper_->enter_update() : nullptr;
-  optim::UpdateSettings settings{.gradient_scale = gradient_scale / loss_factor(),
-                                 .max_grad_norm = config_.max_grad_norm,
-                                 .fused = config_.fused_optimizer,
-                                 .ema = attachments_.ema};
-  if (parallel_) settings.norm = [&](auto parameters) { return parallel_->norm(parameters); };
-  optim::UpdateResult result = optim::update(*optimizer_, window_->parameters(), settings);
-  within_budget.reset();
-  grad_norm_ = result.grad_norm;
-  if (result.not_finite.defined()) return note_skip(result.not_finite);
-  if (loss_scale_) loss_scale_->adjust(/*gradients_are_finite=*/true);
-
-  if (result.gradients == 0) {
-    TORCH_WARN(
-        "Stoker updated nothing: the loss gave no gradient to any of the optimizer's "
-        "parameters. If the model's parameters were replaced, build the optimizer and the "
-        "Accelerator again.");
-  }
-  const bool is_first = update_method_.empty();
-  if (is_first && has_open_window() && config_.gradient_checkpointing &&
-      *scope_settings_->recomputed_blocks == 0) {
-    TORCH_WARN(
-        "gradient_checkpointing recomputed nothing. The forward pass must call the model's blocks "
-        "within the Accelerator's scope, and a C++ model must mark them with stoker::block.");
-  }
-  if (is_first && result.rounds_to_nearest) {
-    TORCH_WARN(optimizer_->name(), " steps 16-bit weights ", result.method,
-               ", which rounds small changes away. Keep the weights in fp32 and set dtype='bf16', "
-               "or use an optimizer that Stoker fuses.");
-  }
-  ++updates_;
-  skips_in_a_row_ = 0;
-  update_method_ = std::move(result.method);
-  step_scheduler("update");
-  if (is_first && config_.verbose) attachments_.host->print(report().summary());
-}
-
-void Accelerator::note_skip(const at::Tensor& parameter) {
-  ++skipped_;
-  last_not_finite_ = name_in(*model_, parameter);
-  if (loss_scale_) {
-    // Overflow is how the scale is found, and is a fault only when the scale can fall no further.
-    const bool can_fall = !loss_scale_->is_at_minimum();
-    loss_scale_->adjust(/*gradients_are_finite=*/false);
-    if (can_fall) return;
-  }
-  if (++skips_in_a_row_ == kMaxSkipsInARow) {
-    skips_in_a_row_ = 0;
-    TORCH_CHECK(false, kMaxSkipsInARow, " updates in a row were skipped; the gradient of ",
-                last_not_finite_, " is not finite. Check the data and lower the learning rate");
-  }
-  if (!std::exchange(has_warned_of_skips_, true)) {
-    TORCH_WARN("Stoker skipped an update because the gradient of ", last_not_finite_,
-               " is not finite. Further skips are counted in `skipped` and in report().");
-  }
 }
 
 }  // namespace stoker

@@ -20,8 +20,10 @@
 #include "stoker/optim/scheduler.h"
 #include "stoker/precision/loss_scale.h"
 #include "stoker/precision/precision.h"
+#include "stoker/runtime/gpu_settings.h"
 #include "stoker/runtime/scope.h"
 #include "stoker/runtime/spill.h"
+#include "stoker/train/compilation.h"
 #include "stoker/train/config.h"
 #include "stoker/train/loss.h"
 #include "stoker/train/report.h"
@@ -34,8 +36,13 @@ class Parallel;
 namespace memory {
 struct Subject;
 }
+namespace optim {
+struct UpdateResult;
+struct UpdateSettings;
+}  // namespace optim
 
 class BudgetKeeper;
+class Ledger;
 class Pass;
 class SWA;
 class Window;
@@ -49,6 +56,8 @@ struct Attachments {
   /// Scales the loss in any precision. Without it, fp16 is scaled with the defaults.
   std::optional<LossScaleConfig> loss_scale;
   BatchesRef loader;
+  /// Why the host cannot compile this model, if it cannot.
+  std::optional<std::string> obstacle_to_compiling = kNoCompiler;
 };
 
 /// Runs training steps of a model and its optimizer on Stoker's tuned path.
@@ -70,14 +79,11 @@ class Accelerator {
     explicit Scope(Accelerator& accelerator);
 
    private:
+    runtime::AppliedGpuSettings on_gpu_;
     runtime::Scope scope_;
     std::shared_ptr<void> budget_;
     std::shared_ptr<void> mesh_;
   };
-
-  /// An update throws once this many in a row have been skipped, with any loss scale at its
-  /// minimum.
-  static constexpr int64_t kMaxSkipsInARow = 100;
 
   /// Moves the model to the device. Throws, with nothing changed, if the arguments do not fit.
   Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConfig config = {},
@@ -172,19 +178,27 @@ class Accelerator {
   at::Device device() const { return device_; }
   const Precision& precision() const { return precision_; }
 
-  /// Null if the loss is not scaled.
-  DynamicLossScale* loss_scale() { return loss_scale_ ? &*loss_scale_ : nullptr; }
+  // A GPU skips an update by itself, so these four wait to learn whether it has skipped the latest.
 
-  int64_t updates() const { return updates_; }
-  int64_t skipped() const { return skipped_; }
+  int64_t updates() const;
+  int64_t skipped() const;
 
   /// Of the latest window's mean gradient, before clipping. Nothing before the first.
-  std::optional<double> grad_norm() const { return grad_norm_; }
+  std::optional<double> grad_norm() const;
+
+  /// Null if the loss is not scaled.
+  DynamicLossScale* loss_scale();
 
   /// What the latest step's forward function returned, detached.
   const Tree& last_output() const { return last_output_; }
 
   // What follows is for the Trainer, `verify` and hosts.
+
+  /// The counts, some of which can be read without waiting.
+  Ledger& ledger() const { return *ledger_; }
+
+  /// The host does the compiling, and keeps the state up to date.
+  Compilation& compilation() { return compilation_; }
 
   /// The batch as `step` hands it on: on the device, in the inputs' precision.
   Tree prepare(const Tree& batch) const;
@@ -266,11 +280,13 @@ class Accelerator {
   Outcome run_within_budget(const Tree& batch, const Forward& forward);
   void differentiate(const Loss& loss, bool retain_graph);
   void count_in(double count);
-  double loss_factor() const { return loss_scale_ ? loss_scale_->loss_scale() : 1; }
+  double loss_factor();
   void request_update();
   void close_window();
   void apply_window(double gradient_scale);
-  void note_skip(const at::Tensor& parameter);
+  bool queue_update(const optim::UpdateSettings& settings);
+  void warn_about(const optim::UpdateResult& result) const;
+  bool steps_scheduler(std::string_view interval) const;
   void step_scheduler(std::string_view interval) const;
   Stateful saved_counts();
 
@@ -280,7 +296,8 @@ class Accelerator {
   Attachments attachments_;
   at::Device device_;
   Precision precision_;
-  std::optional<DynamicLossScale> loss_scale_;
+  Compilation compilation_;
+  std::shared_ptr<Ledger> ledger_;
   std::shared_ptr<const runtime::ScopeSettings> scope_settings_;
   std::shared_ptr<Window> window_;
   std::shared_ptr<BudgetKeeper> keeper_;             ///< Null without a `memory_budget`.
@@ -295,12 +312,6 @@ class Accelerator {
 
   Tree last_output_;
   double last_count_ = 1;
-  std::optional<double> grad_norm_;
-  int64_t updates_ = 0;
-  int64_t skipped_ = 0;
-  int64_t skips_in_a_row_ = 0;
-  bool has_warned_of_skips_ = false;
-  std::string last_not_finite_;
   std::string update_method_;  ///< Empty until this process has made an update.
 };
 

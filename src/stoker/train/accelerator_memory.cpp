@@ -31,6 +31,7 @@ const TrainingPlan& Accelerator::plan_for(const Tree& batch, const Forward& forw
                     "this Accelerator has no memory_budget to plan for; set one, or call "
                     "stoker's plan() to see what a step needs");
   const Window::Turn turn(*window_);
+  const auto on_gpu = apply_gpu_settings(config_, device_);
   keeper_->plan_for(prepare(batch),
                     [&](const Tree& piece) { return outcome_of(forward, piece, precision_); });
   return keeper_->plan();
@@ -39,7 +40,8 @@ const TrainingPlan& Accelerator::plan_for(const Tree& batch, const Forward& forw
 const TrainingPlan* Accelerator::plan() const { return keeper_ ? &keeper_->plan() : nullptr; }
 
 Accelerator::Scope::Scope(Accelerator& accelerator)
-    : scope_(accelerator.scope_settings_),
+    : on_gpu_(apply_gpu_settings(accelerator.config_, accelerator.device_)),
+      scope_(accelerator.scope_settings_),
       budget_(accelerator.keeper_ ? accelerator.keeper_->enter_scope() : nullptr),
       mesh_(accelerator.parallel() ? accelerator.parallel_->enter_forward() : nullptr) {}
 

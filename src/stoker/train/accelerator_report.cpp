@@ -7,6 +7,9 @@
 #include "stoker/runtime/pool.h"
 #include "stoker/train/accelerator.h"
 #include "stoker/train/budget_keeper.h"
+#include "stoker/train/info.h"
+#include "stoker/train/ledger.h"
+#include "stoker/train/setting.h"
 
 namespace stoker {
 namespace {
@@ -18,6 +21,13 @@ std::string pool_state() {
   return "on; tensors peaked at " + format_bytes(static_cast<double>(stats.peak_bytes));
 }
 
+std::string switches_of(const runtime::GpuSettings& settings) {
+  const auto state = [](bool is_on) { return is_on ? "on" : "off"; };
+  return c10::str("tf32 ", state(settings.tf32), ", cudnn_benchmark ",
+                  state(settings.cudnn_benchmark), ", deterministic ",
+                  state(settings.deterministic));
+}
+
 }  // namespace
 
 Report Accelerator::report() const {
@@ -25,13 +35,11 @@ Report Accelerator::report() const {
   const auto add = [&](const char* name, const auto&... parts) {
     report.features.push_back({name, c10::str(parts...)});
   };
-  const auto cpu_feature = [&](bool wanted, std::string_view when_on) {
-    return !wanted ? "off" : device_.is_cpu() ? when_on : "off (CPU only)";
-  };
+  const Ledger::Counts& counts = ledger_->counts();
 
   add("device", device_);
   add("precision", precision_.description);
-  add("kernels", cpu_feature(config_.kernels, name_of(runtime::widest_isa())));
+  add("kernels", config_.kernels ? kernels_on(device_) : "off");
   add("optimizer", optimizer_->name(), ", ",
       update_method_.empty() ? "not stepped yet" : update_method_);
   if (parallel_) {
@@ -39,9 +47,10 @@ Report Accelerator::report() const {
   } else if (!config_.rules().empty()) {
     add("mesh", "one process, so partition_rules are not used");
   }
-  if (loss_scale_) add("loss scale", loss_scale_->loss_scale());
-  add("updates", updates_, " made, ", skipped_, " skipped",
-      skipped_ > 0 ? " (last for the gradient of " + last_not_finite_ + ")" : "");
+  add("compile", compilation_.state);
+  if (const DynamicLossScale* scale = ledger_->loss_scale()) add("loss scale", scale->loss_scale());
+  add("updates", counts.updates, " made, ", counts.skipped, " skipped",
+      counts.skipped > 0 ? " (last for the gradient of " + counts.last_not_finite + ")" : "");
   add("accumulation", config_.grad_accum_steps, " per update");
   add("clipping", config_.max_grad_norm > 0 ? c10::str("at norm ", config_.max_grad_norm) : "off");
   if (attachments_.ema) add("ema", "decay ", attachments_.ema->decay());
@@ -54,18 +63,19 @@ Report Accelerator::report() const {
     add("loader", loader->signature(), "; ", loader->method());
   }
   if (const auto& blocks = scope_settings_->recomputed_blocks)
-    add("recomputation", blocks->load(), " calls of blocks");
+    add("recomputation", blocks->load(), " calls of blocks",
+        compilation_.is_on ? ", beside those in compiled code" : "");
   if (keeper_) {
     keeper_->describe(report);
   } else if (config_.split_batch || config_.spill_dir) {
     add("memory budget", "none, so split_batch and spill_dir are not used");
   }
-  add("channels_last", cpu_feature(config_.channels_last, "on"));
+  add("channels_last", !config_.channels_last           ? "off"
+                       : scope_settings_->channels_last ? "on"
+                       : compilation_.is_on             ? "left to torch.compile"
+                                                        : "off (not for this device)");
   add("memory pool", pool_state());
-  if (!device_.is_cpu()) {
-    add("gpu settings",
-        "torch's own; compile, tf32, cudnn_benchmark and deterministic are not applied");
-  }
+  if (!device_.is_cpu()) add("gpu settings", switches_of(gpu_settings_for(config_)));
   for (const std::string& failure : runtime::failed_checks()) add("failed check", failure);
   return report;
 }

@@ -9,9 +9,11 @@
 #include "stoker/checkpoint/weights.h"
 #include "stoker/core/errors.h"
 #include "stoker/core/random.h"
+#include "stoker/core/span.h"
 #include "stoker/optim/saved.h"
 #include "stoker/train/accelerator.h"
 #include "stoker/train/budget_keeper.h"
+#include "stoker/train/ledger.h"
 #include "stoker/train/window.h"
 
 namespace stoker {
@@ -70,27 +72,27 @@ void warn_of_unused(const Parts& parts, const State& saved, const std::string& s
 
 Stateful Accelerator::saved_counts() {
   return {[this] {
+            const Ledger::Counts& counts = ledger_->counts();
             return State::Dict{
-                {"updates", updates_},
-                {"skipped", skipped_},
-                {"skips_in_a_row", skips_in_a_row_},
-                {"last_not_finite", last_not_finite_},
-                {"grad_norm", grad_norm_ ? State(*grad_norm_) : State()},
+                {"updates", counts.updates},
+                {"skipped", counts.skipped},
+                {"skips_in_a_row", counts.skips_in_a_row},
+                {"last_not_finite", counts.last_not_finite},
+                {"grad_norm", counts.grad_norm ? State(*counts.grad_norm) : State()},
                 {"window", window_->state_dict(optim::parameter_names(*optimizer_, *model_))}};
           },
           [this](const State& state) {
-            updates_ = state["updates"].count();
-            skipped_ = state["skipped"].count();
-            skips_in_a_row_ = state["skips_in_a_row"].count();
-            last_not_finite_ = state["last_not_finite"].text();
-            grad_norm_.reset();
-            if (!state["grad_norm"].is_none()) grad_norm_ = state["grad_norm"].number();
+            const State& norm = state["grad_norm"];
+            ledger_->counts() = {state["updates"].count(), state["skipped"].count(),
+                                 state["skips_in_a_row"].count(), state["last_not_finite"].text(),
+                                 norm.is_none() ? std::nullopt : std::optional(norm.number())};
             window_->load_state_dict(state["window"], optim::parameter_names(*optimizer_, *model_));
             abandon_pass();
           }};
 }
 
 Parts Accelerator::parts() {
+  ledger_->settle();
   Parts parts{{"model", checkpoint::weights_of(model_)}};
   if (const SchedulerRef& scheduler = attachments_.scheduler) {
     scheduler->undo_manual_steps(*optimizer_);
@@ -101,7 +103,7 @@ Parts Accelerator::parts() {
     parts.push_back({"outside_parameters", std::move(outside)});
   }
   if (attachments_.ema) parts.push_back({"ema", optim::saved(*attachments_.ema)});
-  if (loss_scale_) parts.push_back({"loss_scale", saved(*loss_scale_), Part::IfAbsent::ignore});
+  if (loss_scale()) parts.push_back({"loss_scale", saved(*loss_scale()), Part::IfAbsent::ignore});
   parts.insert(parts.end(), registered_.begin(), registered_.end());
   parts.push_back({"accelerator", saved_counts()});
   if (keeper_) parts.push_back({"memory", Stateful::of(*keeper_), Part::IfAbsent::ignore});
@@ -137,6 +139,7 @@ void Accelerator::save(const Path& directory, bool background) {
 
 void Accelerator::save_parts(const Parts& parts, const Path& directory, bool background) {
   TORCH_CHECK_VALUE(!directory.empty(), "the directory's name is empty; use '.' for this one");
+  const Span in_trace(phase::kSave);
   check_windows_are_closed();
   if (pending_save_.valid()) pending_save_.wait();  // One snapshot in memory at a time.
   const auto on_disk = copies_within_budget();

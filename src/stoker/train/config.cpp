@@ -11,14 +11,6 @@ namespace {
 
 using Config = AcceleratorConfig;
 
-/// Refuses `name` unless it has its default, since nothing would act on it.
-void require_default(const Config& config, std::string_view name, std::string_view feature) {
-  const auto& option = Config::options().find(name);
-  const OptionValue unset = option.get({});
-  TORCH_CHECK_VALUE(option.get(config) == unset, name, "=", to_text(option.get(config)), " needs ",
-                    feature, ", which this version of Stoker lacks; leave it at ", to_text(unset));
-}
-
 }  // namespace
 
 const OptionTable<Config>& Config::options() {
@@ -66,8 +58,6 @@ void Config::validate() const {
                                          prefetch_factor == Config().prefetch_factor),
                     "num_workers and prefetch_factor need turbo_dataloader; turn that on, or set "
                     "them on the loader itself");
-  if (compile != OptionValue(false)) require_default(*this, "compile", "torch.compile support");
-  require_default(*this, "compile_mode", "torch.compile support");
 }
 
 distributed::Mesh Config::mesh_of_job() const {

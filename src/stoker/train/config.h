@@ -39,8 +39,7 @@ struct AcceleratorConfig {
   static const OptionTable<AcceleratorConfig>& options();
   void check_together() const;
 
-  /// Throws c10::ValueError for a value that is invalid, or that asks for something which this
-  /// version cannot do.
+  /// Throws c10::ValueError for a value that is invalid.
   void validate() const;
 
   /// One of a single rank, unless this process is to work with others.

@@ -11,6 +11,7 @@
 #include "stoker/hardware/gpu.h"
 #include "stoker/hardware/limits.h"
 #include "stoker/hardware/memory_profile.h"
+#include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"
 
 namespace stoker {
@@ -33,6 +34,12 @@ const char* auto_precision(at::Device device) {
 
 }  // namespace
 
+std::string kernels_on(c10::Device device) {
+  if (device.is_cpu()) return std::string(name_of(runtime::widest_isa()));
+  const std::optional<std::string> obstacle = runtime::why_no_cuda_kernels(device);
+  return obstacle ? "torch's own (" + *obstacle + ")" : "CUDA";
+}
+
 Report system_info() {
   Report report;
   const auto add = [&](const char* name, const auto&... parts) {
@@ -52,7 +59,7 @@ Report system_info() {
     add("gpu", stats);
   }
   add("device", device);
-  add("kernels", device.is_cpu() ? name_of(runtime::widest_isa()) : "torch's own");
+  add("kernels", kernels_on(device));
   add("precision", auto_precision(device));
   add("loader workers", data::Settings{.num_workers = -1, .device = device}.workers(0),
       ", unless the loader has its own");

@@ -9,6 +9,7 @@
 #include "stoker/memory/homes.h"
 #include "stoker/precision/casts.h"
 #include "stoker/train/budget_keeper.h"
+#include "stoker/train/compilation.h"
 #include "stoker/train/pieces.h"
 #include "stoker/train/setting.h"
 
@@ -62,7 +63,10 @@ struct Rehearsal {
         cast((memory::prepare_to_count(subject.device), *model), precision.weights),
         scope(scope_settings_for(config, precision, subject.device)),
         trial(trial_of(subject, scope,
-                       [&](const Tree& batch) { return outcome_of(forward, batch, precision); })) {}
+                       [&](const Tree& batch) { return outcome_of(forward, batch, precision); })) {
+    Compilation::choose(config, precision, subject.device,
+                        "a plan cannot be made for compiled code");
+  }
 
   Tree prepare(const Tree& batch) const { return prepared(batch, subject.device, precision); }
 
@@ -79,6 +83,7 @@ struct Rehearsal {
   CastWeights cast;
   runtime::ScopeSettings scope;
   memory::Trial trial;
+  runtime::AppliedGpuSettings on_gpu = apply_gpu_settings(config, subject.device);
 };
 
 /// Doubles, and then bisects. 0 if nothing fits.

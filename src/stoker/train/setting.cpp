@@ -1,6 +1,9 @@
 #include "stoker/train/setting.h"
 
+#include "stoker/core/span.h"
+#include "stoker/data/arrival.h"
 #include "stoker/precision/casts.h"
+#include "stoker/runtime/cuda.h"
 #include "stoker/runtime/routes.h"
 
 namespace stoker {
@@ -8,7 +11,9 @@ namespace stoker {
 runtime::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
                                           const Precision& precision, at::Device device) {
   return {.kernels = config.kernels && device.is_cpu(),
-          .channels_last = config.channels_last && device.is_cpu(),
+          .cuda_kernels = config.kernels && !runtime::why_no_cuda_kernels(device),
+          .channels_last =
+              config.channels_last && (device.is_cpu() || runtime::cuda_capability(device)),
           .device = device.type(),
           .autocast = precision.autocast,
           .fp8 = precision.fp8,
@@ -17,15 +22,24 @@ runtime::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
               config.gradient_checkpointing ? std::make_shared<std::atomic<int64_t>>() : nullptr};
 }
 
+runtime::GpuSettings gpu_settings_for(const AcceleratorConfig& config) {
+  // cuDNN's trials take whatever memory is free.
+  const bool may_tune = !config.deterministic && config.memory_budget == OptionValue();
+  return {config.tf32, config.cudnn_benchmark && may_tune, config.deterministic};
+}
+
+runtime::AppliedGpuSettings apply_gpu_settings(const AcceleratorConfig& config, at::Device device) {
+  const runtime::GpuSettings settings = gpu_settings_for(config);
+  return runtime::AppliedGpuSettings(device.is_cpu() ? nullptr : &settings);
+}
+
 Tree prepared(const Tree& batch, at::Device device, const Precision& precision) {
-  const Tree moved = batch.map([&](const at::Tensor& tensor) {
-    // Only a copy from the host is sure to be complete before the device reads it.
-    return tensor.device() == device ? tensor : tensor.to(device, /*non_blocking=*/tensor.is_cpu());
-  });
+  const Tree moved = data::Arrival(batch, device).batch();
   return precision.inputs ? cast_floats(moved, *precision.inputs) : moved;
 }
 
 Outcome outcome_of(const Forward& forward, const Tree& batch, const Precision& precision) {
+  const Span in_trace(phase::kForward);
   const Tree output = forward(batch);
   const Loss loss = loss_from(output, batch);
   loss.validate();

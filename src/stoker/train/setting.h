@@ -3,6 +3,7 @@
 // What a forward pass is run in, by a step and by the planner alike.
 
 #include "stoker/precision/precision.h"
+#include "stoker/runtime/gpu_settings.h"
 #include "stoker/runtime/scope.h"
 #include "stoker/train/config.h"
 #include "stoker/train/loss.h"
@@ -11,6 +12,11 @@ namespace stoker {
 
 runtime::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
                                           const Precision& precision, at::Device device);
+
+runtime::GpuSettings gpu_settings_for(const AcceleratorConfig& config);
+
+/// Changes nothing on the CPU.
+runtime::AppliedGpuSettings apply_gpu_settings(const AcceleratorConfig& config, at::Device device);
 
 /// The batch on the device, in the inputs' precision.
 Tree prepared(const Tree& batch, at::Device device, const Precision& precision);

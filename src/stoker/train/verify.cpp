@@ -1,6 +1,5 @@
 #include "stoker/train/verify.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
@@ -14,6 +13,7 @@
 #include <limits>
 #include <sstream>
 
+#include "stoker/core/random.h"
 #include "stoker/hardware/device.h"
 #include "stoker/optim/norm.h"
 #include "stoker/runtime/pool.h"
@@ -131,7 +131,9 @@ class Pair {
        const std::shared_ptr<Host>& host)
       : plain(make_copy(), config.max_grad_norm, choose_device({})),
         ours(make_copy()),
-        accelerator(ours.model, ours.optimizer, by_hand(std::move(config)), {.host = host}) {
+        accelerator(ours.model, ours.optimizer, by_hand(std::move(config)),
+                    {.host = host,
+                     .obstacle_to_compiling = "verify cannot turn dropout off in compiled code"}) {
     copy_state(state_of(*plain.trainee().model), *ours.model);
   }
 
@@ -157,8 +159,7 @@ class Pair {
                                                          BatchRange window) {
     DynamicLossScale* const scale = accelerator.loss_scale();
     if (!scale) return accumulate_ours(batches, window);
-    at::Generator generator = at::detail::getDefaultCPUGenerator();
-    const at::Tensor random_state = generator.get_state();
+    const State random_state = generators.save();
     while (true) {
       auto [losses, factor] = accumulate_ours(batches, window);
       Tensors gradients = gradients_of(*ours.optimizer);
@@ -168,13 +169,14 @@ class Pair {
       }
       accelerator.discard();
       scale->adjust(/*gradients_are_finite=*/false);
-      generator.set_state(random_state);
+      generators.load(random_state);
     }
   }
 
   PlainLoop plain;
   Trainee ours;
   Accelerator accelerator;
+  Stateful generators = global_generators(accelerator.device(), accelerator.attachments().host);
 
  private:
   static AcceleratorConfig by_hand(AcceleratorConfig config) {
@@ -188,7 +190,6 @@ class Pair {
 
 void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const BatchRange> windows,
                     Verification& result) {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
   const auto no_dropout =
       std::make_shared<runtime::ScopeSettings>(runtime::ScopeSettings{.without_dropout = true});
   pair.accelerator.turn_dropout_off();
@@ -199,9 +200,9 @@ void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const Ba
                                                     : Verification::kFp32;
   const Trainee& plain = pair.plain.trainee();
   for (const BatchRange& window : windows) {
-    const at::Tensor random_state = generator.get_state();
+    const State random_state = pair.generators.save();
     const auto [our_losses, scale] = pair.accumulate_without_overflow(batches, window);
-    generator.set_state(random_state);
+    pair.generators.load(random_state);
     const Tensors plain_losses = [&] {
       const runtime::Scope scope(no_dropout);
       return pair.plain.accumulate(batches, window);
@@ -295,12 +296,11 @@ Verification verify(const std::function<Trainee()>& make_copy, std::span<const T
     windows.emplace_back(first, std::min(batches.size(), first + length));
   }
 
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const auto restore =
-      c10::make_scope_exit([&, state = generator.get_state()] { generator.set_state(state); });
   Verification result;
-  measure_errors(Pair(make_copy, config, host), batches, windows, result);
-  measure_costs(Pair(make_copy, config, host), batches, windows, result);
+  without_trace(global_generators(choose_device({}), host), [&] {
+    measure_errors(Pair(make_copy, config, host), batches, windows, result);
+    measure_costs(Pair(make_copy, config, host), batches, windows, result);
+  });
   result.max_error = std::max({result.loss_error, result.gradient_error, result.update_error});
   result.ok = std::max(result.loss_error, result.update_error) <= result.tolerances.values &&
               result.gradient_error <= result.tolerances.gradients;

@@ -30,6 +30,17 @@ void Window::hold_gradients() {
   for (const at::Tensor& parameter : parameters_) held_.push_back(parameter.grad());
 }
 
+void Window::own_gradients() {
+  if (is_aside_) return;
+  is_owned_.resize(parameters_.size());
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    at::Tensor& gradient = parameters_[i].mutable_grad();
+    if (!gradient.defined() || is_owned_[i]) continue;
+    gradient = gradient.clone();
+    is_owned_[i] = true;
+  }
+}
+
 void Window::set_aside() {
   // A window that is locked has moved to another thread and is in use there.
   const std::unique_lock lock(mutex_, std::try_to_lock);
@@ -65,6 +76,7 @@ void Window::close() {
   }
   held_.clear();
   is_aside_ = false;
+  is_owned_.clear();
   micro_batches_ = 0;
   total_count_ = 0;
   unit_count_ = 0;

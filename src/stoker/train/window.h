@@ -46,6 +46,10 @@ class Window : public std::enable_shared_from_this<Window> {
   /// not lose the micro-batches so far.
   void hold_gradients();
 
+  /// Copies any gradient that backward has just handed over. It may lie in a CUDA graph's memory,
+  /// which the next micro-batch overwrites.
+  void own_gradients();
+
   /// Clears the gradients and the counts.
   void close();
 
@@ -68,6 +72,7 @@ class Window : public std::enable_shared_from_this<Window> {
   std::recursive_mutex mutex_;
   std::vector<at::Tensor> parameters_;
   std::vector<at::Tensor> held_;
+  std::vector<bool> is_owned_;
   bool is_aside_ = false;
   int64_t micro_batches_ = 0;
   int turns_ = 0;

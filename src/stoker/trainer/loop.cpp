@@ -5,6 +5,7 @@
 #include "stoker/core/errors.h"
 #include "stoker/core/random.h"
 #include "stoker/io/state_file.h"
+#include "stoker/train/ledger.h"
 
 namespace stoker::trainer {
 namespace {
@@ -87,7 +88,8 @@ void Loop::train() {
 
 bool Loop::is_finished() const {
   return is_stopping_ || trainer_.has_stopped_early() || (epochs_ && progress_.epoch >= *epochs_) ||
-         (config_.max_updates && accelerator_.updates() >= *config_.max_updates);
+         (config_.max_updates && accelerator_.ledger().updates_at_most() >= *config_.max_updates &&
+          accelerator_.updates() >= *config_.max_updates);
 }
 
 /// As the earlier calls of a script are, when it is run again.
@@ -100,8 +102,7 @@ void Loop::train_batch() {
   // A model that is in training mode keeps any layers that were set to evaluate.
   if (!accelerator_.model().is_training()) accelerator_.model().switch_mode(true);
   data::Cursor& cursor = accelerator_.cursor();
-  const int64_t attempts = accelerator_.updates() + accelerator_.skipped();
-  if (cursor.position().batch == 0) attempts_before_epoch_ = attempts;
+  if (cursor.position().batch == 0) attempts_before_epoch_ = accelerator_.ledger().attempts();
   is_unsaved_ = true;
   const std::optional<Tree> batch = accelerator_.next_of(cursor);
   if (accelerator_.meet("the start of a batch", batch ? 1 : 0) > 0 && !train_on(batch)) return;
@@ -110,7 +111,7 @@ void Loop::train_batch() {
       progress_.epoch + 1,
       "; it is empty, or an iterator that is used up, or smaller than a batch with drop_last");
   accelerator_.flush();
-  TORCH_CHECK(epochs_ || accelerator_.updates() + accelerator_.skipped() != attempts_before_epoch_,
+  TORCH_CHECK(epochs_ || accelerator_.ledger().attempts() != attempts_before_epoch_,
               "a whole epoch made no update, so max_updates would never be reached; an override of "
               "run_batch must call the Trainer's own");
   last_epoch_size_ = cursor.position().batch;
@@ -135,7 +136,7 @@ bool Loop::train_on(const std::optional<Tree>& batch) {
   const bool is_over = add_to_means(step ? &*step : nullptr, count);
   if (is_over) accelerator_.flush();
   ++progress_.place.batches;
-  note_updates();
+  if (!can_run_ahead()) note_updates();
   if (step) {
     trainer_.logging(*step);
     for (const auto& add_on : trainer_.add_ons_) add_on->logging(trainer_, *step);
@@ -154,13 +155,25 @@ void Loop::note_updates() {
   if (accelerator_.updates() != progress_.place.updates) progress_.place = {accelerator_.updates()};
 }
 
-void Loop::do_what_is_due() {
-  const int64_t updates = accelerator_.updates();
-  const auto is_due = [&](std::optional<int64_t> every) {
-    return every && updates / *every > progress_.settled_update / *every;
+bool Loop::is_due(std::optional<int64_t> every, int64_t updates) const {
+  return every && updates / *every > progress_.settled_update / *every;
+}
+
+bool Loop::can_run_ahead() const {
+  const Ledger& ledger = accelerator_.ledger();
+  const auto may_be_due = [&](std::optional<int64_t> every) {
+    return is_due(every, ledger.updates_at_most());
   };
-  if (is_due(config_.val_every)) check();
-  if (is_due(config_.log_every)) {
+  return ledger.is_open() && !may_be_due(config_.val_every) && !may_be_due(config_.log_every) &&
+         !may_be_due(config_.save_every);
+}
+
+void Loop::do_what_is_due() {
+  if (can_run_ahead()) return;
+  note_updates();
+  const int64_t updates = accelerator_.updates();
+  if (is_due(config_.val_every, updates)) check();
+  if (is_due(config_.log_every, updates)) {
     const auto now = std::chrono::steady_clock::now();
     trainer_.log(std::exchange(progress_.since_log, {}).values());
     trainer_.log({{"lr", accelerator_.optimizer().learning_rates().front()},
@@ -168,7 +181,7 @@ void Loop::do_what_is_due() {
                   {"samples_per_second", std::exchange(samples_since_log_, 0) /
                                              seconds(now - std::exchange(logged_at_, now))}});
   }
-  if (is_due(config_.save_every)) wants_save_ = true;
+  if (is_due(config_.save_every, updates)) wants_save_ = true;
   progress_.settled_update = updates;
   if (progress_.is_epoch_over) end_epoch();
 }
@@ -242,6 +255,7 @@ void Loop::tell(void (AddOn::*event)(Trainer&, const Metrics&), const Metrics& m
 }
 
 void Loop::close_run() {
+  note_updates();
   const bool is_mid_epoch = accelerator_.cursor().position().batch > 0;
   if (progress_.checked != progress_.place) {
     check(/*is_last=*/true);
@@ -269,6 +283,7 @@ void Loop::commit() {
                       std::exchange(trainer_.unlogged_, {})});
   }
   if (std::exchange(wants_save_, false) && run_dir_ && std::exchange(is_unsaved_, false)) {
+    note_updates();
     const bool is_best = progress_.best && progress_.best->place == progress_.place;
     const auto on_disk = accelerator_.copies_within_budget();
     saver.save(trainer_.parts(), *run_dir_, progress_.place, is_best, config_.keep_last,

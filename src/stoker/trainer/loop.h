@@ -30,6 +30,9 @@ class Loop {
   bool train_on(const std::optional<Tree>& batch);
   Tree run_batch_within(size_t add_ons, const Tree& batch);
   void note_updates();
+  bool is_due(std::optional<int64_t> every, int64_t updates) const;
+  /// Whether nothing is due, whatever becomes of the update that a GPU is still working on.
+  bool can_run_ahead() const;
   void do_what_is_due();
   void check(bool is_last = false);
   void end_epoch();

@@ -1,5 +1,7 @@
 #include "stoker/trainer/means.h"
 
+#include <ATen/ops/stack.h>
+
 #include <algorithm>
 
 namespace stoker::trainer {
@@ -34,15 +36,22 @@ void Means::add(const Tree& step, double count) {
     if (number || tensor->is_cpu()) {
       sums_[index].total += count * (number ? *number : value_in(*tensor));
     } else {
-      unread_.push_back({index, tensor->detach().clone(), count});
+      unread_.push_back({index, widened(tensor->detach()).squeeze().clone(), count});
     }
   }
   if (unread_.size() >= kMostUnread) read_all();
 }
 
 void Means::read_all() const {
-  for (const auto& [sum, value, count] : std::exchange(unread_, {})) {
-    sums_[sum].total += count * value.item<double>();
+  if (unread_.empty()) return;
+  const auto unread = std::exchange(unread_, {});
+  // One copy for all, since each one waits for the GPU.
+  std::vector<at::Tensor> values;
+  values.reserve(unread.size());
+  for (const auto& entry : unread) values.push_back(entry.value.to(unread.front().value.device()));
+  const at::Tensor numbers = at::stack(values).cpu().to(at::kDouble);
+  for (size_t i = 0; i < unread.size(); ++i) {
+    sums_[unread[i].sum].total += unread[i].count * numbers.const_data_ptr<double>()[i];
   }
 }
 

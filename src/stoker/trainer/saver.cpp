@@ -1,6 +1,7 @@
 #include "stoker/trainer/saver.h"
 
 #include "stoker/core/errors.h"
+#include "stoker/core/span.h"
 #include "stoker/logging/json_lines.h"
 #include "stoker/runtime/spill.h"
 
@@ -12,6 +13,7 @@ Saver::~Saver() {
 
 void Saver::save(const checkpoint::Parts& parts, const Path& run_dir, checkpoint::Place place,
                  bool is_best, int64_t keep_last, const checkpoint::Team& team) {
+  const Span in_trace(phase::kSave);
   // One snapshot in memory at a time.
   if (std::ranges::any_of(writes_, &Write::is_checkpoint)) wait();
   const auto snapshot =

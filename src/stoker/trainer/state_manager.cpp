@@ -12,7 +12,8 @@ std::string_view ending_for(const std::string& format) {
   refuse_name("save_format", format, std::to_array<std::string_view>({"ckpt", "safetensor"}));
 }
 
-Path write_part(Trainer& trainer, const std::string& name, const Path& path) {
+Path write_part(Trainer& trainer, const std::string& name, const Path& path,
+                const StateManager::Encode& encode = {}) {
   const checkpoint::Parts parts = trainer.accelerator().parts();
   const auto part = std::ranges::find(parts, name, &checkpoint::Part::name);
   TORCH_CHECK_VALUE(part != parts.end(), "the Trainer has no ", name, " to save; hand one in");
@@ -23,7 +24,9 @@ Path write_part(Trainer& trainer, const std::string& name, const Path& path) {
   TORCH_CHECK_VALUE(!checkpoint::WithoutShards(state, /*looks=*/true).has_shards, "the ", name,
                     " is split over ranks, and does not go in one file; use save_state()");
   accelerator.team("saving a file").together([&] {
-    if (accelerator.is_main_process()) io::write_state_file(path, state);
+    if (!accelerator.is_main_process()) return;
+    encode&& path.extension() == ".ckpt" ? io::write_atomically(path, encode())
+                                         : io::write_state_file(path, state);
   });
   return path;
 }
@@ -59,12 +62,12 @@ Path StateManager::save_model(Trainer& trainer, const std::string& name) const {
   return write_part(trainer, "model", path_for(name));
 }
 
-Path StateManager::save_optimizer(Trainer& trainer) const {
-  return write_part(trainer, "optimizer", path_for("optimizer"));
+Path StateManager::save_optimizer(Trainer& trainer, const Encode& encode) const {
+  return write_part(trainer, "optimizer", path_for("optimizer"), encode);
 }
 
-Path StateManager::save_scheduler(Trainer& trainer) const {
-  return write_part(trainer, "scheduler", path_for("scheduler"));
+Path StateManager::save_scheduler(Trainer& trainer, const Encode& encode) const {
+  return write_part(trainer, "scheduler", path_for("scheduler"), encode);
 }
 
 }  // namespace stoker

@@ -16,10 +16,13 @@ class StateManager final : public AddOn {
   void save_state(Trainer& trainer) const { trainer.save(directory_ / "state"); }
   void load_state(Trainer& trainer) const { trainer.load(directory_ / "state"); }
 
+  /// Gives the bytes of a .ckpt file, for a host whose objects have a state dict of their own.
+  using Encode = std::function<std::string()>;
+
   /// These return the file's path.
   Path save_model(Trainer& trainer, const std::string& name = "model") const;
-  Path save_optimizer(Trainer& trainer) const;
-  Path save_scheduler(Trainer& trainer) const;
+  Path save_optimizer(Trainer& trainer, const Encode& encode = {}) const;
+  Path save_scheduler(Trainer& trainer, const Encode& encode = {}) const;
 
   /// A name without a format's ending gets this one's.
   Path path_for(const std::string& name) const;

@@ -1,7 +1,7 @@
 // A stand-in GPU: torch's spare device type, with a bounded allocator of its own. Its ops run on
 // the CPU, but it refuses tensors of mixed devices and runs out of memory as a real one does. It
-// cannot show races between streams. Load it before the first backward pass, in a process of its
-// own.
+// counts the host's waits, and races between its streams. Load it before the first backward pass,
+// in a process of its own.
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
@@ -22,6 +22,8 @@
 #include <bit>
 #include <map>
 #include <mutex>
+
+#include "timeline.h"
 
 namespace {
 
@@ -63,13 +65,30 @@ Ledger& pinned_memory = *new Ledger;
 std::atomic<int64_t> bytes_in = 0;
 std::atomic<int64_t> bytes_out = 0;
 std::atomic<int64_t> bytes_on_side_streams = 0;
-thread_local c10::StreamId current_stream = 0;
+std::atomic<int64_t> waits = 0;  ///< For all that the main stream has been given.
+Timeline& timeline = *new Timeline;
+thread_local int current_stream = 0;
 thread_local bool is_within_op = false;
+
+/// Copies to pinned memory that were not waited for. They arrive only once the host does wait.
+thread_local std::vector<std::pair<at::Tensor, at::Tensor>> late_copies;
+
+void wait_for(Timeline::Moment moment) {
+  if (moment.stream == 0 && moment.time == timeline.now(0).time) ++waits;
+  timeline.host_waits(moment);
+  if (moment.stream != 0) return;
+  for (const auto& [to, values] : std::exchange(late_copies, {})) to.copy_(values);
+}
 
 struct DeviceAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* pointer = device_memory.take(bytes);
-    return {pointer, pointer, [](void* block) { device_memory.give_back(block); }, kDevice};
+    timeline.allocate(pointer, current_stream);
+    return {pointer, pointer, &free, kDevice};
+  }
+  static void free(void* block) {
+    timeline.free(block);
+    device_memory.give_back(block);
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
@@ -119,17 +138,38 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream getStreamFromGlobalPool(c10::Device /*device*/, bool /*urgent*/) const override {
     return stream(1);
   }
-  c10::Stream exchangeStream(c10::Stream next) const override {
-    return stream(std::exchange(current_stream, next.id()));
+  c10::Stream getNewStream(c10::Device /*device*/, int /*priority*/) const override {
+    return stream(1);
   }
-  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
-              c10::EventFlag /*flag*/) const override {}
-  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  c10::Stream exchangeStream(c10::Stream next) const override {
+    return stream(std::exchange(current_stream, static_cast<int>(next.id())));
+  }
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
+              c10::EventFlag /*flag*/) const override {
+    if (!*event) *event = new Timeline::Moment;
+    moment_of(*event) = timeline.now(static_cast<int>(stream.id()));
+  }
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Timeline::Moment*>(event);
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    timeline.stream_waits(static_cast<int>(stream.id()), moment_of(event));
+  }
+  void recordDataPtrOnStream(const c10::DataPtr& block,
+                             const c10::Stream& /*stream*/) const override {
+    timeline.record_stream(block.get());
+  }
   bool queryEvent(void* /*event*/) const override { return true; }
   bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
-  void synchronizeStream(const c10::Stream& /*stream*/) const override {}
-  void synchronizeEvent(void* /*event*/) const override {}
-  void synchronizeDevice(c10::DeviceIndex /*index*/) const override {}
+  void synchronizeStream(const c10::Stream& stream) const override {
+    wait_for(timeline.now(static_cast<int>(stream.id())));
+  }
+  void synchronizeEvent(void* event) const override { wait_for(moment_of(event)); }
+  void synchronizeDevice(c10::DeviceIndex /*index*/) const override {
+    for (const int stream : {0, 1}) wait_for(timeline.now(stream));
+  }
+
+  static Timeline::Moment& moment_of(void* event) { return *static_cast<Timeline::Moment*>(event); }
 };
 
 struct Hooks final : at::PrivateUse1HooksInterface {
@@ -151,6 +191,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 /// The same memory, as a CPU tensor.
 at::Tensor on_host(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.is_cpu()) return tensor;
+  timeline.use(tensor.storage().data(), current_stream);
   return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
                        at::TensorOptions(tensor.dtype()));
 }
@@ -175,21 +216,34 @@ at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> type,
                                    c10::dtype_or_default(type), format);
 }
 
-at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {
-  if (!is_within_op && from.is_cpu() != to.is_cpu()) {
+at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
+  const bool crosses = !is_within_op && from.is_cpu() != to.is_cpu();
+  if (crosses) {
     const auto bytes = static_cast<int64_t>(to.nbytes());
     (to.is_cpu() ? bytes_out : bytes_in) += bytes;
     if (current_stream != 0) bytes_on_side_streams += bytes;
   }
   to.mutable_data_ptr();  // Ends any copy-on-write sharing.
   const at::AutoDispatchBelowADInplaceOrView unseen;
+  if (crosses && non_blocking && to.is_cpu() && to.is_pinned()) {
+    late_copies.emplace_back(to.zero_(), on_host(from).clone());
+    return to;
+  }
   on_host(to).copy_(on_host(from));
+  if (crosses && !non_blocking) wait_for(timeline.now(current_stream));
   return to;
+}
+
+at::Scalar read_number(const at::Tensor& tensor) {
+  const at::Tensor values = on_host(tensor);
+  wait_for(timeline.now(current_stream));
+  return values.item();
 }
 
 at::Tensor on_device(const at::Tensor& tensor) {
   if (!tensor.defined()) return tensor;
-  const at::Tensor copy = empty(tensor.sizes(), tensor.scalar_type(), {}, {}, {}, {});
+  const at::Tensor copy =
+      empty(tensor.sizes(), tensor.scalar_type(), {}, {}, {}, tensor.suggest_memory_format());
   on_host(copy).copy_(tensor);
   return copy;
 }
@@ -291,6 +345,7 @@ c10::Dict<std::string, int64_t> counters() {
   all.insert("in", bytes_in.load());
   all.insert("out", bytes_out.load());
   all.insert("on_side_streams", bytes_on_side_streams.load());
+  all.insert("waits", waits.load());
   return all;
 }
 
@@ -306,6 +361,7 @@ C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard)
 
 TORCH_LIBRARY(stand_in, library) {
   library.def("counters", &counters);
+  library.def("take_races", [] { return timeline.take_races(); });
   library.def("set_capacity", [](int64_t bytes) { device_memory.capacity = bytes; });
 }
 
@@ -314,6 +370,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty_strided", &empty_strided);
   library.impl("_copy_from", &copy_from);
   library.impl("_copy_from_and_resize", &copy_from_and_resize);
+  library.impl("_local_scalar_dense", &read_number);
   library.impl("resize_", &resize);
   library.impl("as_strided", &at::native::as_strided_tensorimpl);
   library.impl("view", &view);
@@ -321,6 +378,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("convolution_overrideable", &convolution);
   library.impl("convolution_backward_overrideable", &convolution_backward);
   library.impl("native_batch_norm", &batch_norm);
+  // CUDA has these, and Stoker asks whether a device does.
+  for (const char* name : {"_fused_adam_", "_fused_adamw_", "_fused_sgd_"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&by_the_cpu>());
+  }
   // torch lets a weight keep its object only among the devices that it knows.
   library.impl("_has_compatible_shallow_copy_type",
                [](const at::Tensor& /*to*/, const at::Tensor& /*from*/) { return true; });

@@ -10,14 +10,6 @@ Vec class_weights_at(const LogitRows& input, int64_t index, int64_t count) {
   return input.class_weights ? load(input.class_weights + index, count) : splat(1);
 }
 
-float target_share(const LogitRows& input, int64_t target) {
-  return (1 - input.smoothing) * (input.class_weights ? input.class_weights[target] : 1);
-}
-
-float smoothing_share(const LogitRows& input) {
-  return input.smoothing / static_cast<float>(input.classes);
-}
-
 template <class Element>
 void forward(const LogitRows& input, float* losses, RowNormaliser* normalisers) {
   for_each_row(input.rows, input.classes, [&](int64_t row) {
@@ -33,10 +25,10 @@ void forward(const LogitRows& input, float* losses, RowNormaliser* normalisers) 
     const int64_t target = input.targets[row];
     losses[row] = 0;
     if (target == input.ignore_index) return;
-    losses[row] = target_share(input, target) * (log_sum - (load(logits + target, 1)[0] - top));
+    losses[row] = input.target_share(target) * (log_sum - (load(logits + target, 1)[0] - top));
     if (input.smoothing == 0) return;
     losses[row] +=
-        smoothing_share(input) * sum_over(input.classes, [&](int64_t i, int64_t count) {
+        input.smoothing_share() * sum_over(input.classes, [&](int64_t i, int64_t count) {
           return class_weights_at(input, i, count) * (log_sum - (load(logits + i, count) - top));
         });
   });
@@ -50,27 +42,22 @@ void backward(const LogitRows& input, const RowNormaliser* normalisers, const fl
   for_each_row(input.rows, input.classes, [&](int64_t row) {
     const int64_t target = input.targets[row];
     const bool ignored = target == input.ignore_index;
-    const float on_target = ignored ? 0 : loss_gradients[row] * target_share(input, target);
-    const float on_each = ignored ? 0 : loss_gradients[row] * smoothing_share(input);
-    const float on_all = on_target + on_each * total_weight;
+    const RowGradient gradient(input, target, loss_gradients[row], total_weight);
 
     const Element* logits = input.logits.as<Element>() + row * input.classes;
     Element* gradients = logit_gradients + row * input.classes;
     const RowNormaliser normaliser = normalisers[row];
     const auto log_p = [=](int64_t i, int64_t count) {
-      return load(logits + i, count) - normaliser.largest - normaliser.log_sum;
+      return normaliser.log_p(load(logits + i, count));
     };
     // Read first, as the gradients may overwrite the logits.
     const float target_log_p = ignored ? 0 : log_p(target, 1)[0];
     for_each_vector(0, input.classes, [=, job = input](int64_t i, int64_t count) {
-      store(gradients + i,
-            on_all * exp(log_p(i, count)) - on_each * class_weights_at(job, i, count), count);
+      store(gradients + i, gradient.of_other(exp(log_p(i, count)), class_weights_at(job, i, count)),
+            count);
     });
     if (ignored) return;
-    // expm1 keeps the digits of p - 1 when the prediction is confident.
-    const Vec smoothing =
-        total_weight * std::exp(target_log_p) - class_weights_at(input, target, 1);
-    store(gradients + target, on_target * std::expm1(target_log_p) + on_each * smoothing, 1);
+    store(gradients + target, splat(gradient.of_target(target_log_p, input.weight_of(target))), 1);
   });
 }
 

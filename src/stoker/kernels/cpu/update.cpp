@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "stoker/kernels/chunks.h"
 #include "stoker/kernels/cpu/math.h"
 #include "stoker/kernels/cpu/narrow_state.h"
 #include "stoker/kernels/threads.h"
@@ -13,35 +14,23 @@ namespace {
 
 constexpr int64_t kChunk = 4 * kElementsPerTask;
 
-/// Tensors laid end to end and cut into equal chunks, so that tasks are alike whatever the sizes.
 class Chunks {
  public:
   template <class Tensor>
   explicit Chunks(std::span<const Tensor> tensors) {
-    starts_.reserve(tensors.size() + 1);
-    starts_.push_back(0);
-    for (const auto& tensor : tensors) {
-      starts_.push_back(starts_.back() + round_up(tensor.size, kPackedBlock));
-      sizes_.push_back(tensor.size);
-    }
+    extents_.reserve(tensors.size());
+    for (const auto& tensor : tensors) extents_.push_back(last_ = last_.followed_by(tensor.size));
   }
 
-  int64_t count() const { return divide_up(starts_.back(), kChunk); }
+  int64_t count() const { return divide_up(last_.end(), kChunk); }
 
-  /// Calls `work(tensor, begin, end)` for each part of a tensor that lies in the chunk.
-  template <class Work>
-  void for_each_part(int64_t chunk, const Work& work) const {
-    const int64_t first = chunk * kChunk;
-    size_t tensor = std::ranges::upper_bound(starts_, first) - starts_.begin() - 1;
-    for (; tensor < sizes_.size() && starts_[tensor] < first + kChunk; ++tensor) {
-      work(tensor, std::max<int64_t>(first - starts_[tensor], 0),
-           std::min(sizes_[tensor], first + kChunk - starts_[tensor]));
-    }
+  void for_each_part(int64_t chunk, const auto& work) const {
+    kernels::for_each_part(extents_.data(), extents_.size(), chunk * kChunk, kChunk, work);
   }
 
  private:
-  std::vector<int64_t> starts_;
-  std::vector<int64_t> sizes_;
+  std::vector<Extent> extents_;
+  Extent last_;
 };
 
 template <class Element>
@@ -70,9 +59,7 @@ struct VectorMath {
 };
 
 void move_average(float* average, Vec weight, float rate, int64_t count) {
-  const Vec old = load(average, count);
-  const Vec moved = old + rate * (weight - old);
-  store(average, abs(moved) < kInfinity ? moved : weight, count);
+  store(average, moved_average(load(average, count), weight, rate), count);
 }
 
 void only_average(const UpdateTarget& target, float rate, int64_t begin, int64_t end) {
@@ -108,7 +95,7 @@ template <class Step>
     for (int s = 0; s < rules::kMaxStates; ++s) {
       if (run.state[s]) state[s] = load(run.state[s] + i, count);
     }
-    step(weight, load(run.gradient + i, count) * job.gradient_scale, state);
+    step(weight, load(run.gradient + i, count) * job.gradient_scale, state.data());
 #pragma GCC unroll 3
     for (int s = 0; s < rules::kMaxStates; ++s) {
       if (run.state[s]) store(run.state[s] + i, state[s], count);

@@ -40,21 +40,14 @@ struct AdamW {
     return table;
   }
 
-  template <class Math>
-  auto step(Age age) const {
-    using Real = typename Math::Real;
-    using Value = typename Math::Value;
-    const auto count = static_cast<double>(age.steps + 1);
-    const Real direction = maximize ? -1 : 1;
-    const Real coupled_decay = decoupled_weight_decay ? 0 : weight_decay;
-    const Real weight_factor = decoupled_weight_decay ? 1 - lr * weight_decay : 1;
-    const Real share1 = 1 - betas[0];
-    const Real share2 = 1 - betas[1];
-    const Real beta2 = betas[1];
-    const Real rate = lr / (1 - std::pow(betas[0], count));
-    const Real root_correction = 1 / std::sqrt(1 - std::pow(betas[1], count));
-    return [=, eps = Real(eps), amsgrad = amsgrad](Value& w, Value g, auto& state) {
-      auto& [m, v, largest_v] = state;
+  bool operator==(const AdamW&) const = default;
+
+  template <class Math, class Real = typename Math::Real, class Value = typename Math::Value>
+  struct Step {
+    STOKER_HOST_DEVICE void operator()(Value& w, Value g, Value* state) const {
+      Value& m = state[0];
+      Value& v = state[1];
+      Value& largest_v = state[2];
       g = direction * g;
       if (coupled_decay != 0) g = g + coupled_decay * w;
       m = m + share1 * (g - m);
@@ -62,7 +55,25 @@ struct AdamW {
       if (amsgrad) largest_v = Math::max(largest_v, v);
       w = weight_factor * w -
           rate * m / (Math::root(amsgrad ? largest_v : v) * root_correction + eps);
-    };
+    }
+
+    Real direction, coupled_decay, weight_factor, share1, share2, beta2, rate, root_correction, eps;
+    bool amsgrad;
+  };
+
+  template <class Math, class Real = typename Math::Real>
+  Step<Math> step(Age age) const {
+    const auto count = static_cast<double>(age.steps + 1);
+    return {.direction = Real(maximize ? -1 : 1),
+            .coupled_decay = Real(decoupled_weight_decay ? 0 : weight_decay),
+            .weight_factor = Real(decoupled_weight_decay ? 1 - lr * weight_decay : 1),
+            .share1 = Real(1 - betas[0]),
+            .share2 = Real(1 - betas[1]),
+            .beta2 = Real(betas[1]),
+            .rate = Real(lr / (1 - std::pow(betas[0], count))),
+            .root_correction = Real(1 / std::sqrt(1 - std::pow(betas[1], count))),
+            .eps = Real(eps),
+            .amsgrad = amsgrad};
   }
 };
 

@@ -10,12 +10,20 @@ struct Descent {
   double weight_factor = 1;
   double rate = 0;
 
-  template <class Math>
-  auto step(Age /*age*/) const {
-    using Real = typename Math::Real;
-    using Value = typename Math::Value;
-    return [factor = Real(weight_factor), rate = Real(rate)](
-               Value& w, const Value& g, auto& /*state*/) { w = factor * w - rate * g; };
+  bool operator==(const Descent&) const = default;
+
+  template <class Math, class Real = typename Math::Real, class Value = typename Math::Value>
+  struct Step {
+    STOKER_HOST_DEVICE void operator()(Value& w, const Value& g, Value* /*state*/) const {
+      w = weight_factor * w - rate * g;
+    }
+
+    Real weight_factor, rate;
+  };
+
+  template <class Math, class Real = typename Math::Real>
+  Step<Math> step(Age /*age*/) const {
+    return {Real(weight_factor), Real(rate)};
   }
 };
 

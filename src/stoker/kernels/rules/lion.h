@@ -26,20 +26,27 @@ struct Lion {
     return table;
   }
 
-  template <class Math>
-  auto step(Age /*age*/) const {
-    using Real = typename Math::Real;
-    using Value = typename Math::Value;
-    const Real direction = maximize ? -1 : 1;
-    const Real weight_factor = 1 - lr * weight_decay;
-    const Real share1 = 1 - betas[0];
-    const Real share2 = 1 - betas[1];
-    return [=, lr = Real(lr)](Value& w, const Value& g, auto& state) {
+  bool operator==(const Lion&) const = default;
+
+  template <class Math, class Real = typename Math::Real, class Value = typename Math::Value>
+  struct Step {
+    STOKER_HOST_DEVICE void operator()(Value& w, const Value& g, Value* state) const {
       Value& m = state[0];
       const Value change = direction * g - m;
       w = weight_factor * w - lr * Math::sign(m + share1 * change);
       m = m + share2 * change;
-    };
+    }
+
+    Real direction, weight_factor, share1, share2, lr;
+  };
+
+  template <class Math, class Real = typename Math::Real>
+  Step<Math> step(Age /*age*/) const {
+    return {.direction = Real(maximize ? -1 : 1),
+            .weight_factor = Real(1 - lr * weight_decay),
+            .share1 = Real(1 - betas[0]),
+            .share2 = Real(1 - betas[1]),
+            .lr = Real(lr)};
   }
 };
 

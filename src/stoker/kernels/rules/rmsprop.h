@@ -36,15 +36,14 @@ struct RMSProp {
     return table;
   }
 
-  template <class Math>
-  auto step(Age /*age*/) const {
-    using Real = typename Math::Real;
-    using Value = typename Math::Value;
-    const Real direction = maximize ? -1 : 1;
-    const Real share = 1 - alpha;
-    return [=, lr = Real(lr), alpha = Real(alpha), eps = Real(eps), decay = Real(weight_decay),
-            momentum = Real(momentum), centered = centered](Value& w, Value g, auto& state) {
-      auto& [v, b, mean] = state;
+  bool operator==(const RMSProp&) const = default;
+
+  template <class Math, class Real = typename Math::Real, class Value = typename Math::Value>
+  struct Step {
+    STOKER_HOST_DEVICE void operator()(Value& w, Value g, Value* state) const {
+      Value& v = state[0];
+      Value& b = state[1];
+      Value& mean = state[2];
       g = direction * g;
       if (decay != 0) g = g + decay * w;
       v = alpha * v + share * g * g;
@@ -53,7 +52,22 @@ struct RMSProp {
       g = g / (Math::root(centered ? Math::max(Real(0) * v, v - mean * mean) : v) + eps);
       if (momentum > 0) g = b = momentum * b + g;
       w = w - lr * g;
-    };
+    }
+
+    Real direction, decay, alpha, share, eps, momentum, lr;
+    bool centered;
+  };
+
+  template <class Math, class Real = typename Math::Real>
+  Step<Math> step(Age /*age*/) const {
+    return {.direction = Real(maximize ? -1 : 1),
+            .decay = Real(weight_decay),
+            .alpha = Real(alpha),
+            .share = Real(1 - alpha),
+            .eps = Real(eps),
+            .momentum = Real(momentum),
+            .lr = Real(lr),
+            .centered = centered};
   }
 };
 

@@ -7,15 +7,17 @@
 //   kCountsSteps   whether its state has a "step"
 //   kStateNames    the arrays that it may keep for a parameter, and `keeps(i)`, whether it does
 //   options()      the table that checks its settings and serves every language
-//   step<Math>()   a function that updates a weight and its state from a gradient
+//   step<Math>()   a `Step`, which updates a weight and its state from a gradient
 //
 // `Math` has the types `Real` and `Value`, and `root`, `max` and `sign`. A Value is a vector in the
-// CPU kernel and a whole tensor elsewhere, so a step must assign and never use += or its like.
+// CPU kernel, a float in the CUDA kernel and a whole tensor elsewhere, so a step must assign and
+// never use += or its like.
 
 #include <array>
 #include <cstdint>
 
 #include "stoker/core/options.h"
+#include "stoker/kernels/host_device.h"
 
 namespace stoker::rules {
 
@@ -27,6 +29,8 @@ using StateNames = std::array<const char*, kMaxStates>;
 struct Age {
   int64_t steps = 0;   ///< Before this one.
   bool is_new = true;  ///< Whether its state was made for this step.
+
+  bool operator==(const Age&) const = default;
 };
 
 }  // namespace stoker::rules

@@ -37,14 +37,11 @@ struct SGD {
                       " and dampening=", dampening);
   }
 
-  template <class Math>
-  auto step(Age age) const {
-    using Real = typename Math::Real;
-    using Value = typename Math::Value;
-    const Real direction = maximize ? -1 : 1;
-    const Real share = age.is_new ? 1 : 1 - dampening;
-    return [=, lr = Real(lr), momentum = Real(momentum), decay = Real(weight_decay),
-            nesterov = nesterov](Value& w, Value g, auto& state) {
+  bool operator==(const SGD&) const = default;
+
+  template <class Math, class Real = typename Math::Real, class Value = typename Math::Value>
+  struct Step {
+    STOKER_HOST_DEVICE void operator()(Value& w, Value g, Value* state) const {
       g = direction * g;
       if (decay != 0) g = g + decay * w;
       if (momentum != 0) {
@@ -52,7 +49,20 @@ struct SGD {
         g = nesterov ? g + momentum * state[0] : state[0];
       }
       w = w - lr * g;
-    };
+    }
+
+    Real direction, decay, momentum, share, lr;
+    bool nesterov;
+  };
+
+  template <class Math, class Real = typename Math::Real>
+  Step<Math> step(Age age) const {
+    return {.direction = Real(maximize ? -1 : 1),
+            .decay = Real(weight_decay),
+            .momentum = Real(momentum),
+            .share = Real(age.is_new ? 1 : 1 - dampening),
+            .lr = Real(lr),
+            .nesterov = nesterov};
   }
 };
 

@@ -1,0 +1,83 @@
+// Python's runtime, behind the engine's interface.
+
+#include "state.h"
+
+namespace stoker::python {
+namespace {
+
+class PythonHost final : public Host {
+ public:
+  void check_interrupt() override {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  }
+
+  /// An optimizer's or a scheduler's step is Python code, which Ctrl-C could stop halfway. So for
+  /// the while, SIGINT is only noted.
+  void without_interrupts(c10::function_ref<void()> work) override {
+    const py::gil_scoped_acquire gil;
+    const py::object release = py::module_::import("stoker._interrupts").attr("hold")();
+    try {
+      const py::gil_scoped_release no_gil;
+      work();
+    } catch (...) {
+      release();
+      throw;
+    }
+    release();
+  }
+
+  /// An error of Python's in a backward pass is left set, and would trip the next call.
+  void attempt(c10::function_ref<void()> work) override {
+    try {
+      try {
+        work();
+      } catch (python_error& error) {
+        const py::gil_scoped_acquire gil;
+        error.restore();
+        throw py::error_already_set();
+      }
+    } catch (const py::error_already_set& error) {
+      const py::gil_scoped_acquire gil;
+      if (!error.matches(py::module_::import("torch").attr("OutOfMemoryError"))) throw;
+      C10_THROW_ERROR(OutOfMemoryError, std::string(py::str(error.value())));
+    }
+  }
+
+  bool is_interrupt(const std::exception& error) override {
+    const auto* pythons = dynamic_cast<const py::error_already_set*>(&error);
+    const py::gil_scoped_acquire gil;
+    return pythons && !pythons->matches(PyExc_Exception);
+  }
+
+  void write(const std::string& text) override {
+    const py::gil_scoped_acquire gil;
+    py::module_::import("stoker._console").attr("write")(py::bytes(text));
+  }
+
+  int terminal_columns() override {
+    const py::gil_scoped_acquire gil;
+    return py::module_::import("stoker._console").attr("terminal_columns")().cast<int>();
+  }
+
+  State random_state() override {
+    const py::gil_scoped_acquire gil;
+    return to_state(py::module_::import("stoker._random").attr("host_state")());
+  }
+
+  void set_random_state(const State& state) override {
+    const py::gil_scoped_acquire gil;
+    py::module_::import("stoker._random").attr("set_host_state")(from_state(state));
+  }
+
+  void reseed(uint64_t seed) override {
+    const py::gil_scoped_acquire gil;
+    py::module_::import("stoker._random").attr("reseed_host")(seed);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Host> python_host() { return std::make_shared<PythonHost>(); }
+
+}  // namespace stoker::python

@@ -1,0 +1,94 @@
+// A torch.nn.Module, behind the engine's interface.
+
+#include "state.h"
+
+namespace stoker::python {
+namespace {
+
+class PythonModel final : public Model {
+ public:
+  explicit PythonModel(py::handle module) : module_(module) {}
+
+  NamedTensors parameters() const override {
+    const py::gil_scoped_acquire gil;
+    return helper("parameters").cast<NamedTensors>();
+  }
+
+  NamedTensors buffers() const override {
+    const py::gil_scoped_acquire gil;
+    return helper("persistent_buffers").cast<NamedTensors>();
+  }
+
+  NamedTensors buffers_and_caches() const override {
+    const py::gil_scoped_acquire gil;
+    return helper("all_buffers").cast<NamedTensors>();
+  }
+
+  State state_dict() const override {
+    const py::gil_scoped_acquire gil;
+    return to_state(helper("state_dict"), "the model's state");
+  }
+
+  void load_state_dict(const State& state) override {
+    const py::gil_scoped_acquire gil;
+    helper("load_state_dict", from_state(state));
+  }
+
+  bool is_training() const override {
+    const py::gil_scoped_acquire gil;
+    static const py::handle training = interned("training");
+    return module_.get().attr(training).cast<bool>();
+  }
+
+  void move_to(at::Device device) override {
+    const py::gil_scoped_acquire gil;
+    module_.get().attr("to")(device);
+  }
+
+  std::function<void()> switch_mode(bool training) override {
+    const py::gil_scoped_acquire gil;
+    return helper("switch_mode", training).cast<std::function<void()>>();
+  }
+
+  std::function<void()> keep_attributes() override {
+    const py::gil_scoped_acquire gil;
+    return helper("keep_attributes").cast<std::function<void()>>();
+  }
+
+  std::vector<BatchNormLayer> batch_norms() const override {
+    const py::gil_scoped_acquire gil;
+    std::vector<BatchNormLayer> found;
+    for (const py::handle layer : helper("batch_norms")) {
+      found.push_back({helper_of(layer, "float_tensors").cast<Leaves>(),
+                       layer.attr("num_batches_tracked").cast<at::Tensor>(),
+                       layer.attr("momentum").cast<std::optional<double>>(),
+                       [weak = WeakObject(layer)](std::optional<double> momentum) {
+                         const py::gil_scoped_acquire held;
+                         weak.get().attr("momentum") = momentum;
+                       }});
+    }
+    return found;
+  }
+
+ private:
+  static py::object helper_of(py::handle module, const char* name, const auto&... arguments) {
+    return py::module_::import("stoker._model").attr(name)(module, arguments...);
+  }
+
+  py::object helper(const char* name, const auto&... arguments) const {
+    return helper_of(module_.get(), name, arguments...);
+  }
+
+  WeakObject module_;
+};
+
+}  // namespace
+
+std::shared_ptr<Model> adapt_model(py::handle module) {
+  TORCH_CHECK_TYPE(py::isinstance(module, py::module_::import("torch.nn").attr("Module")),
+                   "the model must be a torch.nn.Module, but got a ",
+                   Py_TYPE(module.ptr())->tp_name);
+  return std::make_shared<PythonModel>(module);
+}
+
+}  // namespace stoker::python

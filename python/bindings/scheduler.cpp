@@ -1,0 +1,59 @@
+// Python's schedulers, behind the engine's interface.
+
+#include "state.h"
+
+namespace stoker::python {
+namespace {
+
+/// Around a `stoker._scheduler.Driver`.
+class PythonScheduler final : public Scheduler {
+ public:
+  explicit PythonScheduler(py::handle driver)
+      : driver_(driver),
+        name_(driver.attr("name").cast<std::string>()),
+        follows_metric_(driver.attr("follows_metric").cast<bool>()) {}
+
+  std::string name() const override { return name_; }
+  bool follows_metric() const override { return follows_metric_; }
+  void step() override { call("step"); }
+  void step_on(double value) override { call("step", value); }
+  void refresh_rates() override { call("refresh_rates"); }
+
+  bool can_step_for_now() const override {
+    const py::gil_scoped_acquire gil;
+    return driver_.get().attr("can_step_for_now")().cast<bool>();
+  }
+
+  std::function<void()> step_for_now(Optimizer& /*optimizer*/) override {
+    call("step_for_now");
+    return [this] { call("take_back"); };
+  }
+
+  State state_dict() const override {
+    const py::gil_scoped_acquire gil;
+    return to_state(driver_.get().attr("state_dict")(), "the scheduler's state");
+  }
+
+  void load_state_dict(const State& state) override {
+    const py::gil_scoped_acquire gil;
+    call("load_state_dict", from_state(state));
+  }
+
+ private:
+  void call(const char* method, const auto&... arguments) const {
+    const py::gil_scoped_acquire gil;
+    driver_.get().attr(method)(arguments...);
+  }
+
+  WeakObject driver_;
+  std::string name_;
+  bool follows_metric_;
+};
+
+}  // namespace
+
+std::shared_ptr<Scheduler> adapt_scheduler(py::handle driver) {
+  return driver.is_none() ? nullptr : std::make_shared<PythonScheduler>(driver);
+}
+
+}  // namespace stoker::python

@@ -1,0 +1,114 @@
+"""Runs forward functions under torch.compile. The model itself is not wrapped or changed."""
+
+import warnings
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoker import _tree
+from stoker._C import AcceleratorConfig
+from stoker._outputs import ForwardFn
+from stoker.offload import RAMVRAMModel
+
+
+def check_mode(mode: str) -> None:
+    if mode != AcceleratorConfig().compile_mode:  # The usual one needs no import.
+        from torch._inductor import list_mode_options
+
+        if mode not in (modes := list(list_mode_options())):
+            raise ValueError(f"compile_mode must be one of {modes}, but got {mode!r}")
+
+
+def obstacle(model: nn.Module, config: AcceleratorConfig) -> str | None:
+    """What only Python can see against compiling this model."""
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    if any(isinstance(module, RAMVRAMModel) for module in modules):
+        return "a RAMVRAMModel must see each op"
+    is_compiled = any("_orig_mod" in each._modules or each._compiled_call_impl for each in modules)
+    return "the model is compiled already" if is_compiled and config.compile == "auto" else None
+
+
+def _forward(forward_fn: ForwardFn, model: nn.Module, batch: Any) -> Any:
+    return forward_fn(model, batch)
+
+
+def _first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]
+
+
+def _functions_given_up() -> int:
+    """By Dynamo, in this process: for a fault in tracing, or for too many versions."""
+    frames = torch._dynamo.utils.counters["frames"]
+    return int(frames["total"] - frames["ok"])
+
+
+class Compiler:
+    """Compiles with Inductor. If that fails, it warns, and from then on runs code as it is."""
+
+    def __init__(self, config: AcceleratorConfig) -> None:
+        from torch._inductor import list_mode_options
+
+        self._mode = config.compile_mode
+        self._options = dict(list_mode_options(self._mode or "default"))
+        if config.deterministic:
+            self._mode += " without autotuning"
+            self._options |= {
+                "max_autotune": False,
+                "coordinate_descent_tuning": False,
+                "deterministic": True,
+            }
+        self._calls, self._graphs, self._given_up = 0, 0, 0
+        self._failure: str | None = None
+        # torch keeps compiled code with the code object, and allows each only a few versions.
+        own = FunctionType(_forward.__code__.replace(), _forward.__globals__)
+        self._compiled = torch.compile(own, backend=self._inductor)
+
+    def call(self, forward_fn: ForwardFn, model: nn.Module, batch: Any) -> Any:
+        if self._failure:
+            return forward_fn(model, batch)
+        replays = self._options.get("triton.cudagraphs") and torch.cuda.is_initialized()
+        if replays:
+            torch.compiler.cudagraph_mark_step_begin()
+        self._calls += 1
+        given_up = _functions_given_up()
+        with torch._dynamo.config.patch(suppress_errors=True):
+            output = self._compiled(forward_fn, model, batch)
+        self._given_up += _functions_given_up() - given_up
+        if self._failure:
+            warnings.warn(f"torch.compile {self.state()}", stacklevel=1)
+        # The next replay of a CUDA graph overwrites its outputs.
+        return _tree.map_tensors(Tensor.clone, output) if replays else output
+
+    def state(self) -> str:
+        if self._calls == 0:
+            return f"{self._mode}, for step() alone, which has not been called"
+        if self._failure:
+            return f"failed, so the step runs eagerly ({self._failure})"
+        state = f"{self._mode}; graphs compiled: {self._graphs}"
+        if self._graphs and self._given_up:
+            return f"{state}; functions that run eagerly: {self._given_up}"
+        return state if self._graphs else f"{state}, so the step runs eagerly"
+
+    def _inductor(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        from torch._dynamo import exc
+        from torch._functorch import config
+        from torch._inductor.compile_fx import compile_fx
+
+        if self._failure:
+            return graph.forward
+        # Backward is compiled now, since a failure in the midst of it could not fall back. Stoker
+        # runs it with autocast off.
+        settings = config.patch(force_non_lazy_backward_lowering=True, backward_pass_autocast="off")
+        try:
+            with settings:
+                compiled: Any = compile_fx(graph, inputs, config_patches=self._options)
+        except (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback):
+            raise  # These ask Dynamo to trace in another way.
+        except Exception as error:
+            self._failure = _first_line(getattr(error, "inner_exception", error))
+            raise  # With errors suppressed, Dynamo then runs the Python code itself.
+        self._graphs += 1
+        return compiled

@@ -1,0 +1,19 @@
+"""Keeps torch's tracers on the Python forms of ops that Stoker stands in front of.
+
+A tracer prefers a kernel for one device to a Python decomposition for all. Stoker's would thus send
+it to torch's C++ form, which fixes the sizes. That holds for any torch.compile in the process.
+"""
+
+import torch
+from torch._C import DispatchKey
+
+_OPS = (torch.ops.aten.matmul.default, torch.ops.aten.dropout.default)
+_KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA, DispatchKey.AutogradPrivateUse1)
+
+
+def keep_decompositions() -> None:
+    for op in _OPS:
+        decomposition = op.py_kernels.get(DispatchKey.CompositeImplicitAutograd)
+        for key in _KEYS:
+            if decomposition and key not in op.py_kernels:
+                op.py_impl(key)(decomposition)

@@ -1,0 +1,19 @@
+// The one file that sees NCCL's declarations. It is a library of its own, since it needs torch's
+// CUDA build, and world.cpp loads it when a group is on GPUs.
+
+#define USE_C10D_NCCL
+
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include "stoker/distributed/world.h"
+
+extern "C" void stoker_offer_nccl() {
+  using Nccl = c10d::ProcessGroupNCCL;
+  stoker::distributed::use_backend(
+      c10::kCUDA, [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                     stoker::distributed::Timeout timeout) {
+        const auto options = Nccl::Options::create();
+        options->timeout = timeout;
+        return c10::make_intrusive<Nccl>(store, rank, size, options);
+      });
+}

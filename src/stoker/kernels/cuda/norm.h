@@ -1,0 +1,99 @@
+#pragma once
+
+// The first pass of an update. Its result stays on the GPU, where the second pass reads it.
+
+#include <cmath>
+
+#include "stoker/kernels/cuda/quads.h"
+#include "stoker/kernels/cuda/team.h"
+#include "stoker/kernels/cuda/tensor_list.h"
+#include "stoker/kernels/update.h"
+
+namespace stoker::kernels::cuda {
+
+inline constexpr int64_t kAllFinite = -1;
+
+struct PartialSum {
+  double sum = 0;
+  int64_t not_finite = kAllFinite;  ///< The number of the last tensor that is not.
+};
+
+struct Verdict {
+  double norm = 0;
+  double gradient_scale = 1;  ///< With clipping.
+  int64_t not_finite = kAllFinite;
+};
+
+/// Gives one PartialSum for each block.
+struct SumOfSquares {
+  static constexpr int kThreads = 256;
+
+  int64_t blocks() const { return list.chunks(); }
+
+  template <class Real>
+  STOKER_HOST_DEVICE static Real share_of(int thread, Array values, int64_t size) {
+    return with_elements(values, [=](const auto* data) {
+      Real sum = 0;
+      for_each_quad<kThreads>(data, size, thread, [&](int64_t i, int count) {
+        const Quad quad = load(data + i, count);
+        for (const Real value : quad.lanes) sum += value * value;
+      });
+      return sum;
+    });
+  }
+
+  template <class Team>
+  STOKER_HOST_DEVICE void run(const Team& team, int64_t block) const {
+    PartialSum total;
+    list.for_each_part(block, [&](int tensor, int64_t begin, int64_t end) {
+      const Array values = list.tensors[tensor].from(begin);
+      const double part = team.reduce(Sum{}, [&](int thread) -> double {
+        // Huge but finite gradients overflow a float, and should be clipped rather than skipped.
+        const auto quick = share_of<float>(thread, values, end - begin);
+        return std::isfinite(quick) ? quick : share_of<double>(thread, values, end - begin);
+      });
+      total.sum += part;
+      if (!std::isfinite(part)) total.not_finite = first_number + tensor;
+    });
+    team.each([&](int thread) {
+      if (thread == 0) sums[block] = total;
+    });
+  }
+
+  TensorList<Array, 120, 16384> list;
+  int64_t first_number = 0;
+  PartialSum* sums = nullptr;
+};
+
+/// Adds up the partial sums, and works out what the second pass is to do.
+struct Judge {
+  static constexpr int kThreads = 1024;
+
+  static int64_t blocks() { return 1; }
+
+  template <class Team>
+  STOKER_HOST_DEVICE void run(const Team& team, int64_t /*block*/) const {
+    const double sum = team.reduce(Sum{}, [&](int thread) {
+      double own = 0;
+      for (int64_t i = thread; i < count; i += kThreads) own += sums[i].sum;
+      return own;
+    });
+    const int64_t not_finite = team.reduce(Larger{}, [&](int thread) {
+      int64_t own = kAllFinite;
+      for (int64_t i = thread; i < count; i += kThreads) own = Larger{}(own, sums[i].not_finite);
+      return own;
+    });
+    team.each([&](int thread) {
+      const double norm = std::sqrt(sum) * gradient_scale;
+      if (thread == 0) *verdict = {norm, gradient_scale * clip_factor(norm, max_norm), not_finite};
+    });
+  }
+
+  const PartialSum* sums = nullptr;
+  int64_t count = 0;
+  double gradient_scale = 1;
+  double max_norm = 0;
+  Verdict* verdict = nullptr;
+};
+
+}  // namespace stoker::kernels::cuda

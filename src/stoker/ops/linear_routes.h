@@ -1,0 +1,53 @@
+#pragma once
+
+// The ops by which a model may spell a linear layer.
+
+#include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/linear_ops.h>
+#include <ATen/ops/matmul_ops.h>
+
+#include "stoker/ops/front_route.h"
+#include "stoker/runtime/marks.h"
+
+namespace stoker::ops {
+
+inline at::Tensor as_rows(const at::Tensor& tensor) {
+  return tensor.reshape({-1, tensor.size(-1)});
+}
+
+/// The bias may be undefined.
+inline bool is_usual_layer(const at::Tensor& input, const at::Tensor& weight,
+                           const at::Tensor& bias) {
+  return input.dim() > 0 && input.numel() > 0 && weight.dim() == 2 && weight.numel() > 0 &&
+         input.size(-1) == weight.size(1) &&
+         (!bias.defined() || bias.sizes() == weight.sizes().slice(0, 1));
+}
+
+/// Sends them all to `Linear(type, input, weight, bias)`. LibTorch's Linear and some Python layers
+/// are a product with a parameter.
+template <class Place, auto Linear>
+class LinearRoutes {
+  static bool is_weight(const at::Tensor& matrix) {
+    const at::TensorBase& base = matrix.is_view() ? matrix._base() : matrix;
+    return matrix.dim() == 2 && base.requires_grad() && (base.is_leaf() || runtime::is_visit(base));
+  }
+
+  static Routed<at::Tensor> matmul(at::ScalarType type, const at::Tensor& input,
+                                   const at::Tensor& matrix) {
+    return is_weight(matrix) ? Linear(type, input, matrix.t(), {}) : kNothingToDo;
+  }
+
+  static Routed<at::Tensor> addmm(at::ScalarType type, const at::Tensor& bias,
+                                  const at::Tensor& input, const at::Tensor& matrix,
+                                  const at::Scalar& beta, const at::Scalar& alpha) {
+    const bool is_layer =
+        is_weight(matrix) && input.dim() == 2 && bias.dim() == 1 && beta.equal(1) && alpha.equal(1);
+    return is_layer ? Linear(type, input, matrix.t(), bias) : kNothingToDo;
+  }
+
+  FrontRoute<at::_ops::linear, Place, Linear> of_linear_;
+  FrontRoute<at::_ops::matmul, Place, &matmul> of_matmul_;
+  FrontRoute<at::_ops::addmm, Place, &addmm> of_addmm_;
+};
+
+}  // namespace stoker::ops

@@ -1,0 +1,106 @@
+#include "stoker/optim/cuda_update.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "stoker/kernels/cuda/launch.h"
+#include "stoker/runtime/arrays.h"
+#include "stoker/runtime/cuda.h"
+
+namespace stoker::optim {
+namespace {
+
+namespace cuda = kernels::cuda;
+using kernels::UpdateTarget;
+
+template <class Record>
+at::Tensor room_for(int64_t count, c10::Device device) {
+  return at::empty({count * int64_t{sizeof(Record) / sizeof(int64_t)}},
+                   at::TensorOptions(device).dtype(at::kLong));
+}
+
+cuda::Target without_rule(const UpdateTarget& target) {
+  cuda::Target bare{.weight = target.weight.data,
+                    .gradient = target.gradient.data,
+                    .average = target.average,
+                    .number = static_cast<int32_t>(target.number),
+                    .weight_format = target.weight.format,
+                    .gradient_format = target.gradient.format,
+                    .state_format = target.state[0].format,
+                    .state_is_packed = target.state_is_packed};
+  std::ranges::transform(target.state, bare.state, &kernels::MutableArray::data);
+  return bare;
+}
+
+template <class Rule>
+void launch_alike(c10::Device device, const Rule& rule, std::span<const UpdateTarget*> targets,
+                  const kernels::FusedUpdate& job, const at::Tensor& verdict) {
+  const rules::Age age = targets.front()->age;
+  cuda::Update<Rule> update{rule.template step<cuda::ScalarMath>(age), age.steps,
+                            job.gradient_scale, job.average_rate};
+  if (verdict.defined())
+    update.verdict = static_cast<const cuda::Verdict*>(verdict.const_data_ptr());
+  for (const UpdateTarget* target : targets) {
+    update.list.add(without_rule(*target), target->size);
+    if (!update.list.is_full() && target != targets.back()) continue;
+    runtime::launch(device, {update});
+    update.list.count = 0;
+  }
+}
+
+}  // namespace
+
+Verdict Verdict::from(const at::Tensor& on_cpu) {
+  const auto& found = *static_cast<const cuda::Verdict*>(on_cpu.const_data_ptr());
+  return {found.norm,
+          found.not_finite == cuda::kAllFinite ? std::nullopt : std::optional(found.not_finite)};
+}
+
+at::Tensor judge_on_cuda(std::span<const at::Tensor> gradients, double gradient_scale,
+                         double max_norm) {
+  const c10::Device device = gradients.front().device();
+  std::vector<cuda::SumOfSquares> launches;
+  for (int64_t i = 0; i < std::ssize(gradients); ++i) {
+    if (launches.empty() || launches.back().list.is_full()) launches.push_back({.first_number = i});
+    launches.back().list.add(runtime::array_of(gradients[i]), gradients[i].numel());
+  }
+  int64_t count = 0;
+  for (const cuda::SumOfSquares& each : launches) count += each.blocks();
+
+  const at::Tensor room = room_for<cuda::PartialSum>(count, device);
+  at::Tensor verdict = room_for<cuda::Verdict>(1, device);
+  auto* const sums = static_cast<cuda::PartialSum*>(room.mutable_data_ptr());
+  for (cuda::PartialSum* next = sums; cuda::SumOfSquares& each : launches) {
+    each.sums = std::exchange(next, next + each.blocks());
+    runtime::launch(device, {each});
+  }
+  runtime::launch(device, {cuda::Judge{sums, count, gradient_scale, max_norm,
+                                       static_cast<cuda::Verdict*>(verdict.mutable_data_ptr())}});
+  return verdict;
+}
+
+void update_on_cuda(c10::Device device, const kernels::FusedUpdate& job,
+                    const at::Tensor& verdict) {
+  // Tensors share a launch if they follow each other with the same settings and age, as a
+  // parameter group's do.
+  std::vector<const UpdateTarget*> alike;
+  const auto finish = [&] {
+    if (alike.empty()) return;
+    std::visit([&](const auto& rule) { launch_alike(device, rule, alike, job, verdict); },
+               alike.front()->rule);
+    alike.clear();
+  };
+  for (const UpdateTarget& target : job.targets) {
+    if (!alike.empty() && (alike.front()->rule != target.rule || alike.front()->age != target.age))
+      finish();
+    alike.push_back(&target);
+  }
+  finish();
+}
+
+at::Tensor allows_step(const at::Tensor& verdict) {
+  return verdict[offsetof(cuda::Verdict, not_finite) / sizeof(int64_t)].eq(cuda::kAllFinite);
+}
+
+}  // namespace stoker::optim

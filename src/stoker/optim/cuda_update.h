@@ -1,0 +1,33 @@
+#pragma once
+
+// The two passes of an update, cut into launches for a GPU. Nothing here waits for it.
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+
+#include "stoker/kernels/update.h"
+
+namespace stoker::optim {
+
+/// What the first pass has found.
+struct Verdict {
+  /// Reads a copy on the CPU of what `judge_on_cuda` gave.
+  static Verdict from(const at::Tensor& on_cpu);
+
+  double norm = 0;
+  std::optional<int64_t> not_finite;  ///< The number of a tensor that is not.
+};
+
+/// The first pass, over tensors of one GPU that suit the kernel. The result is on that GPU.
+at::Tensor judge_on_cuda(std::span<const at::Tensor> gradients, double gradient_scale = 1,
+                         double max_norm = 0);
+
+/// The second pass. A `verdict` takes the place of the job's scale, and may forbid the whole step.
+void update_on_cuda(c10::Device device, const kernels::FusedUpdate& job,
+                    const at::Tensor& verdict = {});
+
+/// Whether a verdict allows the step, as a flag on its GPU.
+at::Tensor allows_step(const at::Tensor& verdict);
+
+}  // namespace stoker::optim

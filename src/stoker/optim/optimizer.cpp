@@ -1,0 +1,26 @@
+#include "stoker/optim/optimizer.h"
+
+namespace stoker::optim {
+namespace {
+
+void collect(const State& state, std::vector<at::Tensor>& found) {
+  if (const auto* tensor = state.as<at::Tensor>()) {
+    found.push_back(*tensor);
+  } else if (const auto* list = state.as<State::List>()) {
+    for (const State& entry : *list) collect(entry, found);
+  } else if (const auto* dict = state.as<State::Dict>()) {
+    for (const auto& entry : *dict) collect(entry.second, found);
+  }
+}
+
+}  // namespace
+
+std::vector<at::Tensor> state_tensors(const Optimizer& optimizer) {
+  std::vector<at::Tensor> found;
+  const State state = optimizer.state_dict();
+  collect(state["state"], found);
+  if (const State* opaque = state.find("opaque")) collect(*opaque, found);
+  return found;
+}
+
+}  // namespace stoker::optim

@@ -1,0 +1,42 @@
+#pragma once
+
+// The second pass by torch's own fused ops, on a GPU where Stoker's kernel cannot run.
+
+#include <span>
+#include <vector>
+
+#include "stoker/optim/averages.h"
+#include "stoker/optim/slot.h"
+
+namespace stoker::optim {
+
+class TorchFusedStep {
+ public:
+  /// Whether torch has a fused op for the slot's rule, type and device.
+  static bool takes(const Slot& slot);
+
+  /// Both must live until `run`, and have one layout.
+  void add(const Slot& slot, const at::Tensor& gradient);
+
+  /// The gradients may be overwritten, unless the scale is 1.
+  void run(double gradient_scale);
+
+ private:
+  /// Slots with the same settings, age and device.
+  struct Group {
+    const Slot* first;
+    std::vector<at::Tensor> weights, gradients;
+    std::array<std::vector<at::Tensor>, rules::kMaxStates> state;
+  };
+
+  static void step(const Group& group, double gradient_scale);
+
+  std::vector<Group> groups_;
+};
+
+/// Moves averages of any type on any device. Waits for a GPU, unless `allowed` is a flag there,
+/// which may forbid the move.
+void blend_by_torch(std::span<const Averages::Entry* const> entries, double rate,
+                    const at::Tensor& allowed = {});
+
+}  // namespace stoker::optim

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "stoker/core/model.h"
+#include "stoker/optim/queued_update.h"
+#include "stoker/precision/loss_scale.h"
+
+namespace stoker {
+
+/// What became of each update: the counts, the latest norm and the loss scale.
+///
+/// The outcome of an update on a GPU is left open, so that the host need not wait. Whatever depends
+/// on it settles it first.
+class Ledger {
+ public:
+  /// An update throws once this many in a row have been skipped, with any loss scale at its
+  /// minimum.
+  static constexpr int64_t kMaxSkipsInARow = 100;
+
+  struct Counts {
+    int64_t updates = 0;
+    int64_t skipped = 0;
+    int64_t skips_in_a_row = 0;
+    std::string last_not_finite;
+    std::optional<double> grad_norm;
+  };
+
+  Ledger(ModelRef model, const std::optional<LossScaleConfig>& loss_scale);
+  /// Settles, since the optimizer and its companions live on.
+  ~Ledger();
+  Ledger(const Ledger&) = delete;
+  Ledger& operator=(const Ledger&) = delete;
+
+  /// Returns whether the update was made.
+  bool enter(const optim::UpdateResult& result);
+
+  void leave_open(std::unique_ptr<optim::QueuedUpdate> update) { open_ = std::move(update); }
+
+  /// Gives what takes back anything else that was done on the strength of the open update.
+  void if_skipped(std::function<void()> take_back) { if_skipped_ = std::move(take_back); }
+
+  void settle();
+
+  Counts& counts();
+
+  /// Null if the loss is not scaled.
+  DynamicLossScale* loss_scale();
+
+  // These do not wait.
+  bool is_open() const { return open_ != nullptr; }
+  int64_t updates_at_most() const { return counts_.updates + (open_ ? 1 : 0); }
+  int64_t attempts() const { return updates_at_most() + counts_.skipped; }
+
+ private:
+  void enter_skip(const at::Tensor& parameter);
+
+  ModelRef model_;
+  std::optional<DynamicLossScale> loss_scale_;
+  Counts counts_;
+  bool has_warned_ = false;
+  std::unique_ptr<optim::QueuedUpdate> open_;
+  std::function<void()> if_skipped_;
+};
+
+}  // namespace stoker
