@@ -5,6 +5,7 @@ TORCH ?= torch==2.14.1
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
+CUDA ?= AUTO
 FETCH_GTEST = OFF
 
 INTERPRETER := $(shell command -v $(PYTHON))
@@ -12,18 +13,25 @@ BIN := $(abspath $(VENV))/bin
 export STOKER_BUILD := $(abspath $(BUILD))
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
-# Lets checkouts in different folders share one ccache.
-export CCACHE_BASEDIR := $(CURDIR)
 
-CXX_FILES = $(shell find src python tests examples benchmarks -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find src python tests examples benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+
+# build_apart(FOLDER, PYTHON, FLAGS) leaves a package to import in FOLDER/site.
+define build_apart
+	cmake -S . -B $(1) -G Ninja -DSTOKER_PYTHON=ON -DPython_EXECUTABLE=$(2) $(3)
+	cmake --build $(1)
+	cmake --install $(1) --prefix $(1)/site/stoker >/dev/null
+	cp -r python/stoker/. $(1)/site/stoker
+endef
 
 .PHONY: setup test test-large test-kill demo demo-cpp lint format sanitized-build sanitize fuzz clean
 .PHONY: bench bench-kernels bench-optimizers bench-precision bench-quantized bench-convergence bench-trainer
-.PHONY: bench-memory bench-distributed
+.PHONY: bench-memory bench-distributed bench-scale build-gpu test-gpu test-gpu-eager test-gpu-compiled bench-gpu
 
 setup: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
-	  -Cbuild-dir=$(BUILD) -Ccmake.define.STOKER_DEVELOP=ON -Ccmake.define.STOKER_FETCH_GTEST=$(FETCH_GTEST)
+	  -Cbuild-dir=$(BUILD) -Ccmake.define.STOKER_DEVELOP=ON -Ccmake.define.STOKER_CUDA=$(CUDA) \
+	  -Ccmake.define.STOKER_FETCH_GTEST=$(FETCH_GTEST)
 
 $(VENV)/installed: requirements-dev.txt tools/make_venv.sh
 	tools/make_venv.sh '$(INTERPRETER)' $(VENV) '$(TORCH)'
@@ -74,6 +82,28 @@ bench-memory: setup
 bench-distributed: setup
 	$(BIN)/python benchmarks/distributed.py $(ARGS)
 
+bench-scale: setup
+	$(BIN)/python benchmarks/scale.py $(ARGS)
+
+# For a machine with a GPU, which may be offline: these install nothing, and need only CMake, Ninja,
+# nvcc, and a PYTHON with torch and pytest. Each part can be run by itself.
+GPU_BUILD := $(abspath $(BUILD))-gpu
+GPU_PYTHON = PYTHONPATH="$(GPU_BUILD)/site:$$PYTHONPATH" $(INTERPRETER)
+
+test-gpu: test-gpu-eager test-gpu-compiled bench-gpu
+
+build-gpu:
+	$(call build_apart,$(GPU_BUILD),$(INTERPRETER),-DSTOKER_CUDA=ON)
+
+test-gpu-eager: build-gpu
+	$(GPU_PYTHON) -m pytest tests/device --ignore tests/device/test_cuda.py $(ARGS)
+
+test-gpu-compiled: build-gpu
+	$(GPU_PYTHON) -m pytest tests/device/test_cuda.py $(ARGS)
+
+bench-gpu: build-gpu
+	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
+
 lint: setup
 	$(BIN)/python tools/check_layers.py
 	$(BIN)/ruff format --check .
@@ -96,11 +126,7 @@ SANITIZED_PYTHON = STOKER_POOL=0 ASAN_OPTIONS=detect_leaks=0 \
   $(BIN)/python -S
 
 sanitized-build: $(VENV)/installed
-	cmake -S . -B $(SANITIZED) -G Ninja -DSTOKER_SANITIZE=ON -DSTOKER_PYTHON=ON \
-	  -DPython_EXECUTABLE=$(BIN)/python
-	cmake --build $(SANITIZED)
-	cmake --install $(SANITIZED) --prefix $(SANITIZED)/site/stoker >/dev/null
-	cp -r python/stoker/. $(SANITIZED)/site/stoker
+	$(call build_apart,$(SANITIZED),$(BIN)/python,-DSTOKER_SANITIZE=ON)
 
 sanitize: sanitized-build
 	$(SANITIZED_PYTHON) -m pytest --capture=sys tests/python/ops tests/python/test_optimizers.py \

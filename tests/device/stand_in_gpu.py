@@ -5,8 +5,11 @@ import types
 
 import torch
 
+import stoker  # noqa: F401 (the stand-in must link to this very libstoker)
+
 torch.ops.load_library(os.environ["STOKER_STAND_IN"])
 torch.utils.rename_privateuse1_backend("standin")
+torch.ops.stand_in.set_driver(90, "right")
 
 backend = types.ModuleType("standin")
 vars(backend).update(

@@ -9,7 +9,8 @@ import stoker
 CASES = {
     "tall": (lambda: tall(dropout=0.0), texts(), 16 * MIB),
     "wide": (lambda: wide(dropout=0.0), texts(4, 2, 8), 5 * MIB),
-    "convolutional": (convolutional, labelled(4, (16, 3, 32, 32)), 14 * MIB),
+    # At ReLU's kink, a device's other order of sums changes a gradient by far more than rounding.
+    "convolutional": (lambda: convolutional(torch.nn.ELU), labelled(4, (16, 3, 32, 32)), 14 * MIB),
     "blockless": (blockless, labelled(4, (4096, 64)), 8 * MIB),
 }
 
@@ -90,7 +91,8 @@ def test_a_device_that_has_less_than_the_budget_is_recovered_from(case):
 
 @pytest.mark.parametrize("ram_budget", [None, "2MiB"])
 @pytest.mark.parametrize("case", ["wide", "convolutional", "blockless"])
-def test_a_model_visits_the_device_from_ram_or_the_disk(case, ram_budget):
+def test_a_model_visits_the_device_from_ram_or_the_disk(case, ram_budget, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     build, batches, budget = CASES[case]
     model = stoker.RAMVRAMModel(build(), DEVICE, budget=budget, ram_budget=ram_budget)
     optimizer = sgd(model)

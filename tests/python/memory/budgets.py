@@ -57,10 +57,10 @@ def wide(**options):
     return Tower(**{"width": 192, "depth": 6, **options})
 
 
-def convolutional():
+def convolutional(activation=nn.ReLU):
     torch.manual_seed(1)
     stages = [
-        nn.Sequential(nn.Conv2d(24, 24, 3, padding=1), nn.BatchNorm2d(24), nn.ReLU(inplace=True))
+        nn.Sequential(nn.Conv2d(24, 24, 3, padding=1), nn.BatchNorm2d(24), activation(inplace=True))
         for _ in range(6)
     ]
     pooled = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(24, 5)]

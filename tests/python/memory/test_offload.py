@@ -8,13 +8,10 @@ import pytest
 import torch
 from budgets import MIB, Run, adamw, blockless, convolutional, is_on_disk, texts, wide
 from support import (
-    BUILD,
-    ROOT,
     accelerate,
     assert_identical,
     classify,
     labelled,
-    run_python,
     scrambled,
 )
 from torch import nn
@@ -207,15 +204,3 @@ def test_offloaded_weights_are_ordinary_tensors_to_other_code():
         assert_identical(state, expected.state_dict())
     assert (model.words.weight.detach().numpy() == expected.words.weight.detach().numpy()).all()
     assert_identical(model.double().state_dict(), expected.double().state_dict())
-
-
-def test_traffic_on_the_stand_in_gpu():
-    library = BUILD / "tests/cpp/libstand_in_gpu.so"
-    arguments = ["-q", "-p", "stand_in_gpu", "tests/device"]
-    result = run_python(
-        f"import pytest, sys; sys.exit(pytest.main({arguments}))",
-        cwd=ROOT,
-        PYTHONPATH=str(ROOT / "tests/device"),
-        STOKER_STAND_IN=str(library),
-    )
-    assert result.returncode == 0, result.stdout + result.stderr

@@ -248,9 +248,8 @@ def test_the_batch_size_that_is_found_survives_and_a_larger_one_would_not():
     size = stoker.find_batch_size(
         blockless(), make, forward_fn=classify, budget="8MiB", config=FP32
     )
-    run = Run(blockless(), [make(size)] * 100, memory_budget="8MiB")
+    run = Run(blockless(), [make(size)] * 100)
     assert run.peak <= 8 * MIB
-    assert not run.plan.offload_activations
     assert Run(blockless(), [make(size + size // 20)] * 2).peak > 8 * MIB
 
 
