@@ -5,22 +5,19 @@ It needs `transformers` and `peft`. Flags override the file: --config finetune.y
 
 import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import peft
 import torch
-from gpt import read_text
-from torch import Tensor, nn
+from language import language_loss, token_rows
+from torch import nn
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import stoker
 from stoker.aparser import Argu, ConfigError, DataClassArgumentParser
 from stoker.quant import quantize_frozen
 from stoker.tree import tree_bytes
-
-HELD_OUT_ROWS = 32
 
 
 @dataclass
@@ -63,29 +60,13 @@ def adapted_model(run: Run) -> Any:
     return peft.get_peft_model(model, adapters)
 
 
-def token_rows(run: Run) -> tuple[Any, Any]:
-    """Rows to train on, and the text's last ones to validate on."""
-    tokenizer = AutoTokenizer.from_pretrained(run.model)
-    text = read_text(Path(run.text) if run.text else None)
-    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
-    if len(tokens) < 2 * run.context:
-        sys.exit(f"the text has {len(tokens)} tokens; give one of {2 * run.context} or more")
-    rows = tokens.unfold(0, run.context, run.context)
-    held_out = min(HELD_OUT_ROWS, len(rows) // 2)
-    return rows[:-held_out], rows[-held_out:]
-
-
-def language_loss(model: Any, ids: Tensor) -> Any:
-    return model(input_ids=ids, labels=ids, use_cache=False).loss
-
-
 def main() -> None:
     try:
         (run,) = DataClassArgumentParser(Run, description=__doc__).parse_args_into_dataclasses()
     except (ConfigError, OSError) as error:
         sys.exit(str(error))
     torch.manual_seed(0)
-    train_rows, held_out_rows = token_rows(run)
+    train_rows, held_out_rows = token_rows(run.model, run.text, run.context)
     model = adapted_model(run)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, scheduler = stoker.OptimizerFactory.from_config(run.optimizer, trained)

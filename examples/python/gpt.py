@@ -54,8 +54,8 @@ def next_character_loss(model: nn.Module, batch: Batch) -> Tensor:
     return F.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
 
 
-def random_batch(ids: Tensor) -> Batch:
-    windows = ids[torch.randint(len(ids) - CONTEXT, (BATCH, 1)) + torch.arange(CONTEXT + 1)]
+def random_batch(ids: Tensor, rows: int = BATCH) -> Batch:
+    windows = ids[torch.randint(len(ids) - CONTEXT, (rows, 1)) + torch.arange(CONTEXT + 1)]
     return windows[:, :-1], windows[:, 1:]
 
 

@@ -1,0 +1,110 @@
+"""The examples, on tiny local models."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pydoc_data.topics import topics
+
+import pytest
+from jobs import ENVIRONMENT, free_port
+from support import BUILD, ROOT
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+EXAMPLES = ROOT / "examples/python"
+OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1"}
+
+
+def run(*command, **environment):
+    result = subprocess.run(
+        command, env=OFFLINE | environment, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def numbers(pattern, text):
+    return [float(number) for number in re.search(pattern, text).groups()]
+
+
+@pytest.fixture
+def tiny_model(tmp_path):
+    folder, letters = tmp_path / "pretrained", sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    # A frozen head must start wide enough for a confident prediction.
+    sizes = {"n_embd": 64, "n_head": 2, "n_layer": 4, "vocab_size": 256, "initializer_range": 0.2}
+    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def text(tmp_path):
+    whole = "\n".join(topics.values())[:12_000]
+    (tmp_path / "text").write_text(whole, encoding="ascii", errors="ignore")
+    return tmp_path / "text"
+
+
+def test_adapters_over_a_quantised_base_lower_the_validation_loss(tiny_model, text, tmp_path):
+    output = run(
+        *(sys.executable, EXAMPLES / "finetune.py", "--config", EXAMPLES / "finetune.yaml"),
+        *("--model", tiny_model, "--text", text, "--context", "16", "--output", tmp_path / "out"),
+    )
+    before, after = numbers(r"loss: (\S+) at first, (\S+) after 60", output)
+    assert after < 0.9 * before
+    assert "with nf4 layers" in output
+    assert (tmp_path / "out/adapter_model.safetensors").exists()
+
+
+def test_a_run_in_half_the_memory_is_killed_resumed_and_loaded_by_transformers(
+    tiny_model, text, tmp_path
+):
+    command = [sys.executable, EXAMPLES / "within_budget.py", "--model", tiny_model]
+    command += ["--text", text, "--output", tmp_path / "out", "--updates", "100"]
+    with subprocess.Popen(command, env=OFFLINE, stdout=subprocess.DEVNULL) as process:
+        while not list(tmp_path.glob("out/run/checkpoints/update-*0/manifest.json")):
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.02)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+
+    output = run(*command)
+    assert re.search(r"update-000000\d0", output), "it did not resume"
+    before, after, loaded = numbers(r"loss: (\S+) at first, (\S+) at the end, (\S+) as", output)
+    assert after < 0.9 * before
+    assert loaded == pytest.approx(after, abs=2e-4)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_digits_are_learnt_with_an_ema_and_swa(ranks, tmp_path):
+    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    output = run(
+        *(sys.executable, *launch * (ranks > 1), EXAMPLES / "digits.py", "--epochs", "5"),
+        *("--model", "test_resnet", "--no-pretrained", "--run-dir", tmp_path / "run"),
+        **ENVIRONMENT,
+    )
+    assert output.count("test accuracy") == 1
+    assert min(numbers(r"accuracy: (\S+) for SWA's mean, (\S+) for", output)) > 0.5
+
+
+def test_weights_go_from_python_to_cpp_and_back(text, tmp_path):
+    python, cpp = (
+        [sys.executable, EXAMPLES / "shakespeare.py"],
+        [BUILD / "examples/cpp/shakespeare"],
+    )
+    loaded, last = [], None
+    for turn, (program, name) in enumerate(
+        [(python, "a.pt"), (cpp, "b.safetensors"), (python, "c.pt")]
+    ):
+        output = run(
+            *program, "--text", text, "--updates", "15", "--save", tmp_path / name, *loaded
+        )
+        (loss,) = numbers(r"held-out loss: (\S+)", output)
+        if turn > 0:
+            assert numbers(r"as loaded: (\S+)", output) == [pytest.approx(last, abs=1e-4)]
+            assert loss < last
+        loaded, last = ["--load", tmp_path / name], loss
