@@ -47,8 +47,8 @@ def test_a_bad_option_is_refused(options, error, message):
 
 
 def test_an_option_that_nothing_would_act_on_is_refused():
-    with pytest.raises(ValueError, match=r"compile=.*this version"):
-        accelerate(small_mlp(), compile=True)
+    with pytest.raises(ValueError, match=r"compile_mode must be one of .*'quick'"):
+        accelerate(small_mlp(), compile=True, compile_mode="quick")
 
 
 def test_ranks_with_nowhere_to_meet_are_refused_unless_they_are_to_be_separate(monkeypatch):

@@ -33,6 +33,7 @@ def awkward_weights():
         torch.randn(33, 9).t(),
         torch.randn(4, 5, 3, 3).to(memory_format=torch.channels_last),
         torch.randn(6, 1, 1, 7),
+        torch.randn(6, 7, 1, 1).to(memory_format=torch.channels_last),
     )
 
 

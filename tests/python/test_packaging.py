@@ -61,7 +61,9 @@ def installed(tmp_path_factory):
         run(*git, *command)
 
     python = new_environment(folder / "environment")
-    pip(python, "wheel", "--no-deps", "--wheel-dir", folder, f"git+{repository.as_uri()}")
+    # With the development build's folder and flags, ccache has nearly every file already.
+    alike = ["-Cbuild-dir=build", "-Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON"]
+    pip(python, "wheel", "--no-deps", *alike, "--wheel-dir", folder, f"git+{repository.as_uri()}")
     (wheel,) = folder.glob("stoker-*.whl")
     pip(python, "install", wheel)
     shutil.rmtree(repository)
@@ -84,6 +86,8 @@ def test_the_wheel_is_pinned_to_its_torch_and_stands_alone(installed):
             "PyYAML",
         ]
         assert "stoker/py.typed" in archive.namelist()
+        assert b"Stoker was built without nvcc" in archive.read("stoker/lib/libstoker.so")
+        assert b".nv_fatbin" not in archive.read("stoker/lib/libstoker.so")
 
 
 def test_only_trees_and_yaml_need_more_than_torch(installed, tmp_path):
@@ -117,7 +121,7 @@ def test_an_outside_cmake_project_links_it_without_python(installed, tmp_path):
     )
     cmake = Path(sys.executable).with_name("cmake")
     run(cmake, "-S", source, "-B", build, f"-DCMAKE_PREFIX_PATH={installed[2]}")
-    run(cmake, "--build", build)
+    run(cmake, "--build", build, "--target", "gpt")
     libraries = [line.split()[0] for line in run("ldd", build / "gpt").splitlines()]
     assert "libstoker.so" in libraries
     assert not [library for library in libraries if "python" in library]

@@ -73,6 +73,19 @@ def test_a_pages_python_samples_run_and_its_links_lead_somewhere(page, tmp_path)
         assert result.returncode == 0, result.stderr
 
 
+def test_the_readmes_chart_shows_the_present_figures():
+    assert run_script("tools/speed_chart.py").stdout == (ROOT / "docs/speed.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    "module", ["", "distributed", "tree", "quant", "implicit", "aparser", "profiler"]
+)
+def test_every_public_name_is_documented(module):
+    manual = " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    names = (getattr(stoker, module) if module else stoker).__all__
+    assert [name for name in names if not re.search(rf"\b{name}\b", manual)] == []
+
+
 def test_every_option_is_documented_and_typed():
     manual, stub = (
         (ROOT / "docs/accelerator.md").read_text(),
@@ -98,6 +111,23 @@ def test_every_option_is_documented_and_typed():
         ("optimizers.py", ["--cases", "lion", "--seconds", "0"], "lion"),
         ("precision.py", ["--jobs", "perceptron", "--seconds", "0"], "perceptron"),
         ("convergence.py", ["--cases", "8-bit-state", "--updates", "2"], "8-bit-state"),
+        ("quantized.py", ["--jobs", "narrow-512", "--seconds", "0"], "0.266"),
+        ("scale.py", ["--shrink", "100"], "checkpoint bytes"),
+        (
+            "gpu.py",
+            [
+                "--device",
+                "cpu",
+                "--jobs",
+                "perceptron",
+                "--seconds",
+                "0",
+                "--mode",
+                "none",
+                "--small",
+            ],
+            "perceptron",
+        ),
         ("distributed.py", ["--job", "perceptron", "--seconds", "1"], "the fullest holds 25"),
         ("memory.py", ["--small", "--jobs", "perceptron", "--seconds", "0"], "traffic alone"),
         (

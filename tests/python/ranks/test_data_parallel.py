@@ -314,7 +314,8 @@ def test_ten_samples_of_which_seven_are_right_on_three_ranks():
     assert [each[1:] for each in results] == [({"val_loss": 0.7}, rank == 0) for rank in range(3)]
 
 
-def test_a_schedule_counts_updates_and_not_ranks():
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_schedule_counts_updates_and_not_ranks(ranks):
     def work(_):
         model = Weights([0.0])
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
@@ -325,7 +326,7 @@ def test_a_schedule_counts_updates_and_not_ranks():
             accelerator.step([1.0], dot)
         return optimizer.param_groups[0]["lr"]
 
-    assert on_ranks(4, work) == [pytest.approx(5e-4)] * 4
+    assert on_ranks(ranks, work) == [pytest.approx(5e-4)] * ranks
 
 
 def test_the_programs_own_process_group_is_joined_and_stays_usable(tmp_path):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from jobs import (
     on_ranks,
     size_of,
 )
+from safetensors.torch import load_file
 from support import assert_identical, run_python
 
 import stoker
@@ -126,6 +128,34 @@ def test_each_rank_writes_its_shards_and_the_bare_model_takes_them(tmp_path):
     assert_identical(model.state_dict(), weights)
     stoker.export_weights(tmp_path, tmp_path / "ema.pt", ema=True)
     model.load_state_dict(torch.load(tmp_path / "ema.pt"))
+
+
+@pytest.mark.parametrize(("mesh", "budget"), [("fsdp:2", None), ("dp:2", "1200KiB")])
+def test_tied_weights_stay_one_tensor_and_are_stored_once(mesh, budget, tmp_path):
+    def work(_):
+        model = Model()
+        accelerator = accelerate(model, adamw(model), mesh=mesh, memory_budget=budget)
+        accelerator.step(next(iter(loader(2, 2))), loss_of)
+        accelerator.save(tmp_path)
+        accelerator.load(tmp_path)
+        assert not budget or accelerator.plan.offload_weights
+        return model.head.weight is model.words.weight
+
+    assert on_ranks(2, work) == [True, True]
+    files = tmp_path.glob("**/model*.safetensors")
+    stored = sum(each.nbytes for file in files for each in load_file(file).values())
+    assert stored == stoker.estimate_model_memory(Model())
+
+
+def test_the_state_manager_writes_a_whole_optimizer_once_and_refuses_a_split_one(tmp_path):
+    def work(mesh, _rank):
+        managed = stoker.Trainer.add_on(stoker.StateManagerAddon)
+        trainer = make_trainer(mesh=mesh, trainer=managed, save_path=tmp_path, epochs=1)
+        trainer.fit()
+        return trainer.save_optimizer()
+
+    adamw(Model()).load_state_dict(torch.load(on_ranks(2, partial(work, "dp:2"))[1]))
+    assert all("split over ranks" in error for error in errors_of(2, partial(work, "fsdp:2")))
 
 
 @pytest.mark.parametrize("fault", ["flipped", "missing"])
