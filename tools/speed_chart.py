@@ -34,9 +34,8 @@ def chart(rows: list[dict[str, str]]) -> str:
                 f'<text x="{LEFT + length + 4}" y="{y + 10}" font-size="11">{row[column]}x</text>'
             )
     for number, row in enumerate(rows):
-        parts.append(
-            f'<text x="{LEFT - 8}" y="{TOP + ROW * number + 16}" text-anchor="end">{row["Job"]}</text>'
-        )
+        y = TOP + ROW * number + 16
+        parts.append(f'<text x="{LEFT - 8}" y="{y}" text-anchor="end">{row["Job"]}</text>')
     even = LEFT + PER_UNIT
     parts.append(f'<path d="M{even} {TOP - 6}V{bottom}" stroke="#d9822b" stroke-dasharray="3"/>')
     parts.append(f'<text x="{even}" y="{bottom + 14}" text-anchor="middle">same speed</text>')

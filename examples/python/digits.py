@@ -54,7 +54,8 @@ def main() -> None:
     def accuracy() -> float:
         """Of the weights that the model holds. `validate` would take the EMA's."""
         logits = torch.cat(trainer.inference(DataLoader(test, 128)))
-        return (logits.argmax(1) == torch.stack([y for _, y in test])).float().mean().item()
+        labels = torch.cat([batch[1] for batch in DataLoader(test, 128)])
+        return (logits.argmax(1) == labels).float().mean().item()
 
     of_swa = accuracy()
     trainer.load_best()

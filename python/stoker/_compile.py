@@ -1,9 +1,10 @@
 """Runs forward functions under torch.compile. The model itself is not wrapped or changed."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,23 @@ def _functions_given_up() -> int:
     """By Dynamo, in this process: for a fault in tracing, or for too many versions."""
     frames = torch._dynamo.utils.counters["frames"]
     return int(frames["total"] - frames["ok"])
+
+
+@contextmanager
+def _without_atomic_sums(inputs: list[Any]) -> Iterator[None]:
+    """CPU runs must repeat. In this mode, Inductor leaves its racing sums by index to torch."""
+    on_cpu = all(each.is_cpu for each in inputs if isinstance(each, Tensor))
+    if not on_cpu or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    fills = torch._C._get_deterministic_fill_uninitialized_memory()
+    torch._C._set_deterministic_algorithms(True)
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+        torch._C._set_deterministic_fill_uninitialized_memory(fills)
 
 
 class Compiler:
@@ -103,12 +121,12 @@ class Compiler:
         # runs it with autocast off.
         settings = config.patch(force_non_lazy_backward_lowering=True, backward_pass_autocast="off")
         try:
-            with settings:
-                compiled: Any = compile_fx(graph, inputs, config_patches=self._options)
+            with settings, _without_atomic_sums(inputs):
+                compiled = compile_fx(graph, inputs, config_patches=self._options)
         except (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback):
             raise  # These ask Dynamo to trace in another way.
         except Exception as error:
             self._failure = _first_line(getattr(error, "inner_exception", error))
             raise  # With errors suppressed, Dynamo then runs the Python code itself.
         self._graphs += 1
-        return compiled
+        return cast(Callable[..., Any], compiled)

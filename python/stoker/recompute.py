@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.utils.checkpoint import checkpoint
 
 from stoker import _C, _random, _tree
@@ -80,7 +81,7 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs
     return checkpoint(run, *given, use_reentrant=False)
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _call_block(block: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     call, is_recomputed = _C.enter_block(_tree.tensors_of((args, kwargs)))
     with closing(call):
@@ -102,7 +103,7 @@ def _traced_and_recomputed(block: Any, forward: Callable[..., Any], args: Any, k
         return forward(block, *values, **named)
 
     given = [None if _is_empty_cache(value) else value for value in args]
-    named = {name: None if _is_empty_cache(value) else value for name, value in kwargs.items()}
+    named: Any = {name: None if _is_empty_cache(each) else each for name, each in kwargs.items()}
     if not any(map(_is_cache, [*given, *named.values()])):
         try:
             return checkpoint(run, *given, use_reentrant=False, **named)

@@ -1,7 +1,12 @@
+import signal
+
 import pytest
 import torch
 
 import stoker
+
+# A shell starts a background job with Ctrl-C ignored, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

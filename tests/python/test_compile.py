@@ -149,6 +149,7 @@ def test_a_trainer_compiles_its_step_once():
     assert_close(model, expected)
 
 
+@pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
 def test_without_a_cpp_compiler_it_falls_back_and_says_so():
     from torch._inductor import config
 

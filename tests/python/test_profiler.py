@@ -27,7 +27,8 @@ def test_benchmark_warms_up_and_then_times_each_call():
     assert next(pauses, None) is None
     assert 10 <= result.min_ms <= result.median_ms <= result.max_ms
     times = torch.tensor([result.min_ms, result.median_ms, result.max_ms], dtype=torch.float64)
-    assert (result.mean_ms, result.std_ms) == pytest.approx((times.mean(), times.std()))
+    assert result.mean_ms == pytest.approx(times.mean().item())
+    assert result.std_ms == pytest.approx(times.std().item())
     assert result.throughput == pytest.approx(8000 / result.mean_ms)
 
 

@@ -1,27 +1,19 @@
 #include "stoker/data/indexed.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/Parallel.h>
 #include <ATen/TensorIndexing.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randperm.h>
-#include <dlfcn.h>
 
 #include <deque>
 
+#include "stoker/core/alone.h"
 #include "stoker/core/random.h"
 #include "stoker/core/worker.h"
 
 namespace stoker {
 namespace {
-
-/// Gives torch's ops on this thread no helpers. torch's own setting is for the whole process.
-void work_alone() {
-  at::get_num_threads();  // torch sets a thread up at its first use, and would undo what follows.
-  using Set = void (*)(int);
-  if (const auto set = reinterpret_cast<Set>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"))) set(1);
-}
 
 uint64_t draw_seed(const at::Generator& generator) {
   return at::empty({}, at::kLong).random_(generator).item<int64_t>();
@@ -175,14 +167,17 @@ class IndexedBatches final : public Batches {
   }
 
   void prefetch() {
-    while (std::ssize(workers_) < worker_count_) workers_.emplace_back().post(&work_alone);
+    while (std::ssize(workers_) < worker_count_) workers_.emplace_back();
     const int64_t stride = settings_.ranks;
     const int64_t end = std::min(batches_of(data_.samples),
                                  next_ + (1 + worker_count_ * settings_.prefetch_factor) * stride);
     for (int64_t batch = next_ + std::ssize(prefetched_) * stride; batch < end; batch += stride) {
       const auto made = std::make_shared<Tree>();
-      prefetched_.push_back({made, workers_[batch / stride % worker_count_].post(
-                                       [this, made, batch] { *made = make(batch); })});
+      const auto job = [this, made, batch] {
+        const WorkAlone alone;
+        *made = make(batch);
+      };
+      prefetched_.push_back({made, workers_[batch / stride % worker_count_].post(job)});
     }
   }
 

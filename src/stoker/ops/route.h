@@ -103,6 +103,9 @@ inline at::Tensor laid_out_like(const at::Tensor& tensor, const at::Tensor& mode
 
 namespace detail {
 
+inline constexpr c10::DispatchKeySet kBackends(c10::DispatchKeySet::FULL_AFTER,
+                                               c10::DispatchKey::BackendSelect);
+
 inline bool has_tangent(const at::Tensor& tensor) {
   return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
 }
@@ -201,9 +204,7 @@ class Route<Op, Ours, Composite, When, Result(Arguments...)> {
         return std::move(*result);
     }
     if constexpr (kIsLeaf) {
-      constexpr c10::DispatchKeySet kBackends(c10::DispatchKeySet::FULL_AFTER,
-                                              c10::DispatchKey::BackendSelect);
-      return Op::redispatch(keys & kBackends, arguments...);
+      return Op::redispatch(keys & detail::kBackends, arguments...);
     } else {
       return Composite(arguments...);
     }

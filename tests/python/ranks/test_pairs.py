@@ -77,7 +77,10 @@ class Model(nn.Module):
         torch.manual_seed(1)
         self.words, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS, bias=False)
         self.blocks = nn.ModuleList(Block(dropout=0.0) for _ in range(2))
-        self.wide = nn.ModuleList(nn.Linear(*sizes) for sizes in 4 * [(WIDTH, 600), (600, WIDTH)])
+        self.wide = nn.ModuleList(
+            nn.ModuleDict({"up": nn.Linear(WIDTH, 600), "down": nn.Linear(600, WIDTH)})
+            for _ in range(4)
+        )
         self.head.weight = self.words.weight
         nn.init.normal_(self.words.weight, std=0.2)
 
@@ -85,8 +88,8 @@ class Model(nn.Module):
         x = self.words(ids)
         for block in self.blocks:
             x = block(x)
-        for up, down in zip(self.wide[::2], self.wide[1::2], strict=True):
-            x = x + down(F.gelu(up(x)))
+        for layers in self.wide:
+            x = x + layers.down(F.gelu(layers.up(x)))
         return self.head(x)
 
 
@@ -120,7 +123,7 @@ def accelerator_for(case):
         dtype=case["dtype"],
         grad_accum_steps=case["window"],
         gradient_checkpointing=case["recompute"],
-        memory_budget="4MiB" if case["offload"] else None,
+        memory_budget="1.5MiB" if case["offload"] else None,
         compile=case["compile"],
         compile_mode="default",
     )
