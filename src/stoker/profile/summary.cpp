@@ -83,7 +83,8 @@ std::string Summary::text(int64_t count) const {
     if (ms > 0 || phase == phase::kWaitForData) line(ms, "", short_name(phase));
   }
   std::vector<std::pair<std::string, Row>> rows(rows_.begin(), rows_.end());
-  std::ranges::stable_sort(rows, {}, [](const auto& row) { return -row.second.own_ms; });
+  std::ranges::sort(rows, {},
+                    [](const auto& row) { return std::pair(-row.second.own_ms, row.first); });
   rows.resize(std::min<size_t>(rows.size(), count));
   text << "\n   ms a step   share    calls  Op or kernel, less what it calls";
   for (const auto& [name, row] : rows) line(row.own_ms, row.calls, name);

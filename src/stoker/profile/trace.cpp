@@ -102,7 +102,10 @@ void Trace::start() {
 void Trace::begin_step() { open_step_.emplace(step_name(steps_).c_str()); }
 
 void Trace::step() {
-  if (warmup_left_ > 0 && --warmup_left_ == 0) return start();
+  if (warmup_left_ > 0) {
+    if (--warmup_left_ == 0) start();
+    return;
+  }
   if (!is_recording_) return;
   open_step_.reset();
   ++steps_ < active_steps_ ? begin_step() : finish();

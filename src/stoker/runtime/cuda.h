@@ -26,7 +26,7 @@ struct CudaDriver {
 };
 
 /// For a device that stands in for a GPU. Kernels are checked again afterwards.
-void use_cuda_driver(const CudaDriver& driver);
+void use_cuda_driver(const CudaDriver& other);
 
 /// Nothing for any other kind of device.
 std::optional<int> cuda_capability(c10::Device device);

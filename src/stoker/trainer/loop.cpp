@@ -283,10 +283,11 @@ void Loop::commit() {
                       std::exchange(trainer_.unlogged_, {})});
   }
   if (std::exchange(wants_save_, false) && run_dir_ && std::exchange(is_unsaved_, false)) {
+    auto& run_dir = *run_dir_;
     note_updates();
     const bool is_best = progress_.best && progress_.best->place == progress_.place;
     const auto on_disk = accelerator_.copies_within_budget();
-    saver.save(trainer_.parts(), *run_dir_, progress_.place, is_best, config_.keep_last,
+    saver.save(trainer_.parts(), run_dir, progress_.place, is_best, config_.keep_last,
                accelerator_.writers());
   }
 }
