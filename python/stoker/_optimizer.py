@@ -1,6 +1,7 @@
 """What only Python can tell about a torch optimizer."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -115,6 +116,12 @@ def state_dict(optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
+def _quick_to_search(indices: list[int]) -> Sequence[int]:
+    """torch searches a group's indices once for each tensor that it loads."""
+    run = range(indices[0], indices[-1] + 1) if indices else range(0)
+    return run if list(run) == indices else indices
+
+
 def load_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     if "opaque" in saved:
         optimizer.load_state_dict(saved["opaque"])
@@ -125,6 +132,8 @@ def load_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         for key in options.keys() - {"params"}:
             is_tuple = isinstance(group.get(key), tuple) and isinstance(options[key], list)
             group[key] = tuple(options[key]) if is_tuple else options[key]
+        if type(optimizer).load_state_dict is Optimizer.load_state_dict:
+            group["params"] = _quick_to_search(group["params"])
     states = {index: state for index, state in enumerate(saved["state"]) if state is not None}
     for state in states.values():
         if rule_of(optimizer) and isinstance(state.get("step"), int):  # As C++ saves it.
