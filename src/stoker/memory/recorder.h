@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <span>
 #include <unordered_set>
 
 #include "stoker/memory/gauge.h"
