@@ -29,7 +29,8 @@ Group::Group(std::shared_ptr<const Session> session, std::string name,
 
 /// NCCL wants to be shut down, but that waits for work which a failure may have left hanging.
 Group::~Group() {
-  if (!link_ || link_->backend->getBackendName() != "nccl" || std::uncaught_exceptions() > 0)
+  if (!link_ || !link_->backend->getBackendName().starts_with("nccl") ||
+      std::uncaught_exceptions() > 0)
     return;
   try {
     link_->backend->shutdown();

@@ -3,12 +3,17 @@
 
 #define USE_C10D_NCCL
 
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using Nccl = c10d::ProcessGroupNCCL;
+#else  // As in torch 2.16.
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using Nccl = c10d::nccl2::ProcessGroupNCCL;
+#endif
 
 #include "stoker/distributed/world.h"
 
 extern "C" void stoker_offer_nccl() {
-  using Nccl = c10d::ProcessGroupNCCL;
   stoker::distributed::use_backend(
       c10::kCUDA, [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                      stoker::distributed::Timeout timeout) {

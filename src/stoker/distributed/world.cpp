@@ -177,9 +177,14 @@ c10::intrusive_ptr<c10d::Backend> Session::connect(const std::string& name,
         "torch's package from PyPI, or give NCCL to stoker::distributed::use_backend.");
   }
   const MakeBackend make = found == job().backends.end() ? &make_gloo : found->second;
-  return make(c10::make_intrusive<c10d::PrefixStore>(c10::str(name, '/', members[0]), keys_->store),
-              static_cast<int>(std::ranges::find(members, rank_) - members.begin()),
-              static_cast<int>(members.size()), timeout_);
+  auto backend =
+      make(c10::make_intrusive<c10d::PrefixStore>(c10::str(name, '/', members[0]), keys_->store),
+           static_cast<int>(std::ranges::find(members, rank_) - members.begin()),
+           static_cast<int>(members.size()), timeout_);
+  // The NCCL backend of torch 2.16 connects only when it is given its device.
+  if (backend->getBackendName() == "nccl2" && !backend->getBoundDeviceId())
+    backend->setBoundDeviceId(device);
+  return backend;
 }
 
 void Session::fail(const std::string& doing, const std::string& cause) const {
