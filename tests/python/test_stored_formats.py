@@ -48,10 +48,10 @@ def test_an_optimizer_config_of_version_1():
 def small_run(run_dir, seed=0):
     """Seven shuffled batches an epoch, in windows of two."""
     torch.manual_seed(seed)
-    # A bias ahead of the norm would follow rounding alone, which differs between machines.
-    model = torch.nn.Sequential(torch.nn.Linear(2, 3, bias=False), torch.nn.BatchNorm1d(3))
+    # Weights ahead of the norm would magnify rounding, which differs between machines.
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 3))
     optimizer = torch.optim.AdamW(model.parameters(), 0.05, eps=1e-3)
-    samples = TensorDataset(torch.linspace(-1, 1, 56).view(28, 2).sin())
+    samples = TensorDataset(torch.arange(56.0).view(28, 2).sin())
     return stoker.Trainer(
         model,
         optimizer,
