@@ -130,7 +130,7 @@ def test_each_rank_writes_its_shards_and_the_bare_model_takes_them(tmp_path):
     model.load_state_dict(torch.load(tmp_path / "ema.pt"))
 
 
-@pytest.mark.parametrize(("mesh", "budget"), [("fsdp:2", None), ("dp:2", "1200KiB")])
+@pytest.mark.parametrize(("mesh", "budget"), [("fsdp:2", None), ("dp:2", "450KiB")])
 def test_tied_weights_stay_one_tensor_and_are_stored_once(mesh, budget, tmp_path):
     def work(_):
         model = Model()
