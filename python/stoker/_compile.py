@@ -1,5 +1,6 @@
 """Runs forward functions under torch.compile. The model itself is not wrapped or changed."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from stoker import _tree
 from stoker._C import AcceleratorConfig
 from stoker._outputs import ForwardFn
 from stoker.offload import RAMVRAMModel
+
+_serials = itertools.count()
 
 
 def check_mode(mode: str) -> None:
@@ -80,8 +83,10 @@ class Compiler:
             }
         self._calls, self._graphs, self._given_up = 0, 0, 0
         self._failure: str | None = None
-        # torch keeps compiled code with the code object, and allows each only a few versions.
-        own = FunctionType(_forward.__code__.replace(), _forward.__globals__)
+        # torch allows each code object only a few versions, and remembers by a function's name
+        # which shapes have changed. Neither must pass from one run to another.
+        code = _forward.__code__.replace(co_name=f"forward_{next(_serials)}")
+        own = FunctionType(code, _forward.__globals__)
         self._compiled = torch.compile(own, backend=self._inductor)
 
     def call(self, forward_fn: ForwardFn, model: nn.Module, batch: Any) -> Any:

@@ -58,6 +58,15 @@ def test_products_and_dropout_of_any_size_share_a_graph():
     assert accelerator.report().features["compile"].endswith("graphs compiled: 2")
 
 
+def test_shapes_that_changed_in_one_run_do_not_slow_the_next():
+    for _ in range(2):
+        accelerator = compiled(nn.Linear(3, 2))
+        for rows in (4, 5):
+            accelerator.step(torch.ones(rows, 3), lambda model, batch: model(batch).sum())
+        # One for the first shape alone, and one for any.
+        assert accelerator.report().features["compile"].endswith("graphs compiled: 2")
+
+
 def test_no_route_hides_one_of_torchs_decompositions():
     with accelerate(small_mlp()).scope():
         pass

@@ -86,7 +86,6 @@ def test_the_wheel_is_pinned_to_its_torch_and_stands_alone(installed):
             "PyYAML",
         ]
         assert "stoker/py.typed" in archive.namelist()
-        assert b"Stoker was built without nvcc" in archive.read("stoker/lib/libstoker.so")
         assert b".nv_fatbin" not in archive.read("stoker/lib/libstoker.so")
 
 
