@@ -25,6 +25,7 @@ from torch import nn
 import stoker
 from stoker import _C
 
+SHARDED = Path(__file__).parents[1] / "tests/fixtures/sharded_v2"  # Holds 0 to 1023.
 NUMBERS = [0, 1, -1, 2, 7, 255, 2**31 - 1, 2**31, 2**32 - 1, 2**53, 2**62, 2**63 - 1, -(2**63)]
 VALUES: list[Any] = [
     None,
@@ -91,6 +92,14 @@ def as_stoker_writes(tree: Any) -> bytes:
     return re.sub(r"\b0\.000(\d)\b", r"\1e-04", json.dumps(tree)).encode()
 
 
+def write_manifest(folder: Path, manifest: dict[str, Any]) -> str:
+    """Mends its checksum, and returns that."""
+    entries = {key: value for key, value in manifest.items() if key != "crc32c"}
+    checksum = crc32c(as_stoker_writes(entries))
+    (folder / "manifest.json").write_text(json.dumps({**entries, "crc32c": checksum}))
+    return checksum
+
+
 class Targets:
     """A good file of each kind, and for each a function that mutates and reads it."""
 
@@ -125,6 +134,7 @@ class Targets:
             folder / "good.pt",
         )
         shutil.copytree(folder / "checkpoint", folder / "mutated")
+        shutil.copytree(SHARDED, folder / "sharded")
 
     def _load_weights(self, data: bytes, name: str = "weights") -> None:
         (self.folder / name).write_bytes(data)
@@ -169,10 +179,8 @@ class Targets:
         self._load_weights(json.dumps(mutate_json(index, self.chance)).encode(), "index.json")
 
     def manifest_values(self) -> None:
-        manifest = {**self.manifest, "parts": mutate_json(self.manifest["parts"], self.chance)}
-        del manifest["crc32c"]
-        manifest["crc32c"] = crc32c(as_stoker_writes(manifest))
-        (self.folder / "mutated/manifest.json").write_text(json.dumps(manifest))
+        parts = mutate_json(self.manifest["parts"], self.chance)
+        write_manifest(self.folder / "mutated", {**self.manifest, "parts": parts})
         try:
             _C.inspect(self.folder / "mutated", True)
             self.trainer.load(self.folder / "mutated")
@@ -185,6 +193,22 @@ class Targets:
         (self.folder / "mutated/manifest.json").write_bytes(mutate_bytes(data, self.chance))
         _C.inspect(self.folder / "mutated", False)
 
+    def shards_of_ranks(self) -> None:
+        places = ["shards-a/rank-0", "shards-a/rank-1", "."]
+        victim = self.chance.choice(places)
+        checksums: list[str] = []
+        for place in places:
+            manifest = json.loads((SHARDED / place / "manifest.json").read_text())
+            parts = {"model": manifest["parts"]["model"]}
+            if place == ".":
+                parts["shards"] = {"state": {"folder": "shards-a", "ranks": checksums}}
+            manifest["parts"] = mutate_json(parts, self.chance) if place == victim else parts
+            checksums.append(write_manifest(self.folder / "sharded" / place, manifest))
+        model = nn.Embedding(1024, 1)
+        stoker.load_weights(model, self.folder / "sharded")
+        if model.weight.flatten().tolist() != list(range(1024)):
+            raise AssertionError("shards that do not make up the tensor were read")
+
     def log_lines(self) -> None:
         line = json.dumps(mutate_json(json.loads(self.log.splitlines()[0]), self.chance)).encode()
         (self.folder / "run/metrics.jsonl").write_bytes(
@@ -195,7 +219,8 @@ class Targets:
     def all(self) -> list[Callable[[], None]]:
         return [
             self.safetensors_bytes, self.safetensors_header, self.zip_bytes, self.pickle,
-            self.shard_index, self.manifest_values, self.manifest_bytes, self.log_lines,
+            self.shard_index, self.manifest_values, self.manifest_bytes, self.shards_of_ranks,
+            self.log_lines,
         ]  # fmt: skip
 
 

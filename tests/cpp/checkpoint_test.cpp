@@ -7,6 +7,7 @@
 #include <torch/optim/schedulers/step_lr.h>
 #include <torch/optim/sgd.h>
 
+#include "stoker/checkpoint/shards.h"
 #include "stoker/io/checksum.h"
 #include "support.h"
 
@@ -152,6 +153,24 @@ TEST(Checkpoint, ASecondAcceleratorCanBeRegistered) {
   main.accelerator.load(directory / "saved");
   EXPECT_EQ(side.accelerator.updates(), 0);
   expect_identical_weights(*side.net, *make_net());
+}
+
+TEST(Shards, MustFillTheirTensor) {
+  const Tensor whole = torch::arange(8.0).view({2, 4});
+  const Tensor left = whole.narrow(1, 0, 2);
+  const Tensor right = whole.narrow(1, 2, 2);
+  const auto beside_left = [&](const Tensor& values, int64_t column) {
+    const checkpoint::WithoutShards first(checkpoint::Shard{left, {0, 0}, {2, 4}, true}.state(),
+                                          true);
+    const checkpoint::WithoutShards second(
+        checkpoint::Shard{values, {0, column}, {2, 4}, true}.state(), true);
+    return checkpoint::with_whole_tensors(first.rest, {State(first.own), State(second.own)});
+  };
+  EXPECT_TRUE(beside_left(right, 2).tensor().equal(whole));
+  EXPECT_THROW(beside_left(right, 1), c10::ValueError);
+  EXPECT_THROW(beside_left(right, 3), c10::ValueError);
+  EXPECT_THROW(beside_left(right.narrow(0, 0, 1), 2), c10::ValueError);
+  EXPECT_THROW(beside_left(right.to(torch::kHalf), 2), c10::ValueError);
 }
 
 TEST(Checksums, MatchThePublishedValues) {

@@ -51,7 +51,8 @@ def test_a_run_that_is_really_killed_ends_as_the_unbroken_one():
 def test_the_readers_survive_a_short_fuzzing():
     result = run_script("tools/fuzz.py", "--cases", "150")
     assert result.returncode == 0, result.stderr
-    assert re.search(r"manifest_values +[1-9]\d* read", result.stdout), "no checksum was mended"
+    for target in ["manifest_values", "shards_of_ranks"]:
+        assert re.search(rf"{target} +[1-9]\d* read", result.stdout), "no checksum was mended"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -52,32 +52,58 @@ const char* other_folder(const std::optional<std::string>& in_use) {
 
 Path folder_of_rank(const Path& shards, int64_t rank) { return shards / c10::str("rank-", rank); }
 
-/// The folder of its shards, and how many ranks wrote there.
-std::optional<std::pair<std::string, int64_t>> shards_of(const Manifest& manifest) {
+struct ShardFolder {
+  std::string name;
+  Json::Array checksums;  ///< Of each rank's manifest.
+};
+
+std::optional<ShardFolder> shards_of(const Manifest& manifest) {
   const auto part = std::ranges::find(manifest.parts, Manifest::kShards, &Manifest::Part::name);
   if (part == manifest.parts.end()) return std::nullopt;
   const auto& folder = io::field<std::string>(part->state, "folder");
   TORCH_CHECK_VALUE(other_folder(other_folder(folder)) == folder, "'", folder,
                     "' is not the name of a folder of shards");
-  return std::pair(folder, io::field<int64_t>(part->state, "ranks"));
+  return ShardFolder{folder, io::field<Json::Array>(part->state, "ranks")};
 }
 
 std::optional<std::string> shards_folder_in(const Path& directory) {
   try {
     const auto shards =
         Manifest::is_in(directory) ? shards_of(Manifest::read(directory)) : std::nullopt;
-    return shards ? std::optional(shards->first) : std::nullopt;
+    return shards ? std::optional(shards->name) : std::nullopt;
   } catch (const Damaged&) {
     return std::nullopt;
   }
 }
 
-State with_its_shards(const State& rest, const std::string& part, const Path& folder,
-                      int64_t ranks) {
-  std::vector<State> of_each_rank;
+Json::Array checksums_of_ranks(const Path& directory, const std::string& folder, int64_t ranks) {
+  Json::Array checksums;
   for (int64_t rank = 0; rank < ranks; ++rank) {
-    const Path own = folder_of_rank(folder, rank);
+    const Path own = folder_of_rank(directory / folder, rank);
+    TORCH_CHECK_VALUE(Manifest::is_in(own), "rank 0 cannot see what rank ", rank, " wrote in ",
+                      directory, "; save to a directory that all machines share");
+    checksums.emplace_back(Manifest::read(own).crc32c);
+  }
+  return checksums;
+}
+
+/// A rank's folder is whole by itself even if a half-finished copy left it from another save.
+std::vector<Path> verified_folders_of_ranks(const Path& directory, const ShardFolder& shards) {
+  std::vector<Path> folders;
+  for (const Json& checksum : shards.checksums) {
+    const int64_t rank = std::ssize(folders);
+    const Path& own = folders.emplace_back(folder_of_rank(directory / shards.name, rank));
     TORCH_CHECK_VALUE(Manifest::is_in(own), "the shards of rank ", rank, " are missing");
+    TORCH_CHECK_VALUE(Manifest::read(own).crc32c == io::expect<std::string>(&checksum, "ranks"),
+                      "the shards of rank ", rank, " are from another save or another rank");
+  }
+  return folders;
+}
+
+State with_its_shards(const State& rest, const std::string& part,
+                      const std::vector<Path>& folders_of_ranks) {
+  std::vector<State> of_each_rank;
+  for (const Path& own : folders_of_ranks) {
     if (const State read_there = read(own, {part}); read_there.find(part)) {
       of_each_rank.push_back(read_there[part]);
     }
@@ -127,13 +153,7 @@ void Snapshot::write(const Path& directory) const {
     team_.together([&] { own_shards_->write(folder_of_rank(directory / *folder, team_.rank)); });
   }
   team_.together([&] {
-    if (!team_.leads()) return;
-    for (int64_t rank = 0; folder && rank < team_.size; ++rank) {
-      TORCH_CHECK_VALUE(Manifest::is_in(folder_of_rank(directory / *folder, rank)),
-                        "rank 0 cannot see what rank ", rank, " wrote in ", directory,
-                        "; save to a directory that all machines share");
-    }
-    write_files(directory, folder);
+    if (team_.leads()) write_files(directory, folder);
   });
   if (std::error_code ignored; replaced) fs::remove_all(directory / *replaced, ignored);
 }
@@ -166,8 +186,9 @@ void Snapshot::write_files(const Path& directory, const std::optional<std::strin
     files.back()->sync();
   }
   if (shards) {
+    const Json::Array ranks = checksums_of_ranks(directory, *shards, team_.size);
     manifest.parts.push_back(
-        {Manifest::kShards, Json::Object{{"folder", *shards}, {"ranks", team_.size}}});
+        {Manifest::kShards, Json::Object{{"folder", *shards}, {"ranks", ranks}}});
   }
   // The manifest is the last to be renamed, and that is the moment at which the save happens.
   files.emplace_back(directory / Manifest::kName)->write(manifest.text());
@@ -193,19 +214,19 @@ Worker& writer() {
 State read(const Path& directory, const std::vector<std::string>& only) {
   State::Dict parts;
   const Manifest manifest = Manifest::read(directory);
-  for (const Manifest::Part& part : manifest.parts) {
-    if (!only.empty() && std::ranges::count(only, part.name) == 0) continue;
-    try {
+  try {
+    const std::optional<ShardFolder> shards = shards_of(manifest);
+    const auto ranks = shards ? verified_folders_of_ranks(directory, *shards) : std::vector<Path>();
+    for (const Manifest::Part& part : manifest.parts) {
+      if (!only.empty() && std::ranges::count(only, part.name) == 0) continue;
       const NamedTensors tensors =
           part.file ? verified_tensors(directory, *part.file) : NamedTensors();
       State state = io::decode(part.state, tensors);
-      if (const auto shards = shards_of(manifest)) {
-        state = with_its_shards(state, part.name, directory / shards->first, shards->second);
-      }
+      if (shards) state = with_its_shards(state, part.name, ranks);
       parts.emplace_back(part.name, std::move(state));
-    } catch (const c10::ValueError& error) {
-      throw Damaged(directory, message_of(error));
     }
+  } catch (const c10::ValueError& error) {
+    throw Damaged(directory, message_of(error));
   }
   return parts;
 }

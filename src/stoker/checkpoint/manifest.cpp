@@ -25,9 +25,10 @@ Manifest::File file_from(const Json& json) {
 }
 
 Manifest manifest_from(const Json& json) {
-  TORCH_CHECK_VALUE(field<std::string>(json, "crc32c") == checksum_of(*json.as<Json::Object>()),
+  const auto& crc32c = field<std::string>(json, "crc32c");
+  TORCH_CHECK_VALUE(crc32c == checksum_of(*json.as<Json::Object>()),
                     "it does not match its checksum");
-  Manifest manifest{.is_best = field<bool>(json, "is_best")};
+  Manifest manifest{.is_best = field<bool>(json, "is_best"), .crc32c = crc32c};
   for (const auto& [name, part] : field<Json::Object>(json, "parts")) {
     const Json* state = io::find(part, "state");
     TORCH_CHECK_VALUE(state, "the part '", name, "' has no state");

@@ -43,6 +43,7 @@ struct Manifest {
 
   bool is_best = false;  ///< Whether its run had had no better weights.
   std::vector<Part> parts;
+  std::string crc32c;  ///< Set by `read`. It covers the files' checksums, so it tells saves apart.
 };
 
 }  // namespace stoker::checkpoint

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/safe_numerics.h>
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "stoker/core/errors.h"
@@ -38,6 +39,22 @@ State replaced(const State& state, const char* key, c10::function_ref<State(cons
   return entries;
 }
 
+/// Where a shard lies in its tensor.
+struct Box {
+  std::vector<int64_t> offsets;
+  at::IntArrayRef sizes;
+
+  bool overlaps(const Box& other) const {
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      const int64_t end =
+          std::min(offsets[dim] + sizes[dim], other.offsets[dim] + other.sizes[dim]);
+      if (end <= std::max(offsets[dim], other.offsets[dim])) return false;
+    }
+    return true;
+  }
+};
+
+/// Shards that have as many elements as the tensor, lie inside it and do not overlap, fill it.
 at::Tensor joined(const std::vector<int64_t>& sizes, const std::vector<State>& pieces) {
   uint64_t numel = 1;
   uint64_t filled = 0;
@@ -46,6 +63,7 @@ at::Tensor joined(const std::vector<int64_t>& sizes, const std::vector<State>& p
                     "the shards of a tensor of shape ", at::IntArrayRef(sizes), " have ", filled,
                     " elements");
   const at::Tensor whole = at::empty(sizes, pieces.front()["values"].tensor().scalar_type());
+  std::vector<Box> taken;
   for (const State& piece : pieces) {
     const at::Tensor& values = piece["values"].tensor();
     const std::vector<int64_t> offsets = counts_in(piece["offsets"]);
@@ -56,6 +74,12 @@ at::Tensor joined(const std::vector<int64_t>& sizes, const std::vector<State>& p
       if (fits) place = place.narrow(dim, offsets[dim], values.size(dim));
     }
     TORCH_CHECK_VALUE(fits, "a shard of shape ", values.sizes(), " lies outside its tensor");
+    TORCH_CHECK_VALUE(values.layout() == at::kStrided && values.dtype() == whole.dtype(),
+                      "the shards of one tensor are not all dense and of one type");
+    const Box box{offsets, values.sizes()};
+    TORCH_CHECK_VALUE(std::ranges::none_of(taken, [&](const Box& b) { return b.overlaps(box); }),
+                      "the shard at ", at::IntArrayRef(offsets), " overlaps another");
+    taken.push_back(box);
     place.copy_(values);
   }
   return whole;

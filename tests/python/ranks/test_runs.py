@@ -170,6 +170,19 @@ def test_a_damaged_shard_is_refused_by_name(fault, tmp_path):
         stoker.load_weights(Model(), tmp_path)
 
 
+@pytest.mark.parametrize("source", ["earlier/shards-a/rank-1", "later/shards-a/rank-0"])
+def test_whole_shards_of_another_save_or_rank_are_refused(source, tmp_path):
+    def work(_):
+        accelerator = sharded_save(tmp_path / "earlier")
+        accelerator.step(next(iter(loader(2, 2))), loss_of)
+        accelerator.save(tmp_path / "later")
+
+    on_ranks(2, work)
+    shutil.copytree(tmp_path / source, tmp_path / "later/shards-a/rank-1", dirs_exist_ok=True)
+    with pytest.raises(ValueError, match=r"is damaged.*rank 1 are from another save"):
+        stoker.load_weights(Model(), tmp_path / "later")
+
+
 def test_a_save_that_fails_on_one_rank_fails_on_all_and_leaves_the_last(tmp_path):
     def work(rank):
         import resource
