@@ -24,7 +24,8 @@ define build_apart
 	cp -r python/stoker/. $(1)/site/stoker
 endef
 
-.PHONY: setup test test-large test-kill demo demo-cpp lint format sanitized-build sanitize fuzz clean
+.PHONY: setup check test test-large test-kill test-differential demo demo-cpp
+.PHONY: lint quick-lint format sanitized-build sanitize fuzz clean
 .PHONY: bench bench-kernels bench-optimizers bench-precision bench-quantized bench-convergence bench-trainer
 .PHONY: bench-memory bench-distributed bench-scale build-gpu test-gpu test-gpu-eager test-gpu-compiled bench-gpu
 
@@ -37,10 +38,18 @@ $(VENV)/installed: requirements-dev.txt tools/make_venv.sh
 	tools/make_venv.sh '$(INTERPRETER)' $(VENV) '$(TORCH)'
 	touch $@
 
-test: FETCH_GTEST = ON
+# A process for each core. Their threads must not spin, since that would starve the others'.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
+
+test check: FETCH_GTEST = ON
 test: setup
 	ctest --test-dir $(BUILD) --no-tests=error --output-on-failure
-	$(BIN)/pytest
+	$(PYTEST) $(ARGS)
+
+# For use while working: all but clang-tidy and the tests that are marked slow.
+check: quick-lint
+	ctest --test-dir $(BUILD) --no-tests=error --output-on-failure
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 # Tensors of more than 2^31 elements. Needs 20 GB of memory.
 test-large: setup
@@ -48,6 +57,9 @@ test-large: setup
 
 test-kill: setup
 	$(BIN)/python tools/kill_test.py $(ARGS)
+
+test-differential: setup
+	$(BIN)/python tools/differential/compare.py $(ARGS)
 
 demo: setup
 	$(BIN)/python examples/python/gpt.py $(if $(TEXT),"$(TEXT)")
@@ -104,13 +116,15 @@ test-gpu-compiled: build-gpu
 bench-gpu: build-gpu
 	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
 
-lint: setup
+lint: quick-lint
+	$(BIN)/python tools/tidy.py $(BUILD) --jobs $(JOBS)
+
+quick-lint: setup
 	$(BIN)/python tools/check_layers.py
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	$(BIN)/python tools/tidy.py $(BUILD) --jobs $(JOBS)
 
 format: $(VENV)/installed
 	$(BIN)/ruff check --quiet --fix-only .
