@@ -83,7 +83,7 @@ def stoker_update(case: Case, gradients: nn.ParameterList) -> Timed:
     accelerator = stoker.Accelerator(
         model,
         case.ours(model.parameters()),
-        config=stoker.AcceleratorConfig(dtype="fp32", verbose=False),
+        config=stoker.AcceleratorConfig(dtype="fp32", max_grad_norm=1, verbose=False),
         ema=stoker.EMA(model),
         device="cpu",
     )

@@ -32,6 +32,7 @@ void bind_memory(py::module_& module);
 void bind_distributed(py::module_& module);
 void bind_planning(py::module_& module);
 void bind_profile(py::module_& module);
+void bind_counts(py::module_& module);
 void bind_train(py::module_& module);
 void bind_trainer(py::module_& module);
 

@@ -70,6 +70,13 @@ class PythonHost final : public Host {
     py::module_::import("stoker._random").attr("set_host_state")(from_state(state));
   }
 
+  std::function<void()> keep_random_state() override {
+    const py::gil_scoped_acquire gil;
+    return py::module_::import("stoker._random")
+        .attr("keep_host_state")()
+        .cast<std::function<void()>>();
+  }
+
   void reseed(uint64_t seed) override {
     const py::gil_scoped_acquire gil;
     py::module_::import("stoker._random").attr("reseed_host")(seed);

@@ -16,6 +16,7 @@ class PythonModel final : public Model {
 
   NamedTensors buffers() const override {
     const py::gil_scoped_acquire gil;
+    const py::error_scope pending;  // That of a backward pass, whose window is being discarded.
     return helper("persistent_buffers").cast<NamedTensors>();
   }
 
@@ -48,6 +49,16 @@ class PythonModel final : public Model {
   std::function<void()> switch_mode(bool training) override {
     const py::gil_scoped_acquire gil;
     return helper("switch_mode", training).cast<std::function<void()>>();
+  }
+
+  Modes modes() const override {
+    const py::gil_scoped_acquire gil;
+    return helper("modes").cast<Modes>();
+  }
+
+  void set_modes(const Modes& modes) override {
+    const py::gil_scoped_acquire gil;
+    helper("set_modes", modes);
   }
 
   std::function<void()> keep_attributes() override {

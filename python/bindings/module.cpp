@@ -19,6 +19,7 @@ PYBIND11_MODULE(_C, module) {
   stoker::python::bind_distributed(module);
   stoker::python::bind_planning(module);
   stoker::python::bind_profile(module);
+  stoker::python::bind_counts(module);
   stoker::python::bind_train(module);
   stoker::python::bind_trainer(module);
 }

@@ -12,19 +12,21 @@ using Device = std::optional<at::Device>;
 
 void bind_ema(py::module_& module) {
   py::class_<EMA>(module, "EMA")
-      .def(py::init(guarded([](const py::object& model, double decay, Device device) {
-        return std::make_unique<EMA>(adapt_model(model), decay, device);
+      .def(py::init(guarded([](const py::object& model, double decay, Device device, bool warmup) {
+        return std::make_unique<EMA>(adapt_model(model), decay, device, warmup);
       })))
       .def("update", unlocked([](EMA& ema) { ema.update(); }))
       .def("swap",
            guarded([](EMA& ema) { return Held::of<optim::Averages::Swap>(ema.averages()); }),
            py::keep_alive<0, 1>())
       .def("averages", [](const EMA& ema) { return ema.state_dict().averages; })
-      .def("load", guarded([](EMA& ema, double decay, int64_t updates, NamedTensors averages) {
-             ema.load_state_dict({decay, updates, std::move(averages)});
+      .def("load",
+           guarded([](EMA& ema, double decay, int64_t updates, NamedTensors averages, bool warmup) {
+             ema.load_state_dict({decay, updates, std::move(averages), warmup});
            }))
       .def_property("decay", &EMA::decay,
                     py::cpp_function(guarded([](EMA& ema, double decay) { ema.set_decay(decay); })))
+      .def_property_readonly("warmup", &EMA::warmup)
       .def_property_readonly("updates", &EMA::updates);
 }
 

@@ -18,13 +18,18 @@ py::object optimizer_helper(const char* name) {
   return py::module_::import("stoker._optimizer").attr(name);
 }
 
-/// Reads the options that the group has, unchecked. It may have other keys too.
-Algorithm read_group(Algorithm algorithm, const py::dict& group) {
+/// Reads the options that the group has, unchecked. It may have other keys too. torch's optimizers
+/// take any value for a flag.
+Algorithm read_group(Algorithm algorithm, const py::dict& group, bool is_torchs = false) {
   std::visit(
       [&](auto& rule) {
         for (const auto& option : rule.options()) {
           const py::str key(option.name.data(), option.name.size());
-          if (group.contains(key)) option.set(rule, to_option(option.name, group[key]));
+          if (!group.contains(key)) continue;
+          const py::object value = group[key];
+          const bool is_flag = is_torchs && std::holds_alternative<bool>(option.get(rule));
+          option.set(rule,
+                     is_flag ? OptionValue(bool(py::bool_(value))) : to_option(option.name, value));
         }
       },
       algorithm);
@@ -79,7 +84,7 @@ std::vector<Slot> read_slots(py::handle optimizer, const Algorithm& defaults, bo
   const py::object find_state = optimizer.attr("state").attr("get");
   std::vector<Slot> slots;
   for (const py::handle group : optimizer.attr("param_groups")) {
-    const Algorithm algorithm = read_group(defaults, group.cast<py::dict>());
+    const Algorithm algorithm = read_group(defaults, group.cast<py::dict>(), is_torchs);
     if (!is_torchs) optim::validate(algorithm);
     for (const py::handle parameter : group["params"]) {
       auto tensor = parameter.cast<at::Tensor>();
@@ -109,13 +114,22 @@ class PythonOptimizer final : public Optimizer {
   explicit PythonOptimizer(py::handle optimizer)
       : optimizer_(optimizer),
         name_(py::str(py::type::handle_of(optimizer).attr("__name__"))),
-        is_stokers_(py::hasattr(optimizer, "_stoker_rule")) {
+        is_stokers_(py::hasattr(optimizer, "_stoker_rule")),
+        holds_gradients_(optimizer_helper("holds_gradients")(optimizer).cast<bool>()),
+        has_modes_(optimizer_helper("has_modes")(optimizer).cast<bool>()) {
+    for (const py::handle base : py::type::handle_of(optimizer).attr("__mro__")) {
+      normalises_step_ |=
+          optim::names_normalising_rule(std::string(py::str(base.attr("__name__"))));
+    }
     const py::object rule = optimizer_helper("rule_of")(optimizer);
     if (!rule.is_none()) defaults_ = &optim::algorithm_named(rule.cast<std::string>());
   }
 
   std::string name() const override { return name_; }
   bool is_stokers() const override { return is_stokers_; }
+  bool normalises_step() const override { return normalises_step_; }
+  bool holds_gradients() const override { return holds_gradients_; }
+  bool has_modes() const override { return has_modes_; }
 
   std::vector<at::Tensor> parameters() const override {
     const py::gil_scoped_acquire gil;
@@ -127,12 +141,31 @@ class PythonOptimizer final : public Optimizer {
     return all;
   }
 
+  std::vector<int64_t> group_sizes() const override {
+    const py::gil_scoped_acquire gil;
+    std::vector<int64_t> sizes;
+    for (const py::handle group : optimizer_.get().attr("param_groups")) {
+      sizes.push_back(static_cast<int64_t>(py::len(group["params"])));
+    }
+    return sizes;
+  }
+
+  void add_group(const std::vector<at::Tensor>& parameters) override {
+    call("add_group", parameters);
+  }
+  void remove_last_group() override { call("remove_last_group"); }
+
   std::variant<std::vector<Slot>, optim::NotAdopted> slots() const override {
     if (!defaults_) return optim::NotAdopted{"it has no fused form"};
     const py::gil_scoped_acquire gil;
     const py::object why = optimizer_helper("why_own_step")(optimizer_.get());
     if (!why.is_none()) return optim::NotAdopted{why.cast<std::string>()};
-    return read_slots(optimizer_.get(), *defaults_, !is_stokers_, steps_on_gpu_);
+    try {
+      return read_slots(optimizer_.get(), *defaults_, !is_stokers_, steps_on_gpu_);
+    } catch (const c10::TypeError& error) {
+      if (is_stokers_) throw;
+      return optim::NotAdopted{c10::str("for the fused one, ", error.what_without_backtrace())};
+    }
   }
 
   void store(std::span<const Slot> slots) override {
@@ -161,15 +194,27 @@ class PythonOptimizer final : public Optimizer {
     optimizer_helper("load_state_dict")(optimizer_.get(), from_state(state));
   }
 
-  void step() override {
+  void step() override { call("step"); }
+  void switch_mode(bool training) override { call("switch_mode", training); }
+
+  void zero_grad() override {
     const py::gil_scoped_acquire gil;
-    optimizer_.get().attr("step")();
+    const py::error_scope pending;  // That of a backward pass, whose window is being discarded.
+    optimizer_.get().attr("zero_grad")();
   }
 
  private:
+  void call(const char* helper, const auto&... arguments) const {
+    const py::gil_scoped_acquire gil;
+    optimizer_helper(helper)(optimizer_.get(), arguments...);
+  }
+
   WeakObject optimizer_;
   std::string name_;
   bool is_stokers_;
+  bool holds_gradients_;
+  bool has_modes_;
+  bool normalises_step_ = false;
   const Algorithm* defaults_ = nullptr;
   mutable StepCounts steps_on_gpu_;
 };

@@ -14,15 +14,35 @@ Tree dict_tree(const py::dict& entries, int depth) {
   return dict;
 }
 
+/// Calls `forward`. Gives its output, and the default count unless that has its own. `outline()`
+/// gives the batch as plain dicts and lists.
+py::tuple counted(const py::function& forward, const py::function& outline, bool is_from_labels,
+                  GuessedCounts* guessed) {
+  constexpr int kOutlineDepth = 8;
+  Tree batch;
+  const DefaultCount count(batch, is_from_labels);
+  const py::object output = forward();
+  if (own_count(to_tree(output))) return py::make_tuple(output, py::none());
+  batch = to_tree(outline(), kOutlineDepth);
+  if (const std::optional<double> labels = count.labels()) return py::make_tuple(output, *labels);
+  if (guessed) guessed->note(batch);
+  return py::make_tuple(output, Samples::in(batch).count);
+}
+
 }  // namespace
 
 Forward forward_with_leaves(const py::function& forward) {
   return [&forward](const Tree& batch) -> Tree {
     const py::gil_scoped_acquire gil;
     const py::tuple result = forward(batch.tensors());
-    const Loss loss = loss_from(to_tree(result[0]), batch);
+    const Loss loss = loss_from(to_tree(result[0]), DefaultCount(batch));
     return Tree::Dict{{"loss", loss.mean}, {"count", loss.count}, {"leaves", to_tree(result[1])}};
   };
+}
+
+void bind_counts(py::module_& module) {
+  py::class_<GuessedCounts>(module, "GuessedCounts").def(py::init<>());
+  module.def("counted", guarded(&counted));
 }
 
 Tree to_tree(py::handle value, int depth) {

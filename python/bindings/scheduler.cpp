@@ -15,6 +15,10 @@ class PythonScheduler final : public Scheduler {
 
   std::string name() const override { return name_; }
   bool follows_metric() const override { return follows_metric_; }
+  bool usually_counts_epochs() const override { return read<bool>("usually_counts_epochs"); }
+  std::optional<std::string> mode() const override {
+    return read<std::optional<std::string>>("mode");
+  }
   void step() override { call("step"); }
   void step_on(double value) override { call("step", value); }
   void refresh_rates() override { call("refresh_rates"); }
@@ -40,6 +44,12 @@ class PythonScheduler final : public Scheduler {
   }
 
  private:
+  template <class Value>
+  Value read(const char* attribute) const {
+    const py::gil_scoped_acquire gil;
+    return driver_.get().attr(attribute).cast<Value>();
+  }
+
   void call(const char* method, const auto&... arguments) const {
     const py::gil_scoped_acquire gil;
     driver_.get().attr(method)(arguments...);

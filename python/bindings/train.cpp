@@ -83,7 +83,7 @@ void backward(Accelerator& accelerator, const py::object& loss, const py::object
               bool retain_graph) {
   const Tree pair{to_tree(loss, 0), to_tree(count, 0)};
   const py::gil_scoped_release no_gil;
-  const Loss read = loss_from(pair, {});
+  const Loss read = loss_from(pair, DefaultCount({}));
   with_os_errors([&] { accelerator.backward(read.mean, read.count, retain_graph); });
 }
 
@@ -143,7 +143,10 @@ void bind_accelerator(py::module_& module) {
       .def("update", updating(&Accelerator::update))
       .def("flush", updating(&Accelerator::flush))
       .def("end_epoch", updating(&Accelerator::end_epoch))
-      .def("discard", &Accelerator::discard)
+      .def("discard", guarded([](Accelerator& accelerator) { accelerator.discard(); }))
+      .def("weighs_batches", &Accelerator::weighs_batches)
+      .def("check_step_by_hand",
+           guarded([](Accelerator& accelerator) { accelerator.check_step_by_hand(); }))
       .def("begin_pass", unlocked([](Accelerator& accelerator) { accelerator.begin_pass(); }))
       .def("next_batch", unlocked(&next_batch))
       .def("abandon_pass", &Accelerator::abandon_pass)

@@ -20,6 +20,11 @@ class PythonTrainer final : public Trainer {
   Tree test_step(const Tree& batch) override { return step("test_step", batch); }
   Tree predict_step(const Tree& batch) override { return step("predict_step", batch); }
 
+  Metrics test_end() override {
+    const py::gil_scoped_acquire gil;
+    return hooks_.get().attr("test_end")().cast<Metrics>();
+  }
+
   Tree run_batch(const Tree& batch) override {
     const py::gil_scoped_acquire gil;
     static const py::handle name = interned("run_batch");

@@ -13,25 +13,25 @@ from stoker.distributed._specs import Rules
 _Path: TypeAlias = str | os.PathLike[str]
 
 class _Options(TypedDict, total=False):
-    dtype: str | torch.dtype | Policy | list[str] | list[torch.dtype]
+    dtype: str | torch.dtype | Policy | list[str] | list[torch.dtype] | None
     kernels: bool
     compile: bool | Literal["auto"]
     compile_mode: str
     grad_accum_steps: int
-    max_grad_norm: float
+    max_grad_norm: float | None
     gradient_checkpointing: bool
     memory_budget: int | str | None
     split_batch: bool
     spill_dir: str | None
     shard_data: bool | str
     distributed_timeout: float
-    scheduler_interval: Literal["update", "epoch"]
+    scheduler_interval: Literal["update", "epoch"] | None
     deterministic: bool
     channels_last: bool
     turbo_dataloader: bool
     num_workers: int
     prefetch_factor: int
-    tf32: bool
+    tf32: bool | None
     cudnn_benchmark: bool
     distributed: bool | Literal["auto"]
     mesh: str | Mesh | None
@@ -147,11 +147,16 @@ class Held:
 class EMA:
     decay: float
     updates: int
-    def __init__(self, model: nn.Module, decay: float, device: torch.device | None) -> None: ...
+    warmup: bool
+    def __init__(
+        self, model: nn.Module, decay: float, device: torch.device | None, warmup: bool
+    ) -> None: ...
     def update(self) -> None: ...
     def swap(self) -> Held: ...
     def averages(self) -> list[tuple[str, Tensor]]: ...
-    def load(self, decay: float, updates: int, averages: list[tuple[str, Tensor]]) -> None: ...
+    def load(
+        self, decay: float, updates: int, averages: list[tuple[str, Tensor]], warmup: bool
+    ) -> None: ...
 
 class SWA:
     count: int
@@ -166,6 +171,15 @@ class SWA:
 
 _LeafForward = Callable[[list[Tensor]], tuple[Any, list[Tensor | float]]]
 _Budget = int | float | str | None
+
+class GuessedCounts: ...
+
+def counted(
+    forward: Callable[[], Any],
+    outline: Callable[[], Any],
+    is_from_labels: bool,
+    guessed: GuessedCounts | None,
+) -> tuple[Any, float | None]: ...
 
 class Accelerator:
     device: torch.device
@@ -205,6 +219,8 @@ class Accelerator:
     def flush(self) -> None: ...
     def end_epoch(self) -> None: ...
     def discard(self) -> None: ...
+    def weighs_batches(self) -> bool: ...
+    def check_step_by_hand(self) -> None: ...
     def scope(self) -> Held: ...
     def report(self) -> tuple[str, list[tuple[str, str]], list[tuple[str, int, int, str]]]: ...
     def begin_pass(self) -> None: ...

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from stoker._state import Weights
+
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model within torch.compile's, RAMVRAMModel's and the data-parallel wrappers."""
@@ -28,7 +30,7 @@ def parameters(model: nn.Module) -> list[tuple[str, Tensor]]:
 def state_dict(model: nn.Module) -> dict[str, Any]:
     """A lazy layer's tensors are None until it has run."""
     entries = unwrapped(model).state_dict().items()
-    return {_bare(name): None if nn.parameter.is_lazy(value) else value for name, value in entries}
+    return Weights((_bare(key), None if nn.parameter.is_lazy(v) else v) for key, v in entries)
 
 
 def load_state_dict(model: nn.Module, state: dict[str, Any]) -> None:
@@ -48,7 +50,9 @@ def persistent_buffers(model: nn.Module) -> list[tuple[str, Tensor]]:
     found: dict[int, tuple[str, Tensor]] = {}
     for path, module in unwrapped(model).named_modules():
         for name, buffer in module._buffers.items():
-            if buffer is not None and name not in module._non_persistent_buffers_set:
+            if buffer is None or nn.parameter.is_lazy(buffer):
+                continue
+            if name not in module._non_persistent_buffers_set:
                 found.setdefault(id(buffer), (_bare(f"{path}.{name}") if path else name, buffer))
     return list(found.values())
 
@@ -67,6 +71,34 @@ def switch_mode(model: nn.Module, training: bool) -> Callable[[], None]:
             module.training = mode
 
     return restore
+
+
+def modes(model: nn.Module) -> list[tuple[str, bool]]:
+    named = unwrapped(model).named_modules()
+    return [*{_bare(name): module.training for name, module in named}.items()]
+
+
+def set_modes(model: nn.Module, modes: list[tuple[str, bool]]) -> None:
+    """By `train`, parents first, since a layer may do more there, as one that merges adapters."""
+    wanted = dict(modes)
+    if model.training != wanted.get("", model.training):
+        model.train(wanted[""])
+    for name, module in unwrapped(model).named_modules():
+        if module.training != wanted.get(_bare(name), module.training):
+            module.train(not module.training)
+
+
+def wake_pretrained(model: nn.Module) -> None:
+    """Put a pretrained part that is to be trained into training mode.
+
+    `from_pretrained` leaves it in evaluation mode, where a wrapper that is made later hides that.
+    """
+    modules: list[Any] = list(model.modules()) if model.training else []
+    for module in modules:
+        base = module.get_base_model() if hasattr(type(module), "get_base_model") else module
+        is_asleep = hasattr(type(base), "from_pretrained") and not base.training
+        if is_asleep and any(parameter.requires_grad for parameter in module.parameters()):
+            module.train()
 
 
 def keep_attributes(model: nn.Module) -> Callable[[], None]:

@@ -1,7 +1,9 @@
 """What only Python can tell about a torch optimizer."""
 
 import inspect
-from collections.abc import Sequence
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +22,61 @@ _RULES: dict[type, str] = {
     torch.optim.Muon: "muon",
     **{optimizer: optimizer._stoker_rule for optimizer in OPTIMIZERS},
 }
+
+
+_engine = threading.local()
+
+
+class _StepGuard:
+    """A step hook that has an Accelerator check any step which the engine did not ask for."""
+
+    def __init__(self, check: "weakref.WeakMethod[Callable[[], None]]") -> None:
+        self._check = check
+
+    def __call__(self, optimizer: Optimizer, *_: Any) -> None:
+        if getattr(_engine, "is_stepping", False) or not (check := self._check()):
+            return
+        groups = optimizer.param_groups
+        if any(parameter.grad is not None for group in groups for parameter in group["params"]):
+            check()
+
+
+def guard_steps(optimizer: Optimizer, check: Callable[[], None]) -> None:
+    """For as long as the object lives whose method `check` is."""
+    if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # A wrapper may have no hooks.
+        guard = _StepGuard(weakref.WeakMethod(check, lambda _: handle.remove()))
+        handle = optimizer.register_step_pre_hook(guard)
+
+
+def step(optimizer: Optimizer) -> None:
+    _engine.is_stepping = True
+    try:
+        optimizer.step()
+    finally:
+        _engine.is_stepping = False
+
+
+def holds_gradients(optimizer: Optimizer) -> bool:
+    return getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad
+
+
+def has_modes(optimizer: Optimizer) -> bool:
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+def switch_mode(optimizer: Any, training: bool) -> None:
+    optimizer.train() if training else optimizer.eval()
+
+
+def add_group(optimizer: Optimizer, parameters: list[torch.Tensor]) -> None:
+    is_named = "param_names" in optimizer.param_groups[0]  # Then every group must be.
+    named = [(str(index), parameter) for index, parameter in enumerate(parameters)]
+    optimizer.add_param_group({"params": named if is_named else parameters})
+
+
+def remove_last_group(optimizer: Optimizer) -> None:
+    for parameter in optimizer.param_groups.pop()["params"]:
+        optimizer.state.pop(parameter, None)
 
 
 def rule_of(optimizer: Optimizer) -> str | None:
@@ -58,7 +115,7 @@ def set_rates(optimizer: Optimizer, rates: list[float]) -> None:
 def why_own_step(optimizer: Optimizer) -> str | None:
     """Say why `step()` does more than the optimizer's rule, if it does."""
     if (
-        optimizer._optimizer_step_pre_hooks
+        any(type(hook) is not _StepGuard for hook in optimizer._optimizer_step_pre_hooks.values())
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stoker import _tree
+from stoker._counting import Counter, with_count
 
 ForwardFn = Callable[[Any, Any], Any]
 Leaf = Tensor | float
@@ -25,12 +26,16 @@ class LeafForward:
     pass which the engine drops leaves nothing in memory.
     """
 
-    def __init__(self, model: nn.Module, batch: Any, forward_fn: ForwardFn) -> None:
+    def __init__(
+        self, model: nn.Module, batch: Any, forward_fn: ForwardFn, counter: Counter | None = None
+    ) -> None:
         self.model, self.batch, self.forward_fn = model, batch, forward_fn
+        self._counter = counter or Counter(model)
         self._shape: Any = None
 
     def __call__(self, tensors: list[Tensor]) -> tuple[Any, list[Leaf]]:
-        output = self.forward_fn(self.model, _tree.with_tensors(self.batch, tensors))
+        batch = _tree.with_tensors(self.batch, tensors)
+        output, count = self._counter.call(lambda: self.forward_fn(self.model, batch), batch)
         leaves: list[Leaf] = []
 
         def take(leaf: Leaf) -> _Hole:
@@ -38,7 +43,7 @@ class LeafForward:
             return _Hole(leaf)
 
         self._shape = _tree.map_instances((Tensor, float, int), take, output)
-        return output, leaves
+        return with_count(output, count), leaves
 
     def output(self, leaves: list[Leaf], count: float) -> Any:
         """The result with these leaves. The count of a batch that ran in pieces is their sum."""

@@ -91,6 +91,11 @@ def set_host_state(states: Mapping[str, Any] | None) -> None:
     set_states(_host_generators(), states or {})
 
 
+def keep_host_state() -> Callable[[], None]:
+    states = host_state()
+    return lambda: set_host_state(states)
+
+
 def reseed_host(seed: int) -> None:
     reseed(_host_generators(), seed)
 

@@ -75,17 +75,13 @@ def check_usable(scheduler: Any, optimizer: Optimizer) -> None:
 class Driver:
     """Python's side of the engine's `Scheduler`."""
 
-    def __init__(self, scheduler: Any, interval: str) -> None:
+    def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self.name: str = type(scheduler).__name__
         self.follows_metric = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
         self.step = functools.partial(_class_of(scheduler).step, scheduler)
-        if interval == "update" and isinstance(scheduler, _COUNT_EPOCHS):
-            warnings.warn(
-                f"{self.name} will be stepped after every update. If it counts epochs, set "
-                "scheduler_interval='epoch'.",
-                stacklevel=3,
-            )
+        self.mode: str | None = scheduler.mode if self.follows_metric else None
+        self.usually_counts_epochs = isinstance(scheduler, _COUNT_EPOCHS)
 
     def take_over(self) -> None:
         """Make `scheduler.step()` do nothing while this lives, unless it needs a metric."""

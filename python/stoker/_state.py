@@ -17,8 +17,14 @@ from torch import Tensor
 MAX_DEPTH = 40
 
 
+class Weights(dict[str, Any]):
+    """A model's state dictionary, whose tensors the engine needs whole, whatever their class."""
+
+
 def encode(value: Any, path: str = "state", depth: int = 0) -> Any:
-    if value is None or type(value) in (bool, float, str) or isinstance(value, Tensor):
+    if value is None or type(value) in (bool, float, str):
+        return value
+    if isinstance(value, Tensor) and not _wraps_tensors(type(value)):
         return value
     if depth > MAX_DEPTH:
         raise ValueError(f"{path} is nested more than {MAX_DEPTH} deep; does it hold itself?")
@@ -28,6 +34,13 @@ def encode(value: Any, path: str = "state", depth: int = 0) -> Any:
 
     if type(value) is int:
         return value if -(2**63) <= value < 2**63 else {"!int": hex(value)}
+    if isinstance(value, Tensor):
+        return {"!subclass": each(_flattened(value))}
+    if isinstance(value, Weights):
+        return {
+            key: v if isinstance(v, Tensor) else encode(v, f"{path}[{key!r}]", depth + 1)
+            for key, v in value.items()
+        }
     if isinstance(value, Mapping):
         is_counter = isinstance(value, Counter)
         if not is_counter and all(type(key) is str and key[:1] != "!" for key in value):
@@ -40,6 +53,33 @@ def encode(value: Any, path: str = "state", depth: int = 0) -> Any:
     if isinstance(value, (tuple, set, frozenset)):
         return {"!tuple" if isinstance(value, tuple) else "!set": each(value)}
     return _encode_leaf(value, path, depth)
+
+
+def _wraps_tensors(kind: type) -> bool:
+    """As a subclass does that keeps an optimizer's moments in 8 bits."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _flattened(tensor: Any) -> list[Any]:
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: getattr(tensor, name) for name in names}
+    return [_name_of(type(tensor)), inner, context, list(tensor.shape), list(tensor.stride())]
+
+
+def _unflattened(parts: list[Any]) -> Any:
+    """Only as a tensor class that the program has imported by itself."""
+    name, inner, context, shape, strides = parts
+    kinds: list[Any] = [Tensor]
+    while kinds:
+        kind = kinds.pop()
+        if _name_of(kind) == name and _wraps_tensors(kind):
+            return kind.__tensor_unflatten__(inner, context, torch.Size(shape), tuple(strides))
+        kinds += kind.__subclasses__()
+    raise ValueError(f"the saved state has a tensor of the class {name!r}; import that first")
 
 
 def _encode_leaf(value: Any, path: str, depth: int) -> Any:
@@ -81,6 +121,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "!path": Path,
     "!scalar": lambda tensor: tensor.numpy()[()],
     "!set": set,
+    "!subclass": _unflattened,
     "!tuple": tuple,
 }
 

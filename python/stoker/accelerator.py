@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker import _C, _compile, _data, _model, _scheduler, _tree, recompute
+from stoker import _C, _compile, _data, _model, _optimizer, _scheduler, _tree, recompute
 from stoker._C import AcceleratorConfig, LossScaleConfig, TrainingPlan
+from stoker._counting import Counter, with_count
 from stoker._outputs import ForwardFn as ForwardFn
 from stoker._outputs import LeafForward
 from stoker._types import StrPath
@@ -64,9 +65,9 @@ class Accelerator:
             _scheduler.check_usable(scheduler, optimizer)
         self._config = config_or_default(config).replace()
         self._model, self._optimizer, self._ema = model, optimizer, ema
-        turbo, interval = self._config.turbo_dataloader, self._config.scheduler_interval
+        turbo = self._config.turbo_dataloader
         self._source = None if loader is None else _data.source_for(loader, turbo)
-        self._scheduler = None if scheduler is None else _scheduler.Driver(scheduler, interval)
+        self._scheduler = None if scheduler is None else _scheduler.Driver(scheduler)
         recomputes = self._config.gradient_checkpointing and isinstance(model, nn.Module)
         blocks = (
             recompute.marked_blocks(model) or recompute.find_blocks(model) if recomputes else []
@@ -97,6 +98,8 @@ class Accelerator:
         recompute.tell_compiler(model, recomputes if self._compiler else None)
         if self._scheduler:
             self._scheduler.take_over()
+        _optimizer.guard_steps(optimizer, self._check_step_by_hand)
+        self._counter = Counter(model, warns=self._native.weighs_batches())
         self.last_output: Any = None
         """What the latest step's `forward_fn` returned, detached."""
 
@@ -105,24 +108,29 @@ class Accelerator:
         with suppress(Exception):
             _ = self._native.updates
 
+    def _check_step_by_hand(self) -> None:
+        self._native.check_step_by_hand()
+
     def step(self, batch: Any, forward_fn: ForwardFn) -> Tensor:
         """Run forward and backward on `batch`, and update if that fills the window.
 
         `forward_fn(model, batch)` returns a mean loss, `(mean loss, count)`, or a dict with `loss`
-        and perhaps `count`. Micro-batches are weighted by count, which by default is the leading
-        size of the batch's first tensor. Returns the loss, detached and unscaled.
+        and perhaps `count`. Micro-batches are weighted by count: by default the samples, or for a
+        model that takes `labels`, those that count. Returns the loss, detached and unscaled.
         """
+
+        def call(inputs: Any) -> Any:
+            if self._compiler:
+                return self._compiler.call(forward_fn, self._model, inputs)
+            return forward_fn(self._model, inputs)
 
         def forward(moved: list[Tensor]) -> Any:
             inputs = _tree.with_tensors(batch, moved)
-            if self._compiler:
-                output = self._compiler.call(forward_fn, self._model, inputs)
-            else:
-                output = forward_fn(self._model, inputs)
+            output, count = self._counter.call(lambda: call(inputs), inputs)
             self.last_output = _tree.map_tensors(Tensor.detach, output)
             if self._output_dtype:
                 self.last_output = _tree.map_tensors(self._native.cast_output, self.last_output)
-            return output
+            return with_count(output, count)
 
         self.last_output = None
         try:
@@ -134,7 +142,7 @@ class Accelerator:
             raise
 
     def _step_within_budget(self, batch: Any, forward_fn: ForwardFn) -> Tensor:
-        forward = LeafForward(self._model, batch, forward_fn)
+        forward = LeafForward(self._model, batch, forward_fn, self._counter)
         loss, leaves, count = self._native.step_within_budget(_tree.tensors_of(batch), forward)
         self.last_output = forward.output(leaves, count)
         return loss
@@ -156,7 +164,10 @@ class Accelerator:
             raise
 
     def update(self) -> None:
-        """The second half of `step`: update weights, schedule and EMA if the window is full."""
+        """The second half of `step`: update weights, schedule and EMA if the window is full.
+
+        With no `backward` since the last call, it takes the gradients of another Accelerator's.
+        """
         self._native.update()
 
     def flush(self) -> None:

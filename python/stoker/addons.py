@@ -45,11 +45,13 @@ class PrecisionMixerAddon(_Mixing):
         def __init__(self, *args: Any, precision: Any = "auto", **kwargs: Any) -> None:
             config = config_or_default(kwargs.pop("config", None))
             wanted = config.replace(dtype=precision)
-            if "auto" not in (config.dtype, wanted.dtype) and config.dtype != wanted.dtype:
+            if config.dtype not in (None, "auto") and wanted.dtype == "auto":
+                wanted = config
+            if config.dtype not in (None, "auto", wanted.dtype):
                 raise ValueError(
                     f"precision={precision!r}, but config has dtype={config.dtype!r}; give only one"
                 )
-            super().__init__(*args, config=config if wanted.dtype == "auto" else wanted, **kwargs)
+            super().__init__(*args, config=wanted, **kwargs)
 
 
 class MultiGPUAddon(_Mixing):

@@ -14,17 +14,23 @@ from stoker._types import check_state_of
 class EMA:
     """Keeps `average += (1 - decay) * (weight - average)` for parameters and buffers.
 
-    It starts as a copy of them in fp32, on their device or on `device`. Integer buffers are copied.
-    Handed to an Accelerator, it moves with each update.
+    It starts as a copy of them in fp32, on their device or on `device`. Integer buffers and masks
+    are copied. Handed to an Accelerator, it moves with each update. With `warmup`, the decay of
+    update n is at most `(1 + n) / (10 + n)`, so that the first weights soon fade.
     """
 
     def __init__(
-        self, model: nn.Module, decay: float = 0.9999, *, device: torch.device | str | None = None
+        self,
+        model: nn.Module,
+        decay: float = 0.9999,
+        *,
+        device: torch.device | str | None = None,
+        warmup: bool = True,
     ) -> None:
         _model.check_initialised(model)
         self.model = model
         self._device = None if device is None else torch.device(device)
-        self._native = _C.EMA(model, decay, self._device)
+        self._native = _C.EMA(model, decay, self._device, warmup)
 
     @property
     def decay(self) -> float:
@@ -33,6 +39,10 @@ class EMA:
     @decay.setter
     def decay(self, decay: float) -> None:
         self._native.decay = decay
+
+    @property
+    def warmup(self) -> bool:
+        return self._native.warmup
 
     @property
     def updates(self) -> int:
@@ -57,11 +67,17 @@ class EMA:
         self.load_state_dict(state[1])
 
     def state_dict(self) -> dict[str, Any]:
-        """`decay`, `updates`, and `averages` by name."""
+        """`decay`, `updates`, `warmup`, and `averages` by name."""
         averages = dict(self._native.averages())
-        return {"decay": self.decay, "updates": self.updates, "averages": averages}
+        return {
+            "decay": self.decay,
+            "updates": self.updates,
+            "warmup": self.warmup,
+            "averages": averages,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Changes nothing unless every name and shape fits."""
         check_state_of("EMA", state, {"decay", "updates", "averages"})
-        self._native.load(state["decay"], state["updates"], list(state["averages"].items()))
+        averages, warmup = list(state["averages"].items()), state.get("warmup", False)
+        self._native.load(state["decay"], state["updates"], averages, warmup)

@@ -9,11 +9,11 @@ from torch.optim import Optimizer
 
 from stoker import _C, _model, _tree, recompute
 from stoker._C import AcceleratorConfig, TrainingPlan
+from stoker._calling import default_forward
 from stoker._outputs import ForwardFn, LeafForward
 from stoker._types import Budget
 from stoker.accelerator import config_or_default
 from stoker.ema import EMA
-from stoker.trainer.calling import default_forward
 
 
 def plan(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoker import _C, _model, _tree
+from stoker._calling import default_forward
 from stoker._types import check_state_of
 from stoker.precision import cast_floats
 
@@ -15,9 +16,7 @@ from stoker.precision import cast_floats
 def _call_on_inputs(model: nn.Module, batch: Any) -> Any:
     for dtype in {weight.dtype for weight in model.parameters()} & {torch.bfloat16, torch.float16}:
         batch = cast_floats(batch, dtype)
-    if isinstance(batch, Mapping):
-        return model(**batch)
-    return model(batch[0] if isinstance(batch, (list, tuple)) else batch)
+    return default_forward(model, has_loss_fn=True)(model, batch)
 
 
 class SWA:
@@ -60,8 +59,8 @@ class SWA:
     ) -> None:
         """Install the mean, and measure BatchNorm's statistics anew on `loader`, if given.
 
-        By default the model is called on a tensor, on a sequence's first entry or with a mapping's
-        keywords. If anything fails, the model is left as it was.
+        By default the model is called as a Trainer with a `loss_fn` calls it.
+        If anything fails, the model is left as it was.
         """
 
         def run(announce: Callable[[list[Tensor]], None]) -> None:

@@ -97,8 +97,10 @@ TEST(Accelerator, ASchedulerAndAnEmaCountEachUpdateOnceEvenIfSteppedByHand) {
     Scalar model;
     optimizers::SGD optimizer(model.parameters(), 1.0);
     optimizers::StepLR scheduler(optimizer, 1, 0.5);
-    EMA ema(model, 0.5);
-    Accelerator accelerator(model, optimizer, quiet(), {.scheduler = scheduler, .ema = &ema});
+    EMA ema(model, 0.5, std::nullopt, /*warmup=*/false);
+    AcceleratorConfig config = quiet();
+    config.scheduler_interval = "update";
+    Accelerator accelerator(model, optimizer, config, {.scheduler = scheduler, .ema = &ema});
     for (int step = 0; step < 4; ++step) {
       accelerator.step(1.0, model.forward());
       if (!by_hand) continue;

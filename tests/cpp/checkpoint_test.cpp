@@ -28,7 +28,11 @@ struct Job {
   Job(const MakeOptimizer& make, const BatchesRef& loader, const char* dtype = "fp32")
       : optimizer(make(net->parameters())),
         scheduler(*optimizer, 3, 0.5),
-        accelerator(net, *optimizer, {.dtype = dtype, .grad_accum_steps = 2, .verbose = false},
+        accelerator(net, *optimizer,
+                    {.dtype = dtype,
+                     .grad_accum_steps = 2,
+                     .scheduler_interval = "update",
+                     .verbose = false},
                     {.scheduler = scheduler, .ema = &ema, .loader = loader}) {
     net->dropout = 0.3;
   }

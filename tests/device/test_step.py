@@ -33,7 +33,6 @@ def plainly_trained(model, batches, forward=classify):
     optimizer = optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     for batch in batches:
         forward(model, batch).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
     return model.state_dict()
@@ -155,6 +154,29 @@ def test_torchs_switches_hold_for_the_step_and_are_put_back(options, expected):
         accelerator.step(True, forward)
     assert [list(each.values()) for each in seen] == [expected] * 5
     assert switches() == before
+
+
+@pytest.mark.usefixtures("_users_own_settings")
+@pytest.mark.parametrize("dtype", [None, "fp32", "bf16", "auto"])
+def test_tf32_comes_only_with_a_dtype_that_asks_for_speed(dtype):
+    accelerator, before = with_sgd(Weights(torch.ones(3)), dtype=dtype, tf32=None), switches()
+    with accelerator.scope():
+        for switch in ("products", "convolutions"):
+            assert switches()[switch] == (dtype in ("bf16", "auto") or before[switch])
+
+
+@pytest.mark.filterwarnings("ignore:Stoker skipped")
+def test_a_late_skip_leaves_nothing_in_batch_norm():
+    model, batches = nn.Sequential(nn.BatchNorm1d(12), small_mlp()), labelled(4)
+    expected = plainly_trained(model, batches)
+    batches.insert(2, (torch.full((8, 12), torch.nan), batches[0][1]))
+    accelerator = with_sgd(model)
+    batches = [[each.pin_memory() for each in batch] for batch in batches]
+    accelerator.step(batches[0], classify)
+    with no_waiting():
+        for batch in batches[1:]:
+            accelerator.step(batch, classify)
+    assert_close(on_cpu(model), expected)
 
 
 class Viewing(nn.Module):

@@ -47,7 +47,7 @@ def gradients_for(model):
 def assert_trains_as_float64(ours, theirs, method, weights=None, **options):
     model = Weights(*(weights or awkward_weights()))
     plain = copy.deepcopy(model).double()
-    oracle, ema = theirs(plain.parameters()), stoker.EMA(model, 0.9)
+    oracle, ema = theirs(plain.parameters()), stoker.EMA(model, 0.9, warmup=False)
     averages = [weight.detach().clone() for weight in plain.parameters()]
     accelerator = accelerate(model, ours(model.parameters()), ema=ema, **options)
     for _ in range(3):
@@ -143,7 +143,7 @@ def test_huge_gradients_are_clipped_and_not_skipped():
 def test_an_average_of_infinities_and_integers(kernels):
     model = Weights(torch.tensor([1.0, -torch.inf]))
     model.register_buffer("count", torch.tensor(0))
-    ema = stoker.EMA(model, 0.5)
+    ema = stoker.EMA(model, 0.5, warmup=False)
     with driver(kernels=kernels):
         accelerator = accelerate(model, optim.SGD(model.parameters(), lr=0.5), ema=ema)
         for _ in range(2):

@@ -14,7 +14,7 @@ def average(ema, index=0):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_by_itself_it_follows_the_rule_in_fp32_or_wider(dtype):
     model = Weights(torch.ones(20, dtype=dtype))
-    ema = stoker.EMA(model, decay=0.999)
+    ema = stoker.EMA(model, decay=0.999, warmup=False)
     model.values[0].data.fill_(2)
     ema.update()
     wide = torch.promote_types(dtype, torch.float32)
@@ -23,7 +23,7 @@ def test_by_itself_it_follows_the_rule_in_fp32_or_wider(dtype):
 
 def test_an_update_by_hand_does_not_count_twice_while_an_accelerator_has_it():
     model = Weights(0.0)
-    ema = stoker.EMA(model, decay=0.5)
+    ema = stoker.EMA(model, decay=0.5, warmup=False)
     accelerator = accelerate(model, ema=ema, grad_accum_steps=4)
     for _ in range(8):
         accelerator.step([-1.0], dot)
@@ -36,7 +36,7 @@ def test_an_update_by_hand_does_not_count_twice_while_an_accelerator_has_it():
 
 def test_the_averages_stand_in_for_the_weights_and_are_not_trained():
     model = Weights(0.0)
-    ema = stoker.EMA(model, decay=0.5)
+    ema = stoker.EMA(model, decay=0.5, warmup=False)
     accelerator = accelerate(model, ema=ema)
     accelerator.step([-2.0], dot)
     with ema.average_parameters():
@@ -48,7 +48,7 @@ def test_the_averages_stand_in_for_the_weights_and_are_not_trained():
 
 def test_it_follows_a_change_of_the_weights_layout():
     model = Weights(torch.randn(4, 5, 3, 3))
-    ema, start = stoker.EMA(model, decay=0.5), model.values[0].detach().clone()
+    ema, start = stoker.EMA(model, decay=0.5, warmup=False), model.values[0].detach().clone()
     model.to(memory_format=torch.channels_last)
     accelerate(model, ema=ema).step([2.0], dot)
     torch.testing.assert_close(average(ema), start - 1)
@@ -56,7 +56,7 @@ def test_it_follows_a_change_of_the_weights_layout():
 
 def test_state_goes_through_a_file(tmp_path):
     model = Weights(torch.randn(3), torch.randn(2, 2))
-    ema, restored = stoker.EMA(model, 0.5), stoker.EMA(model)
+    ema, restored = stoker.EMA(model, 0.5, warmup=False), stoker.EMA(model)
     accelerate(model, ema=ema).step([1.0, 1.0], dot)
     torch.save(ema.state_dict(), tmp_path / "ema.pt")
     restored.load_state_dict(torch.load(tmp_path / "ema.pt", weights_only=True))
@@ -99,7 +99,7 @@ def test_buffers_are_averaged_or_copied_and_caches_are_left_out():
     model.register_buffer("wide_mask", model.mask.double())
     model.register_buffer("cache", torch.zeros(3), persistent=False)
     model.num_batches_tracked.fill_(2**40)
-    ema = stoker.EMA(model, 0.5)
+    ema = stoker.EMA(model, 0.5, warmup=False)
     accelerate(model, ema=ema).step(torch.tensor([[7.0], [9.0]]), lambda model, x: model(x).sum())
     assert ema.state_dict()["averages"].keys() == model.state_dict().keys()
     with ema.average_parameters():
@@ -111,7 +111,7 @@ def test_buffers_are_averaged_or_copied_and_caches_are_left_out():
 def test_it_follows_a_buffer_that_the_model_replaces():
     model = Weights(0.0)
     model.register_buffer("level", torch.zeros(1))
-    ema = stoker.EMA(model, 0.5)
+    ema = stoker.EMA(model, 0.5, warmup=False)
     for level, expected in [([2.0], [1]), ([4.0, 6.0], [4, 6])]:
         model.level = torch.tensor(level)
         ema.update()
@@ -140,7 +140,7 @@ def test_it_stays_in_ram_for_a_model_on_another_device():
         torch._lazy.ts_backend.init()
         model = torch.nn.Linear(1, 1, bias=False).to("lazy")
         torch.nn.init.zeros_(model.weight)
-        in_ram, beside = stoker.EMA(model, 0.5, device="cpu"), stoker.EMA(model, 0.5)
+        in_ram, beside = (stoker.EMA(model, 0.5, device=d, warmup=False) for d in ("cpu", None))
         model.weight.grad = torch.ones(1, 1, device="lazy")
         stoker.Lion(model.parameters(), lr=2).step()
         for ema, device in [(in_ram, "cpu"), (beside, "lazy")]:

@@ -171,7 +171,7 @@ def test_casts_keep_the_codes_and_scales(format):
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "p=bf16", "p=f32,c=f8_e4m3", "p=f64"])
 def test_each_precision_trains_beside_an_ema(dtype):
     model, (batch,) = frozen_mlp(), labelled(1)
-    weight, ema = model[0].weight + 0, stoker.EMA(model, 0.5)
+    weight, ema = model[0].weight + 0, stoker.EMA(model, 0.5, warmup=False)
     accelerator = accelerate(model, torch.optim.SGD(model.parameters(), 0.3), dtype=dtype, ema=ema)
     losses = [accelerator.step(batch, classify) for _ in range(20)]
     assert losses[-1] < 0.7 * losses[0]

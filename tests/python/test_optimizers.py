@@ -42,7 +42,7 @@ def race(make_optimizer, steps=5, model=None, between=lambda optimizer, step: No
     model = model or awkward_weights()
     plain = copy.deepcopy(model)
     ours, theirs = make_optimizer(model.parameters()), make_optimizer(plain.parameters())
-    ema, averages = stoker.EMA(model, 0.75), snapshot(plain)
+    ema, averages = stoker.EMA(model, 0.75, warmup=False), snapshot(plain)
     accelerator = accelerate(model, ours, ema=ema, max_grad_norm=100)
     for step in range(steps):
         accelerator.backward(model.values[0].sum())
@@ -195,10 +195,11 @@ def test_a_scheduler_that_the_user_keeps_works_without_warnings():
     assert "SGD, fused" in accelerator.report()
 
 
-def test_a_scheduler_that_counts_epochs_warns_unless_the_interval_says_so():
+def test_a_scheduler_that_counts_epochs_needs_an_interval():
     make = partial(lr_scheduler.StepLR, step_size=1, gamma=0.5)
-    with pytest.warns(UserWarning, match="scheduler_interval='epoch'"):
+    with pytest.raises(ValueError, match="set scheduler_interval to 'epoch' or to 'update'"):
         scheduled(make)
+    assert "each update" in scheduled(make, scheduler_interval="update")[2].report()
     model, _, accelerator = scheduled(make, scheduler_interval="epoch", loader=[[1.0]] * 3)
     for _ in range(2):
         for batch in accelerator.dataloader:

@@ -126,7 +126,7 @@ def test_in_an_accelerator_it_is_fused_with_clipping_and_ema(name, adopted):
     start, plain = snapshot(model), copy.deepcopy(model).double()
     ours = build(name, model, oracle=adopted and not name.startswith("lion"))
     theirs = build(name, plain, oracle=True)
-    ema, averages = stoker.EMA(model, 0.5), snapshot(plain)
+    ema, averages = stoker.EMA(model, 0.5, warmup=False), snapshot(plain)
     accelerator = accelerate(model, ours, ema=ema, max_grad_norm=100)
     for step in range(4):
         accelerator.backward(model.values[0].sum())

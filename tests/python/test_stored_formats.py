@@ -45,7 +45,7 @@ def test_an_optimizer_config_of_version_1():
     assert config == stoker.OptimizerConfig("adamw", {"betas": (0.9, 0.95)}, schedule)
 
 
-def small_run(run_dir, seed=0):
+def small_run(run_dir, seed=0, warmup=True):
     """Seven shuffled batches an epoch, in windows of two."""
     torch.manual_seed(seed)
     # Weights ahead of the norm would magnify rounding, which differs between machines.
@@ -59,7 +59,7 @@ def small_run(run_dir, seed=0):
         DataLoader(samples, 28),
         loss_fn=lambda output, _: (output - 1).abs().pow(3).mean(),
         scheduler=stoker.create_cosine_schedule(optimizer, 2, 12),
-        ema=stoker.EMA(model, 0.5),
+        ema=stoker.EMA(model, 0.5, warmup=warmup),
         config=stoker.AcceleratorConfig(dtype="fp32", grad_accum_steps=2, verbose=False),
         device="cpu",
         epochs=3,
@@ -71,7 +71,7 @@ def small_run(run_dir, seed=0):
 def test_a_run_directory_of_version_1(tmp_path):
     """Stopped by SIGTERM after three batches of its second epoch, and so within a window."""
     shutil.copytree(FIXTURES / "run_v1", tmp_path / "run")
-    history = (unbroken := small_run(None)).fit()
+    history = (unbroken := small_run(None, warmup=False)).fit()
     resumed = small_run(tmp_path / "run", seed=1)
     torch.testing.assert_close(resumed.fit(), history, rtol=1e-4, atol=0)
     torch.testing.assert_close(

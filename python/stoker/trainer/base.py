@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from stoker import _C
+from stoker import _C, _model, _tree
 from stoker._C import AcceleratorConfig
+from stoker._calling import default_forward
 from stoker._data import Source, source_for
 from stoker._types import StrPath
 from stoker.accelerator import Accelerator, ForwardFn
@@ -19,8 +20,8 @@ from stoker.loggers import Logger
 from stoker.report import Report
 from stoker.swa import SWA
 from stoker.trainer import stopping
-from stoker.trainer.calling import as_metrics, as_step, default_forward
 from stoker.trainer.hooks import Hooks
+from stoker.trainer.results import as_metrics, as_step, is_of_whole_set
 
 History = dict[str, list[float]]
 Loader = Iterable[Any]
@@ -83,7 +84,7 @@ class Trainer:
         log_every: int = 50,
         keep_last: int = 2,
         monitor: str = "val_loss",
-        mode: str = "min",
+        mode: str | None = None,
         min_delta: float = 0.0,
         resume: bool = True,
         swa: SWA | None = None,
@@ -131,6 +132,7 @@ class Trainer:
         """The loop's options by their keywords, which may be changed between runs."""
         if swa:
             swa.optimizer = optimizer
+        _model.wake_pretrained(model)
 
     @classmethod
     def add_on(cls, *add_ons: type[AddOnBase]) -> Any:
@@ -152,7 +154,8 @@ class Trainer:
     def fit(self) -> History:
         """Train up to `epochs` or `max_updates`, which count from the start of the run.
 
-        The first call resumes from `run_dir`. With one, SIGTERM and Ctrl-C save first.
+        The first call resumes from `run_dir`. With one, SIGTERM and Ctrl-C save first. It raises
+        if its last save has failed.
         """
         return self._train(None, {})
 
@@ -174,7 +177,8 @@ class Trainer:
 
     def validate(self, loader: Loader | None = None) -> dict[str, float]:
         """The means of `test_step`, with the EMA's weights if there is one, as `val_<name>`."""
-        with self._evaluating(self.val_loader if loader is None else loader) as source:
+        source = self._source_of(self.val_loader if loader is None else loader)
+        with self._evaluating(source):
             return dict(self._native.validate(source.native))
 
     def inference(self, loader: Loader) -> list[Any]:
@@ -182,7 +186,7 @@ class Trainer:
         outputs: list[Any] = []
         self._hooks.outputs = outputs
         try:
-            with self._evaluating(loader) as source:
+            with self._evaluating(source := self._source_of(loader)):
                 self._native.inference(source.native)
         finally:
             self._hooks.outputs = []
@@ -232,7 +236,17 @@ class Trainer:
         output = self.train_step(batch) if self._has_only_steps() else self._forward(batch)
         if self.metric_fn is None:
             return self._loss_of(output, batch)
-        return {**self._loss_of(output, batch), **as_metrics(self.metric_fn(output, batch))}
+        step = self._loss_of(output, batch)
+        with torch.autocast(self.device.type, enabled=False):
+            wide = _tree.map_tensors(self._native.as_output, output)
+            metrics = as_metrics(self.metric_fn(wide, batch), "metric_fn")
+        if "count" in metrics:
+            raise ValueError("metric_fn's 'count' would be taken for the batch's weight; rename it")
+        return {**step, **metrics}
+
+    def test_end(self) -> Mapping[str, SupportsFloat]:
+        """After a validation's last batch: values of the whole set, such as an F1."""
+        return {}
 
     def predict_step(self, batch: Any) -> Any:
         """The output for `inference`. If a subclass has its own steps, `test_step`'s dict."""
@@ -308,10 +322,10 @@ class Trainer:
         training = self._source_of(self.train_loader)
         validation = None if self.val_loader is None else self._source_of(self.val_loader)
         self._sources = [pair for pair in self._sources if pair[1] in (training, validation)]
-        hooks = self._hooks
-        hooks.training, hooks.evaluated, hooks.run_kwargs = training, validation, run_kwargs
+        self._hooks.training, self._hooks.run_kwargs = training, run_kwargs
         self.accelerator._source = training
-        with stopping.first_interrupt_noted() if self.options.run_dir else nullcontext():
+        interrupts = stopping.first_interrupt_noted() if self.options.run_dir else nullcontext()
+        with self._evaluating(validation), interrupts:
             stopped_by = self._native.train(
                 epochs, training.native, validation.native if validation else None
             )
@@ -330,12 +344,13 @@ class Trainer:
         return source
 
     @contextmanager
-    def _evaluating(self, loader: Loader | None) -> Iterator[Source]:
-        outer, self._hooks.evaluated = self._hooks.evaluated, (source := self._source_of(loader))
+    def _evaluating(self, source: Source | None) -> Iterator[None]:
+        outer, self._hooks.evaluated = self._hooks.evaluated, source
         try:
-            yield source
+            yield
         finally:
             self._hooks.evaluated = outer
+            self._hooks.whole_set.reset()  # Of a validation that was cut short.
 
     def _overrides(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(Trainer, method)
@@ -352,6 +367,12 @@ class Trainer:
 
     def _step_on(self, _: nn.Module, batch: Any) -> Any:
         step = self.train_step(batch)
-        # A bare loss takes less time to pass through the Accelerator.
-        is_bare = type(step) is dict and len(step) == 1 and "loss" in step
-        return step["loss"] if is_bare else as_step(step)
+        if type(step) is dict and len(step) == 1 and "loss" in step:
+            return step["loss"]  # Bare, it takes less time to pass through the Accelerator.
+        for name, value in (step := as_step(step)).items():
+            if is_of_whole_set(value):
+                raise TypeError(
+                    f"train_step's {name!r} is a metric of a whole set; return its value for this "
+                    "batch, or leave it to test_step or metric_fn"
+                )
+        return step

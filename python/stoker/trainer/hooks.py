@@ -1,14 +1,14 @@
 """Between the engine's loop, which sees lists of tensors, and a Trainer's own methods."""
 
 import weakref
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from stoker import _tree
+from stoker._counting import Counter
 from stoker._data import Source
-from stoker.trainer.calling import as_step
+from stoker.trainer.results import WholeSetMetrics, as_metrics, as_step
 
 if TYPE_CHECKING:
     from stoker.trainer.base import Trainer
@@ -21,6 +21,8 @@ class Hooks:
         self.evaluated: Source | None = None
         self.run_kwargs: dict[str, Any] = {}
         self.outputs: list[Any] = []
+        self.whole_set = WholeSetMetrics()
+        self._counter = Counter(trainer.model, warns=True)
         self._step: Any = None
 
     def run_batch(self, leaves: list[Tensor]) -> Any:
@@ -34,12 +36,22 @@ class Hooks:
     def train_step(self, leaves: list[Tensor]) -> None:
         self.trainer.train_step(self.training.rebuilt(leaves))
 
-    def test_step(self, leaves: list[Tensor]) -> Mapping[str, Any]:
-        return as_step(self.trainer.test_step(self._evaluated_batch(leaves)))
+    def test_step(self, leaves: list[Tensor]) -> Any:
+        batch = self._evaluated_batch(leaves)
+        step, count = self._counter.call(lambda: as_step(self.trainer.test_step(batch)), batch)
+        self.whole_set.note(step)
+        return step if count is None else {**step, "count": count}
+
+    def test_end(self) -> list[tuple[str, float]]:
+        values = self.whole_set.compute(self.trainer.accelerator)
+        self.whole_set.reset()
+        values |= as_metrics(self.trainer.test_end(), "test_end")
+        return [(name, float(value)) for name, value in values.items()]
 
     def predict_step(self, leaves: list[Tensor]) -> None:
         output = self.trainer.predict_step(self._evaluated_batch(leaves))
-        self.outputs.append(_tree.map_tensors(self.trainer._native.as_output, output))
+        as_output = self.trainer._native.as_output
+        self.outputs.append(_tree.map_tensors(lambda leaf: as_output(leaf).cpu(), output))
 
     def _evaluated_batch(self, leaves: list[Tensor]) -> Any:
         assert self.evaluated is not None

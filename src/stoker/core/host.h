@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <string>
 
 namespace stoker {
@@ -39,6 +40,11 @@ class Host {
   virtual State random_state();
   virtual void set_random_state(const State& /*state*/) {}
   virtual void reseed(uint64_t /*seed*/) {}
+
+  /// Returns what puts those generators back as they are now. It is far quicker than their state.
+  virtual std::function<void()> keep_random_state() {
+    return [] {};
+  }
 };
 
 }  // namespace stoker

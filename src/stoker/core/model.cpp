@@ -59,6 +59,22 @@ class LibTorchModel final : public Model {
     };
   }
 
+  Modes modes() const override {
+    Modes all{{"", module_->is_training()}};
+    for (const auto& module : module_->named_modules("", /*include_self=*/false)) {
+      all.emplace_back(module.key(), module.value()->is_training());
+    }
+    return all;
+  }
+
+  void set_modes(const Modes& modes) override {
+    const auto named = module_->named_modules("", /*include_self=*/false);
+    for (const auto& [name, training] : modes) {
+      if (const auto* module = name.empty() ? &module_ : named.find(name))
+        (*module)->train(training);
+    }
+  }
+
   std::vector<BatchNormLayer> batch_norms() const override {
     std::vector<BatchNormLayer> found;
     for (const auto& module : modules()) {

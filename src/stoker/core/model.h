@@ -22,6 +22,9 @@ struct BatchNormLayer {
   std::function<void(std::optional<double>)> set_momentum;
 };
 
+/// For each module by name, parents first, whether it is in training mode. The model's name is "".
+using Modes = std::vector<std::pair<std::string, bool>>;
+
 /// A model as the engine sees it, whichever language it is written in: named tensors on a device.
 /// The forward pass is a callable that each step is given.
 class Model {
@@ -53,6 +56,11 @@ class Model {
 
   /// Puts the model in training or evaluation mode. Returns what gives each module its mode back.
   virtual std::function<void()> switch_mode(bool training) = 0;
+
+  virtual Modes modes() const = 0;
+
+  /// Passes over names that the model lacks.
+  virtual void set_modes(const Modes& modes) = 0;
 
   /// Those that are in training mode.
   virtual std::vector<BatchNormLayer> batch_norms() const = 0;

@@ -1,8 +1,10 @@
 #include "stoker/optim/averages.h"
 
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/where.h>
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
 #include <string_view>
 #include <unordered_map>
 
@@ -23,6 +25,21 @@ void overwrite(const at::Tensor& weight, const at::Tensor& values) {
 bool can_average(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_quantized() &&
          (tensor.is_non_overlapping_and_dense() || std::ranges::count(tensor.strides(), 0) == 0);
+}
+
+/// A mask holds only 0 and 1, or in attention 0 and what stands for minus infinity.
+constexpr float kMaskedOut = -1e4;
+
+void copy_if_mask(const at::Tensor& buffer, const at::Tensor& average) {
+  if (is_plain_float(buffer) && buffer.is_non_overlapping_and_dense()) {
+    const auto fits = [](float value) { return value == 0 || value == 1 || value <= kMaskedOut; };
+    if (std::all_of(floats(buffer), floats(buffer) + buffer.numel(), fits)) average.copy_(buffer);
+    return;
+  }
+  // With no wait for a GPU.
+  const at::Tensor values = buffer.to(average.options());
+  const at::Tensor fits = values.eq(0).logical_or(values.eq(1)).logical_or(values.le(kMaskedOut));
+  average.copy_(at::where(fits.all(), values, average));
 }
 
 }  // namespace
@@ -81,7 +98,16 @@ std::span<const Averages::Entry> Averages::entries_to_update() {
   return entries_;
 }
 
-void Averages::blend(double rate) { fused_update({}, 1, {entries_to_update(), rate}); }
+std::span<const Averages::Entry> Averages::entries_to_blend() {
+  const c10::NoGradGuard no_grad;
+  for (const auto& [name, buffer, average] : entries_to_update().subspan(parameters_)) {
+    const bool is_statistic = name.ends_with("running_mean") || name.ends_with("running_var");
+    if (buffer.is_floating_point() && !is_statistic) copy_if_mask(buffer, average);
+  }
+  return entries_;
+}
+
+void Averages::blend(double rate) { fused_update({}, 1, {entries_to_blend(), rate}); }
 
 Averages::Swap::Swap(Averages& averages) : averages_(&averages) {
   const c10::NoGradGuard no_grad;

@@ -12,7 +12,7 @@ namespace stoker::optim {
 /// Running averages of a model's parameters and buffers: what EMA and SWA share.
 ///
 /// They start as a copy, and are kept in fp32 or in the weights' own type if that is wider. Integer
-/// tensors are copied and not averaged.
+/// tensors and masks are copied and not averaged.
 class Averages {
  public:
   struct Entry {
@@ -27,6 +27,9 @@ class Averages {
   /// The entries, brought up to date with the model's buffers, devices and layouts.
   /// Throws while the averages are swapped in.
   std::span<const Entry> entries_to_update();
+
+  /// The same, with each mask's average set to the mask, so that a blend leaves it one.
+  std::span<const Entry> entries_to_blend();
 
   /// average += rate (weight - average).
   void blend(double rate);

@@ -13,14 +13,19 @@ double checked(double decay) {
 
 }  // namespace
 
-EMA::EMA(const ModelRef& model, double decay, std::optional<at::Device> device)
-    : decay_(checked(decay)), averages_(model, "EMA", device) {}
+EMA::EMA(const ModelRef& model, double decay, std::optional<at::Device> device, bool warmup)
+    : decay_(checked(decay)), warmup_(warmup), averages_(model, "EMA", device) {}
 
 void EMA::set_decay(double decay) { decay_ = checked(decay); }
 
+double EMA::next_rate() const {
+  const auto number = static_cast<double>(updates_ + 1);
+  return 1 - (warmup_ ? std::min(decay_, (1 + number) / (10 + number)) : decay_);
+}
+
 void EMA::update() {
   if (!driver_.expired()) return;
-  averages_.blend(1 - decay_);
+  averages_.blend(next_rate());
   count_update();
 }
 
@@ -30,6 +35,7 @@ void EMA::load_state_dict(const State& state) {
   averages_.load(state.averages);
   decay_ = state.decay;
   updates_ = state.updates;
+  warmup_ = state.warmup;
 }
 
 std::shared_ptr<void> EMA::take_over() {

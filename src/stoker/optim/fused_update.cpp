@@ -155,7 +155,7 @@ void step_matrix(Pass& pass, const Slot& slot, const Rule& rule, const at::Tenso
 }  // namespace
 
 Blend Blend::of(EMA* ema) {
-  return ema ? Blend{ema->averages().entries_to_update(), 1 - ema->decay()} : Blend{};
+  return ema ? Blend{ema->averages().entries_to_blend(), ema->next_rate()} : Blend{};
 }
 
 bool can_follow_verdict(std::span<const Slot> slots, const Blend& blend) {

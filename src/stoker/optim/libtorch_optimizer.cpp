@@ -28,12 +28,36 @@ class AnyOptimizer : public Optimizer {
 
   std::string name() const override { return class_name(*optimizer_); }
 
+  bool normalises_step() const override {
+    return optim::names_normalising_rule(name()) || dynamic_cast<torch::optim::Adam*>(optimizer_) ||
+           dynamic_cast<torch::optim::AdamW*>(optimizer_) ||
+           dynamic_cast<torch::optim::RMSprop*>(optimizer_);
+  }
+
   std::vector<at::Tensor> parameters() const override {
     std::vector<at::Tensor> all;
     for (const auto& group : optimizer_->param_groups()) {
       all.insert(all.end(), group.params().begin(), group.params().end());
     }
     return all;
+  }
+
+  std::vector<int64_t> group_sizes() const override {
+    std::vector<int64_t> sizes;
+    for (const auto& group : optimizer_->param_groups())
+      sizes.push_back(std::ssize(group.params()));
+    return sizes;
+  }
+
+  void add_group(const std::vector<at::Tensor>& parameters) override {
+    optimizer_->add_param_group(parameters);
+  }
+
+  void remove_last_group() override {
+    for (const at::Tensor& parameter : optimizer_->param_groups().back().params()) {
+      optimizer_->state().erase(parameter.unsafeGetTensorImpl());
+    }
+    optimizer_->param_groups().pop_back();
   }
 
   Slots slots() const override { return optim::NotAdopted{"it has no fused form"}; }
@@ -81,6 +105,7 @@ class RuledOptimizer : public AnyOptimizer {
  public:
   using AnyOptimizer::AnyOptimizer;
 
+  bool normalises_step() const final { return !std::holds_alternative<rules::SGD>(algorithm(0)); }
   Slots slots() const final { return slots_of(/*all=*/false); }
 
   State state_dict() const final {

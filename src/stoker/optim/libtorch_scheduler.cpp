@@ -2,6 +2,7 @@
 
 #include <torch/optim/schedulers/lr_scheduler.h>
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
+#include <torch/optim/schedulers/step_lr.h>
 
 #include "stoker/core/class_name.h"
 #include "stoker/optim/lr_schedule.h"
@@ -36,6 +37,10 @@ class LibTorchScheduler final : public Scheduler {
   explicit LibTorchScheduler(torch::optim::LRScheduler& scheduler) : scheduler_(&scheduler) {}
 
   std::string name() const override { return class_name(*scheduler_); }
+
+  bool usually_counts_epochs() const override {
+    return dynamic_cast<torch::optim::StepLR*>(scheduler_) != nullptr;
+  }
 
   void step() override {
     scheduler_->step();
@@ -83,6 +88,15 @@ class LibTorchScheduler final : public Scheduler {
   std::vector<double> rates_;
 };
 
+/// A plateau scheduler's mode is private, and only an explicit instantiation may name it.
+Plateau::SchedulerMode mode_of(const Plateau& scheduler);
+
+template <auto kMode>
+struct ModeReader {
+  friend Plateau::SchedulerMode mode_of(const Plateau& scheduler) { return scheduler.*kMode; }
+};
+template struct ModeReader<&Plateau::mode>;
+
 /// Its state is private. So the values that it was stepped on are kept, and loading steps a copy of
 /// the scheduler as it was handed in through them.
 class PlateauScheduler final : public Scheduler {
@@ -95,6 +109,9 @@ class PlateauScheduler final : public Scheduler {
 
   std::string name() const override { return "ReduceLROnPlateauScheduler"; }
   bool follows_metric() const override { return true; }
+  std::optional<std::string> mode() const override {
+    return mode_of(*scheduler_) == Plateau::min ? "min" : "max";
+  }
   void step_on(double value) override {
     scheduler_->step(static_cast<float>(values_.emplace_back(value)));
   }

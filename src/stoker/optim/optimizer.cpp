@@ -1,5 +1,7 @@
 #include "stoker/optim/optimizer.h"
 
+#include <algorithm>
+
 namespace stoker::optim {
 namespace {
 
@@ -14,6 +16,12 @@ void collect(const State& state, std::vector<at::Tensor>& found) {
 }
 
 }  // namespace
+
+bool names_normalising_rule(std::string_view class_name) {
+  return std::ranges::any_of(
+      std::array{"Adam", "RMSprop", "RMSProp", "Adafactor", "Lion", "Muon"},
+      [&](const char* rule) { return class_name.find(rule) != std::string_view::npos; });
+}
 
 std::vector<at::Tensor> state_tensors(const Optimizer& optimizer) {
   std::vector<at::Tensor> found;

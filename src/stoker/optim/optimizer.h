@@ -37,8 +37,18 @@ class Optimizer {
   /// Whether it is one of Stoker's, whose own step is the fused update too.
   virtual bool is_stokers() const { return false; }
 
+  /// Whether the size of its step is known not to depend on that of the gradient.
+  virtual bool normalises_step() const = 0;
+
   /// Every group's parameters, in order.
   virtual std::vector<at::Tensor> parameters() const = 0;
+
+  /// How many parameters each group has.
+  virtual std::vector<int64_t> group_sizes() const = 0;
+
+  /// The group gets the optimizer's default options.
+  virtual void add_group(const std::vector<at::Tensor>& parameters) = 0;
+  virtual void remove_last_group() = 0;
 
   /// A slot for each parameter that has a gradient.
   virtual std::variant<std::vector<optim::Slot>, optim::NotAdopted> slots() const = 0;
@@ -58,9 +68,21 @@ class Optimizer {
 
   /// The optimizer's own step.
   virtual void step() = 0;
+
+  /// Whether it holds gradients beside `grad`, as one with per-sample gradients does. It then gets
+  /// every backward pass, an empty batch's too, and `zero_grad` after every window.
+  virtual bool holds_gradients() const { return false; }
+  virtual void zero_grad() {}
+
+  /// Whether it trains at other weights than it evaluates at, as a schedule-free one does.
+  virtual bool has_modes() const { return false; }
+  virtual void switch_mode(bool /*training*/) {}
 };
 
 namespace optim {
+
+/// Whether a class's name is of the Adam family, RMSProp, Adafactor, Lion or Muon.
+bool names_normalising_rule(std::string_view class_name);
 
 /// Those of its state dictionary.
 std::vector<at::Tensor> state_tensors(const Optimizer& optimizer);

@@ -33,6 +33,7 @@ std::unique_ptr<QueuedUpdate> QueuedUpdate::start(const OptimizerRef& optimizer,
   for (const Slot& slot : queued->slots_) gradients.push_back(slot.parameter.grad());
   const at::Tensor verdict =
       judge_on_cuda(gradients, settings.gradient_scale, settings.max_grad_norm);
+  queued->verdict_on_gpu_ = verdict;
   queued->verdict_ =
       at::empty(verdict.sizes(), at::TensorOptions(verdict.dtype()).pinned_memory(true));
   queued->verdict_.copy_(verdict, /*non_blocking=*/true);
@@ -46,6 +47,8 @@ std::unique_ptr<QueuedUpdate> QueuedUpdate::start(const OptimizerRef& optimizer,
   }
   return queued;
 }
+
+at::Tensor QueuedUpdate::is_made() const { return allows_step(verdict_on_gpu_); }
 
 UpdateResult QueuedUpdate::finish() {
   arrived_.synchronize();

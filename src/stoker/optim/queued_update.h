@@ -14,6 +14,9 @@ class QueuedUpdate {
   static std::unique_ptr<QueuedUpdate> start(const OptimizerRef& optimizer,
                                              const UpdateSettings& settings);
 
+  /// Whether the update is made, as a flag on its GPU.
+  at::Tensor is_made() const;
+
   /// Waits for the norm, but not for the step. After a skip, takes the counts back.
   UpdateResult finish();
 
@@ -26,6 +29,7 @@ class QueuedUpdate {
   EMA* ema_;
   int64_t ema_updates_ = 0;  ///< With this one.
   at::Tensor verdict_;       ///< In pinned memory.
+  at::Tensor verdict_on_gpu_;
   c10::Event arrived_;
 };
 

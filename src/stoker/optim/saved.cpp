@@ -81,6 +81,16 @@ Names parameter_names(const Optimizer& optimizer, const Model& model) {
   return names;
 }
 
+NamedTensors outside_parameters(const Optimizer& optimizer, const Model& model) {
+  const Names names = parameter_names(optimizer, model);
+  const std::vector<at::Tensor> parameters = optimizer.parameters();
+  NamedTensors outside;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (names[i].starts_with('#')) outside.emplace_back(names[i], parameters[i]);
+  }
+  return outside;
+}
+
 Stateful saved(const OptimizerRef& optimizer, const ModelRef& model) {
   return {[=] { return by_names(optimizer->state_dict(), parameter_names(*optimizer, *model)); },
           [=](const State& state) {
@@ -107,11 +117,13 @@ Stateful saved(EMA& ema) {
             const EMA::State state = ema.state_dict();
             return State::Dict{{"decay", state.decay},
                                {"updates", state.updates},
-                               {"averages", State::of(state.averages)}};
+                               {"averages", State::of(state.averages)},
+                               {"warmup", state.warmup}};
           },
           [&ema](const State& state) {
+            const State* warmup = state.find("warmup");
             ema.load_state_dict({state["decay"].number(), state["updates"].count(),
-                                 state["averages"].named_tensors()});
+                                 state["averages"].named_tensors(), warmup && warmup->flag()});
           }};
 }
 

@@ -14,6 +14,9 @@ namespace stoker::optim {
 /// The names of the optimizer's parameters in the model. Those outside it are "#0", "#1" and so on.
 std::vector<std::string> parameter_names(const Optimizer& optimizer, const Model& model);
 
+/// Those that the optimizer trains beside the model's, such as a loss's temperature.
+NamedTensors outside_parameters(const Optimizer& optimizer, const Model& model);
+
 /// State goes by parameters' names, so their order within a group does not matter.
 Stateful saved(const OptimizerRef& optimizer, const ModelRef& model);
 

@@ -3,6 +3,7 @@
 #include <concepts>
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "stoker/core/state.h"
 
@@ -26,6 +27,12 @@ class Scheduler {
   virtual bool follows_metric() const { return false; }
   virtual void step() {}
   virtual void step_on(double /*value*/) {}
+
+  /// For one that follows a metric: "min" or "max", whichever it takes for better.
+  virtual std::optional<std::string> mode() const { return std::nullopt; }
+
+  /// Whether its class is usually stepped once an epoch, as StepLR is.
+  virtual bool usually_counts_epochs() const { return false; }
 
   /// Steps, and returns what takes that back, for an update that a GPU may yet skip.
   virtual std::function<void()> step_for_now(Optimizer& /*optimizer*/) { return nullptr; }

@@ -1,6 +1,7 @@
 #include "stoker/precision/precision.h"
 
 #include <algorithm>
+#include <map>
 
 #include "stoker/precision/policy.h"
 #include "stoker/runtime/cuda.h"
@@ -10,6 +11,7 @@ namespace stoker {
 namespace {
 
 std::vector<std::string> entries_of(const OptionValue& dtype) {
+  if (dtype == OptionValue()) return {"fp32"};  // Which leaves the model its own types.
   if (const auto* name = std::get_if<std::string>(&dtype)) return {*name};
   const auto* names = std::get_if<std::vector<std::string>>(&dtype);
   TORCH_CHECK_VALUE(
@@ -92,20 +94,42 @@ std::optional<std::string> obstacle(const Policy& policy, at::Device device) {
                   ",c=", dtype_name(compute), "'");
 }
 
-std::string describe(const Policy& policy, at::Device device) {
+/// "bf16 (99%) and fp32 (1%)", or nothing if the floating-point weights are of one type.
+std::optional<std::string> mixed_types(const Model& model) {
+  std::map<at::ScalarType, int64_t> sizes;
+  int64_t total = 0;
+  for (const auto& [name, weight] : model.parameters()) {
+    if (!weight.is_floating_point() || weight.numel() == 0) continue;
+    sizes[weight.scalar_type()] += weight.numel();
+    total += weight.numel();
+  }
+  if (sizes.size() < 2) return std::nullopt;
+  std::vector<std::string> shares;
+  for (const auto& [type, size] : sizes) {
+    const int64_t percent = std::clamp<int64_t>((200 * size + total) / (2 * total), 1, 99);
+    shares.push_back(c10::str(dtype_name(type), " (", percent, "%)"));
+  }
+  return c10::Join(" and ", shares);
+}
+
+std::string describe(const Policy& policy, const std::optional<std::string>& mixed,
+                     at::Device device) {
   const at::ScalarType compute = policy.compute_dtype;
   std::string text = dtype_name(compute);
   if (is_fp8(compute)) text += " in linear layers";
   if (!has_instructions(device, compute)) text += " (emulated)";
+  if (mixed) return text + ", with weights in " + *mixed;
   if (compute != at::kFloat) text += ", with " + dtype_name(policy.param_dtype) + " weights";
   return text;
 }
 
-Precision precision_of(const std::string& entry, const Policy& policy, at::Device device) {
+Precision precision_of(const std::string& entry, const Policy& policy, const Model& model,
+                       at::Device device) {
   const at::ScalarType working = policy.working_dtype();
+  const std::optional<std::string> mixed = is_policy(entry) ? std::nullopt : mixed_types(model);
   Precision precision{.coarsest = policy.compute_dtype,
                       .needs_loss_scale = working == at::kHalf,
-                      .description = describe(policy, device)};
+                      .description = describe(policy, mixed, device)};
   if (is_fp8(policy.compute_dtype)) precision.fp8 = policy.compute_dtype;
   if (is_policy(entry)) {
     precision.weights = policy.param_dtype;
@@ -133,6 +157,12 @@ void Precision::allow_tf32(at::Device device) {
   description += ", with TF32 products";
 }
 
+bool Precision::asks_for_speed(const OptionValue& dtype) {
+  return std::ranges::any_of(entries_of(dtype), [](const std::string& entry) {
+    return is_auto(entry) || c10::elementSize(Policy::from_string(entry).compute_dtype) < 4;
+  });
+}
+
 void Precision::check(const OptionValue& dtype) {
   for (const std::string& entry : entries_of(dtype)) {
     if (!is_auto(entry)) Policy::from_string(entry);
@@ -146,7 +176,13 @@ Precision Precision::choose(const OptionValue& dtype, const Model& model, at::De
       const Policy policy = policy_of(entry, model, device);
       if (!obstacle(policy, device) &&
           (!natively || has_instructions(device, policy.compute_dtype))) {
-        return precision_of(entry, policy, device);
+        Precision precision = precision_of(entry, policy, model, device);
+        if (dtype == OptionValue() && policy.compute_dtype == at::kFloat) {
+          if (const at::ScalarType fastest = fastest_type(model, device); fastest != at::kFloat) {
+            precision.faster = fastest;
+          }
+        }
+        return precision;
       }
     }
   }

@@ -18,6 +18,8 @@ struct Precision {
   at::ScalarType coarsest = at::kFloat;  ///< Of the types that the arithmetic passes through.
   bool needs_loss_scale = false;
   std::string description;
+  /// What "auto" would take, if no `dtype` is given and that is faster.
+  std::optional<at::ScalarType> faster;
 
   /// A tensor of `last_output`. Scalars, such as the loss and its count, are left exact.
   at::Tensor cast_output(const at::Tensor& tensor) const;
@@ -25,7 +27,11 @@ struct Precision {
   /// Notes that fp32 products are rounded, if this device does that.
   void allow_tf32(at::Device device);
 
-  /// Throws c10::ValueError unless `dtype` is "auto", a type's name, a policy or a list of those.
+  /// Whether `dtype` asks for anything faster than fp32.
+  static bool asks_for_speed(const OptionValue& dtype);
+
+  /// Throws c10::ValueError unless `dtype` is None, "auto", a type's name, a policy or a list of
+  /// those.
   static void check(const OptionValue& dtype);
 
   /// A name is the type to compute in, and leaves the weights as they are. Of a list, the first

@@ -81,10 +81,15 @@ void set_deterministic(std::vector<Undo>& undo) {
 
 }  // namespace
 
+bool has_tf32_matmuls() { return has_tf32(Float32Op::MATMUL); }
+bool has_tf32_convolutions() { return has_tf32(Float32Op::CONV); }
+
 AppliedGpuSettings::AppliedGpuSettings(const GpuSettings* settings) {
   if (!settings) return;
-  set_tf32_products(settings->tf32, undo_);
-  set_tf32_in_cudnn(settings->tf32, undo_);
+  if (const std::optional<bool> tf32 = settings->tf32) {
+    set_tf32_products(*tf32, undo_);
+    set_tf32_in_cudnn(*tf32, undo_);
+  }
   undo_.emplace_back([was = context().benchmarkCuDNN()] { context().setBenchmarkCuDNN(was); });
   context().setBenchmarkCuDNN(settings->cudnn_benchmark);
   if (settings->deterministic) set_deterministic(undo_);

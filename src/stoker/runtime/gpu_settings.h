@@ -1,16 +1,21 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 namespace stoker::runtime {
 
 /// torch's switches for GPUs.
 struct GpuSettings {
-  bool tf32 = false;
+  std::optional<bool> tf32;  ///< Nothing leaves the program's own choice.
   bool cudnn_benchmark = false;
   bool deterministic = false;  ///< False leaves the program's own choice.
 };
+
+/// Whether torch is set to round to TF32 in matmuls, and in convolutions.
+bool has_tf32_matmuls();
+bool has_tf32_convolutions();
 
 /// Sets them while it lives, and then puts back what it found. torch has one set for the whole
 /// process, so other threads see them meanwhile.

@@ -13,11 +13,14 @@
 #include "stoker/hardware/device.h"
 #include "stoker/memory/graph.h"
 #include "stoker/optim/swa.h"
+#include "stoker/optim/trainable.h"
 #include "stoker/precision/casts.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/pool.h"
 #include "stoker/train/budget_keeper.h"
+#include "stoker/train/habits.h"
 #include "stoker/train/ledger.h"
+#include "stoker/train/other_gradients.h"
 #include "stoker/train/setting.h"
 #include "stoker/train/window.h"
 
@@ -51,6 +54,13 @@ void check_can_step_fp16(const Optimizer& optimizer, const Precision& precision)
       "of Stoker's optimizers, or keep the weights in fp32 and set dtype='fp16'");
 }
 
+void check_interval(const SchedulerRef& scheduler, const AcceleratorConfig& config) {
+  TORCH_CHECK_VALUE(!scheduler || config.scheduler_interval || !scheduler->usually_counts_epochs(),
+                    scheduler->name(),
+                    " usually counts epochs, but may count updates; set "
+                    "scheduler_interval to 'epoch' or to 'update'");
+}
+
 std::vector<at::Tensor> weights_of(EMA& ema) {
   std::vector<at::Tensor> weights;
   for (const auto& entry : ema.averages().entries_to_update()) weights.push_back(entry.weight);
@@ -78,11 +88,15 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
       config_(std::move(config)),
       attachments_(std::move(attachments)),
       device_(device_for(config_, attachments_.device)),
-      window_(std::make_shared<Window>(optimizer_)) {
+      window_(std::make_shared<Window>(optimizer_)),
+      habits_(std::make_shared<Habits>()),
+      buffers_(model_),
+      added_groups_(optim::saved_added_groups(optimizer_, model_)) {
   config_.validate();
+  check_interval(attachments_.scheduler, config_);
   runtime::widest_isa();  // A bad STOKER_CPU is refused here, and not in the middle of a step.
   precision_ = Precision::choose(config_.dtype, *model_, device_);
-  if (config_.tf32) precision_.allow_tf32(device_);
+  if (rounds_to_tf32(config_, *model_)) precision_.allow_tf32(device_);
   compilation_ =
       Compilation::choose(config_, precision_, device_, attachments_.obstacle_to_compiling);
   std::optional<LossScaleConfig> scaling = attachments_.loss_scale;
@@ -113,6 +127,7 @@ at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
   at::Tensor mean;
   discarding_window_on_error([&] {
     const Window::Turn turn(*window_);
+    note_window_start();
     last_output_ = {};
     const auto on_gpu = apply_gpu_settings(config_, device_);
     const data::Arrival arrival(batch, device_);
@@ -120,8 +135,12 @@ at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
     Outcome outcome = keeper_ ? run_within_budget(moved, forward) : run(moved, forward);
     last_output_ = std::move(outcome.output);
     mean = widened(outcome.loss.mean.detach()).squeeze();
+    if (weighs_batches() && !own_count(last_output_) && !moved.find("labels")) {
+      guessed_counts_.note(moved);
+    }
+    habits_->after_step(window_->weigh(outcome.loss.count));
     count_in(outcome.loss.count);
-    update();
+    update_if_full();
   });
   return mean;
 }
@@ -153,11 +172,39 @@ void Accelerator::backward(const at::Tensor& loss, double count, bool retain_gra
     const Loss given{loss, count};
     given.validate();
     const Window::Turn turn(*window_);
+    habits_->before_backward(*window_, config_.grad_accum_steps);
     const auto on_gpu = apply_gpu_settings(config_, device_);
     const std::shared_ptr<void> within_budget = keeper_ ? keeper_->enter_backward() : nullptr;
     differentiate(given, retain_graph);
+    habits_->after_backward(*window_, window_->weigh(count));
     count_in(count);
   });
+}
+
+void Accelerator::take_gradients(double weight) {
+  std::vector<at::Tensor> gradients = optimizer_->parameters();
+  for (at::Tensor& entry : gradients) entry = at::Tensor(entry.grad());
+  const Window::Turn turn(*window_);
+  buffers_.drop();  // They are the other Accelerator's to put back.
+  window_->add_gradients(gradients, weight > 0 ? weigh(weight) / weight * loss_factor() : 0);
+  count_in(weight);
+}
+
+void Accelerator::note_window_start() {
+  if (has_open_window()) return;
+  buffers_.drop();
+  buffers_.take_if_none();
+}
+
+bool Accelerator::weighs_batches() const {
+  return config_.grad_accum_steps > 1 || data_ranks() > 1;
+}
+
+void Accelerator::check_step_by_hand() const {
+  const SchedulerRef& scheduler = attachments_.scheduler;
+  const bool has_duties =
+      (scheduler && !scheduler->follows_metric()) || attachments_.ema || parallel_;
+  if (has_open_window() || (has_duties && ledger_->attempts() == 0)) Habits::refuse_step_by_hand();
 }
 
 void Accelerator::adopt(SWA& swa) const {
@@ -183,12 +230,20 @@ void Accelerator::discarding_window_on_error(c10::function_ref<void()> work) {
   }
 }
 
+double Accelerator::weigh(double count) {
+  if (parallel()) window_->use_unit(parallel_->unit(count));
+  return window_->weigh(count);
+}
+
 void Accelerator::differentiate(const Loss& loss, bool retain_graph) {
-  if (parallel()) window_->use_unit(parallel_->unit(loss.count));
   // The mean over nothing is NaN, and must not reach the gradients.
-  const double weight = window_->weigh(loss.count);
-  if (weight == 0 && !(parallel_ && parallel_->needs_every_backward())) return;
+  const double weight = weigh(loss.count);
+  const bool is_needed_anyway = (parallel_ && parallel_->needs_every_backward()) ||
+                                (optimizer_->holds_gradients() && loss.mean.requires_grad());
+  if (weight == 0 && !is_needed_anyway) return;
   const double factor = weight * loss_factor();
+  std::optional<UnscaledGradients> of_others;
+  if (loss_scale()) of_others.emplace(loss.mean, *model_, window_->parameters(), loss_factor());
   const auto backward = [&] {
     const Span in_trace(phase::kBackward);
     const runtime::Autocast off(device_.type(), std::nullopt);  // The caller may be in a scope.
@@ -197,6 +252,7 @@ void Accelerator::differentiate(const Loss& loss, bool retain_graph) {
     wide.backward(at::full_like(wide, factor), retain_graph);
   };
   parallel_ ? parallel_->backward(backward) : backward();
+  if (of_others) other_leaves_ = of_others->finish();
 }
 
 void Accelerator::count_in(double count) {

@@ -23,6 +23,7 @@
 #include "stoker/runtime/gpu_settings.h"
 #include "stoker/runtime/scope.h"
 #include "stoker/runtime/spill.h"
+#include "stoker/train/buffer_snapshot.h"
 #include "stoker/train/compilation.h"
 #include "stoker/train/config.h"
 #include "stoker/train/loss.h"
@@ -42,6 +43,7 @@ struct UpdateSettings;
 }  // namespace optim
 
 class BudgetKeeper;
+class Habits;
 class Ledger;
 class Pass;
 class SWA;
@@ -101,14 +103,16 @@ class Accelerator {
   /// The first half of `step`, for a mean loss that was computed inside `scope()`.
   void backward(const at::Tensor& loss, double count = 1, bool retain_graph = false);
 
-  /// The second half: updates weights, schedule and EMA, if the window is full.
+  /// The second half: updates weights, schedule and EMA, if the window is full. With no `backward`
+  /// since the last call, it takes the gradients of another Accelerator's, as a second optimizer on
+  /// one loss needs. Those of a plain backward pass are refused.
   void update();
 
   /// Updates on whatever the window holds. Of several ranks, each waits here for all, and meanwhile
   /// takes part in the updates of any that have more batches.
   void flush();
 
-  /// Drops whatever the window holds.
+  /// Drops whatever the window holds, and what its passes did to the model's buffers.
   void discard();
 
   /// Flushes, and steps a scheduler whose interval is the epoch.
@@ -231,6 +235,12 @@ class Accelerator {
 
   bool has_open_window() const;
 
+  /// Whether batches are weighed against each other in an update.
+  bool weighs_batches() const;
+
+  /// For a host that sees the user call the optimizer's `step`. Throws if that would go wrong.
+  void check_step_by_hand() const;
+
   /// For a state whose tensors go by the weights' names, and are split as those are.
   Stateful with_shards(Stateful object) const;
 
@@ -246,6 +256,9 @@ class Accelerator {
   void begin_pass();
   std::optional<Tree> next_batch();
   void abandon_pass() { is_on_last_batch_ = false; }
+
+  /// A part that loading takes in place of "model", which then has the weights for evaluation.
+  static constexpr const char* kTrainingWeights = "training_weights";
 
   /// In the order in which they must be loaded.
   checkpoint::Parts parts();
@@ -279,6 +292,10 @@ class Accelerator {
   Outcome run(const Tree& batch, const Forward& forward);
   Outcome run_within_budget(const Tree& batch, const Forward& forward);
   void differentiate(const Loss& loss, bool retain_graph);
+  double weigh(double count);
+  void take_gradients(double weight);
+  void update_if_full();
+  void note_window_start();
   void count_in(double count);
   double loss_factor();
   void request_update();
@@ -300,6 +317,11 @@ class Accelerator {
   std::shared_ptr<Ledger> ledger_;
   std::shared_ptr<const runtime::ScopeSettings> scope_settings_;
   std::shared_ptr<Window> window_;
+  std::shared_ptr<Habits> habits_;
+  BufferSnapshot buffers_;
+  GuessedCounts guessed_counts_;
+  std::vector<at::Tensor> other_leaves_;  ///< Those that the latest scaled loss has reached.
+  Stateful added_groups_;
   std::shared_ptr<BudgetKeeper> keeper_;             ///< Null without a `memory_budget`.
   std::shared_ptr<distributed::Parallel> parallel_;  ///< Null for a single process.
   std::shared_ptr<void> hold_on_ema_;

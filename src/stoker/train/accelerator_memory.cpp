@@ -1,5 +1,7 @@
 // How an Accelerator keeps to a memory budget.
 
+#include <c10/core/GradMode.h>
+
 #include "stoker/distributed/parallel.h"
 #include "stoker/train/accelerator.h"
 #include "stoker/train/budgeted_step.h"
@@ -43,7 +45,9 @@ Accelerator::Scope::Scope(Accelerator& accelerator)
     : on_gpu_(apply_gpu_settings(accelerator.config_, accelerator.device_)),
       scope_(accelerator.scope_settings_),
       budget_(accelerator.keeper_ ? accelerator.keeper_->enter_scope() : nullptr),
-      mesh_(accelerator.parallel() ? accelerator.parallel_->enter_forward() : nullptr) {}
+      mesh_(accelerator.parallel() ? accelerator.parallel_->enter_forward() : nullptr) {
+  if (c10::GradMode::is_enabled() && !accelerator.has_open_window()) accelerator.buffers_.take();
+}
 
 std::vector<Tree> Accelerator::pieces_of(const Tree& batch) const {
   if (!plan() || !plan()->splits_batch || rows_of(batch) == 0) return {batch};

@@ -100,9 +100,10 @@ void Accelerator::part_streams() {
 void Accelerator::sit_out() {
   {
     const Window::Turn turn(*window_);
+    note_window_start();
     count_in(0);
   }
-  update();
+  update_if_full();
 }
 
 Stateful Accelerator::with_shards(Stateful object) const {

@@ -3,6 +3,7 @@
 #include <c10/util/StringUtil.h>
 
 #include "stoker/distributed/parallel.h"
+#include "stoker/precision/policy.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/pool.h"
 #include "stoker/train/accelerator.h"
@@ -23,8 +24,8 @@ std::string pool_state() {
 
 std::string switches_of(const runtime::GpuSettings& settings) {
   const auto state = [](bool is_on) { return is_on ? "on" : "off"; };
-  return c10::str("tf32 ", state(settings.tf32), ", cudnn_benchmark ",
-                  state(settings.cudnn_benchmark), ", deterministic ",
+  return c10::str("tf32 ", settings.tf32 ? state(*settings.tf32) : "as torch has it",
+                  ", cudnn_benchmark ", state(settings.cudnn_benchmark), ", deterministic ",
                   state(settings.deterministic));
 }
 
@@ -38,7 +39,10 @@ Report Accelerator::report() const {
   const Ledger::Counts& counts = ledger_->counts();
 
   add("device", device_);
-  add("precision", precision_.description);
+  add("precision", precision_.description,
+      precision_.faster ? " (dtype='auto' would take " + dtype_name(*precision_.faster) +
+                              ", which is faster here)"
+                        : "");
   add("kernels", config_.kernels ? kernels_on(device_) : "off");
   add("optimizer", optimizer_->name(), ", ",
       update_method_.empty() ? "not stepped yet" : update_method_);
@@ -52,12 +56,15 @@ Report Accelerator::report() const {
   add("updates", counts.updates, " made, ", counts.skipped, " skipped",
       counts.skipped > 0 ? " (last for the gradient of " + counts.last_not_finite + ")" : "");
   add("accumulation", config_.grad_accum_steps, " per update");
-  add("clipping", config_.max_grad_norm > 0 ? c10::str("at norm ", config_.max_grad_norm) : "off");
-  if (attachments_.ema) add("ema", "decay ", attachments_.ema->decay());
+  const double max_norm = config_.clipping_for(*optimizer_);
+  add("clipping", max_norm > 0 ? c10::str("at norm ", max_norm) : "off");
+  if (const EMA* ema = attachments_.ema) {
+    add("ema", "decay ", ema->decay(), ema->warmup() ? ", after a warm-up" : "");
+  }
   if (const SchedulerRef& scheduler = attachments_.scheduler) {
     add("scheduler", scheduler->follows_metric()
                          ? "needs a metric, so a Trainer steps it, or else you do"
-                         : "stepped each " + config_.scheduler_interval);
+                         : "stepped each " + config_.scheduler_interval.value_or("update"));
   }
   if (const BatchesRef& loader = cursor_.batches()) {
     add("loader", loader->signature(), "; ", loader->method());

@@ -11,8 +11,10 @@
 #include "stoker/core/random.h"
 #include "stoker/core/span.h"
 #include "stoker/optim/saved.h"
+#include "stoker/optim/trainable.h"
 #include "stoker/train/accelerator.h"
 #include "stoker/train/budget_keeper.h"
+#include "stoker/train/habits.h"
 #include "stoker/train/ledger.h"
 #include "stoker/train/window.h"
 
@@ -34,17 +36,8 @@ Stateful saved(DynamicLossScale& scale) {
           }};
 }
 
-/// Parameters that the optimizer trains beside the model's, such as a loss's temperature.
 Stateful outside_parameters(const OptimizerRef& optimizer, const ModelRef& model) {
-  const auto live = [=] {
-    const std::vector<std::string> names = optim::parameter_names(*optimizer, *model);
-    const std::vector<at::Tensor> parameters = optimizer->parameters();
-    NamedTensors outside;
-    for (size_t i = 0; i < names.size(); ++i) {
-      if (names[i].starts_with('#')) outside.emplace_back(names[i], parameters[i]);
-    }
-    return outside;
-  };
+  const auto live = [=] { return optim::outside_parameters(*optimizer, *model); };
   return {[=] { return State::of(live()); },
           [=](const State& state) {
             const c10::NoGradGuard no_grad;
@@ -54,6 +47,14 @@ Stateful outside_parameters(const OptimizerRef& optimizer, const ModelRef& model
                                 parameter.sizes());
               parameter.copy_(state[name].tensor());
             }
+          }};
+}
+
+/// A script that saves or loads in evaluation mode is evaluating, and sets the modes itself.
+Stateful modes_while_training(const ModelRef& model) {
+  const Stateful modes = optim::saved_modes(model);
+  return {modes.save, [=](const State& state) {
+            if (model->is_training() && state[""].flag()) modes.load(state);
           }};
 }
 
@@ -79,7 +80,8 @@ Stateful Accelerator::saved_counts() {
                 {"skips_in_a_row", counts.skips_in_a_row},
                 {"last_not_finite", counts.last_not_finite},
                 {"grad_norm", counts.grad_norm ? State(*counts.grad_norm) : State()},
-                {"window", window_->state_dict(optim::parameter_names(*optimizer_, *model_))}};
+                {"window", window_->state_dict(optim::parameter_names(*optimizer_, *model_))},
+                {"buffers_before_window", has_open_window() ? buffers_.state_dict() : State()}};
           },
           [this](const State& state) {
             const State& norm = state["grad_norm"];
@@ -87,13 +89,20 @@ Stateful Accelerator::saved_counts() {
                                  state["skips_in_a_row"].count(), state["last_not_finite"].text(),
                                  norm.is_none() ? std::nullopt : std::optional(norm.number())};
             window_->load_state_dict(state["window"], optim::parameter_names(*optimizer_, *model_));
+            const State* buffers = state.find("buffers_before_window");
+            buffers && !buffers->is_none() ? buffers_.load_state_dict(*buffers) : buffers_.drop();
+            habits_->close_window();
             abandon_pass();
           }};
 }
 
 Parts Accelerator::parts() {
   ledger_->settle();
-  Parts parts{{"model", checkpoint::weights_of(model_)}};
+  Parts parts{
+      {"model", checkpoint::weights_of(model_)},
+      {"added_groups", added_groups_, Part::IfAbsent::ignore},
+      {"requires_grad", optim::saved_requires_grad(optimizer_, model_), Part::IfAbsent::ignore},
+      {"modes", modes_while_training(model_), Part::IfAbsent::ignore}};
   if (const SchedulerRef& scheduler = attachments_.scheduler) {
     scheduler->undo_manual_steps(*optimizer_);
     parts.push_back({"scheduler", optim::saved(scheduler)});
@@ -179,7 +188,9 @@ void Accelerator::load_parts(const Parts& parts, const State& saved, const std::
       if (keeper_) keeper_->settle();
     };
     try {
-      checkpoint::restore(parts, saved, source);
+      State to_train = saved;
+      if (const State* weights = saved.find(kTrainingWeights)) to_train.set("model", *weights);
+      checkpoint::restore(parts, to_train, source);
     } catch (...) {
       settle();  // What was put back came from a copy too.
       throw;

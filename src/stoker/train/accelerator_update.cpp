@@ -4,7 +4,9 @@
 #include "stoker/distributed/parallel.h"
 #include "stoker/train/accelerator.h"
 #include "stoker/train/budget_keeper.h"
+#include "stoker/train/habits.h"
 #include "stoker/train/ledger.h"
+#include "stoker/train/other_gradients.h"
 #include "stoker/train/setting.h"
 #include "stoker/train/window.h"
 
@@ -21,6 +23,13 @@ double Accelerator::loss_factor() {
 }
 
 void Accelerator::update() {
+  discarding_window_on_error([&] {
+    if (const auto weight = habits_->before_update(*optimizer_, *window_)) take_gradients(*weight);
+    update_if_full();
+  });
+}
+
+void Accelerator::update_if_full() {
   if (window_->micro_batches() == 0) return;
   const bool ends_pass = std::exchange(is_on_last_batch_, false);
   if (ends_pass || window_->micro_batches() >= config_.grad_accum_steps) return request_update();
@@ -44,11 +53,16 @@ void Accelerator::close_window() {
     const Window::Turn turn(*window_);
     // Weights, optimizer state, EMA and schedule move together or not at all.
     attachments_.host->without_interrupts([&] {
+      if (parallel_) buffers_.take_if_none();  // It is about to get another rank's.
       const double scale = parallel_
                                ? parallel_->sum_window(window_->parameters(),
                                                        window_->total_count(), has_open_window())
                                : window_->gradient_scale();
-      if (scale > 0) apply_window(scale);
+      // A private optimizer adds its noise even to an empty batch.
+      if (scale > 0 || (!parallel_ && optimizer_->holds_gradients()))
+        apply_window(scale > 0 ? scale : 1);
+      buffers_.drop();
+      habits_->close_window();
       window_->close();
     });
     if (keeper_) keeper_->after_update();
@@ -56,8 +70,10 @@ void Accelerator::close_window() {
 }
 
 void Accelerator::discard() {
-  window_->close();
+  habits_->close_window();
   if (parallel_) parallel_->drop_window();
+  window_->close();
+  buffers_.restore();
 }
 
 void Accelerator::end_epoch() {
@@ -68,7 +84,7 @@ void Accelerator::end_epoch() {
 bool Accelerator::steps_scheduler(std::string_view interval) const {
   const SchedulerRef& scheduler = attachments_.scheduler;
   return scheduler && !is_scheduler_held_ && !scheduler->follows_metric() &&
-         config_.scheduler_interval == interval;
+         config_.scheduler_interval.value_or("update") == interval;
 }
 
 void Accelerator::step_scheduler(std::string_view interval) const {
@@ -90,7 +106,7 @@ void Accelerator::apply_window(double gradient_scale) {
   if (const SchedulerRef& scheduler = attachments_.scheduler)
     scheduler->undo_manual_steps(*optimizer_);
   optim::UpdateSettings settings{.gradient_scale = gradient_scale / loss_factor(),
-                                 .max_grad_norm = config_.max_grad_norm,
+                                 .max_grad_norm = config_.clipping_for(*optimizer_),
                                  .fused = config_.fused_optimizer,
                                  .ema = attachments_.ema};
   if (parallel_ && !parallel_->placement().splits().empty()) {
@@ -101,6 +117,11 @@ void Accelerator::apply_window(double gradient_scale) {
   std::shared_ptr<void> within_budget = keeper_ ? keeper_->enter_update() : nullptr;
   optim::UpdateResult result = optim::update(*optimizer_, window_->parameters(), settings);
   within_budget.reset();
+  if (result.not_finite.defined()) {
+    buffers_.restore();
+    clear_spoilt_gradients(*model_, other_leaves_);
+  }
+  buffers_.drop();
   if (!ledger_->enter(result)) return;
   warn_about(result);
   const bool is_first = std::exchange(update_method_, std::move(result.method)).empty();
@@ -110,12 +131,13 @@ void Accelerator::apply_window(double gradient_scale) {
 
 /// The first update never is queued, since it has warnings and a report to give.
 bool Accelerator::queue_update(const optim::UpdateSettings& settings) {
-  if (device_.is_cpu() || keeper_ || update_method_.empty()) return false;
+  if (device_.is_cpu() || keeper_ || update_method_.empty() || !other_leaves_.empty()) return false;
   const bool has_schedule = steps_scheduler("update");
   if (has_schedule && !attachments_.scheduler->can_step_for_now()) return false;
   std::unique_ptr<optim::QueuedUpdate> queued = optim::QueuedUpdate::start(optimizer_, settings);
   if (!queued) return false;
   update_method_ = "fused";
+  if (!buffers_.is_empty()) buffers_.restore_unless(queued->is_made());
   ledger_->leave_open(std::move(queued));
   if (has_schedule) ledger_->if_skipped(attachments_.scheduler->step_for_now(*optimizer_));
   return true;

@@ -4,6 +4,7 @@
 
 #include "stoker/distributed/world.h"
 #include "stoker/memory/budget.h"
+#include "stoker/optim/optimizer.h"
 #include "stoker/precision/precision.h"
 
 namespace stoker {
@@ -24,7 +25,7 @@ const OptionTable<Config>& Config::options() {
       {"gradient_checkpointing", &Config::gradient_checkpointing},
       {"memory_budget", &Config::memory_budget},
       {"split_batch", &Config::split_batch},
-      {"scheduler_interval", &Config::scheduler_interval, one_of({"update", "epoch"})},
+      {"scheduler_interval", &Config::scheduler_interval, one_of({"update", "epoch", {}})},
       {"deterministic", &Config::deterministic},
       {"channels_last", &Config::channels_last},
       {"turbo_dataloader", &Config::turbo_dataloader},
@@ -58,6 +59,11 @@ void Config::validate() const {
                                          prefetch_factor == Config().prefetch_factor),
                     "num_workers and prefetch_factor need turbo_dataloader; turn that on, or set "
                     "them on the loader itself");
+}
+
+double Config::clipping_for(const Optimizer& optimizer) const {
+  // Any other's step would shrink with the gradient, and its training stall.
+  return max_grad_norm.value_or(optimizer.normalises_step() ? 1 : 0);
 }
 
 distributed::Mesh Config::mesh_of_job() const {

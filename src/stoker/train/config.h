@@ -8,24 +8,26 @@
 
 namespace stoker {
 
+class Optimizer;
+
 /// docs/accelerator.md describes each option.
 struct AcceleratorConfig {
-  OptionValue dtype = "auto";
+  OptionValue dtype;
   bool kernels = true;
   OptionValue compile = "auto";
   std::string compile_mode = "max-autotune";
   int64_t grad_accum_steps = 1;
-  double max_grad_norm = 1.0;
+  std::optional<double> max_grad_norm;
   bool gradient_checkpointing = false;
   OptionValue memory_budget;
   bool split_batch = false;
-  std::string scheduler_interval = "update";
+  std::optional<std::string> scheduler_interval;
   bool deterministic = false;
   bool channels_last = true;
   bool turbo_dataloader = true;
   int64_t num_workers = -1;
   int64_t prefetch_factor = 4;
-  bool tf32 = true;
+  std::optional<bool> tf32;
   bool cudnn_benchmark = true;
   OptionValue distributed = "auto";
   OptionValue mesh;
@@ -41,6 +43,9 @@ struct AcceleratorConfig {
 
   /// Throws c10::ValueError for a value that is invalid.
   void validate() const;
+
+  /// The norm at which this optimizer's gradients are clipped, or 0.
+  double clipping_for(const Optimizer& optimizer) const;
 
   /// One of a single rank, unless this process is to work with others.
   distributed::Mesh mesh_of_job() const;

@@ -29,6 +29,7 @@ Ledger::~Ledger() {
 
 bool Ledger::enter(const optim::UpdateResult& result) {
   counts_.grad_norm = result.grad_norm;
+  (latest_skips_ <<= 1).set(0, result.not_finite.defined());
   if (result.not_finite.defined()) {
     enter_skip(result.not_finite);
     return false;
@@ -45,6 +46,11 @@ void Ledger::settle() {
   const optim::UpdateResult result = std::exchange(open_, nullptr)->finish();
   if (result.not_finite.defined() && if_skipped) if_skipped();
   enter(result);
+}
+
+bool Ledger::was_skipped(int64_t attempt) const {
+  const auto age = static_cast<size_t>(counts_.updates + counts_.skipped - attempt);
+  return age < latest_skips_.size() && latest_skips_[age];
 }
 
 Ledger::Counts& Ledger::counts() {

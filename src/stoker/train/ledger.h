@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bitset>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -55,12 +56,16 @@ class Ledger {
   int64_t updates_at_most() const { return counts_.updates + (open_ ? 1 : 0); }
   int64_t attempts() const { return updates_at_most() + counts_.skipped; }
 
+  /// For one of the last few attempts, counted from 1, that is not open.
+  bool was_skipped(int64_t attempt) const;
+
  private:
   void enter_skip(const at::Tensor& parameter);
 
   ModelRef model_;
   std::optional<DynamicLossScale> loss_scale_;
   Counts counts_;
+  std::bitset<64> latest_skips_;  ///< Bit 0 is of the last attempt that was entered.
   bool has_warned_ = false;
   std::unique_ptr<optim::QueuedUpdate> open_;
   std::function<void()> if_skipped_;

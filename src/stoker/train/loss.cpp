@@ -25,19 +25,22 @@ double count_from(const Tree& count) {
   return tensor->item<double>();
 }
 
-Loss loss_from(const Tree& output, const Tree& batch) {
+const Tree* own_count(const Tree& output) {
+  const auto* pair = output.as<Tree::List>();
+  return pair && pair->size() == 2 ? &pair->back() : output.find("count");
+}
+
+Loss loss_from(const Tree& output, const DefaultCount& otherwise) {
   const Tree* mean = &output;
-  const Tree* count = nullptr;
   if (const auto* pair = output.as<Tree::List>(); pair && pair->size() == 2) {
     mean = &pair->front();
-    count = &pair->back();
   } else if (const Tree* named = output.find("loss")) {
     mean = named;
-    count = output.find("count");
   }
   TORCH_CHECK_TYPE(mean->as<at::Tensor>(), "the loss must be a tensor, but got ", mean->describe(),
                    "; a forward function returns a loss, (loss, count) or a dict with 'loss'");
-  return {mean->tensor(), count ? count_from(*count) : batch.leading_size()};
+  const Tree* count = own_count(output);
+  return {mean->tensor(), count ? count_from(*count) : otherwise.value()};
 }
 
 }  // namespace stoker

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "stoker/core/tree.h"
+#include "stoker/train/count.h"
 
 namespace stoker {
 
@@ -25,8 +26,11 @@ struct Outcome {
 };
 
 /// Reads what a forward function returned: a loss, a (loss, count) pair, or a dict with "loss" and
-/// perhaps "count". The default count is the leading size of the batch's first tensor.
-Loss loss_from(const Tree& output, const Tree& batch);
+/// perhaps "count".
+Loss loss_from(const Tree& output, const DefaultCount& otherwise);
+
+/// The count in what a forward function returned, or null.
+const Tree* own_count(const Tree& output);
 
 /// Reads a count given as a number or as a tensor of one element.
 double count_from(const Tree& count);

@@ -1,5 +1,7 @@
 #include "stoker/train/setting.h"
 
+#include <algorithm>
+
 #include "stoker/core/span.h"
 #include "stoker/data/arrival.h"
 #include "stoker/precision/casts.h"
@@ -25,7 +27,16 @@ runtime::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
 runtime::GpuSettings gpu_settings_for(const AcceleratorConfig& config) {
   // cuDNN's trials take whatever memory is free.
   const bool may_tune = !config.deterministic && config.memory_budget == OptionValue();
-  return {config.tf32, config.cudnn_benchmark && may_tune, config.deterministic};
+  std::optional<bool> tf32 = config.tf32;
+  if (!tf32 && Precision::asks_for_speed(config.dtype)) tf32 = true;
+  return {tf32, config.cudnn_benchmark && may_tune, config.deterministic};
+}
+
+bool rounds_to_tf32(const AcceleratorConfig& config, const Model& model) {
+  if (const std::optional<bool> tf32 = gpu_settings_for(config).tf32) return *tf32;
+  const auto is_filter = [](const auto& named) { return named.second.dim() > 2; };
+  return runtime::has_tf32_matmuls() ||
+         (runtime::has_tf32_convolutions() && std::ranges::any_of(model.parameters(), is_filter));
 }
 
 runtime::AppliedGpuSettings apply_gpu_settings(const AcceleratorConfig& config, at::Device device) {
@@ -40,8 +51,9 @@ Tree prepared(const Tree& batch, at::Device device, const Precision& precision) 
 
 Outcome outcome_of(const Forward& forward, const Tree& batch, const Precision& precision) {
   const Span in_trace(phase::kForward);
+  const DefaultCount count(batch);
   const Tree output = forward(batch);
-  const Loss loss = loss_from(output, batch);
+  const Loss loss = loss_from(output, count);
   loss.validate();
   return {loss, output.map([&](const at::Tensor& tensor) {
             return precision.cast_output(tensor.detach());

@@ -15,6 +15,9 @@ runtime::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
 
 runtime::GpuSettings gpu_settings_for(const AcceleratorConfig& config);
 
+/// Whether a GPU that can would round this model's fp32 arithmetic.
+bool rounds_to_tf32(const AcceleratorConfig& config, const Model& model);
+
 /// Changes nothing on the CPU.
 runtime::AppliedGpuSettings apply_gpu_settings(const AcceleratorConfig& config, at::Device device);
 

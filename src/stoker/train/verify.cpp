@@ -69,8 +69,10 @@ void note_error(double& worst, const Tensors& ours, const Tensors& plain) {
 /// The loop that a user writes without Stoker.
 class PlainLoop {
  public:
-  PlainLoop(Trainee trainee, double max_grad_norm, at::Device device)
-      : trainee_(std::move(trainee)), max_grad_norm_(max_grad_norm), device_(device) {
+  PlainLoop(Trainee trainee, const AcceleratorConfig& config, at::Device device)
+      : trainee_(std::move(trainee)),
+        max_grad_norm_(config.clipping_for(*trainee_.optimizer)),
+        device_(device) {
     trainee_.model->move_to(device);
   }
 
@@ -83,7 +85,8 @@ class PlainLoop {
     double total = 0;
     for (size_t number = window.first; number < window.second; ++number) {
       const Tree batch = batches[number].map([&](const at::Tensor& t) { return t.to(device_); });
-      const Loss loss = loss_from(trainee_.forward(number, batch), batch);
+      const DefaultCount count(batch);
+      const Loss loss = loss_from(trainee_.forward(number, batch), count);
       loss.validate();
       if (loss.count == 0) continue;
       if (unit == 0) unit = loss.count;
@@ -129,7 +132,7 @@ class Pair {
  public:
   Pair(const std::function<Trainee()>& make_copy, AcceleratorConfig config,
        const std::shared_ptr<Host>& host)
-      : plain(make_copy(), config.max_grad_norm, choose_device({})),
+      : plain(make_copy(), config, choose_device({})),
         ours(make_copy()),
         accelerator(ours.model, ours.optimizer, by_hand(std::move(config)),
                     {.host = host,
@@ -145,7 +148,7 @@ class Pair {
     for (size_t number = window.first; number < window.second; ++number) {
       const at::Tensor loss = accelerator.step(
           batches[number], [&](const Tree& batch) { return ours.forward(number, batch); });
-      const double count = loss_from(accelerator.last_output(), batches[number]).count;
+      const double count = accelerator.last_count();
       if (count == 0) continue;
       if (unit == 0) unit = count;
       total += count;

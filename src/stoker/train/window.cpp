@@ -1,9 +1,12 @@
 #include "stoker/train/window.h"
 
 #include <ATen/ops/empty_like.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <unordered_map>
+
+#include "stoker/optim/norm.h"
 
 namespace stoker {
 
@@ -14,10 +17,16 @@ Window::Turn::Turn(Window& window) : window_(&window), lock_(window.mutex_) {
   }
   latest = window.weak_from_this();
 
+  if (window.was_zeroed()) {
+    window.close();
+    TORCH_CHECK(false,
+                "the gradients were set to zero within an accumulation window, which has lost its "
+                "micro-batches; leave out zero_grad(set_to_none=False), as update() clears them");
+  }
   window.put_in_place();
   if (window.turns_ == 0) {
     window.parameters_ = window.optimizer_->parameters();
-    if (window.micro_batches_ == 0) window.close();
+    if (window.micro_batches_ == 0) window.clear();
   }
   ++window.turns_;
 }
@@ -27,7 +36,29 @@ Window::Turn::~Turn() { --window_->turns_; }
 void Window::hold_gradients() {
   if (is_aside_) return;
   held_.clear();
-  for (const at::Tensor& parameter : parameters_) held_.push_back(parameter.grad());
+  held_versions_.clear();
+  for (const at::Tensor& parameter : parameters_) {
+    held_.push_back(parameter.grad());
+    if (held_.back().defined()) held_versions_.emplace_back(held_.back());
+  }
+}
+
+bool Window::was_zeroed() const {
+  if (held_.empty() || held_versions_.empty()) return false;
+  return std::ranges::none_of(held_versions_, &memory::Version::is_current) &&
+         std::ranges::all_of(held_, [](const at::Tensor& gradient) {
+           return !gradient.defined() || optim::global_norm({&gradient, 1}) == 0;
+         });
+}
+
+void Window::add_gradients(const std::vector<at::Tensor>& gradients, double factor) {
+  const c10::NoGradGuard no_grad;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if (!gradients[i].defined()) continue;
+    const at::Tensor weighted = factor == 1 ? gradients[i] : gradients[i].mul(factor);
+    at::Tensor& sum = parameters_[i].mutable_grad();
+    sum = sum.defined() ? sum.add_(weighted) : weighted;
+  }
 }
 
 void Window::own_gradients() {
@@ -71,6 +102,13 @@ double Window::weigh(double count) {
 }
 
 void Window::close() {
+  clear();
+  if (!optimizer_->holds_gradients()) return;
+  optimizer_->zero_grad();
+  clear();  // It may have left zeros.
+}
+
+void Window::clear() {
   if (!is_aside_) {
     for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
   }
@@ -97,6 +135,7 @@ State Window::state_dict(const std::vector<std::string>& names) {
 }
 
 void Window::load_state_dict(const State& state, const std::vector<std::string>& names) {
+  held_.clear();
   const Turn turn(*this);
   close();
   if (state.is_none()) return;
@@ -109,8 +148,10 @@ void Window::load_state_dict(const State& state, const std::vector<std::string>&
     TORCH_CHECK_VALUE(gradient.sizes() == parameter.sizes(), "the gradient of '", names[i],
                       "' has shape ", gradient.sizes(), ", but the parameter has ",
                       parameter.sizes());
-    parameter.mutable_grad() = gradient.is_sparse() ? gradient.to(parameter.device())
-                                                    : at::empty_like(parameter).copy_(gradient);
+    const at::ScalarType type = parameter.grad_dtype().value_or(gradient.scalar_type());
+    parameter.mutable_grad() = gradient.is_sparse()
+                                   ? gradient.to(parameter.device(), type)
+                                   : at::empty_like(parameter, type).copy_(gradient);
   }
   micro_batches_ = state["micro_batches"].count();
   total_count_ = state["total_count"].number();

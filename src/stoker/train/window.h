@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "stoker/memory/geometry.h"
 #include "stoker/optim/optimizer.h"
 
 namespace stoker {
@@ -50,8 +51,14 @@ class Window : public std::enable_shared_from_this<Window> {
   /// which the next micro-batch overwrites.
   void own_gradients();
 
-  /// Clears the gradients and the counts.
+  /// Adds gradients, one for each parameter, that came from elsewhere. Some may be undefined.
+  void add_gradients(const std::vector<at::Tensor>& gradients, double factor);
+
+  /// Clears the gradients and the counts, and any gradients that the optimizer holds.
   void close();
+
+  /// Whether the parameters' gradients are this window's.
+  bool is_in_place() const { return micro_batches_ > 0 && !is_aside_; }
 
   /// The gradients go by `names`, which are those of the optimizer's parameters.
   State state_dict(const std::vector<std::string>& names);
@@ -65,6 +72,8 @@ class Window : public std::enable_shared_from_this<Window> {
   double gradient_scale() const { return total_count_ > 0 ? unit_count_ / total_count_ : 0; }
 
  private:
+  void clear();
+  bool was_zeroed() const;
   void set_aside();
   void put_in_place();
 
@@ -72,6 +81,7 @@ class Window : public std::enable_shared_from_this<Window> {
   std::recursive_mutex mutex_;
   std::vector<at::Tensor> parameters_;
   std::vector<at::Tensor> held_;
+  std::vector<memory::Version> held_versions_;
   std::vector<bool> is_owned_;
   bool is_aside_ = false;
   int64_t micro_batches_ = 0;

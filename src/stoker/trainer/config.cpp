@@ -17,7 +17,7 @@ const OptionTable<TrainerConfig>& TrainerConfig::options() {
       {"keep_last", &Config::keep_last, at_least(1)},
       {"early_stopping_patience", &Config::early_stopping_patience, at_least(0)},
       {"monitor", &Config::monitor},
-      {"mode", &Config::mode, one_of({"min", "max"})},
+      {"mode", &Config::mode, one_of({"min", "max", {}})},
       {"min_delta", &Config::min_delta, at_least(0)},
       {"resume", &Config::resume},
   };

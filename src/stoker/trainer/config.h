@@ -16,7 +16,7 @@ struct TrainerConfig {
   int64_t keep_last = 2;
   std::optional<int64_t> early_stopping_patience;
   std::string monitor = "val_loss";
-  std::string mode = "min";
+  std::optional<std::string> mode;  ///< By default, what the monitored name says.
   double min_delta = 0;
   bool resume = true;
 

@@ -55,6 +55,7 @@ void Loop::train() {
   const auto start = [&] {
     for (const auto& add_on : trainer_.add_ons_) add_on->on_fit_start(trainer_);
   };
+  trainer_.evaluated_.start_training();
   // What the hooks draw, the run that is being resumed has drawn already.
   progress_.place == checkpoint::Place() ? start()
                                          : without_trace(trainer_.global_generators(), start);
@@ -81,9 +82,11 @@ void Loop::train() {
   } else if (!had_work) {
     say("The run is complete at " + place_text() + ". To go on, raise epochs or max_updates.");
   }
+  trainer_.evaluated_.stop_training();
   finalize_swa();
   for (const auto& add_on : trainer_.add_ons_) add_on->on_fit_end(trainer_);
   commit();
+  trainer_.saver_.finish();
 }
 
 bool Loop::is_finished() const {
@@ -101,16 +104,22 @@ bool Loop::is_beyond_limit() const {
 void Loop::train_batch() {
   // A model that is in training mode keeps any layers that were set to evaluate.
   if (!accelerator_.model().is_training()) accelerator_.model().switch_mode(true);
+  trainer_.evaluated_.start_training();
+  trainer_.evaluated_.set_final(false);
+  if (!window_start_ || !window_start_->is_ahead() || !accelerator_.has_open_window()) {
+    window_start_.emplace(accelerator_, progress_);
+  }
   data::Cursor& cursor = accelerator_.cursor();
   if (cursor.position().batch == 0) attempts_before_epoch_ = accelerator_.ledger().attempts();
   is_unsaved_ = true;
-  const std::optional<Tree> batch = accelerator_.next_of(cursor);
+  std::optional<Tree> batch;
+  going_back_on_error([&] { batch = accelerator_.next_of(cursor); });
   if (accelerator_.meet("the start of a batch", batch ? 1 : 0) > 0 && !train_on(batch)) return;
   TORCH_CHECK_VALUE(
       cursor.position().batch > 0, "the train_loader gave no batches in epoch ",
       progress_.epoch + 1,
       "; it is empty, or an iterator that is used up, or smaller than a batch with drop_last");
-  accelerator_.flush();
+  going_back_on_error([&] { accelerator_.flush(); });
   TORCH_CHECK(epochs_ || accelerator_.ledger().attempts() != attempts_before_epoch_,
               "a whole epoch made no update, so max_updates would never be reached; an override of "
               "run_batch must call the Trainer's own");
@@ -124,7 +133,13 @@ bool Loop::train_on(const std::optional<Tree>& batch) {
   std::optional<Tree> step;
   double count = 0;
   if (batch) {
-    step = run_batch_within(trainer_.add_ons_.size(), *batch);
+    // Ctrl-C waits for an update to be whole, and the batch is then done but for its loss.
+    going_back_on_error([&] { step = run_batch_within(trainer_.add_ons_.size(), *batch); },
+                        [&] {
+                          const Tree& output = accelerator_.last_output();
+                          if (output.tensors().empty()) return;
+                          progress_.of_window.add(as_step(output), accelerator_.last_count());
+                        });
     TORCH_CHECK_TYPE(step->find("loss"), "run_batch must return a dict with 'loss', but gave ",
                      step->describe());
     const Tree* given = step->find("count");
@@ -134,8 +149,9 @@ bool Loop::train_on(const std::optional<Tree>& batch) {
     accelerator_.sit_out();
   }
   const bool is_over = add_to_means(step ? &*step : nullptr, count);
-  if (is_over) accelerator_.flush();
   ++progress_.place.batches;
+  if (is_over) going_back_on_error([&] { accelerator_.flush(); });
+  book_windows();
   if (!can_run_ahead()) note_updates();
   if (step) {
     trainer_.logging(*step);
@@ -143,6 +159,31 @@ bool Loop::train_on(const std::optional<Tree>& batch) {
     show_progress(*step, count * static_cast<double>(accelerator_.data_ranks()));
   }
   return is_over;
+}
+
+void Loop::going_back_on_error(c10::function_ref<void()> work,
+                               const std::function<void()>& on_update) {
+  try {
+    work();
+  } catch (...) {
+    if (window_start_ && window_start_->is_ahead()) {
+      window_start_->go_back();
+      throw;
+    }
+    if (on_update) on_update();
+    book_windows();
+    throw;
+  }
+}
+
+void Loop::book_windows() {
+  const Ledger& ledger = accelerator_.ledger();
+  if (!accelerator_.has_open_window()) {
+    const bool has_attempt = std::exchange(attempts_booked_, ledger.attempts()) < ledger.attempts();
+    if (!progress_.of_window.is_empty())
+      progress_.close_window(has_attempt ? ledger.attempts() : 0);
+  }
+  progress_.book_windows(ledger);
 }
 
 Tree Loop::run_batch_within(size_t add_ons, const Tree& batch) {
@@ -153,6 +194,7 @@ Tree Loop::run_batch_within(size_t add_ons, const Tree& batch) {
 
 void Loop::note_updates() {
   if (accelerator_.updates() != progress_.place.updates) progress_.place = {accelerator_.updates()};
+  book_windows();
 }
 
 bool Loop::is_due(std::optional<int64_t> every, int64_t updates) const {
@@ -168,6 +210,11 @@ bool Loop::can_run_ahead() const {
          !may_be_due(config_.save_every);
 }
 
+void Loop::log_own(Metrics values) {
+  if (accelerator_.skipped() > 0) values.emplace_back("skipped", accelerator_.skipped());
+  trainer_.log_entries_.add(values, LogEntries::kStoker);
+}
+
 void Loop::do_what_is_due() {
   if (can_run_ahead()) return;
   note_updates();
@@ -175,11 +222,11 @@ void Loop::do_what_is_due() {
   if (is_due(config_.val_every, updates)) check();
   if (is_due(config_.log_every, updates)) {
     const auto now = std::chrono::steady_clock::now();
-    trainer_.log(std::exchange(progress_.since_log, {}).values());
-    trainer_.log({{"lr", accelerator_.optimizer().learning_rates().front()},
-                  {"grad_norm", accelerator_.grad_norm().value_or(NAN)},
-                  {"samples_per_second", std::exchange(samples_since_log_, 0) /
-                                             seconds(now - std::exchange(logged_at_, now))}});
+    trainer_.log_entries_.add(std::exchange(progress_.since_log, {}).values(), LogEntries::kStep);
+    log_own({{"lr", accelerator_.optimizer().learning_rates().front()},
+             {"grad_norm", accelerator_.grad_norm().value_or(NAN)},
+             {"samples_per_second", std::exchange(samples_since_log_, 0) /
+                                        seconds(now - std::exchange(logged_at_, now))}});
   }
   if (is_due(config_.save_every, updates)) wants_save_ = true;
   progress_.settled_update = updates;
@@ -204,8 +251,8 @@ void Loop::check(bool is_last) {
   progress_.checked = progress_.place;
   progress_.was_check_counted = !is_last;
   progress_.validation = validation;
-  trainer_.log(validation);
-  const double sign = config_.mode == "min" ? 1 : -1;
+  trainer_.log_entries_.add(validation, LogEntries::kStep);
+  const double sign = mode_ == "min" ? 1 : -1;
   if (std::isfinite(value) &&
       (!progress_.best || sign * (progress_.best->value - value) > config_.min_delta)) {
     progress_.best = Best{value, current_epoch(), progress_.place};
@@ -231,7 +278,7 @@ void Loop::end_epoch() {
   Metrics summary = trainer_.epoch_summary();
   merge_metrics(summary, {{"lr", rate}});  // Not what a plateau scheduler has just made of it.
   Progress::record(progress_.history, progress_.epoch, summary);
-  trainer_.log({summary.front()});
+  log_own({summary.front()});
   say(place_text() + "  " + logging::ProgressBar::text_of(summary));
 
   accelerator_.end_epoch();
@@ -263,7 +310,7 @@ void Loop::close_run() {
       Progress::record(progress_.history, progress_.epoch - 1, progress_.validation);
     }
   }
-  if (is_mid_epoch) trainer_.log({trainer_.epoch_summary().front()});
+  if (is_mid_epoch) log_own({trainer_.epoch_summary().front()});
   wants_save_ = true;
   commit();
 }
@@ -276,16 +323,18 @@ void Loop::commit() {
   if (std::exchange(has_new_best_, false)) {
     for (const auto& add_on : trainer_.add_ons_) add_on->on_best(trainer_);
   }
-  if (!log_book_) trainer_.unlogged_.clear();
-  if (!trainer_.unlogged_.empty()) {
+  if (saver.has_best() && progress_.best && progress_.best->place != progress_.place) {
+    trainer_.best_weights_.hold({});
+  }
+  if (Metrics values = trainer_.log_entries_.take(); log_book_ && !values.empty()) {
     log_book_->write({accelerator_.updates(), current_epoch(),
                       seconds(std::chrono::system_clock::now().time_since_epoch()),
-                      std::exchange(trainer_.unlogged_, {})});
+                      std::move(values)});
   }
   if (std::exchange(wants_save_, false) && run_dir_ && std::exchange(is_unsaved_, false)) {
     auto& run_dir = *run_dir_;
     note_updates();
-    const bool is_best = progress_.best && progress_.best->place == progress_.place;
+    const bool is_best = trainer_.is_best_to_be_saved();
     const auto on_disk = accelerator_.copies_within_budget();
     saver.save(trainer_.parts(), run_dir, progress_.place, is_best, config_.keep_last,
                accelerator_.writers());
@@ -293,17 +342,17 @@ void Loop::commit() {
 }
 
 void Loop::keep_best() {
-  trainer_.best_weights_ = {};
-  if (run_dir_ && !config_.checkpoint_path) return;
   trainer_.saver_.wait();  // So that copies do not pile up behind a slow disk.
+  trainer_.saver_.set_has_best(false);
+  trainer_.best_weights_.keep();
+  if (!config_.checkpoint_path) return;
   const auto on_disk = accelerator_.copies_within_budget();
-  const State weights = trainer_.validated_weights();
-  if (!run_dir_) trainer_.best_weights_ = weights;
-  if (const std::optional<std::string>& path = config_.checkpoint_path;
-      path && accelerator_.is_main_process()) {
-    trainer_.saver_.post("the best weights",
-                         [weights, path = *path] { io::write_state_file(path, weights); });
-  }
+  const State weights =
+      accelerator_.world_size() == 1 ? trainer_.best_weights_.held() : trainer_.validated_weights();
+  if (!accelerator_.is_main_process()) return;
+  trainer_.saver_.post("the best weights", [weights, path = *config_.checkpoint_path] {
+    io::write_state_file(path, weights);
+  });
 }
 
 void Loop::finalize_swa() {
@@ -320,6 +369,7 @@ void Loop::finalize_swa() {
     };
     trainer_.for_each_batch(trainer_.task_.train_loader, measure, /*training=*/true);
   });
+  trainer_.evaluated_.set_final(true);
   trainer_.is_ahead_of_run_dir_ =
       false;  // A longer run goes on from the last weights, not the mean.
 }

@@ -4,6 +4,7 @@
 #include "stoker/logging/log_book.h"
 #include "stoker/logging/progress_bar.h"
 #include "stoker/trainer/trainer.h"
+#include "stoker/trainer/window_start.h"
 
 namespace stoker::trainer {
 
@@ -19,6 +20,8 @@ class Loop {
   // loop_start.cpp
   void check_set_up() const;
   void resume(const Path& run_dir);
+  void check_is_this_job(const State& saved, const std::vector<std::string>& changes) const;
+  std::pair<std::string, std::string> data_identity() const;
   void claim(const Path& run_dir);
 
   // loop.cpp
@@ -28,6 +31,12 @@ class Loop {
   void train_batch();
   /// Returns whether the pass is over. A rank may have no batch while others have.
   bool train_on(const std::optional<Tree>& batch);
+  /// If `work` throws, goes back to the window's start, or if its update is made, calls
+  /// `on_update`.
+  void going_back_on_error(c10::function_ref<void()> work,
+                           const std::function<void()>& on_update = {});
+  void book_windows();
+  void log_own(Metrics values);
   Tree run_batch_within(size_t add_ons, const Tree& batch);
   void note_updates();
   bool is_due(std::optional<int64_t> every, int64_t updates) const;
@@ -64,11 +73,13 @@ class Loop {
   std::optional<int64_t> epochs_;
   std::optional<Path> run_dir_;
   std::string monitor_;
+  std::string mode_;
 
   std::optional<StopSignals> signals_;  ///< First, so that a signal finds all else closed.
   std::optional<io::DirectoryLock> lock_;
   std::unique_ptr<logging::LogBook> log_book_;
   std::optional<logging::ProgressBar> bar_;
+  std::optional<WindowStart> window_start_;
 
   bool is_whole_ = false;  ///< Whether the state could be saved, if an exception came now.
   bool is_stopping_ = false;
@@ -77,6 +88,7 @@ class Loop {
   bool wants_save_ = false;
   bool has_new_best_ = false;
   int64_t attempts_before_epoch_ = -1;
+  int64_t attempts_booked_ = 0;
   int64_t last_epoch_size_ = 0;
   double samples_since_log_ = 0;
   std::chrono::steady_clock::time_point logged_at_ = std::chrono::steady_clock::now();

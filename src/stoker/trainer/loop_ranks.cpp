@@ -30,9 +30,8 @@ void Loop::stop_if_signalled() {
 }
 
 bool Loop::add_to_means(const Tree* step, double count) {
-  const std::array all_means{&progress_.of_epoch, &progress_.since_check, &progress_.since_log};
   if (accelerator_.world_size() == 1) {
-    for (Means* means : all_means) means->add(*step, count);
+    progress_.of_window.add(*step, count);
     samples_since_log_ += count;
     return accelerator_.cursor().is_exhausted();
   }
@@ -44,7 +43,7 @@ bool Loop::add_to_means(const Tree* step, double count) {
   const State mine =
       State::List{own.state_dict(), count, !step || accelerator_.cursor().is_exhausted()};
   for (const State& theirs : accelerator_.exchange("the end of a batch", mine)) {
-    for (Means* means : all_means) means->add_sums(theirs.list()[0]);
+    progress_.of_window.add_sums(theirs.list()[0]);
     samples_since_log_ += theirs.list()[1].number() / copies;
     is_over = is_over && theirs.list()[2].flag();
   }

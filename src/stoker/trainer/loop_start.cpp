@@ -1,5 +1,10 @@
 // How a run begins: whatever can be refused is refused here, before any training is done.
 
+#include <algorithm>
+
+#include "stoker/io/checksum.h"
+#include "stoker/train/ledger.h"
+#include "stoker/trainer/direction.h"
 #include "stoker/trainer/loop.h"
 #include "stoker/trainer/settings.h"
 
@@ -18,6 +23,7 @@ Loop::Loop(Trainer& trainer, std::optional<int64_t> epochs)
   if (config_.run_dir) run_dir_ = absolute(Path(*config_.run_dir));
   if (config_.checkpoint_path) config_.checkpoint_path = absolute(Path(*config_.checkpoint_path));
   check_set_up();
+  mode_ = direction_of(config_, accelerator_.attachments().scheduler);
   if (accelerator_.config().verbose) bar_.emplace(accelerator_.attachments().host);
   accelerator_.cursor().attach(task.train_loader, accelerator_.data_settings());
 
@@ -32,11 +38,18 @@ Loop::Loop(Trainer& trainer, std::optional<int64_t> epochs)
   }
   trainer.is_ahead_of_run_dir_ = true;
   trainer.is_asked_to_stop_ = false;
-  if (const std::string goal = config_.mode + " " + monitor_; progress_.goal != goal) {
+  if (const std::string goal = mode_ + " " + monitor_; progress_.goal != goal) {
     progress_.goal = goal;
     progress_.best.reset();
     progress_.checks_since_best = 0;
+    trainer.best_weights_.hold({});
   }
+  if (run_dir_) {
+    const auto identity = data_identity();
+    if (std::ranges::count(progress_.data, identity) == 0) progress_.data.push_back(identity);
+  }
+  is_unsaved_ = !trainer.saver_.wait();
+  attempts_booked_ = accelerator_.ledger().attempts();
   if (accelerator_.is_main_process() && (run_dir_ || trainer.run_id_.empty()))
     trainer.run_id_ = logging::run_id(run_dir_);
   accelerator_.hold_scheduler(task.swa && task.swa->count() > 0);
@@ -71,6 +84,37 @@ void Loop::claim(const Path& run_dir) {
                     " is later; leave out load() to resume from that, or choose another run_dir");
 }
 
+std::pair<std::string, std::string> Loop::data_identity() const {
+  const BatchesRef& loader = trainer_.task_.train_loader;
+  return {loader->signature(), io::to_hex(io::crc32c(loader->fingerprint()))};
+}
+
+/// A second fold or a second point of a sweep must not get the first one's weights and history.
+void Loop::check_is_this_job(const State& saved, const std::vector<std::string>& changes) const {
+  const State* own = saved.find("trainer");
+  if (!own || !run_dir_) return;
+  Progress then;
+  then.load_state_dict(*own);
+  // A script's earlier calls are past their limit when it is run again, and not at it.
+  const bool is_complete =
+      (epochs_ == then.epoch && saved["data"]["batch"].count() == 0 && !then.is_epoch_over) ||
+      config_.max_updates == then.place.updates ||
+      (config_.early_stopping_patience &&
+       then.checks_since_best >= std::max<int64_t>(*config_.early_stopping_patience, 1));
+  const auto identity = data_identity();
+  const bool is_known = then.data.empty() || std::ranges::count(then.data, identity) > 0;
+  // Data of another size has grown or is batched anew, which a run may go on with.
+  const bool has_known_size = std::ranges::any_of(
+      then.data, [&](const auto& loader) { return loader.first == identity.first; });
+  TORCH_CHECK_VALUE(is_known || !(has_known_size || is_complete), io::quoted(*run_dir_),
+                    " holds a run on other data than this train_loader's ", identity.first,
+                    "; choose another run_dir, or seed whatever makes or splits the data, or call "
+                    "load() on the directory first to go on with this data");
+  TORCH_CHECK_VALUE(changes.empty() || !is_complete, io::quoted(*run_dir_),
+                    " holds a complete run, so the change of ", c10::Join(", ", changes),
+                    " would train nothing; choose another run_dir, or raise epochs or max_updates");
+}
+
 void Loop::resume(const Path& run_dir) {
   const auto on_disk = accelerator_.room_for_loading();
   const checkpoint::Team ranks = accelerator_.team("resuming");
@@ -84,7 +128,11 @@ void Loop::resume(const Path& run_dir) {
   if (chosen.empty()) return;
   if (!loaded) loaded = checkpoint::Series(run_dir).load(chosen);
   const Changes changes = apply_changed_settings(loaded->parts, trainer_.given_settings_);
+  ranks.together([&] {
+    if (ranks.leads()) check_is_this_job(loaded->parts, changes.descriptions);
+  });
   trainer_.restore(loaded->parts, "the checkpoint " + io::quoted(loaded->directory));
+  trainer_.saver_.set_has_best(true);
   const SWA* swa = trainer_.task_.swa;
   if (changes.touch_scheduler && (!swa || swa->count() == 0)) {
     accelerator_.attachments().scheduler->refresh_rates();

@@ -16,6 +16,16 @@ double value_in(const at::Tensor& tensor) {
 
 }  // namespace
 
+Tree::Dict as_step(const Tree& result) {
+  if (const auto* dict = result.as<Tree::Dict>()) return *dict;
+  const auto* pair = result.as<Tree::List>();
+  if (pair && pair->size() == 2) return {{"loss", pair->front()}, {"count", pair->back()}};
+  TORCH_CHECK_TYPE(result.as<at::Tensor>(),
+                   "a step must give a loss, (loss, count) or a dict, but gave ",
+                   result.describe());
+  return {{"loss", result}};
+}
+
 size_t Means::index_of(const std::string& name) {
   const size_t index = std::ranges::find(sums_, name, &Sum::name) - sums_.begin();
   if (index == sums_.size()) sums_.push_back({name});
@@ -38,6 +48,18 @@ void Means::add(const Tree& step, double count) {
     } else {
       unread_.push_back({index, widened(tensor->detach()).squeeze().clone(), count});
     }
+  }
+  if (unread_.size() >= kMostUnread) read_all();
+}
+
+void Means::add(const Means& other) {
+  for (const auto& [name, total, count] : other.sums_) {
+    Sum& own = sums_[index_of(name)];
+    own.total += total;
+    own.count += count;
+  }
+  for (const auto& [sum, value, count] : other.unread_) {
+    unread_.push_back({index_of(other.sums_[sum].name), value, count});
   }
   if (unread_.size() >= kMostUnread) read_all();
 }

@@ -6,11 +6,18 @@
 
 namespace stoker::trainer {
 
+/// A loss in any form that `Accelerator::step` takes, as a dict.
+Tree::Dict as_step(const Tree& result);
+
 /// The means of the single numbers in steps' dicts, weighted by the steps' counts.
 class Means {
  public:
   /// Does not wait for a device.
   void add(const Tree& step, double count);
+
+  void add(const Means& other);
+
+  bool is_empty() const { return sums_.empty(); }
 
   /// The loss first. Each name gets `prefix`, unless it has it.
   Metrics values(const std::string& prefix = "") const;

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "stoker/train/ledger.h"
+
 namespace stoker::trainer {
 namespace {
 
@@ -25,7 +27,20 @@ void Progress::record(History& history, int64_t epoch, const Metrics& values) {
   }
 }
 
+void Progress::book_windows(const Ledger& ledger) {
+  for (; !closed.empty(); closed.pop_front()) {
+    const auto& [attempt, means] = closed.front();
+    if (ledger.is_open() && attempt == ledger.attempts()) return;
+    if (attempt > 0 && ledger.was_skipped(attempt)) continue;
+    for (Means* sum : {&of_epoch, &since_check, &since_log}) sum->add(means);
+  }
+}
+
 State Progress::state_dict() const {
+  State::List loaders;
+  for (const auto& [signature, checksum] : data) {
+    loaders.emplace_back(State::Dict{{"signature", signature}, {"checksum", checksum}});
+  }
   State::Dict lists;
   for (const auto& [name, list] : history) lists.emplace_back(name, State::of(list));
   State best_state;
@@ -39,6 +54,7 @@ State Progress::state_dict() const {
                      {"settled_update", settled_update},
                      {"checked", state_of(checked)},
                      {"was_check_counted", was_check_counted},
+                     {"of_window", of_window.state_dict()},
                      {"of_epoch", of_epoch.state_dict()},
                      {"since_check", since_check.state_dict()},
                      {"since_log", since_log.state_dict()},
@@ -46,7 +62,8 @@ State Progress::state_dict() const {
                      {"history", std::move(lists)},
                      {"goal", goal},
                      {"best", std::move(best_state)},
-                     {"checks_since_best", checks_since_best}};
+                     {"checks_since_best", checks_since_best},
+                     {"data", std::move(loaders)}};
 }
 
 void Progress::load_state_dict(const State& state) {
@@ -58,6 +75,12 @@ void Progress::load_state_dict(const State& state) {
                   .was_check_counted = state["was_check_counted"].flag(),
                   .goal = state["goal"].text(),
                   .checks_since_best = state["checks_since_best"].count()};
+  if (const State* means = state.find("of_window")) loaded.of_window.load_state_dict(*means);
+  if (const State* loaders = state.find("data")) {
+    for (const State& each : loaders->list()) {
+      loaded.data.emplace_back(each["signature"].text(), each["checksum"].text());
+    }
+  }
   loaded.of_epoch.load_state_dict(state["of_epoch"]);
   loaded.since_check.load_state_dict(state["since_check"]);
   loaded.since_log.load_state_dict(state["since_log"]);

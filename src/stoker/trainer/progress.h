@@ -1,11 +1,14 @@
 #pragma once
 
+#include <deque>
 #include <map>
 
 #include "stoker/checkpoint/series.h"
 #include "stoker/trainer/means.h"
 
 namespace stoker {
+
+class Ledger;
 
 /// A list with an entry for each epoch, by name: "train_loss", "val_loss", "lr", "val_<metric>".
 /// Validation's values are its latest, and NaN before its first. Without it, "val_loss" is empty.
@@ -26,6 +29,12 @@ struct Progress {
   /// Sets the values of an epoch, counted from 0.
   static void record(History& history, int64_t epoch, const Metrics& values);
 
+  /// Ends `of_window`. Its update was attempt number `attempt`, or 0 if there was none.
+  void close_window(int64_t attempt) { closed.emplace_back(attempt, std::exchange(of_window, {})); }
+
+  /// Adds to the means each closed window that is known not to have been skipped. Does not wait.
+  void book_windows(const Ledger& ledger);
+
   State state_dict() const;
   void load_state_dict(const State& state);
 
@@ -36,6 +45,8 @@ struct Progress {
   checkpoint::Place checked;       ///< Where the monitored value was last looked at.
   bool was_check_counted = false;  ///< As one that only closed the run was not.
 
+  Means of_window;
+  std::deque<std::pair<int64_t, Means>> closed;  ///< Not saved, since a save waits for them.
   Means of_epoch;
   Means since_check;
   Means since_log;
@@ -45,6 +56,9 @@ struct Progress {
   std::string goal;  ///< What `best` is the best of: "min val_loss".
   std::optional<Best> best;
   int64_t checks_since_best = 0;
+
+  /// For each loader that the run has trained on, its signature and a checksum of its fingerprint.
+  std::vector<std::pair<std::string, std::string>> data;
 };
 
 }  // namespace trainer

@@ -25,6 +25,7 @@ void Saver::save(const checkpoint::Parts& parts, const Path& run_dir, checkpoint
     checkpoint::Series(run_dir).add(*snapshot, place, keep_last);
   });
   writes_.back().is_checkpoint = true;
+  writes_.back().is_best = is_best;
 }
 
 void Saver::post(std::string what, std::function<void()> write) {
@@ -41,9 +42,13 @@ void Saver::report_failures() {
     Write write = std::move(writes_.front());
     writes_.pop_front();
     if (write.is_checkpoint) has_latest_ = true;
+    const std::string kind = write.is_checkpoint ? "a checkpoint" : write.what;
     try {
       write.done.get();
+      failures_.erase(kind);
+      has_best_ = has_best_ || write.is_best;
     } catch (const std::exception& error) {
+      failures_[kind] = std::current_exception();
       if (write.is_checkpoint) has_latest_ = false;
       TORCH_WARN("Stoker could not save ", write.what, ": ", message_of(error),
                  ". Earlier saves are unharmed.");
@@ -55,6 +60,12 @@ bool Saver::wait() {
   if (!writes_.empty()) writes_.back().done.wait();
   report_failures();
   return has_latest_;
+}
+
+void Saver::finish() {
+  wait();
+  const auto failures = std::exchange(failures_, {});
+  if (!failures.empty()) std::rethrow_exception(failures.begin()->second);
 }
 
 }  // namespace stoker::trainer

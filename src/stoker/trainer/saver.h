@@ -1,6 +1,8 @@
 #pragma once
 
 #include <deque>
+#include <exception>
+#include <map>
 
 #include "stoker/checkpoint/parts.h"
 #include "stoker/checkpoint/series.h"
@@ -28,15 +30,25 @@ class Saver {
   /// The same, once every write has ended. Returns whether the latest checkpoint was written.
   bool wait();
 
+  /// Waits, and throws the failure of any write that a later one of its kind has not made good.
+  void finish();
+
+  /// Whether a checkpoint with the run's best weights is known to be on the disk.
+  bool has_best() const { return has_best_; }
+  void set_has_best(bool has_best) { has_best_ = has_best; }
+
  private:
   struct Write {
     std::string what;
     std::future<void> done;
     bool is_checkpoint = false;
+    bool is_best = false;
   };
 
   std::deque<Write> writes_;
+  std::map<std::string, std::exception_ptr> failures_;  ///< By kind of write.
   bool has_latest_ = true;
+  bool has_best_ = false;
 };
 
 }  // namespace stoker::trainer

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <unordered_map>
 
 namespace stoker::trainer {
 namespace {
@@ -45,9 +46,10 @@ class Merger {
     const auto size = [](const State& state) {
       return state.as<State::List>() ? std::ssize(state.list()) : -1;
     };
-    if (size(saved) >= 0 && size(saved) == size(then) && size(then) == size(now)) {
+    // Training may have added parameter groups.
+    if (size(then) >= 0 && size(saved) >= size(then) && size(then) == size(now)) {
       State::List entries = saved.list();
-      for (size_t i = 0; i < entries.size(); ++i)
+      for (size_t i = 0; i < then.list().size(); ++i)
         merge(name, entries[i], then.list()[i], now.list()[i]);
       saved = std::move(entries);
       return;
@@ -60,6 +62,23 @@ class Merger {
       note(name, then, now);
       saved = *value;
     }
+  }
+
+  /// For a dict with a flag for each of a model's many parameters or modules.
+  void merge_flags(const std::string& name, State& saved, const State& then, const State& now) {
+    const std::unordered_map<std::string, State> before(then.dict().begin(), then.dict().end());
+    std::unordered_map<std::string, bool> changed;
+    for (const auto& [key, flag] : now.dict()) {
+      const auto found = before.find(key);
+      if (found != before.end() && found->second.flag() != flag.flag()) changed[key] = flag.flag();
+    }
+    if (changed.empty()) return;
+    State::Dict flags = saved.dict();
+    for (auto& [key, flag] : flags) {
+      if (const auto found = changed.find(key); found != changed.end()) flag = found->second;
+    }
+    saved = std::move(flags);
+    descriptions.push_back(c10::str(changed.size(), " changes to ", name));
   }
 
   std::vector<std::string> descriptions;
@@ -101,6 +120,16 @@ State settings_of(Accelerator& accelerator) {
     settings.set("scheduler", State::Dict{{"state", attachments.scheduler->state_dict()}});
   }
   if (attachments.ema) settings.set("ema", State::Dict{{"decay", attachments.ema->decay()}});
+  State::Dict options;
+  for (const char* name : {"dtype", "grad_accum_steps", "max_grad_norm"}) {
+    options.emplace_back(
+        name, to_text(AcceleratorConfig::options().find(name).get(accelerator.config())));
+  }
+  settings.set("config", std::move(options));
+  for (const checkpoint::Part& part : accelerator.parts()) {
+    if (part.name == "requires_grad" || part.name == "modes")
+      settings.set(part.name, part.object.save());
+  }
   return settings.snapshot();
 }
 
@@ -111,7 +140,15 @@ Changes apply_changed_settings(State& parts, const State& given) {
   Merger merger;
   bool touch_scheduler = false;
   for (const auto& [name, now] : given.dict()) {
-    if (!parts.find(name) || !then.find(name)) continue;
+    if (!then.find(name)) continue;
+    if (name == "config") parts.set(name, then[name]);  // Nothing loads it, but a change is told.
+    if (!parts.find(name)) continue;
+    // A model in evaluation mode says nothing of how its layers are to train.
+    if (name == "modes" && !(then[name][""].flag() && now[""].flag())) continue;
+    if (name == "requires_grad" || name == "modes") {
+      merger.merge_flags(name, *parts.find(name), then[name], now);
+      continue;
+    }
     const State before = name == "scheduler" ? parts[name] : State();
     merger.merge(name, *parts.find(name), then[name], now);
     if (name == "scheduler") touch_scheduler = !same(before, parts[name]);

@@ -7,7 +7,8 @@
 
 namespace stoker::trainer {
 
-/// The optimizer's options, the scheduler's state and the EMA's decay, as they now are.
+/// The optimizer's options, the scheduler's state, the EMA's decay, what is frozen or evaluates,
+/// and the config's options that decide the result, as they now are.
 State settings_of(Accelerator& accelerator);
 
 struct Changes {

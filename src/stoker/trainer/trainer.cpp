@@ -2,23 +2,38 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "stoker/checkpoint/weights.h"
 #include "stoker/optim/saved.h"
+#include "stoker/optim/trainable.h"
 #include "stoker/trainer/loop.h"
 #include "stoker/trainer/settings.h"
 
 namespace stoker {
 
+namespace {
+
 using checkpoint::Part;
+
+std::shared_ptr<Accelerator> checked(std::shared_ptr<Accelerator> accelerator) {
+  TORCH_CHECK_VALUE(accelerator, "the Accelerator is a null pointer");
+  return accelerator;
+}
+
+/// For a part that the Trainer reads by itself, or not at all.
+void load_nothing(const State& /*saved*/) {}
+
+}  // namespace
 
 Trainer::Trainer(Accelerator accelerator, Task task, TrainerConfig config)
     : Trainer(std::make_shared<Accelerator>(std::move(accelerator)), std::move(task),
               std::move(config)) {}
 
 Trainer::Trainer(std::shared_ptr<Accelerator> accelerator, Task task, TrainerConfig config)
-    : accelerator_(std::move(accelerator)), task_(std::move(task)), config_(std::move(config)) {
+    : accelerator_(checked(std::move(accelerator))),
+      task_(std::move(task)),
+      config_(std::move(config)),
+      evaluated_(*accelerator_),
+      best_weights_(*accelerator_, evaluated_) {
   TrainerConfig::options().validate(config_);
-  TORCH_CHECK_VALUE(accelerator_, "the Accelerator is a null pointer");
   if (task_.swa) accelerator_->adopt(*task_.swa);
 }
 
@@ -80,14 +95,32 @@ History Trainer::history() const {
 checkpoint::Parts Trainer::parts() {
   if (given_settings_.is_none()) given_settings_ = trainer::settings_of(*accelerator_);
   checkpoint::Parts parts = accelerator_->parts();
+  progress_.book_windows(accelerator_->ledger());
+  // The loop decides by the modes, even by those that a hook has left for evaluation.
+  std::ranges::find(parts, "modes", &Part::name)->object =
+      optim::saved_modes(accelerator_->model_ref());
+  evaluated_.adapt(parts);
   if (task_.swa)
     parts.push_back(
         {"swa", accelerator_->with_shards(optim::saved(*task_.swa)), Part::IfAbsent::ignore});
   parts.push_back({"trainer", Stateful::of(progress_), Part::IfAbsent::ignore});
-  parts.push_back({"settings",
-                   {[this] { return given_settings_; }, [](const State& /*then*/) {}},
-                   Part::IfAbsent::ignore});
+  parts.push_back({"log_names", Stateful::of(log_entries_), Part::IfAbsent::ignore});
+  parts.push_back(
+      {"settings", {[this] { return given_settings_; }, load_nothing}, Part::IfAbsent::ignore});
+  const auto best = [this] {
+    return is_best_to_be_saved() ? best_weights_.unless_current() : State();
+  };
+  parts.push_back({trainer::BestWeights::kPart, {best, load_nothing}, Part::IfAbsent::ignore});
   return parts;
+}
+
+/// A checkpoint that is made now takes the place of any other of this moment, and of one that
+/// failed.
+bool Trainer::is_best_to_be_saved() {
+  if (!progress_.best || best_weights_.held().is_none()) return false;
+  if (progress_.best->place == progress_.place) return true;
+  saver_.wait();
+  return config_.run_dir && !saver_.has_best();
 }
 
 void Trainer::save(const Path& directory, bool background) {
@@ -111,9 +144,14 @@ void Trainer::restore(const State& saved, const std::string& source) {
                  .settled_update = place.updates,
                  .checked = place};
   }
-  best_weights_ = {};
-  if (progress_.best && progress_.best->place == progress_.place && !config_.run_dir) {
-    best_weights_ = validated_weights();
+  evaluated_.after_loading(saved);
+  saver_.wait();
+  saver_.set_has_best(false);
+  const State* best = saved.find(trainer::BestWeights::kPart);
+  best_weights_.hold(best ? *best : State());
+  if (best_weights_.held().is_none() && progress_.best &&
+      progress_.best->place == progress_.place) {
+    best_weights_.keep();
   }
   is_ahead_of_run_dir_ = true;
 }
@@ -122,22 +160,7 @@ void Trainer::load_best() {
   checkpoint::writer().wait();
   const auto on_disk = accelerator_->room_for_loading();
   accelerator_->meet("load_best()");
-  const Stateful model =
-      accelerator_->with_shards(checkpoint::weights_of(accelerator_->model_ref()));
-  if (!best_weights_.is_none())
-    return checkpoint::install_weights(model, best_weights_, "the best");
-  const std::optional<Path> saved =
-      config_.run_dir ? checkpoint::Series(*config_.run_dir).best() : std::nullopt;
-  if (saved) {
-    return checkpoint::install_weights(model, checkpoint::averaged_weights(*saved),
-                                       io::quoted(*saved));
-  }
-  TORCH_CHECK_VALUE(
-      config_.checkpoint_path && exists(Path(*config_.checkpoint_path)),
-      "there are no best weights: ",
-      progress_.best ? "they were not saved" : "no finite value has been monitored yet");
-  checkpoint::install_weights(model, read_weights(*config_.checkpoint_path),
-                              io::quoted(*config_.checkpoint_path));
+  best_weights_.install(progress_.best, config_);
 }
 
 }  // namespace stoker

@@ -3,7 +3,9 @@
 #include "stoker/optim/swa.h"
 #include "stoker/train/accelerator.h"
 #include "stoker/trainer/add_on.h"
+#include "stoker/trainer/best_weights.h"
 #include "stoker/trainer/config.h"
+#include "stoker/trainer/log_entries.h"
 #include "stoker/trainer/progress.h"
 #include "stoker/trainer/saver.h"
 #include "stoker/trainer/signals.h"
@@ -40,7 +42,8 @@ class Trainer {
   Trainer& operator=(const Trainer&) = delete;
 
   /// Trains until the config's limits, which count from the start of the run. The first call
-  /// resumes from `run_dir`. Throws Stopped, after saving, on SIGTERM or Ctrl-C.
+  /// resumes from `run_dir`. Throws Stopped, after saving, on SIGTERM or Ctrl-C, and
+  /// FileError if its last save has failed.
   History fit();
 
   /// The same loop, for `epochs` beyond where the last call was to end.
@@ -64,6 +67,9 @@ class Trainer {
   virtual Tree train_step(const Tree& batch);
   virtual Tree test_step(const Tree& batch);
   virtual Tree predict_step(const Tree& batch);
+  /// After a validation's last batch. Gives values of the whole set, such as an F1, that are no
+  /// mean.
+  virtual Metrics test_end() { return {}; }
   /// Trains on a batch, and returns its step's dict.
   virtual Tree run_batch(const Tree& batch);
   virtual void logging(const Tree& /*step*/) {}
@@ -78,7 +84,7 @@ class Trainer {
   }
 
   /// From a hook: adds values to this update's record.
-  void log(const Metrics& values) { merge_metrics(unlogged_, values); }
+  void log(const Metrics& values) { log_entries_.add(values, trainer::LogEntries::kHook); }
 
   /// From a hook: ends `fit` after this batch, as a limit would.
   void stop() { is_asked_to_stop_ = true; }
@@ -106,11 +112,11 @@ class Trainer {
   void for_each_batch(const BatchesRef& loader, c10::function_ref<void(const Tree&)> use,
                       bool training = false, bool shares_out = false);
 
-  /// On the CPU, and in at least fp32 unless a policy names the output's type.
+  /// In at least fp32, unless a policy names the output's type.
   at::Tensor as_output(const at::Tensor& tensor) const;
 
   /// A copy of the weights that `validate` uses.
-  State validated_weights() const;
+  State validated_weights();
 
  private:
   friend class trainer::Loop;
@@ -119,6 +125,7 @@ class Trainer {
   void restore(const State& saved, const std::string& source);
   Metrics epoch_summary() const;
   Stateful global_generators() const;
+  bool is_best_to_be_saved();
 
   std::shared_ptr<Accelerator> accelerator_;
   Task task_;
@@ -129,8 +136,10 @@ class Trainer {
 
   trainer::Progress progress_;
   State given_settings_;
-  State best_weights_;  ///< Unless `run_dir` has them.
-  Metrics unlogged_;
+  trainer::EvaluationWeights evaluated_;
+  trainer::BestWeights best_weights_;
+  trainer::LogEntries log_entries_;
+  GuessedCounts guessed_counts_;  ///< Of validation.
   std::string run_id_;
   int64_t planned_epochs_ = 0;
   bool is_ahead_of_run_dir_ = false;  ///< Whether it has trained or loaded, and so does not resume.

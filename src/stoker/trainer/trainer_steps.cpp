@@ -7,27 +7,8 @@
 #include "stoker/trainer/trainer.h"
 
 namespace stoker {
-namespace {
 
-/// A loss in any form that `Accelerator::step` takes, as a dict.
-Tree::Dict as_step(const Tree& result) {
-  if (const auto* dict = result.as<Tree::Dict>()) return *dict;
-  const auto* pair = result.as<Tree::List>();
-  if (pair && pair->size() == 2) return {{"loss", pair->front()}, {"count", pair->back()}};
-  TORCH_CHECK_TYPE(result.as<at::Tensor>(),
-                   "a step must give a loss, (loss, count) or a dict, but gave ",
-                   result.describe());
-  return {{"loss", result}};
-}
-
-std::optional<optim::Averages::Swap> validated_with(const Accelerator& accelerator) {
-  EMA* const ema = accelerator.attachments().ema;
-  if (!ema) return std::nullopt;
-  const auto on_disk = accelerator.copies_within_budget();
-  return std::optional<optim::Averages::Swap>(std::in_place, ema->averages());
-}
-
-}  // namespace
+using trainer::as_step;
 
 Tree Trainer::predict_step(const Tree& batch) {
   return task_.forward_fn ? task_.forward_fn(batch) : test_step(batch);
@@ -44,7 +25,9 @@ Tree Trainer::test_step(const Tree& batch) {
   const Tree output = task_.forward_fn ? task_.forward_fn(batch) : train_step(batch);
   const Tree::Dict loss = as_step(task_.loss_fn ? task_.loss_fn(output, batch) : output);
   if (!task_.metric_fn) return loss;
-  const Tree metrics = task_.metric_fn(output, batch);
+  const runtime::Autocast exact(accelerator_->device().type(), std::nullopt);
+  const Tree metrics =
+      task_.metric_fn(output.map([&](const at::Tensor& leaf) { return as_output(leaf); }), batch);
   TORCH_CHECK_TYPE(metrics.as<Tree::Dict>(), "metric_fn must give a dict, but gave ",
                    metrics.describe());
   Tree::Dict step = *metrics.as<Tree::Dict>();
@@ -94,26 +77,37 @@ Stateful Trainer::global_generators() const {
 }
 
 Metrics Trainer::validate(const BatchesRef& loader) {
-  const auto averages = validated_with(*accelerator_);
   trainer::Means means;
   const auto add = [&](const Tree& batch) {
+    const DefaultCount otherwise(batch);
     const Tree step = as_step(test_step(batch));
     const Tree* count = step.find("count");
     const Tree* loss = step.find("loss");
     TORCH_CHECK_VALUE(!loss || loss->as<double>() || loss->tensor().numel() == 1,
                       "the validation loss must be one number, but is ", loss->describe(),
                       "; reduce it, or pass a loss_fn");
-    means.add(step, count ? count_from(*count) : batch.leading_size());
+    if (!count && !batch.find("labels")) guessed_counts_.note(batch);
+    means.add(step, count ? count_from(*count) : otherwise.value());
   };
-  for_each_batch(
-      loader,
-      [&](const Tree& batch) { std::ranges::for_each(accelerator_->pieces_of(batch), add); },
-      /*training=*/false, /*shares_out=*/true);
+  Metrics of_whole_set;
+  evaluated_.with_all([&] {
+    for_each_batch(
+        loader,
+        [&](const Tree& batch) { std::ranges::for_each(accelerator_->pieces_of(batch), add); },
+        /*training=*/false, /*shares_out=*/true);
+    without_trace(global_generators(), [&] { of_whole_set = test_end(); });
+  });
   trainer::Means of_all;
   for (const State& sums : accelerator_->exchange("the end of validation", means.state_dict())) {
     of_all.add_sums(sums);
   }
   Metrics values = of_all.values("val_");
+  // The first rank's, so that all decide alike.
+  const State own = State::Dict(of_whole_set.begin(), of_whole_set.end());
+  const State agreed = accelerator_->exchange("the end of validation", own).front();
+  for (const auto& [name, value] : agreed.dict()) {
+    merge_metrics(values, {{name.starts_with("val_") ? name : "val_" + name, value.number()}});
+  }
   TORCH_CHECK_VALUE(!values.empty(),
                     "validation gave no values: its loader is empty or used up, or its steps have "
                     "no loss; pass a loader that can be gone through again");
@@ -122,21 +116,24 @@ Metrics Trainer::validate(const BatchesRef& loader) {
 
 std::vector<Tree> Trainer::inference(const BatchesRef& loader) {
   std::vector<Tree> outputs;
-  for_each_batch(loader, [&](const Tree& batch) {
-    outputs.push_back(
-        predict_step(batch).map([&](const at::Tensor& leaf) { return as_output(leaf); }));
+  evaluated_.with_optimizers([&] {
+    for_each_batch(loader, [&](const Tree& batch) {
+      outputs.push_back(
+          predict_step(batch).map([&](const at::Tensor& leaf) { return as_output(leaf).cpu(); }));
+    });
   });
   return outputs;
 }
 
 at::Tensor Trainer::as_output(const at::Tensor& tensor) const {
   const Precision& precision = accelerator_->precision();
-  return (precision.output ? precision.cast_output(tensor) : widened(tensor)).cpu();
+  return precision.output ? precision.cast_output(tensor) : widened(tensor);
 }
 
-State Trainer::validated_weights() const {
-  const auto averages = validated_with(*accelerator_);
-  return accelerator_->full_state_dict();
+State Trainer::validated_weights() {
+  State weights;
+  evaluated_.with_all([&] { weights = accelerator_->full_state_dict(); });
+  return weights;
 }
 
 }  // namespace stoker

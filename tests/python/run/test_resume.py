@@ -218,7 +218,8 @@ def test_a_full_disk_is_reported_and_training_goes_on(tmp_path):
     saving(tmp_path, 100).fit()
     resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
     try:
-        with pytest.warns(UserWarning, match="could not save the checkpoint of update [23]00"):
+        warns = pytest.warns(UserWarning, match="could not save the checkpoint of update [23]00")
+        with warns, pytest.raises(OSError, match="update-00000300"):
             (trainer := saving(tmp_path, 300)).fit()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

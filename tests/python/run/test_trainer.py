@@ -172,14 +172,14 @@ def test_mode_min_delta_and_a_plateau_scheduler():
     trainer = make_trainer(
         scripted([1, 2, 2.05, 2.08, 9]),
         schedule=lambda optimizer: lr_scheduler.ReduceLROnPlateau(
-            optimizer, "min", 0.5, patience=0
+            optimizer, "max", 0.5, patience=0, threshold=0.1
         ),
         epochs=5,
         mode="max",
         min_delta=0.1,
         early_stopping_patience=2,
     )
-    assert trainer.fit()["lr"] == [0.01, 0.01, 0.005, 0.0025]
+    assert trainer.fit()["lr"] == [0.01, 0.01, 0.01, 0.005]
     assert trainer.best.value == 2
 
 
@@ -338,7 +338,8 @@ def test_a_warning_comes_when_it_happens_and_not_when_fit_ends(tmp_path):
         warnings.simplefilter("always")
         trainer.on_fit_end = lambda: counts.append(len(caught))
         counts = []
-        trainer.fit()
+        with pytest.raises(IsADirectoryError):
+            trainer.fit()
     assert counts[0] > 0
     assert "could not save the best weights" in str(caught[0].message)
 

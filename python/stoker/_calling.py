@@ -1,10 +1,10 @@
-"""Calls a model on a batch, and finds the loss in what comes back."""
+"""Calls a model on a batch."""
 
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from stoker import _model
 
@@ -22,7 +22,10 @@ def default_forward(model: nn.Module, has_loss_fn: bool) -> Callable[[nn.Module,
     required = [parameter.name for parameter in positional if parameter.default is parameter.empty]
     kinds = {parameter.kind for parameter in parameters}
     takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
-    takes_one = len(positional) == 1 and inspect.Parameter.VAR_POSITIONAL not in kinds
+    takes_any_number = inspect.Parameter.VAR_POSITIONAL in kinds
+    takes_one = len(positional) == 1 and not takes_any_number
+    inputs = max(len(required), 1)
+    could_take_more = takes_any_number or len(positional) > inputs
 
     def forward(model: nn.Module, batch: Any) -> Any:
         if required == ["batch"]:
@@ -33,38 +36,16 @@ def default_forward(model: nn.Module, has_loss_fn: bool) -> Callable[[nn.Module,
                 **{key: value for key, value in batch.items() if takes_all or key in names}
             )
         if isinstance(batch, (list, tuple)):
+            if has_loss_fn and could_take_more and len(batch) > inputs + 1:
+                raise ValueError(
+                    f"the batch has {len(batch)} entries, and the model needs {inputs} but takes "
+                    "more, so the rest may be inputs, such as a mask, or targets; pass a "
+                    "forward_fn, or make the batch a dict with the names that the model takes"
+                )
             if has_loss_fn:  # The rest are targets.
-                return model(*batch[: max(len(required), 1)])
+                return model(*batch[:inputs])
             if len(batch) == 1 or not takes_one:
                 return model(*batch)
         return model(batch)
 
     return forward
-
-
-def as_step(result: Any) -> Mapping[str, Any]:
-    """A loss, `(loss, count)`, a dict, or something with `.loss`, as a dict."""
-    if isinstance(result, Tensor):
-        return {"loss": result}
-    if isinstance(result, (dict, Mapping)):
-        return result
-    if isinstance(getattr(result, "loss", None), Tensor):
-        return {"loss": result.loss}
-    if isinstance(result, (tuple, list)) and len(result) == 2:
-        return {"loss": result[0], "count": result[1]}
-    raise TypeError(
-        f"expected a loss, (loss, count), a dict with 'loss' or something with .loss, but got a "
-        f"{type(result).__name__}; return one of those, or pass a loss_fn"
-    )
-
-
-def as_metrics(result: Any) -> dict[str, Tensor | float]:
-    if not isinstance(result, Mapping):
-        raise TypeError(f"metric_fn must return a dict, but gave a {type(result).__name__}")
-    metrics = {}
-    for name, value in result.items():
-        try:
-            metrics[name] = value.reshape(()) if isinstance(value, Tensor) else float(value)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise TypeError(f"metric_fn's {name!r} must be one number; take its mean") from error
-    return metrics
