@@ -48,6 +48,12 @@ def test_a_run_that_is_really_killed_ends_as_the_unbroken_one():
     assert "bit for bit" in result.stdout
 
 
+def test_random_jobs_agree_with_a_plain_loop_with_and_without_a_kill():
+    result = run_script("tools/differential/compare.py", "--jobs", "24")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "24 of 24 jobs agree" in result.stdout
+
+
 def test_the_readers_survive_a_short_fuzzing():
     result = run_script("tools/fuzz.py", "--cases", "150")
     assert result.returncode == 0, result.stderr
