@@ -3,6 +3,7 @@
 #include "stoker/core/errors.h"
 #include "stoker/io/checksum.h"
 #include "stoker/io/json_fields.h"
+#include "stoker/io/reading.h"
 
 namespace stoker::checkpoint {
 namespace {
@@ -47,6 +48,32 @@ auto or_damaged(const Path& directory, const Work& work) {
   }
 }
 
+/// A manifest's lists may be as long as a state's, so only text that does not end as one does is
+/// held to the usual number of values.
+Json parse_manifest(std::string_view text) {
+  constexpr size_t kEndingBytes = 40;
+  const std::string_view ending = text.substr(text.size() - std::min(text.size(), kEndingBytes));
+  const bool has_checksum = ending.find("\"crc32c\"") != std::string_view::npos;
+  return Json::parse(text, has_checksum ? Json::kAnyNumber : Json::kMaxValues);
+}
+
+Manifest read_manifest(const Path& directory) {
+  const Path path = directory / Manifest::kName;
+  const Json json = or_damaged(
+      directory, [&] { return parse_manifest(io::read_file(path, Manifest::kMaxBytes)); });
+  const Json* format = io::find(json, "format");
+  const bool says_ours =
+      format && format->as<std::string>() && *format->as<std::string>() == kFormat;
+  TORCH_CHECK_VALUE(says_ours || (io::find(json, "parts") && io::find(json, "crc32c")),
+                    io::quoted(path), " is some other program's file; use another directory");
+  // Before the checksum, which a later format may compute otherwise.
+  const int64_t version = or_damaged(directory, [&] { return field<int64_t>(json, "version"); });
+  TORCH_CHECK_VALUE(version <= Manifest::kVersion, "the checkpoint ", io::quoted(directory),
+                    " has format version ", version, ", which is newer than this Stoker's ",
+                    Manifest::kVersion, "; upgrade Stoker");
+  return or_damaged(directory, [&] { return manifest_from(json); });
+}
+
 }  // namespace
 
 Damaged::Damaged(const Path& directory, const std::string& cause)
@@ -56,20 +83,12 @@ Damaged::Damaged(const Path& directory, const std::string& cause)
 bool Manifest::is_in(const Path& directory) { return exists(directory / kName); }
 
 Manifest Manifest::read(const Path& directory) {
-  const Json json = or_damaged(
-      directory, [&] { return Json::parse(io::read_file(directory / kName, kMaxBytes)); });
-  const Json* format = io::find(json, "format");
-  const bool says_ours =
-      format && format->as<std::string>() && *format->as<std::string>() == kFormat;
-  TORCH_CHECK_VALUE(says_ours || (io::find(json, "parts") && io::find(json, "crc32c")),
-                    io::quoted(directory / kName),
-                    " is some other program's file; use another directory");
-  // Before the checksum, which a later format may compute otherwise.
-  const int64_t version = or_damaged(directory, [&] { return field<int64_t>(json, "version"); });
-  TORCH_CHECK_VALUE(version <= kVersion, "the checkpoint ", io::quoted(directory),
-                    " has format version ", version, ", which is newer than this Stoker's ",
-                    kVersion, "; upgrade Stoker");
-  return or_damaged(directory, [&] { return manifest_from(json); });
+  try {
+    return read_manifest(directory);
+  } catch (const std::bad_alloc&) {
+    // Not Damaged, which would set aside a checkpoint that may be whole.
+    io::refuse_for_memory(directory / kName);
+  }
 }
 
 std::string Manifest::text() const {
@@ -91,7 +110,8 @@ std::string Manifest::text() const {
   std::string text = Json(std::move(entries)).dump(1) + "\n";
   TORCH_CHECK_VALUE(std::ssize(text) <= kMaxBytes, "the state's plain values take ", text.size(),
                     " bytes, and the limit is ", kMaxBytes, "; keep long lists as tensors");
-  in_context("the state has a repeated key, or text that is not UTF-8", [&] { Json::parse(text); });
+  in_context("the state has a repeated key, or text that is not UTF-8",
+             [&] { parse_manifest(text); });
   return text;
 }
 

@@ -5,8 +5,8 @@
 
 #include "stoker/checkpoint/parts.h"
 #include "stoker/checkpoint/series.h"
-#include "stoker/core/errors.h"
 #include "stoker/io/json_fields.h"
+#include "stoker/io/reading.h"
 #include "stoker/io/state_file.h"
 
 namespace stoker {
@@ -28,7 +28,7 @@ State read_dict(const Path& path) {
 }
 
 State read_shards(const Path& index) {
-  return in_context("cannot read " + io::quoted(index), [&]() -> State {
+  return io::reading(index, [&]() -> State {
     const Json json = Json::parse(io::read_file(index, io::kMaxHeaderBytes));
     std::unordered_map<std::string, std::unordered_map<std::string, State>> shards;
     State::Dict weights;

@@ -18,6 +18,9 @@ class Json {
   using Value = std::variant<std::monostate, bool, int64_t, double, std::string, Array, Object>;
 
   static constexpr int kMaxDepth = 64;
+  /// Keys count too. A value takes up to twenty times as much memory as its text.
+  static constexpr int64_t kMaxValues = 8'000'000;
+  static constexpr int64_t kAnyNumber = INT64_MAX;
 
   Json() = default;
   template <class Kind>
@@ -25,8 +28,9 @@ class Json {
   Json(Kind value) : value_(std::move(value)) {}
 
   /// Reads UTF-8, with or without a byte order mark. Throws c10::ValueError, with the line and
-  /// column, for anything that is not JSON, a repeated key, or nesting beyond `kMaxDepth`.
-  static Json parse(std::string_view text);
+  /// column, for anything that is not JSON, a repeated key, nesting beyond `kMaxDepth`, or more
+  /// than `most_values`.
+  static Json parse(std::string_view text, int64_t most_values = kMaxValues);
 
   /// One line, or with `indent`, a line for each entry of an object. Numbers read back exactly.
   /// Throws c10::ValueError for one that is not finite.

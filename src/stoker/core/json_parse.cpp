@@ -12,7 +12,7 @@ namespace {
 
 class Parser {
  public:
-  explicit Parser(std::string_view text) : text_(text) {}
+  Parser(std::string_view text, int64_t most_values) : text_(text), most_values_(most_values) {}
 
   Json document() {
     if (next_is("\xff\xfe") || next_is("\xfe\xff")) fail("it is UTF-16; save it as UTF-8");
@@ -53,7 +53,12 @@ class Parser {
     return take(word);
   }
 
+  void count_value() {
+    if (++values_ > most_values_) fail(c10::str("it has more than ", most_values_, " values"));
+  }
+
   Json value(int depth) {
+    count_value();
     skip_spaces();
     if (peek() == '{' || peek() == '[') {
       if (depth == Json::kMaxDepth) fail(c10::str("it is nested more than ", depth, " deep"));
@@ -83,6 +88,7 @@ class Parser {
     do {
       if (!take_after_spaces("\""))
         fail("expected a key in double quotes, and no comma before '}'");
+      count_value();
       std::string key = string();
       if (!keys.insert(key).second) fail("the key '" + key + "' is given twice");
       if (!take_after_spaces(":")) fail("expected ':'");
@@ -181,11 +187,15 @@ class Parser {
   }
 
   std::string_view text_;
+  int64_t most_values_;
   size_t at_ = 0;
+  int64_t values_ = 0;
 };
 
 }  // namespace
 
-Json Json::parse(std::string_view text) { return Parser(text).document(); }
+Json Json::parse(std::string_view text, int64_t most_values) {
+  return Parser(text, most_values).document();
+}
 
 }  // namespace stoker

@@ -26,7 +26,7 @@ std::string to_message(const State& state) {
 State from_message(std::string_view message) {
   if (message.empty()) return {};
   const size_t end = message.find('\0');
-  const Json json = Json::parse(message.substr(0, end));
+  const Json json = Json::parse(message.substr(0, end), Json::kAnyNumber);
   message.remove_prefix(end + 1);
   const Json::Array& header = *json.as<Json::Array>();
   NamedTensors tensors;

@@ -2,6 +2,7 @@
 
 #include <c10/util/Exception.h>
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "stoker/io/bytes.h"
@@ -18,7 +19,13 @@ class Machine {
   Machine(std::string_view bytes, std::deque<Node>& nodes) : rest_(bytes), nodes_(&nodes) {}
 
   Node* run() {
-    for (auto opcode = number<uint8_t>(); opcode != '.'; opcode = number<uint8_t>()) step(opcode);
+    for (auto opcode = number<uint8_t>(); opcode != '.'; opcode = number<uint8_t>()) {
+      step(opcode);
+      // One byte of a pickle can add to any of these.
+      TORCH_CHECK_VALUE(std::max({nodes_->size(), stack_.size(), marks_.size(), memo_.size()}) <=
+                            Pickle::kMaxNodes,
+                        "its pickle has more than ", Pickle::kMaxNodes, " values");
+    }
     return pop();
   }
 
@@ -90,11 +97,7 @@ class Machine {
     return text;
   }
 
-  void push(Node node) {
-    TORCH_CHECK_VALUE(nodes_->size() < Pickle::kMaxNodes, "its pickle has more than ",
-                      Pickle::kMaxNodes, " values");
-    stack_.push_back(&nodes_->emplace_back(std::move(node)));
-  }
+  void push(Node node) { stack_.push_back(&nodes_->emplace_back(std::move(node))); }
 
   void push_integer(int64_t whole) { push({.kind = Kind::integer, .integer = whole}); }
   void push_text(Kind kind, std::string_view text) {

@@ -11,6 +11,7 @@
 #include "stoker/io/bytes.h"
 #include "stoker/io/checksum.h"
 #include "stoker/io/json_fields.h"
+#include "stoker/io/reading.h"
 
 namespace stoker::io {
 namespace {
@@ -47,8 +48,11 @@ constexpr auto kTypes = std::to_array<Type>({
 
 std::string header_for(const NamedTensors& tensors, const Metadata& metadata) {
   Json::Object entries{{std::string(kMetadataKey), Json::Object(metadata.begin(), metadata.end())}};
+  constexpr int64_t kValuesOfEntry = 10;  // Beside its shape's.
+  int64_t values = 3 + 2 * std::ssize(metadata);
   int64_t end = 0;
   for (const auto& [name, tensor] : tensors) {
+    values += kValuesOfEntry + tensor.dim();
     const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &Type::type);
     TORCH_CHECK_VALUE(type != kTypes.end(), "safetensors has no type for '", name, "', which is ",
                       tensor.scalar_type(), "; convert it");
@@ -58,6 +62,8 @@ std::string header_for(const NamedTensors& tensors, const Metadata& metadata) {
                            {"shape", Json::Array(tensor.sizes().begin(), tensor.sizes().end())},
                            {"data_offsets", Json::Array{begin, end}}});
   }
+  TORCH_CHECK_VALUE(values <= Json::kMaxValues, tensors.size(),
+                    " tensors are too many for one safetensors header; stack the small ones");
   std::string text = Json(std::move(entries)).dump();
   text.append(-text.size() % 8, ' ');
   TORCH_CHECK_VALUE(std::ssize(text) <= kMaxHeaderBytes, "the names of ", tensors.size(),
@@ -182,7 +188,7 @@ void SafetensorsImage::write(const Path& path) const {
 
 SafetensorsFile read_safetensors(const Path& path) {
   const File file(path, File::Mode::read);
-  return in_context("cannot read " + quoted(path), [&] { return read_tensors(file); });
+  return reading(path, [&] { return read_tensors(file); });
 }
 
 }  // namespace stoker::io

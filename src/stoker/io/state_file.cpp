@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "stoker/core/errors.h"
+#include "stoker/io/reading.h"
 #include "stoker/io/state_encoding.h"
 #include "stoker/io/torch_file.h"
 
@@ -58,8 +58,8 @@ State read_state_file(const Path& path) {
   const auto structure =
       std::ranges::find(file.metadata, kStructureKey, &Metadata::value_type::first);
   if (structure == file.metadata.end()) return flat_state(std::move(file));
-  return in_context("cannot read " + quoted(path),
-                    [&] { return decode(Json::parse(structure->second), file.tensors); });
+  return reading(
+      path, [&] { return decode(Json::parse(structure->second, Json::kAnyNumber), file.tensors); });
 }
 
 }  // namespace stoker::io

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "stoker/core/errors.h"
 #include "stoker/io/bytes.h"
 #include "stoker/io/pickle.h"
+#include "stoker/io/reading.h"
 #include "stoker/io/safetensors.h"
 #include "stoker/io/torch_file.h"
 #include "stoker/io/torch_types.h"
@@ -162,7 +162,7 @@ State read_archive(const File& file) {
 
 State read_torch_file(const Path& path) {
   const File file(path, File::Mode::read);
-  return in_context("cannot read " + quoted(path), [&] { return read_archive(file); });
+  return reading(path, [&] { return read_archive(file); });
 }
 
 }  // namespace stoker::io

@@ -1,7 +1,7 @@
 #include "stoker/io/tree_file.h"
 
-#include "stoker/core/errors.h"
 #include "stoker/core/overloaded.h"
+#include "stoker/io/reading.h"
 #include "stoker/io/state_file.h"
 
 namespace stoker::tree {
@@ -55,7 +55,7 @@ void save(const Tree& tree, const Path& path) { io::write_state_file(path, state
 
 Tree load(const Path& path) {
   const State state = io::read_state_file(path);
-  return in_context("cannot read " + io::quoted(path), [&] { return tree_of(state); });
+  return io::reading(path, [&] { return tree_of(state); });
 }
 
 }  // namespace stoker::tree

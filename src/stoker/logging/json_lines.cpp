@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "stoker/core/errors.h"
 #include "stoker/io/json_fields.h"
+#include "stoker/io/reading.h"
 
 namespace stoker::logging {
 namespace {
@@ -32,8 +32,7 @@ std::optional<Record> record_in(std::string_view line) {
 }
 
 std::string text_of(const Path& path) {
-  return in_context("cannot read " + io::quoted(path),
-                    [&] { return io::read_file(path, kMaxLogBytes); });
+  return io::reading(path, [&] { return io::read_file(path, kMaxLogBytes); });
 }
 
 /// With its line ending, if it has one.

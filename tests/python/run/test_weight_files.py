@@ -10,7 +10,7 @@ import pytest
 import torch
 from runs import PEER, PeerModel, flip_byte
 from safetensors.torch import load_file, save_file
-from support import assert_identical, small_mlp, snapshot
+from support import assert_identical, run_python, small_mlp, snapshot
 from torch import nn
 
 import stoker
@@ -220,3 +220,32 @@ def test_other_torch_files_are_refused_with_a_remedy(tmp_path):
     refused("does not match its checksum")
     path.write_bytes(path.read_bytes()[:-100])
     refused("cut short")
+
+
+def test_files_that_would_fill_the_memory_are_refused_by_name(tmp_path):
+    wide = b'{"a":[' + b"0," * 20_000_000 + b"0]}"
+    (tmp_path / "wide.safetensors").write_bytes(struct.pack("<Q", len(wide)) + wide)
+    (tmp_path / "wide.index.json").write_bytes(wide)
+    (tmp_path / "saved").mkdir()
+    (tmp_path / "saved/manifest.json").write_bytes(wide[:-1] + b',"crc32c":"0"}')
+    for name, opcode in {"marks.pt": b"(", "memo.pt": b"\x94"}.items():
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            archive.writestr("archive/data.pkl", b"N" + opcode * 90_000_000 + b".")
+    source = """
+        import os, resource, torch, stoker
+        model = torch.nn.Linear(1, 1)
+        mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**30,) * 2)
+        for name in sorted(os.listdir()):
+            try:
+                stoker.load_weights(model, name)
+            except ValueError as error:
+                print(name in str(error), "more than" in str(error))
+    """
+    result = run_python(source, cwd=tmp_path)
+    assert result.stdout.split("\n") == [
+        *["True True"] * 2,
+        "True False",
+        *["True True"] * 2,
+        "",
+    ], result.stderr
