@@ -1,5 +1,6 @@
 #include "state.h"
 #include "stoker/logging/report_page.h"
+#include "stoker/logging/secrets.h"
 #include "stoker/logging/tensorboard.h"
 
 namespace stoker::python {
@@ -23,9 +24,11 @@ class PythonLogger final : public Logger {
     call("log", record.step, py::dict(py::cast(record.values)));
   }
 
-  void end() override {
+  void end_as(RunStatus status) override {
     const py::gil_scoped_acquire gil;
-    call("end");
+    call("end_as", status == RunStatus::finished ? "finished"
+                   : status == RunStatus::failed ? "failed"
+                                                 : "killed");
   }
 
  private:
@@ -54,6 +57,8 @@ void bind_logging(py::module_& module) {
   module.def("tensorboard_logger", [](std::optional<Path> log_dir) -> std::shared_ptr<Logger> {
     return std::make_shared<TensorBoardLogger>(std::move(log_dir));
   });
+  module.def("names_a_secret", &logging::names_a_secret);
+  module.def("without_secrets", &logging::without_secrets);
   module.def("write_report", guarded([](const Path& run_dir, const std::optional<Path>& page) {
                return result_with_files([&] { return write_report(run_dir, page); });
              }),

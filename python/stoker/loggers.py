@@ -5,26 +5,13 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from stoker import _C
+from stoker import _C, _secrets
 
-_SECRET_KEY = re.compile(r"token|tkn|key|password|secret", re.IGNORECASE)
-_SHORTEST_SECRET = 6
-
-
-def _secrets_in(settings: Mapping[Any, Any]) -> Iterator[str]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _secrets_in(value)
-        elif (
-            isinstance(value, str)
-            and len(value) >= _SHORTEST_SECRET
-            and _SECRET_KEY.search(str(key))
-        ):
-            yield value
+Status = Literal["finished", "failed", "killed"]
 
 
 class Logger:
@@ -36,6 +23,9 @@ class Logger:
 
     settings: Mapping[str, Any] = {}
     """Its client's arguments. Tokens among them are kept out of warnings."""
+
+    status: Status = "finished"
+    """For `end`: how the run has ended. One that a signal has stopped is killed."""
 
     @property
     def name(self) -> str:
@@ -52,11 +42,12 @@ class Logger:
     def end(self) -> None:
         return None
 
+    def end_as(self, status: Status) -> None:
+        self.status = status
+        self.end()
+
     def describe_failure(self, error: BaseException) -> str:
-        text = f"{type(error).__name__}: {error}"
-        for secret in (*_secrets_in(self.settings), *_secrets_in(os.environ)):
-            text = text.replace(secret, "***")
-        return re.sub(r"(?<=://)[^/\s]*@", "***@", text)
+        return _secrets.left_out_of(f"{type(error).__name__}: {error}", self.settings)
 
 
 def _client(package: str) -> Any:
@@ -70,44 +61,96 @@ def _client(package: str) -> Any:
         ) from None
 
 
-class WandBLogger(Logger):
-    """Weights & Biases. `settings` are arguments of `wandb.init`. Charts are by `global_step`."""
+class _RunLogger(Logger):
+    """For a client that gives an object for its run. A run that it has not started is left open."""
 
-    def __init__(self, **settings: Any) -> None:
-        self._wandb, self.settings = _client("wandb"), settings
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.settings = settings
         self.run: Any = None
         self.starter: Callable[[dict[str, Any]], object] = self.start
+        self._started: Any = None
+        self._started_with: Mapping[str, Any] = {}
 
     def start(self, settings: Mapping[str, Any]) -> Any:
-        self.run = self._wandb.init(**settings)
+        raise NotImplementedError
+
+    def _let_go(self) -> Any:
+        """The run, if it is this logger's to end."""
+        run, started, self._started = self.run, self._started, None
+        if run is not started:
+            return None
+        self.run = None
+        return run
+
+    def describe_failure(self, error: BaseException) -> str:
+        return _secrets.left_out_of(super().describe_failure(error), self._started_with)
+
+
+class WandBLogger(_RunLogger):
+    """Weights & Biases. `settings` are arguments of `wandb.init`. Charts are by `global_step`."""
+
+    _NAMING = ("id", "name", "project", "entity", "group")
+    _EXIT_CODES: Mapping[Status, int] = {"finished": 0, "failed": 1, "killed": 255}
+
+    def __init__(self, **settings: Any) -> None:
+        self._wandb = _client("wandb")
+        super().__init__(settings)
+        self._active: Any = None
+        self._default_id: str | None = None
+        self._charted: set[str] = set()
+
+    def _is_meant(self, run: Any, settings: Mapping[str, Any]) -> bool:
+        named = (key for key in self._NAMING if settings.get(key) not in (None, self._default_id))
+        is_same = all(settings[key] == getattr(run, key) for key in named)
+        return is_same and not settings.get("reinit")
+
+    def start(self, settings: Mapping[str, Any]) -> Any:
+        self._started_with, active = settings, self._wandb.run
+        if active is not None and self._is_meant(active, settings):
+            if settings.get("config"):
+                active.config.update(settings["config"])
+            self.run = self._active = active
+        else:
+            beside: dict[str, Any] = {} if active is None else {"reinit": "create_new"}
+            self.run = self._started = self._wandb.init(**beside | dict(settings))
         return self.run
 
     def begin(self, run_id: str, run_dir: Path | None) -> None:
         if self.run is None:
+            active, self._default_id = self._wandb.run, run_id
             own = self.starter({"id": run_id, "resume": "allow", "dir": run_dir, **self.settings})
             self.run = self.run or own or self._wandb.run
-        # W&B's own step drops values with only a warning when it does not rise.
-        self.run.define_metric("*", step_metric="global_step")
+            if self.run is active:
+                self._active = active
+            else:
+                self._started = self.run
+        self._charted.clear()
 
     def log(self, step: int, values: dict[str, float]) -> None:
+        # W&B's own step drops values with only a warning when it does not rise.
+        for name in values.keys() - self._charted:
+            self.run.define_metric(name.replace("*", "_"), step_metric="global_step")
+            self._charted.add(name)
         self.run.log({**values, "global_step": step})
 
     def end(self) -> None:
-        run, self.run = self.run, None
-        run.finish()
+        if run := self._let_go():
+            run.finish(exit_code=self._EXIT_CODES[self.status])
+        elif self.run is self._active:  # Another may be active by the next fit.
+            self.run = self._active = None
 
 
-class NeptuneLogger(Logger):
+class NeptuneLogger(_RunLogger):
     """Neptune. `settings` are arguments of `neptune.init_run`, or `project_name` and `api_tkn`."""
 
     def __init__(self, **settings: Any) -> None:
-        self._neptune, self.settings = _client("neptune"), settings
-        self.run: Any = None
-        self.starter: Callable[[dict[str, Any]], object] = self.start
+        self._neptune = _client("neptune")
+        super().__init__(settings)
 
     def start(self, settings: Mapping[str, Any]) -> Any:
         names = {"project_name": "project", "api_tkn": "api_token"}
-        self.run = self._neptune.init_run(
+        self._started_with = settings
+        self.run = self._started = self._neptune.init_run(
             **{names.get(key, key): value for key, value in settings.items()}
         )
         return self.run
@@ -116,7 +159,7 @@ class NeptuneLogger(Logger):
         if self.run is None:
             resumed = {} if "with_id" in self.settings else {"custom_run_id": run_id}
             own = self.starter({**resumed, **self.settings})
-            self.run = self.run or own
+            self.run = self._started = own if self.run is None else self.run
 
     def log(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
@@ -125,14 +168,16 @@ class NeptuneLogger(Logger):
         self.run.wait(disk_only=True)
 
     def end(self) -> None:
-        run, self.run = self.run, None
-        run.stop()
+        if (run := self._let_go()) is not None:
+            run["sys/failed"] = self.status == "failed"
+            run.stop()
 
 
 class MLflowLogger(Logger):
     """MLflow. A resumed run is found by its tag `stoker.run_id`."""
 
     _OPTIONS = ("tracking_uri", "experiment_name", "run_name", "run_id", "tags")
+    _TAG = "stoker.run_id"
 
     def __init__(self, **settings: Any) -> None:
         for key in settings.keys() - self._OPTIONS:
@@ -141,23 +186,55 @@ class MLflowLogger(Logger):
 
     def begin(self, run_id: str, run_dir: Path | None) -> dict[str, int]:
         self.client = self._mlflow.MlflowClient(self.settings.get("tracking_uri"))
-        run = self._find_run(run_id)
+        tags = {**self.settings.get("tags", {}), self._TAG: run_id}
+        active = self._active_run()
+        run = active or self._find_run(tags)
         self.run_id: str = run.info.run_id
-        self.client.update_run(self.run_id, status="RUNNING")
+        self._is_users = active is not None
         self._held = {metric.key: metric.step for metric in run.to_proto().data.metrics}
+        if active is None:
+            self.client.update_run(self.run_id, status="RUNNING")
+        elif run.data.tags.get(self._TAG) != run_id:
+            self._held = {}  # What it has is of some other training.
+            for key, value in tags.items():
+                self.client.set_tag(self.run_id, key, value)
         return self._held
 
-    def _find_run(self, run_id: str) -> Any:
+    def _has_scripts_store(self) -> bool:
+        return self.settings.get("tracking_uri") in (None, self._mlflow.get_tracking_uri())
+
+    def _active_run(self) -> Any:
+        """The script's own, unless the settings name another."""
+        active = self._mlflow.active_run()
+        if active is None or not self._has_scripts_store():
+            return None
+        run = self.client.get_run(active.info.run_id)
+        names = {
+            "run_id": run.info.run_id,
+            "run_name": run.info.run_name,
+            "experiment_name": self.client.get_experiment(run.info.experiment_id).name,
+        }
+        is_meant = all(self.settings.get(key) in (None, name) for key, name in names.items())
+        return run if is_meant else None
+
+    def _experiment(self) -> str:
+        name = self.settings.get("experiment_name")
+        if not name and self._has_scripts_store():
+            # What `start_run` would take, which MLflow has no public way to ask.
+            chosen: str = self._mlflow.tracking.fluent._get_experiment_id()
+            return chosen
+        name = name or os.environ.get("MLFLOW_EXPERIMENT_NAME", "Default")
+        known = self.client.get_experiment_by_name(name)
+        return str(known.experiment_id if known else self.client.create_experiment(name))
+
+    def _find_run(self, tags: dict[str, Any]) -> Any:
         if "run_id" in self.settings:
             return self.client.get_run(self.settings["run_id"])
-        name = self.settings.get("experiment_name") or os.environ.get(
-            "MLFLOW_EXPERIMENT_NAME", "Default"
-        )
-        known = self.client.get_experiment_by_name(name)
-        experiment = known.experiment_id if known else self.client.create_experiment(name)
-        for run in self.client.search_runs([experiment], f"tags.`stoker.run_id` = '{run_id}'"):
+        experiment = self._experiment()
+        for run in self.client.search_runs(
+            [experiment], f"tags.`{self._TAG}` = '{tags[self._TAG]}'"
+        ):
             return run
-        tags = {**self.settings.get("tags", {}), "stoker.run_id": run_id}
         return self.client.create_run(experiment, tags=tags, run_name=self.settings.get("run_name"))
 
     def log(self, step: int, values: dict[str, float]) -> None:
@@ -174,4 +251,5 @@ class MLflowLogger(Logger):
         self.client.log_batch(self.run_id, metrics, synchronous=True)
 
     def end(self) -> None:
-        self.client.set_terminated(self.run_id)
+        if not self._is_users:
+            self.client.set_terminated(self.run_id, self.status.upper())

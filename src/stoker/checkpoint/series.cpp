@@ -45,6 +45,17 @@ Path set_aside(const Path& directory) {
   return aside;
 }
 
+/// A directory that is replaced or removed during a save takes the half-written files with it.
+void write_even_if_removed(const Snapshot& snapshot, const Path& directory) {
+  try {
+    snapshot.write(directory);
+  } catch (const std::system_error& error) {
+    // The other ranks of a team have given up by now.
+    if (error.code() != std::errc::no_such_file_or_directory || snapshot.team().size > 1) throw;
+    snapshot.write(directory);
+  }
+}
+
 }  // namespace
 
 std::vector<Path> Series::directories() const {
@@ -109,7 +120,7 @@ std::optional<Loaded> Series::recover() const {
 void Series::add(const Snapshot& snapshot, Place place, int64_t keep_last) const {
   const Path added = folder_ / name_of(place);
   try {
-    snapshot.write(added);
+    write_even_if_removed(snapshot, added);
   } catch (...) {
     std::error_code ignored;
     fs::remove(added, ignored);  // Only if it is empty.

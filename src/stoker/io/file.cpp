@@ -7,6 +7,8 @@
 
 #include <cerrno>
 
+#include "stoker/io/kept_file.h"
+
 namespace stoker {
 
 FileError::FileError(int code, std::string_view action, const Path& path)
@@ -148,6 +150,8 @@ PendingFile::~PendingFile() {
 
 void PendingFile::commit() {
   file_.sync();
+  // A copy of the directory that has taken its place has a file of this name, but half written.
+  if (!is_at(file_, temporary_)) throw FileError(ENOENT, "write", path_);
   if (std::rename(temporary_.c_str(), path_.c_str()) != 0) throw FileError(errno, "write", path_);
   temporary_.clear();
   sync_directory(directory_of(path_));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <memory>
 
 #include "stoker/io/file.h"
 
@@ -8,6 +8,9 @@ namespace stoker::io {
 
 /// Keeps a directory for one holder at a time, on any machine that shares it. The system lets go
 /// when the process dies, however it dies, and a forked child does not inherit it.
+///
+/// On this machine it holds even if the directory is replaced or removed. For others, it does again
+/// after `renew`.
 class DirectoryLock {
  public:
   /// Makes the directory. Throws c10::Error if another holder has it.
@@ -16,9 +19,16 @@ class DirectoryLock {
   DirectoryLock(const DirectoryLock&) = delete;
   DirectoryLock& operator=(const DirectoryLock&) = delete;
 
+  /// Takes the directory again, if it is no longer the one that was locked. Throws c10::Error if
+  /// another holder has come first. A disk that fails is left for the next write to report.
+  void renew();
+
  private:
-  Path path_;
-  std::optional<File> file_;
+  class Hold;
+
+  Path directory_;
+  std::unique_ptr<Hold> hold_;
+  std::unique_ptr<Hold> hold_on_name_;  ///< Null where the parent directory cannot be read.
 };
 
 }  // namespace stoker::io

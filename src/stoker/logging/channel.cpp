@@ -5,16 +5,18 @@
 #include "stoker/core/errors.h"
 #include "stoker/core/text.h"
 #include "stoker/logging/json_lines.h"
+#include "stoker/logging/secrets.h"
 
 namespace stoker::logging {
 namespace {
 
 constexpr std::chrono::seconds kLongestPause{300};
 
+std::string fit_to_show(const std::exception& error) { return without_secrets(message_of(error)); }
+
 Path ledger_for(const Path& run_dir, const std::string& logger) {
   std::string name = plain_name(logger);
   std::ranges::replace(name, '/', '_');
-  io::make_directories(run_dir / "trackers");
   return run_dir / "trackers" / (name + ".sent");
 }
 
@@ -37,12 +39,12 @@ Channel::Channel(std::shared_ptr<Logger> logger, const RunInfo& run)
       sent_ = std::move(*held);
     } else if (run.directory) {
       const Path path = ledger_for(*run.directory, name_);
-      ledger_.emplace(path, io::File::Mode::append).write("\n");  // Ends any torn line.
+      if (ledger_.emplace(path).ends_within_a_line()) ledger_->append("\n");
       read_records(path, [&](const Record& record) { take_new(record, sent_); });
     }
     is_open_ = true;
   } catch (const std::exception& error) {
-    TORCH_WARN("Training goes on without ", name_, ", which could not start: ", message_of(error));
+    TORCH_WARN("Training goes on without ", name_, ", which could not start: ", fit_to_show(error));
   }
 }
 
@@ -71,9 +73,9 @@ void Channel::drain() {
     try {
       logger_->log(record);
       const std::string line = line_of(std::exchange(record, {}));
-      if (ledger_) ledger_->append_whole(line);
+      if (ledger_) ledger_->append(line);
     } catch (const std::exception& error) {
-      failure = ": " + message_of(error);
+      failure = ": " + fit_to_show(error);
     }
     lock.lock();
     if (!record.values.empty()) backlog_.push_front(std::move(record));
@@ -96,16 +98,17 @@ void Channel::warn_of_failure() {
   }
 }
 
-void Channel::close() {
+void Channel::close(RunStatus status) {
   if (!std::exchange(is_open_, false)) return;
   worker_.wait();
   warn_of_failure();
   drain();
   std::string failure = failure_;
   try {
-    logger_->end();
+    logger_->end_as(status);
+    if (ledger_) ledger_->restore();
   } catch (const std::exception& error) {
-    failure = ": " + message_of(error);
+    failure = ": " + fit_to_show(error);
   }
   if (!failure.empty()) {
     TORCH_WARN(name_, " ended with ", backlog_.size(), " records unsent, and a failure", failure);

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "stoker/core/worker.h"
+#include "stoker/io/kept_file.h"
 #include "stoker/logging/logger.h"
 
 namespace stoker::logging {
@@ -26,7 +27,7 @@ class Channel {
   void send(const Record& record);
 
   /// Makes a last try at the backlog, and ends the logger.
-  void close();
+  void close(RunStatus status);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -39,7 +40,7 @@ class Channel {
   bool is_open_ = false;
   bool has_warned_ = false;
   LastSteps sent_;
-  std::optional<io::File> ledger_;  ///< What a logger that cannot tell has accepted.
+  std::optional<io::KeptFile> ledger_;  ///< What a logger that cannot tell has accepted.
 
   std::mutex mutex_;  ///< For what follows.
   std::deque<Record> backlog_;

@@ -16,12 +16,25 @@ class LogBook {
   /// Takes the file back to `step`, where the run resumes, and sends each logger what it lacks.
   LogBook(const RunInfo& run, int64_t step, const std::vector<std::shared_ptr<Logger>>& loggers);
 
-  /// A failure becomes a warning.
+  /// Closes it as failed, if it is still open.
+  ~LogBook();
+  LogBook(const LogBook&) = delete;
+  LogBook& operator=(const LogBook&) = delete;
+
+  // In these, a failure becomes a warning.
+
   void write(Record record);
-  void close();
+
+  /// Puts the log and the run's id back, if they or their directory were replaced or removed.
+  void restore();
+
+  void close(RunStatus status);
 
  private:
-  std::optional<io::File> file_;
+  void add_to_file(std::string_view lines);
+
+  RunInfo run_;
+  std::optional<io::KeptFile> file_;
   LastSteps written_;
   bool is_failing_ = false;
   std::list<Channel> channels_;

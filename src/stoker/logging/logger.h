@@ -35,6 +35,9 @@ struct RunInfo {
   std::optional<Path> directory;
 };
 
+/// How a call of `fit` ended. A run that a signal has stopped is killed, even if it has saved.
+enum class RunStatus { finished, failed, killed };
+
 /// Somewhere that records go. A logger gets each name's steps once and in order, even across
 /// resumes. Whatever it throws becomes a warning, and the record is offered again later.
 class Logger {
@@ -50,6 +53,9 @@ class Logger {
   virtual void log(const Record& record) = 0;
 
   virtual void end() {}
+
+  /// In place of `end`, for a logger that shows how the run ended.
+  virtual void end_as(RunStatus /*status*/) { end(); }
 };
 
 }  // namespace stoker

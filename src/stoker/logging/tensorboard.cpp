@@ -54,8 +54,7 @@ std::optional<LastSteps> TensorBoardLogger::begin(const RunInfo& run) {
   const int64_t microseconds = std::chrono::duration_cast<std::chrono::microseconds>(now).count();
   const std::string stamp = std::to_string(microseconds);
   file_.emplace(folder / c10::str("events.out.tfevents.", stamp.substr(0, stamp.size() - 6), '.',
-                                  stamp.substr(stamp.size() - 6), ending),
-                io::File::Mode::append);
+                                  stamp.substr(stamp.size() - 6), ending));
   write_event(field(kWallTime, static_cast<double>(microseconds) * 1e-6) +
               field(kFileVersion, "brain.Event:2"));
   return LastSteps();
@@ -69,9 +68,13 @@ void TensorBoardLogger::log(const Record& record) {
   write_event(field(kWallTime, record.time) + field(kStep, record.step) + field(kSummary, summary));
 }
 
+void TensorBoardLogger::end() {
+  if (std::optional<io::KeptFile> file = std::exchange(file_, std::nullopt)) file->restore();
+}
+
 void TensorBoardLogger::write_event(const std::string& event) {
   TORCH_CHECK(file_, "the TensorBoardLogger has not begun");
-  file_->append_whole(with_checksum(bytes_of<uint64_t>(event.size())) + with_checksum(event));
+  file_->append(with_checksum(bytes_of<uint64_t>(event.size())) + with_checksum(event));
 }
 
 }  // namespace stoker

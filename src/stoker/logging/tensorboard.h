@@ -1,5 +1,6 @@
 #pragma once
 
+#include "stoker/io/kept_file.h"
 #include "stoker/logging/logger.h"
 
 namespace stoker {
@@ -14,13 +15,13 @@ class TensorBoardLogger final : public Logger {
   std::string name() const override { return "TensorBoard"; }
   std::optional<LastSteps> begin(const RunInfo& run) override;
   void log(const Record& record) override;
-  void end() override { file_.reset(); }
+  void end() override;
 
  private:
   void write_event(const std::string& event);
 
   std::optional<Path> log_dir_;
-  std::optional<io::File> file_;
+  std::optional<io::KeptFile> file_;
 };
 
 }  // namespace stoker

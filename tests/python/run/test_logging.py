@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -112,6 +113,48 @@ def test_a_failing_logger_stops_nothing_loses_nothing_and_shows_no_secret():
         history = logged(logger).fit()
     assert history == make_trainer().fit()
     assert logger.steps == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({}, "db://127.0.0.1/runs?user=me&password=hunter2&x=1"),
+        ({}, "db://me:a/b#hunter2@c@127.0.0.1/runs"),
+        ({}, "sent Authorization: Bearer hunter2"),
+        ({}, "connect(api_key='a hunter2')"),
+        ({"uri": "db://me:hunter2/b@127.0.0.1"}, "the port 'hunter2' is no number"),
+        ({"uri": "db://127.0.0.1?token=a%20hunter2"}, "refused 'a hunter2'"),
+        ({"auth": ("me", "a/hunter2")}, "GET /login/a%2Fhunter2"),
+    ],
+)
+def test_no_spelling_of_a_secret_reaches_a_warning(settings, said):
+    def begin(*_):
+        raise ConnectionError(said)
+
+    logger = Recording()
+    logger.begin, logger.settings = begin, settings
+    with pytest.warns(UserWarning, match=r"ConnectionError: .*\*\*\*") as caught:
+        logged(logger).fit()
+    assert "hunter2" not in str(caught[0].message)
+
+
+@pytest.mark.parametrize(
+    ("event", "raised", "status"),
+    [
+        (lambda: 1 / 0, ZeroDivisionError, "failed"),
+        (lambda: signal.raise_signal(signal.SIGTERM), stoker.Terminated, "killed"),
+        (lambda: signal.default_int_handler(signal.SIGINT, None), KeyboardInterrupt, "killed"),
+    ],
+)
+def test_a_logger_is_told_how_each_fit_ended(event, raised, status, tmp_path):
+    trainer, ends = logged(logger := Recording(), run_dir=tmp_path), []
+    logger.end = lambda: ends.append(logger.status)
+    trainer.logging = lambda _: event()
+    with pytest.raises(raised):
+        trainer.fit()
+    trainer.logging = lambda _: None
+    trainer.fit()
+    assert ends == [status, "finished"]
 
 
 def test_what_a_dead_logger_missed_is_sent_on_the_next_resume(tmp_path):

@@ -18,6 +18,7 @@ import stoker
 SET_INTERFACE_FLAGS, UP = 0x8914, 1
 TOKEN = "a-token-that-must-not-be-stored"
 DATABASE = f"sqlite:///{Path.cwd()}/mlflow.db"
+QUIET_WANDB = {"x_disable_meta": True, "x_disable_stats": True}
 
 
 def keep_to_loopback():
@@ -45,7 +46,7 @@ def trainer():
         "wandb": {
             "project": "test",
             "mode": "offline",
-            "settings": {"x_disable_meta": True, "x_disable_stats": True},
+            "settings": QUIET_WANDB,
         },
         "neptune": {
             "project_name": "a/b",
@@ -104,19 +105,59 @@ def from_mlflow():
 
     client = MlflowClient(DATABASE)
     (run,) = client.search_runs([client.get_experiment_by_name("test").experiment_id])
-    assert run.info.status == "FINISHED"
     for name in run.data.metrics:
         yield from (
             (name, m.step, m.value) for m in client.get_metric_history(run.info.run_id, name)
         )
 
 
+def statuses():
+    """How the latest session ended, for W&B, Neptune and MLflow."""
+    from mlflow import MlflowClient
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    latest = max(Path("run/wandb").glob("offline-run-*/*.wandb"))
+    records = map(Record.FromString, wandb_records(latest))
+    (code,) = (record.exit.exit_code for record in records if record.HasField("exit"))
+    latest = max(Path(".neptune/offline").glob("*/data-*.log"), key=os.path.getmtime)
+    operations = [json.loads(line)["obj"] for line in latest.read_text().splitlines()]
+    failed = [each["value"] for each in operations if each["path"] == ["sys", "failed"]]
+    client = MlflowClient(DATABASE)
+    (run,) = client.search_runs([client.get_experiment_by_name("test").experiment_id])
+    return code, failed[-1], run.info.status
+
+
+def check_the_scripts_own_choices():
+    import mlflow
+    import wandb
+
+    cls = stoker.Trainer.add_on(stoker.WandBLoggerAddon, stoker.MLflowLoggerAddon)
+    mlflow.set_tracking_uri(DATABASE)
+    chosen = mlflow.set_experiment("chosen").experiment_id
+    with wandb.init(mode="offline", settings=QUIET_WANDB) as own:
+        (first := make_trainer(cls)).fit()
+        assert mlflow.get_run(first.mlflow_logger.run_id).info.experiment_id == chosen
+        with mlflow.start_run() as active:
+            for _ in range(2):
+                make_trainer(cls).fit()
+            run_id = active.info.run_id
+            assert mlflow.get_run(run_id).info.status == "RUNNING"
+            assert len(mlflow.MlflowClient().get_metric_history(run_id, "val_loss")) == 2
+        assert wandb.run is own
+        own.log({"afterwards": 1})
+    (path,) = Path("wandb").glob("offline-run-*/*.wandb")
+    assert any(b"val_loss" in record for record in wandb_records(path))
+
+
 if __name__ == "__main__":
     keep_to_loopback()
     if sys.argv[1] == "crash":
         crash_at(trainer(), 14)
+        assert statuses() == (1, True, "FAILED")
     else:
         trainer().fit()
+        assert statuses() == (0, False, "FINISHED")
+        check_the_scripts_own_choices()
         stored = {
             "wandb": [*from_wandb()],
             "neptune": [*from_neptune()],
