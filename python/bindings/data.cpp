@@ -2,6 +2,7 @@
 
 #include "state.h"
 #include "stoker/core/random.h"
+#include "stoker/data/draw_log.h"
 #include "stoker/data/indexed.h"
 
 namespace stoker::python {
@@ -19,7 +20,7 @@ class PythonBatches final : public Batches {
 
   void start(Position position) override {
     const py::gil_scoped_acquire gil;
-    is_exhausted_ = false;
+    is_on_last_ = false;
     call("start", position.epoch, position.batch);
   }
 
@@ -28,11 +29,12 @@ class PythonBatches final : public Batches {
     static const py::handle advance = interned("advance");
     const auto [leaves, is_last] =
         source_.get().attr(advance)().cast<std::pair<std::optional<Leaves>, bool>>();
-    is_exhausted_ = is_last;
+    is_on_last_ = is_last;
     return leaves ? std::optional(tree_of(*leaves)) : std::nullopt;
   }
 
-  bool is_exhausted() const override { return is_exhausted_; }
+  bool is_on_last() const override { return is_on_last_; }
+  bool is_exhausted() const override { return is_on_last_ && ask<bool>("is_exhausted"); }
   std::optional<int64_t> size() const override { return ask<std::optional<int64_t>>("size"); }
   std::string signature() const override { return ask<std::string>("signature"); }
   std::optional<int64_t> batch_size() const override {
@@ -41,6 +43,11 @@ class PythonBatches final : public Batches {
   std::string fingerprint() const override { return ask<std::string>("fingerprint"); }
   bool skips_for_ranks() const override { return ask<bool>("skips_for_ranks"); }
   std::string method() const override { return ask<std::string>("method"); }
+  std::optional<int64_t> workers() const override { return ask<std::optional<int64_t>>("workers"); }
+  std::string digest(const Tree& /*latest*/) const override { return ask<std::string>("digest"); }
+  bool may_hide_state(Position position) const override {
+    return ask<bool>("may_hide_state", position.batch);
+  }
   State state_dict() const override { return get_state("state_dict"); }
   void load_state_dict(const State& state) override { set_state("load_state_dict", state); }
   State generators() const override { return get_state("generators"); }
@@ -57,9 +64,9 @@ class PythonBatches final : public Batches {
   }
 
   template <class Answer>
-  Answer ask(const char* method) const {
+  Answer ask(const char* method, const auto&... arguments) const {
     const py::gil_scoped_acquire gil;
-    return call(method).template cast<Answer>();
+    return call(method, arguments...).template cast<Answer>();
   }
 
   State get_state(const char* method) const {
@@ -73,28 +80,68 @@ class PythonBatches final : public Batches {
   }
 
   WeakObject source_;
-  bool is_exhausted_ = false;
+  bool is_on_last_ = false;
 };
 
 /// Around a `stoker._data.tensors.Gathered`.
 std::shared_ptr<Batches> gathered(const py::object& source, int64_t batch_size, bool shuffle,
-                                  bool drop_last, std::optional<at::Generator> generator) {
+                                  bool drop_last, std::optional<at::Generator> generator,
+                                  bool seeds_once) {
   const auto samples = [weak = WeakObject(source)] {
     const py::gil_scoped_acquire gil;
-    const auto [tensors, rows] =
-        weak.get().attr("samples")().cast<std::pair<Leaves, std::optional<at::Tensor>>>();
-    return TensorSamples{tree_of(tensors), rows.value_or(at::Tensor())};
+    using Answer = std::tuple<Leaves, std::optional<int64_t>, decltype(TensorSamples::rows_of)>;
+    const auto [tensors, count, rows_of] = weak.get().attr("samples")().cast<Answer>();
+    return TensorSamples{tree_of(tensors), count, rows_of};
   };
-  return changing_tensor_batches(samples,
-                                 {batch_size, shuffle, drop_last, 0, std::move(generator)});
+  return changing_tensor_batches(samples, {batch_size, shuffle, drop_last, 0, std::move(generator)},
+                                 seeds_once);
+}
+
+void bind_draw_log(py::module_& module) {
+  using data::DrawLog, data::Twister;
+  py::class_<Twister>(module, "Twister")
+      .def(py::init(
+          [](const decltype(Twister::words)& words, int64_t used, std::optional<double> normal) {
+            return Twister{words, used, {normal, std::nullopt}};
+          }))
+      .def_static("of", guarded(&Twister::of))
+      .def("put_in", guarded([](const Twister& twister, const at::Generator& generator) {
+             twister.put_in(generator);
+           }))
+      .def_readonly("words", &Twister::words)
+      .def_readonly("used", &Twister::used)
+      .def_property_readonly("normal", [](const Twister& twister) { return twister.normals[0]; });
+  py::class_<DrawLog>(module, "DrawLog")
+      .def(py::init(guarded([](const std::optional<at::Tensor>& places) {
+        return places ? DrawLog(*places) : DrawLog();
+      })))
+      .def("note", &DrawLog::note)
+      .def("has", &DrawLog::has)
+      .def("recall", guarded([](DrawLog& log, int64_t read, const Twister& twister) {
+             return log.recall(read, twister);
+           }))
+      .def("state_dict", [](const DrawLog& log) {
+        const State places = log.state_dict();
+        return places.is_none() ? std::nullopt : std::optional(places.tensor());
+      });
 }
 
 }  // namespace
 
 void bind_data(py::module_& module) {
+  bind_draw_log(module);
   py::class_<data::Settings>(module, "DataSettings")
       .def_readonly("turbo", &data::Settings::turbo)
-      .def_readonly("num_workers", &data::Settings::num_workers)
+      .def_property_readonly("keeps_own_workers",
+                             [](const data::Settings& settings) {
+                               return settings.num_workers == data::Settings::kOwnWorkers;
+                             })
+      .def_property_readonly("chooses_workers",
+                             [](const data::Settings& settings) {
+                               return settings.num_workers == data::Settings::kAutoWorkers;
+                             })
+      .def_readonly("is_read_alike", &data::Settings::is_read_alike)
+      .def_readonly("is_probe", &data::Settings::is_probe)
       .def_readonly("prefetch_factor", &data::Settings::prefetch_factor)
       .def_readonly("rank", &data::Settings::rank)
       .def_readonly("ranks", &data::Settings::ranks)
@@ -106,6 +153,10 @@ void bind_data(py::module_& module) {
       }));
   module.def("tensor_batches", guarded(&gathered));
   module.def("derive_seed", &derive_seed);
+  module.def("sampled_checksum", &data::sampled_checksum);
+  module.def("digest_of",
+             guarded([](const at::Tensor& tensor) { return data::digest_of(tensor); }));
+  module.def("warn_of_inexact_resume", guarded(&data::warn_of_inexact_resume));
 }
 
 }  // namespace stoker::python

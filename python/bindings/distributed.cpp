@@ -92,6 +92,8 @@ void bind_distributed(py::module_& module) {
                const Mixed mixed = mix_experts(input, router, up, down, top_k);
                return std::pair(mixed.output, mixed.balance_loss);
              }));
+  module.def("is_launched", guarded(&is_launched));
+  module.def("local_rank", guarded(&local_rank));
   module.def("use_store", &use_store);
   module.def("forget_store", &forget_store);
   module.def("use_backend", &use_python_backend);

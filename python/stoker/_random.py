@@ -1,6 +1,8 @@
 """The random generators of torch, Python and numpy, behind one face."""
 
+import ctypes
 import random
+import struct
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -12,6 +14,8 @@ from stoker import _C
 
 Generators = Mapping[str, Any]
 """By name. The modules `random` and `numpy.random` stand for their global generators."""
+
+_PYTHONS_WORDS = struct.Struct("<625I")
 
 
 def _host_generators() -> dict[str, Any]:
@@ -47,16 +51,39 @@ def states_of(generators: Generators) -> dict[str, Any]:
     return states
 
 
+def packed_states_of(generators: Generators) -> dict[str, Any]:
+    """With their many numbers as bytes, which are quick to store and to send to another process."""
+    return {name: _packed(state) for name, state in states_of(generators).items()}
+
+
+def _packed(state: Any) -> Any:
+    match state:
+        case torch.Tensor():
+            return ctypes.string_at(state.data_ptr(), state.nbytes)
+        case (random.Random.VERSION, tuple() as words, normal):
+            return random.Random.VERSION, _PYTHONS_WORDS.pack(*words), normal
+    return state
+
+
+def _unpacked(state: Any) -> Any:
+    match state:
+        case bytes():
+            return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+        case (random.Random.VERSION, bytes() as words, normal) if len(words) == _PYTHONS_WORDS.size:
+            return random.Random.VERSION, _PYTHONS_WORDS.unpack(words), normal
+    return state
+
+
 def set_states(generators: Generators, states: Mapping[str, Any]) -> None:
-    """Generators that have no state there are left as they are."""
+    """Packed or not. Generators that have no state there are left as they are."""
     for name in generators.keys() & states.keys():
-        generator = generators[name]
+        generator, state = generators[name], _unpacked(states[name])
         if hasattr(generator, "setstate"):
-            generator.setstate(states[name])
+            generator.setstate(state)
         elif hasattr(generator, "set_state"):
-            generator.set_state(states[name])
+            generator.set_state(state)
         else:
-            generator.bit_generator.state = states[name]
+            generator.bit_generator.state = state
 
 
 def reseed(generators: Generators, seed: int) -> None:
@@ -82,7 +109,7 @@ def borrowed(generators: Generators) -> Iterator[None]:
 
 
 def host_state() -> dict[str, Any]:
-    return states_of(_host_generators())
+    return packed_states_of(_host_generators())
 
 
 def set_host_state(states: Mapping[str, Any] | None) -> None:

@@ -24,7 +24,7 @@ def source_for(loader: Any, turbo: bool) -> Source:
             return Gathered.of(loader) or Indexed(loader)
         return Streamed(loader)
     if hasattr(loader, "__len__") and hasattr(loader, "__getitem__"):
-        return Indexed(DataLoader(loader, batch_size=None, collate_fn=unchanged))
+        return Indexed(DataLoader(loader, batch_size=None, collate_fn=unchanged), is_users=False)
     raise TypeError(
         f"a loader must be iterable, but got a {type(loader).__name__}; "
         "pass anything else, such as a config, by its keyword"

@@ -1,11 +1,12 @@
-"""A DataLoader over an indexable data set. Resuming replays its sampler, and fetches nothing."""
+"""A DataLoader over an indexable data set. Resuming replays its sampler, and not its samples."""
 
 import copy
-import functools
 import multiprocessing
+import warnings
 from collections.abc import Iterator, Sized
-from itertools import islice
-from typing import Any
+from functools import partial
+from itertools import chain, islice, repeat
+from typing import Any, Literal
 
 import torch
 from torch.utils.data import DataLoader
@@ -13,49 +14,76 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from stoker import _C, _random
 from stoker._data import inspection, tensors, workers
-from stoker._data.replay import Reading, Replayed, draw_seed
+from stoker._data.digest import digest_of
+from stoker._data.epochs import listens
+from stoker._data.reading import draw_seed
+from stoker._data.replay import Replayed, Saved
 
 _INDICES_AT_ONCE = 2**20
 _BATCHES_AT_ONCE_IF_ENDLESS = 64
+
+_Start = Literal["here", "new workers", "no seed"]
+"""How torch begins a pass, which decides what it draws. Persistent workers take no second seed."""
 
 
 class _Keys:
     """The workers' sampler, which outlasts each pass."""
 
     def __init__(self) -> None:
-        self.of_pass: Iterator[workers.Key] = iter(())
+        self.of_pass: Iterator[workers.Key | None] = iter(())
 
-    def __iter__(self) -> Iterator[workers.Key]:
+    def __iter__(self) -> Iterator[workers.Key | None]:
         return self.of_pass
 
 
-def _keys_for(order: Reading, epoch: int, seed: int, share: slice) -> Iterator[workers.Key]:
-    for indices in islice(order, share.start, None, share.step):
-        yield epoch, _C.derive_seed(seed, order.taken), indices
+def _keys_for(
+    order: Iterator[tuple[int, Any]], epoch: int, seed: int | None, states: list[workers.States]
+) -> Iterator[workers.Key]:
+    """Each worker's first key has its `states`."""
+    unsent = dict(enumerate(states))
+    for batch, indices in order:
+        if seed is not None:
+            yield workers.Key(epoch, indices, seed=_C.derive_seed(seed, batch + 1))
+        else:
+            yield workers.Key(epoch, indices, states=unsent.pop(batch % (len(states) or 1), None))
 
 
 class Indexed(Replayed):
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        super().__init__(loader)
-        self._is_batched = loader.batch_sampler is not None
+    """By default it draws all that a plain loop draws. Else each batch has a seed of its own."""
+
+    def __init__(self, loader: DataLoader[Any], *, is_users: bool = True) -> None:
+        super().__init__(loader, [*inspection.samplers_of(loader), loader.dataset])
+        self._is_users, self._is_batched = is_users, loader.batch_sampler is not None
         self._sampler: Any = loader.batch_sampler if self._is_batched else loader.sampler
         self._stateful = list(filter(inspection.is_stateful, inspection.samplers_of(loader)))
         self._samplers_at_start: list[Any] = []
+        self._start: _Start = "here"
+        self._birth: torch.Tensor | None = None
+        self._worker_states: list[workers.States] = []
         self._keys = _Keys()
         self._pool: DataLoader[Any] | None = None
+        self._pool_is_for: tuple[Any, ...] = ()
         self._copied: list[Any] = []
         self._batches: Iterator[Any] | None = None
+        self._size: int | None = None
         self._epoch = self._next = self._seed = 0
 
     def configure(self, settings: _C.DataSettings) -> None:
         super().configure(settings)
         asked = self._loader.num_workers
-        self._workers = 0 if self._gathers() else settings.workers(asked)
-        if self._workers and not asked and settings.num_workers < 0 and not self._may_add_workers():
+        # Workers read a sampler ahead, which matters if it draws as it goes.
+        needs_workers = asked and settings.keeps_own_workers and not self._has_torchs_samplers()
+        self._may_gather = self._is_batched and not needs_workers
+        self._workers = 0 if self._in_memory() else settings.workers(asked)
+        if self._workers and not asked and settings.chooses_workers and not self._may_add_workers():
             self._workers = 0
 
-    def _gathers(self) -> bool:
-        return self._is_batched and tensors.in_memory(self._loader) is not None
+    def _in_memory(self) -> tensors.InMemory | None:
+        return tensors.in_memory(self._loader) if self._may_gather else None
+
+    def _has_torchs_samplers(self) -> bool:
+        samplers = inspection.samplers_of(self._loader)
+        return all(type(each).__module__.startswith("torch.utils.data.") for each in samplers)
 
     def _may_add_workers(self) -> bool:
         method = multiprocessing.get_start_method(allow_none=True)
@@ -65,63 +93,108 @@ class Indexed(Replayed):
             and inspection.can_be_forked((self._loader.dataset, self._loader.collate_fn))
         )
 
-    def open(self, epoch: int, first: int) -> None:
-        if first == 0:
-            self._samplers_at_start = copy.deepcopy([each.state_dict() for each in self._stateful])
-        else:
-            self._load_samplers(self._samplers_at_start)
-        inspection.tell_epoch([*inspection.samplers_of(self._loader), self._loader.dataset], epoch)
-        chunk = max(1, _INDICES_AT_ONCE // (self._loader.batch_size or 1))
-        is_sized = self.size() is not None
-        self._order = self._read(
-            self._draw_order, epoch, first, chunk if is_sized else _BATCHES_AT_ONCE_IF_ENDLESS
-        )
-        self._epoch, self._next = epoch, first
-        share = slice(self.settings.rank, None, self.settings.ranks)
-        self._keys.of_pass = _keys_for(self._order, epoch, self._seed, share)
-        self._batches = iter(self._worker_pool()) if self._workers else self._fetched_here()
+    def _persists(self) -> bool:
+        return self._loader.persistent_workers or not self.settings.keeps_own_workers
 
-    def _draw_order(self) -> Iterator[Any]:
-        """Draws what torch's own iterator would, so that the order is a plain loop's."""
-        order = iter(self._sampler)
-        self._seed = draw_seed(self._loader.generator)
+    def _is_seeded(self, epoch: int) -> bool:
+        # No checkpoint has what the workers of a validation would carry to the next.
+        leaves_trace = epoch < 0 and self._loader.persistent_workers
+        return self.settings.is_read_alike or not self.settings.keeps_own_workers or leaves_trace
+
+    def _chunk(self) -> int:
+        if self.size() is None:
+            return _BATCHES_AT_ONCE_IF_ENDLESS
+        return max(1, _INDICES_AT_ONCE // (self._loader.batch_size or 1))
+
+    def _begin(self, epoch: int, loaded: Saved | None) -> None:
+        if loaded is not None:
+            self._load_samplers(loaded["samplers"])
+            self._load_workers(loaded, are_needed=self._loader.persistent_workers)
+        if not self._persists() and not (self.settings.is_probe and loaded):
+            self._pool = None
+        if self._is_seeded(epoch) or not self._loader.persistent_workers:
+            self._birth, self._worker_states = None, []
+        if not self._is_users or self._birth is not None:
+            self._start = "no seed"
+        elif self._loader.num_workers and not self._is_seeded(epoch):
+            self._start = "new workers"
+        else:
+            self._start = "here"
+        self._samplers_at_start = self._sampler_states()
+        self._read(partial(self._draw_order, epoch), epoch)
+        self._go_on(epoch, 0)
+
+    def _take_up(self, epoch: int, first: int, saved: Saved) -> None:
+        self._samplers_at_start, self._start = (
+            saved["samplers_at_start"],
+            saved.get("start", "here"),
+        )
+        self._load_samplers(self._samplers_at_start)
+        self._load_workers(saved, are_needed=True)
+        if not self._read_again(partial(self._draw_order, epoch), epoch, first, saved):
+            _C.warn_of_inexact_resume("read again, the sampler gave another order than before")
+        # Training may have told them things meanwhile, such as which samples are hard.
+        if "taken" in saved and digest_of(self._sampler_states()) != digest_of(saved["samplers"]):
+            self._load_samplers(saved["samplers"])
+        self._go_on(epoch, first)
+
+    def _draw_order(self, epoch: int) -> Iterator[Any]:
+        """Draws what torch's own iterator would."""
+        self._epochs.tell(epoch)
+        order, generator = iter(self._sampler), self._loader.generator
+        self._seed = draw_seed((generator or torch.default_generator).clone_state())
+        if self._start == "no seed":
+            self._seed = _C.derive_seed(self._seed, epoch + 1)
+        elif self._start == "here":
+            draw_seed(generator)
+        else:
+            self._birth, order = workers.draw_birth(self._loader), iter(self._sampler)
         return map(copy.copy, order)  # A sampler may yield one list again and again.
 
-    def _fetched_here(self) -> Iterator[Any]:
-        fetcher, pins = workers.Fetcher(self._loader), self.settings.pins
-        in_memory = tensors.in_memory(self._loader) if self._is_batched else None
+    def _go_on(self, epoch: int, first: int) -> None:
+        assert self._reading is not None
+        self._epoch, self._next, self._size = epoch, first, self.size()
+        is_seeded = self._reading.seeded_from is not None or self._is_seeded(epoch)
+        if len(self._worker_states) != self._workers:
+            self._worker_states = [{}] * self._workers
+        told = self._epochs.told(self._loader.dataset, epoch) if epoch >= 0 else epoch
+        keys = _keys_for(
+            islice(enumerate(self._reading, first), self.settings.rank, None, self.settings.ranks),
+            told,
+            self._seed if is_seeded else None,
+            list(self._worker_states),
+        )
+        if not self._workers:
+            self._batches = map(
+                partial(self._fetch_here, workers.Fetcher(self._loader, told)), keys
+            )
+            return
+        # Each batch goes to the worker that a pass from the start would give it to.
+        passed = 0 if is_seeded else first % self._workers
+        self._keys.of_pass = chain(repeat(None, passed), keys)
+        self._batches = islice(self._worker_pool(epoch, told), passed, None)
 
-        def fetch(key: workers.Key) -> Any:
-            if in_memory:
-                batch = in_memory.gather(key[2])
-            else:
-                with _random.borrowed(fetcher.generators()):
-                    batch = fetcher[key]
-            return pin_memory(batch) if pins else batch
+    def _fetch_here(self, fetcher: workers.Fetcher, key: workers.Key) -> tuple[Any, None]:
+        if in_memory := self._in_memory():
+            batch = in_memory.gather(key.indices)
+        else:
+            with _random.borrowed({} if key.seed is None else fetcher.generators()):
+                batch = fetcher.fetch(key)
+        return pin_memory(batch) if self.settings.pins else batch, None
 
-        return map(fetch, self._keys.of_pass)
-
-    def _worker_pool(self) -> DataLoader[Any]:
+    def _worker_pool(self, epoch: int, told: int) -> DataLoader[Any]:
         loader = self._loader
         # Workers have copies, so they start anew once any attribute is replaced.
-        is_told = hasattr(loader.dataset, "set_epoch")
         members = inspection.members((loader.dataset, loader.collate_fn))
-        held = [value for path, value in members if path and not (is_told and "epoch" in path)]
-        if self._pool is None or [*map(id, held)] != [*map(id, self._copied)]:
-            self._copied = held
-            self._pool = DataLoader(
-                workers.Fetcher(loader),
-                batch_size=None,
-                sampler=self._keys,
-                collate_fn=workers.unchanged,
-                num_workers=self._workers,
-                persistent_workers=True,
-                prefetch_factor=workers.prefetch_factor(loader, self.settings),
-                pin_memory=self.settings.pins,
-                timeout=loader.timeout,
-                worker_init_fn=functools.partial(workers.start_worker, loader.worker_init_fn),
-                multiprocessing_context=loader.multiprocessing_context,
-                generator=torch.Generator(),
+        is_told = listens(loader.dataset)
+        held = [value for path, value in members if path and not (is_told and "epoch" in str(path))]
+        lifetime = None if self._persists() else epoch
+        purpose = (self._workers, lifetime, digest_of(self._birth), *map(id, held))
+        if self._pool is None or purpose != self._pool_is_for:
+            self._pool_is_for, self._copied = purpose, held  # Held, so that no id is used again.
+            fetcher = workers.Fetcher(loader, told)
+            self._pool = workers.pool(
+                fetcher, loader, self.settings, self._workers, self._birth, self._keys
             )
         return self._pool
 
@@ -130,17 +203,41 @@ class Indexed(Replayed):
             self.open(self._epoch, self._next)
         assert self._batches is not None
         try:
-            batch = next(self._batches)
+            batch, left = next(self._batches)
         except StopIteration:
+            self._end_pass()
             raise
         except BaseException:
-            self.rest()
+            self._batches = self._pool = None
             raise
+        if left:
+            self._worker_states[left.worker] = left.states
         self._next += self.settings.ranks
         return batch
 
+    def _end_pass(self) -> None:
+        if not self._persists() and not self.settings.is_probe:
+            self._batches, self._pool = iter(()), None
+
+    def is_on_last(self) -> bool:
+        assert self._reading is not None
+        following = self._next + self.settings.rank
+        if self._reading.is_drained or self._reading.seeded_from is not None:
+            return self._reading.ends_before(following)
+        return following == self._size
+
     def is_exhausted(self) -> bool:
-        return self._order.ends_before(self._next + self.settings.rank)
+        assert self._reading is not None
+        # A length may be an estimate, and a sampler may have work to do after its last batch.
+        if self._reading.taken == self._next:
+            self._reading.read_ahead()
+            self._epochs.note_own_changes()
+        if is_over := self._reading.ends_before(self._next + self.settings.rank):
+            self._end_pass()
+        return is_over
+
+    def may_hide_state(self, first: int) -> bool:
+        return not any(isinstance(each, Iterator) for each in inspection.samplers_of(self._loader))
 
     def batch_size(self) -> int | None:
         size: int | None = self._loader.batch_size
@@ -151,7 +248,8 @@ class Indexed(Replayed):
 
     def rest(self) -> None:
         super().rest()
-        self._batches = self._pool = None
+        if self._pool is not None:
+            self._batches = self._pool = None
 
     def size(self) -> int | None:
         try:
@@ -164,29 +262,39 @@ class Indexed(Replayed):
         samples = f"{len(dataset)} samples" if isinstance(dataset, Sized) else "samples"
         return f"{samples} fetched in batches" + (f" of {size}" if size else "")
 
+    def workers(self) -> int | None:
+        return None if self._in_memory() or not self.settings.turbo else self._workers
+
     def method(self) -> str:
-        if self._gathers():
+        if self._in_memory():
             return "gathered whole, with no workers"
         ahead = workers.prefetch_factor(self._loader, self.settings)
-        made = (
-            f"{self._workers} persistent workers, each {ahead} ahead"
-            if self._workers
-            else "no workers"
-        )
+        kind = "persistent workers" if self._persists() else "workers, new for each pass"
+        made = f"{self._workers} {kind}, each {ahead} ahead" if self._workers else "no workers"
         return made + (", pinned" if self.settings.pins else "")
 
-    def state_dict(self) -> dict[str, Any]:
+    def _own_state(self) -> dict[str, Any]:
         return {
-            "generators_at_start": self._at_start,
             "samplers_at_start": self._samplers_at_start,
-            "samplers": [sampler.state_dict() for sampler in self._stateful],
+            "samplers": self._sampler_states(),
+            "start": self._start,
+            "birth": self._birth,
+            "workers": list(self._worker_states),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._at_start = state["generators_at_start"]
-        self._samplers_at_start = state["samplers_at_start"]
-        self._load_samplers(state["samplers"])
+    def _sampler_states(self) -> list[Any]:
+        return [copy.deepcopy(sampler.state_dict()) for sampler in self._stateful]
 
     def _load_samplers(self, states: list[Any]) -> None:
         for sampler, state in zip(self._stateful, copy.deepcopy(states), strict=False):
             sampler.load_state_dict(state)
+
+    def _load_workers(self, saved: Saved, *, are_needed: bool) -> None:
+        self._birth, self._worker_states = saved.get("birth"), list(saved.get("workers", []))
+        if are_needed and any(self._worker_states) and len(self._worker_states) != self._workers:
+            warnings.warn(
+                f"The loader had {len(self._worker_states)} workers, and now has {self._workers}. "
+                "It goes on with the same samples, but draws other random numbers for them. With "
+                "the config's num_workers, they do not depend on the number.",
+                stacklevel=2,
+            )

@@ -1,5 +1,6 @@
 """What can be told about a user's loader, sampler or data set by looking at it."""
 
+import functools
 import inspect
 import io
 from collections import deque
@@ -15,6 +16,9 @@ _MOST_MEMBERS = 2000
 _LONGEST_CONTAINER = 32
 _DEEPEST = 8
 _HANDLE_MODULES = {"h5py", "lmdb", "socket", "sqlite3"}
+
+Path = tuple[Any, ...]
+"""The attributes, keys and indices that lead to a member."""
 
 
 def is_plain_loader(loader: object) -> TypeGuard[DataLoader[Any]]:
@@ -35,13 +39,6 @@ def samplers_of(loader: object) -> list[Any]:
     return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
 
 
-def tell_epoch(listeners: list[Any], epoch: int) -> None:
-    """A negative epoch is a pass that is not training's."""
-    for listener in listeners:
-        if epoch >= 0 and callable(getattr(listener, "set_epoch", None)):
-            listener.set_epoch(epoch)
-
-
 def _children(value: Any) -> dict[Any, Any]:
     if isinstance(value, (list, tuple, dict)):
         if len(value) > _LONGEST_CONTAINER:
@@ -53,29 +50,41 @@ def _children(value: Any) -> dict[Any, Any]:
     return {} if is_opaque else getattr(value, "__dict__", {})
 
 
-def members(root: object) -> Iterator[tuple[str, Any]]:
-    """What `root` holds, nearest first, by paths. Long lists are taken for data and passed over."""
-    waiting, opened = deque([("", root, 0)]), set()
+def members(root: object) -> Iterator[tuple[Path, Any]]:
+    """What `root` holds, nearest first. Long lists are taken for data and passed over."""
+    waiting: deque[tuple[Path, Any]] = deque([((), root)])
+    opened = set()
     for _ in range(_MOST_MEMBERS):
         if not waiting:
             return
-        path, value, depth = waiting.popleft()
+        path, value = waiting.popleft()
         yield path, value
-        if depth < _DEEPEST and id(value) not in opened:
+        if len(path) < _DEEPEST and id(value) not in opened:
             opened.add(id(value))
             children = _children(value).items()
-            waiting.extend(
-                (f"{path}.{key}", child, depth + 1) for key, child in children if key != "_iterator"
-            )
+            waiting.extend(((*path, key), child) for key, child in children if key != "_iterator")
+
+
+def paths_of_generators(root: object) -> list[Path]:
+    """The shortest of each. One that this misses is found out when a run resumes."""
+    found: dict[int, Path] = {}
+    for path, value in members(root):
+        if _random.is_own_generator(value):
+            found.setdefault(id(value), path)
+    return list(found.values())
+
+
+def generators_at(root: object, paths: list[Path]) -> dict[str, Any]:
+    found = {}
+    for path in paths:
+        value = functools.reduce(lambda holder, key: _children(holder).get(key), path, root)
+        if _random.is_own_generator(value):
+            found["".join(f".{key}" for key in path)] = value
+    return found
 
 
 def generators_in(root: object) -> dict[str, Any]:
-    """Each once, under its shortest path."""
-    found: dict[int, tuple[str, Any]] = {}
-    for path, value in members(root):
-        if _random.is_own_generator(value):
-            found.setdefault(id(value), (path, value))
-    return dict(found.values())
+    return generators_at(root, paths_of_generators(root))
 
 
 def can_be_forked(dataset: object) -> bool:

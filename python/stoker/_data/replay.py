@@ -1,96 +1,119 @@
-"""Reads an iterable so that a later process can read the same, whatever it draws at random."""
+"""A source that takes a pass up again from how the generators stood at its start."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import islice
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from stoker import _C, _random
-from stoker._data.inspection import generators_in, samplers_of
+from stoker import _random
+from stoker._data.epochs import Epochs
+from stoker._data.inspection import Path, generators_at, paths_of_generators, samplers_of
+from stoker._data.reading import Reading
 from stoker._data.source import PythonSource
 
 _INDEX_LISTS = (list, range, torch.Tensor)
 
-
-def draw_seed(generator: torch.Generator | None) -> int:
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
-
-
-class Reading:
-    """One pass, read a chunk at a time.
-
-    The first chunk draws from the global generators as a plain loop would, which is where loaders
-    shuffle. For each later one they are borrowed and seeded, since training has drawn from them
-    meanwhile.
-    """
-
-    def __init__(self, open_pass: Callable[[], Iterator[Any]], epoch: int, chunk: int) -> None:
-        self._seed = _C.derive_seed(draw_seed(torch.default_generator.clone_state()), epoch + 1)
-        self._items, self._chunk = open_pass(), chunk
-        self._ready: deque[Any] = deque()
-        self.taken = 0
-        self.is_drained = False
-
-    def __iter__(self) -> "Reading":
-        return self
-
-    def __next__(self) -> Any:
-        if not self._ready and not self.is_drained:
-            self._read_chunk()
-        if not self._ready:
-            raise StopIteration
-        self.taken += 1
-        return self._ready.popleft()
-
-    def ends_before(self, item: int) -> bool:
-        return self.is_drained and self.taken + len(self._ready) <= item
-
-    def _read_chunk(self) -> None:
-        generators = _random.global_generators() if self.taken else {}
-        with _random.borrowed(generators):
-            _random.reseed(generators, _C.derive_seed(self._seed, self.taken))
-            self._ready.extend(islice(self._items, self._chunk))
-        self.is_drained = len(self._ready) < self._chunk
+Saved = Mapping[str, Any]
+"""A pass's state. The first format has fewer entries, and what it lacks has defaults."""
 
 
 class Replayed(PythonSource):
-    """A source that takes a pass up again from how the generators stood at its start."""
-
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, listeners: list[Any]) -> None:
         super().__init__()
-        self._loader = loader
+        self._loader, self._epochs = loader, Epochs(listeners)
         self._at_start: dict[str, Any] = {}
+        self._reading: Reading | None = None
+        self._loaded: Saved | None = None
+        self._paths: list[Path] | None = None
+        self._has_given = False
+
+    @abstractmethod
+    def _begin(self, epoch: int, loaded: Saved | None) -> None: ...
+
+    @abstractmethod
+    def _take_up(self, epoch: int, first: int, saved: Saved) -> None: ...
+
+    @abstractmethod
+    def _own_state(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _is_seeded(self, epoch: int) -> bool:
+        """Whether what is read must not depend on what training draws."""
+
+    def _chunk(self) -> int:
+        return 1
 
     def _own_generators(self) -> dict[str, Any]:
-        return generators_in(self._loader)
+        # Looking is slow, so within a pass it is done once, when the first batch has made any.
+        is_within_pass = self._has_given and self._loaded is None
+        paths = self._paths if is_within_pass else None
+        if paths is None:
+            paths = paths_of_generators(self._loader)
+            self._paths = paths if is_within_pass else None
+        return generators_at(self._loader, paths)
 
-    def _read(
+    def _all_generators(self) -> dict[str, Any]:
+        return _random.global_generators() | self._own_generators()
+
+    def open(self, epoch: int, first: int) -> None:
+        self._has_given = False
+        self._paths = None
+        if self._loaded is not None and "epochs" in self._loaded:
+            self._epochs.load_state_dict(self._loaded["epochs"], is_new_pass=first == 0)
+        if first == 0:
+            self._begin(epoch, self._loaded)
+        else:
+            self._loaded = self.state_dict()  # Kept, in case taking it up is cut short.
+            self._at_start = self._loaded["generators_at_start"]
+            self._take_up(epoch, first, self._loaded)
+            assert self._reading is not None
+            if self._is_seeded(epoch) and self._reading.seeded_from is None:
+                self._reading.seeded_from = self._reading.taken
+        self._loaded = None
+        self._epochs.note_own_changes()
+
+    def advance(self) -> tuple[list[torch.Tensor] | None, bool]:
+        leaves, is_last = super().advance()
+        self._has_given = leaves is not None and not is_last
+        self._epochs.note_own_changes()
+        return leaves, is_last
+
+    def _read(self, open_pass: Callable[[], Iterator[Any]], epoch: int) -> None:
+        self._at_start = _random.packed_states_of(self._all_generators())
+        way = {"seeded_from": 0 if self._is_seeded(epoch) else None}
+        self._reading = Reading(open_pass, epoch, self._chunk(), way)
+
+    def _read_again(
         self,
         open_pass: Callable[[], Iterator[Any]],
         epoch: int,
         first: int,
-        chunk: int,
+        saved: Saved,
         *,
-        is_in_place: bool = False,
-    ) -> Reading:
-        """From item `first` on. A pass that `is_in_place` opens there by itself."""
-        own = self._own_generators()
-        everything = _random.global_generators() | own
-        if first == 0:
-            self._at_start = _random.states_of(everything)
-            return Reading(open_pass, epoch, chunk)
+        landmark: Saved | None = None,
+        gives_up: bool = False,
+    ) -> bool:
+        """Tells if it read the same. With a `landmark`, the pass opens there by itself."""
+        own, everything = self._own_generators(), self._all_generators()
         present = _random.states_of(own)
-        with _random.borrowed(_random.global_generators()):
-            _random.set_states(everything, self._at_start)
-            reading = Reading(open_pass, epoch, chunk)
-            deque(islice(reading, 0 if is_in_place else first), maxlen=0)
-        reading.taken = first
-        # Otherwise the replay has left them where the rest of the pass needs them.
-        if is_in_place or reading.is_drained:
+        try:
+            with _random.borrowed(_random.global_generators()):
+                _random.set_states(everything, self._at_start)
+                reading = self._reading = Reading(open_pass, epoch, self._chunk(), saved)
+                if landmark:
+                    reading.taken, reading.digest = landmark["taken"], landmark["digest"]
+                    _random.set_states(everything, landmark["generators"])
+                is_same = reading.replay(first, saved, gives_up=gives_up)
+            # The first format does not say how far a sampler had been read ahead.
+            if "taken" not in saved and not landmark and not reading.is_drained:
+                present = {}
+            return is_same
+        finally:
             _random.set_states(own, present)
-        return reading
+
+    def is_one_ranks(self) -> bool:
+        return any(getattr(each, "num_replicas", 1) != 1 for each in samplers_of(self._loader))
 
     def fingerprint(self) -> str:
         """A DistributedSampler and its kin know their rank, and a subset its samples."""
@@ -99,8 +122,21 @@ class Replayed(PythonSource):
         first = [int(index) for index in indices[:8]] if isinstance(indices, _INDEX_LISTS) else []
         return f"{self.signature()} {[rank for rank in ranks if isinstance(rank, int)]} {first}"
 
+    def state_dict(self) -> Saved:
+        if self._loaded is not None:
+            return self._loaded
+        return {
+            "generators_at_start": self._at_start,
+            "epochs": self._epochs.state_dict(),
+            **(self._reading.state_dict() if self._reading else {}),
+            **self._own_state(),
+        }
+
+    def load_state_dict(self, state: Saved) -> None:
+        self._loaded = state
+
     def generators(self) -> dict[str, Any]:
-        return _random.states_of(self._own_generators())
+        return _random.packed_states_of(self._own_generators())
 
     def set_generators(self, states: dict[str, Any]) -> None:
         _random.set_states(self._own_generators(), states)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from stoker import _C, _tree
+from stoker._data.digest import digest_of
 
 
 class Source(Protocol):
@@ -21,6 +22,9 @@ class Source(Protocol):
 
     def size(self) -> int | None: ...
 
+    def is_one_ranks(self) -> bool:
+        """Whether it says itself that it has only this rank's samples."""
+
 
 class PythonSource(ABC):
     def __init__(self) -> None:
@@ -34,14 +38,14 @@ class PythonSource(ABC):
         return _tree.with_tensors(self._batch, leaves)
 
     def advance(self) -> tuple[list[Tensor] | None, bool]:
-        """The next batch's tensors, or None, and whether the pass is sure to have no more."""
+        """The next batch's tensors, or None, and whether it seems to be the last."""
         self._batch = None
         try:
             self._batch = self.next()
         except StopIteration:
             return None, True
         # Training takes the batch as given, and `step` finds its tensors.
-        return [] if self._is_training else _tree.tensors_of(self._batch), self.is_exhausted()
+        return [] if self._is_training else _tree.tensors_of(self._batch), self.is_on_last()
 
     def configure(self, settings: _C.DataSettings) -> None:
         self.settings = settings
@@ -71,8 +75,24 @@ class PythonSource(ABC):
     def skips_for_ranks(self) -> bool:
         return False
 
-    def is_exhausted(self) -> bool:
+    def is_one_ranks(self) -> bool:
         return False
+
+    def is_on_last(self) -> bool:
+        return False
+
+    def is_exhausted(self) -> bool:
+        """Asked only once the pass has seemed to be over."""
+        return True
+
+    def may_hide_state(self, first: int) -> bool:
+        return False
+
+    def digest(self) -> str:
+        return f"{digest_of(self._batch):08x}"
+
+    def workers(self) -> int | None:
+        return None
 
     def rest(self) -> None:
         self._batch = None
@@ -109,7 +129,7 @@ class Listed(PythonSource):
         self._next += 1
         return self._batches[self._next - 1]
 
-    def is_exhausted(self) -> bool:
+    def is_on_last(self) -> bool:
         return self._next >= len(self._batches)
 
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """A DataLoader over tensors in memory, whose batches are gathered whole."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,15 +22,26 @@ from stoker import _C
 @dataclass
 class InMemory:
     dataset: TensorDataset
-    rows: Tensor | None
-    """Those that any subsets choose."""
+    subsets: list[Any]
+    """The indices of each, from the outermost."""
+
+    def rows_of(self, indices: Any) -> Tensor:
+        for subset in self.subsets:
+            if isinstance(subset, Tensor):
+                indices = subset[_as_rows(indices)]
+            else:
+                indices = [subset[index] for index in _as_rows(indices).tolist()]
+        rows = _as_rows(indices)
+        return rows.where(rows >= 0, rows + len(self.dataset))
 
     def gather(self, indices: Any) -> list[Tensor]:
-        chosen = torch.as_tensor(
-            indices if isinstance(indices, Tensor) else list(indices), device="cpu"
-        )
-        chosen = chosen if self.rows is None else self.rows[chosen]
-        return [tensor[chosen].contiguous() for tensor in self.dataset.tensors]
+        rows = self.rows_of(indices) if self.subsets else _as_rows(indices)
+        return [tensor[rows].contiguous() for tensor in self.dataset.tensors]
+
+
+def _as_rows(indices: Any) -> Tensor:
+    listed = indices if isinstance(indices, Tensor) else list(indices)
+    return torch.as_tensor(listed, dtype=torch.int64, device="cpu")
 
 
 def in_memory(loader: DataLoader[Any]) -> InMemory | None:
@@ -43,14 +55,7 @@ def in_memory(loader: DataLoader[Any]) -> InMemory | None:
         return None
     if any(type(each) is not Tensor or each.layout != torch.strided for each in dataset.tensors):
         return None
-    rows = torch.arange(len(dataset), device="cpu") if subsets else None
-    for indices in reversed(subsets):
-        rows = (
-            None
-            if rows is None
-            else rows[torch.as_tensor(indices, dtype=torch.int64, device="cpu")]
-        )
-    return InMemory(dataset, rows)
+    return InMemory(dataset, subsets)
 
 
 class Gathered:
@@ -60,7 +65,12 @@ class Gathered:
         self._loader = loader
         shuffle = type(batches.sampler) is RandomSampler
         self.native = _C.tensor_batches(
-            self, batches.batch_size, shuffle, batches.drop_last, loader.generator
+            self,
+            batches.batch_size,
+            shuffle,
+            batches.drop_last,
+            loader.generator,
+            loader.persistent_workers,
         )
 
     @classmethod
@@ -78,12 +88,14 @@ class Gathered:
         is_whole = is_torchs and sampler.data_source is loader.dataset
         return cls(loader, batches) if is_whole and in_memory(loader) else None
 
-    def samples(self) -> tuple[list[Tensor], Tensor | None]:
-        """Asked for at each pass, since users replace tensors and grow subsets."""
+    def samples(self) -> tuple[list[Tensor], int | None, Callable[[Tensor], Tensor] | None]:
+        """Asked for at each batch, since users replace tensors and grow subsets."""
         found = in_memory(self._loader)
         if found is None:
             raise ValueError("the loader no longer just gathers tensors; make a new loader")
-        return list(found.dataset.tensors), found.rows
+        if not found.subsets:
+            return list(found.dataset.tensors), None, None
+        return list(found.dataset.tensors), len(found.subsets[0]), found.rows_of
 
     def as_given(self, leaves: list[Tensor]) -> list[Tensor]:
         return leaves
@@ -92,3 +104,6 @@ class Gathered:
 
     def size(self) -> int:
         return len(self._loader)
+
+    def is_one_ranks(self) -> bool:
+        return False

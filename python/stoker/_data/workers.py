@@ -1,43 +1,98 @@
 """What runs in a loader's worker processes, or in their place."""
 
-from collections.abc import Callable
+import functools
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 
 from stoker import _C, _random
-from stoker._data.inspection import generators_in, tell_epoch
+from stoker._data.epochs import listens
+from stoker._data.inspection import generators_in
+from stoker._data.reading import draw_seed
 
-Key = tuple[int, int, Any]
-"""A batch's epoch, seed and indices."""
+States = dict[str, Any]
+"""Of one worker's generators. Empty while they are as the worker began."""
+
+
+@dataclass
+class Key:
+    """Which batch to make, and from what."""
+
+    epoch: int
+    indices: Any
+    seed: int | None = None
+    """Without one, the generators run on from the batch before, as in a plain loop."""
+    states: States | None = None
+    """From which they run on instead."""
+
+
+@dataclass
+class Left:
+    """How a worker has left its generators."""
+
+    worker: int
+    states: States
 
 
 def unchanged(batch: Any) -> Any:
     return batch
 
 
-class Fetcher(Dataset[Any]):
-    """Makes a loader's batches, each from a seed of its own, so that no worker has a history."""
+class _Maker:
+    """Stands in for a loader's data set."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], epoch: int) -> None:
         self.dataset = loader.dataset
         self._collate, self._is_batched = loader.collate_fn, loader.batch_sampler is not None
+        self._epoch = epoch
         self._own: dict[str, Any] | None = None
-        self._epoch: int | None = None
+        self._at_birth = b""
 
     def generators(self) -> dict[str, Any]:
         if self._own is None:  # Not before, since a worker's start may make them.
             self._own = generators_in((self.dataset, self._collate))
         return _random.global_generators() | self._own
 
-    def __getitem__(self, key: Key) -> Any:
-        epoch, seed, indices = key
-        if epoch != self._epoch and get_worker_info():
-            tell_epoch([self.dataset], epoch)
+    def note_birth(self) -> None:
+        self._at_birth = pickle.dumps(_random.packed_states_of(self.generators()))
+
+    def _follow(self, epoch: int) -> None:
+        """A worker's copy of the data set is not told by itself."""
+        if epoch != self._epoch and epoch >= 0 and listens(self.dataset):
+            self.dataset.set_epoch(epoch)  # type: ignore[attr-defined]
             self._epoch, self._own = epoch, None
-        _random.reseed(self.generators(), seed)
+
+    def _go_on_from(self, states: States) -> None:
+        _random.set_states(self.generators(), states or pickle.loads(self._at_birth))
+
+    def _left(self) -> Left:
+        info, states = get_worker_info(), _random.packed_states_of(self.generators())
+        assert info is not None
+        return Left(info.id, {} if pickle.dumps(states) == self._at_birth else states)
+
+
+class Fetcher(_Maker, Dataset[Any]):
+    """Makes the batches of an indexable data set."""
+
+    def __getitem__(self, key: Key | None) -> tuple[Any, Left | None]:
+        """In a worker. No key only passes the turn to the next one."""
+        if key is None:
+            return None, None
+        self._follow(key.epoch)
+        if key.states is not None:
+            self._go_on_from(key.states)
+        return self.fetch(key), self._left() if key.seed is None else None
+
+    def fetch(self, key: Key) -> Any:
+        if key.seed is not None:
+            _random.reseed(self.generators(), key.seed)
         try:
-            return self._collate(self._samples(indices))
+            return self._collate(self._samples(key.indices))
         except StopIteration as error:
             raise RuntimeError("the data set raised StopIteration for an index") from error
 
@@ -48,17 +103,83 @@ class Fetcher(Dataset[Any]):
         return many(indices) if many else [self.dataset[index] for index in indices]
 
 
+class Streamer(_Maker, IterableDataset[Any]):
+    """Makes the batches of a stream in a persistent worker, and ends each pass with a `Left`."""
+
+    def __init__(self, loader: DataLoader[Any], epoch: int, states: dict[int, States]) -> None:
+        super().__init__(loader, epoch)
+        self.epoch = torch.tensor(epoch, device="cpu").share_memory_()
+        self._first_epoch, self._states = epoch, states
+        self._batch_size, self._drop_last = loader.batch_size or 1, loader.drop_last
+
+    def __iter__(self) -> Iterator[Any]:
+        info, epoch = get_worker_info(), int(self.epoch)
+        assert info is not None
+        self._follow(epoch)
+        if epoch == self._first_epoch and info.id in self._states:
+            self._go_on_from(self._states[info.id])
+        fetcher: Any = _IterableDatasetFetcher(
+            self.dataset, self._is_batched, self._collate, self._drop_last
+        )
+        while True:
+            try:
+                batch = fetcher.fetch(range(self._batch_size))
+            except StopIteration:
+                break
+            yield batch
+        yield self._left()
+
+
 def start_worker(own_start: Callable[[int], None] | None, worker: int) -> None:
     _C.shield_worker()
     info = get_worker_info()
-    if info and isinstance(info.dataset, Fetcher):  # Users' code expects their own data set there.
-        object.__setattr__(info, "dataset", info.dataset.dataset)
+    maker = info.dataset if info and isinstance(info.dataset, _Maker) else None
+    if maker is not None:  # Users' code expects their own data set there.
+        object.__setattr__(info, "dataset", maker.dataset)
     if own_start:
         own_start(worker)
+    if maker is not None:
+        maker.note_birth()
 
 
 def prefetch_factor(loader: DataLoader[Any], settings: _C.DataSettings) -> int:
-    """The loader's own, if its user has set that and not the config's."""
-    is_own = loader.prefetch_factor not in (None, 2)
+    """The config's, if its user has set that, or has asked for workers and set no other."""
+    own = loader.prefetch_factor
     is_default = settings.prefetch_factor == _C.AcceleratorConfig().prefetch_factor
-    return (loader.prefetch_factor or 1) if is_own and is_default else settings.prefetch_factor
+    if own and is_default and (settings.keeps_own_workers or own != 2):
+        return own
+    return settings.prefetch_factor
+
+
+def pool(
+    maker: Fetcher | Streamer,
+    loader: DataLoader[Any],
+    settings: _C.DataSettings,
+    count: int,
+    birth: torch.Tensor | None,
+    keys: Any = None,
+) -> DataLoader[Any]:
+    """Workers that are seeded as the loader's own were by a generator in the state `birth`."""
+    generator = torch.Generator()
+    return DataLoader(
+        maker,
+        batch_size=None,
+        sampler=keys,
+        collate_fn=unchanged,
+        num_workers=count,
+        persistent_workers=True,
+        prefetch_factor=prefetch_factor(loader, settings),
+        pin_memory=settings.pins,
+        timeout=loader.timeout,
+        worker_init_fn=functools.partial(start_worker, loader.worker_init_fn),
+        multiprocessing_context=loader.multiprocessing_context,
+        generator=generator if birth is None else generator.set_state(birth),
+    )
+
+
+def draw_birth(loader: DataLoader[Any]) -> torch.Tensor:
+    """Draws the workers' seed as torch would, and gives the generator's state from before."""
+    generator = loader.generator or torch.default_generator
+    birth = generator.get_state()
+    draw_seed(generator)
+    return birth

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from stoker import _model
+from stoker import _C, _model
 from stoker._types import Device
 from stoker.accelerator import config_or_default
 from stoker.trainer.base import History, Loader, Trainer
@@ -70,16 +70,12 @@ class SpawningTrainer(Trainer):
             raise ValueError("device is an empty list; name a device for each process")
         self.device_list, self.init_method = devices, init_method
         config = config_or_default(kwargs.pop("config", None))
-        self._spawns = len(devices) > 1 and _worker is None and "RANK" not in os.environ
+        self._spawns = len(devices) > 1 and _worker is None and not _C.is_launched()
         if _worker:
             _model.load_state_dict(model, _worker.weights)
         if self._spawns:
             config = config.replace(distributed=False, mesh=None, partition_rules=None)
-        own = (
-            _worker.device
-            if _worker
-            else devices[int(os.environ.get("LOCAL_RANK", 0)) % len(devices)]
-        )
+        own = _worker.device if _worker else devices[(_C.local_rank() or 0) % len(devices)]
         super().__init__(model, *args, device=own, config=config, **kwargs)
 
     def train_process(

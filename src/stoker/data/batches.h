@@ -31,8 +31,11 @@ class Batches {
   /// Nothing at the end of the pass.
   virtual std::optional<Tree> next() = 0;
 
-  /// Whether `next` is sure to give nothing.
+  /// Whether `next` is sure to give nothing. It may do now what `next` would to find that out.
   virtual bool is_exhausted() const { return false; }
+
+  /// Whether the latest batch is the last, as far as can be told without reading on.
+  virtual bool is_on_last() const { return is_exhausted(); }
 
   /// Lets go of workers. The pass can still go on.
   virtual void rest() {}
@@ -55,19 +58,40 @@ class Batches {
   /// How they are made, for the report.
   virtual std::string method() const = 0;
 
-  /// What `start` needs to take up the present pass, apart from the generators.
+  /// Those that make the batches. Nothing unless `num_workers` could add any.
+  virtual std::optional<int64_t> workers() const { return std::nullopt; }
+
+  /// Of all that is in the batch that `next` has just given.
+  virtual std::string digest(const Tree& latest) const;
+
+  /// Whether the batch at this place may depend on more than `state_dict` and the generators hold,
+  /// and only making it twice can tell.
+  virtual bool may_hide_state(Position /*position*/) const { return false; }
+
+  /// What `start` needs to take up the present pass, apart from the generators. Reading on does not
+  /// change it.
   virtual State state_dict() const { return {}; }
   virtual void load_state_dict(const State& /*state*/) {}
 
   /// Any random generators of its own.
   virtual State generators() const { return {}; }
   virtual void set_generators(const State& /*state*/) {}
+
+  /// Known once the ranks have compared their batches.
+  std::optional<bool> is_same_on_all_ranks;
 };
 
 namespace data {
 
 /// Text that differs for batches with different values, but for chance.
 std::string digest_of(const Tree& batch);
+
+/// Carries a checksum on over a tensor's shape and an even sample of its values. It is quick enough
+/// for every batch, and does not wait for a GPU.
+uint32_t sampled_checksum(const at::Tensor& tensor, uint32_t before);
+
+/// Warns that a resumed run is not the unbroken one, and why.
+void warn_of_inexact_resume(const std::string& evidence);
 
 }  // namespace data
 

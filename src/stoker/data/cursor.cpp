@@ -1,9 +1,16 @@
 #include "stoker/data/cursor.h"
 
+#include <cmath>
+
+#include "stoker/core/random.h"
 #include "stoker/core/span.h"
 
 namespace stoker::data {
 namespace {
+
+constexpr int kProbedBatches = 4;
+constexpr double kWaitWorthWorkers = 0.2;
+constexpr std::chrono::milliseconds kShortestWaitTold{100};
 
 /// "100 shuffled samples" of "100 shuffled samples in 7 batches of 16".
 std::string samples_in(const std::string& signature) {
@@ -22,6 +29,18 @@ void Cursor::attach(BatchesRef batches, const Settings& settings) {
 
 std::optional<Tree> Cursor::next() {
   const Span in_trace(phase::kWaitForData);
+  const bool was_started = is_started_;
+  const Clock::time_point asked_at = Clock::now();
+  std::optional<Tree> batch = read();
+  const Clock::time_point before = std::exchange(read_at_, Clock::now());
+  if (was_started) {
+    waited_ += read_at_ - asked_at;
+    elapsed_ += read_at_ - before;
+  }
+  return batch;
+}
+
+std::optional<Tree> Cursor::read() {
   if (!loaded_.is_none()) hand_over_loaded();
   // If either call throws, the next try starts again from the position.
   if (!std::exchange(is_started_, false)) {
@@ -38,6 +57,62 @@ std::optional<Tree> Cursor::next() {
   return batch;
 }
 
+bool Cursor::needs_trial() const {
+  return !loaded_.is_none() && !is_only_suspended_ &&
+         (position_.epoch > 0 || position_.batch > 0) && batches_->may_hide_state(position_);
+}
+
+std::optional<Tree> Cursor::next_on_trial(const Stateful& surroundings) {
+  hand_over_loaded();
+  const auto digest = [&](const std::optional<Tree>& batch) {
+    return batch ? batches_->digest(*batch) : "";
+  };
+  std::string tried;
+  without_trace(Stateful::of(*this),
+                [&] { without_trace(surroundings, [&] { tried = digest(next()); }); });
+  std::optional<Tree> batch = next();
+  if (digest(batch) != tried) {
+    warn_of_inexact_resume("from the same saved state, the loader gave two different batches");
+  }
+  return batch;
+}
+
+std::string Cursor::probe() const {
+  Settings whole = settings_;
+  whole.rank = 0;
+  whole.ranks = 1;
+  whole.is_read_alike = whole.is_probe = true;
+  const Stateful generators{[&] { return batches_->generators(); },
+                            [&](const State& state) { batches_->set_generators(state); }};
+  std::string digests;
+  const auto read_some = [&] {
+    batches_->configure(whole);
+    batches_->start({position_.epoch, 0});
+    for (int i = 0; i < kProbedBatches; ++i) {
+      const std::optional<Tree> batch = batches_->next();
+      if (!batch) break;
+      digests += batches_->digest(*batch);
+    }
+  };
+  without_trace(Stateful::of(*batches_), [&] { without_trace(generators, read_some); });
+  return digests;
+}
+
+std::string Cursor::describe() const {
+  std::string text = batches_->signature() + "; " + batches_->method();
+  if (waited_ < kShortestWaitTold || waited_ < kWaitWorthWorkers * elapsed_) return text;
+  const double share = std::chrono::duration<double>(waited_) / elapsed_;
+  text += c10::str("; waiting for it takes ", std::lround(100 * share), "% of the time");
+  const std::optional<int64_t> workers = batches_->workers();
+  const int64_t most = std::min(settings_.cores(), Settings::kMostAddedWorkers);
+  if (!workers || *workers >= most || most == 1) return text;
+  Settings chosen = settings_;
+  chosen.num_workers = Settings::kAutoWorkers;
+  const bool can_choose = settings_.num_workers != Settings::kAutoWorkers && *workers == 0;
+  return text + ", so try num_workers=" +
+         (can_choose && chosen.workers(0) > 0 ? "'auto'" : std::to_string(most));
+}
+
 void Cursor::drop(int64_t count) {
   while (count-- > 0 && batches_->next()) continue;
 }
@@ -46,7 +121,8 @@ void Cursor::finish_round() {
   if (is_started_) drop(std::exchange(left_in_round_, 0));
 }
 
-void Cursor::share_out(int64_t rank, int64_t ranks) {
+void Cursor::share_out(int64_t rank, int64_t ranks, bool is_read_alike) {
+  settings_.is_read_alike = is_read_alike;
   settings_.rank = rank;
   settings_.ranks = ranks;
   is_shared_out_ = ranks > 1;
@@ -86,7 +162,11 @@ void Cursor::restart_pass() {
   is_started_ = false;
 }
 
-void Cursor::suspend() { load_state_dict(state_dict().snapshot()); }
+void Cursor::suspend() {
+  if (!loaded_.is_none()) return;
+  load_state_dict(state_dict().snapshot());
+  is_only_suspended_ = true;
+}
 
 State Cursor::state_dict() const {
   State own = loaded_;
@@ -106,6 +186,7 @@ void Cursor::load_state_dict(const State& state) {
   const Batches::Position position{state["epoch"].count(), state["batch"].count()};
   loaded_ = state["source"];
   position_ = position;
+  is_only_suspended_ = false;
   restart_pass();
 }
 

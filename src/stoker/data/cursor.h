@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+
 #include "stoker/data/batches.h"
 
 namespace stoker::data {
@@ -16,7 +18,7 @@ class Cursor {
   void attach(BatchesRef batches, const Settings& settings);
 
   /// From the next start on, takes batch `rank` of each round of `ranks`.
-  void share_out(int64_t rank, int64_t ranks);
+  void share_out(int64_t rank, int64_t ranks, bool is_read_alike);
 
   /// Nothing until `share_out` has said.
   std::optional<bool> is_shared_out() const { return is_shared_out_; }
@@ -32,8 +34,21 @@ class Cursor {
   /// Nothing at the end of the pass, until `finish_pass`.
   std::optional<Tree> next();
 
+  /// Whether the place was just loaded, and the batches may depend on more than it holds.
+  bool needs_trial() const;
+
+  /// The same as `next`, but makes the batch twice, and warns if the two differ. `surroundings` is
+  /// all else that a checkpoint restores and a loader may use.
+  std::optional<Tree> next_on_trial(const Stateful& surroundings);
+
+  /// A digest of a pass's first few batches, were it not shared out. The batches are put back as
+  /// they were, but the global generators are not.
+  std::string probe() const;
+
   /// Whether the pass is sure to have no more batches.
   bool is_exhausted() const { return is_started_ && batches_->is_exhausted(); }
+
+  bool is_on_last() const { return is_started_ && batches_->is_on_last(); }
 
   void finish_pass();
 
@@ -46,10 +61,17 @@ class Cursor {
   const BatchesRef& batches() const { return batches_; }
   Batches::Position position() const { return position_; }
 
+  /// For the report: what the batches are, how they are made, and whether workers would pay.
+  std::string describe() const;
+
+  /// Reading on does not change it, so it needs no snapshot.
   State state_dict() const;
   void load_state_dict(const State& state);
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  std::optional<Tree> read();
   void hand_over_loaded();
   void drop(int64_t count);
 
@@ -60,6 +82,12 @@ class Cursor {
   int64_t left_in_round_ = 0;
   bool is_started_ = false;
   State loaded_;  ///< The batches' own state, until they are next read.
+  bool is_only_suspended_ = false;
+
+  // Within passes, each from its first batch on.
+  Clock::time_point read_at_;
+  Clock::duration waited_{};
+  Clock::duration elapsed_{};
 };
 
 }  // namespace stoker::data

@@ -34,8 +34,7 @@ DataSet gathering(const TensorSamples& samples) {
                       all[0].sizes(), " and ", tensor.sizes());
   }
   const auto gather = [samples](const at::Tensor& indices, const at::Generator& /*random*/) {
-    const at::Tensor chosen =
-        samples.rows.defined() ? samples.rows.index_select(0, indices) : indices;
+    const at::Tensor chosen = samples.rows_of ? samples.rows_of(indices) : indices;
     return samples.tensors.map([&](const at::Tensor& tensor) {
       const at::Tensor near = chosen.to(tensor.device());
       // index_select would first copy the whole of a tensor that is not contiguous.
@@ -43,17 +42,19 @@ DataSet gathering(const TensorSamples& samples) {
                                     : tensor.index({near}).contiguous();
     });
   };
-  return {(samples.rows.defined() ? samples.rows : all[0]).size(0), gather};
+  return {samples.count.value_or(all[0].size(0)), gather};
 }
 
 class IndexedBatches final : public Batches {
  public:
   /// Fetching `is_gather` if it takes no randomness, and is too quick to be worth a thread.
-  IndexedBatches(std::function<DataSet()> current, BatchOptions options, bool is_gather)
+  IndexedBatches(std::function<DataSet()> current, BatchOptions options, bool is_gather,
+                 bool seeds_once = false)
       : current_(std::move(current)),
         data_(current_()),
         options_(std::move(options)),
-        is_gather_(is_gather) {
+        is_gather_(is_gather),
+        seeds_once_(seeds_once) {
     at_least(0).check("samples", data_.samples);
     at_least(1).check("batch_size", options_.batch_size);
     at_least(0).check("num_workers", options_.num_workers);
@@ -70,6 +71,7 @@ class IndexedBatches final : public Batches {
     data_ = current_();
     at::Generator generator = options_.generator.value_or(at::detail::getDefaultCPUGenerator());
     if (position.batch == 0) {
+      draws_seed_ = !seeds_once_ || start_.is_none();
       start_ = generator.get_state();
     } else {
       generator = at::detail::createCPUGenerator();
@@ -81,6 +83,7 @@ class IndexedBatches final : public Batches {
 
   std::optional<Tree> next() override {
     if (is_exhausted()) return std::nullopt;
+    if (is_gather_) data_.fetch = current_().fetch;
     if (worker_count_ == 0) return make(std::exchange(next_, next_ + settings_.ranks));
     prefetch();
     Prefetched first = std::move(prefetched_.front());
@@ -97,8 +100,15 @@ class IndexedBatches final : public Batches {
 
   bool is_exhausted() const override { return next_ >= batches_of(data_.samples); }
   std::optional<int64_t> size() const override { return batches_of(data_.samples); }
-  State state_dict() const override { return start_; }
-  void load_state_dict(const State& state) override { start_ = state; }
+
+  State state_dict() const override {
+    return draws_seed_ ? start_ : State(State::Dict{{"without_seed", start_}});
+  }
+
+  void load_state_dict(const State& state) override {
+    draws_seed_ = !state.as<State::Dict>();
+    start_ = draws_seed_ ? state : state["without_seed"];
+  }
 
   State generators() const override {
     return options_.generator ? State(options_.generator->get_state()) : State();
@@ -123,6 +133,11 @@ class IndexedBatches final : public Batches {
 
   std::optional<int64_t> batch_size() const override { return options_.batch_size; }
   bool skips_for_ranks() const override { return true; }
+  bool may_hide_state(Position /*position*/) const override { return !is_gather_; }
+
+  std::optional<int64_t> workers() const override {
+    return is_gather_ || !settings_.turbo ? std::nullopt : std::optional(worker_count_);
+  }
 
   std::string method() const override {
     return (is_gather_ ? "gathered whole, with no workers" : c10::str(worker_count_, " workers")) +
@@ -142,7 +157,7 @@ class IndexedBatches final : public Batches {
 
   /// Makes the draws of Python's DataLoader and RandomSampler, the unused last one included.
   void draw_order(const at::Generator& generator) {
-    seed_ = draw_seed(generator);
+    if (draws_seed_) seed_ = draw_seed(generator);
     if (!options_.shuffle) {
       order_ = at::arange(data_.samples, at::kLong);
     } else if (options_.generator) {
@@ -190,10 +205,12 @@ class IndexedBatches final : public Batches {
   DataSet data_;
   BatchOptions options_;
   bool is_gather_;
+  bool seeds_once_;
   data::Settings settings_;
   int64_t worker_count_ = 0;
 
   State start_;  ///< Of the generator, before the pass was drawn.
+  bool draws_seed_ = true;
   uint64_t seed_ = 0;
   at::Tensor order_;
   int64_t next_ = 0;
@@ -215,10 +232,10 @@ std::shared_ptr<Batches> tensor_batches(const Tree& tensors, BatchOptions option
 }
 
 std::shared_ptr<Batches> changing_tensor_batches(std::function<TensorSamples()> current,
-                                                 BatchOptions options) {
+                                                 BatchOptions options, bool seeds_once) {
   return std::make_shared<IndexedBatches>(
       [current = std::move(current)] { return gathering(current()); }, std::move(options),
-      /*is_gather=*/true);
+      /*is_gather=*/true, seeds_once);
 }
 
 }  // namespace stoker

@@ -29,11 +29,15 @@ std::shared_ptr<Batches> tensor_batches(const Tree& tensors, BatchOptions option
 
 struct TensorSamples {
   Tree tensors;
-  at::Tensor rows;  ///< Those to use. All, if it is undefined.
+  /// For a subset: how many samples it has, and the rows of those at some indices.
+  std::optional<int64_t> count;
+  std::function<at::Tensor(const at::Tensor& indices)> rows_of;
 };
 
-/// The same for samples that may change between passes: `current` is asked at the start of each.
+/// The same for samples that may change: `current` is asked for each batch. With
+/// `seeds_once` it draws as a DataLoader with persistent workers, which seeds them for one pass
+/// only.
 std::shared_ptr<Batches> changing_tensor_batches(std::function<TensorSamples()> current,
-                                                 BatchOptions options);
+                                                 BatchOptions options, bool seeds_once = false);
 
 }  // namespace stoker

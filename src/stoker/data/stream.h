@@ -9,8 +9,8 @@ namespace stoker {
 /// Gives one pass's batches, and then nothing.
 using NextBatch = std::function<std::optional<Tree>()>;
 
-/// `open` begins a pass. Resuming is exact if the stream's only randomness is torch's global CPU
-/// generator, which is seeded apart from training's for each batch.
+/// `open` begins a pass. It draws as it would in a plain loop. Resuming is exact if its only
+/// randomness is torch's global CPU generator, and warns if it reads anything else than before.
 std::shared_ptr<Batches> stream_batches(std::function<NextBatch()> open);
 
 /// The same for a range that outlives the result, such as a LibTorch data loader. It holds trees,

@@ -47,45 +47,79 @@ void Streams::share_within_tp() {
       from_message({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()}));
 }
 
-void Streams::check_sharing(std::optional<int64_t> batches, bool is_asked_for) {
-  const int64_t ranks = grid_.mesh().size(data_axes());
-  TORCH_CHECK_VALUE(grid_.size(Axis::ep) == 1 || batches.value_or(0) % ranks == 0,
-                    "under 'ep' every rank needs a batch at every step, but a loader's ",
-                    batches.value_or(0), " batches do not divide among ", ranks,
-                    " ranks; change the batch size, or leave some samples out");
-  if (!batches && !is_asked_for && ranks > 1 && grid_.rank() == 0 &&
-      !std::exchange(has_warned_, true)) {
-    TORCH_WARN(
-        "Stoker takes the loader's stream to be the same on every rank, and gives each one "
-        "batch in ",
-        ranks,
-        ". If so, set shard_data=True. If the stream is already each "
-        "rank's own, set shard_data=False, or samples are lost.");
+/// Every rank reads a few batches from rank 0's generators. Only if a second reading gives the same
+/// does a difference between ranks mean that they have different data.
+bool Streams::reads_the_same(const data::Cursor& cursor, const State& of_first_rank) {
+  Batches& batches = *cursor.batches();
+  const Stateful own{[&] { return batches.generators(); },
+                     [&](const State& state) { batches.set_generators(state); }};
+  State::List readings;
+  const auto read_as_first_rank = [&] {
+    generators_.load(of_first_rank["global"]);
+    batches.set_generators(of_first_rank["own"]);
+    readings.emplace_back(cursor.probe());
+  };
+  while (readings.size() < 2) {
+    without_trace(generators_, [&] { without_trace(own, read_as_first_rank); });
   }
+  batches.rest();
+  bool is_same = true;
+  for (const State& theirs : crew_.exchange("comparing loaders", readings)) {
+    TORCH_CHECK_VALUE(
+        theirs.list()[0].text() == theirs.list()[1].text(), "the loader (", batches.signature(),
+        ") gives other batches each time that it is read from the same seed, so Stoker cannot tell "
+        "whether every rank has the same data. If so, set shard_data=True, and they take its "
+        "batches in turn. If it is already each rank's own, set shard_data=False");
+    is_same = is_same && theirs.list()[0].text() == readings[0].text();
+  }
+  return is_same;
 }
 
-std::optional<Tree> Streams::next(data::Cursor& cursor, std::optional<bool> shards) {
-  if (cursor.is_started()) return cursor.next();
+bool Streams::is_shared(const data::Cursor& cursor, const std::vector<State>& all,
+                        std::optional<bool> shards) {
+  if (shards == false) return false;
+  const bool look_alike = std::ranges::all_of(
+      all, [&](const State& other) { return other["data"].text() == all[0]["data"].text(); });
+  if (grid_.mesh().size(data_axes()) == 1) return shards.value_or(look_alike);
+  TORCH_CHECK_VALUE(look_alike || !shards,
+                    "shard_data=True, but the ranks have different loaders, so sharing them out "
+                    "would lose samples; leave it at 'auto', or give every rank the whole loader");
+  if (shards || !look_alike) return look_alike;
+  std::optional<bool>& is_same = cursor.batches()->is_same_on_all_ranks;
+  const bool is_known =
+      std::ranges::all_of(all, [](const State& other) { return other["is_compared"].flag(); });
+  if (!is_known || !is_same) is_same = reads_the_same(cursor, all[0]);
+  return *is_same;
+}
+
+std::optional<Tree> Streams::next(data::Cursor& cursor, std::optional<bool> shards,
+                                  c10::function_ref<std::optional<Tree>()> read) {
+  if (cursor.is_started()) return read();
   part();
   Batches& batches = *cursor.batches();
-  const State own = generators_.save();
-  const std::vector<State> all = crew_.exchange(
-      "the start of a pass over a loader",
-      State::Dict{{"global", own}, {"own", batches.generators()}, {"data", batches.fingerprint()}});
-  const bool is_shared = shards.value_or(std::ranges::all_of(
-      all, [&](const State& other) { return other["data"].text() == all[0]["data"].text(); }));
+  const std::vector<State> all =
+      crew_.exchange("the start of a pass over a loader",
+                     State::Dict{{"global", generators_.save()},
+                                 {"own", batches.generators()},
+                                 {"data", batches.fingerprint()},
+                                 {"is_compared", batches.is_same_on_all_ranks.has_value()}});
+  const bool shares = is_shared(cursor, all, shards);
   const Mesh& mesh = grid_.mesh();
-  if (is_shared) check_sharing(batches.size(), /*is_asked_for=*/shards.has_value());
-  cursor.share_out(is_shared ? grid_.index(data_axes()) : 0,
-                   is_shared ? mesh.size(data_axes()) : 1);
-  const int64_t leader = is_shared ? 0 : mesh.peers(axes_but(data_axes()), grid_.rank()).front();
-  if (cursor.position().batch > 0 || leader == grid_.rank()) return cursor.next();
+  const int64_t ranks = shares ? mesh.size(data_axes()) : 1;
+  TORCH_CHECK_VALUE(grid_.size(Axis::ep) == 1 || batches.size().value_or(0) % ranks == 0,
+                    "under 'ep' every rank needs a batch at every step, but a loader's ",
+                    batches.size().value_or(0), " batches do not divide among ", ranks,
+                    " ranks; change the batch size, or leave some samples out");
+  cursor.share_out(shares ? grid_.index(data_axes()) : 0, ranks,
+                   /*is_read_alike=*/ranks > 1 || grid_.size(Axis::sp) > 1);
+  const int64_t leader = shares ? 0 : mesh.peers(axes_but(data_axes()), grid_.rank()).front();
+  if (cursor.position().batch > 0 || leader == grid_.rank()) return read();
 
   std::optional<Tree> batch;
   const auto start_as_leader = [&] {
     generators_.load(all[leader]["global"]);
     batches.set_generators(all[leader]["own"]);
-    batch = cursor.next();
+    batch = read();
   };
   const bool draws_alike = mesh.index(gradient_axes(), leader) == grid_.index(gradient_axes());
   draws_alike ? start_as_leader() : without_trace(generators_, start_as_leader);

@@ -19,16 +19,21 @@ class Streams {
   /// Sets the ranks' generators apart, the first time. Until then a script draws as it was seeded.
   void part();
 
-  /// This rank's next batch. With nothing for `shards`, a loader is shared out unless the ranks
-  /// have different ones.
-  std::optional<Tree> next(data::Cursor& cursor, std::optional<bool> shards);
+  /// This rank's next batch, which `read` takes from the cursor. With nothing for `shards`, a
+  /// loader is shared out if it gives every rank the same batches, and refused if that cannot be
+  /// told.
+  std::optional<Tree> next(data::Cursor& cursor, std::optional<bool> shards,
+                           c10::function_ref<std::optional<Tree>()> read);
 
   /// `generators` as a part of a checkpoint.
   Stateful saved(const Stateful& generators);
 
  private:
   void share_within_tp();
-  void check_sharing(std::optional<int64_t> batches, bool is_asked_for);
+  /// `all` is what each rank has said at the start of the pass.
+  bool is_shared(const data::Cursor& cursor, const std::vector<State>& all,
+                 std::optional<bool> shards);
+  bool reads_the_same(const data::Cursor& cursor, const State& of_first_rank);
 
   Crew& crew_;
   Grid& grid_;
@@ -36,7 +41,6 @@ class Streams {
   std::shared_ptr<Host> host_;
   Stateful generators_;
   bool are_apart_ = false;
-  bool has_warned_ = false;
 };
 
 }  // namespace stoker::distributed

@@ -3,7 +3,6 @@
 #include <c10/util/env.h>
 #include <dlfcn.h>
 
-#include <charconv>
 #include <filesystem>
 #include <map>
 #include <random>
@@ -13,6 +12,8 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "stoker/core/errors.h"
+#include "stoker/distributed/slurm.h"
+#include "stoker/hardware/gpu.h"
 
 namespace stoker::distributed {
 namespace {
@@ -33,21 +34,27 @@ Job& job() {
   return only;
 }
 
-std::optional<int64_t> number_in(const char* variable) {
-  const std::optional<std::string> text = c10::utils::get_env(variable);
-  if (!text || text->empty()) return std::nullopt;
-  int64_t number = -1;
-  const char* const end = text->data() + text->size();
-  TORCH_CHECK_VALUE(std::from_chars(text->data(), end, number).ptr == end && number >= 0, variable,
-                    " must be a whole number, but is '", *text, "'");
-  return number;
+/// A launcher that sets RANK, such as torchrun under srun, or a process group of other ranks, has
+/// started this process itself.
+std::optional<SlurmTask> slurm_task() {
+  if (number_in("RANK")) return std::nullopt;
+  const std::optional<SlurmTask> task = SlurmTask::of_this_process();
+  const bool is_other = task && job().given && job().size != task->ranks;
+  return is_other ? std::nullopt : task;
 }
 
 StorePtr store_of_job(Timeout timeout) {
   if (job().given) return job().given;
   if (job().own) return job().own;
-  const std::optional<std::string> host = c10::utils::get_env("MASTER_ADDR");
-  const std::optional<int64_t> port = number_in("MASTER_PORT");
+  std::optional<std::string> host = c10::utils::get_env("MASTER_ADDR");
+  std::optional<int64_t> port = number_in("MASTER_PORT");
+  if (const std::optional<SlurmTask> task = slurm_task()) {
+    if (!host) host = task->first_host;
+    if (!port) port = task->port;
+    TORCH_CHECK_VALUE(host && port, "this is task ", task->rank, " of ", task->ranks,
+                      " that srun has started, but SLURM does not say where they can meet; set "
+                      "MASTER_ADDR and MASTER_PORT, or distributed=False to train each by itself");
+  }
   TORCH_CHECK_VALUE(host && port && rank() < world_size(), "RANK is ", rank(),
                     " and WORLD_SIZE is ", world_size(),
                     ", which needs a smaller rank, MASTER_ADDR and MASTER_PORT; start the "
@@ -138,17 +145,30 @@ void forget_store() { job().given.reset(); }
 
 void use_backend(c10::DeviceType type, MakeBackend make) { job().backends[type] = std::move(make); }
 
-int64_t rank() { return job().given ? job().rank : number_in("RANK").value_or(0); }
+bool is_launched() { return number_in("RANK") || slurm_task(); }
+
+int64_t rank() {
+  if (job().given) return job().rank;
+  const std::optional<SlurmTask> task = slurm_task();
+  return task ? task->rank : number_in("RANK").value_or(0);
+}
 
 int64_t world_size() {
   if (job().given) return job().size;
+  if (const std::optional<SlurmTask> task = slurm_task()) return task->ranks;
   return number_in("RANK") ? number_in("WORLD_SIZE").value_or(1) : 1;
 }
 
-std::optional<int64_t> local_rank() { return number_in("LOCAL_RANK"); }
+std::optional<int64_t> local_rank() {
+  const std::optional<int64_t> given = number_in("LOCAL_RANK");
+  const std::optional<SlurmTask> task = slurm_task();
+  if (given || !task) return given;
+  return gpu_count() == 1 ? 0 : task->local_rank;  // srun may show each task only its own GPU.
+}
 
 int64_t local_world_size() {
-  return std::max<int64_t>(number_in("LOCAL_WORLD_SIZE").value_or(1), 1);
+  const std::optional<SlurmTask> task = slurm_task();
+  return std::max<int64_t>(number_in("LOCAL_WORLD_SIZE").value_or(task ? task->local_ranks : 1), 1);
 }
 
 struct Session::Keys {

@@ -26,12 +26,15 @@ using MakeBackend = std::function<c10::intrusive_ptr<c10d::Backend>(
     const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, Timeout timeout)>;
 
 /// Has later Accelerators meet through this store, as a program's own process group does, and not
-/// as torchrun's variables say.
+/// as the launcher's variables say.
 void use_store(c10::intrusive_ptr<c10d::Store> store, int rank, int size);
 void forget_store();
 
 /// Has groups on this kind of device use `make`. By default, CUDA has NCCL and any other Gloo.
 void use_backend(c10::DeviceType type, MakeBackend make);
+
+/// Whether a launcher, such as torchrun or srun, has started this process as one of a job's.
+bool is_launched();
 
 /// Neither connects. Outside a job, 0 and 1.
 int64_t rank();

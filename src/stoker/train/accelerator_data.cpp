@@ -1,16 +1,40 @@
 // How an Accelerator goes through its loader.
 
+#include "stoker/core/random.h"
+#include "stoker/distributed/parallel.h"
 #include "stoker/distributed/world.h"
 #include "stoker/train/accelerator.h"
 
 namespace stoker {
 
 data::Settings Accelerator::data_settings() const {
+  int64_t workers = data::Settings::kAutoWorkers;
+  if (config_.num_workers != OptionValue("auto"))
+    assign("num_workers", config_.num_workers, workers);
   return {.turbo = config_.turbo_dataloader,
-          .num_workers = config_.num_workers,
+          .num_workers = workers,
           .prefetch_factor = config_.prefetch_factor,
           .device = device_,
           .processes = parallel_ ? distributed::local_world_size() : 1};
+}
+
+std::optional<Tree> Accelerator::next_of(data::Cursor& cursor) {
+  const auto read = [&] {
+    if (!cursor.needs_trial()) return cursor.next();
+    checkpoint::Parts parts = registered_;
+    parts.push_back({"random", global_generators(device_, attachments_.host)});
+    const auto save = [&] {
+      const auto on_disk = copies_within_budget();
+      return checkpoint::gather(parts).snapshot();
+    };
+    const auto load = [&](const State& saved) {
+      for (const checkpoint::Part& part : parts) part.object.load(saved[part.name]);
+    };
+    return cursor.next_on_trial({save, load});
+  };
+  if (!parallel_) return read();
+  const auto* shards = std::get_if<bool>(&config_.shard_data);
+  return parallel()->streams().next(cursor, shards ? std::optional(*shards) : std::nullopt, read);
 }
 
 Pass Accelerator::dataloader() { return Pass(*this); }
@@ -28,7 +52,7 @@ std::optional<Tree> Accelerator::next_batch() {
   std::optional<Tree> batch = next_of(cursor_);
   const bool others_go_on = cursor_.is_shared_out().value_or(false) &&
                             cursor_.position().batch < cursor_.batches()->size().value_or(0);
-  is_on_last_batch_ = batch && cursor_.is_exhausted() && !others_go_on;
+  is_on_last_batch_ = batch && cursor_.is_on_last() && !others_go_on;
   if (!batch) {
     cursor_.finish_pass();
     end_epoch();

@@ -87,12 +87,6 @@ checkpoint::Team Accelerator::writers() const {
   return parallel_ ? parallel_->crew().writers() : checkpoint::Team();
 }
 
-std::optional<Tree> Accelerator::next_of(data::Cursor& cursor) {
-  if (!parallel_) return cursor.next();
-  const auto* shards = std::get_if<bool>(&config_.shard_data);
-  return parallel()->streams().next(cursor, shards ? std::optional(*shards) : std::nullopt);
-}
-
 void Accelerator::part_streams() {
   if (parallel_) parallel_->streams().part();
 }

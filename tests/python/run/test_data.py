@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -138,9 +139,7 @@ def test_batches_and_draws_are_a_plain_loops(kind, turbo):
     results = []
     for each in (AS_PLAIN[kind](), loader):
         seed_everything()
-        results.append([*each, torch.rand(1)])
-        if turbo:  # Else later draws of the sampler's are from a seed of the pass.
-            results[-1] += [*each, torch.rand(1)]
+        results.append([*each, torch.rand(1), *each, torch.rand(1)])
     assert_identical(*results)
     assert len(loader) == len(AS_PLAIN[kind]())
 
@@ -208,14 +207,15 @@ def test_no_consumed_sample_is_fetched_again(tmp_path):
     second = wrap(DataLoader(Recording(), 1), num_workers=0)
     second.load_state_dict(state)
     fetched.clear()
-    assert torch.cat(list(second.dataloader)).tolist() == fetched == [*range(100_000, 100_010)]
+    assert torch.cat(list(second.dataloader)).tolist() == [*range(100_000, 100_010)]
+    assert fetched == [100_000, *range(100_000, 100_010)]  # The first is made twice, as a trial.
 
 
-def test_a_stream_with_a_state_is_not_replayed(tmp_path):
-    first = wrap(DataLoader(Counting(), 8))
-    read(first, 2)
+def test_a_stream_with_a_state_is_read_again_only_for_a_few_batches(tmp_path):
+    first = wrap(DataLoader(Counting(), 1))
+    read(first, 27)
     first.save(tmp_path)
-    second = wrap(DataLoader(stream := Counting(), 8))
+    second = wrap(DataLoader(stream := Counting(), 1))
     second.load(tmp_path)
     list(second.dataloader)
     assert stream.read == [*range(17, 38)]
@@ -241,7 +241,8 @@ def mark(_):
 
 
 def test_workers_persist_yet_see_the_epoch_and_changes_to_the_data_set():
-    loader = wrap(DataLoader(data := Telling(), 4, num_workers=1, worker_init_fn=mark)).dataloader
+    own = DataLoader(data := Telling(), 4, num_workers=1, worker_init_fn=mark)
+    loader = wrap(own, num_workers="auto").dataloader
     first, second = (next(iter([*loader]))[0].tolist() for _ in range(2))
     assert first[0] == second[0] != os.getpid()
     assert (first[1:], second[1:]) == ([0, 7, 1], [1, 7, 1])
@@ -255,25 +256,42 @@ def test_workers_see_changes_to_a_collate_function():
             return self.epoch
 
     collate = Scaling()
-    loader = wrap(DataLoader(Plain(), 37, num_workers=1, collate_fn=collate)).dataloader
+    loader = wrap(DataLoader(Plain(), 37, collate_fn=collate), num_workers=1).dataloader
     for collate.epoch in range(2):
         assert list(loader) == [collate.epoch]
 
 
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_workers_are_held_to_the_cores_and_added_only_where_that_is_safe(set_threads, tmp_path):
-    def method(loader, **options):
-        return wrap(loader, **options).report().features["loader"]
+    def method(loader, num_workers="auto"):
+        return wrap(loader, num_workers=num_workers).report().features["loader"]
 
     assert f"{CORES} persistent workers" in method(DataLoader(Plain()), num_workers=10_000)
     set_threads(CORES)
     assert "no workers" in method(DataLoader(Plain()))
     set_threads(1)
     assert ("no workers" in method(DataLoader(Plain()))) == (CORES == 1)
+    assert "no workers" in method(DataLoader(Plain()), num_workers=-1)
+    assert "99 workers, new for" in method(DataLoader(Plain(), num_workers=99), num_workers=-1)
     assert "gathered whole" in method(DataLoader(samples(), 4, num_workers=1))
     assert len(list(wrap(DataLoader(Shuffling(), 1), num_workers=2).dataloader)) == 37
     with (tmp_path / "data").open("w") as handle:
         (data := Plain()).handle = handle
         assert "no workers" in method(DataLoader(data))
+
+
+def test_the_report_says_when_workers_would_pay():
+    class Slow(Plain):
+        def __getitem__(self, index):
+            time.sleep(0.005)
+            return index
+
+    accelerator = wrap(DataLoader(Slow(), 4))
+    assert "waiting" not in accelerator.report().features["loader"]
+    list(accelerator.dataloader)
+    said = accelerator.report().features["loader"]
+    assert "waiting for it takes" in said
+    assert ("so try num_workers=" in said) == (CORES > 1)
 
 
 def test_the_last_batch_closes_a_short_window():
@@ -319,3 +337,6 @@ def test_other_data_starts_its_epoch_again_and_says_so(tmp_path):
 def test_options_that_nothing_would_act_on_are_refused():
     with pytest.raises(ValueError, match="need turbo_dataloader"):
         wrap([], turbo_dataloader=False, num_workers=2)
+    for workers in ("many", -2):
+        with pytest.raises(ValueError, match="num_workers must be 'auto', or a whole number"):
+            wrap([], num_workers=workers)

@@ -1,0 +1,115 @@
+#include "stoker/data/draw_log.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <span>
+
+namespace stoker::data {
+namespace {
+
+constexpr int kWords = at::MERSENNE_STATE_N;
+constexpr int64_t kPlaceColumns = 5;
+constexpr int64_t kMostTwists = int64_t{1} << 19;  // 300 million numbers between two reads.
+
+/// Tells one set of words from any other that the generator will come to.
+int64_t mark_of(const std::array<uint32_t, kWords>& words) {
+  return std::bit_cast<int64_t>(std::array{words[1], words[2]});
+}
+
+at::mt19937 engine_with(at::mt19937 engine, const Twister& twister) {
+  at::mt19937_data_pod data = engine.data();
+  data.state_ = twister.words;
+  data.next_ = static_cast<uint32_t>(twister.used);
+  data.left_ = kWords + 1 - static_cast<int>(twister.used);
+  engine.set_data(data);
+  return engine;
+}
+
+}  // namespace
+
+Twister Twister::of(const at::Generator& generator) {
+  auto* const own = at::check_generator<at::CPUGeneratorImpl>(generator);
+  const std::scoped_lock lock(own->mutex_);
+  const at::mt19937_data_pod data = own->engine().data();
+  return {data.state_,
+          kWords + 1 - data.left_,
+          {own->next_double_normal_sample(), own->next_float_normal_sample()}};
+}
+
+void Twister::put_in(const at::Generator& generator) const {
+  auto* const own = at::check_generator<at::CPUGeneratorImpl>(generator);
+  const std::scoped_lock lock(own->mutex_);
+  own->set_engine(engine_with(own->engine(), *this));
+  own->set_next_double_normal_sample(normals[0]);
+  own->set_next_float_normal_sample(std::optional<float>(normals[1]));
+}
+
+struct DrawLog::Place {
+  int64_t read;
+  int64_t mark;
+  int64_t used;
+  std::array<double, 2> normals;  ///< NaN for none.
+};
+
+DrawLog::DrawLog(const State& state) {
+  static_assert(sizeof(Place) == kPlaceColumns * sizeof(int64_t));
+  if (state.is_none()) return;
+  const at::Tensor& places = state.tensor();
+  TORCH_CHECK_VALUE(
+      places.scalar_type() == at::kLong && places.dim() == 2 && places.size(1) == kPlaceColumns,
+      "the loader's log of draws is damaged: it is ", state.describe());
+  places_ = places.cpu().contiguous();  // With no room, so that it is never written to.
+  count_ = places.size(0);
+}
+
+void DrawLog::note(int64_t read, const Twister& before, const Twister& after) {
+  if (before == after || std::exchange(left_, after) == before || count_ >= kMostPlaces) return;
+  if (!places_.defined() || count_ == places_.size(0)) {
+    const at::Tensor larger = at::empty({2 * count_ + 16, kPlaceColumns}, at::kLong);
+    if (count_ > 0) larger.narrow(0, 0, count_).copy_(places_);
+    places_ = larger;
+  }
+  static_cast<Place*>(places_.mutable_data_ptr())[count_++] = {
+      read,
+      mark_of(before.words),
+      before.used,
+      {before.normals[0].value_or(NAN), before.normals[1].value_or(NAN)}};
+}
+
+const DrawLog::Place* DrawLog::find(int64_t read) const {
+  if (count_ == 0) return nullptr;
+  const std::span places(static_cast<const Place*>(places_.const_data_ptr()), count_);
+  const auto found = std::ranges::lower_bound(places, read, {}, &Place::read);
+  return found != places.end() && found->read == read ? &*found : nullptr;
+}
+
+bool DrawLog::has(int64_t read) const { return find(read) != nullptr; }
+
+Twister DrawLog::recall(int64_t read, const Twister& twister) {
+  const Place* const place = find(read);
+  if (!place) return twister;
+  TORCH_CHECK_VALUE(place->used >= 0 && place->used <= kWords,
+                    "the loader's log of draws is damaged: it has the position ", place->used);
+  const auto kept = [](double normal) {
+    return std::isnan(normal) ? std::nullopt : std::optional(normal);
+  };
+  at::mt19937 engine;
+  Twister moved{twister.words, kWords};
+  for (int64_t twists = 0; twists < kMostTwists; ++twists) {
+    if (mark_of(moved.words) == place->mark)
+      return {moved.words, place->used, {kept(place->normals[0]), kept(place->normals[1])}};
+    engine = engine_with(engine, moved);
+    engine();
+    moved.words = engine.data().state_;
+  }
+  *this = {};
+  return twister;
+}
+
+State DrawLog::state_dict() const { return count_ > 0 ? places_.narrow(0, 0, count_) : State(); }
+
+}  // namespace stoker::data
