@@ -3,51 +3,61 @@
 import sys
 import zlib
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
 from stoker import _C
 
-_PLAIN = (bool, int, float, str, bytes, type(None))
-_DEEPEST = 8
-_MOST_SAMPLED = 64
+_PLAIN = (int, float, str, bytes)
+_MOST_VALUES = 1_000_000
+_MOST_VALUES_SAMPLED = 256
+_MOST_ENTRIES_SAMPLED = 32
 
 
 def digest_of(value: Any) -> int:
     """Of all that it holds."""
-    return _add(value, 0, None, 0)
+    return _checksum(value, 0, is_sampled=False)
 
 
 def sampled_digest(value: Any, before: int) -> int:
     """Carries `before` on over some of what it holds. It is quick enough for every batch."""
-    return _add(value, before, _MOST_SAMPLED, 0)
+    return _checksum(value, before, is_sampled=True)
 
 
-def _add(value: Any, crc: int, most: int | None, depth: int) -> int:
-    if isinstance(value, Tensor):
-        if most:
-            return _C.sampled_checksum(value, crc)
-        return zlib.crc32(f"{_C.digest_of(value)}".encode(), _C.sampled_checksum(value, crc))
-    if isinstance(value, _PLAIN):
-        return zlib.crc32(ascii(value).encode(), crc)
+def _checksum(root: Any, crc: int, *, is_sampled: bool) -> int:
     numpy = sys.modules.get("numpy")
-    if numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and not value.dtype.hasobject:
-        step = value.size // most | 1 if most else 1
-        return zlib.crc32(value.reshape(-1)[::step].tobytes(), crc)
-    entries = list(islice(_entries(value), most)) if depth < _DEEPEST else []
-    if all(type(entry) in _PLAIN for entry in entries):
-        return zlib.crc32(ascii(entries).encode(), crc)
-    for entry in entries:
-        crc = _add(entry, crc, most, depth + 1)
-    return crc
+    values, plain, opened = [root], [], set()
+    for value in islice(values, _MOST_VALUES_SAMPLED if is_sampled else _MOST_VALUES):
+        if value is None or type(value) in _PLAIN:
+            plain.append(value)
+        elif isinstance(value, _PLAIN):  # An enum, say, which a checkpoint keeps as its value.
+            plain.append(str.__str__(value) if isinstance(value, str) else _as_plain(value))
+        elif isinstance(value, Tensor):
+            crc = _C.sampled_checksum(value, crc)
+            plain.append(None if is_sampled else _C.digest_of(value))
+        elif numpy and isinstance(value, (numpy.ndarray, numpy.generic)):
+            step = value.size // _MOST_VALUES_SAMPLED | 1 if is_sampled else 1
+            if not value.dtype.hasobject:
+                crc = zlib.crc32(value.reshape(-1)[::step].tobytes(), crc)
+        elif isinstance(value, (list, tuple, deque, range, Mapping)) or id(value) not in opened:
+            opened.add(id(value))
+            values.extend(islice(_entries(value), _MOST_ENTRIES_SAMPLED if is_sampled else None))
+    return zlib.crc32(ascii(plain).encode(), crc)
 
 
-def _entries(value: Any) -> Any:
+def _as_plain(value: Any) -> Any:
+    return next(kind(value) for kind in _PLAIN if isinstance(value, kind))
+
+
+def _entries(value: Any) -> Iterable[Any]:
     if isinstance(value, (list, tuple, deque, range)):
         return value
+    if isinstance(value, (type, ModuleType)):
+        return ()
     if not isinstance(value, Mapping):
         value = getattr(value, "__dict__", {})
     # A dict that was made from a set has another order in each process.

@@ -72,7 +72,7 @@ class Indexed(Replayed):
         super().configure(settings)
         asked = self._loader.num_workers
         # Workers read a sampler ahead, which matters if it draws as it goes.
-        needs_workers = asked and settings.keeps_own_workers and not self._has_torchs_samplers()
+        needs_workers = asked and settings.keeps_own_workers and self._may_draw_as_it_goes()
         self._may_gather = self._is_batched and not needs_workers
         self._workers = 0 if self._in_memory() else settings.workers(asked)
         if self._workers and not asked and settings.chooses_workers and not self._may_add_workers():
@@ -81,9 +81,13 @@ class Indexed(Replayed):
     def _in_memory(self) -> tensors.InMemory | None:
         return tensors.in_memory(self._loader) if self._may_gather else None
 
-    def _has_torchs_samplers(self) -> bool:
-        samplers = inspection.samplers_of(self._loader)
-        return all(type(each).__module__.startswith("torch.utils.data.") for each in samplers)
+    def _may_draw_as_it_goes(self) -> bool:
+        """torch's own samplers take what they need from the global generator at their start."""
+        return any(
+            not type(each).__module__.startswith("torch.utils.data.")
+            or getattr(each, "generator", None) is torch.default_generator
+            for each in inspection.samplers_of(self._loader)
+        )
 
     def _may_add_workers(self) -> bool:
         method = multiprocessing.get_start_method(allow_none=True)
@@ -154,6 +158,7 @@ class Indexed(Replayed):
     def _go_on(self, epoch: int, first: int) -> None:
         assert self._reading is not None
         self._epoch, self._next, self._size = epoch, first, self.size()
+        self._reading.may_draw = self._may_draw_as_it_goes()
         is_seeded = self._reading.seeded_from is not None or self._is_seeded(epoch)
         if len(self._worker_states) != self._workers:
             self._worker_states = [{}] * self._workers

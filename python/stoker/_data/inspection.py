@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from stoker import _random
 
@@ -34,8 +34,10 @@ def is_stateful(value: object) -> bool:
 
 
 def samplers_of(loader: object) -> list[Any]:
-    batches = getattr(loader, "batch_sampler", None)
-    found = [batches, getattr(batches, "sampler", None), getattr(loader, "sampler", None)]
+    batches, sampler = getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
+    found = [batches, getattr(batches, "sampler", None), sampler]
+    if isinstance(sampler, BatchSampler):  # For a data set that takes a batch of indices at once.
+        found.append(sampler.sampler)
     return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
 
 

@@ -98,6 +98,8 @@ class Reading:
         self._again: deque[Any] = deque()
         self._opening: int | None = None
         self._is_replay = False
+        self.may_draw = True
+        """From the global generators, after the first read."""
         self.taken = self.digest = 0
         self.is_drained = False
 
@@ -129,7 +131,7 @@ class Reading:
             with _random.borrowed(generators):
                 _random.reseed(generators, _C.derive_seed(self._seed, self.taken))
                 self._take(self._chunk)
-        elif self._is_replay or self.taken == 0:
+        elif self._is_replay or self.taken == 0 or not self.may_draw:
             self._draws.recall(self.taken)
             self._take()
         else:

@@ -39,7 +39,7 @@ std::string data::digest_of(const Tree& batch) {
     if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.numel() == 0) continue;
     if (tensor.is_meta()) continue;
     const at::Tensor dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
-    if (!is_plain_cpu(dense) && !dense.is_inference()) continue;
+    if (!is_plain_cpu(dense)) continue;
     crc = io::crc32c({static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()}, crc);
   }
   return io::to_hex(crc);

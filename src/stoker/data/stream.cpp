@@ -56,7 +56,7 @@ class StreamBatches final : public Batches {
     // The first format has the generator's state alone.
     if (!state.as<State::Dict>()) return void(pass_ = {.start = state});
     pass_ = {state["start"],
-             state["seeded_from"].count(),
+             state["seeded_from"].integer(),
              data::DrawLog(state["draws"]),
              {state["batches"].count(), static_cast<uint32_t>(state["checksum"].count())}};
   }

@@ -33,7 +33,8 @@ bool names_a_secret(std::string_view name) {
       {"token", "tkn", "key", "passw", "secret", "credential", "signature", "authorization"});
   const std::string lower = lower_case(name);
   return lower == "auth" || lower == "pwd" || lower == "sig" ||
-         std::ranges::any_of(kWords, [&](auto word) { return lower.find(word) != lower.npos; });
+         std::ranges::any_of(kWords,
+                             [&](auto word) { return lower.find(word) != std::string::npos; });
 }
 
 std::string without_secrets(std::string_view text) {
