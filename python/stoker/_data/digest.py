@@ -35,7 +35,7 @@ def _checksum(root: Any, crc: int, *, is_sampled: bool) -> int:
         if value is None or type(value) in _PLAIN:
             plain.append(value)
         elif isinstance(value, _PLAIN):  # An enum, say, which a checkpoint keeps as its value.
-            plain.append(str.__str__(value) if isinstance(value, str) else _as_plain(value))
+            plain.append(_as_plain(value))
         elif isinstance(value, Tensor):
             crc = _C.sampled_checksum(value, crc)
             plain.append(None if is_sampled else _C.digest_of(value))
@@ -50,7 +50,10 @@ def _checksum(root: Any, crc: int, *, is_sampled: bool) -> int:
 
 
 def _as_plain(value: Any) -> Any:
-    return next(kind(value) for kind in _PLAIN if isinstance(value, kind))
+    if isinstance(value, str):
+        return str.__str__(value)
+    kind: type = next(kind for kind in _PLAIN if isinstance(value, kind))
+    return kind(value)
 
 
 def _entries(value: Any) -> Iterable[Any]:
