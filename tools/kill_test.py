@@ -48,6 +48,8 @@ def train(run_dir: Path, updates: int, progress: Connection) -> None:
     os.setsid()  # So that a kill takes the loader's workers too, as a machine's failure would.
     warnings.filterwarnings("ignore", "The save of .* never finished")
     torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
     model = nn.Sequential(
         nn.Linear(64, 512),
         nn.BatchNorm1d(512),

@@ -316,7 +316,7 @@ class Loader:
         if (size := self._source.size()) is None:
             raise TypeError("the loader has no length")
         accelerator = self._accelerator
-        if not accelerator._native.shares_loader():
+        if self._source.is_one_ranks() or not accelerator._native.shares_loader():
             return size
         return len(range(accelerator.data_rank, size, accelerator.data_ranks))
 

@@ -8,6 +8,7 @@
 #include <torch/optim/sgd.h>
 
 #include "stoker/checkpoint/shards.h"
+#include "stoker/core/random.h"
 #include "stoker/io/checksum.h"
 #include "support.h"
 
@@ -124,6 +125,32 @@ TEST(Data, BatchesDoNotDependOnTheNumberOfWorkers) {
   Job helped(maker<Lion>(), augmented(2));
   helped.train(12);
   expect_identical_weights(*helped.net, *alone.net);
+}
+
+TEST(Data, AStreamDrawsInTurnWithTrainingAndIsTakenUpAgain) {
+  // A random walk, so that each batch depends on every draw before it.
+  const auto open = []() -> NextBatch {
+    return [sum = torch::zeros(3)]() mutable -> std::optional<Tree> {
+      return Tree(sum = sum + torch::randn(3));
+    };
+  };
+  const auto read = [](const NextBatch& next, int count) {
+    std::vector<Tensor> seen;
+    while (count-- > 0) seen.push_back(next().value().tensor() + torch::randn(1001).sum());
+    return torch::stack(seen);
+  };
+  torch::manual_seed(0);
+  const Tensor plain = read(open(), 9);
+
+  torch::manual_seed(0);
+  data::Cursor cursor;
+  cursor.attach(stream_batches(open), {});
+  const auto next = [&] { return cursor.next(); };
+  EXPECT_TRUE(read(next, 5).equal(plain.narrow(0, 0, 5)));
+  const State place = cursor.state_dict();
+  without_trace(global_generators(at::kCPU, std::make_shared<Host>()), [&] { read(next, 2); });
+  cursor.load_state_dict(place);
+  EXPECT_TRUE(read(next, 4).equal(plain.narrow(0, 5, 4)));
 }
 
 TEST(Data, AWorkersErrorReachesTheLoop) {

@@ -66,9 +66,7 @@ Report Accelerator::report() const {
                          ? "needs a metric, so a Trainer steps it, or else you do"
                          : "stepped each " + config_.scheduler_interval.value_or("update"));
   }
-  if (const BatchesRef& loader = cursor_.batches()) {
-    add("loader", loader->signature(), "; ", loader->method());
-  }
+  if (cursor_.batches()) add("loader", cursor_.describe());
   if (const auto& blocks = scope_settings_->recomputed_blocks)
     add("recomputation", blocks->load(), " calls of blocks",
         compilation_.is_on ? ", beside those in compiled code" : "");

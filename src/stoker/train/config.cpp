@@ -12,6 +12,13 @@ namespace {
 
 using Config = AcceleratorConfig;
 
+Requirement workers_or_auto() {
+  return {"'auto', or a whole number that is -1 or more", [](const OptionValue& value) {
+            const auto* count = std::get_if<int64_t>(&value);
+            return count ? *count >= -1 : value == OptionValue("auto");
+          }};
+}
+
 }  // namespace
 
 const OptionTable<Config>& Config::options() {
@@ -29,7 +36,7 @@ const OptionTable<Config>& Config::options() {
       {"deterministic", &Config::deterministic},
       {"channels_last", &Config::channels_last},
       {"turbo_dataloader", &Config::turbo_dataloader},
-      {"num_workers", &Config::num_workers, at_least(-1)},
+      {"num_workers", &Config::num_workers, workers_or_auto()},
       {"prefetch_factor", &Config::prefetch_factor, at_least(1)},
       {"tf32", &Config::tf32},
       {"cudnn_benchmark", &Config::cudnn_benchmark},
@@ -69,8 +76,8 @@ double Config::clipping_for(const Optimizer& optimizer) const {
 distributed::Mesh Config::mesh_of_job() const {
   const int64_t ranks = distributed == OptionValue(false) ? 1 : distributed::world_size();
   TORCH_CHECK_VALUE(distributed != OptionValue(true) || ranks > 1 || c10::utils::has_env("RANK"),
-                    "distributed=True, but RANK is not set; start the program with torchrun, or "
-                    "leave it at 'auto'");
+                    "distributed=True, but RANK is not set; start the program with torchrun or "
+                    "srun, or leave it at 'auto'");
   const auto* text = std::get_if<std::string>(&mesh);
   auto found = distributed::Mesh::parse(text ? *text : "dp:-1", ranks);
   TORCH_CHECK_VALUE(memory_budget == OptionValue() || found.size(distributed::Axis::dp) == ranks,

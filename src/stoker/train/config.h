@@ -25,7 +25,7 @@ struct AcceleratorConfig {
   bool deterministic = false;
   bool channels_last = true;
   bool turbo_dataloader = true;
-  int64_t num_workers = -1;
+  OptionValue num_workers = -1;
   int64_t prefetch_factor = 4;
   std::optional<bool> tf32;
   bool cudnn_benchmark = true;

@@ -61,8 +61,9 @@ Report system_info() {
   add("device", device);
   add("kernels", kernels_on(device));
   add("precision", auto_precision(device));
-  add("loader workers", data::Settings{.num_workers = -1, .device = device}.workers(0),
-      ", unless the loader has its own");
+  add("loader workers",
+      data::Settings{.num_workers = data::Settings::kAutoWorkers, .device = device}.workers(0),
+      " with num_workers='auto', unless the loader has its own");
   return report;
 }
 

@@ -19,6 +19,19 @@ double monitored(const Metrics& values, const std::string& monitor) {
   refuse_name("value to monitor", monitor, names);
 }
 
+/// For the one that is being handled.
+RunStatus status_after_exception(Host& host) {
+  try {
+    throw;
+  } catch (const Stopped&) {
+    return RunStatus::killed;
+  } catch (const std::exception& error) {
+    return host.is_interrupt(error) ? RunStatus::killed : RunStatus::failed;
+  } catch (...) {
+    return RunStatus::failed;
+  }
+}
+
 }  // namespace
 
 void Loop::run() {
@@ -33,6 +46,7 @@ void Loop::run() {
   try {
     train();
   } catch (...) {
+    const RunStatus status = status_after_exception(*accelerator_.attachments().host);
     try {
       // One rank cannot save alone.
       if (is_whole_ && (accelerator_.world_size() == 1 || agreed_signal_ != 0)) {
@@ -41,13 +55,13 @@ void Loop::run() {
         if (trainer_.saver_.wait() && run_dir_)
           say("Saved at " + place_text() + ". Run again to go on.");
       }
-      let_go();
+      let_go(status);
     } catch (const std::exception& error) {
       TORCH_WARN("While the run was stopping: ", message_of(error));
     }
     throw;
   }
-  let_go();
+  let_go(RunStatus::finished);
   StopSignals::throw_if_noted();
 }
 
@@ -326,7 +340,11 @@ void Loop::commit() {
   if (saver.has_best() && progress_.best && progress_.best->place != progress_.place) {
     trainer_.best_weights_.hold({});
   }
-  if (Metrics values = trainer_.log_entries_.take(); log_book_ && !values.empty()) {
+  Metrics values = trainer_.log_entries_.take();
+  // The directory may have been replaced or removed since the last write.
+  if (lock_ && (wants_save_ || !values.empty())) lock_->renew();
+  if (log_book_ && wants_save_) log_book_->restore();
+  if (log_book_ && !values.empty()) {
     log_book_->write({accelerator_.updates(), current_epoch(),
                       seconds(std::chrono::system_clock::now().time_since_epoch()),
                       std::move(values)});
@@ -374,13 +392,13 @@ void Loop::finalize_swa() {
       false;  // A longer run goes on from the last weights, not the mean.
 }
 
-void Loop::let_go() {
+void Loop::let_go(RunStatus status) {
   if (bar_) bar_->clear();
   for (const BatchesRef& loader : {trainer_.task_.train_loader, trainer_.task_.val_loader}) {
     if (loader) loader->rest();
   }
   trainer_.saver_.wait();
-  if (log_book_) log_book_->close();
+  if (log_book_) log_book_->close(status);
 }
 
 }  // namespace stoker::trainer

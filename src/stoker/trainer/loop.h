@@ -50,7 +50,7 @@ class Loop {
   void commit();
   void keep_best();
   void finalize_swa();
-  void let_go();
+  void let_go(RunStatus status);
 
   // loop_ranks.cpp
   void decide_together();

@@ -20,7 +20,9 @@ void Saver::save(const checkpoint::Parts& parts, const Path& run_dir, checkpoint
       std::make_shared<checkpoint::Snapshot>(checkpoint::gather(parts), is_best, team);
   post(c10::str("the checkpoint of update ", place.updates), [=] {
     team.together([&] {
-      if (team.leads()) io::File(run_dir / logging::kLogName, io::File::Mode::append).sync();
+      if (!team.leads()) return;
+      io::make_directories(run_dir);
+      io::File(run_dir / logging::kLogName, io::File::Mode::append).sync();
     });
     checkpoint::Series(run_dir).add(*snapshot, place, keep_last);
   });

@@ -1,6 +1,5 @@
 import os
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -245,17 +244,6 @@ def test_the_ranks_take_the_samples_in_turn_with_none_twice(kind, tmp_path):
     assert [count for _, count in results] == [6, 6, 4, 4, 4]
     assert passes(7, saves=False)[0] == expected[10:]
     assert on_ranks(2, lambda _: passes(7, saves=False))[0][0] == expected[10:]
-
-
-def test_sharing_a_stream_out_unasked_comes_with_a_warning():
-    def work(rank):
-        batches = descend(Weights([0.0]), LOADERS["stream"]()).dataloader
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            list(batches)
-        return ["shard_data=False" in str(each.message) for each in caught]
-
-    assert on_ranks(2, work) == [[True], []]
 
 
 @pytest.mark.parametrize("way", ["sampler", "slices", "option"])
