@@ -14,6 +14,7 @@ class Epochs:
     def __init__(self, candidates: list[Any]) -> None:
         self._listeners = list({id(each): each for each in candidates if listens(each)}.values())
         self._offsets: dict[int, int] = {}
+        self._latest = -1
         self.note_own_changes()
 
     def _present(self) -> list[Any]:
@@ -35,15 +36,26 @@ class Epochs:
         """A negative epoch is a pass that is not training's."""
         if epoch < 0:
             return
+        self._latest = epoch
         self._offsets |= {place: now - epoch for place, now in self._set_by_script().items()}
         for place, listener in enumerate(self._listeners):
             listener.set_epoch(epoch + self._offsets.get(place, 0))
         self.note_own_changes()
 
+    def tell_again(self) -> None:
+        """The latest epoch, unless the script has set another since."""
+        if not self._set_by_script():
+            self.tell(self._latest)
+
     def state_dict(self) -> dict[str, Any]:
-        return {"offsets": dict(self._offsets), "next": self._set_by_script()}
+        return {
+            "offsets": dict(self._offsets),
+            "next": self._set_by_script(),
+            "latest": self._latest,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any], *, is_new_pass: bool) -> None:
+        self._latest = state.get("latest", -1)
         for place, listener in enumerate(self._listeners):
             if place in state["offsets"]:
                 self._offsets.setdefault(place, state["offsets"][place])

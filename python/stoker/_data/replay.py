@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, SupportsInt
 
 import torch
 
@@ -13,6 +13,7 @@ from stoker._data.reading import Reading
 from stoker._data.source import PythonSource
 
 _INDEX_LISTS = (list, range, torch.Tensor)
+_INDICES_SAMPLED = 64
 
 Saved = Mapping[str, Any]
 """A pass's state. The first format has fewer entries, and what it lacks has defaults."""
@@ -61,6 +62,8 @@ class Replayed(PythonSource):
         self._paths = None
         if self._loaded is not None and "epochs" in self._loaded:
             self._epochs.load_state_dict(self._loaded["epochs"], is_new_pass=first == 0)
+            if epoch < 0:  # As for SWA's last pass, which finds them as training left them.
+                self._epochs.tell_again()
         if first == 0:
             self._begin(epoch, self._loaded)
         else:
@@ -119,8 +122,10 @@ class Replayed(PythonSource):
         """A DistributedSampler and its kin know their rank, and a subset its samples."""
         ranks = [getattr(sampler, "rank", None) for sampler in samplers_of(self._loader)]
         indices = getattr(getattr(self._loader, "dataset", None), "indices", ())
-        first = [int(index) for index in indices[:8]] if isinstance(indices, _INDEX_LISTS) else []
-        return f"{self.signature()} {[rank for rank in ranks if isinstance(rank, int)]} {first}"
+        is_list = isinstance(indices, _INDEX_LISTS) or hasattr(indices, "__array_interface__")
+        spread = indices[:: len(indices) // _INDICES_SAMPLED + 1] if is_list else ()
+        subset = [int(index) for index in spread if isinstance(index, SupportsInt)]
+        return f"{self.signature()} {[rank for rank in ranks if isinstance(rank, int)]} {subset}"
 
     def state_dict(self) -> Saved:
         if self._loaded is not None:

@@ -8,6 +8,8 @@ from torch import Tensor
 from stoker import _C, _tree
 from stoker._data.digest import digest_of
 
+_BATCHES_SAMPLED = 16
+
 
 class Source(Protocol):
     """The engine gets each batch as a list of tensors, and its source knows their structure."""
@@ -139,11 +141,7 @@ class Listed(PythonSource):
         return f"a list of {len(self._batches)} batches"
 
     def fingerprint(self) -> str:
-        seen: list[Any] = []
-
-        def note(leaf: Any) -> Any:
-            seen.append(leaf.detach().sum().item() if isinstance(leaf, Tensor) else leaf)
-            return leaf
-
-        _tree.map_instances((Tensor, int, float, str), note, list(self._batches[:1]))
-        return f"{self.signature()} {seen}"
+        """As the engine's for its own lists, so that the languages can share a run."""
+        spread = list(self._batches[:: len(self._batches) // _BATCHES_SAMPLED + 1])
+        digests = [_C.digest_of(tensor) for tensor in _tree.tensors_of(spread)]
+        return self.signature() + ("".join(digests) or str(digest_of(spread)))

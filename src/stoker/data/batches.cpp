@@ -17,7 +17,12 @@ class ListedBatches final : public Batches {
     return c10::str("a list of ", batches_.size(), " batches");
   }
   std::string fingerprint() const override {
-    return signature() + (batches_.empty() ? "" : data::digest_of(batches_.front()));
+    constexpr size_t kSampled = 16;
+    std::string text = signature();
+    for (size_t i = 0; i < batches_.size(); i += batches_.size() / kSampled + 1) {
+      for (const at::Tensor& tensor : batches_[i].tensors()) text += data::digest_of(tensor);
+    }
+    return text;
   }
   std::string method() const override { return "used as given"; }
 

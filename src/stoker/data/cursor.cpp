@@ -163,7 +163,11 @@ void Cursor::restart_pass() {
 }
 
 void Cursor::suspend() {
-  if (!loaded_.is_none()) return;
+  if (!loaded_.is_none()) {
+    if (is_only_suspended_ || loaded_["signature"].text() != batches_->signature()) return;
+    batches_->load_state_dict(loaded_["pass"]);
+    return batches_->set_generators(loaded_["generators"]);
+  }
   load_state_dict(state_dict().snapshot());
   is_only_suspended_ = true;
 }

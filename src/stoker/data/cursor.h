@@ -55,7 +55,8 @@ class Cursor {
   /// Goes back to the start of the pass, unless the place was loaded and has not been used yet.
   void restart_pass();
 
-  /// Lets something else go through the batches. `next` takes up the pass again afterwards.
+  /// Lets something else go through the batches, which it finds as they are at this place. `next`
+  /// takes up the pass again afterwards.
   void suspend();
 
   const BatchesRef& batches() const { return batches_; }

@@ -127,8 +127,9 @@ class IndexedBatches final : public Batches {
   std::string fingerprint() const override {
     const DataSet data = current_();
     if (!is_gather_ || data.samples == 0) return signature();
-    const at::Tensor ends = at::arange(2, at::kLong).mul(data.samples - 1);
-    return signature() + data::digest_of(data.fetch(ends, at::Generator()));
+    constexpr int64_t kSampled = 64;  // Two folds may differ only in their middles.
+    const at::Tensor spread = at::arange(0, data.samples, data.samples / kSampled + 1, at::kLong);
+    return signature() + data::digest_of(data.fetch(spread, at::Generator()));
   }
 
   std::optional<int64_t> batch_size() const override { return options_.batch_size; }

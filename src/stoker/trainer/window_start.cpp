@@ -11,16 +11,16 @@ WindowStart::WindowStart(Accelerator& accelerator, Progress& progress)
       attempts_(accelerator.ledger().attempts()),
       place_(progress.place),
       of_window_(progress.of_window) {
-  const auto keep = [&](const Stateful& object) {
-    kept_.emplace_back(object, object.save().snapshot());
-  };
   // A run that was loaded or stopped within a window can go back only as far as that.
   if (accelerator.has_open_window()) {
     const auto on_disk = accelerator.copies_within_budget();
     for (const checkpoint::Part& part : accelerator.parts()) {
-      if (part.name == "model" || part.name == "accelerator") keep(part.object);
+      if (part.name == "model" || part.name == "accelerator") {
+        kept_.emplace_back(part.object, part.object.save().snapshot());
+      }
     }
   }
+  const auto keep = [&](const Stateful& object) { kept_.emplace_back(object, object.save()); };
   accelerator.cursor().finish_round();
   keep(Stateful::of(accelerator.cursor()));
   if (accelerator.world_size() > 1) return;  // The ranks' generators are parted at a first batch.

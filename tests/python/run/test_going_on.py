@@ -143,7 +143,11 @@ def interrupted(calls, error, run_dir=None, **options):
             raise error
         return loss
 
-    options |= {"model": model, "forward_fn": forward, "config": quiet(grad_accum_steps=3)}
+    options |= {
+        "model": model,
+        "forward_fn": forward,
+        "config": quiet(grad_accum_steps=3, num_workers=-1),
+    }
     loader = DataLoader(Augmented(38), 4, shuffle=True)
     trainer = make_trainer(train_loader=loader, epochs=2, run_dir=run_dir, **options)
     for _ in calls:
