@@ -2,9 +2,11 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
+#include <unistd.h>
 
 #include <bit>
 
@@ -39,6 +41,7 @@ void copy_bytes(const at::Tensor& to, const at::Tensor& from) {
   }
   const runtime::Sweeping in_case_of_disk;
   const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  const at::RecordFunctionGuard nor_by_journals(false);
   to.copy_(from);
 }
 
@@ -59,13 +62,15 @@ Transfer::~Transfer() {
 
 Transfer& Transfer::operator=(Transfer&& other) noexcept {
   std::swap(done_, other.done_);
-  std::swap(ends_, other.ends_);
+  std::swap(copy_, other.copy_);
+  std::swap(process_, other.process_);
   return *this;
 }
 
 void Transfer::wait() {
-  const std::vector<at::Tensor> ends = std::exchange(ends_, {});
-  if (done_.valid()) done_.get();
+  const std::function<void()> copy = std::exchange(copy_, nullptr);
+  std::future<void> done = std::move(done_);
+  if (done.valid()) process_ == getpid() ? done.get() : copy();
 }
 
 SlowTier::SlowTier(c10::Device device, const Options& options)
@@ -123,13 +128,13 @@ Transfer SlowTier::start_copy(Way way, const at::Tensor& on_device, const Parked
     queued->record(current_stream(device_));
   }
   Transfer transfer;
-  transfer.ends_ = parked;
-  transfer.ends_.push_back(on_device);
-  transfer.done_ = mover_.post([=, stream = side_stream_] {
+  transfer.process_ = getpid();
+  transfer.copy_ = [=, stream = side_stream_] {
     const c10::OptionalStreamGuard aside(stream);
     if (stream) queued->block(*stream);
     copy_pieces(way, on_device, parked);
-  });
+  };
+  transfer.done_ = mover_.post(transfer.copy_);
   return transfer;
 }
 

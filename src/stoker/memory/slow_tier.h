@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <sys/types.h>
 
 #include <atomic>
 #include <memory>
@@ -20,14 +21,15 @@ class Transfer {
   Transfer(Transfer&&) = default;
   Transfer& operator=(Transfer&& other) noexcept;
 
-  /// Throws if the copy failed.
+  /// Throws if the copy failed. A child of fork() makes the copy itself.
   void wait();
 
  private:
   friend class SlowTier;
 
   std::future<void> done_;
-  std::vector<at::Tensor> ends_;
+  std::function<void()> copy_;
+  pid_t process_ = 0;
 };
 
 /// Bytes that wait off the device, in order. Each piece is a flat tensor of bytes.

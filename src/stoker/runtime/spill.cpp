@@ -1,10 +1,9 @@
 #include "stoker/runtime/spill.h"
 
+#include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
-#include <fcntl.h>
 #include <linux/magic.h>
 #include <pthread.h>
-#include <sys/mman.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -17,6 +16,7 @@
 #include "stoker/core/text.h"
 #include "stoker/core/worker.h"
 #include "stoker/runtime/arena.h"
+#include "stoker/runtime/file_pages.h"
 
 namespace stoker::runtime {
 namespace {
@@ -31,88 +31,12 @@ Path default_directory() {
   return is_in_ram ? "/var/tmp" : usual;
 }
 
-/// Negative, with errno set, on failure.
-int open_unnamed(const Path& directory) {
-  int file = open(directory.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-  if (file >= 0) return file;
-  std::string name = directory / "stoker-spill-XXXXXX";  // For file systems without O_TMPFILE.
-  file = mkostemp(name.data(), O_CLOEXEC);
-  if (file >= 0) unlink(name.c_str());
-  return file;
-}
-
-/// A file for each reservation.
-class FilePages final : public Pages {
- public:
-  struct Mapping {
-    std::byte* base;
-    int file;
-    size_t bytes = 0;
-  };
-
-  explicit FilePages(Path directory) : directory(std::move(directory)) {}
-
-  std::byte* reserve(size_t bytes) override {
-    const int file = open_unnamed(directory);
-    void* base =
-        file < 0 ? MAP_FAILED : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    if (base == MAP_FAILED) {
-      error = errno;
-      if (file >= 0) close(file);
-      return nullptr;
-    }
-    madvise(base, bytes, MADV_DONTDUMP);
-    return mappings.emplace_back(Mapping{static_cast<std::byte*>(base), file}).base;
-  }
-
-  void unreserve(std::byte* base, size_t bytes) override {
-    munmap(base, bytes);
-    close(at(base)->file);
-    mappings.erase(at(base));
-  }
-
-  bool commit(std::byte* base, size_t before, size_t after) override {
-    Mapping& mapping = *at(base);
-    do {
-      error = after > before ? posix_fallocate(mapping.file, static_cast<off_t>(before),
-                                               static_cast<off_t>(after - before))
-                             : 0;
-    } while (error == EINTR);
-    if (error == 0) mapping.bytes = after;
-    // A request that failed may have taken all the space that was left.
-    if (error != 0 || after < before) {
-      std::ignore = ftruncate(mapping.file, static_cast<off_t>(mapping.bytes));
-    }
-    return error == 0;
-  }
-
-  void discard(std::byte* /*begin*/, size_t /*bytes*/) override {}
-
-  const Mapping* holding(const void* pointer) const {
-    for (const Mapping& mapping : mappings) {
-      if (pointer >= mapping.base && pointer < mapping.base + mapping.bytes) return &mapping;
-    }
-    return nullptr;
-  }
-
-  const Path directory;
-  std::vector<Mapping> mappings;
-  int error = 0;  ///< Why the latest request was refused.
-
- private:
-  std::vector<Mapping>::iterator at(std::byte* base) {
-    return std::ranges::find(mappings, base, &Mapping::base);
-  }
-};
-
 }  // namespace
 
 struct Spill::Files {
   FilePages* pages;
   Arena arena{size_t{256} << 30, std::unique_ptr<Pages>(pages)};
   int64_t live_bytes = 0;
-  /// A child of fork() shares its parent's files, and must neither reuse nor shorten them.
-  bool is_inherited = false;
 };
 
 struct Spill::Registry {
@@ -122,23 +46,54 @@ struct Spill::Registry {
   }
 
   Registry() {
-    pthread_atfork([] { instance().mutex.lock(); }, [] { instance().mutex.unlock(); },
-                   [] {
-                     for (Spill& spill : instance().spills) spill.files_->is_inherited = true;
-                     diverted_to = nullptr;
-                     instance().sweepers = 0;
-                     instance().is_sweeper_running = false;
-                     instance().mutex.unlock();
-                   });
+    pthread_atfork([] { instance().before_fork(); }, [] { instance().after_fork_in_parent(); },
+                   [] { instance().after_fork_in_child(); });
   }
 
-  /// Needs the mutex. Dirty pages stay in the kernel's cache, so nothing is lost.
-  void unmap_pages() {
+  void before_fork() {
+    mutex.lock();
+    forker = std::this_thread::get_id();
+    for (const Spill& spill : spills) spill.files_->pages->before_fork();
+  }
+
+  void after_fork_in_parent() {
+    for (const Spill& spill : spills) spill.files_->pages->after_fork_in_parent();
+    mutex.unlock();
+  }
+
+  void after_fork_in_child() {
+    for (const Spill& spill : spills) spill.files_->pages->after_fork_in_child();
+    diverted_to = nullptr;
+    sweepers = copiers = 0;
+    is_sweeper_running = false;
+    mutex.unlock();
+  }
+
+  /// Comes before any change, so that children keep the values of their fork. It is put off while
+  /// any other code may be writing, whose work would be lost.
+  void part_from_children() {
+    std::unique_lock lock(mutex);
+    if (sweepers > 0 || forker != std::this_thread::get_id()) return;
+    forker = {};
+    const FilePages* still_shared = nullptr;
     for (const Spill& spill : spills) {
-      for (const auto& mapping : spill.files_->pages->mappings) {
-        madvise(mapping.base, mapping.bytes, MADV_DONTNEED);
-      }
+      FilePages& pages = *spill.files_->pages;
+      if (spill.files_->live_bytes == 0 || !pages.has_children()) continue;
+      while (copiers > 0) std::this_thread::yield();
+      if (!pages.leave_to_children()) still_shared = &pages;
     }
+    if (!still_shared) return;
+    const int error = still_shared->error();
+    lock.unlock();  // A host's handler of warnings may free tensors.
+    TORCH_WARN(
+        "A forked process will see its offloaded tensors change, since they could not be "
+        "copied within ",
+        io::quoted(still_shared->directory()), ": ", std::strerror(error));
+  }
+
+  /// Needs the mutex.
+  void unmap_pages() {
+    for (const Spill& spill : spills) spill.files_->pages->unmap_pages();
   }
 
   void sweep_while_needed() {
@@ -154,6 +109,8 @@ struct Spill::Registry {
   std::mutex mutex;
   std::list<Spill> spills;
   std::atomic<int64_t> blocks = 0;
+  std::atomic<int> copiers = 0;  ///< Threads within `copy`.
+  std::thread::id forker;        ///< The latest to fork, until it has parted from the children.
   int sweepers = 0;
   bool is_sweeper_running = false;
   Worker sweeper;
@@ -171,7 +128,7 @@ Spill& Spill::in(const std::optional<Path>& directory) {
   Registry& registry = Registry::instance();
   const std::scoped_lock lock(registry.mutex);
   for (Spill& spill : registry.spills) {
-    if (spill.directory() == path && !spill.files_->is_inherited) return spill;
+    if (spill.directory() == path && !spill.files_->pages->is_inherited()) return spill;
   }
   return registry.spills.emplace_back(Spill(path));
 }
@@ -187,12 +144,13 @@ Spill* Spill::of(const void* pointer) {
 }
 
 void* Spill::take(size_t bytes) {
-  if (files_->is_inherited) return in(directory()).take(bytes);
+  if (files_->pages->is_inherited()) return in(directory()).take(bytes);
   Registry& registry = Registry::instance();
+  registry.part_from_children();
   const std::scoped_lock lock(registry.mutex);
   void* pointer = files_->arena.allocate(bytes);
   if (!pointer) {
-    throw FileError(files_->pages->error,
+    throw FileError(files_->pages->error(),
                     c10::str("offload ", format_bytes(static_cast<double>(bytes)), " beside ",
                              format_bytes(static_cast<double>(files_->live_bytes)),
                              "; free some disk space, or choose another spill_dir than"),
@@ -218,19 +176,25 @@ bool Spill::give_back(void* pointer) {
     if (!bytes) continue;
     --registry.blocks;
     files.live_bytes -= static_cast<int64_t>(*bytes);
-    if (files.live_bytes == 0 && !files.is_inherited) files.arena.release_free_pages();
+    if (files.live_bytes == 0 && !files.pages->is_inherited()) files.arena.release_free_pages();
     return true;
   }
   return false;
 }
 
 void Spill::copy(void* to, const void* from, size_t bytes) {
-  const Spill* const source = of(from);
-  const Spill* const spill = source ? source : of(to);
+  const auto own_spill_of = [](const void* pointer) {
+    const Spill* const holder = of(pointer);
+    return holder && !holder->files_->pages->is_inherited() ? holder : nullptr;
+  };
+  const Spill* const source = own_spill_of(from);
+  const Spill* const spill = source ? source : own_spill_of(to);
   if (!spill) return void(std::memcpy(to, from, bytes));
   const void* inside = source ? from : to;
   std::unique_lock lock(Registry::instance().mutex);
   const FilePages::Mapping mapping = *spill->files_->pages->holding(inside);
+  ++Registry::instance().copiers;
+  const auto done_copying = c10::make_scope_exit([] { --Registry::instance().copiers; });
   lock.unlock();
 
   const off_t start = static_cast<const std::byte*>(inside) - mapping.base;
@@ -253,11 +217,11 @@ void Spill::release_free_space() {
   Registry& registry = Registry::instance();
   const std::scoped_lock lock(registry.mutex);
   for (const Spill& spill : registry.spills) {
-    if (!spill.files_->is_inherited) spill.files_->arena.release_free_pages();
+    if (!spill.files_->pages->is_inherited()) spill.files_->arena.release_free_pages();
   }
 }
 
-const Path& Spill::directory() const { return files_->pages->directory; }
+const Path& Spill::directory() const { return files_->pages->directory(); }
 
 int64_t Spill::live_bytes() const {
   const std::scoped_lock lock(Registry::instance().mutex);
@@ -267,6 +231,7 @@ int64_t Spill::live_bytes() const {
 Sweeping::Sweeping() : is_needed_(diverted_to || Spill::Registry::instance().blocks > 0) {
   if (!is_needed_) return;
   Spill::Registry& registry = Spill::Registry::instance();
+  registry.part_from_children();
   const std::scoped_lock lock(registry.mutex);
   ++registry.sweepers;
   if (std::exchange(registry.is_sweeper_running, true)) return;
