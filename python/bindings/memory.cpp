@@ -1,8 +1,13 @@
+#include <ATen/SavedTensorHooks.h>
+#include <c10/util/ScopeExit.h>
+
+#include "attributes.h"
 #include "state.h"
 #include "stoker/hardware/gpu.h"
 #include "stoker/hardware/limits.h"
 #include "stoker/hardware/memory_profile.h"
 #include "stoker/memory/recompute.h"
+#include "stoker/memory/rewind.h"
 #include "stoker/memory/tracker.h"
 
 namespace stoker::python {
@@ -46,10 +51,95 @@ py::tuple stop(MemoryTracker& tracker) {
   return py::make_tuple(result.peak_bytes, result.delta_bytes, result.capacity_bytes, phases);
 }
 
+/// The call lasts as long as this frame, which no error of Python's can keep alive. Ctrl-C may also
+/// stop torch's checkpoint between putting its hooks on and taking them off.
+py::object call_block(const Leaves& inputs, const py::function& run) {
+  using Hooks = at::SavedTensorDefaultHooks;
+  const auto tidy = c10::make_scope_exit([before = Hooks::get_tls_state().stack.size()] {
+    while (Hooks::get_tls_state().stack.size() > before) Hooks::pop_hooks();
+  });
+  const memory::BlockCall call(inputs);
+  return run(call.is_recomputed());
+}
+
+/// What a recomputed block found when it first ran.
+class Replay {
+ public:
+  explicit Replay(const py::iterable& objects) : first_(objects) {
+    first_.keep_tensors_in(journal_);
+    first_.let_go_of_graphs();
+  }
+
+  py::object run_first(const py::function& call) {
+    const memory::Journal::Watch effects(journal_);
+    return call();
+  }
+
+  void run_again(const py::function& call) const {
+    const Attributes present = first_.now();
+    try {
+      first_.restore();
+      journal_.replay([&] { call(); });
+    } catch (...) {
+      present.restore();
+      throw;
+    }
+    present.restore();
+  }
+
+  bool saves_before_filling() const { return journal_.saves_before_filling(); }
+
+ private:
+  Attributes first_;
+  memory::Journal journal_;
+};
+
+void bind_blocks(py::module_& module) {
+  module.def("wants_blocks", &memory::BlockCall::is_wanted);
+  module.def("call_block", guarded(&call_block));
+  py::class_<Replay>(module, "Replay")
+      .def(py::init(
+          guarded([](const py::iterable& objects) { return std::make_unique<Replay>(objects); })))
+      .def("run_first",
+           guarded([](Replay& replay, const py::function& call) { return replay.run_first(call); }))
+      .def("run_again",
+           guarded([](const Replay& replay, const py::function& call) { replay.run_again(call); }))
+      .def_property_readonly("saves_before_filling", &Replay::saves_before_filling);
+  py::class_<LentEntries>(module, "LentEntries")
+      .def(py::init<const std::vector<std::pair<py::dict, py::dict>>&>())
+      .def("__enter__", [](const LentEntries& /*lent*/) {})
+      .def("__exit__", [](LentEntries& lent, const py::args& /*error*/) { lent.take_back(); });
+}
+
+/// Only within a forward pass that may be undone, as `may_be_rewound` tells.
+void keep_for_rewind(const py::iterable& objects, std::function<void()> restore_more) {
+  memory::Rewind* const rewind = memory::Rewind::current();
+  TORCH_INTERNAL_ASSERT(rewind);
+  Attributes attributes(objects);
+  attributes.keep_tensors_in(rewind->journal());
+  // As a Python object, it is called and let go of with the GIL.
+  rewind->on_restore(py::cast(std::move(attributes)).attr("restore").cast<std::function<void()>>());
+  rewind->on_restore(std::move(restore_more));
+}
+
+void bind_rewinding(py::module_& module) {
+  py::class_<Attributes>(module, "Attributes")
+      .def(py::init(guarded([](const py::iterable& roots) { return Attributes(roots); })))
+      .def("restore", &Attributes::restore);
+  module.def("keep_for_rewind", guarded(&keep_for_rewind));
+  module.def("may_be_rewound", [] { return memory::Rewind::current() != nullptr; });
+  module.def("is_measuring", [] {
+    const memory::Rewind* rewind = memory::Rewind::current();
+    return rewind && rewind->is_measuring();
+  });
+}
+
 }  // namespace
 
 void bind_memory(py::module_& module) {
   bind_hardware(module);
+  bind_blocks(module);
+  bind_rewinding(module);
   py::class_<MemoryTracker>(module, "MemoryTracker")
       .def(py::init(guarded([](std::optional<at::Device> device) {
         return std::make_unique<MemoryTracker>(device);
@@ -66,12 +156,6 @@ void bind_memory(py::module_& module) {
                return estimate_model_memory(adapt_model(model));
              }),
              py::arg("model"), "The bytes of a model's parameters, with tied ones once.");
-  module.def("wants_blocks", &memory::BlockCall::is_wanted);
-  module.def("enter_block", guarded([](const Leaves& inputs) {
-               const auto call = std::make_shared<memory::BlockCall>(inputs);
-               return std::pair(Held{call}, call->is_recomputed());
-             }));
-  module.attr("LARGEST_REPLAYED_BUFFER") = memory::kLargestReplayedBuffer;
 }
 
 }  // namespace stoker::python

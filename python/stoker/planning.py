@@ -32,7 +32,7 @@ def plan(
     gradients, buffers and random state as they were. A budget that cannot be met is a ValueError.
     """
     _model.check_initialised(model, "measure")
-    with recompute.blocks_marked(model):
+    with recompute.blocks_marked(recompute.blocks_to_plan(model)):
         return _C.plan(
             model,
             optimizer,
@@ -80,7 +80,7 @@ def find_batch_size(
         forward.batch = sample_input_fn(rows)
         return _tree.tensors_of(forward.batch)
 
-    with recompute.blocks_marked(model):
+    with recompute.blocks_marked(recompute.blocks_to_plan(model)):
         return _C.find_batch_size(
             model,
             optimizer or torch.optim.AdamW(model.parameters()),

@@ -2,44 +2,25 @@
 
 import functools
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import suppress
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
-from stoker import _C, _random, _tree
+from stoker import _C, _random, _surroundings, _tree
 
 Model = TypeVar("Model", bound=nn.Module)
 ModuleTypes = type[nn.Module] | Sequence[type[nn.Module]]
+Forward = Callable[..., Any]
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
-
-
-class _FirstBuffers:
-    """Gives each later run copies of the buffers as the first run found them."""
-
-    def __init__(self, block: nn.Module) -> None:
-        self._first: list[tuple[dict[str, Any], str, Tensor]] = [
-            (module._buffers, name, buffer.clone())
-            for module in block.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None
-            and not nn.parameter.is_lazy(buffer)
-            and buffer.numel() * buffer.element_size() <= _C.LARGEST_REPLAYED_BUFFER
-        ]
-
-    def __enter__(self) -> None:
-        self._present = [buffers[name] for buffers, name, _ in self._first]
-        for buffers, name, first in self._first:
-            buffers[name] = first.clone()
-
-    def __exit__(self, *_: object) -> None:
-        for (buffers, name, _first), present in zip(self._first, self._present, strict=True):
-            buffers[name] = present
 
 
 def _is_cache(value: object) -> bool:
@@ -65,42 +46,80 @@ def _without_cache(block: nn.Module, value: Any) -> Any:
     return None
 
 
-def _recomputed(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    buffers, names, has_run = _FirstBuffers(block), list(kwargs), False
-    draws = _random.host_replay()
+def _is_within_checkpoint() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__module__
+
+
+def _checkpointed(run: Forward, values: list[Any]) -> Any:
+    try:
+        return checkpoint(run, *values, use_reentrant=False)
+    except BaseException as error:
+        # A checkpoint that was stopped keeps its hooks on for as long as its frames' locals live.
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__") == checkpoint.__module__:
+                frame.clear()
+        raise
+
+
+def _versions(values: list[Any]) -> list[int]:
+    return [
+        each._version for each in values if isinstance(each, Tensor) and not each.is_inference()
+    ]
+
+
+def _recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+    # torch finds the devices whose generators it must replay among the positional arguments only.
+    given = [_without_cache(block, value) for value in (*args, *kwargs.values())]
+    count, names, versions, has_run = len(args), list(kwargs), _versions(given), False
+    replay = _C.Replay([block, *given])
+    draws = _random.host_replay(_surroundings.generators_of(block))
+
+    def call(*values: Any) -> Any:
+        output = forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
+        if replay.saves_before_filling:
+            torch.ones((), requires_grad=True).exp()  # A second run ends at the last save.
+        return output
 
     def run(*values: Any) -> Any:
         nonlocal has_run
-        with buffers if has_run else nullcontext(), draws() if has_run else nullcontext():
+        if not has_run:
             has_run = True
-            first = len(values) - len(names)
-            return forward(block, *values[:first], **dict(zip(names, values[first:], strict=True)))
+            return replay.run_first(functools.partial(call, *values))
+        with draws():
+            return replay.run_again(functools.partial(call, *values))
 
-    # torch finds the devices whose generators it must replay among the positional arguments only.
-    given = [_without_cache(block, value) for value in (*args, *kwargs.values())]
-    return checkpoint(run, *given, use_reentrant=False)
+    output = _checkpointed(run, given)
+    if _versions(given) != versions:
+        raise ValueError(
+            f"a {type(block).__name__} changes its input in place, so it cannot be run on it again "
+            "to be recomputed; change a copy, or set inplace=False on its first layer"
+        )
+    return output
 
 
 @_disable_dynamo
-def _call_block(block: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    call, is_recomputed = _C.enter_block(_tree.tensors_of((args, kwargs)))
-    with closing(call):
-        if is_recomputed or block._always_recomputed:
+def _call_block(block: nn.Module, forward: Forward, always: bool, args: Any, kwargs: Any) -> Any:
+    def run(is_asked_for: bool) -> Any:
+        # The user's own checkpoint may run the block again when the scope is over.
+        if always or (is_asked_for and not _is_within_checkpoint()):
             return _recomputed(block, forward, args, kwargs)
-        return forward(block, *args, **kwargs)
+        return forward(*args, **kwargs)
+
+    return _C.call_block(_tree.tensors_of((args, kwargs)), run)
 
 
 class _NotTracedError(Exception):
     """torch.compile has met something in a block that it cannot trace."""
 
 
-def _traced_and_recomputed(block: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _traced_and_recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
     """A compiled graph replays buffers and random draws by itself. Eager code does not."""
 
     def run(*values: Any, **named: Any) -> Any:
         if not torch.compiler.is_compiling():
             raise _NotTracedError
-        return forward(block, *values, **named)
+        return forward(*values, **named)
 
     given = [None if _is_empty_cache(value) else value for value in args]
     named: Any = {name: None if _is_empty_cache(each) else each for name, each in kwargs.items()}
@@ -109,7 +128,27 @@ def _traced_and_recomputed(block: Any, forward: Callable[..., Any], args: Any, k
             return checkpoint(run, *given, use_reentrant=False, **named)
         except _NotTracedError:
             pass
-    return _call_block(block, forward, args, kwargs)
+    return _call_block(block, forward, True, args, kwargs)
+
+
+def _block_forward(
+    block: nn.Module,
+    forward: Forward,
+    always: bool,
+    traced: bool | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Compiled code cannot ask the scope, so `traced` says whether to recompute there. With None,
+    the block breaks the graph.
+    """
+    if torch.compiler.is_compiling() and traced is not None:
+        if (traced or always) and torch.is_grad_enabled():
+            return _traced_and_recomputed(block, forward, args, kwargs)
+    elif _C.wants_blocks() or (always and torch.is_grad_enabled()):
+        return _call_block(block, forward, always, args, kwargs)
+    return forward(*args, **kwargs)
 
 
 def _blank(base: Any) -> nn.Module:
@@ -122,14 +161,9 @@ def _as_block(base: Any) -> type[nn.Module]:
 
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and self._recomputed_if_compiled is not None:
-            if (
-                self._recomputed_if_compiled or self._always_recomputed
-            ) and torch.is_grad_enabled():
-                return _traced_and_recomputed(self, base.forward, args, kwargs)
-        elif _C.wants_blocks() or (self._always_recomputed and torch.is_grad_enabled()):
-            return _call_block(self, base.forward, args, kwargs)
-        return base.forward(self, *args, **kwargs)
+        always, traced = self._always_recomputed, self._recomputed_if_compiled
+        plain = functools.partial(base.forward, self)
+        return _block_forward(self, plain, always, traced, *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:
         return (_blank, (base,), *base.__reduce_ex__(self, protocol)[2:])
@@ -141,7 +175,17 @@ def _as_block(base: Any) -> type[nn.Module]:
         "_recomputed_if_compiled": None,
         "__module__": base.__module__,
     }
+    if initialised := getattr(base, "cls_to_become", None):  # A lazy layer changes its class.
+        members["cls_to_become"] = _as_block(initialised)
     return type(base.__name__, (base,), members)
+
+
+def _class_as_block(block: nn.Module) -> type[nn.Module]:
+    """torch expects a parametrised layer's own class to stay on top."""
+    kind: Any = type(block)
+    if not parametrize.is_parametrized(block):
+        return _as_block(kind)
+    return type(kind.__name__, (_as_block(kind.__bases__[0]),), dict(vars(kind)))
 
 
 def _can_be_called(module: nn.Module) -> bool:
@@ -196,30 +240,12 @@ def find_blocks(model: nn.Module, module_types: ModuleTypes = ()) -> list[nn.Mod
             raise ValueError(
                 f"a {type(block).__name__} has no forward to recompute; name its layers' types"
             )
-        if "forward" in vars(block):
-            raise ValueError(
-                f"a {type(block).__name__}'s forward was replaced on the instance, so it cannot "
-                "be recomputed; replace it afterwards"
-            )
     return blocks
 
 
-def mark(blocks: list[nn.Module]) -> None:
-    """Have them recomputed wherever an Accelerator's scope asks for that."""
-    for block in blocks:
-        if not hasattr(block, "_always_recomputed"):
-            plain: Any = type(block)
-            block.__class__ = _as_block(plain)
-
-
 def marked_blocks(model: nn.Module) -> list[nn.Module]:
+    """Those of `apply_activation_checkpointing`."""
     return [module for module in model.modules() if hasattr(module, "_always_recomputed")]
-
-
-def tell_compiler(model: nn.Module, recomputes: bool | None) -> None:
-    """Compiled code cannot ask the scope, so blocks are told. With None, they break its graph."""
-    for block in marked_blocks(model):
-        vars(block)["_recomputed_if_compiled"] = recomputes
 
 
 def blocks_to_plan(model: object) -> list[nn.Module]:
@@ -229,15 +255,44 @@ def blocks_to_plan(model: object) -> list[nn.Module]:
     return []
 
 
-@contextmanager
-def blocks_marked(model: nn.Module) -> Iterator[None]:
-    classes = {block: type(block) for block in blocks_to_plan(model)}
-    mark(list(classes))
-    try:
-        yield
-    finally:
-        for block, plain in classes.items():
-            block.__class__ = plain
+def blocks_for(model: object, config: _C.AcceleratorConfig) -> list[nn.Module]:
+    """Those that an Accelerator with this config may recompute."""
+    if not isinstance(model, nn.Module):
+        return []
+    if config.gradient_checkpointing:
+        return marked_blocks(model) or find_blocks(model)
+    return marked_blocks(model) if config.memory_budget is None else blocks_to_plan(model)
+
+
+def _is_lent_forward(forward: object) -> bool:
+    return isinstance(forward, functools.partial) and forward.func is _block_forward
+
+
+def _unmarked_state(block: nn.Module, own_forward: Forward | None) -> Any:
+    state = type(block).__getstate__(block)
+    if not isinstance(state, dict):
+        return state
+    state = {name: each for name, each in state.items() if name not in ("forward", "__getstate__")}
+    return state | {"forward": own_forward} if own_forward else state
+
+
+def _marks_for(block: nn.Module, traced: bool | None) -> dict[str, Any]:
+    if hasattr(type(block), "_always_recomputed"):
+        return {} if traced is None else {"_recomputed_if_compiled": traced}
+    if _is_lent_forward(own_forward := vars(block).get("forward")):
+        return {}
+    plain = block.forward
+    if isinstance(plain, MethodType):  # torch.compile would start again for each new bound method.
+        plain = functools.partial(plain.__func__, plain.__self__)
+    forward = functools.partial(_block_forward, block, plain, False, traced)
+    vars(forward)["__wrapped__"] = block.forward  # For `inspect.signature`.
+    for_copies = functools.partial(_unmarked_state, block, own_forward)
+    return {"forward": forward, "__getstate__": for_copies}
+
+
+def blocks_marked(blocks: list[nn.Module], traced: bool | None = None) -> _C.LentEntries:
+    """Within this context, and no longer, they are recomputed wherever a scope asks for that."""
+    return _C.LentEntries([(vars(block), _marks_for(block, traced)) for block in blocks])
 
 
 def apply_activation_checkpointing(model: Model, module_types: ModuleTypes = ()) -> Model:
@@ -247,7 +302,14 @@ def apply_activation_checkpointing(model: Model, module_types: ModuleTypes = ())
     state are exactly a plain run's.
     """
     blocks = find_blocks(model, module_types)
-    mark(blocks)
     for block in blocks:
+        if "forward" in vars(block) and not _is_lent_forward(block.forward):
+            raise ValueError(
+                f"a {type(block).__name__}'s forward was replaced on the instance, so it cannot "
+                "be recomputed; replace it afterwards"
+            )
+    for block in blocks:
+        if not hasattr(type(block), "_always_recomputed"):
+            block.__class__ = _class_as_block(block)
         vars(block)["_always_recomputed"] = True
     return model

@@ -40,6 +40,11 @@ class Version {
   /// Throws what autograd would of a saved tensor.
   void check() const;
 
+  /// For a tensor that has been given its old values back.
+  void restore() const {
+    if (counter_.enabled()) c10::VariableVersion(counter_).set_version(value_);
+  }
+
  private:
   explicit Version(c10::VariableVersion counter)
       : counter_(std::move(counter)), value_(counter_.enabled() ? counter_.current_version() : 0) {}

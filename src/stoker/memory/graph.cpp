@@ -86,13 +86,15 @@ GradientHooks::~GradientHooks() {
 struct GradientsAside::Kept {
   at::Tensor leaf;
   at::Tensor gradient;
-  std::unique_ptr<autograd::PostAccumulateGradHook> hooks;
+  std::vector<std::unique_ptr<autograd::FunctionPreHook>> hooks;
+  std::unique_ptr<autograd::PostAccumulateGradHook> later_hooks;
 };
 
 GradientsAside::GradientsAside(std::span<const at::Tensor> leaves) {
   for (const at::Tensor& leaf : leaves) {
     if (!leaf.requires_grad() || !leaf.is_leaf()) continue;
     kept_.push_back({leaf, std::exchange(leaf.mutable_grad(), {}),
+                     std::exchange(autograd::impl::hooks(leaf), {}),
                      std::move(autograd::impl::post_acc_grad_hooks(leaf))});
   }
 }
@@ -102,7 +104,8 @@ GradientsAside::~GradientsAside() {
   for (; !kept_.empty(); kept_.pop_back()) {
     Kept& kept = kept_.back();
     kept.leaf.mutable_grad() = std::move(kept.gradient);
-    autograd::impl::post_acc_grad_hooks(kept.leaf) = std::move(kept.hooks);
+    autograd::impl::hooks(kept.leaf) = std::move(kept.hooks);
+    autograd::impl::post_acc_grad_hooks(kept.leaf) = std::move(kept.later_hooks);
   }
 }
 
@@ -129,6 +132,15 @@ void cut_off_older(const at::Tensor& root, uint64_t first_node) {
     for (autograd::Edge& edge : node.next_edges()) {
       if (edge.function && edge.function->sequence_nr() < first_node) edge = {};
     }
+  });
+}
+
+void remove_hooks(const at::Tensor& root, uint64_t first_node) {
+  for_each_node(root, [&](autograd::Node& node) {
+    if (node.sequence_nr() < first_node || dynamic_cast<autograd::AccumulateGrad*>(&node)) return;
+    node.tensor_pre_hooks().clear();
+    node.pre_hooks().clear();
+    node.post_hooks().clear();
   });
 }
 

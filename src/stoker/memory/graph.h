@@ -28,7 +28,7 @@ class GradientHooks {
   std::vector<std::function<void()>> removals_;
 };
 
-/// While it lives, the leaves have neither their gradients nor the hooks that follow one.
+/// While it lives, the leaves have neither their gradients nor their hooks.
 class GradientsAside {
  public:
   explicit GradientsAside(std::span<const at::Tensor> leaves);
@@ -53,6 +53,9 @@ void release_graph(const at::Tensor& root, uint64_t first_node);
 
 /// Stops a backward pass from `root` from reaching, and using up, a graph from before `first_node`.
 void cut_off_older(const at::Tensor& root, uint64_t first_node);
+
+/// Takes every hook off the nodes from `first_node` on, but for those of leaves.
+void remove_hooks(const at::Tensor& root, uint64_t first_node);
 
 /// Has `call` run just before the node that made `tensor`.
 void before_backward_of(const at::Tensor& tensor, std::function<void()> call);

@@ -27,6 +27,11 @@ int64_t flops_of(std::string_view op, std::span<const at::Tensor> inputs) {
   return is_convolution ? 2 * left.numel() / left.size(1) * right.numel() : 0;
 }
 
+bool is_batch_norm(const at::RecordFunction& op) {
+  constexpr size_t kIsTraining = 5;
+  return std::string_view(op.name()) == "aten::batch_norm" && op.inputs()[kIsTraining].toBool();
+}
+
 }  // namespace
 
 OpWatch::OpWatch(Begin begin, std::function<void()> end)
@@ -37,7 +42,7 @@ OpWatch::OpWatch(Begin begin, std::function<void()> end)
     runtime::for_each_tensor(op.inputs(), [&](const at::Tensor& input) {
       if (is_ordinary(input)) inputs.push_back(input);
     });
-    watch->begin_(inputs, flops_of(op.name(), inputs), std::string_view(op.name()).ends_with('_'));
+    watch->begin_({inputs, flops_of(op.name(), inputs), is_batch_norm(op)});
     return nullptr;
   };
   const auto on_end = [](const at::RecordFunction& /*op*/, at::ObserverContext* /*context*/) {

@@ -11,9 +11,12 @@ namespace stoker::memory {
 /// those are made of.
 class OpWatch {
  public:
-  /// `flops` are those of a product, a convolution or attention, roughly, and else 0. An op that
-  /// `writes` may change any of its inputs.
-  using Begin = std::function<void(std::span<const at::Tensor> inputs, int64_t flops, bool writes)>;
+  struct Op {
+    std::span<const at::Tensor> inputs;
+    int64_t flops;       ///< Those of a product, a convolution or attention, roughly, and else 0.
+    bool is_batch_norm;  ///< By the batch's own statistics.
+  };
+  using Begin = std::function<void(const Op& op)>;
 
   OpWatch(Begin begin, std::function<void()> end);
   ~OpWatch();

@@ -51,13 +51,25 @@ Planner::Planner(const Question& question, const Holdings& holdings, const Profi
     const int64_t pieces = question.rows / std::max<int64_t>(size, 1);
     if (cheapest_ && profile && lowest_cost_ <= cost_of_splitting(*profile, pieces)) return;
     profile = profiles(size);
+    if (profile && profile->has_batch_norm) {
+      question_.has_batch_norm = true;
+      TORCH_CHECK_VALUE(size == question.rows,
+                        "the batch is too large for the memory budget, and splitting it would "
+                        "change what a BatchNorm in the forward pass computes; use a smaller "
+                        "batch, or turn split_batch off");
+      consider_all(*profile);
+      return;
+    }
     if (profile) consider_all(*profile);
   }
 }
 
 void Planner::consider_all(const Profile& profile) {
   const int64_t pieces = profile.rows < question_.rows ? question_.rows / profile.rows : 1;
-  const int64_t blocks = std::ssize(profile.blocks);
+  const auto first_unfit =
+      std::ranges::find_if(profile.blocks, &Profile::Block::are_inputs_changed);
+  const int64_t blocks =
+      question_.recomputes_all ? std::ssize(profile.blocks) : first_unfit - profile.blocks.begin();
   has_blocks_ = blocks > 0;
   const Forecast forecast(profile, holdings_, question_.batch_bytes, pieces,
                           question_.grad_accum_steps > 1);

@@ -13,18 +13,12 @@ namespace {
 
 class RecordedPassage final : public Passage {
  public:
-  RecordedPassage(Recorder& recorder, Rewind& rewind, OffloadedWeights* weights)
+  RecordedPassage(Recorder& recorder, OffloadedWeights* weights)
       : Passage(/*packs=*/true),
         recorder_(recorder),
         weights_(weights),
-        ops_(
-            [&](std::span<const at::Tensor> inputs, int64_t flops, bool writes) {
-              recorder.begin_op(inputs, flops);
-              for (const at::Tensor& input : writes ? inputs : inputs.first(0)) {
-                rewind.before_write(input);
-              }
-            },
-            [&recorder] { recorder.end_op(); }) {}
+        ops_([&recorder](const OpWatch::Op& op) { recorder.begin_op(op); },
+             [&recorder] { recorder.end_op(); }) {}
 
   Unpack pack(const at::Tensor& tensor) override {
     return recorder_.pack(tensor, weights_ ? weights_->pack(tensor) : nullptr);
@@ -49,8 +43,10 @@ Trial::Result run_forward(const Trial& trial, const Tree& batch, Recorder& recor
   settings.tally = nullptr;
   settings.recomputed_blocks = nullptr;
   const runtime::Scope scope(runtime::shared(settings));
-  const RecordedPassage passage(recorder, rewind, trial.weights.get());
-  return trial.forward(batch);
+  const RecordedPassage passage(recorder, trial.weights.get());
+  Trial::Result result;
+  rewind.watch([&] { result = trial.forward(batch); });
+  return result;
 }
 
 void run_backward(const Subject& subject, const at::Tensor& loss, Recorder& recorder) {
@@ -70,7 +66,11 @@ void run_backward(const Subject& subject, const at::Tensor& loss, Recorder& reco
 Profile record(const Trial& trial, const Tree& batch, Limit limit, bool forgets,
                bool& has_forward_ended) {
   const Subject& subject = trial.subject;
-  Rewind rewind(subject);
+  Rewind rewind(subject, Rewind::Pass::measuring);
+  for (const auto& named : subject.model->parameters()) {  // It may call backward itself.
+    rewind.on_restore(
+        [weight = named.second, then = named.second.grad()] { weight.mutable_grad() = then; });
+  }
   // The forward function may change its batch in place.
   const Tree copy = batch.map([](const at::Tensor& tensor) {
     const at::Tensor leaf = tensor.detach().clone().set_requires_grad(tensor.requires_grad());
@@ -89,6 +89,7 @@ Profile record(const Trial& trial, const Tree& batch, Limit limit, bool forgets,
     Trial::Result result;
     subject.host->attempt([&] { result = run_forward(trial, copy, *recorder, rewind); });
     cut_off_older(result.loss, first_node);
+    remove_hooks(result.loss, first_node);  // The gradients will be made up.
     recorder->end_forward();
     has_forward_ended = true;
     run_backward(subject, result.loss, *recorder);

@@ -26,8 +26,8 @@ struct Trial {
 };
 
 /// Measures one forward and backward pass, with memory only for the tensors that an op is using.
-/// Gradients, buffers and random state are left as they were. Past the limit, throws
-/// c10::OutOfMemoryError.
+/// Every tensor and generator is left as it was, and no gradient hook is called. Past the limit,
+/// throws c10::OutOfMemoryError.
 Profile probe(const Trial& trial, const Tree& batch, Limit limit);
 
 /// Profiles of any batch size, from passes that need far less memory than that size would.

@@ -41,6 +41,7 @@ struct Profile {
     int64_t input_bytes = 0;  ///< Of inputs that nothing saves unless it is recomputed.
     int64_t weight_bytes = 0;
     int64_t flops = 0;
+    bool are_inputs_changed = false;  ///< In place, so that it cannot be run on them again.
   };
 
   int64_t rows = 1;
@@ -48,6 +49,7 @@ struct Profile {
   int64_t need_bytes = 0;    ///< What measuring it took.
   bool has_visits = false;   ///< Whether the weights were offloaded, so that the moments hold them.
   bool is_exact = true;
+  bool has_batch_norm = false;  ///< In the model or beside it.
   std::vector<Moment> moments;
   std::vector<Rest> rests;
   std::vector<Gradient> gradients;

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "stoker/core/random.h"
+#include "stoker/memory/journal.h"
 #include "stoker/memory/passage.h"
 #include "stoker/runtime/scope.h"
 
@@ -29,26 +30,6 @@ struct Watched {
   int64_t version;
 };
 
-/// Writes past autograd's version counter, as BatchNorm itself does.
-Stateful small_buffers(const Model& module) {
-  NamedTensors buffers = module.buffers();
-  std::erase_if(buffers, [](const auto& named) {
-    const at::Tensor& buffer = named.second;
-    return !buffer.is_non_overlapping_and_dense() ||
-           std::cmp_greater(buffer.nbytes(), memory::kLargestReplayedBuffer);
-  });
-  return {[buffers] {
-            State::List copies;
-            for (const auto& named : buffers) copies.emplace_back(named.second.clone());
-            return copies;
-          },
-          [buffers](const State& copies) {
-            for (size_t i = 0; i < buffers.size(); ++i) {
-              buffers[i].second.variable_data().copy_(copies.list()[i].tensor());
-            }
-          }};
-}
-
 at::Device device_of(const Model& module, const Tree& inputs) {
   for (const at::Tensor& input : inputs.tensors()) {
     if (!input.is_cpu()) return input.device();
@@ -63,8 +44,8 @@ class Call : public std::enable_shared_from_this<Call> {
   Call(const Model& module, BlockFunction forward, Tree inputs)
       : forward_(std::move(forward)),
         inputs_(std::move(inputs)),
-        generators_(global_generators(device_of(module, inputs_), std::make_shared<Host>())),
-        buffers_(small_buffers(module)) {
+        generators_(global_generators(device_of(module, inputs_), std::make_shared<Host>())) {
+    for (const auto& [name, buffer] : module.buffers()) journal_.keep(buffer);
     for (const at::Tensor& input : inputs_.tensors()) watched_inputs_.emplace_back(input);
   }
 
@@ -73,6 +54,7 @@ class Call : public std::enable_shared_from_this<Call> {
       shapes_.push_back(tensor.sizes().vec());
       return [call = shared_from_this(), index = shapes_.size() - 1] { return call->take(index); };
     });
+    const memory::Journal::Watch effects(journal_);
     return call();
   }
 
@@ -96,15 +78,18 @@ class Call : public std::enable_shared_from_this<Call> {
     std::vector<Watched> saved;
     const auto replay = [&] {
       generators_.load(generators_then_);
-      buffers_.load(buffers_then_);
       const at::ThreadLocalStateGuard as_then(thread_then_);
       const memory::SavedTensors collected([&](const at::Tensor& tensor) -> memory::Unpack {
         saved.emplace_back(tensor);
         return [tensor] { return tensor; };
       });
-      call();
+      journal_.replay([&] {
+        call();
+        for (const Watched& each : saved) each.check("a saved tensor");
+      });
     };
-    without_trace(generators_, [&] { without_trace(buffers_, replay); });
+    without_trace(generators_, replay);
+    for (Watched& each : saved) each = Watched(each.tensor);  // A buffer's version was put back.
     const auto is_same = [](const Watched& again, const std::vector<int64_t>& shape) {
       return again.tensor.sizes() == shape;
     };
@@ -118,9 +103,8 @@ class Call : public std::enable_shared_from_this<Call> {
   Tree inputs_;
   std::vector<Watched> watched_inputs_;
   Stateful generators_;
-  Stateful buffers_;
   State generators_then_ = generators_.save();
-  State buffers_then_ = buffers_.save();
+  memory::Journal journal_;
   at::ThreadLocalState thread_then_;
   std::vector<std::vector<int64_t>> shapes_;
 

@@ -14,8 +14,8 @@ namespace stoker {
 using BlockFunction = std::function<Tree(const Tree& inputs)>;
 
 /// Runs `forward(inputs)`, to be recomputed. The gradients are exactly those of a plain call: the
-/// second run has the first's random numbers, autocast and buffers, and leaves no trace in them.
-/// `module` is the one whose buffers `forward` may change.
+/// second run has the first's random numbers and autocast, finds `module`'s buffers and whatever
+/// else it writes to as the first did, and leaves no trace in them.
 Tree recomputed(const ModelRef& module, BlockFunction forward, const Tree& inputs);
 
 /// Marks a block of a model. It is recomputed under `gradient_checkpointing`, or where the plan
@@ -36,9 +36,6 @@ at::Tensor block(const Layer& layer, const std::same_as<at::Tensor> auto&... ten
 }
 
 namespace memory {
-
-/// Larger buffers are taken to be constant, and are not copied for each block.
-inline constexpr int64_t kLargestReplayedBuffer = int64_t{1} << 20;
 
 class Passage;
 

@@ -1,5 +1,7 @@
 #include "stoker/memory/recorder.h"
 
+#include <ATen/record_function.h>
+
 #include "stoker/memory/homes.h"
 
 namespace stoker::memory {
@@ -93,9 +95,10 @@ void Recorder::begin_moment(const at::Tensor& new_gradient) {
   moment_ = {gauge_->bytes() - kept_bytes_, 0, op_weight_bytes_ + unpacked_weight_bytes_};
 }
 
-void Recorder::begin_op(std::span<const at::Tensor> inputs, int64_t flops) {
+void Recorder::begin_op(const OpWatch::Op& op) {
   const std::scoped_lock lock(mutex_);
-  for (const at::Tensor& input : inputs) {
+  if (op.is_batch_norm) profile_.has_batch_norm = true;
+  for (const at::Tensor& input : op.inputs) {
     if (!is_weight(input)) continue;
     op_weight_bytes_ += bytes_spanned_by(input).numel();
     if (block_ != kNone && block_weights_.insert(input.storage().unsafeGetStorageImpl()).second) {
@@ -103,7 +106,7 @@ void Recorder::begin_op(std::span<const at::Tensor> inputs, int64_t flops) {
     }
   }
   moment_.weight_bytes = std::max(moment_.weight_bytes, op_weight_bytes_);
-  if (block_ != kNone) profile_.blocks[block_].flops += flops;
+  if (block_ != kNone) profile_.blocks[block_].flops += op.flops;
 }
 
 std::shared_ptr<Recorder::Item> Recorder::item_for(const at::Tensor& tensor) {
@@ -123,6 +126,7 @@ void Recorder::enter_block(std::span<const at::Tensor> inputs) {
   profile_.blocks.push_back({now()});
   block_weights_.clear();
   for (const at::Tensor& input : inputs) {
+    input_versions_.emplace_back(block_, Version(input));
     const std::shared_ptr<Item> item = item_for(input);
     if (!item || item->input_of != kNone) continue;
     item->input_of = block_;
@@ -177,6 +181,7 @@ void Recorder::wake(Item& item) {
     return;
   }
   item.allocate_memory();
+  const at::RecordFunctionGuard unwatched(false);
   bytes_of(item.storage()).zero_();
 }
 
@@ -184,6 +189,9 @@ void Recorder::end_forward() {
   const std::scoped_lock lock(mutex_);
   lay_idle_to_rest();
   block_inputs_.clear();
+  for (const auto& [block, version] : input_versions_) {
+    if (!version.is_current()) profile_.blocks[block].are_inputs_changed = true;
+  }
 }
 
 void Recorder::take_gradient(const at::Tensor& leaf, bool counts) {

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "stoker/memory/gauge.h"
+#include "stoker/memory/op_watch.h"
 #include "stoker/memory/profile.h"
 #include "stoker/memory/saved_storages.h"
 
@@ -18,7 +19,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   /// values.
   Recorder(c10::Device device, Limit limit, std::span<const at::Tensor> weights, bool forgets);
 
-  void begin_op(std::span<const at::Tensor> inputs, int64_t flops);
+  void begin_op(const OpWatch::Op& op);
   void end_op() { op_weight_bytes_ = 0; }
   void enter_block(std::span<const at::Tensor> inputs);
   void leave_block() noexcept;
@@ -66,6 +67,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   SavedStorages<Item> known_;
   std::vector<std::weak_ptr<Item>> in_use_;
   std::vector<std::shared_ptr<Item>> block_inputs_;
+  std::vector<std::pair<int, Version>> input_versions_;  ///< With the block that was handed each.
 };
 
 }  // namespace stoker::memory

@@ -1,38 +1,40 @@
 #pragma once
 
-#include <unordered_map>
-
+#include "stoker/memory/journal.h"
 #include "stoker/memory/subject.h"
 
 namespace stoker::memory {
 
-/// What a forward pass may change, as it is now: the model's buffers and attributes, the weights
-/// that it is known to write to, and the random generators.
+/// What a forward pass may change, as it is now: the model's buffers and attributes, the global
+/// generators, and whatever else a pass that is watched writes to or draws from.
 class Rewind {
  public:
-  explicit Rewind(const Subject& subject);
+  enum class Pass { real, measuring };
 
-  /// An op is about to write to this tensor. If that is a weight's memory, it is kept from now on.
-  void before_write(const at::Tensor& tensor);
+  explicit Rewind(const Subject& subject, Pass pass = Pass::real);
 
+  /// Runs a forward pass, during which this is the thread's current rewind.
+  void watch(c10::function_ref<void()> forward);
+
+  /// Ctrl-C waits until everything is back.
   void restore() const;
 
   /// What the copies of a model's buffers take. Large ones cost nothing until they are written to.
   static int64_t bytes_for(const Model& model);
 
- private:
-  struct Kept {
-    at::Tensor live;
-    at::Tensor memory;  ///< What it was a view of, in case its `data` is replaced.
-    at::Tensor copy;    ///< Undefined for a weight that is only read.
-  };
+  // For a host, which knows of objects that no op shows.
 
-  const Subject& subject_;
-  Stateful generators_;
-  State generators_then_;
-  std::function<void()> restore_attributes_;
-  std::vector<Kept> kept_;
-  std::unordered_multimap<const c10::StorageImpl*, size_t> uncopied_;  ///< Places in `kept_`.
+  /// Null outside `watch`.
+  static Rewind* current();
+  bool is_measuring() const { return pass_ == Pass::measuring; }
+  Journal& journal() { return journal_; }
+  void on_restore(std::function<void()> restore) { restores_.push_back(std::move(restore)); }
+
+ private:
+  Host& host_;
+  Pass pass_;
+  Journal journal_;
+  std::vector<std::function<void()>> restores_;
 };
 
 }  // namespace stoker::memory

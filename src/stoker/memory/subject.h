@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unordered_set>
-
 #include "stoker/core/host.h"
 #include "stoker/optim/ema.h"
 #include "stoker/optim/optimizer.h"
@@ -29,8 +27,6 @@ struct Subject {
   at::Device device;
   std::shared_ptr<Host> host;
   bool fuses_update;
-  /// Those that a forward pass has been seen to change.
-  mutable std::unordered_set<const c10::TensorImpl*> written_weights;
 
   /// Needs no memory, and works out the optimizer's state before there is any.
   Holdings holdings() const;

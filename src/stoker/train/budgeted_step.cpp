@@ -2,8 +2,6 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "stoker/memory/rewind.h"
-
 namespace stoker {
 
 Outcome BudgetedStep::run(const Tree& batch) {
@@ -31,10 +29,10 @@ void BudgetedStep::run_piece(const Tree& piece, const Arrivals& earlier, int fai
   for (const at::Tensor& tensor : piece.tensors()) versions.emplace_back(tensor);
   std::string cause;
   {
-    const memory::Rewind rewind(subject);
+    memory::Rewind rewind(subject);
     try {
       subject.host->attempt(
-          [&] { done_.push_back({rows_of(piece), attempt(piece, earlier, arrived)}); });
+          [&] { done_.push_back({rows_of(piece), attempt(piece, rewind, earlier, arrived)}); });
       return;
     } catch (const c10::OutOfMemoryError& error) {
       cause = error.what_without_backtrace();
@@ -55,7 +53,8 @@ void BudgetedStep::run_piece(const Tree& piece, const Arrivals& earlier, int fai
   run_in_pieces(piece, arrived, failures + 1);
 }
 
-Outcome BudgetedStep::attempt(const Tree& piece, const Arrivals& earlier, Arrivals& arrived) {
+Outcome BudgetedStep::attempt(const Tree& piece, memory::Rewind& rewind, const Arrivals& earlier,
+                              Arrivals& arrived) {
   int64_t other_bytes = bytes_in(batch_);
   for (const Piece& done : done_) other_bytes += bytes_in(done.outcome.output);
   memory::Residence& residence = keeper_.residence();
@@ -67,7 +66,7 @@ Outcome BudgetedStep::attempt(const Tree& piece, const Arrivals& earlier, Arriva
   Outcome outcome;
   {
     const runtime::Scope tuned(scope_);
-    outcome = forward_(piece);
+    rewind.watch([&] { outcome = forward_(piece); });
   }
   std::exchange(passage, nullptr)->make_room();
   gauge.check();

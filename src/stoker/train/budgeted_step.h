@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "stoker/memory/rewind.h"
 #include "stoker/train/budget_keeper.h"
 #include "stoker/train/pieces.h"
 #include "stoker/train/window.h"
@@ -35,7 +36,8 @@ class BudgetedStep {
 
   void run_in_pieces(const Tree& rows, const Arrivals& earlier, int failures);
   void run_piece(const Tree& piece, const Arrivals& earlier, int failures);
-  Outcome attempt(const Tree& piece, const Arrivals& earlier, Arrivals& arrived);
+  Outcome attempt(const Tree& piece, memory::Rewind& rewind, const Arrivals& earlier,
+                  Arrivals& arrived);
 
   BudgetKeeper& keeper_;
   Window& window_;
