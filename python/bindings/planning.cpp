@@ -7,6 +7,7 @@
 #include "stoker/memory/formulas.h"
 #include "stoker/memory/ramvram.h"
 #include "stoker/memory/ramvram_model.h"
+#include "stoker/train/accelerator.h"
 
 namespace stoker::python {
 namespace {
@@ -50,6 +51,17 @@ int64_t find_size(const py::object& model, const py::object& optimizer,
   });
 }
 
+/// `forward` keeps its own result.
+void evaluate(Accelerator& accelerator, const Leaves& leaves, const py::function& forward) {
+  with_files([&] {
+    accelerator.evaluate(tree_of(leaves), [&](const Tree& moved) {
+      const py::gil_scoped_acquire gil;
+      forward(moved.tensors());
+      return Tree();
+    });
+  });
+}
+
 void bind_plans(py::module_& module) {
   using Plan = TrainingPlan;
   py::class_<Plan>(module, "TrainingPlan", "How a run is to fit its memory, and what it will need.")
@@ -69,6 +81,7 @@ void bind_plans(py::module_& module) {
       .attr("__module__") = "stoker";
   module.def("plan", guarded(&plan_batch));
   module.def("find_batch_size", guarded(&find_size));
+  module.def("evaluate", guarded(&evaluate));
 }
 
 void bind_formulas(py::module_& module) {

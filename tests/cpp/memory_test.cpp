@@ -1,10 +1,14 @@
+#include <ATen/CPUGeneratorImpl.h>
+#include <sys/wait.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/dropout.h>
 #include <torch/optim/adamw.h>
+#include <unistd.h>
 
+#include "stoker/core/worker.h"
 #include "support.h"
 
 namespace stoker {
@@ -97,6 +101,50 @@ TEST(Recomputation, NoticesWhatWouldMakeItsGradientsWrong) {
       c10::Error);
 }
 
+TEST(Recomputation, RepeatsItsOwnDrawsAndWritesAndLeavesThemOnce) {
+  const auto run = [](bool recomputes) {
+    Scalar scalar;
+    at::Generator generator = at::make_generator<at::CPUGeneratorImpl>(1);
+    const Tensor codes = torch::ones(400'000);
+    const Tensor x = torch::ones(5, torch::requires_grad());
+    const BlockFunction forward = [=](const Tree& in) {
+      const Tensor y = in.tensor() * torch::rand({5}, generator) * codes.slice(0, 0, 5).clone();
+      codes.mul_(0.5);
+      return y.sin();
+    };
+    Tree y = x;
+    for (int i = 0; i < 2; ++i) y = recomputes ? recomputed(scalar, forward, y) : forward(y);
+    y.tensor().sum().backward();
+    return torch::cat({x.grad(), codes, torch::rand({5}, generator)});
+  };
+  EXPECT_TRUE(run(true).equal(run(false)));
+}
+
+TEST(Worker, AForkedChildIsToldThatItsParentsJobsAreNotItsOwn) {
+  Worker worker;
+  std::promise<void> release;
+  const std::future<void> released = release.get_future();
+  const std::future<void> running = worker.post([&] { released.wait(); });
+  std::future<void> queued = worker.post([] {});
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    running.wait();
+    worker.post([] {}).get();
+    try {
+      queued.get();
+    } catch (const std::runtime_error&) {
+      _exit(0);
+    }
+    _exit(1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  release.set_value();
+  queued.get();
+  EXPECT_EQ(status, 0);
+}
+
 TEST(Memory, AModelsBytesAndTheMachines) {
   EXPECT_EQ(estimate_model_memory(make_net()), 4 * (13 * 33 + 34 * 5 + 3));
   EXPECT_GT(detect_memory().available_ram_bytes, 0);
@@ -161,6 +209,22 @@ TEST(Budget, RecomputesMarkedBlocks) {
   EXPECT_GT(tight.plan.recomputed_blocks, 0);
   EXPECT_LT(tight.plan.recomputed_blocks, 12);
   EXPECT_THROW(Budgeted("1MiB", {1024}), c10::ValueError);
+}
+
+TEST(Budget, MeasuringLeavesAnotherNetworkAloneAndEvaluationFits) {
+  torch::nn::Linear model(8, 1024);
+  torch::nn::BatchNorm1d other(8);
+  SGD optimizer(model->parameters(), {.lr = 0.1});
+  Accelerator accelerator(model, optimizer,
+                          {.dtype = "fp32", .memory_budget = "2MiB", .verbose = false});
+  const auto forward = [&](const Tree& x) { return model(other(x.tensor())).square().mean(); };
+  accelerator.step(torch::randn({4, 8}), forward);
+  EXPECT_EQ(other->num_batches_tracked.item<int64_t>(), 1);
+
+  const Tensor large = torch::randn({1024, 8});
+  const Tensor loss = accelerator.evaluate(large, forward).tensor();
+  EXPECT_EQ(other->num_batches_tracked.item<int64_t>(), 2);
+  EXPECT_TRUE(loss.allclose(forward(large), 1e-4));
 }
 
 TEST(Plan, PredictsThePeakAndFindsTheBatchThatFits) {

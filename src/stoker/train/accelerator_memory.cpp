@@ -2,6 +2,8 @@
 
 #include <c10/core/GradMode.h>
 
+#include <limits>
+
 #include "stoker/distributed/parallel.h"
 #include "stoker/train/accelerator.h"
 #include "stoker/train/budgeted_step.h"
@@ -49,13 +51,41 @@ Accelerator::Scope::Scope(Accelerator& accelerator)
   if (c10::GradMode::is_enabled() && !accelerator.has_open_window()) accelerator.buffers_.take();
 }
 
-std::vector<Tree> Accelerator::pieces_of(const Tree& batch) const {
-  if (!plan() || !plan()->splits_batch || rows_of(batch) == 0) return {batch};
-  std::vector<Tree> pieces;
-  for (int64_t first = 0; first < rows_of(batch); first += plan()->batch_size) {
-    pieces.push_back(piece_of(batch, first, plan()->batch_size));
+Tree Accelerator::evaluate(const Tree& batch, const Forward& forward) {
+  const c10::NoGradGuard no_grad;
+  const Scope tuned(*this);
+  return evaluate_whole(prepare(batch), forward);
+}
+
+Tree Accelerator::evaluate_whole(const Tree& batch, const Forward& forward) {
+  if (!keeper_) return forward(batch);
+  std::optional<Tree> output = keeper_->try_to_evaluate(batch, forward);
+  return output ? *std::move(output) : keeper_->evaluate_offloaded(batch, forward);
+}
+
+void Accelerator::evaluate_in_pieces(
+    const Tree& batch, const Forward& forward,
+    c10::function_ref<void(const Tree& piece, const Tree& output)> use) {
+  if (!keeper_ || !config_.split_batch || rows_of(batch) < 2) {
+    return use(batch, evaluate_whole(batch, forward));
   }
-  return pieces;
+  int64_t size = plan()->splits_batch ? plan()->batch_size : rows_of(batch);
+  for (int64_t first = 0; first < rows_of(batch);) {
+    const Tree piece = piece_of(batch, first, size);
+    const int64_t rows = rows_of(piece);
+    const std::optional<Tree> output =
+        rows > 1 ? keeper_->try_to_evaluate(piece, forward) : evaluate_whole(piece, forward);
+    if (output) {
+      use(piece, *output);
+      first += rows;
+    } else {
+      size = (rows + 1) / 2;
+    }
+  }
+}
+
+void Accelerator::close_windows_by_hand() {
+  config_.grad_accum_steps = std::numeric_limits<int64_t>::max();
 }
 
 runtime::Diversion Accelerator::copies_within_budget() const {

@@ -4,6 +4,7 @@
 
 #include "stoker/hardware/memory_profile.h"
 #include "stoker/memory/budget.h"
+#include "stoker/memory/rewind.h"
 #include "stoker/train/pieces.h"
 
 namespace stoker {
@@ -233,6 +234,44 @@ std::shared_ptr<void> BudgetKeeper::enter_backward() {
   return nullptr;
 }
 
+std::optional<Tree> BudgetKeeper::try_to_evaluate(const Tree& batch, const Forward& forward) {
+  memory::Rewind rewind(subject_);
+  try {
+    Tree output;
+    memory::Gauge gauge(subject_.device, limit(subject_.optimizer->parameters(), bytes_in(batch)));
+    subject_.host->attempt([&] { rewind.watch([&] { output = forward(batch); }); });
+    gauge.check();
+    return output;
+  } catch (const c10::OutOfMemoryError&) {
+    rewind.restore();
+  }
+  residence_.end_pass();
+  memory::release_cached_memory(subject_.device);
+  return std::nullopt;
+}
+
+Tree BudgetKeeper::evaluate_offloaded(const Tree& batch, const Forward& forward) {
+  ++offloaded_evaluations_;
+  if (subject_.device.is_cpu()) {
+    const runtime::Diversion on_disk(&residence_.tier()->spill());
+    return forward(batch);
+  }
+  Tree output;
+  try {
+    residence_.settle({.offload_optimizer = true, .offload_weights = true});
+    memory::Gauge gauge(
+        subject_.device,
+        memory::Limit{budget_ - subject_.resident_bytes() - bytes_in(batch), budget_});
+    output = forward(batch);
+    gauge.check();
+  } catch (...) {
+    settle();
+    throw;
+  }
+  settle();
+  return output;
+}
+
 std::shared_ptr<void> BudgetKeeper::enter_update() {
   struct Update {
     explicit Update(runtime::Spill* spill) : diversion(spill) {}
@@ -296,6 +335,9 @@ void BudgetKeeper::describe(Report& report) const {
   std::string state = plan_.reason;
   if (recoveries_ > 0) {
     state += c10::str(" Recovered from running out of memory ", recoveries_, " times.");
+  }
+  if (offloaded_evaluations_ > 0) {
+    state += c10::str(" Offloaded ", offloaded_evaluations_, " evaluations that did not fit.");
   }
   report.features.push_back({"memory budget", std::move(state)});
   if (const memory::SlowTier* tier = residence_.tier_if_used(); tier && plan_.offloads()) {

@@ -48,6 +48,14 @@ class BudgetKeeper {
   std::shared_ptr<void> enter_scope();
   std::shared_ptr<void> enter_backward();
 
+  /// A pass without gradients, within a scope. If it runs out of memory, it is undone and gives
+  /// nothing.
+  std::optional<Tree> try_to_evaluate(const Tree& batch, const Forward& forward);
+
+  /// The same pass in less memory, to the same bits: on the CPU its tensors are born on the disk,
+  /// and on a GPU the weights and the optimizer's state make way.
+  Tree evaluate_offloaded(const Tree& batch, const Forward& forward);
+
   /// While the result lives, no limit applies, and what is made is born in the state's tier.
   std::shared_ptr<void> enter_update();
 
@@ -86,6 +94,7 @@ class BudgetKeeper {
   bool has_updated_ = false;
   bool awaits_state_ = false;  ///< Whether the plan rests on a guess that the next update settles.
   int64_t recoveries_ = 0;
+  int64_t offloaded_evaluations_ = 0;
   std::weak_ptr<Entered> entered_;
   std::shared_ptr<int64_t> left_by_scope_ = std::make_shared<int64_t>();
 };
