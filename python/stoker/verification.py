@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker import _C, _tree
+from stoker import _C, _surroundings, _tree, recompute
 from stoker._C import AcceleratorConfig, Verification
 from stoker.accelerator import ForwardFn, config_or_default
 
@@ -32,11 +32,14 @@ def verify(
 
     def make_copy() -> tuple[nn.Module, Optimizer, Callable[[int, list[Tensor]], Any]]:
         twin = copy.deepcopy(model)
-        return (
-            twin,
-            make_optimizer(_Parameters(twin)),
-            lambda number, moved: forward_fn(twin, _tree.with_tensors(taken[number], moved)),
-        )
+        blocks = recompute.blocks_for(twin, config)
+
+        def forward(number: int, moved: list[Tensor]) -> Any:
+            _surroundings.keep(twin, forward_fn, taken[number])
+            with recompute.blocks_marked(blocks):  # Only Stoker's side has a scope that asks.
+                return forward_fn(twin, _tree.with_tensors(taken[number], moved))
+
+        return twin, make_optimizer(_Parameters(twin)), forward
 
     return _C.verify(make_copy, [_tree.tensors_of(batch) for batch in taken], config)
 

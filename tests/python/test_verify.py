@@ -1,6 +1,7 @@
 import pytest
 import torch
-from support import assert_identical, classify, labelled, small_mlp, snapshot
+from support import accelerate, assert_identical, classify, labelled, small_mlp, snapshot
+from torch import nn
 
 import stoker
 
@@ -53,3 +54,50 @@ def test_nan_is_not_agreement():
 def test_no_batches_is_an_error():
     with pytest.raises(ValueError, match="at least one batch"):
         stoker.verify(small_mlp(), torch.optim.AdamW, [], classify)
+
+
+class Block(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(12, 512), nn.BatchNorm1d(512), nn.GELU(), nn.Linear(512, 12))
+
+
+def verified(model, forward=classify, **options):
+    config = stoker.AcceleratorConfig(dtype="fp32", verbose=False, **options)
+    batches = labelled(1, (256, 12))
+    return stoker.verify(model, lambda p: torch.optim.SGD(p, 0.1), batches, forward, config)
+
+
+def test_it_recomputes_and_plans_as_the_run_would():
+    model = nn.Sequential(*[Block() for _ in range(4)])
+    result = verified(model, gradient_checkpointing=True)
+    assert (result.ok, result.memory) == (True, "recomputation: 4 calls of blocks")
+    result = verified(model, memory_budget="4MiB")
+    accelerator = accelerate(model, memory_budget="4MiB")
+    accelerator.step(labelled(1, (256, 12))[0], classify)
+    assert accelerator.plan.recomputed_blocks > 0
+    assert (result.ok, result.memory) == (True, f"memory budget: {accelerator.plan.reason}")
+
+
+def test_it_notices_a_block_that_does_not_repeat_itself():
+    class Unrepeatable(Block):
+        def forward(self, x):
+            return super().forward(x * (1 if torch._C._current_graph_task_id() < 0 else 2))
+
+    model = nn.Sequential(Unrepeatable(), Unrepeatable())
+    assert verified(model).ok
+    assert not verified(model, gradient_checkpointing=True).ok
+
+
+def test_it_notices_a_different_buffer():
+    shifts = iter(range(1, 1000))
+
+    def forward(model, batch):
+        model[1].running_mean += next(shifts)
+        return classify(model, batch)
+
+    result = verified(Block(), forward)
+    assert (result.ok, result.gradient_error < 1e-4, result.update_error > 0.1) == (
+        False,
+        True,
+        True,
+    )

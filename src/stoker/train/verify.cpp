@@ -47,6 +47,20 @@ Tensors gradients_of(const Optimizer& optimizer) {
   return gradients;
 }
 
+/// The floating-point ones, but for any that are not finite by design, as a mask may be.
+std::pair<Tensors, Tensors> comparable_buffers(const Model& ours, const Model& plain) {
+  std::pair<Tensors, Tensors> found;
+  const NamedTensors our_buffers = ours.buffers();
+  for (const auto& [name, buffer] : plain.buffers()) {
+    if (!buffer.is_floating_point() || !buffer.to_dense().isfinite().all().item<bool>()) continue;
+    const auto twin = std::ranges::find(our_buffers, name, &NamedTensors::value_type::first);
+    const bool matches = twin != our_buffers.end() && twin->second.sizes() == buffer.sizes();
+    found.first.push_back(matches ? twin->second : at::Tensor());
+    found.second.push_back(buffer);
+  }
+  return found;
+}
+
 /// Raises `worst` to |ours - plain| / |plain|. Anything that is not finite counts as infinite.
 void note_error(double& worst, const Tensors& ours, const Tensors& plain) {
   const c10::NoGradGuard no_grad;
@@ -134,9 +148,10 @@ class Pair {
        const std::shared_ptr<Host>& host)
       : plain(make_copy(), config, choose_device({})),
         ours(make_copy()),
-        accelerator(ours.model, ours.optimizer, by_hand(std::move(config)),
+        accelerator(ours.model, ours.optimizer, quiet_and_alone(std::move(config)),
                     {.host = host,
                      .obstacle_to_compiling = "verify cannot turn dropout off in compiled code"}) {
+    accelerator.close_windows_by_hand();
     copy_state(state_of(*plain.trainee().model), *ours.model);
   }
 
@@ -173,6 +188,7 @@ class Pair {
       accelerator.discard();
       scale->adjust(/*gradients_are_finite=*/false);
       generators.load(random_state);
+      copy_state(state_of(*plain.trainee().model), *ours.model);
     }
   }
 
@@ -182,8 +198,7 @@ class Pair {
   Stateful generators = global_generators(accelerator.device(), accelerator.attachments().host);
 
  private:
-  static AcceleratorConfig by_hand(AcceleratorConfig config) {
-    config.grad_accum_steps = std::numeric_limits<int64_t>::max();
+  static AcceleratorConfig quiet_and_alone(AcceleratorConfig config) {
     config.verbose = false;
     config.distributed = false;
     config.mesh = {};
@@ -229,7 +244,14 @@ void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const Ba
     pair.accelerator.flush();
     pair.plain.update();
     note_error(result.update_error, our_parameters, plain.optimizer->parameters());
+    const auto [our_buffers, plain_buffers] = comparable_buffers(*pair.ours.model, *plain.model);
+    note_error(result.update_error, our_buffers, plain_buffers);
     copy_state(state_of(*plain.model), *pair.ours.model);
+  }
+  for (const auto& [name, state] : pair.accelerator.report().features) {
+    if (name == "recomputation" || name == "memory budget") {
+      result.memory += c10::str(result.memory.empty() ? "" : "; ", name, ": ", state);
+    }
   }
 }
 
@@ -321,6 +343,7 @@ std::string Verification::text() const {
        << plain_seconds * 1e3 << " ms: " << std::setprecision(2) << speedup << "x\n"
        << "  peak memory     " << format_bytes(static_cast<double>(stoker_peak_bytes))
        << " against " << format_bytes(static_cast<double>(plain_peak_bytes));
+  if (!memory.empty()) text << "\n  tried with      " << memory;
   return text.str();
 }
 

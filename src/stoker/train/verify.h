@@ -25,10 +25,11 @@ struct Verification {
   static constexpr Tolerances k8Bit{0.1, 0.5};
 
   std::string precision;
+  std::string memory;  ///< What was recomputed or offloaded on Stoker's side, if anything.
   Tolerances tolerances = kFp32;
   double loss_error = 0;
   double gradient_error = 0;  ///< In the L2 norm over all parameters.
-  double update_error = 0;    ///< Of the weights after an update from equal gradients.
+  double update_error = 0;    ///< Of weights or buffers, after an update from equal gradients.
   double max_error = 0;
   bool ok = false;
 
