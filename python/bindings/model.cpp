@@ -5,6 +5,20 @@
 namespace stoker::python {
 namespace {
 
+/// For what a destructor calls, and may call twice. Ctrl-C arrives again once it is done.
+void despite_interrupts(c10::function_ref<void()> work) {
+  const py::gil_scoped_acquire gil;
+  for (bool was_interrupted = false;; was_interrupted = true) {
+    try {
+      work();
+      if (was_interrupted) PyErr_SetInterrupt();
+      return;
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(PyExc_KeyboardInterrupt)) throw;
+    }
+  }
+}
+
 class PythonModel final : public Model {
  public:
   explicit PythonModel(py::handle module) : module_(module) {}
@@ -48,7 +62,9 @@ class PythonModel final : public Model {
 
   std::function<void()> switch_mode(bool training) override {
     const py::gil_scoped_acquire gil;
-    return helper("switch_mode", training).cast<std::function<void()>>();
+    return [restore = helper("switch_mode", training).cast<std::function<void()>>()] {
+      despite_interrupts(restore);
+    };
   }
 
   Modes modes() const override {
@@ -74,8 +90,7 @@ class PythonModel final : public Model {
                        layer.attr("num_batches_tracked").cast<at::Tensor>(),
                        layer.attr("momentum").cast<std::optional<double>>(),
                        [weak = WeakObject(layer)](std::optional<double> momentum) {
-                         const py::gil_scoped_acquire held;
-                         weak.get().attr("momentum") = momentum;
+                         despite_interrupts([&] { weak.get().attr("momentum") = momentum; });
                        }});
     }
     return found;

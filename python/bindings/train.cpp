@@ -214,6 +214,7 @@ void bind_verify(py::module_& module) {
   py::class_<Verification>(module, "Verification", "How Stoker compares with plain PyTorch.")
       .def_readonly("ok", &Verification::ok)
       .def_readonly("precision", &Verification::precision)
+      .def_readonly("memory", &Verification::memory)
       .def_readonly("max_error", &Verification::max_error)
       .def_readonly("loss_error", &Verification::loss_error)
       .def_readonly("gradient_error", &Verification::gradient_error)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from stoker import _C
 from stoker._state import Weights
 
 
@@ -64,12 +65,16 @@ def all_buffers(model: nn.Module) -> list[tuple[str, Tensor]]:
 
 def switch_mode(model: nn.Module, training: bool) -> Callable[[], None]:
     modes = [(module, module.training) for module in model.modules()]
-    model.train(training)
 
     def restore() -> None:
         for module, mode in modes:
             module.training = mode
 
+    try:
+        model.train(training)
+    except BaseException:
+        restore()
+        raise
     return restore
 
 
@@ -102,16 +107,7 @@ def wake_pretrained(model: nn.Module) -> None:
 
 
 def keep_attributes(model: nn.Module) -> Callable[[], None]:
-    """Shallow: which object each attribute and buffer names."""
-    holders = [holder for each in model.modules() for holder in (vars(each), each._buffers)]
-    kept = [(holder, holder.copy()) for holder in holders if type(holder) is dict]
-
-    def restore() -> None:
-        for holder, entries in kept:
-            holder.clear()
-            holder.update(entries)
-
-    return restore
+    return _C.Attributes([model]).restore
 
 
 def check_initialised(model: nn.Module, action: str = "average") -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stoker import _tree
+from stoker import _surroundings, _tree
 from stoker._counting import Counter, with_count
 
 ForwardFn = Callable[[Any, Any], Any]
@@ -34,6 +34,7 @@ class LeafForward:
         self._shape: Any = None
 
     def __call__(self, tensors: list[Tensor]) -> tuple[Any, list[Leaf]]:
+        _surroundings.keep(self.model, self.forward_fn, self.batch)
         batch = _tree.with_tensors(self.batch, tensors)
         output, count = self._counter.call(lambda: self.forward_fn(self.model, batch), batch)
         leaves: list[Leaf] = []

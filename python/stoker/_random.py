@@ -127,9 +127,9 @@ def reseed_host(seed: int) -> None:
     reseed(_host_generators(), seed)
 
 
-def host_replay() -> Callable[[], AbstractContextManager[None]]:
-    """Within each context that this gives, Python and numpy draw as they would now."""
-    generators = _host_generators()
+def host_replay(own: Generators) -> Callable[[], AbstractContextManager[None]]:
+    """Within each context that this gives, Python, numpy and `own` draw as they would now."""
+    generators = {**_host_generators(), **own}
     states = states_of(generators)
 
     @contextmanager

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker import _C, _compile, _data, _model, _optimizer, _scheduler, _tree, recompute
+from stoker import _C, _compile, _data, _model, _optimizer, _scheduler, _surroundings, _tree, recompute
 from stoker._C import AcceleratorConfig, LossScaleConfig, TrainingPlan
 from stoker._counting import Counter, with_count
 from stoker._outputs import ForwardFn as ForwardFn
@@ -68,14 +68,10 @@ class Accelerator:
         turbo = self._config.turbo_dataloader
         self._source = None if loader is None else _data.source_for(loader, turbo)
         self._scheduler = None if scheduler is None else _scheduler.Driver(scheduler)
-        recomputes = self._config.gradient_checkpointing and isinstance(model, nn.Module)
-        blocks = (
-            recompute.marked_blocks(model) or recompute.find_blocks(model) if recomputes else []
-        )
+        self._blocks = recompute.blocks_for(model, self._config)
         self._has_budget = self._config.memory_budget is not None
         if self._has_budget:
             _model.check_initialised(model, "measure")
-            blocks = blocks or recompute.blocks_to_plan(model)
         _compile.check_mode(self._config.compile_mode)
         self._registered: list[_Registered] = []
         join_process_group()
@@ -94,8 +90,7 @@ class Accelerator:
         self._output_dtype = self._native.output_dtype()
         self.rank, self.world_size, self.data_rank, self.data_ranks = self._native.ranks()
         """The last two are among the ranks that take different samples."""
-        recompute.mark(blocks)
-        recompute.tell_compiler(model, recomputes if self._compiler else None)
+        self._traces_blocks = self._config.gradient_checkpointing if self._compiler else None
         if self._scheduler:
             self._scheduler.take_over()
         _optimizer.guard_steps(optimizer, self._check_step_by_hand)
@@ -134,9 +129,10 @@ class Accelerator:
 
         self.last_output = None
         try:
-            if self._has_budget:
-                return self._step_within_budget(batch, forward_fn)
-            return self._native.step(_tree.tensors_of(batch), forward)
+            with recompute.blocks_marked(self._blocks, self._traces_blocks):
+                if self._has_budget:
+                    return self._step_within_budget(batch, forward_fn)
+                return self._native.step(_tree.tensors_of(batch), forward)
         except BaseException:
             self._native.discard()
             raise
@@ -153,7 +149,23 @@ class Accelerator:
         A loop that calls `backward` itself has a provisional plan until it calls this.
         """
         forward = LeafForward(self._model, batch, forward_fn)
-        return self._native.plan_for(_tree.tensors_of(batch), forward)
+        with recompute.blocks_marked(self._blocks):
+            return self._native.plan_for(_tree.tensors_of(batch), forward)
+
+    def evaluate(self, batch: Any, forward_fn: ForwardFn) -> Any:
+        """`forward_fn(model, batch)` on the device, in the scope and without gradients.
+
+        If that does not fit the `memory_budget`, it is undone and run again with more offloaded.
+        """
+        outputs: list[Any] = []
+
+        def forward(moved: list[Tensor]) -> None:
+            outputs.clear()
+            _surroundings.keep(self._model, forward_fn, batch)
+            outputs.append(forward_fn(self._model, _tree.with_tensors(batch, moved)))
+
+        _C.evaluate(self._native, _tree.tensors_of(batch), forward)
+        return outputs[0]
 
     def backward(self, loss: Tensor, count: float | Tensor = 1, retain_graph: bool = False) -> None:
         """The first half of `step`, for a mean loss that was computed inside `scope()`."""
@@ -181,7 +193,10 @@ class Accelerator:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Stoker's kernels, precision and memory plan for any other code on this thread."""
-        with closing(self._native.scope()):
+        with (
+            closing(self._native.scope()),
+            recompute.blocks_marked(self._blocks, self._traces_blocks),
+        ):
             yield
 
     def gather_for_metrics(self, tree: Any) -> Any:

@@ -136,3 +136,21 @@ def test_the_devices_memory_is_known():
     memory = stoker.detect_memory().device
     assert memory.device == DEVICE
     assert 0 < memory.free_bytes <= memory.total_bytes
+
+
+def test_the_weights_make_way_for_an_evaluation_that_does_not_fit():
+    build, batches, _ = CASES["wide"]
+    accelerator, peak = trained(build, batches[:2], memory_budget="100%")
+    accelerator, _ = trained(build, batches[:2], memory_budget=int(1.4 * peak))
+    assert not accelerator.plan.offload_weights
+
+    def forward(model, batch):
+        ballast = torch.zeros(int(peak), dtype=torch.uint8, device=DEVICE)
+        return classify(model, batch) + ballast[0]
+
+    expected = accelerator.evaluate(batches[0], classify)
+    assert_close(accelerator.evaluate(batches[0], forward).cpu(), expected.cpu())
+    assert "Offloaded 1 evaluations" in accelerator.report()
+    for batch in batches[2:]:
+        accelerator.step(batch, classify)
+    assert_close(on_cpu(accelerator.model), plain_weights(build, batches))

@@ -1,11 +1,12 @@
 """Between the engine's loop, which sees lists of tensors, and a Trainer's own methods."""
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from stoker import _tree
+from stoker import _C, _surroundings, _tree
 from stoker._counting import Counter
 from stoker._data import Source
 from stoker.trainer.results import WholeSetMetrics, as_metrics, as_step
@@ -34,11 +35,13 @@ class Hooks:
         self.trainer.logging(step)
 
     def train_step(self, leaves: list[Tensor]) -> None:
-        self.trainer.train_step(self.training.rebuilt(leaves))
+        self._evaluate(self.trainer.train_step, self.training.rebuilt(leaves))
 
     def test_step(self, leaves: list[Tensor]) -> Any:
         batch = self._evaluated_batch(leaves)
-        step, count = self._counter.call(lambda: as_step(self.trainer.test_step(batch)), batch)
+        step, count = self._counter.call(
+            lambda: as_step(self._evaluate(self.trainer.test_step, batch)), batch
+        )
         self.whole_set.note(step)
         return step if count is None else {**step, "count": count}
 
@@ -49,9 +52,15 @@ class Hooks:
         return [(name, float(value)) for name, value in values.items()]
 
     def predict_step(self, leaves: list[Tensor]) -> None:
-        output = self.trainer.predict_step(self._evaluated_batch(leaves))
+        output = self._evaluate(self.trainer.predict_step, self._evaluated_batch(leaves))
         as_output = self.trainer._native.as_output
         self.outputs.append(_tree.map_tensors(lambda leaf: as_output(leaf).cpu(), output))
+        if _C.may_be_rewound():  # A GPU's budget is tested after the pass.
+            _C.keep_for_rewind([], self.outputs.pop)
+
+    def _evaluate(self, step: Callable[[Any], Any], batch: Any) -> Any:
+        _surroundings.keep(self.trainer.model, step, batch)
+        return step(batch)
 
     def _evaluated_batch(self, leaves: list[Tensor]) -> Any:
         assert self.evaluated is not None

@@ -147,6 +147,10 @@ class Accelerator {
   /// For any other code, such as evaluation.
   Scope scope() { return Scope(*this); }
 
+  /// `forward` on a batch, in the scope and without gradients. If that does not fit the
+  /// `memory_budget`, it is undone and run again with more offloaded.
+  Tree evaluate(const Tree& batch, const Forward& forward);
+
   /// Measures this batch and plans for the `memory_budget`, as the first `step` does. A loop that
   /// calls `backward` itself has a provisional plan until it calls this.
   const TrainingPlan& plan_for(const Tree& batch, const Forward& forward);
@@ -207,8 +211,12 @@ class Accelerator {
   /// The batch as `step` hands it on: on the device, in the inputs' precision.
   Tree prepare(const Tree& batch) const;
 
-  /// The batch itself, or the pieces that the plan would run it in.
-  std::vector<Tree> pieces_of(const Tree& batch) const;
+  /// `evaluate`, for a batch that is prepared and a caller that is in the scope without gradients.
+  Tree evaluate_whole(const Tree& batch, const Forward& forward);
+
+  /// The same, in as many pieces as `split_batch` allows and the budget needs.
+  void evaluate_in_pieces(const Tree& batch, const Forward& forward,
+                          c10::function_ref<void(const Tree& piece, const Tree& output)> use);
 
   /// While the result lives, copies of the state that the budget has no room for go to the disk.
   runtime::Diversion copies_within_budget() const;
@@ -280,6 +288,9 @@ class Accelerator {
 
   /// Lets runs be compared that would otherwise draw different masks.
   void turn_dropout_off();
+
+  /// From now on only `flush` updates. A budget is still planned for the configured window.
+  void close_windows_by_hand();
 
  private:
   void discarding_window_on_error(c10::function_ref<void()> work);

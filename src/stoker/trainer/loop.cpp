@@ -383,7 +383,8 @@ void Loop::finalize_swa() {
   swa->finalize_with([&](c10::function_ref<void(const Tree&)> announce) {
     const auto measure = [&](const Tree& batch) {
       announce(batch);
-      trainer_.train_step(batch);
+      trainer_.accelerator_->evaluate_whole(
+          batch, [&](const Tree& whole) { return trainer_.train_step(whole); });
     };
     trainer_.for_each_batch(trainer_.task_.train_loader, measure, /*training=*/true);
   });

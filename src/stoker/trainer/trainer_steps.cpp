@@ -3,6 +3,8 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
+
 #include "stoker/core/random.h"
 #include "stoker/trainer/trainer.h"
 
@@ -78,22 +80,25 @@ Stateful Trainer::global_generators() const {
 
 Metrics Trainer::validate(const BatchesRef& loader) {
   trainer::Means means;
-  const auto add = [&](const Tree& batch) {
+  const Forward test = [this](const Tree& batch) -> Tree {
     const DefaultCount otherwise(batch);
-    const Tree step = as_step(test_step(batch));
-    const Tree* count = step.find("count");
+    Tree::Dict step = as_step(test_step(batch));
+    if (std::ranges::count(step, "count", &Tree::Dict::value_type::first) > 0) return step;
+    if (!batch.find("labels")) guessed_counts_.note(batch);
+    step.emplace_back("count", otherwise.value());
+    return step;
+  };
+  const auto add = [&](const Tree& /*piece*/, const Tree& step) {
     const Tree* loss = step.find("loss");
     TORCH_CHECK_VALUE(!loss || loss->as<double>() || loss->tensor().numel() == 1,
                       "the validation loss must be one number, but is ", loss->describe(),
                       "; reduce it, or pass a loss_fn");
-    if (!count && !batch.find("labels")) guessed_counts_.note(batch);
-    means.add(step, count ? count_from(*count) : otherwise.value());
+    means.add(step, count_from(step["count"]));
   };
   Metrics of_whole_set;
   evaluated_.with_all([&] {
     for_each_batch(
-        loader,
-        [&](const Tree& batch) { std::ranges::for_each(accelerator_->pieces_of(batch), add); },
+        loader, [&](const Tree& batch) { accelerator_->evaluate_in_pieces(batch, test, add); },
         /*training=*/false, /*shares_out=*/true);
     without_trace(global_generators(), [&] { of_whole_set = test_end(); });
   });
@@ -116,10 +121,12 @@ Metrics Trainer::validate(const BatchesRef& loader) {
 
 std::vector<Tree> Trainer::inference(const BatchesRef& loader) {
   std::vector<Tree> outputs;
+  const Forward predict = [this](const Tree& batch) {
+    return predict_step(batch).map([&](const at::Tensor& leaf) { return as_output(leaf).cpu(); });
+  };
   evaluated_.with_optimizers([&] {
     for_each_batch(loader, [&](const Tree& batch) {
-      outputs.push_back(
-          predict_step(batch).map([&](const at::Tensor& leaf) { return as_output(leaf).cpu(); }));
+      outputs.push_back(accelerator_->evaluate_whole(batch, predict));
     });
   });
   return outputs;
