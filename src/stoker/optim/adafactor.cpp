@@ -48,12 +48,13 @@ Direction Adafactor::direction(const DirectionInput& input) const {
                                                      : std::numeric_limits<float>::epsilon());
   const auto track = [&](const at::Tensor& average, const at::Tensor& sum, int64_t terms) {
     const double share = std::pow(count, beta2_decay);
-    const double factor = input.gradient_scale * input.gradient_scale / static_cast<double>(terms);
-    average.mul_(1 - share).add_(sum, share * factor);
+    average.mul_(1 - share).add_(sum, share / static_cast<double>(terms));
   };
 
-  // One buffer holds the squares, then the variance, then the direction.
-  at::Tensor buffer = g * g;
+  // One buffer holds the squares, then the variance, then the direction. The scale comes first, as
+  // the square of a gradient that has yet to be clipped may overflow.
+  const double scale = input.gradient_scale;
+  at::Tensor buffer = scale == 1 ? g * g : (g * scale).square_();
   const auto& [rows, columns, variance] = input.state;
   if (variance.defined()) {
     track(variance, buffer, 1);
@@ -63,12 +64,14 @@ Direction Adafactor::direction(const DirectionInput& input) const {
     track(columns, buffer.sum(-2, /*keepdim=*/true), g.size(-2));
     at::mul_out(buffer, rows / rows.mean(-2, /*keepdim=*/true).clamp_min_(floor), columns);
   }
-  buffer.clamp_min_(floor * floor).rsqrt_().mul_(g);
+  buffer.clamp_min_(floor * floor).rsqrt_();
+  if (scale != 1) buffer.mul_(scale);
+  buffer.mul_(g);
 
   const double size = std::max(eps[1].value_or(0), root_mean_square(input.weight)) *
                       std::min(lr, 1 / std::sqrt(count)) /
-                      std::max(1.0, root_mean_square(buffer) * input.gradient_scale / d);
-  return {buffer, {1 - lr * weight_decay, (maximize ? -size : size) * input.gradient_scale}};
+                      std::max(1.0, root_mean_square(buffer) / d);
+  return {buffer, {1 - lr * weight_decay, maximize ? -size : size}};
 }
 
 }  // namespace stoker::rules

@@ -19,8 +19,8 @@ using Shape = std::vector<int64_t>;
 /// The gradient and the state are at least as wide as fp32.
 struct DirectionInput {
   at::Tensor weight;
-  at::Tensor gradient;  ///< Must be left as it is.
-  double gradient_scale = 1;
+  at::Tensor gradient;        ///< Must be left as it is.
+  double gradient_scale = 1;  ///< Unscales and clips. Any power of the gradient must come after it.
   std::array<at::Tensor, kMaxStates> state;
   int64_t steps = 0;
 };
