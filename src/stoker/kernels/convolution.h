@@ -42,10 +42,11 @@ struct ConvolutionPass {
 };
 
 /// 3 x 3 with stride and dilation 1 and padding up to 2, in a quarter of the multiplications.
+/// As in a direct convolution, a sum of products that are all zero is exactly zero.
 struct Winograd : ConvolutionPass {
-  /// Cleared if any result is not finite. The method would have spread that over whole tiles, so
-  /// the result must then be computed another way.
-  bool* finite = nullptr;
+  /// Cleared if the result must be computed another way: because part of it is not finite, which
+  /// the method spreads over whole tiles, or because the weights call for exact sums.
+  bool* usable = nullptr;
 
   template <Isa>
   void run() const;

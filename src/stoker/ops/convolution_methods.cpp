@@ -36,10 +36,10 @@ Result by_kernel(Isa isa, Pass pass, const ConvolutionShape& shape,
                                                           : new_images(pass, shape);
   Job job{{pass, shape, floats(tensors.input), floats(weight), floats(tensors.bias),
            floats(tensors.output_gradient), mutable_floats(result)}};
-  bool finite = true;
-  if constexpr (std::is_same_v<Job, kernels::Winograd>) job.finite = &finite;
+  bool usable = true;
+  if constexpr (std::is_same_v<Job, kernels::Winograd>) job.usable = &usable;
   kernels::run(isa, job);
-  return finite ? Result(result) : std::nullopt;
+  return usable ? Result(result) : std::nullopt;
 }
 
 /// A channels-last tensor as a matrix with a row for each pixel, or for each filter.

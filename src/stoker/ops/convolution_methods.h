@@ -19,7 +19,7 @@ struct ConvolutionTensors {
 bool has_method(const kernels::ConvolutionShape& shape, int64_t groups);
 
 /// Runs one pass by that method. Images come and go channels-last.
-/// Nothing if torch's op is needed after all: on this CPU, or for values that are not finite.
+/// Nothing if torch's op is needed after all: on this CPU, or for values that Winograd would blur.
 std::optional<at::Tensor> convolve(kernels::Pass pass, const kernels::ConvolutionShape& shape,
                                    int64_t groups, const ConvolutionTensors& tensors);
 

@@ -37,14 +37,16 @@ void sum_columns(int64_t rows, int64_t channels, float* sums, const Term& term) 
 }
 
 /// The piece's own mean and its squared deviations from that. The second pass finds it in cache.
+/// Measured from the first row, the mean of a constant channel is exact.
 template <class Element>
 void moments_of_piece(const Element* x, int64_t rows, int64_t channels, float* means,
                       float* squares) {
-  sum_columns(rows, channels, means,
-              [=](int64_t at, int64_t /*column*/, int64_t count) { return load(x + at, count); });
-  for (int64_t i = 0; i < channels; i += kLanes) {
-    store(means + i, load(means + i) / static_cast<float>(rows));
-  }
+  sum_columns(rows, channels, means, [=](int64_t at, int64_t column, int64_t count) {
+    return load(x + at, count) - load(x + column, count);
+  });
+  for_each_vector(0, channels, [=](int64_t i, int64_t count) {
+    store(means + i, load(x + i, count) + load(means + i) / static_cast<float>(rows));
+  });
   sum_columns(rows, channels, squares, [=](int64_t at, int64_t column, int64_t count) {
     __builtin_prefetch(x + at + rows * channels, 0, 2);
     const Vec centred = load(x + at, count) - load(means + column);

@@ -16,8 +16,12 @@ void forward_row(const RowNorm job, int64_t row) {
   const float share = 1 / static_cast<float>(job.columns);
   float mean = 0;
   if (job.means) {
-    mean = job.means[row] =
-        share * sum_over(job.columns, [&](int64_t i, int64_t count) { return load(x + i, count); });
+    // Measured from the first value, the mean of a constant row is exact. A rounded one would leave
+    // a residue, which is then normalised.
+    const float first = x[0];
+    mean = job.means[row] = first + share * sum_over(job.columns, [&](int64_t i, int64_t count) {
+                                      return load(x + i, count) - first;
+                                    });
   }
   const float variance = share * sum_over(job.columns, [&](int64_t i, int64_t count) {
                            const Vec centred = load(x + i, count) - mean;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <limits>
 #include <optional>
 
 #include "stoker/kernels/convolution.h"
@@ -11,6 +12,7 @@
 #include "stoker/kernels/cpu/shuffle.h"
 #include "stoker/kernels/cpu/tile.h"
 #include "stoker/kernels/cpu/winograd_transforms.h"
+#include "stoker/kernels/cpu/winograd_zeros.h"
 
 namespace stoker::kernels {
 namespace {
@@ -18,11 +20,6 @@ namespace {
 using namespace winograd;
 
 constexpr int64_t kPoints = 36;
-constexpr int64_t kTaps = 9;
-constexpr int64_t kPanel = 64;   ///< Output channels of a task.
-constexpr int64_t kSlice = 128;  ///< Input channels that are transformed at once.
-
-alignas(64) constexpr std::array<float, kSlice> kZeros{};
 
 /// A matrix for each of the 36 points, with rows padded to whole vectors.
 struct Planes {
@@ -43,60 +40,6 @@ struct Planes {
 
   float* data;
   int64_t row_stride, plane_stride;
-};
-
-/// A batch of images, as seen through the tiles of the output.
-template <class Element>
-struct Tiled {
-  Element* data;
-  int64_t height, width, channels;
-  int64_t pad_y, pad_x;
-  int64_t tiles_down, tiles_across;
-
-  /// The `Size` x `Size` pixels of a tile, from `channel` on. `outside` stands in for the rest.
-  template <int Size>
-  std::array<Element*, size_t{Size} * Size> pixels(int64_t tile, int64_t channel,
-                                                   Element* outside) const {
-    const int64_t sample = tile / (tiles_down * tiles_across);
-    const int64_t top = tile / tiles_across % tiles_down * 4 - pad_y;
-    const int64_t left = tile % tiles_across * 4 - pad_x;
-    const int64_t corner = ((sample * height + top) * width + left) * channels + channel;
-    std::array<Element*, size_t{Size} * Size> found;
-#pragma GCC unroll 6
-    for (int y = 0; y < Size; ++y) {
-      const bool row_inside = top + y >= 0 && top + y < height;
-#pragma GCC unroll 6
-      for (int x = 0; x < Size; ++x) {
-        const bool inside = row_inside && left + x >= 0 && left + x < width;
-        found[y * Size + x] = inside ? data + (corner + (y * width + x) * channels) : outside;
-      }
-    }
-    return found;
-  }
-
-  /// Asks for the tile's last four columns, in a narrow layer, where memory is the slower part.
-  /// `halo` is how far the tile's pixels reach past 4 x 4.
-  void prefetch_tile(int64_t tile, int64_t halo) const {
-    if (channels > kPanel) return;
-    const int64_t top = tile / tiles_across % tiles_down * 4 - pad_y;
-    const int64_t first_row = std::max<int64_t>(top, 0);
-    const int64_t left = tile % tiles_across * 4 - pad_x + halo;
-    if (left >= width) return;
-    const int64_t sample = tile / (tiles_down * tiles_across);
-    prefetch(data + ((sample * height + first_row) * width + left) * channels, width * channels,
-             std::min(height, top + 4 + halo) - first_row,
-             std::min<int64_t>(4, width - left) * channels);
-  }
-};
-
-struct Range {
-  int64_t first, count;
-
-  int64_t end() const { return first + count; }
-
-  static Range piece(int64_t index, int64_t size, int64_t total) {
-    return {index * size, std::min(size, total - index * size)};
-  }
 };
 
 /// Transforms tiles of an image into rows of `planes`.
@@ -145,24 +88,37 @@ struct Filters {
   int64_t inputs, outputs;
   bool backward;
 
-  /// Writes a row of `planes` for each of the inputs, from row `top` on.
-  void transform(Range some_inputs, Range panel, const Planes planes, int64_t top = 0) const {
+  /// Whole numbers are there to count with, and a direct convolution counts exactly.
+  bool are_whole() const {
+    return std::all_of(weight, weight + inputs * outputs * kTaps,
+                       [](float tap) { return tap == std::trunc(tap); });
+  }
+
+  /// Writes a row of `planes` for each of the inputs, from row `top` on. False if a weight is zero,
+  /// as in a masked or pruned layer, where any output's products may all be zero.
+  bool transform(Range some_inputs, Range panel, const Planes planes, int64_t top = 0) const {
     const int64_t input_stride = kTaps * (backward ? outputs : 1);
     const int64_t output_stride = kTaps * (backward ? 1 : inputs);
     alignas(64) std::array<float, kTaps * kPanel> taps;
+    Vec least = splat(1);
     for (int64_t row = 0; row < some_inputs.count; ++row) {
       transpose<true>(
           weight + (some_inputs.first + row) * input_stride + panel.first * output_stride,
           output_stride, panel.count, kTaps, taps.data(), kPanel);
       for (int64_t c = 0; c < panel.count; c += kLanes) {
+        Vec smallest = splat(1);
         in_two_dimensions(
             from_weight,
             [&](int64_t tap) {
-              return load(&taps[(backward ? kTaps - 1 - tap : tap) * kPanel + c]);
+              const Vec value = load(&taps[(backward ? kTaps - 1 - tap : tap) * kPanel + c]);
+              smallest = min(abs(value), smallest);
+              return value;
             },
             [&](int64_t point, Vec value) { store(planes.at(point, top + row) + c, value); });
+        least = min(pad(smallest, std::min(kLanes, panel.count - c), 1), least);
       }
     }
+    return !any_lane(least == 0.0F);
   }
 };
 
@@ -179,10 +135,14 @@ class SharedFilters {
     const int64_t groups = divide_up(filters.inputs, kInputsPerTask);
     for_each_task(divide_up(filters.outputs, kPanel) * groups, [&](int64_t task) {
       const Range inputs = Range::piece(task % groups, kInputsPerTask, filters.inputs);
-      filters.transform(inputs, Range::piece(task / groups, kPanel, filters.outputs),
-                        of(task / groups, inputs.first / kSlice), inputs.first % kSlice);
+      if (!filters.transform(inputs, Range::piece(task / groups, kPanel, filters.outputs),
+                             of(task / groups, inputs.first / kSlice), inputs.first % kSlice)) {
+        has_zero_ = true;
+      }
     });
   }
+
+  bool has_zero() const { return has_zero_; }
 
   Planes of(int64_t panel, int64_t slice) const {
     return {memory_.get() + (panel * slices_ + slice) * block_floats_,
@@ -194,20 +154,22 @@ class SharedFilters {
   Filters filters_;
   int64_t slices_, block_floats_;
   std::shared_ptr<float> memory_;
+  std::atomic<bool> has_zero_ = false;
 };
 
 bool convolve(const Tiled<const float>& from, const Filters& filters, const float* bias,
               const Tiled<float>& to, int64_t tiles) {
+  if (filters.are_whole()) return false;
   // Transformed filters are four times the size of the weights. A wide layer with few tiles would
   // spend its time fetching them, so each task makes its own, a few at a time and in cache.
   const bool shares = tiles > 192 || filters.inputs * filters.outputs < 192 * 192;
-  const std::optional<SharedFilters> shared =
-      shares ? std::optional<SharedFilters>(filters) : std::nullopt;
+  std::optional<SharedFilters> shared;
+  if (shares && shared.emplace(filters).has_zero()) return false;
   const int64_t slice_size = shares ? kSlice : 32;
   const int64_t chunks = divide_up(tiles, shares ? 4 * kTileRows : 11 * kTileRows);
   const int64_t chunk = divide_up(tiles, chunks);
 
-  std::atomic<bool> finite = true;
+  std::atomic<bool> usable = true;
   for_each_task(divide_up(to.channels, kPanel) * chunks, [&](int64_t task) {
     const Range outputs = Range::piece(task / chunks, kPanel, to.channels);
     const Range own = Range::piece(task % chunks, chunk, tiles);
@@ -217,7 +179,8 @@ bool convolve(const Tiled<const float>& from, const Filters& filters, const floa
       const Planes points(sums.end(), own.count, inputs.count);
       const Planes weights = shared ? shared->of(task / chunks, slice)
                                     : Planes(points.end(), inputs.count, outputs.count);
-      if (!shared) filters.transform(inputs, outputs, weights);
+      if (!shared && !filters.transform(inputs, outputs, weights)) usable = false;
+      if (!usable) return;
       transform_tiles<from_input, 6>(from, own, inputs, points);
       for (int64_t point = 0; point < kPoints; ++point) {
         if (point < own.count) to.prefetch_tile(own.first + point, 0);
@@ -229,23 +192,50 @@ bool convolve(const Tiled<const float>& from, const Filters& filters, const floa
         multiply(slice == 0 ? product : product.accumulate());
       }
     }
-    if (!write_tiles(sums, to, own, outputs, bias)) finite = false;
+    if (!write_tiles(sums, to, own, outputs, bias)) usable = false;
+    for (int64_t tile = own.first; tile < own.end(); ++tile) {
+      clear_blank_windows(from, to, tile, outputs, bias);
+    }
   });
-  return finite;
+  return usable;
+}
+
+/// Zeroes those of a vector's nine taps, below `noise` in size, whose products are all zero.
+[[gnu::noinline]] void clear_noise(float* taps, float noise, Overlaps& overlaps, int64_t input,
+                                   int64_t output) {
+  for (int64_t tap = 0; tap < kTaps; ++tap) {
+    const Vec value = load(taps + tap * kPanel);
+    const Ints suspects = (abs(value) < noise) & (value != 0.0F);
+    store(taps + tap * kPanel, overlaps.without_any(input, tap, output, suspects) ? Vec{} : value);
+  }
 }
 
 /// Turns summed points, inputs by outputs, into taps. `gradient` is the first output's first input.
-bool write_filters(const Planes sums, int64_t inputs, int64_t outputs, float* gradient,
-                   int64_t output_stride, float* scratch) {
+bool write_filters(const Planes sums, int64_t inputs, int64_t outputs, Overlaps& overlaps,
+                   float* gradient, int64_t output_stride, float* scratch) {
+  // Of the largest point. It is hundreds of times the rounding error, and few true sums are below
+  // it.
+  constexpr float kMostNoise = 0x1p-14F;
   Vec check{};
   for (int64_t input = 0; input < inputs; ++input) {
     for (int64_t c = 0; c < outputs; c += kLanes) {
+      float* const taps = scratch + input * kTaps * kPanel + c;
+      std::array<Vec, 3> largest{};
+      Vec smallest = splat(std::numeric_limits<float>::max());
       in_two_dimensions(
-          to_weight, [&](int64_t point) { return load(sums.at(point, input) + c); },
+          to_weight,
+          [&](int64_t point) {
+            const Vec value = load(sums.at(point, input) + c);
+            largest[point / 12] = max(abs(value), largest[point / 12]);
+            return value;
+          },
           [&](int64_t tap, Vec value) {
             check += value * 0.0F;
-            store(scratch + (input * kTaps + tap) * kPanel + c, value);
+            smallest = min(abs(value), smallest);
+            store(taps + tap * kPanel, value);
           });
+      const float noise = kMostNoise * max_of_lanes(max(largest[0], max(largest[1], largest[2])));
+      if (any_lane(smallest < noise)) clear_noise(taps, noise, overlaps, input, c);
     }
   }
   transpose<false>(scratch, kPanel, inputs * kTaps, outputs, gradient, output_stride);
@@ -290,7 +280,8 @@ bool weight_gradient(const Tiled<const float>& input, const Tiled<const float>& 
       }
     }
     float* const target = parts > 1 ? part_results.get() + task / blocks * size : result;
-    if (!write_filters(sums, inputs.count, outputs.count,
+    Overlaps overlaps(input, upstream, own, inputs, outputs);
+    if (!write_filters(sums, inputs.count, outputs.count, overlaps,
                        target + (outputs.first * input.channels + inputs.first) * kTaps,
                        input.channels * kTaps, sums.end())) {
       finite = false;
@@ -308,7 +299,7 @@ void Winograd::run<kIsa>() const {
   if (pass == Pass::input_gradient) {
     const int64_t down = divide_up(y.input, 4);
     const int64_t across = divide_up(x.input, 4);
-    *finite = convolve(
+    *usable = convolve(
         {output_gradient, y.output, x.output, outputs, 2 - y.padding, 2 - x.padding, down, across},
         {weight, outputs, inputs, /*backward=*/true}, nullptr,
         {result, y.input, x.input, inputs, 0, 0, down, across}, samples * down * across);
@@ -319,7 +310,7 @@ void Winograd::run<kIsa>() const {
   const int64_t tiles = samples * down * across;
   const Tiled<const float> source{input,     y.input,   x.input, inputs,
                                   y.padding, x.padding, down,    across};
-  *finite = pass == Pass::output
+  *usable = pass == Pass::output
                 ? convolve(source, {weight, inputs, outputs, /*backward=*/false}, bias,
                            {result, y.output, x.output, outputs, 0, 0, down, across}, tiles)
                 : weight_gradient(
