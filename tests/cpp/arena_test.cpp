@@ -63,6 +63,18 @@ TEST(Arena, ChangingShapesNeedNoMoreThanTheLargest) {
   EXPECT_EQ(arena.footprint(), 20 * kMebibyte);
 }
 
+TEST(Arena, SegmentsThatHaveBecomeTooSmallAreGivenBack) {
+  Arena arena(kMebibyte, false);
+  void* first = arena.allocate(70 * kMebibyte);
+  void* kept = arena.allocate(72 * kMebibyte);
+  arena.free(first);
+  for (size_t size = 80; size <= 200; size += 10) arena.free(arena.allocate(size * kMebibyte));
+  EXPECT_EQ(arena.footprint(), (72 + 200) * kMebibyte);
+  EXPECT_EQ(arena.resident_bytes(), (72 + 200) * kMebibyte);
+  EXPECT_EQ(arena.free(kept), 72 * kMebibyte);
+  EXPECT_EQ(arena.allocate(72 * kMebibyte), kept);
+}
+
 TEST(Arena, RefusesWhatItCannotHaveOrDoesNotOwn) {
   Arena arena(kMebibyte, false);
   int foreign = 0;

@@ -72,6 +72,33 @@ def test_forked_loader_workers_allocate_while_the_parents_threads_do():
     assert result.returncode == 0, result.stderr
 
 
+def test_a_forked_child_has_threads_of_its_own_and_growing_tensors_fit_under_ulimit():
+    result = run_python("""
+        import os, resource, signal, stoker, torch
+        torch.set_num_threads(2)
+        model = torch.nn.Linear(1, 1)
+        accelerator = stoker.Accelerator(model, torch.optim.SGD(model.parameters()), device="cpu")
+
+        def work():
+            with accelerator.scope():
+                assert torch.nn.functional.silu(torch.zeros(200_000)).sum() == 0
+
+        mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**30,) * 2)
+        for mebibytes in range(100, 400, 10):
+            torch.empty(mebibytes * 2**20, dtype=torch.uint8)
+
+        work()
+        if os.fork() == 0:
+            signal.alarm(60)
+            work()
+            os._exit(torch.get_num_threads() - 2)
+        assert os.wait()[1] == 0
+        work()
+    """)
+    assert result.returncode == 0, result.stderr
+
+
 def test_it_is_installed_at_first_use_and_can_be_turned_off():
     source = """
         import stoker, torch

@@ -2,6 +2,8 @@
 
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
+#include <dlfcn.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <torch/csrc/stable/c/shim.h>
 
@@ -44,6 +46,16 @@ struct Team {
   std::exception_ptr error;
 };
 
+/// A child of fork() has none of OpenMP's threads, and would wait for them for ever. So they are
+/// dismissed before a fork, and each process starts its own when it next needs them.
+void dismiss_threads_before_forks() {
+  static const auto pause =
+      reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+  constexpr int kSoftly = 1;  // Settings such as the number of threads are kept.
+  [[maybe_unused]] static const bool is_arranged =
+      pause && pthread_atfork([] { pause(kSoftly); }, nullptr, nullptr) == 0;
+}
+
 float* allocate_workspace() {
   constexpr size_t kBytes = kWorkspaceFloats * sizeof(float);
   void* memory = std::aligned_alloc(kBytes, kBytes);
@@ -63,6 +75,7 @@ void for_each_task(int64_t count, c10::function_ref<void(int64_t)> work) {
     for (int64_t task = 0; task < count; ++task) work(task);
     return;
   }
+  dismiss_threads_before_forks();
   Team team{work, std::vector<Share>(threads)};
   for (int64_t thread = 0; thread < threads; ++thread) {
     team.shares[thread].next.store(count * thread / threads, std::memory_order_relaxed);

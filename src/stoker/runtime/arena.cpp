@@ -70,7 +70,12 @@ std::byte* Arena::take_fresh(size_t size, size_t requested) {
     ++index;
   }
   const bool is_new = index == segments_.size();
-  if (is_new && !reserve_segment(size)) return nullptr;
+  if (is_new) {
+    // They are too small, and would pile up as blocks grow.
+    unreserve_empty_segments();
+    index = segments_.size();
+    if (!reserve_segment(size)) return nullptr;
+  }
 
   Segment& segment = segments_[index];
   if (const size_t needed = round_up(segment.used + size, kHugePage); needed > segment.committed) {
@@ -100,6 +105,17 @@ bool Arena::reserve_segment(size_t least) {
     }
   }
   return false;
+}
+
+void Arena::unreserve_empty_segments() {
+  for (size_t index = segments_.size(); index-- > 0;) {
+    const Segment& segment = segments_[index];
+    if (segment.used > 0) continue;
+    resident_pages_ -= std::ranges::count(segment.is_resident, true);
+    pages_->unreserve(segment.base, segment.capacity);
+    segments_.erase(segments_.begin() + static_cast<std::ptrdiff_t>(index));
+    for (auto& [pointer, block] : blocks_) block.segment -= block.segment > index;
+  }
 }
 
 std::optional<size_t> Arena::free(void* pointer) {
@@ -172,6 +188,7 @@ void Arena::trim_to(size_t bytes) {
 
 void Arena::release_free_pages() {
   trim_to(0);
+  if (address_space_is_limited()) unreserve_empty_segments();
   for (const auto& [size, pointer] : holes_) pages_->discard(pointer, size);
   for (Segment& segment : segments_) {
     const size_t kept = round_up(segment.used, kHugePage);

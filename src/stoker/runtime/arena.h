@@ -68,6 +68,7 @@ class Arena {
   std::byte* take_hole(size_t size, size_t requested);
   std::byte* take_fresh(size_t size, size_t requested);
   bool reserve_segment(size_t least);
+  void unreserve_empty_segments();
   void note_resident(std::byte* pointer, size_t size);
   /// Calls `visit(segment, page)`, last pages first, until that returns false.
   void for_each_idle_page(const auto& visit);

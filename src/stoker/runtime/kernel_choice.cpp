@@ -12,6 +12,7 @@
 #include <mutex>
 #include <span>
 
+#include "stoker/runtime/fork_safe_mutex.h"
 #include "stoker/runtime/pool.h"
 #include "stoker/runtime/scope.h"
 #include "stoker/runtime/spill.h"
@@ -40,7 +41,6 @@ std::atomic<std::optional<Isa>>& pinned() {
 
 std::atomic<int64_t> generation = 1;
 
-std::mutex failures_mutex;
 std::vector<std::string> failures;
 
 }  // namespace
@@ -58,7 +58,7 @@ bool passes_check(c10::function_ref<bool()> check) {
 
 void note_failed_check(std::string failure) {
   TORCH_WARN("Stoker: ", failure, "; please report this, with what `stoker info` prints");
-  const std::scoped_lock lock(failures_mutex);
+  const std::scoped_lock lock(fork_safe_mutex<KernelChoice>());
   failures.push_back(std::move(failure));
 }
 
@@ -101,7 +101,7 @@ bool has_native_products(at::ScalarType type) {
 bool has_bf16_tiles() { return half_products().bf16_tiles && has_native_products(at::kBFloat16); }
 
 std::vector<std::string> failed_checks() {
-  const std::scoped_lock lock(failures_mutex);
+  const std::scoped_lock lock(fork_safe_mutex<KernelChoice>());
   return failures;
 }
 

@@ -100,10 +100,12 @@ class Pool final : public c10::Allocator {
 
  private:
   Pool() {
-    // A child of fork() must not inherit the lock from a thread that does not exist there.
+    // A child of fork() must not inherit the lock, or counters on the stack, from a thread that
+    // does not exist there.
     pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
                    [] {
                      instance().meters_.clear();
+                     instance().watches_.clear();
                      instance().mutex_.unlock();
                    });
   }
