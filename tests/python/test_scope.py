@@ -1,12 +1,13 @@
 """Where routing applies, and how it lives with the rest of torch."""
 
 import contextlib
+import itertools
 import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_identical, assert_near, routed, run_python
+from support import accelerate, assert_identical, assert_near, routed, run_python
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -50,6 +51,42 @@ def test_a_scope_belongs_to_its_thread_and_the_innermost_wins():
         assert outer.report().ops == {}
         drop()
     assert outer.report().ops["dropout"].taken == 1
+
+
+def held_open(accelerator):
+    with accelerator.scope():
+        yield
+
+
+def assert_outside_any_scope(accelerators):
+    before = [accelerator.report().ops for accelerator in accelerators]
+    assert F.linear(torch.ones(4, 4), torch.ones(4, 4)).dtype == torch.float32
+    assert [accelerator.report().ops for accelerator in accelerators] == before
+    assert torch.is_autocast_cache_enabled()
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_scopes_may_end_in_any_order(order):
+    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    names = ["bf16", "fp16", "bf16"]
+    accelerators = [accelerate(nn.Linear(1, 1), dtype=name) for name in names]
+    scopes = dict(enumerate(map(held_open, accelerators)))
+    for scope in scopes.values():
+        next(scope)
+    for index in order:
+        assert F.linear(torch.ones(4, 4), torch.ones(4, 4)).dtype == dtypes[names[max(scopes)]]
+        scopes.pop(index).close()
+    assert_outside_any_scope(accelerators)
+
+
+def test_another_thread_may_end_a_scope():
+    accelerator = accelerate(nn.Linear(1, 1))
+    scope = held_open(accelerator)
+    next(scope)
+    thread = threading.Thread(target=scope.close)
+    thread.start()
+    thread.join()
+    assert_outside_any_scope([accelerator])
 
 
 def block(x, weight):

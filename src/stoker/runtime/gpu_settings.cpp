@@ -2,7 +2,10 @@
 
 #include <ATen/Context.h>
 
+#include <algorithm>
 #include <ranges>
+
+#include "stoker/runtime/fork_safe_mutex.h"
 
 namespace stoker::runtime {
 namespace {
@@ -79,6 +82,12 @@ void set_deterministic(std::vector<Undo>& undo) {
   context().setDeterministicFillUninitializedMemory(false);
 }
 
+/// Oldest first.
+std::vector<AppliedGpuSettings*>& in_force() {
+  static auto& applied = *new std::vector<AppliedGpuSettings*>;
+  return applied;
+}
+
 }  // namespace
 
 bool has_tf32_matmuls() { return has_tf32(Float32Op::MATMUL); }
@@ -86,6 +95,7 @@ bool has_tf32_convolutions() { return has_tf32(Float32Op::CONV); }
 
 AppliedGpuSettings::AppliedGpuSettings(const GpuSettings* settings) {
   if (!settings) return;
+  const std::scoped_lock lock(fork_safe_mutex<GpuSettings>());
   if (const std::optional<bool> tf32 = settings->tf32) {
     set_tf32_products(*tf32, undo_);
     set_tf32_in_cudnn(*tf32, undo_);
@@ -93,10 +103,19 @@ AppliedGpuSettings::AppliedGpuSettings(const GpuSettings* settings) {
   undo_.emplace_back([was = context().benchmarkCuDNN()] { context().setBenchmarkCuDNN(was); });
   context().setBenchmarkCuDNN(settings->cudnn_benchmark);
   if (settings->deterministic) set_deterministic(undo_);
+  in_force().push_back(this);
 }
 
 AppliedGpuSettings::~AppliedGpuSettings() {
-  for (const Undo& undo : std::views::reverse(undo_)) undo();
+  if (undo_.empty()) return;
+  const std::scoped_lock lock(fork_safe_mutex<GpuSettings>());
+  const auto next = in_force().erase(std::ranges::find(in_force(), this));
+  if (next == in_force().end()) {
+    for (const Undo& undo : std::views::reverse(undo_)) undo();
+  } else {
+    // Ended out of turn. What the next one found were these settings, so it undoes them too.
+    (*next)->undo_.insert((*next)->undo_.begin(), undo_.begin(), undo_.end());
+  }
 }
 
 }  // namespace stoker::runtime

@@ -16,6 +16,17 @@
 #include "stoker/runtime/routes.h"
 
 namespace stoker::runtime {
+
+/// Lasts until the scopes that began after it have ended too, so that autocast is put back in
+/// order.
+struct EnteredScope {
+  std::shared_ptr<const ScopeSettings> settings;
+  const void* node = nullptr;  ///< The node that was running when the scope began.
+  EnteredScope* outer = nullptr;
+  std::optional<Autocast> autocast;
+  std::atomic<bool> has_ended = false;  ///< Any thread may finish a generator.
+};
+
 namespace {
 
 using Settings = std::shared_ptr<const ScopeSettings>;
@@ -71,12 +82,13 @@ struct NodeScope final : c10::DebugInfoBase {
   Settings settings;
 };
 
-struct Entered {
-  Settings settings;
-  const void* node = nullptr;  ///< The node that was running when the scope began.
-};
+thread_local EnteredScope* innermost = nullptr;
 
-thread_local Entered entered;
+void leave_ended_scopes() {
+  if (!innermost || !innermost->has_ended) return;
+  while (innermost && innermost->has_ended) delete std::exchange(innermost, innermost->outer);
+  History::instance().note_change(innermost ? innermost->settings : nullptr);
+}
 
 }  // namespace
 
@@ -91,20 +103,27 @@ Settings shared(const ScopeSettings& settings) {
 Scope::Scope(Settings settings) {
   pool::install();
   install_routes();
-  if (settings && settings->autocast) autocast_.emplace(settings->device, settings->autocast);
+  leave_ended_scopes();
+  auto entered = std::make_unique<EnteredScope>();
+  if (settings && settings->autocast)
+    entered->autocast.emplace(settings->device, settings->autocast);
   History::instance().note_change(settings);
-  outer_settings_ = std::exchange(entered.settings, std::move(settings));
-  outer_node_ = std::exchange(entered.node, torch::autograd::get_current_node().get());
+  entered->settings = std::move(settings);
+  entered->node = torch::autograd::get_current_node().get();
+  entered->outer = innermost;
+  innermost = entered_ = entered.release();
 }
 
 Scope::~Scope() {
-  entered = {std::move(outer_settings_), outer_node_};
-  History::instance().note_change(entered.settings);
+  entered_->has_ended = true;
+  leave_ended_scopes();
 }
 
 const ScopeSettings* current_scope() {
+  leave_ended_scopes();
   const auto node = torch::autograd::get_current_node();
-  if (node.get() == entered.node || !node) return entered.settings.get();
+  if (!node) return innermost ? innermost->settings.get() : nullptr;
+  if (innermost && node.get() == innermost->node) return innermost->settings.get();
 
   const c10::DebugInfoKind slot = c10::DebugInfoKind::PRODUCER_INFO;  // torch itself leaves it free
   if (const auto* known = dynamic_cast<const NodeScope*>(c10::ThreadLocalDebugInfo::get(slot))) {

@@ -9,6 +9,7 @@
 namespace stoker::runtime {
 
 class OpTally;
+struct EnteredScope;
 
 /// What a scope changes about torch's ops.
 struct ScopeSettings {
@@ -31,6 +32,7 @@ struct ScopeSettings {
 std::shared_ptr<const ScopeSettings> shared(const ScopeSettings& settings);
 
 /// While it lives, the calling thread's ops take Stoker's kernels. Scopes nest; the innermost wins.
+/// They may end in any order, as those of Python's generators do.
 ///
 /// An autograd graph remembers the scope that it was built in, and its backward pass runs in that
 /// scope wherever it is started. A checkpointed block is thus recomputed exactly as it was first
@@ -44,9 +46,7 @@ class Scope {
   Scope& operator=(const Scope&) = delete;
 
  private:
-  std::shared_ptr<const ScopeSettings> outer_settings_;
-  const void* outer_node_;
-  std::optional<Autocast> autocast_;
+  EnteredScope* entered_;  ///< Belongs to the thread that made it.
 };
 
 /// The settings for an op that is being called now, or null outside any scope.
