@@ -66,6 +66,17 @@ def _without_atomic_sums(inputs: list[Any]) -> Iterator[None]:
         torch._C._set_deterministic_fill_uninitialized_memory(fills)
 
 
+def _for_changing_shapes(inputs: list[Any]) -> dict[str, Any]:
+    """Tuning Inductor's C++ bmm writes the example's sizes into the graph, with no guard."""
+    from torch._inductor import config
+
+    if not any(isinstance(each, torch.SymInt) for each in inputs):
+        return {}
+    backends = [name.strip() for name in config.max_autotune_gemm_backends.upper().split(",")]
+    others = [name for name in backends if name != "CPP"]
+    return {"max_autotune_gemm_backends": ",".join(others) or "ATEN"}
+
+
 class Compiler:
     """Compiles with Inductor. If that fails, it warns, and from then on runs code as it is."""
 
@@ -125,9 +136,10 @@ class Compiler:
         # Backward is compiled now, since a failure in the midst of it could not fall back. Stoker
         # runs it with autocast off.
         settings = config.patch(force_non_lazy_backward_lowering=True, backward_pass_autocast="off")
+        options = self._options | _for_changing_shapes(inputs)
         try:
             with settings, _without_atomic_sums(inputs):
-                compiled = compile_fx(graph, inputs, config_patches=self._options)
+                compiled = compile_fx(graph, inputs, config_patches=options)
         except (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback):
             raise  # These ask Dynamo to trace in another way.
         except Exception as error:

@@ -58,6 +58,23 @@ def test_products_and_dropout_of_any_size_share_a_graph():
     assert accelerator.report().features["compile"].endswith("graphs compiled: 2")
 
 
+def test_a_tuned_graph_for_any_size_does_not_keep_the_size_that_it_was_tuned_for():
+    def forward(model, x):
+        y = model(x).float()
+        z = y.tanh()
+        return (y @ z @ z).square().mean()
+
+    model = nn.Linear(8, 8)
+    accelerator = compiled(model, dtype="bf16", compile_mode="max-autotune")
+    for rows in (24, 32):
+        x = torch.randn(rows, 8, 8)
+        with torch.no_grad():
+            expected = forward(model, x)
+        torch._dynamo.maybe_mark_dynamic(x, 0)  # Spares the graph for the first shape alone.
+        torch.testing.assert_close(accelerator.step(x, forward), expected, rtol=2e-2, atol=0)
+    assert accelerator.report().features["compile"].endswith("graphs compiled: 1")
+
+
 def test_shapes_that_changed_in_one_run_do_not_slow_the_next():
     for _ in range(2):
         accelerator = compiled(nn.Linear(3, 2))
