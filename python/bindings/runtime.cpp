@@ -1,6 +1,7 @@
 #include "bindings.h"
 #include "stoker/core/text.h"
 #include "stoker/runtime/kernel_choice.h"
+#include "stoker/runtime/marks.h"
 #include "stoker/runtime/pool.h"
 
 namespace stoker::python {
@@ -8,6 +9,7 @@ namespace stoker::python {
 void bind_runtime(py::module_& module) {
   namespace pool = runtime::pool;
   module.def("format_bytes", &format_bytes, py::arg("n"), "A byte count for people: '1.50 GiB'.");
+  module.def("is_marked", &runtime::is_marked);
   module.def("reset_pool_peak", &pool::reset_peak);
   module.def("pool_stats", [] {
     const pool::Stats stats = pool::stats();

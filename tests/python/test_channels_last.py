@@ -1,13 +1,20 @@
 """A model cannot tell channels-last activations from ordinary ones."""
 
 import copy
+import ctypes
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import accelerate, assert_matches_float64, assert_near, routed
+from support import accelerate, assert_identical, assert_matches_float64, assert_near, routed
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import stoker
+
+
+def is_channels_last(y):
+    return stoker._C.undisguised(y).is_contiguous(memory_format=torch.channels_last)
 
 
 def changed(y, write):
@@ -30,6 +37,25 @@ def windows(y):
     return y.as_strided((3, 8, 5, 2, 6), (sample, channel, row, row, column)).clone()
 
 
+def with_hook_before_a_view(y):
+    y.register_hook(lambda gradient: gradient.view(3, -1).flip(0).view_as(gradient))
+    return y.relu().view(3, -1)
+
+
+def with_hook_on_data(y):
+    def erase_some(gradient):
+        gradient.data.flatten(1)[:, :50] = 0
+
+    y.register_hook(erase_some)
+    return F.conv2d(y, torch.ones(4, 8, 3, 3).to(y))
+
+
+def with_data_taken_first(y):
+    data = y.data
+    y.view(-1)[:50].zero_()
+    return y * data
+
+
 USES = {
     "view": lambda y: y.view(len(y), -1),
     "view after an op that saves its output": lambda y: y.tanh().view(-1),
@@ -50,6 +76,27 @@ USES = {
     "write through a view": lambda y: changed(y, lambda y: y[1:].view(-1).zero_()),
     "write through flatten": lambda y: changed(y, lambda y: y.flatten(1)[:, :50].mul_(2)),
     "write through data": lambda y: changed(y, lambda y: y.data.clamp_(min=0)),
+    "write through a view of data": lambda y: changed(
+        y, lambda y: y.data.flatten(1)[:, :50].zero_()
+    ),
+    "write through data to what is saved": lambda y: (
+        changed(y.relu(), lambda y: y.data.view(-1)[:300].zero_()) + 1
+    ),
+    "write through data in a hook": with_hook_on_data,
+    "view in a hook, after an op that saves its output": with_hook_before_a_view,
+    "write under data": with_data_taken_first,
+    "write to raw memory": lambda y: changed(
+        y, lambda y: ctypes.memset(y.data_ptr(), 0, 50 * y.element_size())
+    ),
+    "in place, twice": lambda y: changed(y, lambda y: y.add_(y).relu_()),
+    "out": lambda y: torch.add(y.detach(), 1, out=F.conv2d(y.detach(), y.new_ones(8, 8, 1, 1))) * y,
+    "strides that are assumed": lambda y: y.as_strided((3, 8, 5, 2, 6), (288, 36, 6, 6, 1)).clone(),
+    "the user's own layout, by contiguous": lambda y: (
+        y.contiguous(memory_format=torch.channels_last).permute(0, 2, 3, 1).view(-1)
+    ),
+    "new tensors like it": lambda y: y * y.new_tensor([2.0]) + y.new(6).fill_(1),
+    "vmap": torch.vmap(lambda image: image.relu().view(-1)),
+    "func.grad": torch.func.grad(lambda y: y.relu().view(-1).cumsum(0).square().mean()),
     "write under a view": lambda y: y.view(3, -1) * y.mul_(2).sum(),
     "write through a view in a hook": with_hook,
     "strides that were read": windows,
@@ -65,7 +112,8 @@ USES = {
 def test_a_use_of_a_convolutions_output_gives_torchs_result(name):
     def function(x, weight):
         y = F.conv2d(x, weight, padding=1)
-        assert y.is_contiguous() == (y.dtype == torch.float64)
+        assert y.stride() == (288, 36, 6, 1)
+        assert is_channels_last(y) == (y.dtype == torch.float32)
         return USES[name](y)
 
     assert_matches_float64(
@@ -130,7 +178,53 @@ def test_the_layout_lasts_through_the_usual_layers(kernels, channels_last):
     )
     with routed(kernels=kernels, channels_last=channels_last):
         y = model(torch.randn(4, 3, 8, 8))
-        assert (y + y * 2).is_contiguous() != channels_last
+        assert is_channels_last(y + y * 2) == channels_last
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it of any input.
+def test_a_compiled_submodule_takes_an_activation_with_one_graph():
+    graphs = []
+    tail = torch.compile(
+        lambda y: y.relu().view(3, -1) * y.new_tensor(1),
+        backend=lambda graph, _: graphs.append(graph) or graph,
+    )
+    model = nn.Conv2d(4, 8, 3)
+    for x in torch.randn(3, 3, 4, 6, 6):
+        with routed():
+            ours = tail(model(x))
+        assert_near(ours, model(x).relu().view(3, -1), 1e-6)
+    assert len(graphs) == 1
+
+
+def test_the_wrapped_constructors_still_compile_for_a_subclass():
+    class Image(torch.Tensor):
+        pass
+
+    double = torch.compile(lambda x: x * x.new_tensor(2), backend="eager", fullgraph=True)
+    assert double(torch.ones(2).as_subclass(Image)).tolist() == [2, 2]
+
+
+class Attending(nn.Module):
+    """Views its input, which its own GroupNorm and the block before have used as it was."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mix = nn.GroupNorm(2, 16), nn.Conv2d(16, 16, 3, padding=1)
+
+    def forward(self, x):
+        y = self.mix(F.silu(self.norm(x)))
+        return y * x.view(len(x), 16, -1).mean(2)[..., None, None] + y
+
+
+@pytest.mark.parametrize("options", [{"gradient_checkpointing": True}, {"memory_budget": "1GiB"}])
+def test_recomputing_and_planning_change_no_bit_when_an_input_is_viewed_later(options):
+    def trained(**options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 16, 1), Attending(), Attending(), Attending())
+        accelerate(model, **options).step(torch.randn(6, 3, 8, 8), lambda m, x: m(x).tanh().mean())
+        return model.state_dict()
+
+    assert_identical(trained(**options), trained())
 
 
 def test_the_weights_keep_their_layout():

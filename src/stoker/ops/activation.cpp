@@ -15,9 +15,10 @@ using kernels::Activation;
 /// Forward if `gradient` is undefined, else backward.
 at::Tensor activate(Isa isa, Activation function, const at::Tensor& input,
                     const at::Tensor& gradient = {}) {
-  const at::Tensor x = dense(input);
-  const at::Tensor upstream = gradient.defined() ? laid_out_like(gradient, x) : gradient;
-  at::Tensor output = new_like(x);
+  at::Tensor output =
+      gradient.defined() ? new_pointwise_result(gradient, input) : new_pointwise_result(input);
+  const at::Tensor x = laid_out_like(input, output);
+  const at::Tensor upstream = gradient.defined() ? laid_out_like(gradient, output) : gradient;
   kernels::run(isa, kernels::Activate{function, x.numel(), array_of(x), array_of(upstream),
                                       mutable_array_of(output)});
   return output;

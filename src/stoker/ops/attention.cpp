@@ -64,6 +64,12 @@ bool shapes_fit(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, b
          (grouped ? q.size(1) % k.size(1) == 0 : q.size(1) == k.size(1));
 }
 
+bool is_finite(const at::Tensor& tensor) {
+  const c10::NoGradGuard no_grad;
+  const auto type = tensor.scalar_type() == at::kHalf ? at::kFloat : tensor.scalar_type();
+  return std::isfinite(tensor.sum(type).item<float>());
+}
+
 Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                           const at::Tensor& mask, double drop, bool causal,
                           std::optional<double> scale, bool grouped) {
@@ -83,6 +89,8 @@ Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Te
         !at::is_expandable_to(mask.sizes(), scores)) {
       return Declined{"an unusual mask"};
     }
+    // The kernel skips what the mask hides, whereas torch lets a NaN there through.
+    if (!is_finite(q) || !is_finite(k) || !is_finite(v)) return Declined{"a value is not finite"};
   }
   const std::optional<Isa> isa = attention_isa();
   if (!isa) return kNoKernel;
@@ -112,8 +120,15 @@ Routed<at::Tensor> attention(const at::Tensor& q, const at::Tensor& k, const at:
   return attend(q, k, v, or_undefined(mask), drop, causal, scale, grouped);
 }
 
+void watched_attention(const at::Tensor& q, const at::Tensor& /*k*/, const at::Tensor& /*v*/,
+                       const std::optional<at::Tensor>& /*mask*/, double drop, bool /*causal*/,
+                       std::optional<double> /*scale*/, bool /*grouped*/) {
+  if (can_drop_with(drop)) note_torchs_mask(q);
+}
+
 const Route<at::_ops::scaled_dot_product_attention, &attention,
-            &at::compositeimplicitautograd::scaled_dot_product_attention, &changes_dropout>
+            &at::compositeimplicitautograd::scaled_dot_product_attention, &changes_dropout,
+            &watched_attention>
     kAttention(On::cpu_and_gpus);
 
 }  // namespace

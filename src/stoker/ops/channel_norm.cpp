@@ -158,14 +158,12 @@ bool channel_norm_agrees(Isa isa) {
                                                      true, 1e-5, kAllWanted));
 }
 
-constinit const runtime::KernelChoice kBatchChoice("batch norm", &channel_norm_agrees, Isa::avx2);
-// On every CPU, since torch's channels-last GroupNorm loses digits when the mean is large.
-constinit const runtime::KernelChoice kGroupChoice("group norm", &channel_norm_agrees);
+// On every CPU, since torch's channels-last norms lose digits when the mean is large.
+constinit const runtime::KernelChoice kChannelNormChoice("channel norm", &channel_norm_agrees);
 
 /// The build to run, or why not. Each of `per_channel`, of which the weight is first, may be
 /// absent.
-Routed<Isa> admit(const runtime::KernelChoice& choice, const at::Tensor& x,
-                  std::initializer_list<Optional> per_channel) {
+Routed<Isa> admit(const at::Tensor& x, std::initializer_list<Optional> per_channel) {
   // Only with an fp32 weight does torch give a 16-bit input fp32 statistics.
   if (!is_plain_float_or_half(x) || (is_half(x) && !or_undefined(*per_channel.begin()).defined())) {
     return kNotPlainFloat;
@@ -176,9 +174,14 @@ Routed<Isa> admit(const runtime::KernelChoice& choice, const at::Tensor& x,
   for (const Optional& operand : per_channel) {
     if (!is_absent_or_vector(or_undefined(operand), x.size(1))) return kNotPlainFloat;
   }
-  const std::optional<Isa> isa = choice.get();
+  const std::optional<Isa> isa = kChannelNormChoice.get();
   if (!isa) return kNoKernel;
   return *isa;
+}
+
+/// The format of torch's BatchNorm, for an input that may fit both.
+at::MemoryFormat batch_format(const at::Tensor& x) {
+  return x.is_contiguous() ? at::MemoryFormat::Contiguous : kChannelsLast;
 }
 
 constexpr Declined kRunningStatistics{"it uses its running statistics"};
@@ -187,7 +190,7 @@ Routed<Three> batch_norm(const at::Tensor& x, const Optional& weight, const Opti
                          const Optional& running_mean, const Optional& running_variance,
                          bool training, double momentum, double eps) {
   if (!training) return kRunningStatistics;
-  const Routed<Isa> isa = admit(kBatchChoice, x, {weight, bias, running_mean, running_variance});
+  const Routed<Isa> isa = admit(x, {weight, bias, running_mean, running_variance});
   if (const auto* declined = std::get_if<Declined>(&isa)) return *declined;
   const Groups groups = Groups::of_batch(x);
   const Normalised result = normalise(std::get<Isa>(isa), groups, x, floats(or_undefined(weight)),
@@ -202,19 +205,21 @@ Routed<Three> batch_norm(const at::Tensor& x, const Optional& weight, const Opti
   const double unbiased = groups.elements() / (groups.elements() - 1);
   track(running_mean, [means = floats(result.means)](int64_t c) { return means[c]; });
   track(running_variance, [&](int64_t c) { return result.variances[c] * unbiased; });
-  return Three{result.output, result.means, result.inverses};
+  return Three{with_strides_of(batch_format(x), result.output), result.means, result.inverses};
 }
 
-Routed<Three> backward(const Groups& groups, Isa isa, const at::Tensor& gradient,
-                       const at::Tensor& x, const Optional& weight, const at::Tensor& means,
-                       const at::Tensor& inverses, std::array<bool, 3> wanted) {
+Routed<Three> backward(const Groups& groups, at::MemoryFormat format, Isa isa,
+                       const at::Tensor& gradient, const at::Tensor& x, const Optional& weight,
+                       const at::Tensor& means, const at::Tensor& inverses,
+                       std::array<bool, 3> wanted) {
   if (!plain_and_alike(gradient, x) || !plain_floats(means, inverses) ||
       gradient.sizes() != x.sizes() || !is_absent_or_vector(means, groups.total()) ||
       !is_absent_or_vector(inverses, groups.total())) {
     return kNotPlainFloat;
   }
-  return differentiate(isa, groups, gradient, x, floats(or_undefined(weight)), floats(means),
-                       floats(inverses), wanted);
+  const auto [dx, dw, db] = differentiate(isa, groups, gradient, x, floats(or_undefined(weight)),
+                                          floats(means), floats(inverses), wanted);
+  return Three{with_strides_of(format, dx), dw, db};
 }
 
 Routed<Three> batch_norm_backward(const at::Tensor& gradient, const at::Tensor& x,
@@ -223,10 +228,14 @@ Routed<Three> batch_norm_backward(const at::Tensor& gradient, const at::Tensor& 
                                   const Optional& inverses, bool training, double /*eps*/,
                                   std::array<bool, 3> wanted) {
   if (!training) return kRunningStatistics;
-  const Routed<Isa> isa = admit(kBatchChoice, x, {weight});
+  const Routed<Isa> isa = admit(x, {weight});
   if (const auto* declined = std::get_if<Declined>(&isa)) return *declined;
-  return backward(Groups::of_batch(x), std::get<Isa>(isa), gradient, x, weight, or_undefined(means),
-                  or_undefined(inverses), wanted);
+  return backward(Groups::of_batch(x), batch_format(x), std::get<Isa>(isa), gradient, x, weight,
+                  or_undefined(means), or_undefined(inverses), wanted);
+}
+
+at::MemoryFormat group_format(const at::Tensor& x) {
+  return x.is_contiguous() ? x.suggest_memory_format() : kChannelsLast;
 }
 
 bool divides_channels(const at::Tensor& x, const c10::SymInt& samples, const c10::SymInt& channels,
@@ -237,13 +246,14 @@ bool divides_channels(const at::Tensor& x, const c10::SymInt& samples, const c10
 Routed<Three> group_norm(const at::Tensor& x, const Optional& weight, const Optional& bias,
                          const c10::SymInt& samples, const c10::SymInt& channels,
                          const c10::SymInt& /*pixels*/, int64_t count, double eps) {
-  const Routed<Isa> isa = admit(kGroupChoice, x, {weight, bias});
+  const Routed<Isa> isa = admit(x, {weight, bias});
   if (const auto* declined = std::get_if<Declined>(&isa)) return *declined;
   if (!divides_channels(x, samples, channels, count)) return kUnusualShape;
   const Normalised result =
       normalise(std::get<Isa>(isa), Groups::of_samples(x, count), x, floats(or_undefined(weight)),
                 floats(or_undefined(bias)), eps);
-  return Three{result.output, result.means.resize_({x.size(0), count}),
+  return Three{with_strides_of(group_format(x), result.output),
+               result.means.resize_({x.size(0), count}),
                result.inverses.resize_({x.size(0), count})};
 }
 
@@ -252,11 +262,11 @@ Routed<Three> group_norm_backward(const at::Tensor& gradient, const at::Tensor& 
                                   const Optional& weight, const c10::SymInt& samples,
                                   const c10::SymInt& channels, const c10::SymInt& /*pixels*/,
                                   int64_t count, std::array<bool, 3> wanted) {
-  const Routed<Isa> isa = admit(kGroupChoice, x, {weight});
+  const Routed<Isa> isa = admit(x, {weight});
   if (const auto* declined = std::get_if<Declined>(&isa)) return *declined;
   if (!divides_channels(x, samples, channels, count)) return kUnusualShape;
-  return backward(Groups::of_samples(x, count), std::get<Isa>(isa), gradient, x, weight, means,
-                  inverses, wanted);
+  return backward(Groups::of_samples(x, count), group_format(x), std::get<Isa>(isa), gradient, x,
+                  weight, means, inverses, wanted);
 }
 
 const Route<at::_ops::native_batch_norm, &batch_norm> kBatchNorm;

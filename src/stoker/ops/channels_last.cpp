@@ -1,22 +1,27 @@
 // Channels-last activations that a model cannot tell from ordinary ones.
 //
-// In a channels-last scope, a convolution's input is copied to that layout and *marked* with a
-// spare dispatch key, so that every later op on it comes here first. Ops that are known to be
-// indifferent to layout run as they are and pass the mark on. Before any other op, `view` among
-// them, the tensor is given the contiguous layout that it would have had without Stoker. A marked
-// tensor thus never has views, which is what makes changing its layout safe.
+// In a channels-last scope, a convolution's input is copied to that layout, and its output is
+// disguised as contiguous. Every later op on it comes here first. Ops that are known to be
+// indifferent to layout run on the memory as it is, and their results are disguised in turn. Before
+// any other op, `view` among them, the memory is put in order. A disguised tensor thus never has
+// views, which is what makes changing its memory safe.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/conv2d.h>
 #include <ATen/ops/conv2d_compositeimplicitautograd_dispatch.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/SmallVector.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/variable.h>
 #include <torch/version.h>
 
 #include <algorithm>
+#include <span>
 #include <string_view>
 #include <unordered_set>
 
+#include "stoker/ops/disguise.h"
 #include "stoker/ops/layout.h"
 #include "stoker/ops/route.h"
 #include "stoker/runtime/cuda.h"
@@ -40,25 +45,10 @@ bool is_as_torch_makes_it(const at::Tensor& tensor) {
          tensor.suggest_memory_format() == at::MemoryFormat::Contiguous;
 }
 
-void mark_if_rearranged(const at::Tensor& result) {
-  if (!is_as_torch_makes_it(result)) mark(result);
-}
-
-/// The tensor gets new memory. What autograd has saved of it keeps the old, with the same values.
-void restore(const at::Tensor& tensor) {
-  unmark(tensor);
-  c10::TensorImpl* target = tensor.unsafeGetTensorImpl();
-  if (!tensor.is_contiguous()) {
-    // No tracer or mode is to see this: without Stoker, it would not happen.
-    const c10::impl::ForceDispatchKeyGuard unseen(c10::default_included_set,
-                                                  c10::default_excluded_set);
-    const c10::NoGradGuard no_grad;
-    const at::Tensor copy = in_format(tensor.variable_data(), at::MemoryFormat::Contiguous);
-    target->set_allow_tensor_metadata_change(true);
-    target->set_storage_keep_dtype(copy.storage());
-    target->set_storage_offset(0);
-  }
-  target->empty_tensor_restride(at::MemoryFormat::Contiguous);
+at::Tensor as_torch_makes_it(const at::Tensor& result) {
+  if (is_as_torch_makes_it(result)) return result;
+  return result.is_contiguous() ? with_strides_of(at::MemoryFormat::Contiguous, result)
+                                : disguised(result);
 }
 
 bool ignores_layout(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
@@ -74,7 +64,6 @@ bool ignores_layout(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
                                                            "cat",
                                                            "conv2d",
                                                            "convolution_backward",
-                                                           "cudnn_batch_norm_backward",
                                                            "copy_",
                                                            "feature_dropout",
                                                            "fill_",
@@ -109,6 +98,8 @@ bool ignores_layout(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
   name.remove_prefix(std::string_view("aten::").size());
   // A mask follows the order of memory, which a recomputed block must find unchanged.
   if (name == "dropout") return arguments[1].toDouble() == 0 || !arguments[2].toBool();
+  // Its gradient must be in the layout of its input.
+  if (name == "cudnn_batch_norm_backward") return is_marked(arguments[0].toTensor());
   // torch's own channels-last form loses digits when the mean is large. In older releases,
   // its derivative also refuses batched gradients.
   if (name == "group_norm")
@@ -119,17 +110,90 @@ bool ignores_layout(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
 /// Whether the op's results would be contiguous without Stoker. Gradients have no promised layout.
 bool may_stay(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   const runtime::ScopeSettings* scope = runtime::current_scope();
-  if (!scope || !scope->channels_last || !ignores_layout(op, arguments, *scope)) return false;
+  if (!scope || !scope->channels_last || !ignores_layout(op, arguments, *scope) ||
+      runtime::is_watched() ||
+      std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out)) {
+    return false;
+  }
   const bool of_gradients =
       torch::autograd::get_current_graph_task_id() >= 0 && !c10::GradMode::is_enabled();
   bool usual = true;
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-    // Images of width 1 gain nothing, and their strides fit more than one layout.
+    // Images of width 1 gain nothing, and their strides fit more than one layout. A leaf's gradient
+    // would not reach it through an alias.
     usual = usual && is_plain(tensor) && tensor.dim() <= 4 && !detail::has_tangent(tensor) &&
-            (is_marked(tensor) ? tensor.dim() == 4 && tensor.size(3) > 1
+            (is_marked(tensor) ? tensor.dim() == 4 && tensor.size(3) > 1 &&
+                                     !(tensor.requires_grad() && tensor.is_leaf())
                                : of_gradients || is_as_torch_makes_it(tensor));
   });
   return usual;
+}
+
+/// A derivative that reads only its op's result, as ReLU's does, may meet no marked tensor. Its
+/// gradient would then reach hooks and custom functions channels-last.
+struct DisguiseGradients final : torch::autograd::FunctionPostHook {
+  using Tensors = torch::autograd::variable_list;
+
+  Tensors operator()(const Tensors& gradients, const Tensors& /*upstream*/) override {
+    Tensors seen = gradients;
+    for (at::Tensor& gradient : seen) {
+      if (is_plain(gradient) && !is_marked(gradient) && !detail::has_tangent(gradient) &&
+          gradient.is_contiguous(kChannelsLast) && !gradient.is_contiguous()) {
+        gradient = disguised(gradient);
+      }
+    }
+    return seen;
+  }
+
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*unused*/) const override {}
+};
+
+/// The op is given aliases, so what it saves for backward keeps its layout whatever comes later.
+void run_on_stored(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  struct Alias {
+    at::Tensor seen, stored;
+  };
+  c10::SmallVector<Alias, 4> aliases;
+  const auto stored = [&](const at::Tensor& tensor) {
+    if (!is_disguised(tensor)) return tensor;
+    for (const Alias& alias : aliases) {
+      if (alias.seen.is_same(tensor)) return alias.stored;
+    }
+    return aliases.emplace_back(Alias{tensor, undisguised(tensor)}).stored;
+  };
+  const c10::FunctionSchema& schema = op.schema();
+  const auto seen = [&](const at::Tensor& result) {
+    for (const Alias& alias : aliases) {
+      if (!alias.stored.is_same(result)) continue;
+      if (result.grad_fn() != alias.seen.grad_fn()) {
+        torch::autograd::impl::rebase_history(alias.seen,
+                                              torch::autograd::impl::gradient_edge(result));
+      }
+      return alias.seen;
+    }
+    if (schema.is_mutable() || is_as_torch_makes_it(result)) return result;
+    if (result.grad_fn() && op.hasTag(at::Tag::pointwise)) {
+      result.grad_fn()->add_post_hook(std::make_unique<DisguiseGradients>());
+    }
+    return as_torch_makes_it(result);
+  };
+
+  const c10::impl::ExcludeDispatchKeyGuard inside(kMark);
+  for (c10::IValue& argument : std::span(*stack).last(schema.arguments().size())) {
+    runtime::replace_tensors(argument, stored);
+  }
+  op.callBoxed(stack);
+  for (c10::IValue& result : std::span(*stack).last(schema.returns().size())) {
+    runtime::replace_tensors(result, seen);
+  }
+}
+
+/// As cuDNN's derivatives do of every gradient. A plain copy serves, and the disguise may last.
+bool asks_for_channels_last(const c10::FunctionSchema& op, c10::ArrayRef<c10::IValue> arguments) {
+  if (op.name() != "aten::contiguous" || runtime::is_watched()) return false;
+  const at::Tensor& tensor = arguments[0].toTensor();
+  return arguments[1].toMemoryFormat() == kChannelsLast && is_disguised(tensor) &&
+         tensor.dim() == 4 && !tensor.requires_grad() && !detail::has_tangent(tensor);
 }
 
 void on_marked_tensor(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
@@ -142,20 +206,23 @@ void on_marked_tensor(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*
                     [&](const at::Tensor& tensor) { is_owned = is_owned || owner->owns(tensor); });
     if (is_owned) return owner->run(op, stack);
   }
-  const bool stays = may_stay(op, arguments);
-  if (!stays) {
-    // Strides that are given outright were worked out from the present ones, so those are kept.
-    const bool has_strides =
-        schema.name() == "aten::as_strided" || schema.name() == "aten::_reshape_alias";
-    for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-      if (is_marked(tensor)) has_strides ? unmark(tensor) : restore(tensor);
-    });
-    return op.callBoxed(stack);
+  for_each_tensor(arguments, end_broken_disguise);
+  if (may_stay(op, arguments)) return run_on_stored(op, stack);
+  if (asks_for_channels_last(schema, arguments)) {
+    const c10::impl::ExcludeDispatchKeyGuard inside(kMark);
+    at::Tensor copy = undisguised(arguments[0].toTensor()).clone(kChannelsLast);
+    torch::jit::drop(*stack, arguments.size());
+    stack->emplace_back(std::move(copy));
+    return;
   }
-  const c10::impl::ExcludeDispatchKeyGuard inside(kMark);
+  // A derivative works such strides out from those of the tensor that it saved.
+  const bool has_strides =
+      schema.name() == "aten::as_strided" || schema.name() == "aten::_reshape_alias";
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    if (!is_marked(tensor)) return;
+    has_strides && !is_disguised(tensor) ? unmark(tensor) : put_in_order(tensor);
+  });
   op.callBoxed(stack);
-  if (schema.is_mutable()) return;
-  for_each_tensor(torch::jit::last(*stack, schema.returns().size()), mark_if_rearranged);
 }
 
 constexpr at::_ops::conv2d::ptr_schema kTorchConv2d = &at::compositeimplicitautograd::conv2d_symint;
@@ -175,9 +242,8 @@ Routed<at::Tensor> conv2d(const at::Tensor& input, const at::Tensor& weight,
   const at::Tensor last = input.contiguous(kChannelsLast);
   mark(last);
   const c10::impl::ExcludeDispatchKeyGuard inside(kMark);
-  at::Tensor output = kTorchConv2d(last, weight, bias, stride, padding, dilation, groups);
-  mark_if_rearranged(output);
-  return ByTorch{std::move(output), nullptr};
+  const at::Tensor output = kTorchConv2d(last, weight, bias, stride, padding, dilation, groups);
+  return ByTorch{as_torch_makes_it(output), nullptr};
 }
 
 bool with_channels_last(const runtime::ScopeSettings& scope) { return scope.channels_last; }

@@ -16,7 +16,7 @@ using Ints = c10::SymIntArrayRef;
 
 constexpr c10::DispatchKeySet kCpu(c10::DispatchKey::CPU);
 constexpr c10::DispatchKeySet kRouted({c10::DispatchKey::BackendSelect, c10::DispatchKey::CPU});
-constexpr const char* kByTorch = "torch is faster for the shape, or a value is not finite";
+constexpr const char* kByTorch = "torch is faster for the shape, or more exact for the values";
 
 bool is_images(const at::Tensor& tensor) {
   return is_plain_float(tensor) && tensor.dim() == 4 && tensor.numel() > 0;
@@ -84,7 +84,7 @@ Routed<at::Tensor> convolution(const at::Tensor& input, const at::Tensor& weight
       is_absent_or_vector(bias, weight.size(0)) && (!bias.defined() || bias.dim() == 1)) {
     if (const auto output = convolve(Pass::output, *shape, groups.expect_int(),
                                      {in_format(input, kChannelsLast), weight, bias})) {
-      return in_format(*output, format);
+      return with_strides_of(format, in_format(*output, format));
     }
   }
   if (!rearranges_weight(input, weight)) return Declined{kByTorch};
@@ -129,7 +129,8 @@ Routed<Three> convolution_backward(const at::Tensor& gradient, const at::Tensor&
     };
     const auto dx = run(wanted[0], Pass::input_gradient);
     if (const auto dw = dx ? run(wanted[1], Pass::weight_gradient) : std::nullopt; dx && dw) {
-      return Three{wanted[0] ? in_format(*dx, format) : *dx, like_weight(*dw),
+      return Three{wanted[0] ? with_strides_of(format, in_format(*dx, format)) : *dx,
+                   like_weight(*dw),
                    wanted[2] ? tensors.output_gradient.sum({0, 2, 3}) : at::Tensor()};
     }
   }

@@ -16,17 +16,17 @@ struct Dropout : torch::autograd::Function<Dropout> {
   struct Facts {
     Isa isa;
     float scale;
-    c10::DimVector strides;  ///< The bits follow the order of the input's memory.
+    c10::DimVector strides;  ///< The bits follow the order of the output's memory.
   };
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input, double drop,
                             Isa isa) {
-    const at::Tensor values = dense(input);
-    const at::Tensor words = draw_mask(isa, next_mask(drop), values.numel());
+    const at::Tensor output = new_pointwise_result(input);
+    const at::Tensor words = draw_mask(isa, next_mask(drop), input.numel());
     const auto scale = static_cast<float>(1 / (1 - drop));
     context->save_for_backward({words});
-    Note<Facts>::write(context, {isa, scale, c10::DimVector(values.strides())});
-    return apply_mask(isa, values, words, scale);
+    Note<Facts>::write(context, {isa, scale, c10::DimVector(output.strides())});
+    return apply_mask(isa, laid_out_like(input, output), words, scale, output);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
@@ -42,7 +42,9 @@ struct Dropout : torch::autograd::Function<Dropout> {
 
     if (needs_torch_ops(gradient)) return {gradient * masked(new_in_order().fill_(1)), {}, {}};
     const bool in_order = gradient.strides() == at::IntArrayRef(facts.strides);
-    return {masked(in_order ? gradient : new_in_order().copy_(gradient)), {}, {}};
+    if (in_order) return {masked(gradient), {}, {}};
+    const at::Tensor result = masked(new_in_order().copy_(gradient));
+    return {laid_out_like(result, new_pointwise_result(gradient, result)), {}, {}};
   }
 };
 
@@ -57,7 +59,12 @@ Routed<at::Tensor> dropout(const at::Tensor& input, double drop, bool train) {
   return Dropout::apply(input, drop, *isa);
 }
 
-const Route<at::_ops::dropout, &dropout, &at::compositeimplicitautograd::dropout, &changes_dropout>
+void watched_dropout(const at::Tensor& input, double drop, bool train) {
+  if (train && can_drop_with(drop)) note_torchs_mask(input);
+}
+
+const Route<at::_ops::dropout, &dropout, &at::compositeimplicitautograd::dropout, &changes_dropout,
+            &watched_dropout>
     kDropout(On::cpu_and_gpus);
 
 }  // namespace

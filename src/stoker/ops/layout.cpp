@@ -41,4 +41,9 @@ at::Tensor in_format(const at::Tensor& tensor, at::MemoryFormat format) {
   return tensor.contiguous(format);
 }
 
+at::Tensor with_strides_of(at::MemoryFormat format, at::Tensor result) {
+  if (result.defined()) result.unsafeGetTensorImpl()->empty_tensor_restride(format);
+  return result;
+}
+
 }  // namespace stoker::ops

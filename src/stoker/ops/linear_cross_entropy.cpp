@@ -13,6 +13,7 @@
 #include "stoker/ops/logit_rows.h"
 #include "stoker/ops/matmul.h"
 #include "stoker/runtime/autocast.h"
+#include "stoker/runtime/watchers.h"
 
 namespace stoker {
 namespace ops {
@@ -150,7 +151,6 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
 
 void check_arguments(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,
                      const at::Tensor& bias, const CrossEntropyOptions& options) {
-  one_of({"mean", "sum", "none"}).check("reduction", options.reduction);
   TORCH_CHECK_VALUE(options.label_smoothing >= 0 && options.label_smoothing <= 1,
                     "label_smoothing must be from 0 to 1, but got ", options.label_smoothing);
   TORCH_CHECK_VALUE(input.dim() >= 1 && weight.dim() == 2 && weight.numel() > 0 &&
@@ -175,6 +175,19 @@ void check_arguments(const at::Tensor& input, const at::Tensor& weight, const at
 
 namespace {
 
+/// A trace would keep the chunks and the ignored rows of its example, and miss the kernels.
+at::Tensor of_whole_logits(const at::Tensor& input, const at::Tensor& weight,
+                           const at::Tensor& target, const at::Tensor& bias,
+                           const CrossEntropyOptions& options) {
+  const at::Tensor logits = widened(at::linear(input, weight, bias)).unsqueeze(0).flatten(0, -2);
+  const at::Reduction::Reduction reduction = options.reduction == "mean"  ? at::Reduction::Mean
+                                             : options.reduction == "sum" ? at::Reduction::Sum
+                                                                          : at::Reduction::None;
+  const at::Tensor loss = at::cross_entropy_loss(logits, target.flatten(), {}, reduction,
+                                                 options.ignore_index, options.label_smoothing);
+  return reduction == at::Reduction::None ? loss.view_as(target) : loss;
+}
+
 at::Tensor of_whole_weight(const at::Tensor& input, const at::Tensor& weight,
                            const at::Tensor& target, const at::Tensor& bias,
                            const CrossEntropyOptions& options) {
@@ -187,6 +200,8 @@ at::Tensor of_whole_weight(const at::Tensor& input, const at::Tensor& weight,
     };
     return of_whole_weight(cast(input), cast(weight), target, cast(bias), options);
   }
+  one_of({"mean", "sum", "none"}).check("reduction", options.reduction);
+  if (runtime::is_traced()) return of_whole_logits(input, weight, target, bias, options);
   ops::check_arguments(input, weight, target, bias, options);
   at::Tensor rows = input.reshape({-1, input.size(-1)});
   at::Tensor targets = target.reshape({-1});

@@ -3,12 +3,17 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/PhiloxRNGEngine.h>
 #include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/graph_task.h>
 
+#include <algorithm>
 #include <cmath>
+#include <deque>
 #include <mutex>
 
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
+#include "stoker/runtime/scope.h"
+#include "stoker/runtime/watchers.h"
 
 namespace stoker::ops {
 namespace {
@@ -41,6 +46,28 @@ bool dropout_agrees(Isa isa) {
 
 constinit const runtime::KernelChoice kDropoutChoice("dropout", &dropout_agrees);
 
+struct Draw {
+  uint64_t seed;  ///< The generator's next number, which a recomputation finds again.
+  bool is_torchs;
+};
+
+void check_against_first_pass(Draw draw) {
+  constexpr size_t kRemembered = 4096;
+  thread_local std::deque<Draw> recent;
+  if (torch::autograd::get_current_graph_task_id() >= 0) {
+    const auto first = std::ranges::find(recent, draw.seed, &Draw::seed);
+    TORCH_CHECK(
+        first == recent.end() || first->is_torchs == draw.is_torchs,
+        "a dispatch mode, such as FlopCounterMode, covers only the ",
+        draw.is_torchs ? "backward" : "forward",
+        " pass of a checkpointed block, which would change its dropout masks; have the mode "
+        "cover both passes");
+    return;
+  }
+  recent.push_front(draw);
+  if (recent.size() > kRemembered) recent.pop_back();
+}
+
 }  // namespace
 
 bool can_drop_with(double drop) {
@@ -50,8 +77,17 @@ bool can_drop_with(double drop) {
 RandomBits next_mask(double drop) {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const std::scoped_lock lock(generator.mutex());
-  return {generator.get<at::CPUGeneratorImpl>()->random64(),
-          static_cast<uint32_t>(keep_threshold(drop))};
+  const uint64_t seed = generator.get<at::CPUGeneratorImpl>()->random64();
+  check_against_first_pass({seed, /*is_torchs=*/false});
+  return {seed, static_cast<uint32_t>(keep_threshold(drop))};
+}
+
+void note_torchs_mask(const at::Tensor& input) {
+  if (!is_plain_cpu(input) || runtime::is_traced() || !runtime::current_scope()->kernels) return;
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const std::scoped_lock lock(generator.mutex());
+  const uint64_t seed = generator.get<at::CPUGeneratorImpl>()->clone()->random64();
+  check_against_first_pass({seed, /*is_torchs=*/true});
 }
 
 at::Tensor draw_mask(Isa isa, RandomBits bits, int64_t count) {
@@ -61,8 +97,9 @@ at::Tensor draw_mask(Isa isa, RandomBits bits, int64_t count) {
   return words;
 }
 
-at::Tensor apply_mask(Isa isa, const at::Tensor& input, const at::Tensor& words, float scale) {
-  at::Tensor output = input.new_empty_strided(input.sizes(), input.strides());
+at::Tensor apply_mask(Isa isa, const at::Tensor& input, const at::Tensor& words, float scale,
+                      at::Tensor output) {
+  if (!output.defined()) output = input.new_empty_strided(input.sizes(), input.strides());
   kernels::run(isa, kernels::ApplyMask{input.numel(), runtime::array_of(input),
                                        static_cast<const uint32_t*>(words.const_data_ptr()), scale,
                                        runtime::mutable_array_of(output)});

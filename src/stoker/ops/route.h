@@ -3,6 +3,7 @@
 // How an op of torch's is sent to one of Stoker's kernels. An op's file defines a function with the
 // op's arguments that returns its result or declines, and a Route constant that names the two.
 
+#include <ATen/TensorIterator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -21,6 +22,7 @@
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/routes.h"
 #include "stoker/runtime/scope.h"
+#include "stoker/runtime/watchers.h"
 
 namespace stoker::ops {
 
@@ -86,9 +88,14 @@ inline at::Tensor new_floats(at::IntArrayRef shape,
   return at::empty(shape, at::kFloat, format);
 }
 
-/// A tensor with the values of `tensor` and no gaps or overlaps.
-inline at::Tensor dense(const at::Tensor& tensor) {
-  return tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
+/// New memory with the strides that torch gives a pointwise op's result, on which a later `view`
+/// may rely. The operands are of one shape and type.
+at::Tensor new_pointwise_result(const auto&... operands) {
+  const at::Tensor unmade;
+  at::TensorIteratorConfig config;
+  config.add_output(unmade);
+  (config.add_const_input(operands), ...);
+  return config.build().output();
 }
 
 /// New memory with the shape and strides of a dense tensor.
@@ -114,17 +121,9 @@ inline bool has_tangent(const std::optional<at::Tensor>& tensor) {
 }
 bool has_tangent(const auto& /*not_a_tensor*/) { return false; }
 
-/// Whether something below autograd wants to see torch's own ops: a tracer, a mode or functorch.
-inline bool is_being_transformed() {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kWatchers({Key::Python, Key::PythonDispatcher, Key::PreDispatch,
-                                           Key::Functionalize, Key::FuncTorchDynamicLayerFrontMode,
-                                           Key::FuncTorchDynamicLayerBackMode});
-  return !(c10::impl::tls_local_dispatch_key_set().included_ & kWatchers).empty();
-}
-
+/// Whether something wants to see torch's own ops: a tracer, a mode, functorch or forward-mode AD.
 bool is_watched(const auto&... arguments) {
-  return is_being_transformed() || (has_tangent(arguments) || ...);
+  return runtime::is_watched() || (has_tangent(arguments) || ...);
 }
 
 /// Notes a call in the scope's tally. Returns its result, unless it was declined.
@@ -173,12 +172,14 @@ inline bool changes_dropout(const runtime::ScopeSettings& scope) {
 /// With no `Composite`, the op is a leaf. It is taken below autograd, so torch's derivative
 /// formulas stay in charge. Otherwise it is an op that torch builds from others, by the function
 /// `Composite`. It is then taken in place of autograd, and `Ours` must record its own backward.
+/// A watched call of such an op goes to torch, after `IfWatched` has seen its arguments.
 template <class Op, auto Ours, auto Composite = nullptr, Applies When = detail::with_kernels,
-          class Schema = typename Op::schema>
+          auto IfWatched = nullptr, class Schema = typename Op::schema>
 class Route;
 
-template <class Op, auto Ours, auto Composite, Applies When, class Result, class... Arguments>
-class Route<Op, Ours, Composite, When, Result(Arguments...)> {
+template <class Op, auto Ours, auto Composite, Applies When, auto IfWatched, class Result,
+          class... Arguments>
+class Route<Op, Ours, Composite, When, IfWatched, Result(Arguments...)> {
  public:
   explicit Route(On devices = On::cpu) noexcept {
     devices_ = devices;
@@ -189,12 +190,12 @@ class Route<Op, Ours, Composite, When, Result(Arguments...)> {
   static constexpr bool kIsLeaf = std::is_null_pointer_v<decltype(Composite)>;
 
   static Routed<Result> attempt(const Arguments&... arguments) {
-    if constexpr (!kIsLeaf) {
-      if (detail::is_watched(arguments...)) {
-        return Declined{"under a tracer, a transform or forward-mode AD"};
-      }
+    // Other watchers have seen a leaf op by now, but jit.trace looks inside some.
+    if (!(kIsLeaf ? runtime::is_jit_tracing() : detail::is_watched(arguments...))) {
+      return Ours(arguments...);
     }
-    return Ours(arguments...);
+    if constexpr (!std::is_null_pointer_v<decltype(IfWatched)>) IfWatched(arguments...);
+    return Declined{"under a tracer, a transform or forward-mode AD"};
   }
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.

@@ -159,7 +159,9 @@ Routed<at::Tensor> rms_norm(const at::Tensor& input, c10::SymIntArrayRef row,
                             const Optional& weight, std::optional<double> eps) {
   const at::Tensor scale = or_undefined(weight);
   if (const auto declined = obstacle(input, row, scale, {})) return *declined;
-  if (!input.is_contiguous()) return Declined{"the input is not contiguous"};
+  if (!input.is_contiguous() || input.suggest_memory_format() != at::MemoryFormat::Contiguous) {
+    return Declined{"the input is not contiguous"};
+  }
   const std::optional<Isa> isa = kRowNormChoice.get();
   if (!isa) return kNoKernel;
   return RmsNorm::apply(

@@ -11,9 +11,9 @@ namespace {
 
 using IndexPut = at::_ops::_index_put_impl_;
 
-at::Tensor& put_in_order(c10::DispatchKeySet keys, at::Tensor& table,
-                         const c10::List<std::optional<at::Tensor>>& indices,
-                         const at::Tensor& values, bool accumulates, bool unsafe) {
+at::Tensor& put_one_by_one(c10::DispatchKeySet keys, at::Tensor& table,
+                           const c10::List<std::optional<at::Tensor>>& indices,
+                           const at::Tensor& values, bool accumulates, bool unsafe) {
   std::optional<WorkAlone> alone;
   if (accumulates && table.is_cpu() && runtime::current_scope()) alone.emplace();
   return IndexPut::redispatch(keys & detail::kBackends, table, indices, values, accumulates,
@@ -21,7 +21,7 @@ at::Tensor& put_in_order(c10::DispatchKeySet keys, at::Tensor& table,
 }
 
 void install_sum_by_index() {
-  detail::register_kernel<IndexPut>(c10::DispatchKey::BackendSelect, TORCH_FN(put_in_order));
+  detail::register_kernel<IndexPut>(c10::DispatchKey::BackendSelect, TORCH_FN(put_one_by_one));
 }
 
 [[maybe_unused]] const int kSumByIndex = runtime::add_route(IndexPut::name, &install_sum_by_index);

@@ -1,0 +1,194 @@
+#include "stoker/ops/disguise.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "stoker/ops/layout.h"
+#include "stoker/runtime/marks.h"
+
+namespace stoker::ops {
+namespace {
+
+constexpr auto kContiguous = at::MemoryFormat::Contiguous;
+
+/// No tracer or mode is to see a change of layout: without Stoker, it would not happen.
+struct Unseen {
+  c10::impl::ForceDispatchKeyGuard keys{c10::default_included_set, c10::default_excluded_set};
+  c10::NoGradGuard no_grad;
+};
+
+class DisguisedImpl final : public c10::TensorImpl {
+ public:
+  explicit DisguisedImpl(const c10::TensorImpl& stored)
+      : TensorImpl(c10::Storage(stored.storage()), stored.key_set(), stored.dtype()),
+        stored_strides_(stored.strides()) {
+    copy_tensor_metadata(&stored, this, stored.version_counter(),
+                         /*allow_tensor_metadata_change=*/true);
+    empty_tensor_restride(kContiguous);
+    // Autograd would otherwise ask for a gradient's memory, to see whether it can add in place.
+    is_non_overlapping_and_dense_ = false;
+  }
+
+  /// Null for any other kind of tensor.
+  static DisguisedImpl* of(const at::Tensor& tensor) {
+    return runtime::is_marked(tensor) ? dynamic_cast<DisguisedImpl*>(tensor.unsafeGetTensorImpl())
+                                      : nullptr;
+  }
+
+  bool is_in_order() const { return is_in_order_; }
+
+  /// A marked tensor over the same memory, with no history.
+  at::Tensor stored() const {
+    const std::scoped_lock lock(mutex_);
+    return alias(version_counter());
+  }
+
+  /// The tensor gets new memory. What autograd has saved of it keeps the old.
+  void put_in_order() {
+    if (is_in_order_) return;
+    const std::scoped_lock lock(mutex_);
+    if (is_in_order_) return;
+    const Unseen unseen;
+    at::Tensor old = unmarked_alias();
+    storage_ = in_format(old, kContiguous).storage();
+    storage_offset_ = 0;
+    is_non_overlapping_and_dense_ = true;
+    if (!old.storage().unique()) saved_ = std::move(old);
+    is_in_order_ = true;
+  }
+
+  /// Autograd does not notice a write to raw memory, and its backward pass reads the new values.
+  void update_what_was_saved() {
+    const std::scoped_lock lock(mutex_);
+    const Unseen unseen;
+    if (saved_.defined()) std::exchange(saved_, {}).copy_(unmarked_alias());
+  }
+
+  void forget_what_was_saved() {
+    const std::scoped_lock lock(mutex_);
+    saved_.reset();
+  }
+
+  // Every way to a tensor's memory that is not an op leads through one of these.
+
+  bool has_storage() const override {
+    expose();
+    return TensorImpl::has_storage();
+  }
+
+  const c10::Storage& storage() const override {
+    expose();
+    return TensorImpl::storage();
+  }
+
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
+                                                         bool may_change) const override {
+    return shallow_copy_and_detach(c10::VariableVersion(version), may_change);
+  }
+
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                         bool may_change) const override {
+    expose();
+    const at::Tensor copy(TensorImpl::shallow_copy_and_detach(std::move(version), may_change));
+    runtime::unmark(copy);
+    return copy.getIntrusivePtr();
+  }
+
+  void release_resources() override {
+    TensorImpl::release_resources();
+    saved_.reset();
+  }
+
+ private:
+  void expose() const { const_cast<DisguisedImpl*>(this)->put_in_order(); }
+
+  at::Tensor alias(const c10::VariableVersion& version) const {
+    at::Tensor tensor =
+        at::detail::make_tensor<TensorImpl>(c10::Storage(storage_), key_set_, dtype());
+    TensorImpl* const impl = tensor.unsafeGetTensorImpl();
+    copy_tensor_metadata(this, impl, version, /*allow_tensor_metadata_change=*/true);
+    if (!is_in_order_) impl->set_sizes_and_strides(sizes(), stored_strides_);
+    return tensor;
+  }
+
+  /// Not an inference tensor either, so that it can be written to in any mode.
+  at::Tensor unmarked_alias() const {
+    const c10::InferenceMode ordinary(false);
+    const c10::DispatchKeySet keys(c10::computeDispatchKey(std::nullopt, at::kStrided, device()));
+    at::Tensor tensor = at::detail::make_tensor<TensorImpl>(c10::Storage(storage_), keys, dtype());
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(
+        sizes(), is_in_order_ ? strides() : at::IntArrayRef(stored_strides_), storage_offset_);
+    return tensor;
+  }
+
+  c10::DimVector stored_strides_;
+  at::Tensor saved_;  ///< The old memory, from when it is put in order until the tensor's next op.
+  std::atomic<bool> is_in_order_ = false;
+  mutable std::mutex mutex_;
+};
+
+at::Tensor with_history_of(const at::Tensor& original, at::Tensor alias) {
+  if (original.grad_fn()) {
+    torch::autograd::impl::set_gradient_edge(alias, torch::autograd::impl::gradient_edge(original));
+  } else if (original.requires_grad()) {
+    alias.set_requires_grad(true);
+  }
+  return alias;
+}
+
+}  // namespace
+
+bool is_disguised(const at::Tensor& tensor) {
+  const DisguisedImpl* impl = DisguisedImpl::of(tensor);
+  return impl && !impl->is_in_order();
+}
+
+at::Tensor disguised(const at::Tensor& stored) {
+  at::Tensor tensor = at::detail::make_tensor<DisguisedImpl>(*stored.unsafeGetTensorImpl());
+  runtime::mark(tensor);
+  return with_history_of(stored, std::move(tensor));
+}
+
+at::Tensor undisguised(const at::Tensor& tensor) {
+  return is_disguised(tensor) ? with_history_of(tensor, DisguisedImpl::of(tensor)->stored())
+                              : tensor;
+}
+
+at::Tensor disguised_again(const at::Tensor& tensor) {
+  if (!runtime::is_marked(tensor) || tensor.is_contiguous()) return tensor;
+  const runtime::MarkOwner* owner = runtime::owner_of_offloaded;
+  return owner && owner->owns(tensor) ? tensor : disguised(tensor);
+}
+
+void put_in_order(const at::Tensor& marked) {
+  DisguisedImpl* const disguise = DisguisedImpl::of(marked);
+  runtime::unmark(marked);
+  if (disguise) {
+    disguise->put_in_order();
+    return disguise->forget_what_was_saved();
+  }
+  if (marked.is_view()) return;
+  c10::TensorImpl* const target = marked.unsafeGetTensorImpl();
+  if (!marked.is_contiguous()) {
+    const Unseen unseen;
+    const at::Tensor copy = in_format(marked.variable_data(), kContiguous);
+    target->set_allow_tensor_metadata_change(true);
+    target->set_storage_keep_dtype(copy.storage());
+    target->set_storage_offset(0);
+  }
+  target->empty_tensor_restride(kContiguous);
+}
+
+void end_broken_disguise(const at::Tensor& tensor) {
+  DisguisedImpl* const disguise = DisguisedImpl::of(tensor);
+  if (!disguise || !disguise->is_in_order()) return;
+  runtime::unmark(tensor);
+  disguise->update_what_was_saved();
+}
+
+}  // namespace stoker::ops

@@ -1,0 +1,32 @@
+#pragma once
+
+// What may be looking at torch's ops on this thread. None of it sees what a kernel writes.
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+namespace stoker::runtime {
+
+/// Whether `torch.jit.trace` is recording. It pauses within an op that it has recorded whole.
+inline bool is_jit_tracing() {
+  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  return (keys.included_ - keys.excluded_).has(c10::DispatchKey::Tracer);
+}
+
+/// Whether ops are being recorded or transformed: by any of torch's tracers, or by functorch.
+inline bool is_traced() {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kTracers({Key::PythonDispatcher, Key::PreDispatch,
+                                          Key::Functionalize, Key::FuncTorchDynamicLayerFrontMode,
+                                          Key::FuncTorchDynamicLayerBackMode});
+  return !(c10::impl::tls_local_dispatch_key_set().included_ & kTracers).empty() ||
+         is_jit_tracing() ||
+         c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::PROXY);
+}
+
+/// The same, or any other dispatch mode.
+inline bool is_watched() {
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Python) || is_traced();
+}
+
+}  // namespace stoker::runtime
