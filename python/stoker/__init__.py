@@ -36,6 +36,7 @@ from stoker._C import (
     write_report,
 )
 from stoker._C import __file__ as _extension
+from stoker._layouts import keep_constructors as _keep_constructors
 from stoker._tracing import keep_decompositions as _keep_decompositions
 from stoker.accelerator import Accelerator
 from stoker.addons import (
@@ -65,6 +66,7 @@ from stoker.verification import verify
 from stoker.weights import KeyReport, export_weights, load_weights, save_weights
 
 _keep_decompositions()
+_keep_constructors()
 
 register_optimizer = OptimizerFactory.register_optimizer
 register_scheduler = OptimizerFactory.register_scheduler

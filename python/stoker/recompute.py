@@ -15,7 +15,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
-from stoker import _C, _random, _surroundings, _tree
+from stoker import _C, _layouts, _random, _surroundings, _tree
 
 Model = TypeVar("Model", bound=nn.Module)
 ModuleTypes = type[nn.Module] | Sequence[type[nn.Module]]
@@ -53,7 +53,7 @@ def _is_within_checkpoint() -> bool:
 
 def _checkpointed(run: Forward, values: list[Any]) -> Any:
     try:
-        return checkpoint(run, *values, use_reentrant=False)
+        return _layouts.checkpoint(run, *values)
     except BaseException as error:
         # A checkpoint that was stopped keeps its hooks on for as long as its frames' locals live.
         for frame, _ in traceback.walk_tb(error.__traceback__):

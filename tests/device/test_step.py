@@ -179,6 +179,18 @@ def test_a_late_skip_leaves_nothing_in_batch_norm():
     assert_close(on_cpu(model), expected)
 
 
+@pytest.mark.usefixtures("_users_own_settings")
+def test_torchs_switches_are_put_back_when_scopes_end_out_of_turn():
+    before, model = switches(), Weights(torch.ones(3))
+    first, second = (with_sgd(model, tf32=tf32).scope() for tf32 in (True, False))
+    first.__enter__()
+    with second:
+        inside = switches()
+        first.__exit__(None, None, None)
+        assert switches() == inside
+    assert switches() == before
+
+
 class Viewing(nn.Module):
     def __init__(self):
         super().__init__()
@@ -186,7 +198,7 @@ class Viewing(nn.Module):
 
     def forward(self, images):
         features = self.body(images)
-        self.was_channels_last = features.stride(1) == 1
+        self.was_channels_last = stoker._C.undisguised(features).stride(1) == 1
         return self.head(features.view(len(images), -1))
 
 

@@ -3,6 +3,8 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "stoker/ops/disguise.h"
+
 namespace stoker::memory {
 namespace {
 
@@ -18,8 +20,8 @@ bool is_ordinary(const at::Tensor& tensor) {
                                           Key::FuncTorchGradWrapper, Key::Batched, Key::ZeroTensor,
                                           Key::Conjugate, Key::Negative});
   return tensor.defined() && !tensor.is_nested() && tensor.layout() == at::kStrided &&
-         !tensor.is_quantized() && !tensor.is_meta() && tensor.has_storage() &&
-         !tensor.key_set().has_any(kUnusual);
+         !tensor.is_quantized() && !tensor.is_meta() && !ops::is_disguised(tensor) &&
+         tensor.has_storage() && !tensor.key_set().has_any(kUnusual);
 }
 
 Geometry::Geometry(const at::Tensor& tensor)

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "stoker/ops/disguise.h"
 #include "stoker/runtime/marks.h"
 #include "stoker/runtime/pool.h"
 #include "stoker/runtime/spill.h"
@@ -185,7 +186,8 @@ void Journal::Watch::begin(const at::RecordFunction& op) {
   if (name == "aten::lift_fresh") return;  // Its input has just been made, without an op.
   for (size_t i = 0; i < std::min(op.inputs().size(), schema->arguments().size()); ++i) {
     if (op.inputs()[i].isGenerator()) journal_.keep_state(op.inputs()[i].toGenerator());
-    runtime::for_each_tensor(op.inputs().slice(i, 1), [&](const at::Tensor& tensor) {
+    runtime::for_each_tensor(op.inputs().slice(i, 1), [&](const at::Tensor& given) {
+      const at::Tensor tensor = ops::undisguised(given);
       if (is_ordinary(tensor)) note_input(tensor, is_written_to(schema->arguments()[i]));
     });
   }
@@ -206,7 +208,8 @@ void Journal::Watch::note_input(const at::Tensor& tensor, bool is_written) {
 /// Within an op, an input may be given new memory, as a channels-last one is.
 void Journal::Watch::end(const at::RecordFunction& op) {
   if (op_ != &op && !std::string_view(op.name()).starts_with("aten::empty")) return;
-  runtime::for_each_tensor(op.outputs(), [&](const at::Tensor& output) {
+  runtime::for_each_tensor(op.outputs(), [&](const at::Tensor& result) {
+    const at::Tensor output = ops::undisguised(result);
     if (is_ordinary(output) && std::ranges::count(inputs_, storage_of(output)) == 0) {
       born_.emplace(storage_of(output), output.storage().getWeakStorageImpl());
     }

@@ -3,6 +3,7 @@
 #include <ATen/record_function.h>
 
 #include "stoker/memory/geometry.h"
+#include "stoker/ops/disguise.h"
 #include "stoker/runtime/marks.h"
 
 namespace stoker::memory {
@@ -40,7 +41,9 @@ OpWatch::OpWatch(Begin begin, std::function<void()> end)
     if (!watch || watch->depth_++ > 0) return nullptr;
     std::vector<at::Tensor> inputs;
     runtime::for_each_tensor(op.inputs(), [&](const at::Tensor& input) {
-      if (is_ordinary(input)) inputs.push_back(input);
+      if (at::Tensor stored = ops::undisguised(input); is_ordinary(stored)) {
+        inputs.push_back(std::move(stored));
+      }
     });
     watch->begin_({inputs, flops_of(op.name(), inputs), is_batch_norm(op)});
     return nullptr;

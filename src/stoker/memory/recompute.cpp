@@ -9,6 +9,7 @@
 #include "stoker/core/random.h"
 #include "stoker/memory/journal.h"
 #include "stoker/memory/passage.h"
+#include "stoker/ops/disguise.h"
 #include "stoker/runtime/scope.h"
 
 namespace stoker {
@@ -41,28 +42,28 @@ at::Device device_of(const Model& module, const Tree& inputs) {
 /// One call of a block: all that is needed to make it again.
 class Call : public std::enable_shared_from_this<Call> {
  public:
-  Call(const Model& module, BlockFunction forward, Tree inputs)
+  Call(const Model& module, BlockFunction forward, const Tree& inputs)
       : forward_(std::move(forward)),
-        inputs_(std::move(inputs)),
+        inputs_(inputs.map(ops::undisguised)),
         generators_(global_generators(device_of(module, inputs_), std::make_shared<Host>())) {
     for (const auto& [name, buffer] : module.buffers()) journal_.keep(buffer);
     for (const at::Tensor& input : inputs_.tensors()) watched_inputs_.emplace_back(input);
   }
 
-  Tree run() {
+  Tree run(const Tree& inputs) {
     const memory::SavedTensors dropped([&](const at::Tensor& tensor) -> memory::Unpack {
       shapes_.push_back(tensor.sizes().vec());
       return [call = shared_from_this(), index = shapes_.size() - 1] { return call->take(index); };
     });
     const memory::Journal::Watch effects(journal_);
-    return call();
+    return call(inputs);
   }
 
  private:
-  Tree call() {
+  Tree call(const Tree& inputs) {
     const auto leave = c10::make_scope_exit(
         [outer = std::exchange(is_within_block, true)] { is_within_block = outer; });
-    return forward_(inputs_);
+    return forward_(inputs);
   }
 
   /// Hands the tensor over, so that it is freed as soon as backward has used it.
@@ -84,7 +85,7 @@ class Call : public std::enable_shared_from_this<Call> {
         return [tensor] { return tensor; };
       });
       journal_.replay([&] {
-        call();
+        call(inputs_.map(ops::disguised_again));
         for (const Watched& each : saved) each.check("a saved tensor");
       });
     };
@@ -117,7 +118,7 @@ class Call : public std::enable_shared_from_this<Call> {
 Tree recomputed(const ModelRef& module, BlockFunction forward, const Tree& inputs) {
   // A block within another is recomputed with that one.
   if (!c10::GradMode::is_enabled() || is_within_block) return forward(inputs);
-  return std::make_shared<Call>(*module, std::move(forward), inputs)->run();
+  return std::make_shared<Call>(*module, std::move(forward), inputs)->run(inputs);
 }
 
 Tree block(const ModelRef& module, BlockFunction forward, const Tree& inputs) {

@@ -3,6 +3,7 @@
 #include <ATen/record_function.h>
 
 #include "stoker/memory/homes.h"
+#include "stoker/ops/disguise.h"
 
 namespace stoker::memory {
 namespace {
@@ -127,7 +128,7 @@ void Recorder::enter_block(std::span<const at::Tensor> inputs) {
   block_weights_.clear();
   for (const at::Tensor& input : inputs) {
     input_versions_.emplace_back(block_, Version(input));
-    const std::shared_ptr<Item> item = item_for(input);
+    const std::shared_ptr<Item> item = item_for(ops::undisguised(input));
     if (!item || item->input_of != kNone) continue;
     item->input_of = block_;
     block_inputs_.push_back(item);

@@ -12,6 +12,7 @@
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/autocast.h"
 #include "stoker/runtime/kernel_choice.h"
+#include "stoker/runtime/watchers.h"
 
 namespace stoker::quant {
 namespace {
@@ -138,14 +139,13 @@ struct Product : torch::autograd::Function<Product> {
   }
 };
 
-/// A C++ autograd function cannot serve forward-mode AD, functorch or a tensor subclass.
+/// A C++ autograd function cannot serve a tracer, forward-mode AD, functorch or a tensor subclass.
 bool is_transformed(const at::Tensor& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kWrappers({Key::Python, Key::Batched, Key::FuncTorchBatched,
                                            Key::FuncTorchGradWrapper, Key::Functionalize});
-  return tensor.defined() &&
-         (tensor.key_set().has_any(kWrappers) || tensor._fw_grad(/*level=*/0).defined() ||
-          c10::impl::tls_is_dispatch_key_included(Key::FuncTorchDynamicLayerFrontMode));
+  return tensor.defined() && (tensor.key_set().has_any(kWrappers) ||
+                              tensor._fw_grad(/*level=*/0).defined() || runtime::is_traced());
 }
 
 at::Tensor multiply(const at::Tensor& input, Factor factor, const at::Tensor& bias) {
