@@ -9,7 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker import _C, _compile, _data, _model, _optimizer, _scheduler, _surroundings, _tree, recompute
+from stoker import (
+    _C,
+    _compile,
+    _data,
+    _model,
+    _optimizer,
+    _scheduler,
+    _surroundings,
+    _tree,
+    recompute,
+)
 from stoker._C import AcceleratorConfig, LossScaleConfig, TrainingPlan
 from stoker._counting import Counter, with_count
 from stoker._outputs import ForwardFn as ForwardFn

@@ -57,17 +57,21 @@ at::ScalarType type_in(std::string_view op, const at::Tensor& weight) {
 
 class Routing::Pass {
  public:
-  explicit Pass(Routing& routing)
-      : routing_(routing), outer_(active.exchange(&routing)), saved_(packing(routing)) {
+  explicit Pass(Routing& routing) : routing_(routing), saved_(packing(routing)) {
+    active = &routing;
     if (routing.depth_++ == 0) routing.put_in_place();
-    routed_.emplace(kMode);
+    // One for all of a thread's passes, since they may end in any order.
+    thread_local std::weak_ptr<c10::impl::IncludeDispatchKeyGuard> shared;
+    routed_ = shared.lock();
+    if (!routed_) shared = routed_ = std::make_shared<c10::impl::IncludeDispatchKeyGuard>(kMode);
   }
 
   ~Pass() {
     routed_.reset();
     const c10::impl::ExcludeDispatchKeyGuard unrouted(kMode);
-    if (--routing_.depth_ == 0) routing_.sharded_.put_shards_back();
-    active = outer_;
+    if (--routing_.depth_ > 0) return;
+    routing_.sharded_.put_shards_back();
+    active = nullptr;
   }
 
   Pass(const Pass&) = delete;
@@ -83,9 +87,8 @@ class Routing::Pass {
   }
 
   Routing& routing_;
-  Routing* outer_;
   memory::SavedTensors saved_;
-  std::optional<c10::impl::IncludeDispatchKeyGuard> routed_;
+  std::shared_ptr<c10::impl::IncludeDispatchKeyGuard> routed_;
 };
 
 Routing::Routing(Grid& grid, const Placement& placement, ShardedWeights::Request request)

@@ -99,7 +99,7 @@ void Channel::warn_of_failure() {
 }
 
 void Channel::close(RunStatus status) {
-  if (!std::exchange(is_open_, false)) return;
+  if (!std::exchange(is_open_, false) || getpid() != process_) return;
   worker_.wait();
   warn_of_failure();
   drain();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <chrono>
 #include <deque>
 #include <memory>
@@ -26,7 +28,7 @@ class Channel {
 
   void send(const Record& record);
 
-  /// Makes a last try at the backlog, and ends the logger.
+  /// Makes a last try at the backlog, and ends the logger. In a forked child it does nothing.
   void close(RunStatus status);
 
  private:
@@ -37,6 +39,7 @@ class Channel {
 
   std::shared_ptr<Logger> logger_;
   std::string name_;
+  pid_t process_ = getpid();
   bool is_open_ = false;
   bool has_warned_ = false;
   LastSteps sent_;

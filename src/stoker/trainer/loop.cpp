@@ -1,5 +1,7 @@
 #include "stoker/trainer/loop.h"
 
+#include <unistd.h>
+
 #include <cmath>
 
 #include "stoker/core/errors.h"
@@ -43,9 +45,12 @@ void Loop::run() {
                                                      accelerator_.updates(), trainer_.loggers_);
     });
   });
+  const pid_t process = getpid();
   try {
     train();
   } catch (...) {
+    if (getpid() != process)
+      throw;  // A child that a hook forked is leaving; the run is not its own.
     const RunStatus status = status_after_exception(*accelerator_.attachments().host);
     try {
       // One rank cannot save alone.
