@@ -59,7 +59,7 @@ TEST_F(ArgumentsTest, FlagsAreReadByTheirOptionsTypes) {
   EXPECT_EQ(run.resume, false);
   EXPECT_EQ(to_text(config.dtype), "['bf16', 'fp32']");
   EXPECT_EQ(config.compile, OptionValue(false));
-  EXPECT_TRUE(config.deterministic && !config.tf32 && !config.verbose);
+  EXPECT_TRUE(config.deterministic && config.tf32 == false && !config.verbose);
   EXPECT_EQ(optimizer.options, OptionValues({{"betas", Numbers{0.8, 0.9}}}));
 }
 

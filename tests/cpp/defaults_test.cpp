@@ -54,9 +54,20 @@ TEST(Defaults, APlainLoopsHabitsAreRefused) {
   accelerator.update();
   (2 * model.weight).backward();
   EXPECT_THROW(accelerator.update(), c10::Error);
-  accelerator.backward(2 * model.weight);
-  optimizer.step();
-  EXPECT_THROW(accelerator.backward(2 * model.weight), c10::Error);
+
+  torch::optim::AdamW adamw(model.parameters());
+  for (torch::optim::Optimizer* each :
+       std::to_array<torch::optim::Optimizer*>({&optimizer, &adamw})) {
+    Accelerator bypassed(model, *each, quiet(4));
+    const auto loop = [&] {
+      for (int batch = 0; batch < 8; ++batch) {
+        bypassed.backward(2 * model.weight);
+        each->step();
+        each->zero_grad();
+      }
+    };
+    EXPECT_THROW(loop(), c10::Error);
+  }
 
   torch::optim::StepLR by_epochs(optimizer, 1);
   EXPECT_THROW(Accelerator(model, optimizer, kByDefault, {.scheduler = by_epochs}),

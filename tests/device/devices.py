@@ -27,7 +27,7 @@ def accelerate(model, optimizer, *, loader=None, **options):
 
 def config(**options):
     plain = stoker.AcceleratorConfig(dtype="fp32", verbose=False, tf32=False, compile=False)
-    return plain.replace(**options)
+    return plain.replace(**{"max_grad_norm": 1} | options)
 
 
 @contextmanager

@@ -33,6 +33,7 @@ def plainly_trained(model, batches, forward=classify):
     optimizer = optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     for batch in batches:
         forward(model, batch).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
     return model.state_dict()

@@ -86,7 +86,7 @@ def test_a_decay_out_of_range_is_refused(decay):
 
 
 def test_a_copy_follows_the_copy_of_its_model():
-    ema = stoker.EMA(Weights(0.0), 0.5)
+    ema = stoker.EMA(Weights(0.0), 0.5, warmup=False)
     twin = copy.deepcopy(ema)
     twin.model.values[0].data.fill_(2)
     twin.update()

@@ -131,6 +131,7 @@ std::shared_ptr<void> Routing::pause() {
     ~Pause() {
       routing.put_in_place();
       routing.depth_ = depth;
+      active = &routing;
     }
     Pause(const Pause&) = delete;
     Pause& operator=(const Pause&) = delete;

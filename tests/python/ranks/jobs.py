@@ -177,7 +177,7 @@ def size_of(mesh):
 def config(mesh=None, **options):
     rules = RULES if "tp" in (mesh or "") else None
     usual = {"dtype": "fp32", "verbose": False, "distributed_timeout": 60, "partition_rules": rules}
-    return stoker.AcceleratorConfig(mesh=mesh, **(usual | options))
+    return stoker.AcceleratorConfig(mesh=mesh, **(usual | {"max_grad_norm": 1} | options))
 
 
 def accelerate(model, optimizer, batches=None, mesh=None, ema=None, **options):

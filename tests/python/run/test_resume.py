@@ -379,7 +379,7 @@ def test_python_and_cpp_take_turns_at_one_run(name, tmp_path):
             loss_fn=lambda output, batch: torch.nn.functional.cross_entropy(output, batch[1]),
             scheduler=stoker.create_cosine_schedule(optimizer, 5, 1000),
             ema=stoker.EMA(model, 0.9),
-            config=quiet(grad_accum_steps=2, max_grad_norm=1),
+            config=quiet(grad_accum_steps=2),
             run_dir=tmp_path / run,
             max_updates=updates,
             log_every=2,
