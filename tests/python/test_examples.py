@@ -13,6 +13,8 @@ from support import BUILD, ROOT
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples/python"
 OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1"}
 

@@ -12,6 +12,7 @@ HAS_KERNELS = "stoker_cuda" in (BUILD / "build.ninja").read_text()
 needs_nvcc = pytest.mark.skipif(not HAS_KERNELS, reason="built without nvcc; CI's build has it")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "file", ["test_update.py", "test_ops.py", "test_step.py", "test_memory.py"]
 )

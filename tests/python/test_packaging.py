@@ -13,6 +13,8 @@ import pytest
 import torch
 from support import ROOT, run_python
 
+pytestmark = pytest.mark.slow
+
 TRAINS = """
     import stoker, torch
     model = torch.nn.Linear(4, 4)

@@ -99,6 +99,7 @@ def test_a_forked_child_has_threads_of_its_own_and_growing_tensors_fit_under_uli
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_it_is_installed_at_first_use_and_can_be_turned_off():
     source = """
         import stoker, torch

@@ -25,6 +25,7 @@ def load(path):
     return module
 
 
+@pytest.mark.slow
 def test_the_demo_goes_on_after_ctrl_c_learns_and_agrees_with_plain_pytorch(tmp_path):
     arguments = ["--updates", "100", "--run-dir", tmp_path]
     command = [sys.executable, ROOT / "examples/python/gpt.py", *arguments]
@@ -42,18 +43,21 @@ def test_the_demo_goes_on_after_ctrl_c_learns_and_agrees_with_plain_pytorch(tmp_
     assert "agrees with plain PyTorch" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_run_that_is_really_killed_ends_as_the_unbroken_one():
     result = run_script("tools/kill_test.py", "--kills", "10")
     assert result.returncode == 0, result.stderr
     assert "bit for bit" in result.stdout
 
 
+@pytest.mark.slow
 def test_random_jobs_agree_with_a_plain_loop_with_and_without_a_kill():
     result = run_script("tools/differential/compare.py", "--jobs", "24")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "24 of 24 jobs agree" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_readers_survive_a_short_fuzzing():
     result = run_script("tools/fuzz.py", "--cases", "150")
     assert result.returncode == 0, result.stderr
@@ -68,6 +72,7 @@ def test_the_demo_reads_text_as_people_save_it(encoding, tmp_path):
     assert load("examples/python/gpt.py").read_text(tmp_path / "text") == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
 )
@@ -106,6 +111,7 @@ def test_every_option_is_documented_and_typed():
         assert f"`{name}`" in manual
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "arguments", "row"),
     [

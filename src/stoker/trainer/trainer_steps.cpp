@@ -95,17 +95,18 @@ Metrics Trainer::validate(const BatchesRef& loader) {
                       "; reduce it, or pass a loss_fn");
     means.add(step, count_from(step["count"]));
   };
+  trainer::Means of_all;
   Metrics of_whole_set;
   evaluated_.with_all([&] {
     for_each_batch(
         loader, [&](const Tree& batch) { accelerator_->evaluate_in_pieces(batch, test, add); },
         /*training=*/false, /*shares_out=*/true);
+    // A rank that is out of batches still serves its shards of these weights to the others.
+    for (const State& sums : accelerator_->exchange("the end of validation", means.state_dict())) {
+      of_all.add_sums(sums);
+    }
     without_trace(global_generators(), [&] { of_whole_set = test_end(); });
   });
-  trainer::Means of_all;
-  for (const State& sums : accelerator_->exchange("the end of validation", means.state_dict())) {
-    of_all.add_sums(sums);
-  }
   Metrics values = of_all.values("val_");
   // The first rank's, so that all decide alike.
   const State own = State::Dict(of_whole_set.begin(), of_whole_set.end());

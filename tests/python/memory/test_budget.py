@@ -33,6 +33,8 @@ from torch.utils.checkpoint import checkpoint
 
 import stoker
 
+pytestmark = pytest.mark.slow
+
 SHORT = texts(4, rows=2, length=8)
 CASES = {
     "tall": (tall, texts()),

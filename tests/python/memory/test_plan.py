@@ -32,6 +32,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 8, 64])
 @pytest.mark.parametrize("case", CASES)
 def test_the_predicted_peak_is_the_measured_one(case, rows):
@@ -282,6 +283,7 @@ class Layer(nn.Module):
         return x + self.down(F.gelu(self.up(self.second(x))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"gradient_checkpointing": True}, {"dtype": "bf16"}, {"grad_accum_steps": 2}],

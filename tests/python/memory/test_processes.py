@@ -2,6 +2,8 @@
 
 from support import ROOT, run_python
 
+pytestmark = pytest.mark.slow
+
 
 def passes(source):
     result = run_python(source, PYTHONPATH=f"{ROOT}/tests/python", OMP_NUM_THREADS="1")

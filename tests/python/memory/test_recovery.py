@@ -6,6 +6,8 @@ from support import accelerate, assert_identical, classify, labelled
 
 import stoker
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("window", [1, 3])
 def test_a_longer_batch_is_planned_for_and_changes_no_bit(window):

@@ -39,6 +39,7 @@ def variables(rank, size, port):
 
 def _be_rank(pipe, work, environment):
     os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)  # For loaders, as under torchrun.
     torch.set_num_threads(1)
     torch.manual_seed(0)
     warnings.simplefilter("error", UserWarning)

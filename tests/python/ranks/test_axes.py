@@ -25,6 +25,8 @@ from torch import nn
 import stoker
 from stoker.distributed import ColumnWise, PartitionSpec, RowWise, llama_rules, shard_sequence
 
+pytestmark = pytest.mark.slow
+
 AXES = ["dp", "fsdp", "ep", "tp", "sp"]
 MESHES = [
     *(f"{axis}:2" for axis in AXES),

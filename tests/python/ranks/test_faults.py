@@ -28,6 +28,8 @@ from support import BUILD, assert_identical, isolated
 
 import stoker
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 
 

@@ -12,6 +12,8 @@ from torch import nn, optim
 
 import stoker
 
+pytestmark = pytest.mark.slow
+
 # Stoker's side, and the plain one. A large epsilon keeps rounding from being magnified.
 ADAM = {"lr": 0.02, "eps": 1e-2}
 OPTIMIZERS = {

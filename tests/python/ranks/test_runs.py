@@ -30,6 +30,8 @@ from support import assert_identical, run_python
 import stoker
 from stoker.addons import StateManagerAddon
 
+pytestmark = pytest.mark.slow
+
 
 def ending(trainer):
     history = trainer.fit()

@@ -180,6 +180,7 @@ def test_training_does_not_wait_for_a_slow_logger():
     assert logger.steps == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_the_real_trackers_store_a_resumed_run_without_gaps_or_doubles(tmp_path):
     for phase in ("crash", "finish"):
         command = [sys.executable, Path(__file__).with_name("tracked.py"), phase]

@@ -311,6 +311,7 @@ def test_the_programs_own_sigterm_handler_still_runs(tmp_path):
     assert handled == [["update-00000001"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turbo", [True, False])
 def test_sigterm_to_the_whole_group_saves_and_ends_quietly(turbo, tmp_path):
     source = f"""
