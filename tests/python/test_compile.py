@@ -11,7 +11,7 @@ from torch._C import DispatchKey
 import stoker
 
 # Inductor's own modules give these as they are imported.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
 def compiled(model, **options):

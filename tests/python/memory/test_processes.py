@@ -1,5 +1,6 @@
 """Ctrl-C and fork(). Each test has a process of its own."""
 
+import pytest
 from support import ROOT, run_python
 
 pytestmark = pytest.mark.slow
