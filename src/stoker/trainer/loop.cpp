@@ -152,15 +152,7 @@ bool Loop::train_on(const std::optional<Tree>& batch) {
   std::optional<Tree> step;
   double count = 0;
   if (batch) {
-    // Ctrl-C waits for an update to be whole, and the batch is then done but for its loss.
-    going_back_on_error([&] { step = run_batch_within(trainer_.add_ons_.size(), *batch); },
-                        [&] {
-                          const Tree& output = accelerator_.last_output();
-                          if (output.tensors().empty()) return;
-                          progress_.of_window.add(as_step(output), accelerator_.last_count());
-                        });
-    TORCH_CHECK_TYPE(step->find("loss"), "run_batch must return a dict with 'loss', but gave ",
-                     step->describe());
+    step = step_on(*batch);
     const Tree* given = step->find("count");
     count = given ? count_from(*given) : accelerator_.last_count();
   } else {
@@ -178,6 +170,21 @@ bool Loop::train_on(const std::optional<Tree>& batch) {
     show_progress(*step, count * static_cast<double>(accelerator_.data_ranks()));
   }
   return is_over;
+}
+
+Tree Loop::step_on(const Tree& batch) {
+  // Ctrl-C waits for an update to be whole, and the batch is then done but for its loss.
+  const auto count_loss = [&] {
+    const Tree& output = accelerator_.last_output();
+    if (output.tensors().empty()) return;
+    progress_.of_window.add(as_step(output), accelerator_.last_count());
+  };
+  Tree step;
+  going_back_on_error([&] { step = run_batch_within(trainer_.add_ons_.size(), batch); },
+                      count_loss);
+  TORCH_CHECK_TYPE(step.find("loss"), "run_batch must return a dict with 'loss', but gave ",
+                   step.describe());
+  return step;
 }
 
 void Loop::going_back_on_error(c10::function_ref<void()> work,

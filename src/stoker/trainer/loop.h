@@ -31,6 +31,7 @@ class Loop {
   void train_batch();
   /// Returns whether the pass is over. A rank may have no batch while others have.
   bool train_on(const std::optional<Tree>& batch);
+  Tree step_on(const Tree& batch);
   /// If `work` throws, goes back to the window's start, or if its update is made, calls
   /// `on_update`.
   void going_back_on_error(c10::function_ref<void()> work,
