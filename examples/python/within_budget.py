@@ -57,7 +57,7 @@ def main() -> None:
         max_updates=run.updates,
         save_every=10,
         run_dir=run.output / "run",
-        config=stoker.AcceleratorConfig(memory_budget=budget),
+        config=stoker.AcceleratorConfig(dtype="auto", memory_budget=budget),
     )
     before = trainer.validate()["val_loss"]
     after = trainer.fit()["val_loss"][-1]

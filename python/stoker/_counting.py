@@ -1,6 +1,5 @@
 """Tells the engine what only Python can about a batch's count."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,8 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from stoker import _C, _tree
 
 
-@functools.lru_cache(maxsize=1024)
-def _takes_labels(kind: Any) -> bool:
+def _takes_labels(kind: type) -> bool:
     forward = inspect.getattr_static(kind, "forward")
     return inspect.isfunction(forward) and "labels" in inspect.signature(forward).parameters
 
@@ -47,7 +45,8 @@ class Counter:
     """Finds the default count of forward passes. If it `warns`, it does so of guesses."""
 
     def __init__(self, model: nn.Module, warns: bool = False) -> None:
-        with_labels = [module for module in model.modules() if _takes_labels(type(module))]
+        of_each_kind = {type(module): module for module in model.modules()}
+        with_labels = [module for kind, module in of_each_kind.items() if _takes_labels(kind)]
         self._is_from_labels = bool(with_labels)
         self._shifts_labels = any(map(_predicts_next_label, with_labels))
         self._guessed = _C.GuessedCounts() if warns else None

@@ -119,8 +119,9 @@ def set_host_state(states: Mapping[str, Any] | None) -> None:
 
 
 def keep_host_state() -> Callable[[], None]:
-    states = host_state()
-    return lambda: set_host_state(states)
+    generators = _host_generators()
+    states = states_of(generators)
+    return lambda: set_states(generators, states)
 
 
 def reseed_host(seed: int) -> None:
