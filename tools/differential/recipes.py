@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -104,7 +104,7 @@ class Recipe:
         choose = (generator := random.Random(seed)).choice
         hooks = tuple(generator.sample(HOOKS, choose([0, 1, 2, 3])))
         batch_size = choose([6, 8, 11])
-        return cls(
+        recipe = cls(
             seed,
             model=choose(["dense", "convolution", "decoder"]),
             norm=choose(["none", "batch", "batch", "group"]),
@@ -121,6 +121,10 @@ class Recipe:
             save_every=choose([None, 1, 2]),
             threads=choose([1, 2]),
         )
+        if recipe.samples > recipe.batch_size * recipe.grad_accum_steps:
+            return recipe
+        # An epoch whose only window is skipped would have no loss to compare.
+        return replace(recipe, hooks=tuple(hook for hook in hooks if hook != "bad batch"))
 
 
 class Job:
