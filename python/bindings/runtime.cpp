@@ -32,20 +32,16 @@ void bind_runtime(py::module_& module) {
   module.def(
       "cpu_variants",
       [] {
-        std::vector<std::string_view> names;
-        for (const Isa isa : supported_isas()) names.push_back(name_of(isa));
+        std::vector<std::string> names;
+        for (const Isa isa : cpu_features().ranked_isas()) names.push_back(name_of(isa));
         return names;
       },
-      "The builds of the kernels that this CPU can run, widest first.");
-  module.def("pin_cpu_variant", guarded([](const std::optional<std::string>& name) {
-               const std::optional<Isa> isa = name ? isa_named(*name) : std::nullopt;
-               TORCH_CHECK_VALUE(isa || !name,
-                                 "the variant must be avx512, avx2, portable or None, "
-                                 "but got '",
-                                 name.value_or(""), "'");
-               runtime::pin_isa(isa);
-             }),
-             py::arg("name"), "Makes every kernel use one build; None chooses freely again.");
+      "The instruction sets that this CPU can run the kernels with, fastest first.");
+  module.def(
+      "pin_cpu_variant", guarded([](const std::optional<std::string>& name) {
+        runtime::pin_isa(name ? std::optional(isa_named(*name, "the variant")) : std::nullopt);
+      }),
+      py::arg("name"), "Makes every kernel use one instruction set; None chooses freely again.");
 }
 
 }  // namespace stoker::python

@@ -73,8 +73,10 @@ TEST(KernelChoice, StepsDownPastABuildThatDisagreesAndWarnsOnce) {
   pin_isa(std::nullopt);
   Warnings warnings;
   const c10::WarningUtils::WarningHandlerGuard guard(&warnings);
-  const KernelChoice choice("broken", [](Isa isa) { return isa != supported_isas().front(); });
-  const auto next = supported_isas().size() > 1 ? std::optional(supported_isas()[1]) : std::nullopt;
+  const KernelChoice choice("broken", [](Isa isa) { return isa != vectors_of(fastest_isa()); });
+  std::vector<Isa> builds = cpu_features().ranked_isas();
+  std::erase_if(builds, has_bf16);
+  const auto next = builds.size() > 1 ? std::optional(builds[1]) : std::nullopt;
   EXPECT_EQ(choice.get(), next);
   EXPECT_EQ(choice.get(), next);
   ASSERT_EQ(warnings.texts.size(), 1U);

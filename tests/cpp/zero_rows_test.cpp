@@ -17,7 +17,7 @@ Tensor whole_numbers(int64_t rows, int64_t columns) {
 
 void expect_torchs_matmul(const Tensor& a, const Tensor& b) {
   const Tensor expected = a.to(torch::kDouble).mm(b.to(torch::kDouble));
-  const Tensor ours = torch_mm_without_zero_rows(widest_isa(), a, b).to(torch::kDouble);
+  const Tensor ours = torch_mm_without_zero_rows(fastest_isa(), a, b).to(torch::kDouble);
   EXPECT_TRUE(torch::allclose(ours, expected, 0, 0, /*equal_nan=*/true));
 }
 
@@ -37,7 +37,7 @@ TEST(ZeroRows, TorchsMatmulGivesTheSameGradients) {
 
 TEST(ZeroRows, TorchIsGivenFewRowsInRoundNumbers) {
   const Tensor rows = torch::ones({300, 40}) * (torch::arange(300).unsqueeze(1) >= 200);
-  const Tensor result = map_without_zero_rows(widest_isa(), rows, [](const Tensor& taken) {
+  const Tensor result = map_without_zero_rows(fastest_isa(), rows, [](const Tensor& taken) {
     EXPECT_EQ(taken.size(0), 128);
     return taken + 1;
   });

@@ -174,7 +174,9 @@ def test_a_bad_variant_in_the_environment_is_refused():
         """,
         STOKER_CPU="avx9000",
     )
-    assert "ValueError: STOKER_CPU must be avx512, avx2 or portable" in result.stderr
+    assert (
+        "ValueError: STOKER_CPU must be amx, avx512_bf16, avx512, avx2 or portable" in result.stderr
+    )
 
 
 @pytest.mark.slow

@@ -1,15 +1,37 @@
 #include "stoker/hardware/cpu.h"
 
+#include <c10/util/Exception.h>
+#include <c10/util/error.h>
+
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
+#include <algorithm>
 #include <array>
+#include <cerrno>
+#include <sstream>
 
 #include "stoker/core/text.h"
 
 namespace stoker {
 namespace {
+
+struct NamedIsa {
+  Isa isa;
+  std::string_view name;
+};
+
+/// Each comes before those that it includes.
+constexpr std::array<NamedIsa, 7> kIsaNames{{{Isa::amx, "amx"},
+                                             {Isa::avx512_bf16, "avx512_bf16"},
+                                             {Isa::avx512, "avx512"},
+                                             {Isa::avx2, "avx2"},
+                                             {Isa::software_amx, "software_amx"},
+                                             {Isa::software_bf16, "software_bf16"},
+                                             {Isa::portable, "portable"}}};
 
 #ifdef __x86_64__
 enum Register : std::uint8_t { eax, ebx, ecx, edx };
@@ -20,59 +42,79 @@ bool cpuid_bit(unsigned leaf, unsigned subleaf, Register where, int bit) {
   __get_cpuid_count(leaf, subleaf, &words[eax], &words[ebx], &words[ecx], &words[edx]);
   return (words[where] >> bit & 1) != 0;
 }
-#endif
 
-std::vector<Isa> detect_isas() {
-  std::vector<Isa> found;
-#ifdef __x86_64__
-  // These builtins also confirm that the operating system saves the wide registers.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                    cpuid_bit(1, 0, ecx, 29);  // F16C
-  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    found.push_back(Isa::avx512);
-  }
-  if (avx2) found.push_back(Isa::avx2);
-#endif
-  found.push_back(Isa::portable);
-  return found;
+/// The tile registers make every signal's frame 8 KiB larger, so Linux wants to be asked. Its
+/// answer holds for all threads, and for the children of a fork.
+std::optional<std::string> ask_for_amx() {
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  constexpr int kTileData = 18;               // XFEATURE_XTILEDATA
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) return std::nullopt;
+  const int error = errno;
+  if (error == ENOSPC) return "a thread's signal stack is too small; make it 64 KiB or more";
+  return c10::utils::str_error(error) +
+         "; it needs Linux 5.16 or later, and a sandbox that allows it";
 }
+
+CpuFeatures detect_features() {
+  // These builtins also confirm that the operating system saves the wide registers.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
+      !cpuid_bit(1, 0, ecx, 29)) {  // F16C
+    return {Isa::portable};
+  }
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl")) {
+    return {Isa::avx2};
+  }
+  if (!cpuid_bit(7, 1, eax, 5)) return {Isa::avx512};
+  if (!cpuid_bit(7, 0, edx, 22) || !cpuid_bit(7, 0, edx, 24)) {  // AMX-BF16 and AMX-TILE
+    return {Isa::avx512_bf16};
+  }
+  if (auto refusal = ask_for_amx()) return {.isa = Isa::avx512_bf16, .amx_refusal = refusal};
+  return {.isa = Isa::amx, .has_fp16_tiles = cpuid_bit(7, 1, eax, 21)};
+}
+#else
+CpuFeatures detect_features() { return {}; }
+#endif
 
 }  // namespace
 
-std::string_view name_of(Isa isa) {
-  switch (isa) {
-    case Isa::avx512: return "avx512";
-    case Isa::avx2: return "avx2";
-    case Isa::portable: break;
+std::string name_of(Isa isa) {
+  std::string names;
+  Isa named = Isa::portable;
+  for (const auto& [features, name] : kIsaNames) {
+    if (!includes(isa, features) || includes(named, features)) continue;
+    names += names.empty() ? "" : "+";
+    names += name;
+    named = named | features;
   }
-  return "portable";
+  return names.empty() ? "portable" : names;
 }
 
-std::optional<Isa> isa_named(std::string_view name) {
-  for (const Isa isa : {Isa::portable, Isa::avx2, Isa::avx512}) {
-    if (lower_case(name) == name_of(isa)) return isa;
+Isa isa_named(std::string_view name, std::string_view subject) {
+  Isa isa = Isa::portable;
+  std::istringstream parts(lower_case(name) + '+');
+  for (std::string part; std::getline(parts, part, '+');) {
+    const auto* const found = std::ranges::find(kIsaNames, part, &NamedIsa::name);
+    TORCH_CHECK_VALUE(found != kIsaNames.end(), subject,
+                      " must be amx, avx512_bf16, avx512, avx2 or portable, perhaps with "
+                      "+software_amx or +software_bf16, but is '",
+                      name, "'");
+    isa = isa | found->isa;
   }
-  return std::nullopt;
+  return isa;
 }
 
-const std::vector<Isa>& supported_isas() {
-  static const std::vector<Isa> isas = detect_isas();
-  return isas;
+std::vector<Isa> CpuFeatures::ranked_isas() const {
+  std::vector<Isa> ranked{Isa::amx, Isa::avx512_bf16, Isa::avx512, Isa::avx2, Isa::portable};
+  // Cores with AMX take four micro-ops for a bf16 dot product, and one for an fp32 multiply-add.
+  if (includes(isa, Isa::amx) || amx_refusal) std::swap(ranked[1], ranked[2]);
+  std::erase_if(ranked, [&](Isa each) { return !includes(isa, each); });
+  return ranked;
 }
 
-const HalfProducts& half_products() {
-  static const HalfProducts found = [] {
-#ifdef __x86_64__
-    if (supported_isas().front() == Isa::avx512) {
-      return HalfProducts{.bf16 = cpuid_bit(7, 1, eax, 5),
-                          .fp16 = cpuid_bit(7, 1, eax, 21),  // AMX-FP16
-                          .bf16_tiles = cpuid_bit(7, 0, edx, 22)};
-    }
-#endif
-    return HalfProducts{};
-  }();
-  return found;
+const CpuFeatures& cpu_features() {
+  static const CpuFeatures features = detect_features();
+  return features;
 }
 
 }  // namespace stoker

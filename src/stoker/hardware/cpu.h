@@ -2,29 +2,63 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
 namespace stoker {
 
-/// The instruction sets that CPU kernels are built for, narrowest first.
-enum class Isa : std::uint8_t { portable, avx2, avx512 };
+/// An instruction set, as a set of features. Each name stands for one and for all that it needs.
+enum class Isa : std::uint8_t {
+  // Vectors. Every kernel is built once for each kind.
+  portable = 0,
+  avx2 = 1,
+  avx512 = avx2 | 2,
 
-std::string_view name_of(Isa isa);
+  // Multipliers of bf16, which matmuls use beside the vectors.
+  avx512_bf16 = avx512 | 4,
+  amx = avx512_bf16 | 8,
 
-/// Accepts any letter case.
-std::optional<Isa> isa_named(std::string_view name);
-
-/// The builds that this CPU can run, widest first. The last is always `portable`.
-const std::vector<Isa>& supported_isas();
-
-/// The CPU's instructions for products of 16-bit numbers.
-struct HalfProducts {
-  bool bf16 = false;
-  bool fp16 = false;
-  bool bf16_tiles = false;  ///< AMX, which is several times as fast as fp32.
+  // The same arithmetic on any vectors. It is slow, and runs only when it is asked for.
+  software_bf16 = 16,
+  software_amx = software_bf16 | 32,
 };
 
-const HalfProducts& half_products();
+constexpr Isa operator|(Isa a, Isa b) {
+  return static_cast<Isa>(static_cast<int>(a) | static_cast<int>(b));
+}
+
+constexpr Isa operator&(Isa a, Isa b) {
+  return static_cast<Isa>(static_cast<int>(a) & static_cast<int>(b));
+}
+
+constexpr bool includes(Isa set, Isa features) { return (set & features) == features; }
+constexpr Isa vectors_of(Isa isa) { return isa & Isa::avx512; }
+
+// In hardware or in software.
+constexpr bool has_bf16(Isa isa) { return isa != vectors_of(isa); }
+constexpr bool has_amx(Isa isa) {
+  return includes(isa, Isa::amx) || includes(isa, Isa::software_amx);
+}
+
+/// Such as "amx", or "avx2+software_amx".
+std::string name_of(Isa isa);
+
+/// Accepts any letter case. Throws c10::ValueError, which begins with `subject`.
+Isa isa_named(std::string_view name, std::string_view subject);
+
+/// What the CPU offers this process.
+struct CpuFeatures {
+  Isa isa = Isa::portable;
+  bool has_fp16_tiles = false;
+  /// Set if the CPU has AMX and the operating system will not let the process use it.
+  std::optional<std::string> amx_refusal;
+
+  /// The instruction sets that can run, fastest first. The last is always `portable`.
+  std::vector<Isa> ranked_isas() const;
+};
+
+/// The first call asks the operating system for AMX.
+const CpuFeatures& cpu_features();
 
 }  // namespace stoker

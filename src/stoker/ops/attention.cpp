@@ -89,8 +89,6 @@ Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Te
   const bool is_learned = mask.defined() && mask.requires_grad();
   // With dropout or a learned bias, torch would store all the scores.
   const bool torch_would_fuse = drop == 0 && !is_learned;
-  if (torch_would_fuse && q.scalar_type() == at::kBFloat16 && runtime::has_bf16_tiles())
-    return kNative;
   if (!shapes_fit(q, k, v, grouped)) return kUnusualShape;
   if (q.size(2) < 4) return Declined{"fewer than 4 queries"};
   if (!at::globalContext().userEnabledFlashSDP()) return Declined{"sdpa_kernel chose another"};

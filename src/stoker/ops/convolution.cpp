@@ -31,7 +31,7 @@ bool are_images_or_sequences(const at::Tensor& first, const auto&... others) {
 
 /// oneDNN's grouped convolutions are slower in 16 bits than in fp32.
 bool is_native(const at::Tensor& input, const c10::SymInt& groups) {
-  return groups == 1 && runtime::has_native_products(input.scalar_type());
+  return groups == 1 && runtime::is_native_in_torch(input.scalar_type());
 }
 
 /// Whether torch's op would begin by making the weight channels-last, which `in_format` does

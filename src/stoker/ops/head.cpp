@@ -21,7 +21,7 @@ std::optional<Isa> head_matmul_isa(const at::Tensor& a, const at::Tensor& b) {
     return std::nullopt;
   }
   if (!is_half(a)) return product_isa();
-  return runtime::has_native_products(a.scalar_type()) ? std::nullopt : narrow_product_isa();
+  return runtime::leaves_matmuls_to_torch(a.scalar_type()) ? std::nullopt : narrow_product_isa();
 }
 
 std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {

@@ -58,7 +58,7 @@ at::Tensor gradient_of_type(at::ScalarType type, std::optional<Isa> isa, const S
                             const Scaled& b) {
   if (!isa) {
     const at::Tensor right = b.values.to(a.values.scalar_type());
-    return runtime::torch_mm_without_zero_rows(runtime::widest_isa(), a.values, right).to(type);
+    return runtime::torch_mm_without_zero_rows(runtime::fastest_isa(), a.values, right).to(type);
   }
   at::Tensor c = at::empty({a.values.size(0), b.values.size(1)}, type);
   multiply(isa, c, a, b);
@@ -153,7 +153,7 @@ Routed<at::Tensor> linear(at::ScalarType type, const at::Tensor& input, const at
   if (!is_usual_layer(input, weight, bias)) return kUnusualShape;
   // With few rows, casting the weight for torch would cost more than its faster product saves.
   constexpr int64_t kFewRows = 64;
-  const bool by_torch = runtime::has_native_products(type) &&
+  const bool by_torch = runtime::leaves_matmuls_to_torch(type) &&
                         (is_half(weight) || input.numel() > kFewRows * input.size(-1));
   const std::optional<Isa> isa = by_torch ? std::nullopt : narrow_product_isa();
   if (!isa && !by_torch) return kNoKernel;

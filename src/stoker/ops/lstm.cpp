@@ -18,7 +18,7 @@ Argument widened_argument(const Argument& argument) {
 }
 
 constexpr auto kLayer = [](at::ScalarType type, const auto&... arguments) -> Routed<Results> {
-  if (type == at::kBFloat16 && runtime::has_native_products(type)) return kNothingToDo;
+  if (type == at::kBFloat16 && runtime::is_native_in_torch(type)) return kNothingToDo;
   return ByTorch{Layer::call(widened_argument(arguments)...),
                  "in fp32, as oneDNN lacks the type here"};
 };

@@ -71,9 +71,9 @@ Routed<at::Tensor> product(const at::Tensor& addend, const at::Tensor& a, const 
       b.numel() == 0 || (Dims == 3 && a.size(0) != b.size(0))) {
     return kUnusualShape;
   }
-  if (narrow && runtime::has_native_products(a.scalar_type())) {
+  if (narrow && runtime::leaves_matmuls_to_torch(a.scalar_type())) {
     if (Dims == 3 || addend.defined()) return kNative;
-    return ByTorch{runtime::torch_mm_without_zero_rows(runtime::widest_isa(), a, b),
+    return ByTorch{runtime::torch_mm_without_zero_rows(runtime::fastest_isa(), a, b),
                    kNative.reason};
   }
   c10::DimVector shape(a.sizes());

@@ -107,7 +107,7 @@ Three run_layers(Isa isa, const RecurrentCall& call, const RecurrentLayer& layer
 
 Routed<Three> recurrent(const RecurrentCall& call) {
   const std::optional<at::ScalarType> narrow = runtime::autocast_type(at::kCPU);
-  if (narrow == at::kBFloat16 && runtime::has_native_products(*narrow)) return kNative;
+  if (narrow == at::kBFloat16 && runtime::is_native_in_torch(*narrow)) return kNative;
   if (!all_operands(call, narrow ? is_plain_float_or_half : is_plain_float)) return kNotPlainFloat;
   if (!all_operands(call, [](const at::Tensor& tensor) { return !detail::has_tangent(tensor); })) {
     return Declined{"under forward-mode AD"};

@@ -6,6 +6,7 @@
 #include "stoker/precision/policy.h"
 #include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"
+#include "stoker/runtime/tiles.h"
 
 namespace stoker {
 namespace {
@@ -31,7 +32,10 @@ constexpr int kAda = 89;
 bool has_instructions(at::Device device, at::ScalarType type) {
   if (is_fp8(type)) return runtime::cuda_capability(device) >= kAda;
   if (!is_half(type)) return true;
-  if (device.is_cpu()) return runtime::has_native_products(type);
+  if (device.is_cpu()) {
+    return type == at::kBFloat16 ? has_bf16(runtime::tile_isa())
+                                 : runtime::is_native_in_torch(type);
+  }
   return type == at::kHalf || runtime::cuda_capability(device).value_or(kAmpere) >= kAmpere;
 }
 
@@ -44,9 +48,9 @@ bool gains_from_bf16_on_cpu(const Model& model) {
   for (const auto& [name, weight] : model.parameters()) {
     if (weight.dim() >= 2) (weight.dim() == 2 ? in_matrices : in_filters) += weight.numel();
   }
-  return runtime::has_native_products(at::kBFloat16) &&
-         in_matrices + in_filters >= kFewestWeights &&
-         (runtime::has_bf16_tiles() || in_matrices >= 4 * in_filters);
+  const Isa isa = runtime::tile_isa();
+  return has_bf16(isa) && in_matrices + in_filters >= kFewestWeights &&
+         (has_amx(isa) || in_matrices >= 4 * in_filters);
 }
 
 at::ScalarType fastest_type(const Model& model, at::Device device) {

@@ -100,7 +100,7 @@ constinit const runtime::KernelChoice kProductChoice("quantised product", &produ
 /// With the CPU's own 16-bit instructions and enough rows, torch's product repays the bands.
 bool is_faster_by_torch(const at::Tensor& input) {
   constexpr int64_t kFewRows = 64;
-  return runtime::has_native_products(input.scalar_type()) &&
+  return runtime::leaves_matmuls_to_torch(input.scalar_type()) &&
          input.numel() > kFewRows * input.size(-1);
 }
 

@@ -21,16 +21,18 @@ namespace stoker::runtime {
 namespace {
 
 void require_supported(Isa isa) {
-  TORCH_CHECK_VALUE(isa <= supported_isas().front(), "this CPU cannot run the ", name_of(isa),
-                    " kernels; the widest it has is ", name_of(supported_isas().front()));
+  const CpuFeatures& cpu = cpu_features();
+  TORCH_CHECK_VALUE(!includes(isa, Isa::amx) || !cpu.amx_refusal,
+                    "this process was refused AMX: ", cpu.amx_refusal.value_or(""));
+  TORCH_CHECK_VALUE(includes(cpu.isa | Isa::software_amx, isa), "this CPU cannot run the ",
+                    name_of(isa), " kernels; the most it has is ", name_of(cpu.isa));
 }
 
 std::optional<Isa> isa_from_environment() {
   const std::string name = c10::utils::get_env("STOKER_CPU").value_or("");
   if (name.empty()) return std::nullopt;
-  const std::optional<Isa> isa = isa_named(name);
-  TORCH_CHECK_VALUE(isa, "STOKER_CPU must be avx512, avx2 or portable, but is '", name, "'");
-  if (isa) require_supported(*isa);
+  const Isa isa = isa_named(name, "STOKER_CPU");
+  require_supported(isa);
   return isa;
 }
 
@@ -74,9 +76,14 @@ std::optional<Isa> KernelChoice::get() const {
 }
 
 std::optional<Isa> KernelChoice::choose() const {
-  const std::optional<Isa> pin = pinned();
-  for (const Isa isa : supported_isas()) {
-    if (isa > widest_isa() || (isa < narrowest_ && isa != pin)) continue;
+  const Isa fastest = fastest_isa();
+  const Isa first = uses_ == Uses::vectors ? vectors_of(fastest) : fastest;
+  std::vector<Isa> builds{first};
+  for (const Isa isa : cpu_features().ranked_isas()) {
+    if (isa != first && includes(first, isa)) builds.push_back(isa);
+  }
+  for (const Isa isa : builds) {
+    if (!includes(isa, narrowest_) && !(isa == first && pinned().load())) continue;
     if (passes_check([&] { return agrees_(isa); })) return isa;
     note_failed_check(c10::str("the ", name_of(isa), " build of the ", name_,
                                " kernel disagrees with torch and is not used"));
@@ -84,7 +91,10 @@ std::optional<Isa> KernelChoice::choose() const {
   return std::nullopt;
 }
 
-Isa widest_isa() { return pinned().load().value_or(supported_isas().front()); }
+Isa fastest_isa() {
+  static const Isa of_cpu = cpu_features().ranked_isas().front();
+  return pinned().load().value_or(of_cpu);
+}
 
 void pin_isa(std::optional<Isa> isa) {
   if (isa) require_supported(*isa);
@@ -92,13 +102,15 @@ void pin_isa(std::optional<Isa> isa) {
   ++generation;
 }
 
-bool has_native_products(at::ScalarType type) {
-  const HalfProducts& cpu = half_products();
-  return ((type == at::kBFloat16 && cpu.bf16) || (type == at::kHalf && cpu.fp16)) &&
+bool is_native_in_torch(at::ScalarType type) {
+  return ((type == at::kBFloat16 && has_bf16(fastest_isa())) ||
+          (type == at::kHalf && cpu_features().has_fp16_tiles)) &&
          !pinned().load() && at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
 }
 
-bool has_bf16_tiles() { return half_products().bf16_tiles && has_native_products(at::kBFloat16); }
+bool leaves_matmuls_to_torch(at::ScalarType type) {
+  return type == at::kHalf && is_native_in_torch(type);
+}
 
 std::vector<std::string> failed_checks() {
   const std::scoped_lock lock(fork_safe_mutex<KernelChoice>());

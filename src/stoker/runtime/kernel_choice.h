@@ -12,14 +12,17 @@
 
 namespace stoker::runtime {
 
-/// Picks the build of a kernel to run: the widest that the CPU has and that agrees with torch.
+/// Picks the build of a kernel to run: the fastest that the CPU has and that agrees with torch.
 class KernelChoice {
  public:
+  enum class Uses : std::uint8_t { vectors, all_features };
+
   /// `agrees(isa)` runs the kernel beside torch on a small input. It is called at first use, with
   /// torch in its default state. Builds narrower than `narrowest` lose to torch's own op, and run
   /// only when they are pinned.
-  constexpr KernelChoice(const char* name, bool (*agrees)(Isa), Isa narrowest = Isa::portable)
-      : name_(name), agrees_(agrees), narrowest_(narrowest) {}
+  constexpr KernelChoice(const char* name, bool (*agrees)(Isa), Isa narrowest = Isa::portable,
+                         Uses uses = Uses::vectors)
+      : name_(name), agrees_(agrees), narrowest_(narrowest), uses_(uses) {}
 
   /// Nothing if the op must be left to torch.
   std::optional<Isa> get() const;
@@ -30,23 +33,24 @@ class KernelChoice {
   const char* name_;
   bool (*agrees_)(Isa);
   Isa narrowest_;
+  Uses uses_;
   mutable std::atomic<int> choice_ = -1;         ///< An Isa, or -1 for none.
   mutable std::atomic<int64_t> generation_ = 0;  ///< Of the pin that the choice was made under.
 };
 
-/// The widest build that may run: the pinned one, or else the widest that the CPU has.
-Isa widest_isa();
+/// The pinned instruction set, or else the fastest that the CPU has.
+Isa fastest_isa();
 
 /// Pins every kernel to `isa`, as STOKER_CPU in the environment does. Nothing unpins them.
 /// Throws c10::ValueError if the CPU cannot run it.
 void pin_isa(std::optional<Isa> isa);
 
-/// Whether products of this 16-bit type are left to torch, because the CPU has instructions for
-/// them. Never while a build is pinned.
-bool has_native_products(at::ScalarType type);
+/// Whether torch's oneDNN has the CPU's own instructions for this 16-bit type. Never while an
+/// instruction set is pinned.
+bool is_native_in_torch(at::ScalarType type);
 
-/// Whether those instructions are AMX's, for bf16.
-bool has_bf16_tiles();
+/// Whether matmuls of this type are left to torch: Stoker has no tile for AMX's fp16.
+bool leaves_matmuls_to_torch(at::ScalarType type);
 
 /// Runs a kernel's check free of whatever surrounds the op that set it off: a scope, autocast, grad
 /// mode, saved-tensor hooks, a memory budget or a dispatch mode.

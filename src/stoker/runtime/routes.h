@@ -25,7 +25,7 @@ struct OpUse {
 /// Counts the calls of each route. Thread-safe.
 class OpTally {
  public:
-  static constexpr int kMaxRoutes = 64;
+  static constexpr int kMaxRoutes = 96;
 
   void count_taken(int route);
   /// `reason` must be a string literal.

@@ -96,7 +96,7 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
       added_groups_(optim::saved_added_groups(optimizer_, model_)) {
   config_.validate();
   check_interval(attachments_.scheduler, config_);
-  runtime::widest_isa();  // A bad STOKER_CPU is refused here, and not in the middle of a step.
+  runtime::fastest_isa();  // A bad STOKER_CPU is refused here, and not in the middle of a step.
   precision_ = Precision::choose(config_.dtype, *model_, device_);
   if (rounds_to_tf32(config_, *model_)) precision_.allow_tf32(device_);
   compilation_ =

@@ -13,6 +13,7 @@
 #include "stoker/hardware/memory_profile.h"
 #include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"
+#include "stoker/runtime/tiles.h"
 
 namespace stoker {
 namespace {
@@ -28,14 +29,18 @@ std::string processor_name() {
 
 const char* auto_precision(at::Device device) {
   if (device.is_cuda()) return "bf16 from Ampere on, else fp16";
-  const bool has_bf16 = device.is_cpu() && runtime::has_native_products(at::kBFloat16);
-  return has_bf16 ? "bf16 for large models, else fp32" : "fp32";
+  return device.is_cpu() && has_bf16(runtime::tile_isa()) ? "bf16 for large models, else fp32"
+                                                          : "fp32";
 }
 
 }  // namespace
 
 std::string kernels_on(c10::Device device) {
-  if (device.is_cpu()) return std::string(name_of(runtime::widest_isa()));
+  if (device.is_cpu()) {
+    const std::optional<std::string>& refusal = cpu_features().amx_refusal;
+    return name_of(runtime::tile_isa()) +
+           (refusal ? " (this process was refused AMX: " + *refusal + ")" : "");
+  }
   const std::optional<std::string> obstacle = runtime::why_no_cuda_kernels(device);
   return obstacle ? "torch's own (" + *obstacle + ")" : "CUDA";
 }

@@ -3,8 +3,8 @@
 // The matmul's register tile. Unlike that of tile.h, it takes rows from anywhere, needs a packed b,
 // and fetches ahead.
 
+#include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/lookahead.h"
-#include "stoker/kernels/cpu/tile.h"
 #include "stoker/kernels/selection.h"
 
 namespace stoker::kernels::inline STOKER_ISA {

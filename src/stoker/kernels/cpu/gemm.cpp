@@ -9,10 +9,10 @@
 #include <limits>
 #include <vector>
 
+#include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/formats.h"
 #include "stoker/kernels/cpu/gemm_block.h"
 #include "stoker/kernels/cpu/thin_gemm.h"
-#include "stoker/kernels/cpu/tile.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {

@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "stoker/kernels/cpu/block_cursor.h"
+#include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/shuffle.h"
-#include "stoker/kernels/cpu/tile.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "stoker/kernels/cpu/band.h"
 #include "stoker/kernels/cpu/block_cursor.h"
-#include "stoker/kernels/cpu/tile.h"
+#include "stoker/kernels/cpu/fma_tile.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 namespace {

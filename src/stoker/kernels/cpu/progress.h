@@ -4,7 +4,7 @@
 #include <atomic>
 #include <optional>
 
-#include "stoker/kernels/cpu/tile.h"
+#include "stoker/kernels/cpu/fma_tile.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 

@@ -11,9 +11,9 @@
 #include <utility>
 
 #include "stoker/kernels/attention.h"
+#include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/math.h"
 #include "stoker/kernels/cpu/philox.h"
-#include "stoker/kernels/cpu/tile.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels::inline STOKER_ISA {

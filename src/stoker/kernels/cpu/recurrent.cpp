@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <array>
 
+#include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/math.h"
-#include "stoker/kernels/cpu/tile.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {

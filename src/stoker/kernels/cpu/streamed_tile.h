@@ -6,8 +6,8 @@
 #include <array>
 #include <utility>
 
+#include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/links.h"
-#include "stoker/kernels/cpu/tile.h"
 
 namespace stoker::kernels::inline STOKER_ISA::streamed {
 

@@ -7,8 +7,8 @@
 #include <array>
 #include <utility>
 
+#include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/shuffle.h"
-#include "stoker/kernels/cpu/tile.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels::inline STOKER_ISA {

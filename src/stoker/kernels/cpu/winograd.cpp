@@ -8,9 +8,9 @@
 #include <optional>
 
 #include "stoker/kernels/convolution.h"
+#include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/partial_sums.h"
 #include "stoker/kernels/cpu/shuffle.h"
-#include "stoker/kernels/cpu/tile.h"
 #include "stoker/kernels/cpu/winograd_transforms.h"
 #include "stoker/kernels/cpu/winograd_zeros.h"
 

@@ -1,4 +1,4 @@
-#include "stoker/kernels/cpu/tile.h"
+#include "stoker/kernels/cpu/fma_tile.h"
 
 #include <algorithm>
 #include <array>
