@@ -25,8 +25,30 @@ struct HeadsOf {
   }
 };
 
+/// Contiguous rows of fp32, bf16 or f16. `Void` is void or const void.
+template <class Void>
+struct ValueRows {
+  ArrayOf<Void> first;
+  int64_t stride = 0;
+
+  ArrayOf<Void> operator[](int64_t row) const { return first.from(row * stride); }
+  ValueRows from(int64_t row) const { return {(*this)[row], stride}; }
+};
+
+/// Such rows for each sample and head.
+template <class Void>
+struct ValueHeads {
+  ValueRows<Void> rows;
+  int64_t sample_stride = 0;
+  int64_t head_stride = 0;
+
+  ValueRows<Void> of(int64_t sample, int64_t head) const {
+    return {rows.first.from(sample * sample_stride + head * head_stride), rows.stride};
+  }
+};
+
 /// dropout(softmax(scale q k^T + bias, over the visible keys)) v. A query that sees no key gives
-/// zeros. The rows of q, k, v and of all results are contiguous.
+/// zeros. Sums are fp32, and q, k, v, the output and their gradients all have one format.
 struct AttentionInput {
   int64_t samples = 0;
   int64_t heads = 0;
@@ -35,8 +57,11 @@ struct AttentionInput {
   int64_t keys = 0;
   int64_t key_size = 0;
   int64_t value_size = 0;
-  HeadsOf<const float> q, k, v;
+  ValueHeads<const void> q, k, v;
   float scale = 1;
+
+  /// With features for bf16, the softmax and its gradient are rounded to it for their matmuls.
+  Isa features = Isa::portable;
 
   bool causal = false;
   /// Query blocks x keys: bit i says whether the block's query i sees the key. Null if all do.
@@ -70,7 +95,7 @@ inline constexpr int64_t kNormalisersPerBlock = 2 * kQueryBlock;
 
 struct Attention {
   AttentionInput input;
-  HeadsOf<float> output;
+  ValueHeads<void> output;
   float* normalisers = nullptr;
 
   template <Isa>
@@ -79,9 +104,9 @@ struct Attention {
 
 struct AttentionBackward {
   AttentionInput input;
-  HeadsOf<const float> output, output_gradient;
+  ValueHeads<const void> output, output_gradient;
   const float* normalisers = nullptr;
-  HeadsOf<float> dq, dk, dv;
+  ValueHeads<void> dq, dk, dv;
   HeadsOf<float> dbias;  ///< Queries x keys for each sample and head. May be null.
 
   template <Isa>

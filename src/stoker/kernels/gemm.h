@@ -12,6 +12,9 @@ namespace stoker::kernels {
 /// `b` may be quantised blocks, if the batch is 1.
 /// Sums are fp32. `c` may be bf16 or f16, unless it accumulates, and is then rounded once.
 struct Gemm {
+  /// A `c` with a side no longer than this is made without packing its large operand.
+  static constexpr int64_t kMostThin = 16;
+
   int64_t batch = 1;
   int64_t rows = 0;
   int64_t columns = 0;
@@ -29,6 +32,15 @@ struct Gemm {
   Selection taken_rows;
   /// The `depth` terms to sum. A list needs contiguous columns in `a`, and contiguous rows in `b`.
   Selection taken_depths;
+
+  /// If not null, gets the sums over the depth of `a`, one for each row, or of `b`, one for each
+  /// column. That operand must be as a list of depths needs it, and the batch 1.
+  float* sums = nullptr;
+  bool sums_are_of_a = true;
+
+  /// The features that may multiply. With those for bf16, quantised values that meet a bf16 `a` are
+  /// rounded to it, and subnormal bf16 numbers may count as zero.
+  Isa features = Isa::portable;
 
   template <Isa>
   void run() const;

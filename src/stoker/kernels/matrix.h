@@ -26,6 +26,12 @@ using Matrix = MatrixOf<const float>;
 
 struct Blocks;
 
+/// Has fp32 values read as if they had been cast to `format`, if that has 16 bits.
+inline Array read_as(Format format, Array values) {
+  if (values.format != Format::f32 || bytes_of(format) != 2) return values;
+  return {values.data, format == Format::f16 ? Format::f32_as_f16 : Format::f32_as_bf16};
+}
+
 /// A strided matrix in any format.
 struct Operand {
   Array values;
@@ -39,6 +45,7 @@ struct Operand {
     if (blocks) return {values, row_stride, column_stride, blocks, first + offset};
     return {values.from(offset), row_stride, column_stride};
   }
+  Operand transposed() const { return {values, column_stride, row_stride, blocks, first}; }
 
   template <class Element>
   MatrixOf<const Element> as() const {

@@ -16,6 +16,7 @@ struct FindZeroRows {
 
   int64_t rows = 0;
   Rows first, second;
+  bool needs_first_zero = false;  ///< Whether zeros in `second` alone do not count.
   uint8_t* is_zero = nullptr;
 
   template <Isa>

@@ -13,11 +13,11 @@
 #include "stoker/ops/backward.h"
 #include "stoker/ops/random_bits.h"
 #include "stoker/ops/route.h"
+#include "stoker/runtime/tiles.h"
 
 namespace stoker::ops {
 namespace {
 
-/// 16-bit tensors are saved as they are, and widened for each pass.
 struct Attention : torch::autograd::Function<Attention> {
   struct Facts {
     Isa isa;
@@ -29,13 +29,12 @@ struct Attention : torch::autograd::Function<Attention> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& q, const at::Tensor& k,
                             const at::Tensor& v, const std::optional<at::Tensor>& learned_bias,
                             const AttentionMask& mask, const Facts& facts, bool in_layout_of_q) {
-    at::Tensor output = in_layout_of_q ? at::empty_like(q, at::kFloat) : at::Tensor();
+    at::Tensor output = in_layout_of_q ? at::empty_like(q) : at::Tensor();
     if (!output.defined() || output.stride(3) != 1) {
-      output = new_floats({q.size(0), q.size(1), q.size(2), v.size(3)});
+      output = q.new_empty({q.size(0), q.size(1), q.size(2), v.size(3)});
     }
-    const AttentionCall call{widened(q), widened(k), widened(v), mask, facts.settings};
+    const AttentionCall call{q, k, v, mask, facts.settings};
     const at::Tensor normalisers = call.forward(facts.isa, output);
-    output = output.to(q.scalar_type());
     if (q.requires_grad() || k.requires_grad() || v.requires_grad() || learned_bias) {
       // A second derivative needs a learned bias even while it is all zero.
       const at::Tensor bias = learned_bias && !mask.bias.defined()
@@ -50,21 +49,19 @@ struct Attention : torch::autograd::Function<Attention> {
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const Facts& facts = Note<Facts>::read(context);
     const variable_list saved = context->get_saved_variables();
-    AttentionCall call{widened(saved[0]),
-                       widened(saved[1]),
-                       widened(saved[2]),
-                       {saved[3], saved[4]},
-                       facts.settings};
-    const at::Tensor upstream = widened(gradients[0]);
-    const bool by_torch = needs_torch_ops(gradients[0]);
+    AttentionCall call{saved[0], saved[1], saved[2], {saved[3], saved[4]}, facts.settings};
+    const at::Tensor& upstream = gradients[0];
+    const bool by_torch = needs_torch_ops(upstream);
+    if (by_torch) {
+      for (at::Tensor* tensor : {&call.q, &call.k, &call.v}) *tensor = widened(*tensor);
+    }
     if (by_torch && facts.learned_bias_type) {
       call.mask.bias = widened(as_input(saved[4].to(*facts.learned_bias_type), 3));
     }
     const bool wants_bias = facts.learned_bias_type && context->needs_input_grad(3);
-    const auto [dq, dk, dv, dbias] = by_torch
-                                         ? call.backward_by_torch(facts.isa, upstream)
-                                         : call.backward(facts.isa, upstream, widened(saved[5]),
-                                                         saved[6].contiguous(), wants_bias);
+    const auto [dq, dk, dv, dbias] =
+        by_torch ? call.backward_by_torch(facts.isa, widened(upstream))
+                 : call.backward(facts.isa, upstream, saved[5], saved[6].contiguous(), wants_bias);
     return {dq, dk, dv, wants_bias ? dbias : at::Tensor(), {}, {}, {}};
   }
 };
@@ -108,6 +105,7 @@ Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Te
   if (!isa) return kNoKernel;
 
   AttentionSettings settings{scale.value_or(1 / std::sqrt(q.size(3))), causal};
+  settings.features = runtime::tile_isa();
   if (drop != 0) {
     settings.kept = next_mask(drop);
     settings.keep_scale = static_cast<float>(1 / (1 - drop));

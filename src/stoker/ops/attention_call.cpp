@@ -13,6 +13,7 @@
 #include "stoker/core/tensors.h"
 #include "stoker/kernels/attention.h"
 #include "stoker/ops/random_bits.h"
+#include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
 
 namespace stoker::ops {
@@ -38,6 +39,15 @@ HeadsOf<Element> heads_of(const at::Tensor& tensor) {
           tensor.stride(1)};
 }
 
+kernels::ValueHeads<const void> values_of(const at::Tensor& tensor) {
+  return {{runtime::array_of(tensor), tensor.stride(2)}, tensor.stride(0), tensor.stride(1)};
+}
+
+kernels::ValueHeads<void> mutable_values_of(const at::Tensor& tensor) {
+  return {
+      {runtime::mutable_array_of(tensor), tensor.stride(2)}, tensor.stride(0), tensor.stride(1)};
+}
+
 at::Tensor with_contiguous_rows(const at::Tensor& tensor) {
   return tensor.stride(3) == 1 ? tensor : tensor.contiguous();
 }
@@ -58,10 +68,11 @@ kernels::AttentionInput input_of(const AttentionCall& call) {
           .keys = call.k.size(2),
           .key_size = call.k.size(3),
           .value_size = call.v.size(3),
-          .q = heads_of<const float>(call.q),
-          .k = heads_of<const float>(call.k),
-          .v = heads_of<const float>(call.v),
+          .q = values_of(call.q),
+          .k = values_of(call.k),
+          .v = values_of(call.v),
           .scale = static_cast<float>(call.settings.scale),
+          .features = call.settings.features,
           .causal = call.settings.causal,
           .visible = heads_of<const uint64_t>(call.mask.visible),
           .bias = heads_of<const float>(call.mask.bias),
@@ -158,7 +169,7 @@ at::Tensor AttentionCall::forward(Isa isa, const at::Tensor& output) const {
   at::Tensor normalisers = at::empty(
       {q.size(0), q.size(1), divide_up(q.size(2), kQueryBlock), kernels::kNormalisersPerBlock},
       at::kFloat);
-  kernels::run(isa, kernels::Attention{input_of(call), heads_of<float>(output),
+  kernels::run(isa, kernels::Attention{input_of(call), mutable_values_of(output),
                                        mutable_floats(normalisers)});
   return normalisers;
 }
@@ -174,11 +185,10 @@ std::array<at::Tensor, 4> AttentionCall::backward(Isa isa, const at::Tensor& gra
                        wants_bias
                            ? at::empty({q.size(0), q.size(1), q.size(2), k.size(2)}, at::kFloat)
                            : at::Tensor()};
-  kernels::run(
-      isa, kernels::AttentionBackward{
-               input_of(call), heads_of<const float>(result), heads_of<const float>(upstream),
-               floats(normalisers), heads_of<float>(gradients[0]), heads_of<float>(gradients[1]),
-               heads_of<float>(gradients[2]), heads_of<float>(gradients[3])});
+  kernels::run(isa, kernels::AttentionBackward{
+                        input_of(call), values_of(result), values_of(upstream), floats(normalisers),
+                        mutable_values_of(gradients[0]), mutable_values_of(gradients[1]),
+                        mutable_values_of(gradients[2]), heads_of<float>(gradients[3])});
   return gradients;
 }
 

@@ -25,10 +25,12 @@ struct AttentionSettings {
   double scale = 1;
   bool causal = false;
   kernels::RandomBits kept;
-  float keep_scale = 0;  ///< 0 for no dropout.
+  float keep_scale = 0;          ///< 0 for no dropout.
+  Isa features = Isa::portable;  ///< Those that may multiply.
 };
 
-/// q, k and v are samples x heads x positions x size.
+/// q, k and v are samples x heads x positions x size, and have the type of their output and
+/// gradients.
 struct AttentionCall {
   at::Tensor q, k, v;
   AttentionMask mask;
@@ -41,7 +43,7 @@ struct AttentionCall {
   std::array<at::Tensor, 4> backward(Isa isa, const at::Tensor& gradient, const at::Tensor& output,
                                      const at::Tensor& normalisers, bool wants_bias) const;
 
-  /// The same gradients, from torch's differentiable ops.
+  /// The same gradients, from torch's differentiable ops. All must be fp32.
   std::array<at::Tensor, 4> backward_by_torch(Isa isa, const at::Tensor& gradient) const;
 };
 

@@ -1,5 +1,6 @@
 // Linear layers in 16 and 8 bits. The input is saved in that precision, and each gradient is
-// written straight in the type of what it belongs to. In 16 bits, no copy of the weight is kept.
+// written straight in the type of what it belongs to. In 16 bits the matmul rounds as it packs, so
+// that nothing is copied but an input that is to be saved.
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_unsafe_view.h>
@@ -8,6 +9,7 @@
 
 #include <cstring>
 
+#include "stoker/kernels/gemm.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/fp8.h"
 #include "stoker/ops/linear_routes.h"
@@ -40,29 +42,32 @@ at::Tensor shared_cast(const at::Tensor& input, at::ScalarType type) {
   return copy;
 }
 
-/// c = a b + bias. With no `isa`, by torch's 16-bit matmul, and `c` has the type of `a`.
-void multiply(std::optional<Isa> isa, const at::Tensor& c, const Scaled& a, const Scaled& b,
-              const at::Tensor& bias = {}) {
+/// With no `isa`, by torch's 16-bit matmul, and `c` has the type of `a`.
+void multiply(std::optional<Isa> isa, Matmul call) {
   if (isa) {
-    return multiply_into(*isa, c, a.values, b.values, a.unit * b.unit,
-                         bias.defined() ? widened(bias).contiguous() : bias);
+    if (call.bias.defined()) call.bias = widened(call.bias).contiguous();
+    return call.run(*isa);
   }
-  const at::ScalarType type = a.values.scalar_type();
-  at::Tensor sums = c;
-  bias.defined() ? at::addmm_out(sums, bias, a.values, b.values.to(type))
-                 : at::mm_out(sums, a.values, b.values.to(type));
+  const at::Tensor right = call.b.to(call.a.scalar_type());
+  call.bias.defined() ? at::addmm_out(call.c, call.bias, call.a, right)
+                      : at::mm_out(call.c, call.a, right);
 }
 
-/// a b in a backward pass, as a matrix of `type`.
-at::Tensor gradient_of_type(at::ScalarType type, std::optional<Isa> isa, const Scaled& a,
-                            const Scaled& b) {
+/// A backward pass's matmul, as a new matrix of `type`.
+at::Tensor gradient_of_type(at::ScalarType type, std::optional<Isa> isa, Matmul call) {
   if (!isa) {
-    const at::Tensor right = b.values.to(a.values.scalar_type());
-    return runtime::torch_mm_without_zero_rows(runtime::fastest_isa(), a.values, right).to(type);
+    const at::Tensor right = call.b.to(call.a.scalar_type());
+    return runtime::torch_mm_without_zero_rows(runtime::fastest_isa(), call.a, right).to(type);
   }
-  at::Tensor c = at::empty({a.values.size(0), b.values.size(1)}, type);
-  multiply(isa, c, a, b);
-  return c;
+  call.c = at::empty({call.a.size(0), call.b.size(1)}, type);
+  call.run(*isa);
+  return call.c;
+}
+
+/// Whether the weight's matmul can sum the bias's gradient as it packs. A thin one packs nothing.
+bool can_sum_bias(const at::Tensor& upstream, const at::Tensor& input) {
+  return upstream.size(0) > 1 && upstream.is_contiguous() &&
+         std::min(upstream.size(1), input.size(-1)) > kernels::Gemm::kMostThin;
 }
 
 struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
@@ -71,29 +76,30 @@ struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
     at::ScalarType type;  ///< Of the forward product's operands.
     at::ScalarType input_type = at::kFloat;
     at::ScalarType weight_type = at::kFloat;
+    std::optional<at::ScalarType> bias_type;
     float input_unit = 1;
     float weight_unit = 1;
-    bool has_bias = false;
     bool weight_is_transposed = false;
   };
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const Optional& bias, Facts facts) {
     const bool in_8_bits = is_fp8(facts.type);
-    const Scaled x =
-        in_8_bits ? narrowed(input, facts.type) : Scaled{shared_cast(input, facts.type)};
+    const bool copies_input = weight.requires_grad() || is_half(input) || !facts.isa;
+    const Scaled x = in_8_bits ? narrowed(input, facts.type)
+                               : Scaled{copies_input ? shared_cast(input, facts.type) : input};
     const Scaled w = in_8_bits || is_half(weight) ? narrowed(weight, facts.type) : Scaled{weight};
     c10::DimVector shape(input.sizes());
     shape.back() = weight.size(0);
     at::Tensor output = at::empty(shape, in_8_bits ? input.scalar_type() : facts.type);
-    multiply(facts.isa, as_rows(output), {as_rows(x.values), x.unit}, {w.values.t(), w.unit},
-             bias ? bias->to(output.scalar_type()) : at::Tensor());
+    multiply(facts.isa, {as_rows(output), as_rows(x.values), w.values.t(), facts.type,
+                         x.unit * w.unit, bias ? bias->to(output.scalar_type()) : at::Tensor()});
 
     context->save_for_backward({weight.requires_grad() ? x.values : at::Tensor(),
                                 input.requires_grad() ? w.values : at::Tensor()});
-    Note<Facts>::write(
-        context, {facts.isa, facts.type, input.scalar_type(), weight.scalar_type(), x.unit, w.unit,
-                  bias.has_value(), weight.stride(0) < weight.stride(1)});
+    Note<Facts>::write(context, {facts.isa, facts.type, input.scalar_type(), weight.scalar_type(),
+                                 bias ? std::optional(bias->scalar_type()) : std::nullopt, x.unit,
+                                 w.unit, weight.stride(0) < weight.stride(1)});
     return output;
   }
 
@@ -105,8 +111,10 @@ struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
     const at::Tensor upstream = as_rows(gradients[0]);
     const bool wants_dx = w.defined() && context->needs_input_grad(0);
     const bool wants_dw = x.defined() && context->needs_input_grad(1);
+    const bool wants_db = facts.bias_type && context->needs_input_grad(2);
     at::Tensor dx;
     at::Tensor dw;
+    at::Tensor db;
     if (needs_torch_ops(upstream)) {
       // Rounding has the derivative of the identity.
       const auto restored = [](const at::Tensor& values, float unit, at::ScalarType type,
@@ -123,20 +131,28 @@ struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
       if (wants_dx) {
         c10::DimVector shape(gradients[0].sizes());
         shape.back() = w.size(1);
-        dx = at::_unsafe_view(
-            gradient_of_type(facts.input_type, facts.isa, g, {w, facts.weight_unit}), shape);
+        const Matmul call{
+            .a = g.values, .b = w, .type = facts.type, .alpha = g.unit * facts.weight_unit};
+        dx = at::_unsafe_view(gradient_of_type(facts.input_type, facts.isa, call), shape);
       }
       if (wants_dw) {
         at::Tensor left = g.values;
         at::Tensor right = as_rows(x);
         if (facts.weight_is_transposed) std::swap(left, right);
-        dw = gradient_of_type(facts.weight_type, facts.isa, {left.t(), g.unit},
-                              {right, facts.input_unit});
+        if (wants_db && facts.isa && is_half(facts.type) && can_sum_bias(g.values, x)) {
+          db = new_floats({upstream.size(1)});
+        }
+        dw = gradient_of_type(facts.weight_type, facts.isa,
+                              {.a = left.t(),
+                               .b = right,
+                               .alpha = g.unit * facts.input_unit,
+                               .sums = db,
+                               .sums_are_of_a = !facts.weight_is_transposed});
         if (facts.weight_is_transposed) dw = dw.t();
       }
     }
-    const bool wants_db = facts.has_bias && context->needs_input_grad(2);
-    return {dx, dw, wants_db ? upstream.sum(0) : at::Tensor(), {}};
+    if (wants_db && !db.defined()) db = upstream.sum(0, /*keepdim=*/false, facts.bias_type);
+    return {dx, dw, db, {}};
   }
 };
 

@@ -23,13 +23,9 @@ at::Tensor with_unit_stride(const at::Tensor& tensor) {
              : at::empty(tensor.sizes(), tensor.options()).copy_(tensor);
 }
 
-kernels::Operand operand_of(const at::Tensor& tensor, at::ScalarType read_as) {
-  kernels::Array values = array_of(tensor);
-  if (values.format == kernels::Format::f32 && is_half(read_as)) {
-    values.format =
-        read_as == at::kHalf ? kernels::Format::f32_as_f16 : kernels::Format::f32_as_bf16;
-  }
-  return {values, tensor.stride(-2), tensor.stride(-1)};
+kernels::Operand operand_of(const at::Tensor& tensor, at::ScalarType type) {
+  return {read_as(runtime::format_of(type), array_of(tensor)), tensor.stride(-2),
+          tensor.stride(-1)};
 }
 
 bool product_agrees(Isa isa) {
@@ -113,28 +109,32 @@ const Route<at::_ops::baddbmm, &product<3>> kBaddbmm;
 std::optional<Isa> product_isa() { return kProductChoice.get(); }
 std::optional<Isa> narrow_product_isa() { return kNarrowChoice.get(); }
 
-void multiply_into(Isa isa, const at::Tensor& c, const at::Tensor& a, const at::Tensor& b,
-                   float alpha, const at::Tensor& bias, bool accumulate) {
+void Matmul::run(Isa isa) const {
   // torch's matmul folds a batch into the rows or not, by whether the weight needs a gradient.
   // Both must round alike, and one matmul packs the weight only once.
-  if (a.dim() == 3 && (b.size(0) == 1 || b.stride(0) == 0)) {
-    return multiply_into(isa, c, a.flatten(0, 1), b[0], alpha, bias, accumulate);
-  }
-  const at::Tensor left = with_unit_stride(a);
-  const at::Tensor right = with_unit_stride(b);
-  const bool batched = a.dim() == 3;
+  const bool batched = a.dim() == 3 && b.size(0) > 1 && b.stride(0) != 0;
+  const bool folded = a.dim() == 3 && !batched;
+  const at::Tensor left = with_unit_stride(folded ? a.flatten(0, 1) : a);
+  const at::Tensor right = with_unit_stride(folded ? b[0] : b);
   runtime::run_without_zero_rows(isa, kernels::Gemm{.batch = batched ? a.size(0) : 1,
-                                                    .rows = a.size(-2),
-                                                    .columns = b.size(-1),
-                                                    .depth = a.size(-1),
-                                                    .a = operand_of(left, a.scalar_type()),
-                                                    .b = operand_of(right, a.scalar_type()),
+                                                    .rows = left.size(-2),
+                                                    .columns = right.size(-1),
+                                                    .depth = left.size(-1),
+                                                    .a = operand_of(left, type),
+                                                    .b = operand_of(right, type),
                                                     .a_batch_stride = batched ? left.stride(0) : 0,
                                                     .b_batch_stride = batched ? right.stride(0) : 0,
                                                     .c = mutable_array_of(c),
                                                     .alpha = alpha,
                                                     .bias = floats(bias),
-                                                    .accumulate = accumulate});
+                                                    .accumulate = accumulate,
+                                                    .sums = mutable_floats(sums),
+                                                    .sums_are_of_a = sums_are_of_a});
+}
+
+void multiply_into(Isa isa, const at::Tensor& c, const at::Tensor& a, const at::Tensor& b,
+                   float alpha, const at::Tensor& bias, bool accumulate) {
+  Matmul{c, a, b, a.scalar_type(), alpha, bias, accumulate}.run(isa);
 }
 
 }  // namespace stoker::ops

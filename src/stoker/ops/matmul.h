@@ -16,9 +16,22 @@ std::optional<Isa> narrow_product_isa();
 
 /// c = alpha a b + bias, or with `accumulate`, c += alpha a b. Takes plain, non-empty matrices or
 /// batches of them, and a contiguous `c`. Autograd sees nothing of it.
-///
-/// The bias is fp32, as is a `c` that accumulates. With a 16-bit `a`, an fp32 `b` is read as if it
-/// had been cast to the same type.
+struct Matmul {
+  at::Tensor c, a, b;
+  at::ScalarType type = at::kFloat;  ///< If it has 16 bits, fp32 operands are read as cast to it.
+  float alpha = 1;
+  at::Tensor bias;  ///< fp32, as is a `c` that accumulates.
+  bool accumulate = false;
+
+  /// If defined, gets in fp32 the sums over the depth of `a`, whose transpose is then contiguous,
+  /// or of a contiguous `b`.
+  at::Tensor sums;
+  bool sums_are_of_a = true;
+
+  void run(Isa isa) const;
+};
+
+/// A Matmul in the type of `a`.
 void multiply_into(Isa isa, const at::Tensor& c, const at::Tensor& a, const at::Tensor& b,
                    float alpha = 1, const at::Tensor& bias = {}, bool accumulate = false);
 

@@ -25,6 +25,9 @@ using torch::autograd::variable_list;
 struct Factor {
   const Quantized& matrix;
   bool is_transposed;
+  at::ScalarType type =
+      at::kFloat;  ///< What the left side is read as. Only fp32 is read as another.
+  at::ScalarType result_type = at::kFloat;
 
   int64_t depth() const { return matrix.shape()[is_transposed ? 1 : 0]; }
   int64_t columns() const { return matrix.shape()[is_transposed ? 0 : 1]; }
@@ -46,13 +49,14 @@ at::Tensor by_kernel(Isa isa, const at::Tensor& input, Factor factor, const kern
                      const at::Tensor& bias) {
   const at::Tensor rows = as_rows(input).contiguous();
   const at::Tensor addend = bias.defined() ? bias.to(at::kFloat).contiguous() : bias;
-  at::Tensor result = at::empty(factor.result_shape(input), input.scalar_type());
+  at::Tensor result = at::empty(factor.result_shape(input), factor.result_type);
+  const kernels::Array a = read_as(runtime::format_of(factor.type), runtime::array_of(rows));
   kernels::Operand b{.row_stride = factor.matrix.shape()[1], .blocks = &blocks};
   if (factor.is_transposed) std::swap(b.row_stride, b.column_stride);
   runtime::run_without_zero_rows(isa, kernels::Gemm{.rows = rows.size(0),
                                                     .columns = factor.columns(),
                                                     .depth = factor.depth(),
-                                                    .a = {runtime::array_of(rows), factor.depth()},
+                                                    .a = {a, factor.depth()},
                                                     .b = b,
                                                     .c = runtime::mutable_array_of(result),
                                                     .bias = floats(addend)});
@@ -65,8 +69,8 @@ at::Tensor by_bands(const at::Tensor& input, Factor factor, const at::Tensor& bi
   const int64_t height = factor.matrix.shape()[0];
   const int64_t width = factor.matrix.shape()[1];
   const int64_t step = kernels::round_up(band_size / std::max<int64_t>(width, 1) + 1, 64);
-  const at::ScalarType type = input.scalar_type();
-  const at::Tensor rows = as_rows(input);
+  const at::ScalarType type = factor.type;
+  const at::Tensor rows = as_rows(input).to(type);
   const at::Tensor result =
       factor.is_transposed
           ? rows.new_empty({rows.size(0), height})
@@ -78,7 +82,9 @@ at::Tensor by_bands(const at::Tensor& input, Factor factor, const at::Tensor& bi
     factor.is_transposed ? result.narrow(1, top, count).copy_(rows.mm(band.t()))
                          : result.add_(rows.narrow(1, top, count).mm(band));
   }
-  return (bias.defined() ? result + bias : result).to(type).view(factor.result_shape(input));
+  return (bias.defined() ? result + bias : result)
+      .to(factor.result_type)
+      .view(factor.result_shape(input));
 }
 
 bool product_agrees(Isa isa) {
@@ -97,11 +103,10 @@ bool product_agrees(Isa isa) {
 
 constinit const runtime::KernelChoice kProductChoice("quantised product", &product_agrees);
 
-/// With the CPU's own 16-bit instructions and enough rows, torch's product repays the bands.
-bool is_faster_by_torch(const at::Tensor& input) {
+/// With instructions that only torch uses, and enough rows, torch's product repays the bands.
+bool is_faster_by_torch(const at::Tensor& input, at::ScalarType type) {
   constexpr int64_t kFewRows = 64;
-  return runtime::leaves_matmuls_to_torch(input.scalar_type()) &&
-         input.numel() > kFewRows * input.size(-1);
+  return runtime::leaves_matmuls_to_torch(type) && input.numel() > kFewRows * input.size(-1);
 }
 
 at::Tensor multiply(const at::Tensor& input, Factor factor, const at::Tensor& bias);
@@ -113,6 +118,8 @@ struct Product : torch::autograd::Function<Product> {
     context->save_for_backward({matrix.codes(), matrix.scales()});
     context->saved_data["factor"] = std::tuple(static_cast<int64_t>(matrix.format()),
                                                matrix.shape().vec(), factor.is_transposed);
+    context->saved_data["type"] = factor.type;
+    context->saved_data["input_type"] = input.scalar_type();
     context->saved_data["has_bias"] = given_bias.has_value();
 
     const at::Tensor bias = given_bias.value_or(at::Tensor());
@@ -123,7 +130,8 @@ struct Product : torch::autograd::Function<Product> {
         factor.columns() == 0) {
       return by_bands(input, factor, bias).tensor_data();
     }
-    if (!is_faster_by_torch(input)) return by_kernel(*isa, input, factor, *blocks, bias);
+    if (!is_faster_by_torch(input, factor.type))
+      return by_kernel(*isa, input, factor, *blocks, bias);
     const auto by_torch = [&](const at::Tensor& rows) { return by_bands(rows, factor, bias); };
     return runtime::map_without_zero_rows(*isa, as_rows(input), by_torch)
         .view(factor.result_shape(input))
@@ -137,8 +145,9 @@ struct Product : torch::autograd::Function<Product> {
     const Quantized matrix(static_cast<Format>(format), saved[0], saved[1], shape);
     const at::Tensor& upstream = gradients[0];
     const bool wants_db = context->saved_data["has_bias"].toBool() && context->needs_input_grad(1);
-    return {context->needs_input_grad(0) ? multiply(upstream, {matrix, !is_transposed}, {})
-                                         : at::Tensor(),
+    const Factor back{matrix, !is_transposed, context->saved_data["type"].toScalarType(),
+                      context->saved_data["input_type"].toScalarType()};
+    return {context->needs_input_grad(0) ? multiply(upstream, back, {}) : at::Tensor(),
             wants_db ? as_rows(upstream).sum(0) : at::Tensor(),
             {}};
   }
@@ -177,8 +186,9 @@ at::Tensor checked_product(const at::Tensor& input, Factor factor, const at::Ten
                       factor.matrix.codes().device(), ", but got a tensor on ", operand.device());
   }
   const std::optional<at::ScalarType> cast = runtime::autocast_type(input.device().type());
-  return multiply(cast && input.scalar_type() != at::kDouble ? input.to(*cast) : input, factor,
-                  bias);
+  const at::ScalarType given = input.scalar_type();
+  factor.type = factor.result_type = cast && given != at::kDouble ? *cast : given;
+  return multiply(given == at::kFloat ? input : input.to(factor.type), factor, bias);
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "stoker/kernels/zero_rows.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/savings.h"
+#include "stoker/runtime/tiles.h"
 
 namespace stoker::runtime {
 namespace {
@@ -69,6 +70,7 @@ FindZeroRows::Rows rows_to_scan(const at::Tensor& matrix) {
 }  // namespace
 
 void run_without_zero_rows(Isa isa, kernels::Gemm job) {
+  job.features = tile_isa();
   const auto run = [&] {
     note_multiplies(Work::multiplied, job.batch * job.rows, job.columns * job.depth);
     kernels::run(isa, job);
@@ -87,9 +89,12 @@ void run_without_zero_rows(Isa isa, kernels::Gemm job) {
 
   // The gradient of a weight sums over the rows.
   if (job.a.column_stride == 1 || job.b.column_stride != 1 || job.b.blocks) return run();
-  const RowSplit split(isa, {job.depth,
-                             {job.a.values, job.a.column_stride, job.rows},
-                             {job.b.values, job.b.row_stride, job.columns}});
+  FindZeroRows search{.rows = job.depth,
+                      .first = {job.a.values, job.a.column_stride, job.rows},
+                      .second = {job.b.values, job.b.row_stride, job.columns},
+                      .needs_first_zero = job.sums != nullptr};
+  if (!job.sums_are_of_a) std::swap(search.first, search.second);
+  const RowSplit split(isa, search);
   if (split.skipped.empty()) return run();
   note_multiplies(Work::zero_rows, split.skipped.size(), job.rows * job.columns);
   job.depth = std::ssize(split.taken);

@@ -12,7 +12,7 @@
 
 namespace stoker::runtime {
 
-/// Runs a job that selects nothing itself.
+/// Runs a job that selects nothing itself, on the fastest tile.
 void run_without_zero_rows(Isa isa, kernels::Gemm job);
 
 /// a b, by torch's matmul on a copy of the rows that count. Takes plain CPU matrices of one type.

@@ -8,23 +8,24 @@ namespace {
 /// A query that has seen nothing yet subtracts zero, which keeps its weights at zero and not NaN.
 Vec offset_of(Vec largest) { return largest == -kInfinity ? Vec{} : largest; }
 
-void scale_rows(const float* from, int64_t from_stride, const PerQuery& factors, int64_t rows,
-                int64_t columns, MatrixOf<float> to) {
-  for (int64_t row = 0; row < rows; ++row) {
-    const float* source = from + row * from_stride;
-    float* target = to.at(row, 0);
-    for_each_vector(0, columns, [=, factor = factors[row]](int64_t i, int64_t count) {
-      store(target + i, load(source + i, count) * factor, count);
-    });
-  }
+void scale_rows(MatrixOf<float> from, const PerQuery& factors, int64_t rows, int64_t columns,
+                ValueRows<void> to) {
+  with_float_or_half(to.first.format, [&]<class Element> {
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* source = from.at(row, 0);
+      Element* target = to.first.as<Element>() + row * to.stride;
+      for_each_vector(0, columns, [=, factor = factors[row]](int64_t i, int64_t count) {
+        store(target + i, load(source + i, count) * factor, count);
+      });
+    }
+  });
 }
 
 /// The online softmax: each tile's weights are relative to the largest score so far, and what was
 /// summed before shrinks when that rises.
-void forward(QueryBlock block, MatrixOf<float> output, float* normalisers) {
+void forward(QueryBlock block, ValueRows<void> output, float* normalisers) {
   const int64_t size = block.in.value_size;
-  const MatrixOf<float> total{block.scratch.take(kQueryBlock * block.value_stride),
-                              block.value_stride};
+  const MatrixOf<float> total{block.memory.sums_by_query.data(), padded(size)};
   zero_rows(total, block.queries, size);
   PerQuery largest;
   PerQuery sums{};
@@ -54,8 +55,8 @@ void forward(QueryBlock block, MatrixOf<float> output, float* normalisers) {
       store(&shrink[lane], factor);
       store(&sums[lane], load(&sums[lane]) * factor + sum);
     }
-    if (!is_first) scale_rows(total.data, total.row_stride, shrink, block.queries, size, total);
-    block.add_over_keys(block.scores, block.v_rows, size, total);
+    if (!is_first) scale_rows(total, shrink, block.queries, size, {total.data, total.row_stride});
+    block.add_over_keys(block.scores, PackedKeys::values, total);
   }
 
   for (int64_t lane = 0; lane < kQueryBlock; lane += kLanes) {
@@ -65,7 +66,7 @@ void forward(QueryBlock block, MatrixOf<float> output, float* normalisers) {
     store(normalisers + lane, offset_of(load(&largest[lane])));
     store(normalisers + kQueryBlock + lane, inverse);
   }
-  scale_rows(total.data, total.row_stride, sums, block.queries, size, output.from(block.top, 0));
+  scale_rows(total, sums, block.queries, size, output.from(block.top));
 }
 
 }  // namespace
@@ -79,10 +80,11 @@ void Attention::run<kIsa>() const {
   for_each_piece(heads * blocks, together, [&](int64_t begin, int64_t end) {
     const int64_t sample = begin / blocks / input.heads;
     const int64_t head = begin / blocks % input.heads;
+    const Tile::Use use(tile_for(input));
     PackedKeys packed(input, sample, head / input.heads_per_key_head);
     for (int64_t number = begin; number < end; ++number) {
       const int64_t top = number % blocks * kQueryBlock;
-      const Range queries{top, std::min(top + kQueryBlock, input.queries)};
+      const Interval queries{top, std::min(top + kQueryBlock, input.queries)};
       forward({input, sample, head, queries, {0, input.keys}, packed}, output.of(sample, head),
               normalisers + number * kNormalisersPerBlock);
     }

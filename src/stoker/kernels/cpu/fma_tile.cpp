@@ -1,81 +1,59 @@
 #include "stoker/kernels/cpu/fma_tile.h"
 
-#include <algorithm>
-#include <array>
-#include <utility>
+#include "stoker/kernels/cpu/vector_tile.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 namespace {
 
-template <int Rows, int Vectors>
-void tile(const Product& product) {
-  float* const c = product.c;
-  const int64_t c_stride = product.c_stride;
-  Vec sums[Rows][Vectors];
-#pragma GCC unroll 8
-  for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) {
-      sums[row][v] = Vec{};
-      __builtin_prefetch(c + row * c_stride + v * kLanes, 1);
-    }
-  }
+struct Fma {
+  static Vec multiply_add(Vec sums, float a, Vec b) { return sums + a * b; }
+};
 
-  const float* a = product.a.data;
-  const float* b = product.b;
-  const int64_t a_row_stride = product.a.row_stride;
-  const int64_t a_step = product.a.column_stride;
-  const int64_t b_step = product.b_stride;
-#pragma GCC unroll 2
-  for (int64_t left = product.depth; left > 0; --left, a += a_step, b += b_step) {
-    Vec b_row[Vectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) b_row[v] = load(b + v * kLanes);
-#pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row) {
-      const float factor = a[row * a_row_stride];
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) sums[row][v] += factor * b_row[v];
-    }
-  }
+class FmaTile final : public Tile {
+ public:
+  constexpr FmaTile()
+      : Tile({.rows = kTileRows, .columns = kTileColumns, .most_depth = kMostVectorDepth}) {}
 
-  const float alpha = product.alpha;
-  const float* const addend = product.addend;
-  const int64_t addend_stride = product.addend_stride;
-  const int64_t last_count = product.columns - (Vectors - 1) * kLanes;
-#pragma GCC unroll 8
-  for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) {
-      const int64_t count = v + 1 < Vectors ? kLanes : last_count;
-      const Vec base = addend ? load(addend + row * addend_stride + v * kLanes, count) : Vec{};
-      store(c + row * c_stride + v * kLanes, scale_and_add(alpha, sums[row][v], base), count);
-    }
+  void pack(const Runs& from, Interval rows, Interval columns, const Panels& to) const override {
+    pack_floats(from, rows, columns, to);
   }
-}
+  void multiply(const Product& product) const override { multiply_by_vectors<Fma>(product); }
+  void multiply(const Band& band, Interval columns, Lookahead& ahead) const override {
+    band.is_interleaved ? multiply_by_vectors<Fma, true>(band, columns, ahead)
+                        : multiply_by_vectors<Fma, false>(band, columns, ahead);
+  }
+};
 
-constexpr auto kTiles = []<int... Index>(std::integer_sequence<int, Index...>) {
-  return std::array{&tile<Index / kTileVectors + 1, Index % kTileVectors + 1>...};
-}(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
+constexpr FmaTile kFmaTile;
 
 }  // namespace
 
-void multiply_tile(const Product& product) {
-  kTiles[(product.rows - 1) * kTileVectors + (product.columns - 1) / kLanes](product);
-}
+const Tile& fma_tile() { return kFmaTile; }
 
-void multiply(const Product& product) {
-  Product part = product;
-  for (int64_t column = 0; column < product.columns; column += kTileColumns) {
-    part.columns = std::min(kTileColumns, product.columns - column);
-    part.b = product.b + column;
-    for (int64_t row = 0; row < product.rows; row += part.rows) {
-      part.rows = tile_height(product.rows - row);
-      part.a.data = product.a.at(row, 0);
-      part.c = product.c + row * product.c_stride + column;
-      if (product.addend) part.addend = product.addend + row * product.addend_stride + column;
-      multiply_tile(part);
-    }
+void multiply_tile(const Product& product) { multiply_one_tile<Fma>(product); }
+
+void multiply(const Product& product) { multiply_by_vectors<Fma>(product); }
+
+void multiply_unpacked(const Runs& a, const Runs& b, float* c, int64_t c_stride) {
+  constexpr int64_t kSide = 32;
+  constexpr int64_t kSlice = 64;
+  alignas(64) std::array<float, kSide * kSlice> left;
+  alignas(64) std::array<float, kSide * kSlice> right;
+  const Panels a_to{left.data(), a.is_along_depth ? kSlice : kSide, 0, 0, a.is_along_depth};
+  const Panels b_to{right.data(), kSide};
+  Product product{
+      .rows = a.breadth(),
+      .columns = b.breadth(),
+      .a = a.is_along_depth ? Matrix{left.data(), kSlice} : Matrix{left.data(), 1, kSide},
+      .b = right.data(),
+      .b_stride = kSide,
+      .c = c,
+      .c_stride = c_stride};
+  for (int64_t front = 0; front < a.depth(); front += kSlice) {
+    product.depth = std::min(kSlice, a.depth() - front);
+    kFmaTile.pack_whole(a.slice(front, product.depth), a_to);
+    kFmaTile.pack_whole(b.slice(front, product.depth), b_to);
+    multiply(front == 0 ? product : product.accumulate());
   }
 }
 

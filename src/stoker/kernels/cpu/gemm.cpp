@@ -9,14 +9,31 @@
 #include <limits>
 #include <vector>
 
-#include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/formats.h"
 #include "stoker/kernels/cpu/gemm_block.h"
 #include "stoker/kernels/cpu/thin_gemm.h"
+#include "stoker/kernels/cpu/tile.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
 namespace {
+
+bool fits_bf16(const Operand& matrix) {
+  const Format format = matrix.values.format;
+  return format != Format::f32 && format != Format::f16 && format != Format::f32_as_f16;
+}
+
+const Tile& tile_for(const Gemm& job) {
+  const Format b = job.b.values.format;
+  const Tile& fastest = fits_bf16(job.a) && (job.b.blocks || fits_bf16(job.b))
+                            ? bf16_tile(job.features)
+                        : job.a.values.format == Format::f32 && (job.b.blocks || b == Format::f32)
+                            ? fp32_tile(job.features)
+                            : fma_tile();
+  return std::min(job.rows, job.columns) >= fastest.least_side && job.depth >= fastest.least_depth
+             ? fastest
+             : fma_tile();
+}
 
 /// Cuts `size` into `parts` runs of whole units, which differ by one unit at most.
 struct Cut {
@@ -29,6 +46,7 @@ struct Cut {
 };
 
 struct Grid {
+  const Tile* tile;
   Cut down, across;
 
   int64_t blocks() const { return down.parts * across.parts; }
@@ -37,9 +55,10 @@ struct Grid {
 /// The grid whose slowest thread finishes first, when it is laid over each of `matrices`.
 Grid choose_grid(const Gemm& job, int64_t matrices, bool rounds_c) {
   constexpr double kMultipliesPerThread = 1 << 18;
+  const Tile& tile = tile_for(job);
   // What it costs to fetch an element of each operand, in units of one multiplication.
-  const double fetch_a = job.a.column_stride == 1 ? 4 : 8;
-  const double fetch_b = job.b.column_stride == 1 ? 8 : 12;
+  const double fetch_a = tile.speed * (job.a.column_stride == 1 ? 4 : 8);
+  const double fetch_b = tile.speed * (job.b.column_stride == 1 ? 8 : 12);
   const double multiplies = static_cast<double>(job.batch * job.rows * job.columns) * job.depth;
   const auto threads = static_cast<int64_t>(
       std::clamp<double>(multiplies / kMultipliesPerThread, 1, thread_count()));
@@ -47,12 +66,12 @@ Grid choose_grid(const Gemm& job, int64_t matrices, bool rounds_c) {
 
   Grid best{};
   double best_cost = std::numeric_limits<double>::infinity();
-  for (Cut across{job.columns, kLanes, 1}; across.parts <= std::min(threads, across.units());
-       ++across.parts) {
-    Cut down{job.rows, kTileRows, fewest_down};
+  for (Cut across{job.columns, tile.column_unit, 1};
+       across.parts <= std::min(threads, across.units()); ++across.parts) {
+    Cut down{job.rows, tile.rows, fewest_down};
     const int64_t most_down = std::min(down.units(), fewest_down - 1 + threads / across.parts);
     for (; down.parts <= most_down; ++down.parts) {
-      const Grid grid{down, across};
+      const Grid grid{&tile, down, across};
       const double cost = divide_up(matrices * grid.blocks(), threads) *
                           (down.longest() + fetch_b) * (across.longest() + fetch_a);
       if (cost < best_cost) {
@@ -68,8 +87,10 @@ GemmBlock block_of(const Gemm& job, const Grid& grid, int64_t number) {
   const int64_t down = number / grid.across.parts;
   const int64_t across = number % grid.across.parts;
   const int64_t left = grid.across.start(across);
-  const Selection rows = job.taken_rows.from(grid.down.start(down));
-  return {.rows = grid.down.length(down),
+  const int64_t top = grid.down.start(down);
+  const Selection rows = job.taken_rows.from(top);
+  return {.tile = grid.tile,
+          .rows = grid.down.length(down),
           .columns = grid.across.length(across),
           .depth = job.depth,
           .a = job.a,
@@ -81,11 +102,13 @@ GemmBlock block_of(const Gemm& job, const Grid& grid, int64_t number) {
           .c_rows = rows,
           .alpha = job.alpha,
           .bias = job.bias ? job.bias + left : nullptr,
-          .accumulate = job.accumulate};
+          .accumulate = job.accumulate,
+          .a_sums = job.sums && job.sums_are_of_a && across == 0 ? job.sums + top : nullptr,
+          .b_sums = job.sums && !job.sums_are_of_a && down == 0 ? job.sums + left : nullptr};
 }
 
 /// Once every block has a thread, those that finish help the others.
-void multiply_each(int64_t count, const auto& block_number) {
+void multiply_each(const Tile& tile, int64_t count, const auto& block_number) {
   constexpr int64_t kMostShared = 256;
   std::vector<Progress> progress(count <= kMostShared ? count : 0);
   std::atomic<int64_t> started = 0;
@@ -96,14 +119,19 @@ void multiply_each(int64_t count, const auto& block_number) {
     multiply(block_number(number), progress[number]);
     if (started < count) return;
     for (int64_t other = (number + 1) % count; other != number; other = (other + 1) % count) {
-      while (const auto rest = progress[other].take()) multiply(block_number(other), *rest);
+      while (const auto rest = progress[other].take(tile)) multiply(block_number(other), *rest);
     }
   });
 }
 
+int64_t count_of_sums(const Gemm& job) {
+  return !job.sums ? 0 : job.sums_are_of_a ? job.rows : job.columns;
+}
+
 void multiply_by_blocks(const Gemm& job) {
+  std::fill_n(job.sums, count_of_sums(job), 0.0F);
   const Grid grid = choose_grid(job, job.batch, job.c.format != Format::f32);
-  multiply_each(job.batch * grid.blocks(), [&](int64_t task) {
+  multiply_each(*grid.tile, job.batch * grid.blocks(), [&](int64_t task) {
     const int64_t matrix = task / grid.blocks();
     GemmBlock block = block_of(job, grid, task % grid.blocks());
     block.a.values = block.a.values.from(matrix * job.a_batch_stride);
@@ -125,32 +153,45 @@ int64_t depth_parts(const Gemm& job) {
 }
 
 void multiply_by_parts(const Gemm& job, int64_t parts) {
-  const int64_t stride = round_up(job.rows * job.columns, 16);
+  // Each part has a c of its own, and after that its sums of an operand.
+  const int64_t size = job.rows * job.columns;
+  const int64_t stride = round_up(size + count_of_sums(job), 16);
   const auto sums = allocate_floats(parts * stride);
+  for (int64_t part = 0; part < parts; ++part) {
+    std::fill_n(sums.get() + part * stride + size, count_of_sums(job), 0.0F);
+  }
   const Cut depths{job.depth, 1, parts};
   Gemm partial = job;
   partial.bias = nullptr;
   partial.accumulate = false;
-  partial.c = sums.get();
   const Grid grid = choose_grid(job, parts, false);
-  multiply_each(parts * grid.blocks(), [&](int64_t task) {
+  multiply_each(*grid.tile, parts * grid.blocks(), [&](int64_t task) {
     const int64_t part = task / grid.blocks();
-    GemmBlock block = block_of(partial, grid, task % grid.blocks());
+    Gemm own = partial;
+    own.c = sums.get() + part * stride;
+    if (own.sums) own.sums = own.c.as<float>() + size;
+    GemmBlock block = block_of(own, grid, task % grid.blocks());
     block.depth = depths.length(part);
     block.depths = block.depths.from(depths.start(part));
-    block.c = block.c.from(part * stride);
     block.c_rows.indices = nullptr;
     return block;
   });
 
+  const auto sum_of_parts = [&](int64_t place, int64_t count) {
+    Vec sum{};
+    for (int64_t part = 0; part < parts; ++part)
+      sum += load(sums.get() + part * stride + place, count);
+    return sum;
+  };
+  for_each_vector(0, count_of_sums(job), [&](int64_t i, int64_t count) {
+    store(job.sums + i, sum_of_parts(size + i, count), count);
+  });
   // The threads are awake, so the tasks may be small.
   with_float_or_half(job.c.format, [&]<class Element> {
     for_each_row(job.rows, 16 * parts * job.columns, [&](int64_t row) {
-      const float* const first = sums.get() + row * job.columns;
       Element* const c = job.c.as<Element>() + job.taken_rows[row] * job.columns;
       for_each_vector(0, job.columns, [&](int64_t i, int64_t count) {
-        Vec sum{};
-        for (int64_t part = 0; part < parts; ++part) sum += load(first + part * stride + i, count);
+        Vec sum = sum_of_parts(row * job.columns + i, count);
         if (job.accumulate) sum += load(c + i, count);
         if (job.bias) sum += load(job.bias + i, count);
         store(c + i, sum, count);

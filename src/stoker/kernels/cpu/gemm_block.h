@@ -7,6 +7,7 @@ namespace stoker::kernels::inline STOKER_ISA {
 
 /// One thread's part of a matmul. `c` and the bias start at its first column.
 struct GemmBlock {
+  const Tile* tile = nullptr;
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;
@@ -18,10 +19,13 @@ struct GemmBlock {
   float alpha = 1;
   const float* bias = nullptr;
   bool accumulate = false;
+  float* a_sums = nullptr;  ///< To add to, from the block's first row on. May be null.
+  float* b_sums = nullptr;  ///< The same from its first column.
 };
 
-/// The most rows that a block may have if `c` is not fp32: its sums wait in the thread's workspace.
-inline constexpr int64_t kMostRoundedRows = 528;
+/// The most rows that a block should have if `c` is not fp32: its sums wait in the thread's
+/// workspace, so that a taller block has narrower stages.
+inline constexpr int64_t kMostRoundedRows = 1056;
 
 /// All of the block, but for what other threads take through `progress`.
 void multiply(const GemmBlock& block, Progress& progress);

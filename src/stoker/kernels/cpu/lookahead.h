@@ -47,7 +47,7 @@ class Lookahead {
  private:
   using Addresses [[gnu::vector_size(kLanes * 4)]] = uintptr_t;
   static constexpr int64_t kWidth = kLanes / 2;
-  static constexpr int64_t kCapacity = 256;
+  static constexpr int64_t kCapacity = 768;
 
   std::array<const char*, kCapacity + kWidth> lines_{};
   int64_t count_ = 0;

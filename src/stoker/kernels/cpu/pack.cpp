@@ -40,6 +40,45 @@ void pack_from(Pointer from, int64_t row_stride, int64_t column_stride, int64_t 
   }
 }
 
+/// Deals a row out to panels of whole vectors, which lie `stride` apart.
+template <class Pointer>
+void deal_vectors(Pointer row, int64_t columns, int64_t width, float* to, int64_t stride) {
+  int64_t left = 0;
+  for (; width == kTileColumns && left + width <= columns; left += width, to += stride) {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kTileColumns; i += kLanes) store(to + i, load(row + left + i, kLanes));
+  }
+  for_each_vector(left, columns,
+                  [&](int64_t i, int64_t count) { store(to + i - left, load(row + i, count)); });
+}
+
+/// Copies rows into bands, which take `kTileRows` columns each.
+template <class Pointer>
+void interleave(Pointer start, const Runs from, Interval rows, float* to) {
+  for (int64_t left = 0; left < from.length; left += kTileRows, to += from.count * kInterleave) {
+    const int64_t count = std::min(kInterleave, from.length - left);
+    const auto copy_rows = [&](const auto& copy) {
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        copy(start + from.offset(row) + left, to + row * kInterleave);
+      }
+    };
+    if constexpr (std::is_same_v<Pointer, const float*>) {
+      if (count == kInterleave) {
+        copy_rows([](const float* values, float* at) {
+          std::memcpy(at, values, kInterleave * sizeof(float));
+        });
+        continue;
+      }
+    }
+    copy_rows([&](Pointer values, float* at) {
+      for (int64_t i = 0; i < count; i += kLanes) {
+        const Vec part = load(values + i, std::min(kLanes, count - i));
+        std::memcpy(at + i, &part, std::min(kLanes, kInterleave) * sizeof(float));
+      }
+    });
+  }
+}
+
 }  // namespace
 
 void pack(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
@@ -49,6 +88,23 @@ void pack(Matrix from, int64_t rows, int64_t columns, float* to, int64_t to_stri
 void pack(const Operand& from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
   with_reader(from, [&](auto start) {
     pack_from(start, from.row_stride, from.column_stride, rows, columns, to, to_stride);
+  });
+}
+
+void pack_floats(const Runs& from, Interval rows, Interval columns, const Panels& to) {
+  if (from.is_along_depth != to.is_along_depth) {
+    for (int64_t top = rows.begin; top < rows.end; top += kLanes) {
+      pack(from.matrix.from(from.taken[top], columns.begin).transposed(), columns.size(),
+           std::min(kLanes, rows.end - top), to.at(columns.begin, top), to.width);
+    }
+    return;
+  }
+  with_reader(from.matrix, [=](auto start) {
+    if (to.width == kTileRows) return interleave(start, from, rows, to.words);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      deal_vectors(start + from.offset(row), from.length, to.width, to.words + row * to.width,
+                   to.panel_stride);
+    }
   });
 }
 

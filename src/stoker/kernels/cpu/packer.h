@@ -1,29 +1,20 @@
 #pragma once
 
-#include "stoker/kernels/cpu/lookahead.h"
-#include "stoker/kernels/matrix.h"
-#include "stoker/kernels/selection.h"
+#include "stoker/kernels/cpu/tile.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 
-/// Packs a matrix into contiguous fp32 panels of `width` columns, a little at a time.
+/// Packs an operand for a tile, a little at a time.
 ///
 /// Packing is bound by the memory's latency, and multiplying by arithmetic. Calling `advance`
 /// between tiles hides the one behind the other: each call copies what the last tile fetched.
 class Packer {
  public:
-  struct Source {
-    Operand matrix;
-    Selection taken;  ///< Of its rows. A list needs them to be contiguous.
-    int64_t rows = 0;
-    int64_t columns = 0;
-  };
-
   Packer() = default;
 
-  /// `width` is whole vectors, or `kTileRows` for interleaved bands. The work is spread over
-  /// `calls` of `advance`.
-  Packer(const Source& from, int64_t width, float* to, int64_t calls);
+  /// The work is spread over `calls` of `advance`. If `sums` is not null, each run is added to it
+  /// while it is at hand.
+  Packer(const Tile& tile, const Runs& from, const Panels& to, int64_t calls, float* sums);
 
   void advance(Lookahead& ahead) {
     if (copied_ == pieces_) return;
@@ -34,14 +25,23 @@ class Packer {
   void finish(Lookahead& ahead);
 
  private:
-  bool by_rows() const { return from_.matrix.column_stride == 1; }
+  bool transposes() const { return from_.is_along_depth != to_.is_along_depth; }
+
+  /// Calls `work(rows, columns)` for the rectangles of words that these pieces make up.
+  void for_each_rectangle(Interval pieces, const auto& work) const;
+
+  /// The values that a rectangle of words is made from.
+  Runs runs_of(Interval rows, Interval columns) const;
+
   void fetch_up_to(int64_t end, Lookahead& ahead);
   void copy_up_to(int64_t end);
 
-  Source from_;
+  const Tile* tile_ = nullptr;
+  Runs from_;
+  Panels to_;
+  float* sums_ = nullptr;
+  int64_t height_ = 0;
   int64_t width_ = 0;
-  float* to_ = nullptr;
-  int64_t runs_ = 0;
   int64_t pieces_ = 0;
   int64_t pace_ = 0;  ///< Pieces for each call, with 16 binary places.
   int64_t calls_ = 0;

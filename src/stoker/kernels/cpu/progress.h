@@ -4,7 +4,7 @@
 #include <atomic>
 #include <optional>
 
-#include "stoker/kernels/cpu/fma_tile.h"
+#include "stoker/kernels/cpu/tile.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 
@@ -38,15 +38,15 @@ class alignas(64) Progress {
   }
 
   /// About half of what is left, if that repays packing b again.
-  std::optional<Rest> take() {
-    constexpr int64_t kRowsPerPacking = 24;
+  std::optional<Rest> take(const Tile& tile) {
+    const int64_t rows_per_packing = 24 * tile.speed;
     for (State now = state_; now.stages > 0;) {
       const int64_t stages = now.stages;
       const int64_t rows = now.rows;
       const int64_t claimed = now.claimed;
       const int64_t half = (stages * rows - claimed) / (2 * stages);
-      const int64_t top = round_up(std::max(claimed, rows - half), kTileRows);
-      if (rows - top < kRowsPerPacking) break;
+      const int64_t top = round_up(std::max(claimed, rows - half), tile.rows);
+      if (rows - top < rows_per_packing) break;
       if (state_.compare_exchange_weak(now, state_of(stages, claimed, top))) {
         return Rest{stages, top, rows - top};
       }

@@ -7,22 +7,13 @@
 
 #include <algorithm>
 #include <array>
-#include <tuple>
-#include <utility>
 
-#include "stoker/kernels/attention.h"
+#include "stoker/kernels/cpu/attention_operands.h"
 #include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/math.h"
 #include "stoker/kernels/cpu/philox.h"
-#include "stoker/kernels/threads.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
-
-inline constexpr int64_t kKeyBlock = 128;
-inline constexpr int64_t kTileFloats = kKeyBlock * kQueryBlock;
-inline constexpr int64_t kPackedKeyFloats = 2 * kKeyBlock * kMaxHeadSize;
-static_assert(kPackedKeyFloats + 3 * kTileFloats + 4 * kQueryBlock * kMaxHeadSize <=
-              kWorkspaceFloats);
 
 using PerQuery = std::array<float, kQueryBlock>;
 
@@ -33,85 +24,29 @@ inline void zero_rows(MatrixOf<float> matrix, int64_t rows, int64_t columns) {
   }
 }
 
-/// One head's keys and values, at the start of the thread's workspace. If they all fit, each is
-/// packed once for all the queries of a task.
-class PackedKeys {
- public:
-  PackedKeys(const AttentionInput& input, int64_t sample, int64_t key_head)
-      : in_(input),
-        k_(input.k.of(sample, key_head)),
-        v_(input.v.of(sample, key_head)),
-        key_stride_(round_up(input.key_size, kLanes)),
-        value_stride_(round_up(input.value_size, kLanes)),
-        room_(input.keys * (key_stride_ + value_stride_) <= kPackedKeyFloats ? input.keys
-                                                                             : kKeyBlock) {}
-
-  /// The rows of at most `kKeyBlock` keys, and those of their values.
-  std::pair<const float*, const float*> rows(int64_t first, int64_t count) {
-    if (first < begin_ || first > end_ || first + count > begin_ + room_) begin_ = end_ = first;
-    if (const int64_t more = first + count - end_; more > 0) {
-      pack(k_.from(end_, 0), more, in_.key_size, key_row(end_), key_stride_);
-      pack(v_.from(end_, 0), more, in_.value_size, value_row(end_), value_stride_);
-      end_ += more;
-    }
-    return {key_row(first), value_row(first)};
-  }
-
- private:
-  float* key_row(int64_t key) const { return memory_ + (key - begin_) * key_stride_; }
-  float* value_row(int64_t key) const {
-    return memory_ + room_ * key_stride_ + (key - begin_) * value_stride_;
-  }
-
-  const AttentionInput& in_;
-  Matrix k_, v_;
-  int64_t key_stride_, value_stride_;
-  int64_t room_;
-  float* memory_ = workspace();
-  int64_t begin_ = 0;
-  int64_t end_ = 0;
-};
-
-/// Hands out the rest of the workspace piece by piece.
-class Scratch {
- public:
-  float* take(int64_t floats) { return std::exchange(unused_, unused_ + floats); }
-
- private:
-  float* unused_ = workspace() + kPackedKeyFloats;
-};
-
-struct Range {
-  int64_t begin, end;
-};
-
 /// Queries of one block of one head, as they meet each block of keys in turn.
 class QueryBlock {
  public:
   /// `of_queries` lies within one block, and begins at a whole vector.
-  QueryBlock(const AttentionInput& input, int64_t sample, int64_t head, Range of_queries,
-             Range of_keys, PackedKeys& packed)
+  QueryBlock(const AttentionInput& input, int64_t sample, int64_t head, Interval of_queries,
+             Interval of_keys, PackedKeys& packed)
       : in(input),
+        tile(tile_for(input)),
         number((sample * input.heads + head) * divide_up(input.queries, kQueryBlock) +
                of_queries.begin / kQueryBlock),
         top(of_queries.begin),
         first_lane(top % kQueryBlock),
         queries(of_queries.end - top),
         lanes(round_up(queries, kLanes)),
-        key_stride(round_up(input.key_size, kLanes)),
-        value_stride(round_up(input.value_size, kLanes)),
-        q(input.q.of(sample, head).from(top, 0)),
-        scores(scratch.take(kTileFloats)),
+        q(input.q.of(sample, head).from(top)),
         left(of_keys.begin),
         end_(input.causal ? std::min(of_keys.end, of_queries.end) : of_keys.end),
         packed_(packed),
         visible_(input.visible.first.data ? input.visible.of(sample, head).at(top / kQueryBlock, 0)
                                           : nullptr),
         bias_(input.bias.first.data ? input.bias.of(sample, head).from(top, 0) : Matrix{}),
-        q_columns_(scratch.take(input.key_size * kQueryBlock)),
-        bias_tile_(scratch.take(kTileFloats)) {
-    pack(q.transposed(), in.key_size, queries, q_columns_, kQueryBlock);
-  }
+        q_columns_(
+            pack_right(tile, along_depth(q, queries, in.key_size), memory.q_columns.data())) {}
 
   /// Moves to the next run of keys that any of the queries sees, packs them, and computes their
   /// scores, with -infinity where a key is hidden. False at the end.
@@ -122,15 +57,14 @@ class QueryBlock {
     while (keys > 0 && seen_by(left + keys - 1) == 0) --keys;
     if (keys <= 0) return false;
 
-    std::tie(k_rows, v_rows) = packed_.rows(left, keys);
-    Product product = by_queries({k_rows, key_stride}, in.key_size, q_columns_, scores);
+    Product product = by_queries(PackedKeys::keys, q_columns_, scores);
     product.alpha = in.scale;
     if (bias_.data) {
-      pack(bias_.from(0, left).transposed(), keys, queries, bias_tile_, kQueryBlock);
-      product.addend = bias_tile_;
+      pack(bias_.from(0, left).transposed(), keys, queries, memory.bias.data(), kQueryBlock);
+      product.addend = memory.bias.data();
       product.addend_stride = kQueryBlock;
     }
-    multiply(product);
+    tile.multiply(product);
     hide_keys();
     if (drops()) draw_words(in.kept, 2 * (number * in.keys + left), 2 * keys, kept_.data());
     return true;
@@ -144,57 +78,58 @@ class QueryBlock {
                       splat(in.keep_scale));
   }
 
-  /// tile = rows x columns: keys by queries.
-  Product by_queries(Matrix rows, int64_t depth, const float* columns, float* tile) const {
-    return {keys, lanes, depth, rows, columns, kQueryBlock, tile, kQueryBlock};
+  /// to = rows x columns: keys by queries.
+  Product by_queries(PackedKeys::Which rows, Matrix columns, float* to) const {
+    return {.rows = keys,
+            .columns = lanes,
+            .depth = tile.words(size_of(rows)),
+            .a = packed_.left(rows, {left, left + keys}),
+            .b = columns.data,
+            .b_stride = columns.row_stride,
+            .c = to,
+            .c_stride = kQueryBlock};
   }
 
-  /// to += alpha tile^T x rows: a row for each query.
-  void add_over_keys(const float* tile, const float* rows, int64_t size, MatrixOf<float> to,
+  /// to += alpha weights^T x rows: a row for each query.
+  void add_over_keys(const float* weights, PackedKeys::Which rows, MatrixOf<float> to,
                      float alpha = 1) const {
-    multiply(Product{queries,
-                     size,
-                     keys,
-                     {tile, 1, kQueryBlock},
-                     rows,
-                     round_up(size, kLanes),
-                     to.data,
-                     to.row_stride,
-                     alpha}
-                 .accumulate());
+    add(across_depth({weights, kQueryBlock}, keys, queries),
+        packed_.right(rows, {left, left + keys}), size_of(rows), to, alpha);
   }
 
-  /// to += alpha tile x rows: a row for each key.
-  void add_over_queries(const float* tile, const float* rows, int64_t size, MatrixOf<float> to,
+  /// to += alpha weights x rows: a row for each key.
+  void add_over_queries(const float* weights, Matrix rows, int64_t size, MatrixOf<float> to,
                         float alpha = 1) const {
-    multiply(Product{keys,
-                     size,
-                     queries,
-                     {tile, kQueryBlock, 1},
-                     rows,
-                     round_up(size, kLanes),
-                     to.at(left, 0),
-                     to.row_stride,
-                     alpha}
-                 .accumulate());
+    add(along_depth({weights, kQueryBlock}, keys, queries), rows, size, to, alpha);
   }
 
-  Scratch scratch;
   const AttentionInput& in;
+  const Tile& tile;
+  AttentionWorkspace& memory = AttentionWorkspace::of_thread();
   const int64_t number;  ///< Among all blocks of all heads.
   const int64_t top;
   const int64_t first_lane;  ///< Where `top` is in its block.
   const int64_t queries;
   const int64_t lanes;  ///< The queries, rounded up to whole vectors.
-  const int64_t key_stride, value_stride;
-  const Matrix q;
-  float* const scores;
-  const float* k_rows = nullptr;
-  const float* v_rows = nullptr;
+  const ValueRows<const void> q;
+  float* const scores = memory.scores.data();
   int64_t left;  ///< The first key of the current tile.
   int64_t keys = 0;
 
  private:
+  int64_t size_of(PackedKeys::Which rows) const {
+    return rows == PackedKeys::keys ? in.key_size : in.value_size;
+  }
+
+  void add(const Runs& weights, Matrix rows, int64_t size, MatrixOf<float> to, float alpha) const {
+    const Operand in_place = weights.is_along_depth ? weights.matrix : weights.matrix.transposed();
+    const Matrix a = tile.takes_floats() ? in_place.as<float>()
+                                         : pack_left(tile, weights, memory.packed_scores.data());
+    tile.multiply(Product{weights.breadth(), size, tile.words(weights.depth()), a, rows.data,
+                          rows.row_stride, to.data, to.row_stride, alpha}
+                      .accumulate());
+  }
+
   uint64_t seen_by(int64_t key) const {
     uint64_t bits = visible_ ? visible_[key] >> first_lane : ~uint64_t{0};
     if (in.causal && key > top) bits &= ~uint64_t{0} << (key - top);
@@ -218,8 +153,7 @@ class QueryBlock {
   PackedKeys& packed_;
   const uint64_t* const visible_;
   const Matrix bias_;
-  float* const q_columns_;
-  float* const bias_tile_;
+  const Matrix q_columns_;
   std::array<uint32_t, 2 * kKeyBlock> kept_;
 };
 

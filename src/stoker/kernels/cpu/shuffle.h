@@ -7,6 +7,14 @@
 
 namespace stoker::kernels::inline STOKER_ISA {
 
+/// The values at the even places of `first` and then `second`, and those at the odd places.
+inline std::array<Vec, 2> unzip(Vec first, Vec second) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return std::array<Vec, 2>{__builtin_shufflevector(first, second, (2 * Lane)...),
+                              __builtin_shufflevector(first, second, (2 * Lane + 1)...)};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
 using Square = std::array<Vec, kLanes>;
 
 /// Swaps the off-diagonal `Size` x `Size` blocks of every diagonal block of twice that size.

@@ -107,6 +107,20 @@ inline Vec pad(Vec value, int64_t count, float filler) {
 /// Gives `b` where either is NaN.
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
+/// Left to itself, the compiler fuses this in some tiles and not in others. The bits would then
+/// depend on the number of threads.
+inline Vec scale_and_add(float factor, Vec value, Vec addend) {
+#ifdef STOKER_AVX512
+  return _mm512_fmadd_ps(splat(factor), value, addend);
+#elif defined(STOKER_AVX2)
+  return _mm256_fmadd_ps(splat(factor), value, addend);
+#else
+  Vec scaled = factor * value;
+  asm("" : "+m"(scaled));
+  return scaled + addend;
+#endif
+}
+
 inline Vec abs(Vec value) { return std::bit_cast<Vec>(std::bit_cast<Words>(value) & 0x7fffffffU); }
 
 inline Vec sqrt(Vec value) {

@@ -14,22 +14,17 @@
 namespace stoker::kernels::inline STOKER_ISA {
 namespace {
 
-constexpr int64_t kMostThin = 16;
+constexpr int64_t kMostThin = Gemm::kMostThin;
 constexpr int64_t kThinGroup = kIsa == Isa::avx512 ? 8 : 4;  // How many share a tile's registers.
 constexpr int64_t kWideGroup = 3;                            // The same of wide rows or vectors.
 constexpr int64_t kThinSlice = 256;  // Sums start again at this depth, to keep their error small.
-
-Operand transposed(Operand matrix) {
-  std::swap(matrix.row_stride, matrix.column_stride);
-  return matrix;
-}
 
 /// result = wide thin^T, where wide is length x depth and thin is width x depth.
 struct ThinMatmul {
   const Gemm& job;
   bool is_a_wide;
-  Operand wide = is_a_wide ? job.a : transposed(job.b);
-  Operand thin = is_a_wide ? transposed(job.b) : job.a;
+  Operand wide = is_a_wide ? job.a : job.b.transposed();
+  Operand thin = is_a_wide ? job.b.transposed() : job.a;
   int64_t length = is_a_wide ? job.rows : job.columns;
   int64_t width = is_a_wide ? job.columns : job.rows;
   int64_t padded_width = round_up(width, kThinGroup);
@@ -193,7 +188,7 @@ void multiply_by_outer_products(const ThinMatmul& call) {
     std::array<float, kStreams * kMostThin> thin{};
     for (int64_t k = task / across * part_depth; k < end; k += kStreams) {
       const int64_t count = std::min(kStreams, end - k);
-      pack(transposed(call.thin).from(k, 0), count, call.width, thin.data(), kMostThin);
+      pack(call.thin.transposed().from(k, 0), count, call.width, thin.data(), kMostThin);
       for (int64_t i = 0; i < columns; i += kColumns) {
         for (int64_t t = 0; t < call.width; t += kThinGroup) {
           add_outer_products(wide.at(left + i, k), wide.column_stride, columns - i, &thin[t], count,
@@ -225,13 +220,15 @@ bool multiply_if_thin(const Gemm& job) {
   const ThinMatmul call{job, job.rows >= job.columns};
   const Format format = call.wide.values.format;
   if (call.width > kMostThin || std::min(call.length, job.depth) < kLeastSide || job.batch > 1 ||
-      job.taken_rows.indices || job.taken_depths.indices || call.wide.blocks ||
-      (format != Format::f32 && format != Format::bf16 && format != Format::f16)) {
+      job.taken_rows.indices || job.taken_depths.indices || job.sums || call.wide.blocks ||
+      bytes_of(format) == 1) {
     return false;
   }
-  with_float_or_half(format, [&]<class Element> {
-    call.wide.column_stride == 1 ? multiply_by_dots<Element>(call)
-                                 : multiply_by_outer_products<Element>(call);
+  with_any_element(format, [&]<class Element> {
+    if constexpr (sizeof(Element) > 1) {
+      call.wide.column_stride == 1 ? multiply_by_dots<Element>(call)
+                                   : multiply_by_outer_products<Element>(call);
+    }
   });
   return true;
 }

@@ -24,7 +24,7 @@ void FindZeroRows::run<kIsa>() const {
   for_each_row(rows, divide_up(first.columns, 4), [&](int64_t row) {
     is_zero[row] = holds_for_row(first, row, zero)
                        ? !second.values || holds_for_row(second, row, finite)
-                       : second.values && holds_for_row(second, row, zero) &&
+                       : second.values && !needs_first_zero && holds_for_row(second, row, zero) &&
                              holds_for_row(first, row, finite);
   });
 }
