@@ -30,6 +30,7 @@ class AmxEpilogue {
 
   void advance(int64_t rows) {
     const Interval now{rows_.begin, std::min(rows_.begin + rows, rows_.end)};
+    if (now.size() == 0) return;
     rows_.begin = now.end;
     columns_.size() == kSide ? finish<true>(now) : finish<false>(now);
   }
@@ -38,8 +39,8 @@ class AmxEpilogue {
   static constexpr bool kIsSplit = std::is_same_v<Encoding, SplitPairs>;
 
   template <bool Whole>
-  [[gnu::flatten]] void finish(Interval rows) {
-    const Band band = band_;
+  [[gnu::flatten, gnu::noinline]] void finish(Interval rows) {
+    const Band& band = band_;
     const int64_t left = columns_.begin;
     const int64_t columns = Whole ? kSide : columns_.size();
     for (int64_t row = rows.begin; row < rows.end; ++row) {

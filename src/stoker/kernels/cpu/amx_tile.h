@@ -41,11 +41,12 @@ class AmxTile final : public Tile {
   void multiply(const Band& band, Interval columns, Lookahead& ahead) const override {
     const int64_t lines = ahead.size();
     const int64_t per_turn = divide_up(lines, divide_up(columns.size(), kSide) * turns(band.depth));
-    run(band, columns, kSide, kParts * band.depth, [&, line = int64_t{0}]() mutable {
-      for (const int64_t end = std::min(line + per_turn, lines); line < end; ++line) {
-        ahead.fetch_number(line);
-      }
-    });
+    run(band, columns, kSide, kParts * band.depth,
+        [&ahead, lines, per_turn, line = int64_t{0}]() mutable {
+          for (const int64_t end = std::min(line + per_turn, lines); line < end; ++line) {
+            ahead.fetch_number(line);
+          }
+        });
     ahead.clear();
   }
 
@@ -61,8 +62,8 @@ class AmxTile final : public Tile {
   static int64_t turns(int64_t depth) { return depth / kAmxSide * std::ssize(Encoding::kTerms); }
 
   /// The tile of b at column `left` starts `left * b_step` words in.
-  static void run(const Band& band, Interval columns, int64_t b_stride, int64_t b_step,
-                  auto meanwhile) {
+  [[gnu::flatten]] static void run(const Band& band, Interval columns, int64_t b_stride,
+                                   int64_t b_step, auto meanwhile) {
     AmxEpilogue<Encoding> epilogue(band);
     const int64_t rows_per_turn = divide_up(kSide, turns(band.depth));
     const auto turn = [&] {

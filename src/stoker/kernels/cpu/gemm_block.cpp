@@ -60,6 +60,7 @@ class Stages {
       const bool is_last = stages == 1;
       const Stage next = is_last ? now : stage(count_ - stages + 1);
       next_b_ = is_last ? Packer() : b_packer(next, advances_in(now, block_.rows));
+      Band band = first_band(now);
       for (int64_t top = 0; top < block_.rows; top += strip_rows_) {
         // With the next strip, if that is packed meanwhile.
         block_.rows = progress.claim(stages, top + (packs_a() ? 2 : 1) * strip_rows_, block_.rows);
@@ -72,7 +73,11 @@ class Stages {
                     : is_last         ? Packer()
                                       : a_packer(next, 0, calls);
         }
-        for (int64_t row = top; row < end; row += tile_.rows) run_band(now, next, row, row - top);
+        for (int64_t row = top; row < end; row += tile_.rows, move_down(band)) {
+          band.rows = std::min(tile_.rows, end - row);
+          band.a = rows_of_a(now, row, row - top);
+          run_band(band, now, next, row);
+        }
       }
     }
   }
@@ -136,28 +141,17 @@ class Stages {
     return block_.a.as<float>().at(block_.a_rows[row], block_.depths.first + stage.front);
   }
 
-  Band band_at(const Stage& now, int64_t top, int64_t in_strip) const {
-    Band band{.rows = std::min(tile_.rows, block_.rows - top),
-              .depth = now.words,
+  /// The stage's first band, but for its rows of a.
+  Band first_band(const Stage& now) const {
+    Band band{.depth = now.words,
               .is_interleaved = interleaves_a(),
               .b = panels_,
+              .c = {block_.c.as<float>() + now.left, block_.c_stride, block_.c_rows},
               .alpha = block_.alpha};
-    if (band.is_interleaved) {
-      band.a = {strip_ + in_strip / kTileRows * now.depth * kInterleave};
-    } else if (packs_a()) {
-      band.a = {strip_ + in_strip * strip_stride_, strip_stride_};
-    } else {
-      band.a = {block_.a.as<float>().at(0, block_.depths.first + now.front), block_.a.row_stride,
-                block_.a_rows.from(top)};
-    }
-    const Selection rows = block_.c_rows.from(top);
-    if (!rounds_c()) {
-      band.c = {block_.c.as<float>() + now.left, block_.c_stride, rows};
-    } else {
-      // With one slice, all bands share one place.
-      band.c = {sums_ + (slices_ == 1 ? 0 : top * width_), width_};
+    if (rounds_c()) {
+      band.c = {sums_, width_};
       if (now.front + now.depth == block_.depth) {
-        band.rounded = {block_.c.as<uint16_t>() + now.left, block_.c_stride, rows};
+        band.rounded = {block_.c.as<uint16_t>() + now.left, block_.c_stride, block_.c_rows};
         band.rounded_format = block_.c.format;
       }
     }
@@ -169,13 +163,25 @@ class Stages {
     return band;
   }
 
-  void run_band(const Stage& now, const Stage& next, int64_t top, int64_t in_strip) {
-    Band band = band_at(now, top, in_strip);
+  void move_down(Band& band) const {
+    // With one slice, all bands' sums wait in one place.
+    if (!rounds_c() || slices_ > 1) band.c.taken.first += tile_.rows;
+    band.addend.taken.first += tile_.rows;
+    band.rounded.taken.first += tile_.rows;
+  }
+
+  RowsOf<const float> rows_of_a(const Stage& now, int64_t top, int64_t in_strip) const {
+    if (interleaves_a()) return {strip_ + in_strip / kTileRows * now.depth * kInterleave};
+    if (packs_a()) return {strip_ + in_strip * strip_stride_, strip_stride_};
+    return {block_.a.as<float>().at(0, block_.depths.first + now.front), block_.a.row_stride,
+            block_.a_rows.from(top)};
+  }
+
+  void run_band(Band& band, const Stage& now, const Stage& next, int64_t top) {
     const auto in_fp32 = [&](int64_t left, float* to) {
-      multiply_unpacked(
-          runs_of_a(now, top, band.rows),
-          runs_of_b(now, now.left + left, std::min(tile_.columns, now.columns - left)), to,
-          tile_.columns);
+      const int64_t columns = std::min(tile_.columns, now.columns - left);
+      multiply_unpacked(runs_of_a(now, top, band.rows), runs_of_b(now, now.left + left, columns),
+                        to, tile_.columns);
     };
     band.in_fp32 = in_fp32;
     const bool wraps = top + tile_.rows >= block_.rows;

@@ -52,6 +52,14 @@ void deal_vectors(Pointer row, int64_t columns, int64_t width, float* to, int64_
                   [&](int64_t i, int64_t count) { store(to + i - left, load(row + i, count)); });
 }
 
+template <class Pointer>
+void deal_rows(Pointer start, const Runs from, Interval rows, const Panels to) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    deal_vectors(start + from.offset(row), from.length, to.width, to.words + row * to.width,
+                 to.panel_stride);
+  }
+}
+
 /// Copies rows into bands, which take `kTileRows` columns each.
 template <class Pointer>
 void interleave(Pointer start, const Runs from, Interval rows, float* to) {
@@ -99,12 +107,9 @@ void pack_floats(const Runs& from, Interval rows, Interval columns, const Panels
     }
     return;
   }
-  with_reader(from.matrix, [=](auto start) {
+  with_reader(from.matrix, [&](auto start) {
     if (to.width == kTileRows) return interleave(start, from, rows, to.words);
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      deal_vectors(start + from.offset(row), from.length, to.width, to.words + row * to.width,
-                   to.panel_stride);
-    }
+    deal_rows(start, from, rows, to);
   });
 }
 

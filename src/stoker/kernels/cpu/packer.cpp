@@ -11,7 +11,7 @@ namespace {
 /// A piece is one row of words or, to be transposed, this many words of `kLanes` rows.
 constexpr int64_t kPieceWidth = 64;
 
-void look_ahead_to(const Runs runs, Lookahead& ahead) {
+[[gnu::always_inline]] inline void look_ahead_to(const Runs runs, Lookahead& ahead) {
   const Operand& matrix = runs.matrix;
   if (!matrix.blocks) {
     const int64_t size = bytes_of(matrix.values.format);
@@ -76,11 +76,16 @@ void Packer::for_each_rectangle(Interval pieces, const auto& work) const {
   }
 }
 
-Runs Packer::runs_of(Interval rows, Interval columns) const {
-  Interval& depths = from_.is_along_depth ? columns : rows;
-  const int64_t depth = from_.depth();
-  depths = {std::min(depths.begin * tile_->values_per_word, depth),
-            std::min(depths.end * tile_->values_per_word, depth)};
+[[gnu::always_inline]] inline Runs Packer::runs_of(Interval rows, Interval columns) const {
+  const auto in_values = [&](Interval words) {
+    return Interval{std::min(words.begin * tile_->values_per_word, from_.depth()),
+                    std::min(words.end * tile_->values_per_word, from_.depth())};
+  };
+  if (from_.is_along_depth) {
+    columns = in_values(columns);
+  } else {
+    rows = in_values(rows);
+  }
   return {from_.matrix.from(0, columns.begin), from_.taken.from(rows.begin), rows.size(),
           columns.size()};
 }

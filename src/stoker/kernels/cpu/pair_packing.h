@@ -100,7 +100,9 @@ template <class Encoding, class Pointer>
     for (const int64_t end = std::min(2 * columns.end, from.length); i + 2 * kLanes <= end;
          i += 2 * kLanes, at += kLanes) {
       if constexpr (kIsCopy<Encoding, Pointer>) {
-        std::memcpy(at, run + i, sizeof(Vec));
+        Vec pairs;
+        std::memcpy(&pairs, run + i, sizeof pairs);
+        store(at, pairs);
       } else {
         write(at, Encoding::along(load(run + i, kLanes), load(run + i + kLanes, kLanes)));
       }

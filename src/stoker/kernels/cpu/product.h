@@ -54,7 +54,7 @@ struct RowsOf {
 struct Band {
   int64_t rows = 0;
   int64_t depth = 0;
-  RowsOf<const float> a;
+  RowsOf<const float> a;        ///< A list needs a tile that takes floats.
   bool is_interleaved = false;  ///< Whether a is stored as depth x `kInterleave` instead.
   const float* b = nullptr;     ///< In panels of one tile's width.
   RowsOf<float> c;
