@@ -2,6 +2,8 @@
 
 // Two-dimensional convolutions of channels-last images. Unless a job says otherwise, weights are
 // contiguous: output channels x input channels x kernel height x kernel width.
+// Images are f32, bf16 or f16, and weights may be in any format. Sums are fp32, and a result is
+// rounded once.
 
 #include <algorithm>
 #include <bit>
@@ -47,12 +49,12 @@ struct ConvolutionShape {
 /// Makes each result that is not null.
 struct Convolution {
   ConvolutionShape shape;
-  const float* input = nullptr;
-  const float* weight = nullptr;
+  Array input;
+  Array weight;
   const float* bias = nullptr;  ///< For the output; may be null.
-  const float* output_gradient = nullptr;
-  float* output = nullptr;
-  float* input_gradient = nullptr;
+  Array output_gradient;
+  MutableArray output;
+  MutableArray input_gradient;
   float* weight_gradient = nullptr;
 };
 
@@ -67,7 +69,7 @@ struct Winograd : Convolution {
   void run() const;
 };
 
-/// Does the passes of the fp32 BatchNorms on either side as it goes, with the same bits. Each is
+/// Does the passes of the BatchNorms on either side as it goes, with the same bits. Each is
 /// optional. The first two work an operand out, and the others sum a result while it is in cache.
 struct ConvolutionWithNorms : Convolution {
   const Normalisation* input_norm = nullptr;     ///< In place of `input`.
@@ -78,17 +80,23 @@ struct ConvolutionWithNorms : Convolution {
 
 /// One filter for each channel.
 struct Depthwise : ConvolutionWithNorms {
-  /// How many rows of an operand that is worked out are kept at a time.
+  static constexpr int64_t kMostKeptFloats = int64_t{128} * 1024;
+
+  /// How many rows of an operand that is worked out or widened are kept at a time.
   static int64_t rows_kept(const ConvolutionShape& shape) {
     return static_cast<int64_t>(
         std::bit_ceil<uint64_t>((shape.y.kernel - 1) * shape.y.dilation + 2));
   }
 
+  /// Whether there is room for those, as 16-bit images need.
+  static bool keeps_rows(const ConvolutionShape& shape) {
+    return rows_kept(shape) * std::max(shape.x.input, shape.x.output) * shape.input_channels <=
+           kMostKeptFloats;
+  }
+
   static bool takes_norms(const ConvolutionShape& shape) {
-    constexpr int64_t kMostKept = int64_t{128} * 1024;
     return shape.inputs().line == shape.x.input && shape.outputs().line == shape.x.output &&
-           rows_kept(shape) * std::max(shape.x.input, shape.x.output) * shape.input_channels <=
-               kMostKept;
+           keeps_rows(shape);
   }
 
   template <Isa>
@@ -115,8 +123,8 @@ struct GatherPatches {
   ConvolutionShape shape;
   int64_t first_pixel = 0;
   int64_t pixels = 0;
-  const float* images = nullptr;
-  float* patches = nullptr;
+  Array images;
+  MutableArray patches;  ///< In the same format.
 
   template <Isa>
   void run() const;
@@ -127,7 +135,7 @@ struct GatherPatches {
 struct SumPatches {
   ConvolutionShape shape;
   const float* patches = nullptr;
-  float* images = nullptr;
+  MutableArray images;
 
   template <Isa>
   void run() const;

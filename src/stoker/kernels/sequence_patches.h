@@ -11,8 +11,8 @@ namespace stoker::kernels {
 struct GatherSequence {
   Axis axis;
   int64_t channels = 0;
-  const float* sequence = nullptr;
-  float* patches = nullptr;
+  Array sequence;
+  MutableArray patches;  ///< In the same format.
 
   template <Isa>
   void run() const;
@@ -23,7 +23,7 @@ struct SumSequence {
   Axis axis;
   int64_t channels = 0;
   const float* patches = nullptr;
-  float* sequence = nullptr;
+  MutableArray sequence;
 
   template <Isa>
   void run() const;

@@ -25,15 +25,15 @@ kernels::ChannelShape by_sample(at::IntArrayRef sizes) {
 
 c10::DimVector of_one_pixel(at::IntArrayRef sizes) { return {sizes[0], sizes[1], 1, 1}; }
 
-/// The totals times `scale`, as a tensor of the type of `x` that has these sizes.
+/// The totals times `scale`, as an fp32 tensor that has these sizes.
 at::Tensor totals_of(Isa isa, const kernels::ChannelShape& shape, const at::Tensor& x,
                      const at::Tensor& factor, double scale, at::IntArrayRef sizes) {
   std::vector<double> totals(shape.samples * shape.channels);
   kernels::run(isa, kernels::ChannelTotals{shape, array_of(x), array_of(factor), totals.data()});
-  const at::Tensor result = new_floats(sizes);
+  at::Tensor result = new_floats(sizes);
   std::ranges::transform(totals, mutable_floats(result),
                          [=](double total) { return static_cast<float>(total * scale); });
-  return is_half(x) ? result.to(x.scalar_type()) : result;
+  return result;
 }
 
 /// images gates + offsets. The offsets may be absent.
@@ -103,7 +103,8 @@ Routed<at::Tensor> pool_pixels(const at::Tensor& x, at::OptionalIntArrayRef dims
   const kernels::ChannelShape shape = by_sample(x.sizes());
   return totals_of(*isa, shape, in_format(x, kChannelsLast), {},
                    IsMean ? 1 / static_cast<double>(shape.rows) : 1,
-                   keeps_dims ? of_one_pixel(x.sizes()) : c10::DimVector{x.size(0), x.size(1)});
+                   keeps_dims ? of_one_pixel(x.sizes()) : c10::DimVector{x.size(0), x.size(1)})
+      .to(x.scalar_type());
 }
 
 /// torch's derivative is contiguous, and so is slow to add to a channels-last one.
@@ -151,8 +152,9 @@ struct GateImages : torch::autograd::Function<GateImages> {
     const at::Tensor upstream = in_format(undisguised(gradients[0]), kChannelsLast);
     const at::Tensor images = in_format(undisguised(saved[1 - index]), kChannelsLast);
     variable_list results(3);
-    results[1 - index] = totals_of(isa, by_sample(images.sizes()), upstream, images, 1,
-                                   of_one_pixel(images.sizes()));
+    results[1 - index] =
+        totals_of(isa, by_sample(images.sizes()), upstream, images, 1, of_one_pixel(images.sizes()))
+            .to(images.scalar_type());
     results[index] =
         unwritten(images.sizes(), images.scalar_type(),
                   std::make_shared<GatedImages>(isa, ingredient(upstream),
@@ -227,7 +229,7 @@ at::Tensor sum_over_pixels(const at::Tensor& images) {
   const std::optional<Isa> isa = kChannelGateChoice.get();
   const int64_t channels = images.size(1);
   return isa ? totals_of(*isa, {1, images.numel() / channels, channels}, images, {}, 1, {channels})
-             : images.sum({0, 2, 3});
+             : images.sum({0, 2, 3}, false, at::kFloat);
 }
 
 }  // namespace stoker::ops

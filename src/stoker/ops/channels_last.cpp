@@ -218,21 +218,12 @@ constexpr at::_ops::conv2d::ptr_schema kTorchConv2d = &at::compositeimplicitauto
 constexpr at::_ops::conv_transpose2d_input::ptr_schema kTorchConvTranspose2d =
     &at::compositeimplicitautograd::conv_transpose2d_symint;
 
-/// Starts a stretch of channels-last activations.
 Routed<at::Tensor> on_channels_last(const at::Tensor& input, const at::Tensor& weight,
                                     const auto& convolve) {
-  const bool are_alike = is_plain(input) && is_plain(weight) && input.dtype() == weight.dtype() &&
-                         input.device().type() == runtime::current_scope()->device &&
-                         (input.scalar_type() == at::kFloat || is_half(input));
-  if (!are_alike || input.dim() != 4 || input.size(3) < 2 || input.is_contiguous(kChannelsLast) ||
-      !is_as_torch_makes_it(input) || !is_as_torch_makes_it(weight) ||
-      c10::impl::tls_is_dispatch_key_excluded(kLayoutMark)) {
-    return kNothingToDo;
-  }
-  const at::Tensor last = input.contiguous(kChannelsLast);
-  mark(last);
-  const c10::impl::ExcludeDispatchKeyGuard inside(kMark);
-  return ByTorch{as_torch_makes_it(convolve(last)), nullptr};
+  if (input.dtype() != weight.dtype()) return kNothingToDo;
+  std::optional<at::Tensor> output = start_channels_last(input, weight, convolve);
+  if (!output) return kNothingToDo;
+  return ByTorch{std::move(*output), nullptr};
 }
 
 Routed<at::Tensor> conv2d(const at::Tensor& input, const at::Tensor& weight,
@@ -308,6 +299,24 @@ void run_on_stored(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool
   for (c10::IValue& result : std::span(*stack).last(schema.returns().size())) {
     runtime::replace_tensors(result, seen);
   }
+}
+
+std::optional<at::Tensor> start_channels_last(
+    const at::Tensor& input, const at::Tensor& weight,
+    c10::function_ref<at::Tensor(const at::Tensor&)> convolve) {
+  const runtime::ScopeSettings& scope = *runtime::current_scope();
+  const bool are_usual = is_plain(input) && is_plain(weight) &&
+                         input.device().type() == scope.device &&
+                         (input.scalar_type() == at::kFloat || is_half(input));
+  if (!scope.channels_last || !are_usual || input.dim() != 4 || input.size(3) < 2 ||
+      input.is_contiguous(kChannelsLast) || !is_as_torch_makes_it(input) ||
+      !is_as_torch_makes_it(weight) || c10::impl::tls_is_dispatch_key_excluded(kLayoutMark)) {
+    return std::nullopt;
+  }
+  const at::Tensor last = input.contiguous(kChannelsLast);
+  mark(last);
+  const c10::impl::ExcludeDispatchKeyGuard inside(kMark);
+  return as_torch_makes_it(convolve(last));
 }
 
 bool hooks_take_saved_tensors() {

@@ -4,8 +4,10 @@
 // is.
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/FunctionRef.h>
 
 #include <initializer_list>
+#include <optional>
 #include <string_view>
 
 namespace stoker::ops {
@@ -14,6 +16,12 @@ namespace stoker::ops {
 /// unwritten arguments are passed on, and saved, as they are.
 void run_on_stored(const c10::OperatorHandle& op, torch::jit::Stack* stack,
                    bool keeps_recipes = false);
+
+/// Starts a stretch of channels-last activations: gives `convolve` a copy of the input in that
+/// order, and disguises its result. Nothing if such a stretch is not to start here.
+std::optional<at::Tensor> start_channels_last(
+    const at::Tensor& input, const at::Tensor& weight,
+    c10::function_ref<at::Tensor(const at::Tensor&)> convolve);
 
 /// A checkpoint must be given the same tensors to save in both of its passes, even if one of them
 /// is read in only one. So under any hook nothing is left unwritten, and torch's own nodes do the

@@ -1,13 +1,14 @@
 // Convolution and its backward, by Stoker's methods where they win. Those know only ordinary
 // convolutions of images: a sequence is an image of one row, and a transposed convolution is the
-// derivative of an ordinary one. Any 16-bit convolution that the CPU has no instructions for is
-// widened, and comes here again as fp32.
+// derivative of an ordinary one. A 16-bit convolution that suits no method goes to oneDNN's
+// 16-bit kernels, or is widened and comes here again as fp32.
 
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 
 #include "stoker/ops/channel_gate.h"
 #include "stoker/ops/channels_last.h"
+#include "stoker/ops/convolution_autocast.h"
 #include "stoker/ops/convolution_methods.h"
 #include "stoker/ops/disguise.h"
 #include "stoker/ops/layout.h"
@@ -21,17 +22,34 @@ using Ints = c10::SymIntArrayRef;
 
 constexpr c10::DispatchKeySet kCpu(c10::DispatchKey::CPU);
 constexpr c10::DispatchKeySet kRouted({c10::DispatchKey::BackendSelect, c10::DispatchKey::CPU});
-constexpr const char* kByTorch = "torch is faster for the shape, or more exact for the values";
-constexpr Declined kNotImages{"not a 1-D or 2-D fp32 convolution"};
 
-bool are_images_or_sequences(const at::Tensor& first, const auto&... others) {
-  return (first.dim() == 3 || first.dim() == 4) && plain_floats(first, others...) &&
-         first.numel() > 0 && ((others.dim() == first.dim() && others.numel() > 0) && ...);
+const char* reason_for_torch(const at::Tensor& input, bool has_usual_shape) {
+  if (is_half(input)) return kNative.reason;
+  return has_usual_shape ? "torch is faster for the shape, or more exact for the values"
+                         : "not a 1-D or 2-D convolution";
 }
 
-/// oneDNN's grouped convolutions are slower in 16 bits than in fp32.
+bool are_images_or_sequences(const at::Tensor& first, const auto&... others) {
+  return (first.dim() == 3 || first.dim() == 4) && first.numel() > 0 &&
+         ((others.dim() == first.dim() && others.numel() > 0) && ...);
+}
+
+bool suits_input(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
+  return layer_is_uncast() ? is_plain_float_or_half(input) && plain_and_alike(weight, bias)
+                           : plain_and_alike(input, weight, bias);
+}
+
+at::Tensor with_type_of(const at::Tensor& model, const at::Tensor& tensor) {
+  return tensor.defined() && tensor.dtype() != model.dtype() ? tensor.to(model.scalar_type())
+                                                             : tensor;
+}
+
+/// Of a 16-bit input. oneDNN's grouped convolutions are slower in 16 bits than in fp32. It keeps
+/// much memory for each shape in bf16, and the length of a sequence changes from batch to batch.
 bool is_native(const at::Tensor& input, const c10::SymInt& groups) {
-  return groups == 1 && runtime::is_native_in_torch(input.scalar_type());
+  const at::ScalarType type = input.scalar_type();
+  return groups == 1 && (input.dim() == 3 ? runtime::leaves_matmuls_to_torch(type)
+                                          : runtime::is_native_in_torch(type));
 }
 
 /// Whether torch's op would begin by making the weight channels-last, which `in_format` does
@@ -83,11 +101,14 @@ class ConvolutionCall {
       if (axis.input < std::max<int64_t>(reach, 1)) return std::nullopt;
       axis.output = (axis.input - reach) / axis.stride + 1;
     }
-    if (!(is_sequence ? has_sequence_method : has_method)(shape, groups)) return std::nullopt;
-    return ConvolutionCall(shape, groups, transposed, input, weight);
+    const auto method = (is_sequence ? method_for_sequences : method_for_images)(
+        shape, groups, input.scalar_type());
+    if (!method) return std::nullopt;
+    return ConvolutionCall(*method, shape, groups, transposed, input, weight);
   }
 
-  std::optional<at::Tensor> forward(const at::Tensor& bias) const {
+  std::optional<at::Tensor> forward(const at::Tensor& given_bias) const {
+    const at::Tensor bias = widened(with_type_of(input_, given_bias));
     if (bias.defined() && (bias.dim() != 1 || !is_absent_or_vector(bias, output_sizes()[1]))) {
       return std::nullopt;
     }
@@ -95,10 +116,12 @@ class ConvolutionCall {
       const auto made = run({for_method(input_), weight_, bias}, {.output = true});
       return made ? std::optional(as_result(made->output)) : std::nullopt;
     }
-    const auto made = run({{}, weight_, {}, for_method(input_)}, {.input_gradient = true});
+    const auto made =
+        run({{}, weight_, {}, for_method(input_), /*leaves_unrounded=*/bias.defined()},
+            {.input_gradient = true});
     if (!made) return std::nullopt;
     if (bias.defined()) made->input_gradient.add_(bias.view({-1, 1, 1}));
-    return as_result(made->input_gradient);
+    return as_result(with_type_of(input_, made->input_gradient));
   }
 
   std::optional<Three> backward(const at::Tensor& gradient, std::array<bool, 3> wanted) const {
@@ -114,29 +137,36 @@ class ConvolutionCall {
     Three results;
     auto& [dx, dw, db] = results;
     if (wanted[0]) dx = as_result(transposed_ ? made->output : made->input_gradient);
-    if (wanted[1]) dw = as_given(laid_out_for(weight_, made->weight_gradient));
-    if (wanted[2]) db = is_sequence_ ? upstream.sum({0, 2, 3}) : sum_over_pixels(upstream);
+    if (wanted[1])
+      dw = as_given(laid_out_for(weight_, with_type_of(weight_, made->weight_gradient)));
+    if (wanted[2]) {
+      db = with_type_of(weight_, takes_images() ? sum_over_pixels(upstream)
+                                                : upstream.sum({0, 2, 3}, false, at::kFloat));
+    }
     return results;
   }
 
  private:
-  ConvolutionCall(const kernels::ConvolutionShape& shape, int64_t groups, bool transposed,
-                  const at::Tensor& input, const at::Tensor& weight)
-      : shape_(shape),
+  ConvolutionCall(ConvolutionMethod method, const kernels::ConvolutionShape& shape, int64_t groups,
+                  bool transposed, const at::Tensor& input, const at::Tensor& weight)
+      : method_(method),
+        shape_(shape),
         groups_(groups),
         transposed_(transposed),
         is_sequence_(input.dim() == 3),
         input_(as_images(input)),
         weight_(as_images(weight)) {}
 
+  bool takes_images() const { return method_ != ConvolutionMethod::sequences; }
+
   at::Tensor for_method(const at::Tensor& images) const {
-    if (is_sequence_) return images.contiguous();
+    if (!takes_images()) return images.contiguous();
     return is_disguised(images) ? images : in_format(images, kChannelsLast);
   }
 
   std::optional<ConvolutionResults<at::Tensor>> run(const ConvolutionTensors& tensors,
                                                     ConvolutionResults<bool> wanted) const {
-    return (is_sequence_ ? convolve_sequences : convolve)(shape_, groups_, tensors, wanted);
+    return convolve(method_, shape_, groups_, tensors, wanted);
   }
 
   std::array<int64_t, 4> output_sizes() const {
@@ -158,6 +188,7 @@ class ConvolutionCall {
     return as_given(with_strides_of(format, in_format(images, format)));
   }
 
+  ConvolutionMethod method_;
   kernels::ConvolutionShape shape_;
   int64_t groups_;
   bool transposed_, is_sequence_;
@@ -168,24 +199,31 @@ Routed<at::Tensor> convolution(const at::Tensor& input, const at::Tensor& weight
                                const std::optional<at::Tensor>& bias, Ints stride, Ints padding,
                                Ints dilation, bool transposed, Ints output_padding,
                                const c10::SymInt& groups) {
-  if (is_half(input) && plain_and_alike(input, weight, or_undefined(bias))) {
-    if (is_native(input, groups)) return kNative;
-    const at::Tensor output = at::_ops::convolution::redispatch(
-        kRouted, widened(input), widened(weight), widened(or_undefined(bias)), stride, padding,
-        dilation, transposed, output_padding, groups);
-    return ByTorch{output.to(input.scalar_type()), nullptr};
+  if (!suits_input(input, weight, or_undefined(bias))) return kUnusualTensor;
+  const bool has_usual_shape = are_images_or_sequences(input, weight);
+  if (has_usual_shape) {
+    const auto call = ConvolutionCall::of(input, weight, stride, padding, dilation, transposed,
+                                          output_padding, groups.expect_int());
+    if (auto output = call ? call->forward(or_undefined(bias)) : std::nullopt)
+      return std::move(*output);
   }
-  if (!are_images_or_sequences(input, weight)) return kNotImages;
-  if (const auto call = ConvolutionCall::of(input, weight, stride, padding, dilation, transposed,
-                                            output_padding, groups.expect_int())) {
-    if (auto output = call->forward(or_undefined(bias))) return std::move(*output);
-  }
+
+  const auto redispatch = [&](c10::DispatchKeySet keys, const auto&... operands) {
+    return at::_ops::convolution::redispatch(keys, operands..., stride, padding, dilation,
+                                             transposed, output_padding, groups);
+  };
   const at::Tensor stored = undisguised(input);
-  if (stored.is_same(input) && !rearranges_weight(input, weight)) return Declined{kByTorch};
-  return ByTorch{at::_ops::convolution::redispatch(kCpu, stored, in_format(weight, kChannelsLast),
-                                                   bias, stride, padding, dilation, transposed,
-                                                   output_padding, groups),
-                 kByTorch};
+  const at::Tensor filters = with_type_of(input, weight);
+  const at::Tensor shifts = with_type_of(input, or_undefined(bias));
+  if (is_half(input) && !is_native(input, groups)) {
+    const at::Tensor output =
+        redispatch(kRouted, widened(stored), widened(filters), widened(shifts));
+    return ByTorch{with_type_of(input, output), nullptr};
+  }
+  const bool is_last = has_usual_shape && (is_disguised(input) || rearranges_weight(input, weight));
+  return ByTorch{
+      redispatch(kCpu, stored, is_last ? in_format(filters, kChannelsLast) : filters, shifts),
+      reason_for_torch(input, has_usual_shape)};
 }
 
 Routed<Three> convolution_backward(const at::Tensor& gradient, const at::Tensor& input,
@@ -193,44 +231,52 @@ Routed<Three> convolution_backward(const at::Tensor& gradient, const at::Tensor&
                                    Ints stride, Ints padding, Ints dilation, bool transposed,
                                    Ints output_padding, const c10::SymInt& groups,
                                    std::array<bool, 3> wanted) {
-  if (is_half(input) && plain_and_alike(input, weight, gradient)) {
-    if (is_native(input, groups)) return kNative;
+  if (!suits_input(input, weight, {}) || !plain_and_alike(gradient, input)) return kUnusualTensor;
+  const bool has_usual_shape = are_images_or_sequences(input, weight, gradient);
+  if (has_usual_shape) {
+    const auto call = ConvolutionCall::of(input, weight, stride, padding, dilation, transposed,
+                                          output_padding, groups.expect_int());
+    if (auto gradients = call ? call->backward(gradient, wanted) : std::nullopt)
+      return std::move(*gradients);
+  }
+
+  const auto redispatch = [&](c10::DispatchKeySet keys, const auto&... operands) {
     const auto [dx, dw, db] = at::_ops::convolution_backward::redispatch(
-        kRouted, widened(gradient), widened(input), widened(weight), bias_sizes, stride, padding,
-        dilation, transposed, output_padding, groups, wanted);
-    const auto narrowed = [&](const at::Tensor& result) {
-      return result.defined() ? result.to(input.scalar_type()) : result;
-    };
-    return ByTorch{Three{narrowed(dx), narrowed(dw), narrowed(db)}, nullptr};
+        keys, operands..., bias_sizes, stride, padding, dilation, transposed, output_padding,
+        groups, wanted);
+    return Three{with_type_of(input, dx), with_type_of(weight, dw), with_type_of(weight, db)};
+  };
+  const at::Tensor upstream = undisguised(gradient);
+  const at::Tensor stored = undisguised(input);
+  const at::Tensor filters = with_type_of(input, weight);
+  if (is_half(input) && !is_native(input, groups)) {
+    return ByTorch{redispatch(kRouted, widened(upstream), widened(stored), widened(filters)),
+                   nullptr};
   }
-  if (!are_images_or_sequences(input, weight, gradient)) return kNotImages;
-  if (const auto call = ConvolutionCall::of(input, weight, stride, padding, dilation, transposed,
-                                            output_padding, groups.expect_int())) {
-    if (auto gradients = call->backward(gradient, wanted)) return std::move(*gradients);
-  }
-  if (!is_disguised(input) && !is_disguised(gradient) && !rearranges_weight(input, weight))
-    return Declined{kByTorch};
-  const bool is_last = is_disguised(input) || rearranges_weight(input, weight);
-  const auto [dx, dw, db] = at::_ops::convolution_backward::redispatch(
-      kCpu, undisguised(gradient), undisguised(input),
-      is_last ? in_format(weight, kChannelsLast) : weight, bias_sizes, stride, padding, dilation,
-      transposed, output_padding, groups, wanted);
-  return ByTorch{Three{dx, laid_out_for(weight, dw), db}, kByTorch};
+  const bool is_last = has_usual_shape && (is_disguised(input) || rearranges_weight(input, weight));
+  Three gradients =
+      redispatch(kCpu, upstream, stored, is_last ? in_format(filters, kChannelsLast) : filters);
+  if (is_last || (has_usual_shape && is_disguised(gradient)))
+    std::get<1>(gradients) = laid_out_for(weight, std::get<1>(gradients));
+  return ByTorch{std::move(gradients), reason_for_torch(input, has_usual_shape)};
 }
 
-bool are_floats(c10::ArrayRef<c10::IValue> tensors) {
+bool are_plain_images(c10::ArrayRef<c10::IValue> tensors) {
   return std::ranges::all_of(tensors, [](const c10::IValue& each) {
-    return is_plain_float(each.toTensor()) && each.toTensor().dim() == 4;
+    return is_plain_float_or_half(each.toTensor()) && each.toTensor().dim() == 4;
   });
 }
 
 /// Lets a pointwise or depthwise layer's input reach its method unwritten.
 bool convolve_between_norms(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::ArrayRef<c10::IValue> arguments = arguments_of(op, stack);
-  if (!op.operator_name().overload_name.empty() || !are_floats(arguments.slice(0, 2)) ||
-      runtime::autocast_type(at::kCPU) || hooks_take_saved_tensors()) {
+  if (!op.operator_name().overload_name.empty() || !are_plain_images(arguments.slice(0, 2)) ||
+      hooks_take_saved_tensors()) {
     return false;
   }
+  // A cast would ask for the input's memory.
+  const at::ScalarType type = arguments[0].toTensor().scalar_type();
+  if (runtime::autocast_type(at::kCPU).value_or(type) != type) return false;
   const at::Tensor& weight = arguments[1].toTensor();
   const bool keeps_recipes = weight.size(1) == 1 || weight.size(2) * weight.size(3) == 1;
   // A layer that trains without a bias is nearly always followed by a norm.
@@ -245,7 +291,7 @@ bool convolve_between_norms(const c10::OperatorHandle& op, torch::jit::Stack* st
 bool differentiate_between_norms(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   constexpr size_t kIsTransposed = 7;
   const c10::ArrayRef<c10::IValue> arguments = arguments_of(op, stack);
-  if (c10::GradMode::is_enabled() || !are_floats(arguments.slice(0, 3)) ||
+  if (c10::GradMode::is_enabled() || !are_plain_images(arguments.slice(0, 3)) ||
       arguments[kIsTransposed].toBool())
     return false;
   SumsOnTheWay of_input;

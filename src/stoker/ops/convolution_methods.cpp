@@ -27,14 +27,22 @@ using Method = bool (*)(Isa, const ConvolutionShape&, const ConvolutionTensors&,
 
 thread_local SumsOnTheWay* sums_on_the_way = nullptr;
 
+kernels::Array weight_as_read(const ConvolutionTensors& tensors) {
+  kernels::Array weight = array_of(tensors.weight);
+  if (const at::ScalarType type = tensors.image_type(); type != tensors.weight.scalar_type()) {
+    weight.format = type == at::kHalf ? kernels::Format::f32_as_f16 : kernels::Format::f32_as_bf16;
+  }
+  return weight;
+}
+
 /// Without the operands that may be unwritten.
 kernels::Convolution job_of(const ConvolutionShape& shape, const ConvolutionTensors& tensors,
                             const Convolved& results) {
   return {.shape = shape,
-          .weight = floats(tensors.weight),
+          .weight = weight_as_read(tensors),
           .bias = floats(tensors.bias),
-          .output = mutable_floats(results.output),
-          .input_gradient = mutable_floats(results.input_gradient),
+          .output = mutable_array_of(results.output),
+          .input_gradient = mutable_array_of(results.input_gradient),
           .weight_gradient = mutable_floats(results.weight_gradient)};
 }
 
@@ -42,8 +50,8 @@ bool by_winograd(Isa isa, const ConvolutionShape& shape, const ConvolutionTensor
                  const Convolved& results) {
   bool usable = true;
   kernels::Winograd job{job_of(shape, tensors, results), &usable};
-  job.input = floats(undisguised(tensors.input));
-  job.output_gradient = floats(undisguised(tensors.output_gradient));
+  job.input = array_of(undisguised(tensors.input));
+  job.output_gradient = array_of(undisguised(tensors.output_gradient));
   kernels::run(isa, job);
   return usable;
 }
@@ -66,12 +74,12 @@ bool with_norms(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors
   if (input && is_batch_norm(*input, shape.inputs())) {
     job.input_norm = &input_norm.emplace(input->job());
   } else {
-    job.input = floats(undisguised(tensors.input));
+    job.input = array_of(undisguised(tensors.input));
   }
   if (gradient && is_batch_norm(gradient->output, shape.outputs())) {
     job.output_norm = &output_norm.emplace(gradient->job());
   } else {
-    job.output_gradient = floats(undisguised(tensors.output_gradient));
+    job.output_gradient = array_of(undisguised(tensors.output_gradient));
   }
 
   const auto new_sums = [](int64_t channels) -> ChannelSums& {
@@ -98,20 +106,22 @@ bool with_norms(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors
 
 /// Rows of a channels-last tensor, taken as a matrix with a row for each pixel or each filter.
 at::Tensor some_rows(const at::Tensor& tensor, int64_t first, int64_t count, int64_t columns) {
-  return at::from_blob(const_cast<float*>(floats(undisguised(tensor))) + first * columns,
-                       {count, columns}, at::kFloat);
+  const kernels::Array start = array_of(undisguised(tensor)).from(first * columns);
+  return at::from_blob(const_cast<void*>(start.data), {count, columns}, tensor.scalar_type());
 }
 
-/// Patches are made for so many floats' worth of pixels at a time, which the last cache holds.
-constexpr int64_t kSlabFloats = int64_t{2} << 20;
+int64_t slabs_in(const ConvolutionShape& shape) {
+  if (shape.is_pointwise()) return 1;
+  return kernels::divide_up(shape.output_pixels() * shape.depth(), kSlabElements);
+}
 
 constexpr auto kAsTorchHasIt = at::MemoryFormat::Contiguous;
 
 /// Each of the matrices that the rows of `from` hold.
 at::Tensor with_rows_transposed(Isa isa, const at::Tensor& from, int64_t rows, int64_t columns) {
-  at::Tensor to = at::empty(from.sizes(), at::kFloat);
-  kernels::run(isa,
-               kernels::Transpose{from.size(0), rows, columns, floats(from), mutable_floats(to)});
+  at::Tensor to = at::empty(from.sizes(), from.scalar_type());
+  kernels::run(
+      isa, kernels::Transpose{from.size(0), rows, columns, array_of(from), mutable_array_of(to)});
   return to;
 }
 
@@ -126,14 +136,17 @@ bool by_patches(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors
   const bool pointwise = shape.is_pointwise();
   // Patches are summed into whole images.
   const int64_t unit = results.input_gradient.defined() ? pixels / shape.samples : 1;
-  const int64_t slabs = pointwise ? 1 : kernels::divide_up(pixels * depth, kSlabFloats);
-  const int64_t slab = kernels::round_up(kernels::divide_up(pixels, slabs), unit);
-  const at::Tensor scratch = pointwise ? at::Tensor() : at::empty({slab, depth}, at::kFloat);
+  const int64_t slab = kernels::round_up(kernels::divide_up(pixels, slabs_in(shape)), unit);
+  // A slab's patches, and after them their gradient, which stays fp32 until it has been summed.
+  const at::ScalarType widest =
+      results.input_gradient.defined() ? at::kFloat : tensors.image_type();
+  const at::Tensor scratch = pointwise ? at::Tensor() : at::empty({slab, depth}, widest);
 
   for (int64_t first = 0; first < pixels; first += slab) {
     const int64_t count = std::min(slab, pixels - first);
-    const auto patches_of = [&](const at::Tensor& images) {
-      return some_rows(pointwise ? images : scratch, 0, count, depth);
+    const auto patches_of = [&](const at::Tensor& images, at::ScalarType type) {
+      return pointwise ? some_rows(images, 0, count, depth)
+                       : at::from_blob(scratch.mutable_data_ptr(), {count, depth}, type);
     };
     const auto outputs = [&](const at::Tensor& all) {
       return some_rows(all, first, count, filters);
@@ -141,11 +154,11 @@ bool by_patches(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors
     const auto weights = [&](const at::Tensor& all) { return some_rows(all, 0, filters, depth); };
     at::Tensor patches;
     if (results.output.defined() || results.weight_gradient.defined()) {
-      patches = patches_of(tensors.input);
+      patches = patches_of(tensors.input, tensors.image_type());
       if (!pointwise) {
-        kernels::run(isa,
-                     kernels::GatherPatches{shape, first, count, floats(undisguised(tensors.input)),
-                                            mutable_floats(patches)});
+        kernels::run(
+            isa, kernels::GatherPatches{shape, first, count, array_of(undisguised(tensors.input)),
+                                        mutable_array_of(patches)});
       }
       if constexpr (WeightFormat == kAsTorchHasIt)
         patches = with_rows_transposed(isa, patches, shape.taps(), shape.input_channels);
@@ -159,7 +172,7 @@ bool by_patches(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors
                     patches, 1, {}, /*accumulate=*/first > 0);
     }
     if (!results.input_gradient.defined()) continue;
-    patches = patches_of(results.input_gradient);
+    patches = patches_of(results.input_gradient, at::kFloat);
     multiply_into(isa, patches, outputs(tensors.output_gradient), weights(tensors.weight));
     if (pointwise) continue;
     if constexpr (WeightFormat == kAsTorchHasIt)
@@ -168,7 +181,7 @@ bool by_patches(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors
     part.samples = count / unit;
     const int64_t start = first / unit * shape.y.input * shape.x.input * shape.input_channels;
     kernels::run(isa, kernels::SumPatches{part, floats(patches),
-                                          mutable_floats(results.input_gradient) + start});
+                                          mutable_array_of(results.input_gradient).from(start)});
   }
   return true;
 }
@@ -176,36 +189,47 @@ bool by_patches(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors
 template <Method Convolve, at::MemoryFormat WeightFormat>
 std::optional<Convolved> run_method(Isa isa, const ConvolutionShape& s, ConvolutionTensors tensors,
                                     ConvolutionResults<bool> wanted) {
-  const auto made = [](bool is_wanted, at::IntArrayRef sizes, at::MemoryFormat format) {
-    return is_wanted ? at::empty(sizes, at::kFloat, format) : at::Tensor();
+  const auto made = [](bool is_wanted, at::IntArrayRef sizes, at::ScalarType type,
+                       at::MemoryFormat format) {
+    return is_wanted ? at::empty(sizes, type, format) : at::Tensor();
   };
+  const at::ScalarType type = tensors.result_type();
+  const bool is_one_matmul = Convolve == &by_patches<WeightFormat> && slabs_in(s) == 1;
   const Convolved results{
-      made(wanted.output, {s.samples, s.output_channels, s.y.output, s.x.output}, kChannelsLast),
-      made(wanted.input_gradient, {s.samples, s.input_channels, s.y.input, s.x.input},
+      made(wanted.output, {s.samples, s.output_channels, s.y.output, s.x.output}, type,
            kChannelsLast),
-      made(wanted.weight_gradient, tensors.weight.sizes(), WeightFormat)};
+      made(wanted.input_gradient, {s.samples, s.input_channels, s.y.input, s.x.input}, type,
+           kChannelsLast),
+      made(wanted.weight_gradient, tensors.weight.sizes(),
+           is_one_matmul ? tensors.weight.scalar_type() : at::kFloat, WeightFormat)};
   if (wanted.output || wanted.input_gradient) {
     tensors.weight = in_format(tensors.weight, WeightFormat);
   }
   return Convolve(isa, s, tensors, results) ? std::optional(results) : std::nullopt;
 }
 
+bool is_rounding_of(const at::Tensor& ours, const at::Tensor& exact) {
+  return is_half(ours) ? ours.to(at::kDouble).allclose(exact, 0x1p-8, 1e-3)
+                       : runtime::nearly_equal(ours, exact);
+}
+
 /// Compares all three results with torch's in float64, where it needs no generated code.
 template <auto Run, int64_t Stride, bool Grouped>
-bool convolution_agrees(Isa isa) {
-  using runtime::nearly_equal;
+bool agrees_in(at::ScalarType type, Isa isa) {
   using runtime::sample;
   constexpr int64_t kChannels = 19;
   constexpr int64_t kGroups = Grouped ? kChannels : 1;
   constexpr Axis kAxis{
       .input = 5, .output = 4 / Stride + 1, .kernel = 3, .stride = Stride, .padding = 1};
   const ConvolutionShape shape{2, kChannels, kChannels, kAxis, kAxis};
-  const at::Tensor input = sample({2, kChannels, 5, 5}).contiguous(kChannelsLast);
+  const at::Tensor input = sample({2, kChannels, 5, 5}).to(type, false, false, kChannelsLast);
   const at::Tensor weight = sample({kChannels, kChannels / kGroups, 3, 3}, 1);
   const at::Tensor upstream =
-      sample({2, kChannels, kAxis.output, kAxis.output}, 2).contiguous(kChannelsLast);
+      sample({2, kChannels, kAxis.output, kAxis.output}, 2).to(type, false, false, kChannelsLast);
 
-  const auto wide = [](const at::Tensor& tensor) { return tensor.to(at::kDouble).contiguous(); };
+  const auto wide = [&](const at::Tensor& tensor) {
+    return tensor.to(type).to(at::kDouble).contiguous();
+  };
   const at::Tensor output = at::convolution(wide(input), wide(weight), {}, {Stride, Stride}, {1, 1},
                                             {1, 1}, false, {0, 0}, kGroups);
   const auto [dx, dw, db] =
@@ -213,8 +237,15 @@ bool convolution_agrees(Isa isa) {
                                {1, 1}, {1, 1}, false, {0, 0}, kGroups, {true, true, false});
   const auto forward = Run(isa, shape, {input, weight}, {.output = true});
   const auto backward = Run(isa, shape, {input, weight, {}, upstream}, {false, true, true});
-  return forward && backward && nearly_equal(forward->output, output) &&
-         nearly_equal(backward->input_gradient, dx) && nearly_equal(backward->weight_gradient, dw);
+  return forward && backward && is_rounding_of(forward->output, output) &&
+         is_rounding_of(backward->input_gradient, dx) &&
+         is_rounding_of(backward->weight_gradient, dw);
+}
+
+template <auto Run, int64_t Stride, bool Grouped>
+bool convolution_agrees(Isa isa) {
+  return agrees_in<Run, Stride, Grouped>(at::kFloat, isa) &&
+         agrees_in<Run, Stride, Grouped>(at::kBFloat16, isa);
 }
 
 template <Method Convolve, at::MemoryFormat WeightFormat, int64_t Stride, bool Grouped = false>
@@ -246,61 +277,21 @@ constinit const CheckedMethod<&by_patches<kChannelsLast>, kChannelsLast, 2> kPat
 constinit const CheckedMethod<&by_patches<kAsTorchHasIt>, kAsTorchHasIt, 2> kFewPatches(
     "transposed patch");
 
-bool suits_winograd(const ConvolutionShape& shape) {
-  const auto fits = [](const Axis& axis) {
-    return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1 && axis.padding <= 2;
-  };
-  // With fewer tiles, transforming the filters costs more than the tiles save. Thin images waste
-  // most of each tile.
-  const int64_t tiles =
-      kernels::divide_up(shape.y.output, 4) * kernels::divide_up(shape.x.output, 4);
-  return fits(shape.y) && fits(shape.x) &&
-         std::min(shape.input_channels, shape.output_channels) >= 12 &&
-         shape.samples * tiles >= 24 && 2 * shape.y.output * shape.x.output >= 16 * tiles;
-}
-
-bool is_strided(const ConvolutionShape& shape) { return shape.y.stride * shape.x.stride > 1; }
-
-/// oneDNN's direct convolution does as well on a dense layer with many channels on both sides, and
-/// better where a row of taps is too short to copy by vectors.
-bool suits_streaming(const ConvolutionShape& shape) {
-  using kernels::Streamed;
-  const int64_t weights = shape.depth() * shape.output_channels;
-  if (std::max(shape.depth(), shape.output_channels) > Streamed::kMostDepth ||
-      shape.output_pixels() < 1024)
-    return false;
-  if (shape.is_pointwise()) return weights <= 32 * 1024;
-  const int64_t run = shape.x.kernel * shape.input_channels;
-  return weights <= 96 * 1024 && run >= 8 &&
-         shape.x.output * (run + 16) <= Streamed::kMostRowFloats &&
-         (is_strided(shape) || std::min(shape.input_channels, shape.output_channels) < 32);
-}
-
-/// Patches pay where each is used for many filters, and either they overlap little or all fit in
-/// cache.
-bool suits_patches(const ConvolutionShape& shape) {
-  const int64_t floats = shape.output_pixels() * shape.depth();
-  return shape.is_pointwise() ||
-         (shape.output_channels >= 128 &&
-          floats <= (is_strided(shape) ? 2 * shape.samples : 1) * kSlabFloats);
-}
-
 }  // namespace
 
 SumsOnTheWay::SumsOnTheWay() { sums_on_the_way = this; }
 SumsOnTheWay::~SumsOnTheWay() { sums_on_the_way = nullptr; }
 
-bool has_method(const ConvolutionShape& shape, int64_t groups) {
-  if (groups == 1) return suits_winograd(shape) || suits_streaming(shape) || suits_patches(shape);
-  return groups >= 8 && groups == shape.input_channels && groups == shape.output_channels;
-}
-
-std::optional<Convolved> convolve(const ConvolutionShape& shape, int64_t groups,
-                                  const ConvolutionTensors& tensors,
+std::optional<Convolved> convolve(ConvolutionMethod method, const ConvolutionShape& shape,
+                                  int64_t groups, const ConvolutionTensors& tensors,
                                   ConvolutionResults<bool> wanted) {
-  if (groups > 1) return kDepthwise(shape, tensors, wanted);
-  if (suits_winograd(shape)) return kWinograd(shape, tensors, wanted);
-  if (suits_streaming(shape)) return kStreamed(shape, tensors, wanted);
+  switch (method) {
+    case ConvolutionMethod::depthwise: return kDepthwise(shape, tensors, wanted);
+    case ConvolutionMethod::winograd: return kWinograd(shape, tensors, wanted);
+    case ConvolutionMethod::streamed: return kStreamed(shape, tensors, wanted);
+    case ConvolutionMethod::sequences: return convolve_sequences(shape, groups, tensors, wanted);
+    case ConvolutionMethod::patches: break;
+  }
   // Either the filters or the patches must be rearranged, so it is whichever are fewer.
   const bool has_few_patches = shape.output_pixels() < shape.output_channels && shape.taps() > 1 &&
                                !tensors.weight.is_contiguous(kChannelsLast);

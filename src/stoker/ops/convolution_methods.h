@@ -7,16 +7,26 @@
 #include <optional>
 
 #include "stoker/kernels/convolution.h"
+#include "stoker/ops/convolution_choice.h"
 #include "stoker/ops/disguise.h"
 
 namespace stoker::ops {
 
 /// The operands of a convolution. A result needs two of them, and the output may have a bias.
+/// The images are f32, bf16 or f16 alike. The weight has their type, or is fp32 and is read as if
+/// it had been cast to it. The bias is fp32.
 struct ConvolutionTensors {
+  at::ScalarType image_type() const {
+    return (input.defined() ? input : output_gradient).scalar_type();
+  }
+  at::ScalarType result_type() const { return leaves_unrounded ? at::kFloat : image_type(); }
+
   at::Tensor input, weight, bias, output_gradient;
+  bool leaves_unrounded = false;  ///< Whether the images that are made are fp32 in any case.
 };
 
-/// The results, or which of them are wanted.
+/// The results, or which of them are wanted. The weight's gradient is fp32, or of the weight's
+/// type.
 template <class Value>
 struct ConvolutionResults {
   Value output{}, input_gradient{}, weight_gradient{};
@@ -33,19 +43,16 @@ struct SumsOnTheWay {
   std::shared_ptr<ChannelSums> sums;  ///< Null if it took none.
 };
 
-/// Whether one of Stoker's methods is faster than torch's op for this shape.
-bool has_method(const kernels::ConvolutionShape& shape, int64_t groups);
-
-/// Runs that method. Images come and go channels-last, and may come disguised.
-/// Nothing if torch's op is needed after all: on this CPU, or for values that Winograd would blur.
-std::optional<ConvolutionResults<at::Tensor>> convolve(const kernels::ConvolutionShape& shape,
+/// Runs a method that was chosen for the shape. Images come and go channels-last, and may come
+/// disguised. Nothing if torch's op is needed after all: on this CPU, or for values that Winograd
+/// would blur.
+std::optional<ConvolutionResults<at::Tensor>> convolve(ConvolutionMethod method,
+                                                       const kernels::ConvolutionShape& shape,
                                                        int64_t groups,
                                                        const ConvolutionTensors& tensors,
                                                        ConvolutionResults<bool> wanted);
 
-/// The same two for sequences, which are images of one row. They and their weights come and go
-/// contiguous.
-bool has_sequence_method(const kernels::ConvolutionShape& shape, int64_t groups);
+/// The method for sequences, which with their weights come and go contiguous.
 std::optional<ConvolutionResults<at::Tensor>> convolve_sequences(
     const kernels::ConvolutionShape& shape, int64_t groups, const ConvolutionTensors& tensors,
     ConvolutionResults<bool> wanted);

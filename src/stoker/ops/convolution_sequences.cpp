@@ -3,6 +3,7 @@
 
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
+#include <ATen/ops/from_blob.h>
 
 #include "stoker/kernels/sequence_patches.h"
 #include "stoker/ops/convolution_methods.h"
@@ -12,6 +13,15 @@
 namespace stoker::ops {
 namespace {
 
+/// c = a b + bias, rounded once. The bias is a column, or undefined.
+void multiply_with_bias_by_row(Isa isa, const at::Tensor& c, const at::Tensor& a,
+                               const at::Tensor& b, const at::Tensor& bias) {
+  if (!bias.defined()) return multiply_into(isa, c, a, b);
+  const at::Tensor sums = is_half(c) ? new_floats(c.sizes()) : c;
+  multiply_into(isa, sums.copy_(bias), a, b, 1, {}, /*accumulate=*/true);
+  if (is_half(c)) c.copy_(sums);
+}
+
 ConvolutionResults<at::Tensor> multiply_sequences(Isa isa, const kernels::ConvolutionShape& shape,
                                                   int64_t groups, const ConvolutionTensors& tensors,
                                                   ConvolutionResults<bool> wanted) {
@@ -19,17 +29,23 @@ ConvolutionResults<at::Tensor> multiply_sequences(Isa isa, const kernels::Convol
   const int64_t channels = shape.input_channels / groups;
   const int64_t filters = shape.output_channels / groups;
   const int64_t depth = channels * axis.kernel;
-  const at::Tensor weight = tensors.weight.contiguous();
+  const at::ScalarType type = tensors.image_type();
+  // A matmul's left operand sets its type.
+  const at::Tensor weight =
+      wanted.output || wanted.input_gradient ? tensors.weight.to(type).contiguous() : at::Tensor();
+  const auto new_sequences = [&](int64_t rows, int64_t length) {
+    return at::empty({shape.samples, rows, 1, length}, tensors.result_type());
+  };
   ConvolutionResults<at::Tensor> results;
-  if (wanted.output)
-    results.output = new_floats({shape.samples, shape.output_channels, 1, axis.output});
+  if (wanted.output) results.output = new_sequences(shape.output_channels, axis.output);
   if (wanted.input_gradient)
-    results.input_gradient = new_floats({shape.samples, shape.input_channels, 1, axis.input});
-  if (wanted.weight_gradient) results.weight_gradient = new_floats(weight.sizes());
-  const bool has_bias = tensors.bias.defined();
-  if (has_bias) results.output.copy_(tensors.bias.view({-1, 1, 1}));
+    results.input_gradient = new_sequences(shape.input_channels, axis.input);
+  if (wanted.weight_gradient) results.weight_gradient = new_floats(tensors.weight.sizes());
 
-  const at::Tensor patches = new_floats({depth, axis.output});
+  // A part's patches, and after them their gradient, which stays fp32 until it has been summed.
+  const at::Tensor scratch =
+      at::empty({depth, axis.output}, wanted.input_gradient ? at::kFloat : type);
+  const at::Tensor patches = at::from_blob(scratch.mutable_data_ptr(), scratch.sizes(), type);
   for (int64_t part = 0; part < shape.samples * groups; ++part) {
     const auto outputs = [&](const at::Tensor& all) {
       return all.view({-1, filters, axis.output})[part];
@@ -39,20 +55,23 @@ ConvolutionResults<at::Tensor> multiply_sequences(Isa isa, const kernels::Convol
     };
     const int64_t start = part * channels * axis.input;
     if (wanted.output || wanted.weight_gradient) {
-      kernels::run(isa, kernels::GatherSequence{axis, channels, floats(tensors.input) + start,
-                                                mutable_floats(patches)});
+      kernels::run(isa, kernels::GatherSequence{axis, channels, array_of(tensors.input).from(start),
+                                                mutable_array_of(patches)});
     }
-    if (wanted.output)
-      multiply_into(isa, outputs(results.output), weights(weight), patches, 1, {},
-                    /*accumulate=*/has_bias);
+    if (wanted.output) {
+      const at::Tensor bias = tensors.bias.defined()
+                                  ? tensors.bias.view({groups, filters, 1})[part % groups]
+                                  : at::Tensor();
+      multiply_with_bias_by_row(isa, outputs(results.output), weights(weight), patches, bias);
+    }
     if (wanted.weight_gradient) {
       multiply_into(isa, weights(results.weight_gradient), outputs(tensors.output_gradient),
                     patches.t(), 1, {}, /*accumulate=*/part >= groups);
     }
     if (wanted.input_gradient) {
-      multiply_into(isa, patches, weights(weight).t(), outputs(tensors.output_gradient));
-      kernels::run(isa, kernels::SumSequence{axis, channels, floats(patches),
-                                             mutable_floats(results.input_gradient) + start});
+      multiply_into(isa, scratch, weights(weight).t(), outputs(tensors.output_gradient));
+      kernels::run(isa, kernels::SumSequence{axis, channels, floats(scratch),
+                                             mutable_array_of(results.input_gradient).from(start)});
     }
   }
   return results;
@@ -84,13 +103,6 @@ bool sequences_agree(Isa isa) {
 constinit const runtime::KernelChoice kSequenceChoice("sequence", &sequences_agree, Isa::avx2);
 
 }  // namespace
-
-bool has_sequence_method(const kernels::ConvolutionShape& shape, int64_t groups) {
-  constexpr int64_t kMostPatchFloats = int64_t{32} << 20;
-  const int64_t depth = shape.depth() / groups;
-  return shape.output_channels % groups == 0 && shape.output_channels / groups >= 48 &&
-         depth >= 32 && shape.x.output >= 96 && depth * shape.x.output <= kMostPatchFloats;
-}
 
 std::optional<ConvolutionResults<at::Tensor>> convolve_sequences(
     const kernels::ConvolutionShape& shape, int64_t groups, const ConvolutionTensors& tensors,

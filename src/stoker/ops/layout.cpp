@@ -4,6 +4,7 @@
 
 #include "stoker/core/tensors.h"
 #include "stoker/kernels/transpose.h"
+#include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/scope.h"
 
@@ -11,19 +12,21 @@ namespace stoker::ops {
 namespace {
 
 at::Tensor transposed(Isa isa, const at::Tensor& tensor, at::MemoryFormat format) {
-  at::Tensor result = at::empty(tensor.sizes(), at::kFloat, format);
+  at::Tensor result = at::empty(tensor.sizes(), tensor.scalar_type(), format);
   const int64_t channels = tensor.size(1);
   const int64_t pixels = tensor.size(2) * tensor.size(3);
   const bool to_last = format == kChannelsLast;
-  kernels::run(
-      isa, kernels::Transpose{tensor.size(0), to_last ? channels : pixels,
-                              to_last ? pixels : channels, floats(tensor), mutable_floats(result)});
+  kernels::run(isa, kernels::Transpose{tensor.size(0), to_last ? channels : pixels,
+                                       to_last ? pixels : channels, runtime::array_of(tensor),
+                                       runtime::mutable_array_of(result)});
   return result;
 }
 
 bool transpose_agrees(Isa isa) {
   const at::Tensor images = runtime::sample({2, 19, 5, 7});
-  return runtime::nearly_equal(transposed(isa, images, kChannelsLast), images);
+  const at::Tensor narrow = images.to(at::kBFloat16);
+  return transposed(isa, images, kChannelsLast).equal(images) &&
+         transposed(isa, narrow, kChannelsLast).equal(narrow);
 }
 
 constinit const runtime::KernelChoice kTransposeChoice("transpose", &transpose_agrees, Isa::avx2);
@@ -33,7 +36,7 @@ constinit const runtime::KernelChoice kTransposeChoice("transpose", &transpose_a
 at::Tensor in_format(const at::Tensor& tensor, at::MemoryFormat format) {
   const auto other = format == kChannelsLast ? at::MemoryFormat::Contiguous : kChannelsLast;
   const runtime::ScopeSettings* scope = runtime::current_scope();
-  if (scope && scope->kernels && is_plain_float(tensor) && !tensor.is_contiguous(format) &&
+  if (scope && scope->kernels && is_plain_float_or_half(tensor) && !tensor.is_contiguous(format) &&
       tensor.is_contiguous(other)) {
     if (const std::optional<Isa> isa = kTransposeChoice.get())
       return transposed(*isa, tensor, format);

@@ -113,6 +113,15 @@ def test_reading_an_activation_changes_no_bit(activation, dtype):
             torch.testing.assert_close(trained(model, x, run), expected, rtol=0, atol=0, msg=name)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_nor_does_it_in_16_bits_at_any_width(seed, variant):
+    rng = random.Random(seed)
+    shape = (12, 40, 72, 268)[seed], rng.choice([3, 5, 9]), rng.choice([1, 2])
+    model, x = network(rng.choice(KINDS), nn.BatchNorm2d, *shape), images()
+    with routed("norm_activation", "convolution", dtype=("bf16", "fp16")[seed % 2]):
+        assert_identical(trained(model, x), trained(model, x, with_hooks_on_saved_tensors))
+
+
 def test_a_checkpoint_may_read_in_only_one_of_its_passes():
     model, x = network(nn.Hardswish, partial(nn.BatchNorm2d, track_running_stats=False)), images()
 
@@ -125,11 +134,12 @@ def test_a_checkpoint_may_read_in_only_one_of_its_passes():
 
 
 @pytest.mark.parametrize("threads", [2, 7])
-def test_the_number_of_threads_changes_no_bit(threads, set_threads):
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_the_number_of_threads_changes_no_bit(threads, dtype, set_threads):
     model, x, results = network(nn.Hardswish, stride=2), torch.randn(8, 3, 30, 30), []
     for count in (1, threads):
         set_threads(count)
-        with routed():
+        with routed(dtype=dtype):
             results.append(trained(model, x))
     assert_identical(*results)
 
@@ -240,9 +250,10 @@ def test_statistics_keep_their_digits_when_the_first_pixels_stand_out(variant):
     )
 
 
-def test_activations_beside_narrow_layers_are_never_written_and_fill_many_threads():
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_activations_beside_narrow_layers_are_never_written_and_fill_many_threads(dtype, variant):
     model, x = network(nn.Hardswish, width=32), torch.randn(32, 3, 32, 32)
-    with routed():
+    with routed(dtype=dtype):
         counts = task_counts(lambda: model(x).sum().backward())
     assert len(counts["ChannelAffine"]) == 1  # The gate's input.
     assert len(counts["ChannelMoments"]) == 2  # The first layer's sums, and their merging.

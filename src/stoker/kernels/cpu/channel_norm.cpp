@@ -84,6 +84,12 @@ void merge_moments(const ChannelMoments& job, const PieceSums& parts) {
   });
 }
 
+/// Rounds a value to `Element`, unless storing it as an `Output` will.
+template <class Element, class Output>
+Vec to_be_stored(Vec value) {
+  return std::is_same_v<Element, Output> ? value : as_if_stored<Element>(value);
+}
+
 /// A norm and its activation, in one strip.
 template <class Element, class Activation>
 class Normaliser {
@@ -100,14 +106,25 @@ class Normaliser {
 
   Vec of_channel(const float* array) const { return load(array + entry_, count_); }
   Vec centred(int64_t at) const { return load(x_ + at, count_) - centre_; }
-  Vec value(Vec centred) const { return activation_.value(normalised(centred)); }
+
+  /// For an array of `Output`, which is `Element` or a float that stands in for one.
+  template <class Output>
+  Vec value(Vec centred) const {
+    const Vec y = activation_.value(normalised(centred));
+    return kOnlySelects ? y : to_be_stored<Element, Output>(y);
+  }
 
   Vec gradient(Vec centred, Vec upstream) const {
     if constexpr (std::is_same_v<Activation, nonlinearity::None>) return upstream;
-    return rounded_product<Element>(activation_.gradient(normalised(centred), upstream));
+    const Vec gradient = activation_.gradient(normalised(centred), upstream);
+    return kOnlySelects ? rounded_product<float>(gradient) : rounded_product<Element>(gradient);
   }
 
  private:
+  /// Such an activation makes no value that needs rounding.
+  static constexpr bool kOnlySelects = std::is_same_v<Activation, nonlinearity::Relu> ||
+                                       std::is_same_v<Activation, nonlinearity::Hardtanh>;
+
   Vec normalised(Vec centred) const {
     const Vec y = centred * scale_ + shift_;
     return std::is_same_v<Activation, nonlinearity::None> ? y : as_if_stored<Element>(y);
@@ -121,14 +138,15 @@ class Normaliser {
 
 // Jobs are passed by value, since a store might otherwise change them as far as a compiler knows.
 
-template <class Element, class Activation>
+template <class Element, class Activation, class Output>
 [[gnu::flatten]] void pass_over(const ChannelAffine job, Activation activation,
-                                const ChannelPiece piece) {
-  Element* const output = job.output.as<Element>();
+                                const ChannelPiece piece, Output* output) {
   piece.for_each_strip([&](const Strip strip) {
     const Normaliser<Element, Activation> norm(job.norm, activation, piece, strip);
     strip.for_each_row(
-        [&](int64_t at) { store(output + at, norm.value(norm.centred(at)), strip.count); },
+        [&](int64_t at) {
+          store(output + at, norm.template value<Output>(norm.centred(at)), strip.count);
+        },
         job.norm.input.as<Element>(), output);
   });
 }
@@ -154,11 +172,10 @@ template <class Element, class Activation>
   });
 }
 
-template <class Element, class Activation>
+template <class Element, class Activation, class Output>
 [[gnu::flatten]] void pass_over(const ChannelGradient job, Activation activation,
-                                const ChannelPiece piece) {
+                                const ChannelPiece piece, Output* output) {
   const Element* const upstream = job.gradient.as<Element>();
-  Element* const output = job.output.as<Element>();
   piece.for_each_strip([&](const Strip strip) {
     const Normaliser<Element, Activation> norm(job.norm, activation, piece, strip);
     const bool is_g_alone = !job.offsets;
@@ -170,17 +187,23 @@ template <class Element, class Activation>
         [&](int64_t at) {
           const Vec centred = norm.centred(at);
           const Vec g = norm.gradient(centred, load(upstream + at, strip.count));
-          store(output + at, is_g_alone ? g : g * gradient_scale + (centred * input_scale + offset),
-                strip.count);
+          const Vec dx = is_g_alone ? g : g * gradient_scale + (centred * input_scale + offset);
+          store(output + at, to_be_stored<Element, Output>(dx), strip.count);
         },
         job.norm.input.as<Element>(), upstream, output);
   });
 }
 
-void run_piece(const auto& job, const auto&... piece_and_sums) {
+/// `result` is the piece's sums, or floats in place of the job's output. If absent, it is that
+/// output.
+void run_piece(const auto& job, const ChannelPiece& piece, auto*... result) {
   with_float_or_half(job.norm.input.format, [&]<class Element> {
     nonlinearity::visit(job.norm.activation, [&](auto activation) {
-      pass_over<Element>(job, activation, piece_and_sums...);
+      if constexpr (sizeof...(result) > 0) {
+        pass_over<Element>(job, activation, piece, result...);
+      } else {
+        pass_over<Element>(job, activation, piece, job.output.template as<Element>());
+      }
     });
   });
 }
@@ -198,10 +221,11 @@ void ImageSource::make(Range pixels, Range channels, float* to) const {
   const int64_t start = pixels.first * stride_;
   const ChannelPiece piece{start + channels.first, channels.first, pixels.count, channels.count,
                            stride_};
-  if (norm_) return run_piece(ChannelAffine{*norm_, to - start}, piece);
-  ChannelGradient job = *gradient_;
-  job.output = to - start;
-  run_piece(job, piece);
+  if (norm_) return run_piece(ChannelAffine{*norm_}, piece, to - start);
+  if (gradient_) return run_piece(*gradient_, piece, to - start);
+  with_float_or_half(stored_.format, [&]<class Element> {
+    convert_pixels(stored_.as<Element>() + start, pixels.count, channels, stride_, to);
+  });
 }
 
 void NormSums::add(int64_t piece) const {

@@ -7,6 +7,7 @@
 #include "stoker/kernels/convolution.h"
 #include "stoker/kernels/cpu/channel_pieces.h"
 #include "stoker/kernels/cpu/depthwise_rows.h"
+#include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/image_source.h"
 #include "stoker/kernels/cpu/shuffle.h"
 #include "stoker/kernels/threads.h"
@@ -15,6 +16,11 @@ namespace stoker::kernels {
 namespace {
 
 using namespace depthwise;
+
+// A workspace holds the input's ring, the gradient's, and a row of results.
+constexpr int64_t kGradientRing = Depthwise::kMostKeptFloats;
+constexpr int64_t kResultRow = 2 * Depthwise::kMostKeptFloats;
+static_assert(kResultRow + Depthwise::kMostKeptFloats <= kWorkspaceFloats);
 
 /// A task is one block of channels in a share of the rows, which is whole bands of the result. It
 /// depends on the shape alone, since each share has its own part of the weight's gradient.
@@ -58,7 +64,7 @@ class FinishedRows {
   int64_t block_, band_;
 };
 
-/// One task's view of an operand. Rows that must be worked out go into a ring in its workspace.
+/// One task's view of an operand. Rows that must be worked out or widened go into a ring.
 class Window {
  public:
   Window(const ImageSource& source, const ConvolutionShape& shape, int64_t width, Range channels,
@@ -68,14 +74,14 @@ class Window {
         width_(width),
         row_floats_(width * shape.input_channels),
         ring_(ring),
-        held_(source.is_stored() ? 0 : Depthwise::rows_kept(shape), -1) {}
+        held_(source.is_read_in_place() ? 0 : Depthwise::rows_kept(shape), -1) {}
 
-  const float* images() const { return source_.is_stored() ? source_.memory(0)[0] : ring_; }
+  const float* images() const { return held_.empty() ? source_.memory(0)[0].as<float>() : ring_; }
   int64_t row_mask() const { return std::ssize(held_) - 1; }
 
   const float* row(int64_t index) {
     const int64_t slot = index & row_mask();
-    if (!source_.is_stored() && std::exchange(held_[slot], index) != index) {
+    if (!held_.empty() && std::exchange(held_[slot], index) != index) {
       source_.make({index * width_, width_}, channels_, ring_ + slot * row_floats_);
     }
     newest_ = std::max(newest_, index);
@@ -110,7 +116,7 @@ class Passes {
         down_(Links::of_outputs(y_)) {
     if (job.output || job.input_gradient) {
       const int64_t taps = job.shape.taps();
-      transpose<true>(job.weight, taps, channels_, taps, taps_.get(), padded_);
+      pack(Operand{job.weight, 1, taps}, taps, channels_, taps_.get(), padded_);
     }
   }
 
@@ -118,6 +124,7 @@ class Passes {
     const Grid grid(job_.shape.outputs(), job_.shape);
     const Links across = Links::of_outputs(x_);
     const std::optional<NormSums> moments = sums_for(job_.output_moments);
+    const ImageTarget output{job_.output, channels_};
     for_each_task(grid.tasks(), [&](int64_t task) {
       const Range channels = grid.channels_of(task);
       const Range rows = grid.rows_of(task, job_.shape.samples * y_.output);
@@ -125,9 +132,11 @@ class Passes {
       FinishedRows finished(moments, grid, task);
       for (int64_t row = rows.first; row < rows.end(); ++row) {
         Row from = from_input(input, row, channels);
-        from.upcoming[1] = {job_.output + output_start(row + 1), x_.output};
-        Filter::template filter<false>(from, across, taps_.get(), job_.bias,
-                                       job_.output + output_start(row));
+        const Range pixels{row * x_.output, x_.output};
+        from.upcoming[1] = {output.memory(pixels.end()), pixels.count};
+        output.write(pixels, channels, workspace() + kResultRow, [&](float* result) {
+          Filter::template filter<false>(from, across, taps_.get(), job_.bias, result);
+        });
         finished.add(row);
       }
     });
@@ -140,6 +149,7 @@ class Passes {
     const Links across = Links::of_inputs(x_);
     const auto parts = allocate_floats(job_.weight_gradient ? grid.shares * size_ : 0);
     const std::optional<NormSums> sums = sums_for(job_.input_sums);
+    const ImageTarget input_gradient{job_.input_gradient, channels_};
     for_each_task(grid.tasks(), [&](int64_t task) {
       const Range channels = grid.channels_of(task);
       const Range outputs = grid.rows_of(task, job_.shape.samples * y_.output);
@@ -147,7 +157,7 @@ class Passes {
           grid.rows_of(task, job_.input_gradient ? job_.shape.samples * y_.input : 0);
       Window input = input_window(channels);
       Window gradient(ImageSource::gradient_of(job_), job_.shape, x_.output, channels,
-                      workspace() + kWorkspaceFloats / 2);
+                      workspace() + kGradientRing);
       FinishedRows finished(sums, grid, task);
       float* const part =
           job_.weight_gradient ? parts.get() + grid.share_of(task) * size_ : nullptr;
@@ -166,12 +176,14 @@ class Passes {
         const Range beside = Range::share(step, steps, inputs.count);
         for (int64_t i = beside.first; i < beside.end(); ++i) {
           const int64_t row = inputs.first + i;
-          float* const result = job_.input_gradient + input_start(row);
+          const Range pixels{row * x_.input, x_.input};
           Row linked =
               from(gradient, row / y_.input * y_.output, x_.output, up[row % y_.input], channels);
-          linked.upcoming[0] = {result + input_start(1), x_.input};
+          linked.upcoming[0] = {input_gradient.memory(pixels.end()), pixels.count};
           if (i + 1 == beside.end()) linked.upcoming[1] = gradient.upcoming(0, 1);
-          Filter::template filter<true>(linked, across, taps_.get(), nullptr, result);
+          input_gradient.write(pixels, channels, workspace() + kResultRow, [&](float* result) {
+            Filter::template filter<true>(linked, across, taps_.get(), nullptr, result);
+          });
           finished.add(row);
         }
       }
@@ -181,9 +193,6 @@ class Passes {
   }
 
  private:
-  int64_t output_start(int64_t row) const { return row * x_.output * channels_; }
-  int64_t input_start(int64_t row) const { return row * x_.input * channels_; }
-
   Window input_window(Range channels) const {
     return {ImageSource::input_of(job_), job_.shape, x_.input, channels, workspace()};
   }
@@ -238,7 +247,7 @@ void confine_infinities(Depthwise job) {
     zeros += load(job.weight_gradient + i, count) * 0.0F;
   });
   if (sum_of_lanes(zeros) == 0) return;
-  job.input_gradient = nullptr;
+  job.input_gradient = {};
   job.input_sums = nullptr;
   Passes<AnyFilter>(job).backward();
 }

@@ -11,7 +11,7 @@ namespace stoker::kernels::inline STOKER_ISA::depthwise {
 
 /// Pixels that the next row of results will need. They may be absent.
 struct Upcoming {
-  const float* first = nullptr;
+  Array first;
   int64_t pixels = 0;
 };
 
@@ -156,24 +156,33 @@ struct FixedFilter {
   /// A block's share of what is upcoming, in a row that is `width` wide.
   class Fetcher {
    public:
-    Fetcher(const Row& row, int64_t width) : shares_(row.upcoming), stride_(row.stride) {
-      for (Upcoming& share : shares_) {
-        share.pixels = share.first ? divide_up(share.pixels, divide_up(width, kBlock)) : 0;
+    Fetcher(const Row& row, int64_t width) : stride_(row.stride) {
+      for (size_t i = 0; i < shares_.size(); ++i) {
+        const auto [first, pixels] = row.upcoming[i];
+        shares_[i] = {first.template as<char>(), bytes_of(first.format),
+                      first ? divide_up(pixels, divide_up(width, kBlock)) : 0};
       }
     }
 
     [[gnu::always_inline]] void fetch(int64_t c) const {
-      for (const auto [first, pixels] : shares_) {
-        for (int64_t i = 0; i < pixels; ++i) __builtin_prefetch(first + i * stride_ + c, 0, 2);
+      for (const auto [first, bytes, pixels] : shares_) {
+        for (int64_t i = 0; i < pixels; ++i)
+          __builtin_prefetch(first + (i * stride_ + c) * bytes, 0, 2);
       }
     }
 
     void next_block() {
-      for (Upcoming& share : shares_) share.first += share.pixels * stride_;
+      for (Share& share : shares_) share.first += share.pixels * stride_ * share.bytes;
     }
 
    private:
-    std::array<Upcoming, 2> shares_;
+    struct Share {
+      const char* first;
+      int64_t bytes;  ///< Of an element.
+      int64_t pixels;
+    };
+
+    std::array<Share, 2> shares_;
     int64_t stride_;
   };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "stoker/kernels/cpu/formats.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
@@ -17,20 +18,22 @@ Range taps_inside(const Axis& axis, int64_t output) {
   return {taps_before(0), taps_before(axis.input) - taps_before(0)};
 }
 
-void copy_runs(const float* from, int64_t from_stride, int64_t runs, int64_t size, float* to,
-               int64_t to_stride) {
+template <class From, class To>
+[[gnu::flatten]] void copy_runs(const From* from, int64_t from_stride, int64_t runs, int64_t size,
+                                To* to, int64_t to_stride) {
   for (; runs > 0; --runs, from += from_stride, to += to_stride) {
-    for_each_vector(0, size,
-                    [=](int64_t i, int64_t count) { store(to + i, load(from + i, count), count); });
+    if constexpr (std::is_same_v<To, float>) {
+      convert(from, size, to);
+    } else {
+      std::copy_n(from, size, to);
+    }
   }
 }
 
-}  // namespace
-
-inline namespace STOKER_ISA {
-
-void gather_patches(const ConvolutionShape& shape, const float* images, Range pixels,
-                    float* patches, int64_t stride) {
+/// `To` is float, or the same as `From`.
+template <class From, class To>
+void copy_patches(const ConvolutionShape& shape, const From* images, Range pixels, To* patches,
+                  int64_t stride) {
   const Axis y = shape.y;
   const Axis x = shape.x;
   const int64_t channels = shape.input_channels;
@@ -40,7 +43,7 @@ void gather_patches(const ConvolutionShape& shape, const float* images, Range pi
     const int64_t row = pixel / x.output;
     const Range down = taps_inside(y, row % y.output);
     const int64_t top = row / y.output * y.input + row % y.output * y.stride - y.padding;
-    const float* const first_row = images + (top + down.first * y.dilation) * x.input * channels;
+    const From* const first_row = images + (top + down.first * y.dilation) * x.input * channels;
     const int64_t end = std::min(pixels.end(), (row + 1) * x.output);
     while (pixel < end) {
       const int64_t column = pixel - row * x.output;
@@ -48,14 +51,14 @@ void gather_patches(const ConvolutionShape& shape, const float* images, Range pi
       // Pixels that are clear of both sides are copied together.
       const int64_t alike = across.count < x.kernel ? 1 : std::min(end - pixel, clear_end - column);
       for (int64_t i = 0; (down.count < y.kernel || across.count < x.kernel) && i < alike; ++i) {
-        std::fill_n(patches + i * stride, shape.depth(), 0.0F);
+        std::fill_n(patches + i * stride, shape.depth(), To{});
       }
       // Without dilation, a row of taps is one run of memory.
       const int64_t run = x.dilation == 1 ? across.count : 1;
       for (int64_t tap = across.first; tap < across.end(); tap += run) {
-        const float* from =
+        const From* from =
             first_row + (column * x.stride - x.padding + tap * x.dilation) * channels;
-        float* to = patches + (down.first * x.kernel + tap) * channels;
+        To* to = patches + (down.first * x.kernel + tap) * channels;
         for (int64_t i = 0; i < down.count; ++i, from += row_step, to += x.kernel * channels) {
           copy_runs(from, x.stride * channels, alike, run * channels, to, stride);
         }
@@ -66,14 +69,27 @@ void gather_patches(const ConvolutionShape& shape, const float* images, Range pi
   }
 }
 
+}  // namespace
+
+inline namespace STOKER_ISA {
+
+void gather_patches(const ConvolutionShape& shape, Array images, Range pixels, float* patches,
+                    int64_t stride) {
+  with_float_or_half(images.format, [&]<class Element> {
+    copy_patches(shape, images.as<Element>(), pixels, patches, stride);
+  });
+}
+
 }  // namespace STOKER_ISA
 
 template <>
 void GatherPatches::run<kIsa>() const {
   const int64_t depth = shape.depth();
   for_each_piece(pixels, rows_per_task(depth), [&](int64_t begin, int64_t end) {
-    gather_patches(shape, images, {first_pixel + begin, end - begin}, patches + begin * depth,
-                   depth);
+    const Range own{first_pixel + begin, end - begin};
+    const MutableArray to = patches.from(begin * depth);
+    if (to.format == Format::f32) return gather_patches(shape, images, own, to.as<float>(), depth);
+    copy_patches(shape, images.as<uint16_t>(), own, to.as<uint16_t>(), depth);
   });
 }
 
@@ -85,20 +101,22 @@ void SumPatches::run<kIsa>() const {
   const Axis x = shape.x;
   const Links down = Links::of_inputs(y);
   const Links across = Links::of_inputs(x);
-  for_each_row(shape.samples * y.input * x.input, channels, [&](int64_t pixel) {
-    const int64_t row = pixel / x.input;
-    const float* const sample = patches + row / y.input * y.output * x.output * depth;
-    const auto rows = down[row % y.input];
-    const auto columns = across[pixel % x.input];
-    for_each_vector(0, channels, [&](int64_t c, int64_t count) {
-      Vec sum{};
-      for (const auto [y_to, y_tap] : rows) {
-        for (const auto [x_to, x_tap] : columns) {
-          const float* const patch = sample + (y_to * x.output + x_to) * depth;
-          sum += load(patch + (y_tap * x.kernel + x_tap) * channels + c, count);
+  with_float_or_half(images.format, [&]<class Element> {
+    for_each_row(shape.samples * y.input * x.input, channels, [&](int64_t pixel) {
+      const int64_t row = pixel / x.input;
+      const float* const sample = patches + row / y.input * y.output * x.output * depth;
+      const auto rows = down[row % y.input];
+      const auto columns = across[pixel % x.input];
+      for_each_vector(0, channels, [&](int64_t c, int64_t count) {
+        Vec sum{};
+        for (const auto [y_to, y_tap] : rows) {
+          for (const auto [x_to, x_tap] : columns) {
+            const float* const patch = sample + (y_to * x.output + x_to) * depth;
+            sum += load(patch + (y_tap * x.kernel + x_tap) * channels + c, count);
+          }
         }
-      }
-      store(images + pixel * channels + c, sum, count);
+        store(images.as<Element>() + pixel * channels + c, sum, count);
+      });
     });
   });
 }

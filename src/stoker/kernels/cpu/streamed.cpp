@@ -18,12 +18,21 @@ namespace {
 using namespace streamed;
 
 constexpr int64_t kChunk = 64;
-static_assert(2 * kChunk * Streamed::kMostDepth + Streamed::kMostRowFloats <= kWorkspaceFloats);
+static_assert(3 * kChunk * Streamed::kMostDepth + Streamed::kMostRowFloats <= kWorkspaceFloats);
+
+/// A chunk's patches start the workspace. Its outputs or their gradient come next.
+float* scratch_for_outputs(const ConvolutionShape& shape) {
+  return workspace() + kChunk * round_up(shape.depth(), 16);
+}
+
+float* scratch_for_input_gradient(const ConvolutionShape& shape) {
+  return scratch_for_outputs(shape) + kChunk * round_up(shape.output_channels, 16);
+}
 
 /// A matmul's right operand, in panels as wide as a tile.
 class Panels {
  public:
-  Panels(Matrix from, int64_t depth, int64_t columns)
+  Panels(const Operand& from, int64_t depth, int64_t columns)
       : depth_(depth),
         columns_(columns),
         memory_(allocate_floats(depth * round_up(columns, kLanes))) {
@@ -64,7 +73,7 @@ Matrix gathered(const Streamed& job, Range pixels) {
 
 /// The arrays of the chunk after this one.
 void expect_next(Prefetcher& prefetcher, const ImageSource& source, Range chunk, int64_t channels) {
-  for (const float* array : source.memory(chunk.end())) {
+  for (const Array array : source.memory(chunk.end())) {
     if (array) prefetcher.expect(array, chunk.count * channels);
   }
 }
@@ -82,21 +91,21 @@ void make_output(const Streamed& job) {
   const ConvolutionShape& shape = job.shape;
   const int64_t depth = shape.depth();
   const int64_t filters = shape.output_channels;
-  const Panels weights(Matrix{job.weight, depth}.transposed(), depth, filters);
+  const Panels weights(Operand{job.weight, 1, depth}, depth, filters);
   const ImageSource input = ImageSource::input_of(job);
+  const ImageTarget output{job.output, filters};
   const auto make = [&](Range pixels) {
     for_each_chunk(pixels, [&](Range chunk) {
       Prefetcher prefetcher(steps_in(chunk.count, filters, depth));
       if (shape.is_pointwise()) expect_next(prefetcher, input, chunk, depth);
-      prefetcher.expect(job.output + chunk.end() * filters, chunk.count * filters);
-      weights.multiply_into(
-          {.rows = chunk.count,
-           .a = shape.is_pointwise() ? Matrix{input.pixels(chunk, workspace()), depth}
-                                     : gathered(job, chunk),
-           .c = job.output + chunk.first * filters,
-           .c_stride = filters,
-           .addend = job.bias},
-          prefetcher);
+      prefetcher.expect(output.memory(chunk.end()), chunk.count * filters);
+      const Matrix patches = shape.is_pointwise() ? Matrix{input.pixels(chunk, workspace()), depth}
+                                                  : gathered(job, chunk);
+      output.write(chunk, {0, filters}, scratch_for_outputs(shape), [&](float* to) {
+        weights.multiply_into(
+            {.rows = chunk.count, .a = patches, .c = to, .c_stride = filters, .addend = job.bias},
+            prefetcher);
+      });
     });
   };
   if (const std::optional<NormSums> moments = sums_for(job.output_moments)) {
@@ -120,36 +129,45 @@ void spread_gradient(const Streamed& job) {
   std::vector<Panels> weights;
   weights.reserve(y.kernel);
   for (int64_t tap = 0; tap < y.kernel; ++tap) {
-    weights.emplace_back(Matrix{job.weight + tap * run, job.shape.depth()}, filters, run);
+    weights.emplace_back(Operand{job.weight.from(tap * run), job.shape.depth()}, filters, run);
   }
   const Links up = Links::of_inputs(y);
   const Links across = Links::of_inputs(x);
   const ConvolutionShape shape = job.shape;
+  const ImageSource gradient = ImageSource::gradient_of(job);
+  const int64_t piece = gradient.is_read_in_place() ? x.output : kChunk;
   for_each_row(samples * y.input, x.output * (run + filters), [&](int64_t row) {
     const int64_t width = shape.x.output;
     const int64_t inputs = shape.input_channels;
-    float* const result = job.input_gradient + row * shape.x.input * inputs;
-    Product sums{.rows = width, .c = workspace(), .c_stride = round_up(run, kLanes)};
+    const MutableArray result = job.input_gradient.from(row * shape.x.input * inputs);
+    Product sums{.c = workspace(), .c_stride = round_up(run, kLanes)};
+    float* const scratch = sums.c + width * sums.c_stride;
     const auto links = up[row % shape.y.input];
     Prefetcher prefetcher(steps_in(width, run, shape.output_channels) * std::ssize(links) + 1);
     prefetcher.expect(result, shape.x.input * inputs);
     for (const auto [y_from, y_tap] : links) {
       const int64_t first = (row / shape.y.input * shape.y.output + y_from) * width;
-      sums.a = {job.output_gradient + first * shape.output_channels, shape.output_channels};
-      weights[y_tap].multiply_into(sums, prefetcher);
+      for (int64_t left = 0; left < width; left += piece) {
+        Product part = sums.rows_from(left, std::min(piece, width - left));
+        part.a = {gradient.pixels({first + left, part.rows}, scratch), shape.output_channels};
+        weights[y_tap].multiply_into(part, prefetcher);
+      }
       sums.accumulate();
     }
-    if (!sums.addend) return void(std::fill_n(result, shape.x.input * inputs, 0.0F));
-    for (int64_t column = 0; column < shape.x.input; ++column) {
-      const auto columns = across[column];
-      for_each_vector(0, inputs, [&](int64_t c, int64_t count) {
-        Vec sum{};
-        for (const auto [x_from, x_tap] : columns) {
-          sum += load(sums.c + x_from * sums.c_stride + x_tap * inputs + c, count);
-        }
-        store(result + column * inputs + c, sum, count);
-      });
-    }
+    with_float_or_half(result.format, [&]<class Element> {
+      Element* const to = result.as<Element>();
+      if (links.empty()) return void(std::fill_n(to, shape.x.input * inputs, Element{}));
+      for (int64_t column = 0; column < shape.x.input; ++column) {
+        const auto columns = across[column];
+        for_each_vector(0, inputs, [&](int64_t c, int64_t count) {
+          Vec sum{};
+          for (const auto [x_from, x_tap] : columns) {
+            sum += load(sums.c + x_from * sums.c_stride + x_tap * inputs + c, count);
+          }
+          store(to + column * inputs + c, sum, count);
+        });
+      }
+    });
   });
 }
 
@@ -170,31 +188,30 @@ void differentiate_by_parts(const Streamed& job) {
   const auto sums = allocate_floats(job.weight_gradient ? parts * stride : 0);
   const ImageSource input = ImageSource::input_of(job);
   const ImageSource gradient = ImageSource::gradient_of(job);
+  const ImageTarget input_gradient{job.input_gradient, depth};
   std::optional<Panels> weights;
   if (job.input_gradient && shape.is_pointwise()) {
-    weights.emplace(Matrix{job.weight, depth}, filters, depth);
+    weights.emplace(Operand{job.weight, depth}, filters, depth);
   }
 
   const auto differentiate = [&](Range pixels, float* part, bool is_first) {
     for_each_chunk(pixels, [&](Range chunk) {
-      const Matrix upstream{gradient.pixels(chunk, workspace() + kChunk * round_up(depth, 16)),
-                            filters};
+      const Matrix upstream{gradient.pixels(chunk, scratch_for_outputs(shape)), filters};
       Prefetcher prefetcher((weights ? steps_in(chunk.count, depth, filters) : 0) +
                             (job.weight_gradient ? steps_in(filters, depth, chunk.count) : 0));
       expect_next(prefetcher, gradient, chunk, filters);
       if (job.weight_gradient && shape.is_pointwise()) expect_next(prefetcher, input, chunk, depth);
       if (weights) {
-        prefetcher.expect(job.input_gradient + chunk.end() * depth, chunk.count * depth);
-        weights->multiply_into({.rows = chunk.count,
-                                .a = upstream,
-                                .c = job.input_gradient + chunk.first * depth,
-                                .c_stride = depth},
-                               prefetcher);
+        prefetcher.expect(input_gradient.memory(chunk.end()), chunk.count * depth);
+        input_gradient.write(chunk, {0, depth}, scratch_for_input_gradient(shape), [&](float* to) {
+          weights->multiply_into({.rows = chunk.count, .a = upstream, .c = to, .c_stride = depth},
+                                 prefetcher);
+        });
       }
       if (!job.weight_gradient) return;
       // Rows are read up to whole vectors, which a tensor's last few may not have.
       const bool is_readable =
-          !input.is_stored() || (shape.output_pixels() - chunk.end()) * depth >= kLanes;
+          !input.is_read_in_place() || (shape.output_pixels() - chunk.end()) * depth >= kLanes;
       const Matrix patches = shape.is_pointwise() && is_readable
                                  ? Matrix{input.pixels(chunk, workspace()), depth}
                                  : gathered(job, chunk);

@@ -21,9 +21,10 @@ class Prefetcher {
   explicit Prefetcher(int64_t steps) : steps_(steps) {}
 
   /// There must be from one run of memory to four.
-  void expect(const float* first, int64_t size) {
+  void expect(Array first, int64_t elements) {
     constexpr int64_t kFastest = 32;
-    runs_[count_++] = {first, size};
+    const int64_t size = elements * bytes_of(first.format) / bytes_of(Format::f32);
+    runs_[count_++] = {first.as<float>(), size};
     total_ += size;
     pace_ = std::min(divide_up(total_, steps_), kFastest);
   }

@@ -4,6 +4,19 @@
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
+namespace {
+
+/// Any 16 bits, which go through a lane unchanged.
+struct HalfWord {
+  using Code = uint16_t;
+
+  static Vec decode(Words codes) { return from_bits(codes); }
+  static Words encode(Vec value) { return bits_of(value); }
+
+  Code code;
+};
+
+}  // namespace
 
 template <>
 void Transpose::run<kIsa>() const {
@@ -15,8 +28,19 @@ void Transpose::run<kIsa>() const {
     const int64_t start = block / (down * across) * rows * columns;
     const int64_t top = block / across % down * kSide;
     const int64_t left = block % across * kSide;
-    transpose<false>(input + start + top * columns + left, columns, std::min(kSide, rows - top),
-                     std::min(kSide, columns - left), output + start + left * rows + top, rows);
+    const int64_t height = std::min(kSide, rows - top);
+    const int64_t width = std::min(kSide, columns - left);
+    const Array from = input.from(start + top * columns + left);
+    const MutableArray to = output.from(start + left * rows + top);
+    if (from.format == Format::f32) {
+      return transpose<false>(from.as<float>(), columns, height, width, to.as<float>(), rows);
+    }
+    float* const lanes = workspace();
+    const int64_t stride = round_up(height, kLanes);
+    transpose<true>(from.as<HalfWord>(), columns, height, width, lanes, stride);
+    for (int64_t row = 0; row < width; ++row) {
+      convert(lanes + row * stride, height, to.as<HalfWord>() + row * rows);
+    }
   });
 }
 

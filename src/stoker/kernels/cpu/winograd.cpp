@@ -42,12 +42,12 @@ struct Planes {
   int64_t row_stride, plane_stride;
 };
 
-/// Transforms tiles of an image into rows of `planes`.
-template <auto& Transform, int Size>
-[[gnu::flatten]] void transform_tiles(const Tiled<const float>& image, Range tiles, Range channels,
-                                      const Planes planes) {
+template <auto& Transform, int Size, class Element>
+[[gnu::flatten]] void transform_tiles_of(const Tiled<Array>& image, Range tiles, Range channels,
+                                         const Planes planes) {
   for (int64_t row = 0; row < tiles.count; ++row) {
-    const auto pixels = image.pixels<Size>(tiles.first + row, channels.first, kZeros.data());
+    const auto pixels =
+        image.pixels<Size>(tiles.first + row, channels.first, kZeros<Element>.data());
     for_each_vector(0, channels.count, [&](int64_t c, int64_t count) {
       float* const target = planes.at(0, row) + c;
       in_two_dimensions(
@@ -57,12 +57,21 @@ template <auto& Transform, int Size>
   }
 }
 
+/// Transforms tiles of an image into rows of `planes`.
+template <auto& Transform, int Size>
+void transform_tiles(const Tiled<Array>& image, Range tiles, Range channels, const Planes& planes) {
+  with_float_or_half(image.data.format, [&]<class Element> {
+    transform_tiles_of<Transform, Size, Element>(image, tiles, channels, planes);
+  });
+}
+
 /// Times zero, a finite value is zero and any other is NaN.
 bool all_finite(Vec sum_of_zeros) { return sum_of_lanes(sum_of_zeros) == 0; }
 
-[[gnu::flatten]] bool write_tiles(const Planes planes, const Tiled<float>& image, Range tiles,
-                                  Range channels, const float* bias) {
-  alignas(64) std::array<float, kPanel> discarded;
+template <class Element>
+[[gnu::flatten]] bool write_tiles(const Planes planes, const Tiled<MutableArray>& image,
+                                  Range tiles, Range channels, const float* bias) {
+  alignas(64) std::array<Element, kPanel> discarded;
   Vec check{};
   for (int64_t row = 0; row < tiles.count; ++row) {
     const auto pixels = image.pixels<4>(tiles.first + row, channels.first, discarded.data());
@@ -84,14 +93,18 @@ bool all_finite(Vec sum_of_zeros) { return sum_of_lanes(sum_of_zeros) == 0; }
 
 /// A layer's filters. For the input's gradient, the two kinds of channel swap and the taps reverse.
 struct Filters {
-  const float* weight;
+  Array weight;
   int64_t inputs, outputs;
   bool backward;
 
   /// Whole numbers are there to count with, and a direct convolution counts exactly.
   bool are_whole() const {
-    return std::all_of(weight, weight + inputs * outputs * kTaps,
-                       [](float tap) { return tap == std::trunc(tap); });
+    std::array<float, kLanes> tap;
+    for (int64_t i = 0; i < inputs * outputs * kTaps; ++i) {
+      pack(Operand{weight.from(i)}, 1, 1, tap.data(), kLanes);
+      if (tap[0] != std::trunc(tap[0])) return false;
+    }
+    return true;
   }
 
   /// Writes a row of `planes` for each of the inputs, from row `top` on. False if a weight is zero,
@@ -102,9 +115,9 @@ struct Filters {
     alignas(64) std::array<float, kTaps * kPanel> taps;
     Vec least = splat(1);
     for (int64_t row = 0; row < some_inputs.count; ++row) {
-      transpose<true>(
-          weight + (some_inputs.first + row) * input_stride + panel.first * output_stride,
-          output_stride, panel.count, kTaps, taps.data(), kPanel);
+      const Array first =
+          weight.from((some_inputs.first + row) * input_stride + panel.first * output_stride);
+      pack(Operand{first, 1, output_stride}, kTaps, panel.count, taps.data(), kPanel);
       for (int64_t c = 0; c < panel.count; c += kLanes) {
         Vec smallest = splat(1);
         in_two_dimensions(
@@ -157,8 +170,8 @@ class SharedFilters {
   std::atomic<bool> has_zero_ = false;
 };
 
-bool convolve(const Tiled<const float>& from, const Filters& filters, const float* bias,
-              const Tiled<float>& to, int64_t tiles) {
+bool convolve(const Tiled<Array>& from, const Filters& filters, const float* bias,
+              const Tiled<MutableArray>& to, int64_t tiles) {
   if (filters.are_whole()) return false;
   // Transformed filters are four times the size of the weights. A wide layer with few tiles would
   // spend its time fetching them, so each task makes its own, a few at a time and in cache.
@@ -197,10 +210,14 @@ bool convolve(const Tiled<const float>& from, const Filters& filters, const floa
         multiply(slice == 0 ? product : product.accumulate());
       }
     }
-    if (!write_tiles(sums, to, own, outputs, bias)) usable = false;
-    for (int64_t tile = own.first; tile < own.end(); ++tile) {
-      clear_blank_windows(from, to, tile, outputs, bias);
-    }
+    with_float_or_half(to.data.format, [&]<class Element> {
+      if (!write_tiles<Element>(sums, to, own, outputs, bias)) usable = false;
+    });
+    with_float_or_half(from.data.format, [&]<class Element> {
+      for (int64_t tile = own.first; tile < own.end(); ++tile) {
+        clear_blank_windows<Element>(from, to, tile, outputs, bias);
+      }
+    });
   });
   return usable;
 }
@@ -247,8 +264,8 @@ bool write_filters(const Planes sums, int64_t inputs, int64_t outputs, Overlaps&
   return all_finite(check);
 }
 
-bool differentiate_filters(const Tiled<const float>& input, const Tiled<const float>& upstream,
-                           int64_t tiles, float* result) {
+bool differentiate_filters(const Tiled<Array>& input, const Tiled<Array>& upstream, int64_t tiles,
+                           float* result) {
   // Small layers are also split by tiles, into parts that are added afterwards.
   constexpr int64_t kEnoughTasks = 64;
   constexpr int64_t kMostTiles = 32;
@@ -311,8 +328,7 @@ void Winograd::run<kIsa>() const {
   const int64_t down = divide_up(y.output, 4);
   const int64_t across = divide_up(x.output, 4);
   const int64_t tiles = samples * down * across;
-  const Tiled<const float> source{input,     y.input,   x.input, inputs,
-                                  y.padding, x.padding, down,    across};
+  const Tiled<Array> source{input, y.input, x.input, inputs, y.padding, x.padding, down, across};
   if (output) {
     *usable = convolve(source, {weight, inputs, outputs, /*backward=*/false}, bias,
                        {output, y.output, x.output, outputs, 0, 0, down, across}, tiles);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "stoker/kernels/cpu/formats.h"
 #include "stoker/kernels/cpu/links.h"
 
 namespace stoker::kernels::inline STOKER_ISA::winograd {
@@ -13,24 +14,26 @@ inline constexpr int64_t kTaps = 9;
 inline constexpr int64_t kPanel = 64;   ///< Output channels of a task.
 inline constexpr int64_t kSlice = 128;  ///< Input channels that are transformed at once.
 
-alignas(64) inline constexpr std::array<float, kSlice> kZeros{};
+template <class Element>
+alignas(64) inline constexpr std::array<Element, kSlice> kZeros{};
 
 /// A batch of images, as seen through the tiles of the output.
-template <class Element>
+template <class Images>
 struct Tiled {
-  Element* data;
+  Images data;
   int64_t height, width, channels;
   int64_t pad_y, pad_x;
   int64_t tiles_down, tiles_across;
 
   /// The `Size` x `Size` pixels of a tile, from `channel` on. `outside` stands in for the rest.
-  template <int Size>
+  template <int Size, class Element>
   std::array<Element*, size_t{Size} * Size> pixels(int64_t tile, int64_t channel,
                                                    Element* outside) const {
     const int64_t sample = tile / (tiles_down * tiles_across);
     const int64_t top = tile / tiles_across % tiles_down * 4 - pad_y;
     const int64_t left = tile % tiles_across * 4 - pad_x;
     const int64_t corner = ((sample * height + top) * width + left) * channels + channel;
+    Element* const first = data.template as<Element>();
     std::array<Element*, size_t{Size} * Size> found;
 #pragma GCC unroll 6
     for (int y = 0; y < Size; ++y) {
@@ -38,7 +41,7 @@ struct Tiled {
 #pragma GCC unroll 6
       for (int x = 0; x < Size; ++x) {
         const bool inside = row_inside && left + x >= 0 && left + x < width;
-        found[y * Size + x] = inside ? data + (corner + (y * width + x) * channels) : outside;
+        found[y * Size + x] = inside ? first + (corner + (y * width + x) * channels) : outside;
       }
     }
     return found;
@@ -53,9 +56,10 @@ struct Tiled {
     const int64_t left = tile % tiles_across * 4 - pad_x + halo;
     if (left >= width) return;
     const int64_t sample = tile / (tiles_down * tiles_across);
-    prefetch(data + ((sample * height + first_row) * width + left) * channels, width * channels,
-             std::min(height, top + 4 + halo) - first_row,
-             std::min<int64_t>(4, width - left) * channels);
+    const int64_t bytes = channels * bytes_of(data.format);
+    prefetch(data.template as<char>() + ((sample * height + first_row) * width + left) * bytes,
+             width * bytes, std::min(height, top + 4 + halo) - first_row,
+             std::min<int64_t>(4, width - left) * bytes);
   }
 };
 

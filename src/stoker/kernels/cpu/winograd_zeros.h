@@ -23,7 +23,8 @@ inline bool any_lane(Ints mask) {
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 /// Whether a pixel is zero in every channel. Null stands for one outside the image.
-inline bool is_blank(const float* pixel, int64_t channels) {
+template <class Element>
+bool is_blank(const Element* pixel, int64_t channels) {
   for (int64_t c = 0; pixel && c < channels; c += kLanes) {
     if (any_lane(load(pixel + c, std::min(kLanes, channels - c)) != 0.0F)) return false;
   }
@@ -32,9 +33,10 @@ inline bool is_blank(const float* pixel, int64_t channels) {
 
 /// Gives the bias alone to each output of a tile whose 3 x 3 inputs are blank. If no weight is
 /// zero, those are the only outputs whose products are all zero.
-inline void clear_blank_windows(const Tiled<const float>& from, const Tiled<float>& to,
-                                int64_t tile, Range channels, const float* bias) {
-  const auto inputs = from.pixels<6>(tile, 0, nullptr);
+template <class Input>
+void clear_blank_windows(const Tiled<Array>& from, const Tiled<MutableArray>& to, int64_t tile,
+                         Range channels, const float* bias) {
+  const auto inputs = from.pixels<6, const Input>(tile, 0, nullptr);
   const auto is_filled = [&](int pixel) { return !is_blank(inputs[pixel], from.channels); };
   // Every window holds one of the middle four.
   if (std::ranges::all_of(std::array{14, 15, 20, 21}, is_filled)) return;
@@ -42,19 +44,21 @@ inline void clear_blank_windows(const Tiled<const float>& from, const Tiled<floa
   for (int pixel = 0; pixel < 36; ++pixel) filled |= uint64_t{is_filled(pixel)} << pixel;
 
   constexpr uint64_t kWindow = 0b000111'000111'000111;
-  const auto outputs = to.pixels<4>(tile, channels.first, nullptr);
-  for (int pixel = 0; pixel < 16; ++pixel) {
-    if (!outputs[pixel] || (filled >> (pixel / 4 * 6 + pixel % 4) & kWindow) != 0) continue;
-    std::copy_n(bias ? bias + channels.first : kZeros.data(), channels.count, outputs[pixel]);
-  }
+  with_float_or_half(to.data.format, [&]<class Output> {
+    const auto outputs = to.pixels<4, Output>(tile, channels.first, nullptr);
+    for (int pixel = 0; pixel < 16; ++pixel) {
+      if (!outputs[pixel] || (filled >> (pixel / 4 * 6 + pixel % 4) & kWindow) != 0) continue;
+      convert(bias ? bias + channels.first : kZeros<float>.data(), channels.count, outputs[pixel]);
+    }
+  });
 }
 
 /// Where inputs and output gradients are both other than zero, within the tiles and channels of one
 /// task. A tile is read when first needed, and dense values settle a question in the first few.
 class Overlaps {
  public:
-  Overlaps(const Tiled<const float>& input, const Tiled<const float>& upstream, Range tiles,
-           Range inputs, Range outputs)
+  Overlaps(const Tiled<Array>& input, const Tiled<Array>& upstream, Range tiles, Range inputs,
+           Range outputs)
       : input_(input), upstream_(upstream), tiles_(tiles), inputs_(inputs), outputs_(outputs) {}
 
   /// Those of `lanes` in which every product of a tap's gradient is zero. The lanes are the task's
@@ -77,9 +81,9 @@ class Overlaps {
     Bits outputs;
   };
 
-  template <int Size>
-  static Bits bits_of(const Tiled<const float>& image, int64_t tile, Range channels, int top) {
-    const auto pixels = image.pixels<Size>(tile, channels.first, kZeros.data());
+  template <int Size, class Element>
+  static Bits bits_of(const Tiled<Array>& image, int64_t tile, Range channels, int top) {
+    const auto pixels = image.pixels<Size>(tile, channels.first, kZeros<Element>.data());
     Bits bits{};
     for_each_vector(0, channels.count, [&](int64_t c, int64_t count) {
       Words found{};
@@ -94,13 +98,15 @@ class Overlaps {
 
   void read(int64_t tile) {
     Tile& bits = known_.emplace_back();
-    for (int top = 0; top < 3; ++top) {
-      bits.inputs[top] = bits_of<6>(input_, tiles_.first + tile, inputs_, top);
-    }
-    bits.outputs = bits_of<4>(upstream_, tiles_.first + tile, outputs_, 0);
+    with_float_or_half(input_.data.format, [&]<class Element> {
+      for (int top = 0; top < 3; ++top) {
+        bits.inputs[top] = bits_of<6, Element>(input_, tiles_.first + tile, inputs_, top);
+      }
+      bits.outputs = bits_of<4, Element>(upstream_, tiles_.first + tile, outputs_, 0);
+    });
   }
 
-  Tiled<const float> input_, upstream_;
+  Tiled<Array> input_, upstream_;
   Range tiles_, inputs_, outputs_;
   std::vector<Tile> known_;
 };
