@@ -1,5 +1,5 @@
-// Convolutions under autocast. The weight is rounded as it is read, so no 16-bit copy of it is made
-// or saved, and its gradient is written straight in fp32.
+// Convolutions under autocast. The weight is rounded as it is read, so it needs no 16-bit copy,
+// and its gradient is written straight in fp32.
 
 #include "stoker/ops/convolution_autocast.h"
 
@@ -37,7 +37,10 @@ struct NarrowConvolution : torch::autograd::Function<NarrowConvolution> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const std::optional<at::Tensor>& bias,
                             const Facts& facts) {
-    context->save_for_backward({input, weight});
+    // A checkpoint may leave one of its passes to torch, and must be given the same to save in
+    // both.
+    context->save_for_backward(
+        {input, hooks_take_saved_tensors() ? weight.to(input.scalar_type()) : weight});
     Note<Facts>::write(context, facts);
     const UncastLayer uncast;
     return at::convolution_symint(input, weight, bias, facts.stride, facts.padding, facts.dilation,
@@ -46,7 +49,8 @@ struct NarrowConvolution : torch::autograd::Function<NarrowConvolution> {
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const Facts& facts = Note<Facts>::read(context);
-    const variable_list saved = context->get_saved_variables();
+    variable_list saved = context->get_saved_variables();
+    if (is_half(saved[1])) saved[1] = as_input(widened(saved[1].detach()), 1);
     const auto differentiate = [&](const at::Tensor& weight) -> variable_list {
       const auto [dx, dw, db] = at::convolution_backward_symint(
           gradients[0], saved[0], weight, weight.sym_sizes().slice(0, 1), facts.stride,

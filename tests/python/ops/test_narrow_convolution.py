@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from partition import task_counts
 from support import assert_identical, assert_near, routed, scrambled
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 OPS = "convolution", "convolution_backward"
@@ -142,13 +143,23 @@ def test_on_each_tile(layer, tile):
 
 @pytest.mark.parametrize("layer", [each for each in LAYERS if "transposed" not in each.__name__])
 @pytest.mark.parametrize(("seed", "dtype"), [(6, BF16), (7, BF16), (9, torch.float16)])
-def test_under_autocast_the_weight_is_neither_copied_nor_its_gradient_rounded(layer, seed, dtype):
+def test_under_autocast_the_weight_is_rounded_and_its_gradient_is_not(layer, seed, dtype):
     convolve, (x, *parameters) = operands_of(layer, seed, torch.float32)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        ours = assert_rounded_once(convolve, [x.to(dtype), *parameters], *OPS, dtype=dtype)
-    assert [ours[0].dtype, saved[0].dtype] == [dtype, dtype]
-    assert saved[1].data_ptr() == parameters[0].data_ptr()
+    output = assert_rounded_once(convolve, [x.to(dtype), *parameters], *OPS, dtype=dtype)[0]
+    assert output.dtype == dtype
+
+
+@pytest.mark.parametrize("layer", [depthwise, winograd, narrow_pointwise, wide_pointwise])
+def test_under_autocast_nothing_is_cast(layer):
+    convolve, (x, weight) = operands_of(layer, 0, torch.float32)
+    operands = [x.to(BF16), weight]
+    with routed(*OPS, dtype="bf16"):
+        upstream = passes(convolve, operands)[1]  # A kernel's first use checks it, with casts.
+        with torch.profiler.profile() as profile:
+            passes(convolve, operands, upstream)
+    ops = {event.name for event in profile.events()}
+    assert "aten::convolution_backward" in ops
+    assert "aten::_to_copy" not in ops
 
 
 @pytest.mark.parametrize(
@@ -248,13 +259,32 @@ def with_a_mode_in_backward(x, weight):
         return torch.autograd.grad(loss, weight)[0]
 
 
+def with_a_mode_in_one_pass_of_a_checkpoint(x, weight):
+    loss = checkpoint(F.conv2d, x, weight, use_reentrant=False).square().sum()
+    with FlopCounterMode(display=False):
+        return torch.autograd.grad(loss, weight)[0]
+
+
+def with_penalty_under_hooks(x, weight):
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved):
+        return with_penalty(x, weight)
+
+
 def with_a_tangent(x, weight):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(F.conv2d(x, forward_ad.make_dual(weight, weight))).tangent
 
 
 @pytest.mark.parametrize(
-    "use", [with_penalty, with_batched_gradients, with_a_mode_in_backward, with_a_tangent]
+    "use",
+    [
+        with_penalty,
+        with_batched_gradients,
+        with_a_mode_in_backward,
+        with_a_mode_in_one_pass_of_a_checkpoint,
+        with_penalty_under_hooks,
+        with_a_tangent,
+    ],
 )
 def test_other_derivatives_under_autocast(use):
     operands = [torch.randn(shape, requires_grad=True) for shape in [(2, 9, 6, 7), (10, 9, 1, 1)]]

@@ -122,6 +122,17 @@ def test_nor_does_it_in_16_bits_at_any_width(seed, variant):
         assert_identical(trained(model, x), trained(model, x, with_hooks_on_saved_tensors))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_relu_passes_no_gradient_where_its_input_rounds_to_zero(dtype):
+    least = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.ReLU())
+    model[1].weight.data.zero_()
+    model[1].bias.data = least * torch.tensor([-1, 0, 0.25, 0.5, 0.51, 0.75, 1, 2])
+    with routed("norm_activation", dtype=dtype):
+        model(images()).sum().backward()
+    assert (model[1].bias.grad != 0).tolist() == [False] * 4 + [True] * 4
+
+
 def test_a_checkpoint_may_read_in_only_one_of_its_passes():
     model, x = network(nn.Hardswish, partial(nn.BatchNorm2d, track_running_stats=False)), images()
 

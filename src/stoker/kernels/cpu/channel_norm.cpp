@@ -84,6 +84,13 @@ void merge_moments(const ChannelMoments& job, const PieceSums& parts) {
   });
 }
 
+template <class Element>
+constexpr float kLargestStoredAsZero = 0;
+template <>
+constexpr float kLargestStoredAsZero<Bf16> = 0x1p-134F;
+template <>
+constexpr float kLargestStoredAsZero<F16> = 0x1p-25F;
+
 /// Rounds a value to `Element`, unless storing it as an `Output` will.
 template <class Element, class Output>
 Vec to_be_stored(Vec value) {
@@ -116,6 +123,11 @@ class Normaliser {
 
   Vec gradient(Vec centred, Vec upstream) const {
     if constexpr (std::is_same_v<Activation, nonlinearity::None>) return upstream;
+    if constexpr (std::is_same_v<Activation, nonlinearity::Relu>) {
+      // Only the sign of y matters, which a comparison tells without rounding it.
+      const Vec y = centred * scale_ + shift_;
+      return rounded_product<float>(y <= kLargestStoredAsZero<Element> ? Vec{} : upstream);
+    }
     const Vec gradient = activation_.gradient(normalised(centred), upstream);
     return kOnlySelects ? rounded_product<float>(gradient) : rounded_product<Element>(gradient);
   }
