@@ -37,8 +37,7 @@ struct NarrowConvolution : torch::autograd::Function<NarrowConvolution> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const std::optional<at::Tensor>& bias,
                             const Facts& facts) {
-    // A checkpoint may leave one of its passes to torch, and must be given the same to save in
-    // both.
+    // A checkpoint may leave one of its passes to torch, and both must save alike.
     context->save_for_backward(
         {input, hooks_take_saved_tensors() ? weight.to(input.scalar_type()) : weight});
     Note<Facts>::write(context, facts);

@@ -41,8 +41,8 @@ bool suits_streaming(const ConvolutionShape& shape) {
          (is_strided(shape) || std::min(shape.input_channels, shape.output_channels) < 32);
 }
 
-/// Whether there is no need to store patches, or they all fit in cache, or if they may take
-/// `many_slabs`, those of one image do.
+/// Whether the patches fit in cache: all at once, or with `many_slabs`, an image's at a time. A
+/// pointwise layer stores none.
 bool patches_fit(const ConvolutionShape& shape, bool many_slabs) {
   return shape.is_pointwise() || shape.output_pixels() * shape.depth() <=
                                      (many_slabs ? 2 * shape.samples : 1) * kSlabElements;

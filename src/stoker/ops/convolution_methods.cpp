@@ -215,7 +215,7 @@ bool is_rounding_of(const at::Tensor& ours, const at::Tensor& exact) {
 
 /// Compares all three results with torch's in float64, where it needs no generated code.
 template <auto Run, int64_t Stride, bool Grouped>
-bool agrees_in(at::ScalarType type, Isa isa) {
+bool method_agrees_in(at::ScalarType type, Isa isa) {
   using runtime::sample;
   constexpr int64_t kChannels = 19;
   constexpr int64_t kGroups = Grouped ? kChannels : 1;
@@ -244,8 +244,8 @@ bool agrees_in(at::ScalarType type, Isa isa) {
 
 template <auto Run, int64_t Stride, bool Grouped>
 bool convolution_agrees(Isa isa) {
-  return agrees_in<Run, Stride, Grouped>(at::kFloat, isa) &&
-         agrees_in<Run, Stride, Grouped>(at::kBFloat16, isa);
+  return method_agrees_in<Run, Stride, Grouped>(at::kFloat, isa) &&
+         method_agrees_in<Run, Stride, Grouped>(at::kBFloat16, isa);
 }
 
 template <Method Convolve, at::MemoryFormat WeightFormat, int64_t Stride, bool Grouped = false>

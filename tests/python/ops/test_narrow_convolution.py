@@ -142,8 +142,8 @@ def test_on_each_tile(layer, tile):
 
 
 @pytest.mark.parametrize("layer", [each for each in LAYERS if "transposed" not in each.__name__])
-@pytest.mark.parametrize(("seed", "dtype"), [(6, BF16), (7, BF16), (9, torch.float16)])
-def test_under_autocast_the_weight_is_rounded_and_its_gradient_is_not(layer, seed, dtype):
+@pytest.mark.parametrize(("seed", "dtype"), [(7, BF16), (6, torch.float16)])
+def test_under_autocast_the_weight_is_rounded_and_its_gradient_is_not(layer, seed, dtype, variant):
     convolve, (x, *parameters) = operands_of(layer, seed, torch.float32)
     output = assert_rounded_once(convolve, [x.to(dtype), *parameters], *OPS, dtype=dtype)[0]
     assert output.dtype == dtype
@@ -221,7 +221,7 @@ def test_sums_of_zeros_are_zero(layer):
     expected = exact_passes(convolve, [x, weight], upstream)
     for got, wanted in zip(ours, expected, strict=True):
         assert_identical(got == 0, wanted == 0)
-    assert not expected[2].all() or layer in (narrow_pointwise, wide_pointwise)
+    assert not any(wanted.all() for wanted in expected)
 
 
 @every_layer
