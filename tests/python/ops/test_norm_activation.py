@@ -113,6 +113,26 @@ def test_reading_an_activation_changes_no_bit(activation, dtype):
             torch.testing.assert_close(trained(model, x, run), expected, rtol=0, atol=0, msg=name)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_nor_does_it_in_16_bits_at_any_width(seed, variant):
+    rng = random.Random(seed)
+    shape = (12, 40, 72, 268)[seed], rng.choice([3, 5, 9]), rng.choice([1, 2])
+    model, x = network(rng.choice(KINDS), nn.BatchNorm2d, *shape), images()
+    with routed("norm_activation", "convolution", dtype=("bf16", "fp16")[seed % 2]):
+        assert_identical(trained(model, x), trained(model, x, with_hooks_on_saved_tensors))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_relu_passes_no_gradient_where_its_input_rounds_to_zero(dtype):
+    least = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.ReLU())
+    model[1].weight.data.zero_()
+    model[1].bias.data = least * torch.tensor([-1, 0, 0.25, 0.5, 0.51, 0.75, 1, 2])
+    with routed("norm_activation", dtype=dtype):
+        model(images()).sum().backward()
+    assert (model[1].bias.grad != 0).tolist() == [False] * 4 + [True] * 4
+
+
 def test_a_checkpoint_may_read_in_only_one_of_its_passes():
     model, x = network(nn.Hardswish, partial(nn.BatchNorm2d, track_running_stats=False)), images()
 
@@ -125,11 +145,12 @@ def test_a_checkpoint_may_read_in_only_one_of_its_passes():
 
 
 @pytest.mark.parametrize("threads", [2, 7])
-def test_the_number_of_threads_changes_no_bit(threads, set_threads):
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_the_number_of_threads_changes_no_bit(threads, dtype, set_threads):
     model, x, results = network(nn.Hardswish, stride=2), torch.randn(8, 3, 30, 30), []
     for count in (1, threads):
         set_threads(count)
-        with routed():
+        with routed(dtype=dtype):
             results.append(trained(model, x))
     assert_identical(*results)
 
@@ -240,9 +261,10 @@ def test_statistics_keep_their_digits_when_the_first_pixels_stand_out(variant):
     )
 
 
-def test_activations_beside_narrow_layers_are_never_written_and_fill_many_threads():
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_activations_beside_narrow_layers_are_never_written_and_fill_many_threads(dtype, variant):
     model, x = network(nn.Hardswish, width=32), torch.randn(32, 3, 32, 32)
-    with routed():
+    with routed(dtype=dtype):
         counts = task_counts(lambda: model(x).sum().backward())
     assert len(counts["ChannelAffine"]) == 1  # The gate's input.
     assert len(counts["ChannelMoments"]) == 2  # The first layer's sums, and their merging.
