@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "stoker/kernels/format.h"
 #include "stoker/kernels/job.h"
 
 namespace stoker::kernels {
@@ -11,11 +12,11 @@ namespace stoker::kernels {
 struct RowNorm {
   int64_t rows = 0;
   int64_t columns = 0;
-  const float* input = nullptr;
+  Array input;                    ///< f32, bf16 or f16, as the output is.
   const float* weight = nullptr;  ///< Null for ones.
   const float* bias = nullptr;    ///< Null for zeros.
   float eps = 0;
-  float* output = nullptr;
+  MutableArray output;
   float* means = nullptr;
   float* inverse_deviations = nullptr;
 
@@ -27,12 +28,12 @@ struct RowNorm {
 struct RowNormBackward {
   int64_t rows = 0;
   int64_t columns = 0;
-  const float* gradient = nullptr;
-  const float* input = nullptr;
+  Array gradient;  ///< f32, bf16 or f16, as the input and its gradient are.
+  Array input;
   const float* weight = nullptr;
   const float* means = nullptr;
   const float* inverse_deviations = nullptr;
-  float* input_gradient = nullptr;
+  MutableArray input_gradient;
   float* weight_gradient = nullptr;
   float* bias_gradient = nullptr;
 

@@ -18,19 +18,33 @@ namespace {
 
 using Optional = std::optional<at::Tensor>;
 
+/// The type that torch gives a layer norm's statistics and the gradients of its parameters.
+at::ScalarType parameter_type(const at::Tensor& input, const at::Tensor& weight,
+                              const at::Tensor& bias) {
+  return (weight.defined() ? weight : bias.defined() ? bias : input).scalar_type();
+}
+
+/// Rounds the two small results of either pass, which the kernels give in fp32.
+Three with_vectors_in(at::ScalarType type, const Three& results) {
+  const auto rounded = [&](const at::Tensor& vector) {
+    return vector.defined() ? vector.to(type) : vector;
+  };
+  return {std::get<0>(results), rounded(std::get<1>(results)), rounded(std::get<2>(results))};
+}
+
 /// The output, the means (undefined unless `centred`) and the inverse deviations.
 Three normalise_rows(Isa isa, const at::Tensor& input, int64_t dims, const at::Tensor& weight,
                      const at::Tensor& bias, double eps, bool centred) {
   const at::Tensor x = input.contiguous();
   c10::DimVector per_row(x.sizes());
   std::fill(per_row.end() - dims, per_row.end(), 1);
-  at::Tensor output = new_floats(x.sizes());
+  at::Tensor output = at::empty(x.sizes(), x.options());
   at::Tensor means = centred ? new_floats(per_row) : at::Tensor();
   at::Tensor inverses = new_floats(per_row);
-  kernels::run(isa, kernels::RowNorm{inverses.numel(), x.numel() / inverses.numel(), floats(x),
-                                     floats(weight), floats(bias), static_cast<float>(eps),
-                                     mutable_floats(output), mutable_floats(means),
-                                     mutable_floats(inverses)});
+  kernels::run(isa, kernels::RowNorm{inverses.numel(), x.numel() / inverses.numel(), array_of(x),
+                                     floats(widened(weight)), floats(widened(bias)),
+                                     static_cast<float>(eps), mutable_array_of(output),
+                                     mutable_floats(means), mutable_floats(inverses)});
   return {output, means, inverses};
 }
 
@@ -41,13 +55,14 @@ Three differentiate_rows(Isa isa, const at::Tensor& gradient, const at::Tensor& 
   const at::Tensor x = input.contiguous();
   const at::Tensor upstream = gradient.contiguous();
   const at::IntArrayRef row = x.sizes().slice(x.dim() - dims);
-  at::Tensor dx = wanted[0] ? new_floats(x.sizes()) : at::Tensor();
+  at::Tensor dx = wanted[0] ? at::empty(x.sizes(), x.options()) : at::Tensor();
   at::Tensor dw = wanted[1] ? new_floats(row) : at::Tensor();
   at::Tensor db = wanted[2] ? new_floats(row) : at::Tensor();
-  kernels::run(isa, kernels::RowNormBackward{inverses.numel(), x.numel() / inverses.numel(),
-                                             floats(upstream), floats(x), floats(weight),
-                                             floats(means), floats(inverses), mutable_floats(dx),
-                                             mutable_floats(dw), mutable_floats(db)});
+  kernels::run(
+      isa, kernels::RowNormBackward{inverses.numel(), x.numel() / inverses.numel(),
+                                    array_of(upstream), array_of(x), floats(widened(weight)),
+                                    floats(widened(means)), floats(widened(inverses)),
+                                    mutable_array_of(dx), mutable_floats(dw), mutable_floats(db)});
   return {dx, dw, db};
 }
 
@@ -67,9 +82,18 @@ bool row_norm_agrees(Isa isa) {
 
 constinit const runtime::KernelChoice kRowNormChoice("row norm", &row_norm_agrees, Isa::avx2);
 
+bool is_vector_of(at::ScalarType type, const at::Tensor& tensor, int64_t size) {
+  return is_plain_cpu(tensor) && tensor.scalar_type() == type && tensor.numel() == size &&
+         tensor.is_contiguous();
+}
+
+/// The parameters are alike: fp32, or of the input's type.
 std::optional<Declined> obstacle(const at::Tensor& input, c10::SymIntArrayRef normalised,
                                  const at::Tensor& weight, const at::Tensor& bias) {
-  if (!is_plain_float(input)) return kNotPlainFloat;
+  const at::ScalarType type = parameter_type(input, weight, bias);
+  if (!is_plain_float_or_half(input) || (type != at::kFloat && type != input.scalar_type())) {
+    return kUnusualTensor;
+  }
   const at::IntArrayRef row = C10_AS_INTARRAYREF_SLOW(normalised);
   const auto dims = static_cast<int64_t>(row.size());
   if (input.numel() == 0 || dims == 0 || dims > input.dim() ||
@@ -77,8 +101,9 @@ std::optional<Declined> obstacle(const at::Tensor& input, c10::SymIntArrayRef no
     return kUnusualShape;
   }
   for (const at::Tensor& operand : {weight, bias}) {
-    if (!is_absent_or_vector(operand, c10::multiply_integers(row))) return kNotPlainFloat;
-    if (operand.defined() && operand.sizes() != row) return kUnusualShape;
+    if (!operand.defined()) continue;
+    if (!is_vector_of(type, operand, c10::multiply_integers(row))) return kUnusualTensor;
+    if (operand.sizes() != row) return kUnusualShape;
   }
   return std::nullopt;
 }
@@ -90,8 +115,9 @@ Routed<Three> layer_norm(const at::Tensor& input, c10::SymIntArrayRef row, const
   }
   const std::optional<Isa> isa = kRowNormChoice.get();
   if (!isa) return kNoKernel;
-  return normalise_rows(*isa, input, std::ssize(row), or_undefined(weight), or_undefined(bias), eps,
-                        true);
+  return with_vectors_in(parameter_type(input, or_undefined(weight), or_undefined(bias)),
+                         normalise_rows(*isa, input, std::ssize(row), or_undefined(weight),
+                                        or_undefined(bias), eps, true));
 }
 
 Routed<Three> layer_norm_backward(const at::Tensor& gradient, const at::Tensor& input,
@@ -102,14 +128,15 @@ Routed<Three> layer_norm_backward(const at::Tensor& gradient, const at::Tensor& 
     return *declined;
   }
   const int64_t rows = input.numel() / c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(row));
-  if (!plain_floats(gradient, means, inverses) || gradient.sizes() != input.sizes() ||
-      !is_absent_or_vector(means, rows) || !is_absent_or_vector(inverses, rows)) {
-    return kNotPlainFloat;
+  const at::ScalarType type = parameter_type(input, or_undefined(weight), or_undefined(bias));
+  if (!plain_and_alike(gradient, input) || gradient.sizes() != input.sizes() ||
+      !is_vector_of(type, means, rows) || !is_vector_of(type, inverses, rows)) {
+    return kUnusualTensor;
   }
   const std::optional<Isa> isa = kRowNormChoice.get();
   if (!isa) return kNoKernel;
-  return differentiate_rows(*isa, gradient, input, std::ssize(row), or_undefined(weight), means,
-                            inverses, wanted);
+  return with_vectors_in(type, differentiate_rows(*isa, gradient, input, std::ssize(row),
+                                                  or_undefined(weight), means, inverses, wanted));
 }
 
 struct RmsNorm : torch::autograd::Function<RmsNorm> {
@@ -132,7 +159,10 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
     const Facts& facts = Note<Facts>::read(context);
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& weight = saved[1];
-    if (needs_torch_ops(gradients[0])) return by_torch(gradients[0], saved[0], weight, facts);
+    // Autograd rounds each gradient to the type of what it belongs to.
+    if (needs_torch_ops(gradients[0])) {
+      return by_torch(widened(gradients[0]), widened(saved[0]), weight, facts);
+    }
     const auto [dx, dw, db] = differentiate_rows(
         facts.isa, gradients[0], saved[0], facts.dims, weight, {}, saved[2],
         {context->needs_input_grad(0), weight.defined() && context->needs_input_grad(1), false});

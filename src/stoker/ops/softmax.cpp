@@ -3,6 +3,7 @@
 #include <ATen/ops/_softmax.h>
 #include <ATen/ops/_softmax_backward_data.h>
 
+#include "stoker/kernels/threads.h"
 #include "stoker/ops/route.h"
 
 namespace stoker::ops {
@@ -12,9 +13,10 @@ namespace {
 at::Tensor over_rows(Isa isa, const at::Tensor& input, const at::Tensor& gradient = {}) {
   const at::Tensor values = input.contiguous();
   const at::Tensor upstream = gradient.defined() ? gradient.contiguous() : gradient;
-  at::Tensor output = new_floats(input.sizes());
-  kernels::run(isa, kernels::Softmax{input.numel() / input.size(-1), input.size(-1), floats(values),
-                                     floats(upstream), mutable_floats(output)});
+  at::Tensor output = at::empty(input.sizes(), input.options());
+  kernels::run(isa,
+               kernels::Softmax{input.numel() / input.size(-1), input.size(-1), array_of(values),
+                                array_of(upstream), mutable_array_of(output)});
   return output;
 }
 
@@ -30,8 +32,11 @@ bool softmax_agrees(Isa isa) {
 constinit const runtime::KernelChoice kSoftmaxChoice("softmax", &softmax_agrees, Isa::avx2);
 
 Routed<at::Tensor> route_softmax(const at::Tensor& input, const at::Tensor& gradient, int64_t dim) {
-  if (!is_plain_float(input)) return kNotPlainFloat;
-  if (input.dim() == 0 || input.numel() == 0) return kUnusualShape;
+  if (!plain_and_alike(input, gradient)) return kUnusualTensor;
+  if (input.dim() == 0 || input.numel() == 0 ||
+      (is_half(input) && input.size(-1) > kernels::kWorkspaceFloats)) {
+    return kUnusualShape;
+  }
   if (dim != -1 && dim != input.dim() - 1) return Declined{"not over the last dimension"};
   const std::optional<Isa> isa = kSoftmaxChoice.get();
   if (!isa) return kNoKernel;
@@ -39,13 +44,13 @@ Routed<at::Tensor> route_softmax(const at::Tensor& input, const at::Tensor& grad
 }
 
 Routed<at::Tensor> softmax(const at::Tensor& input, int64_t dim, bool half_to_float) {
-  if (half_to_float) return kNotPlainFloat;
+  if (half_to_float) return kUnusualTensor;
   return route_softmax(input, {}, dim);
 }
 
 Routed<at::Tensor> softmax_backward(const at::Tensor& gradient, const at::Tensor& output,
                                     int64_t dim, at::ScalarType input_type) {
-  if (!is_plain_float(gradient) || input_type != at::kFloat) return kNotPlainFloat;
+  if (!gradient.defined() || input_type != output.scalar_type()) return kUnusualTensor;
   if (gradient.sizes() != output.sizes()) return kUnusualShape;
   return route_softmax(output, gradient, dim);
 }
