@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "stoker/kernels/cpu/logistic.h"
+#include "stoker/kernels/cpu/map.h"
 #include "stoker/kernels/cpu/scan.h"
 #include "stoker/kernels/threads.h"
 
@@ -31,24 +32,18 @@ constexpr float kInverseRootTau = std::numbers::inv_sqrtpi_v<float> / std::numbe
 }
 
 template <Gate (*GateOf)(Vec), class Element>
-void activate(int64_t size, const Element* input, const Element* gradient, Element* output) {
-  for_each_piece(size, kElementsPerTask, [&](int64_t begin, int64_t end) {
-    if (gradient) {
-      for_each_vector(begin, end, [=](int64_t i, int64_t count) {
-        const Vec x = load(input + i, count);
-        const Vec upstream = load(gradient + i, count);
-        // Zero, or NaN where the slope would be.
-        if (is_zero(upstream)) return store(output + i, upstream * x, count);
-        const Gate gate = GateOf(x);
-        store(output + i, upstream * (gate.value + x * gate.slope), count);
-      });
-    } else {
-      for_each_vector(begin, end, [=](int64_t i, int64_t count) {
-        const Vec x = load(input + i, count);
-        store(output + i, x * GateOf(x).value, count);
-      });
-    }
-  });
+[[gnu::flatten]] void apply_gate(const Activate job, int64_t begin, int64_t end) {
+  const Element* input = job.input.as<Element>();
+  const Element* gradient = job.gradient.as<Element>();
+  Element* output = job.output.as<Element>();
+  const auto value = [](Vec x) { return x * GateOf(x).value; };
+  const auto derivative = [](Vec x, Vec upstream) {
+    if (is_zero(upstream)) return upstream * x;  // Zero, or NaN where the slope would be.
+    const Gate gate = GateOf(x);
+    return upstream * (gate.value + x * gate.slope);
+  };
+  gradient ? map_lanes(begin, end, derivative, output, input, gradient)
+           : map_lanes(begin, end, value, output, input);
 }
 
 }  // namespace
@@ -56,10 +51,11 @@ void activate(int64_t size, const Element* input, const Element* gradient, Eleme
 template <>
 void Activate::run<kIsa>() const {
   with_float_or_half(input.format, [this]<class Element> {
-    const auto with_gate = function == Activation::gelu   ? &activate<normal_gate, Element>
-                           : function == Activation::silu ? &activate<logistic_gate, Element>
-                                                          : &activate<tanh_gate, Element>;
-    with_gate(size, input.as<Element>(), gradient.as<Element>(), output.as<Element>());
+    const auto apply = function == Activation::gelu   ? &apply_gate<normal_gate, Element>
+                       : function == Activation::silu ? &apply_gate<logistic_gate, Element>
+                                                      : &apply_gate<tanh_gate, Element>;
+    for_each_piece(size, kElementsPerTask,
+                   [&](int64_t begin, int64_t end) { apply(*this, begin, end); });
   });
 }
 
