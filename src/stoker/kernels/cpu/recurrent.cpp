@@ -8,6 +8,7 @@
 
 #include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/math.h"
+#include "stoker/kernels/cpu/tanh.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
@@ -20,17 +21,6 @@ constexpr int64_t kBackwardUnits = 64;
 Vec sigmoid(Vec x) {
   const Vec small = exp(-abs(x));
   return (x < 0.0F ? small : splat(1)) / (1.0F + small);
-}
-
-/// Near zero the quotient would cancel, so a series takes over (Moshier's, from Cephes).
-Vec tanh(Vec x) {
-  const Vec small = exp(-2.0F * abs(x));
-  const Vec far = (1.0F - small) / (1.0F + small);
-  const Vec square = x * x;
-  const Vec near = x + x * square *
-                           polynomial(square, -3.33332819422e-1F, 1.33314422036e-1F,
-                                      -5.37397155531e-2F, 2.06390887954e-2F, -5.70498872745e-3F);
-  return square < 0.39F ? near : x < 0.0F ? -far : far;
 }
 
 struct Patch {
