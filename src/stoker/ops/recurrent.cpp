@@ -1,13 +1,16 @@
 // `nn.LSTM` and `nn.GRU`: which calls are taken, and the stack of layers.
 
+#include <ATen/Context.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/gru.h>
 #include <ATen/ops/lstm.h>
+#include <torch/version.h>
 
 #include "stoker/ops/recurrent_layer.h"
 #include "stoker/ops/route.h"
 #include "stoker/runtime/autocast.h"
+#include "stoker/runtime/tiles.h"
 
 namespace stoker::ops {
 namespace {
@@ -76,7 +79,7 @@ bool shapes_fit(const RecurrentCall& call, const RecurrentLayer& layer) {
   return fits;
 }
 
-bool all_operands(const RecurrentCall& call, bool (*test)(const at::Tensor&)) {
+bool all_operands(const RecurrentCall& call, const auto& test) {
   return test(call.input) && std::ranges::all_of(call.states, test) &&
          std::ranges::all_of(call.weights, test);
 }
@@ -105,28 +108,44 @@ Three run_layers(Isa isa, const RecurrentCall& call, const RecurrentLayer& layer
           call.cell == Cell::lstm ? at::cat(last_states[1]) : at::Tensor()};
 }
 
+/// The type of torch's results under autocast to `narrow`.
+at::ScalarType autocast_result_type(at::ScalarType narrow, const RecurrentCall& call,
+                                    const RecurrentLayer& layer) {
+  const at::ScalarType of_loop = c10::promoteTypes(narrow, call.states.back().scalar_type());
+  if (call.cell == Cell::gru) return of_loop;
+  const bool is_packed = call.batch_sizes.defined();
+  // oneDNN's LSTM rounds all of its results. torch gives it packed sequences of one length too.
+  const bool is_as_padded = (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14) &&
+                            layer.starts.back() == layer.starts[1] * (std::ssize(layer.starts) - 1);
+  if (is_half(layer.matmul_type) && (!is_packed || is_as_padded) &&
+      call.input.scalar_type() != at::kHalf && at::globalContext().userEnabledMkldnn()) {
+    return narrow;
+  }
+  return is_packed ? of_loop : at::kFloat;  // As in lstm.cpp, where oneDNN lacks the type.
+}
+
 Routed<Three> recurrent(const RecurrentCall& call) {
   const std::optional<at::ScalarType> narrow = runtime::autocast_type(at::kCPU);
-  if (narrow == at::kBFloat16 && runtime::is_native_in_torch(*narrow)) return kNative;
-  if (!all_operands(call, narrow ? is_plain_float_or_half : is_plain_float)) return kNotPlainFloat;
+  const auto is_usual = [&](const at::Tensor& operand) {
+    return is_plain_float_or_half(operand) && (narrow || operand.dtype() == call.input.dtype());
+  };
+  if (!all_operands(call, is_usual)) return kUnusualTensor;
   if (!all_operands(call, [](const at::Tensor& tensor) { return !detail::has_tangent(tensor); })) {
     return Declined{"under forward-mode AD"};
   }
+  const bool in_bf16 =
+      narrow.value_or(call.input.scalar_type()) == at::kBFloat16 && has_bf16(runtime::tile_isa());
   const RecurrentLayer layer{call.cell, call.is_bidirectional ? 2 : 1, call.has_biases,
-                             step_starts(call)};
+                             step_starts(call), in_bf16 ? at::kBFloat16 : at::kFloat};
   if (!shapes_fit(call, layer)) return Declined{"a projection, or an empty or unusual shape"};
   if (call.cell == Cell::gru && layer.starts.back() == 1) return Declined{"a single row"};
   const runtime::Autocast off(at::kCPU, std::nullopt);
   const std::optional<Isa> isa = recurrence_isa();
   if (!isa) return kNoKernel;
-  Three results = run_layers(*isa, call, layer);
-  // Autocast's LSTM is fp32 here, as in lstm.cpp. The others have the type of torch's own loop.
-  if (narrow && (call.cell == Cell::gru || call.batch_sizes.defined())) {
-    const at::ScalarType type = c10::promoteTypes(*narrow, call.states.back().scalar_type());
-    auto& [output, hidden, cell] = results;
-    results = {output.to(type), hidden.to(type), cell.defined() ? cell.to(type) : cell};
-  }
-  return results;
+  const at::ScalarType type =
+      narrow ? autocast_result_type(*narrow, call, layer) : call.input.scalar_type();
+  const auto [output, hidden, cell] = run_layers(*isa, call, layer);
+  return Three{output.to(type), hidden.to(type), cell.defined() ? cell.to(type) : cell};
 }
 
 Routed<OutputAndState> without_cell(Routed<Three> routed) {

@@ -93,7 +93,8 @@ struct LayerRunner {
 
   RecurrentLayer layer;
   Isa isa;
-  Isa matmul_isa = product_isa().value_or(isa);
+  Isa matmul_isa =
+      (is_half(layer.matmul_type) ? narrow_product_isa() : product_isa()).value_or(isa);
 };
 
 variable_list LayerRunner::forward(at::TensorList operands, variable_list& kept) const {
@@ -104,14 +105,14 @@ variable_list LayerRunner::forward(at::TensorList operands, variable_list& kept)
   for (int64_t state = 1; state <= layer.states(); ++state) {
     results.push_back(new_floats(operands[state].sizes()));
   }
+  const at::Tensor input = operands[0].to(layer.matmul_type);
   std::vector<kernels::Recurrence::Direction> directions;
   for (int64_t d = 0; d < layer.directions; ++d) {
     const auto own = [&](RecurrentWeight weight) {
       return weight < layer.weights_per_direction() ? operands[place_of(layer, d, weight)]
                                                     : at::Tensor();
     };
-    const at::Tensor gates =
-        new_matmul(matmul_isa, operands[0], own(kInputWeight).t(), own(kInputBias));
+    const at::Tensor gates = new_matmul(matmul_isa, input, own(kInputWeight).t(), own(kInputBias));
     const at::Tensor firsts = first_rows(sequences, d);
     const at::Tensor previous = new_floats({rows, hidden}).index_copy_(0, firsts, operands[1][d]);
     const at::Tensor memory = new_floats({rows, hidden});
@@ -156,9 +157,11 @@ variable_list LayerRunner::backward(at::TensorList operands, at::TensorList kept
     const auto if_wanted = [&](RecurrentWeight weight, const auto& make) {
       if (is_wanted(place(weight))) gradients[place(weight)] = make();
     };
+    const at::Tensor input_factor = of_input_share[d].to(layer.matmul_type);
+    const at::Tensor state_factor =
+        layer.cell == Cell::lstm ? input_factor : of_state_share[d].to(layer.matmul_type);
     if (is_wanted(0)) {
-      multiply_into(matmul_isa, gradients[0], of_input_share[d], operands[place(kInputWeight)], 1,
-                    {},
+      multiply_into(matmul_isa, gradients[0], input_factor, operands[place(kInputWeight)], 1, {},
                     /*accumulate=*/d > 0);
     }
     if (is_wanted(1)) {
@@ -167,10 +170,8 @@ variable_list LayerRunner::backward(at::TensorList operands, at::TensorList kept
                     operands[place(kStateWeight)], 1, {}, /*accumulate=*/true);
     }
     const at::Tensor& previous = kept[d * kKeptPerDirection + 1];
-    if_wanted(kInputWeight,
-              [&] { return new_matmul(matmul_isa, of_input_share[d].t(), operands[0]); });
-    if_wanted(kStateWeight,
-              [&] { return new_matmul(matmul_isa, of_state_share[d].t(), previous); });
+    if_wanted(kInputWeight, [&] { return new_matmul(matmul_isa, input_factor.t(), operands[0]); });
+    if_wanted(kStateWeight, [&] { return new_matmul(matmul_isa, state_factor.t(), previous); });
     if (!layer.has_biases) continue;
     if_wanted(kInputBias, [&] { return of_input_share[d].sum(0); });
     if_wanted(kStateBias, [&] {

@@ -184,6 +184,57 @@ def test_autocast_gives_torchs_types(kind, is_packed, dtype):
     torch.testing.assert_close(ours, expected, rtol=0, atol=0.02)
 
 
+@each_kind
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.usefixtures("tile")
+def test_with_bf16_tiles_the_large_matmuls_are_rounded(kind, is_packed):
+    model, x = KINDS[kind](40, 33, 2, bidirectional=True), torch.randn(9, 7, 40)
+    lengths = torch.randint(1, 9, (7,)) if is_packed else None
+    expected = outcome(model, x, lengths, torch.float64)
+    with routed(kind, dtype="bf16"):
+        ours = outcome(model, x, lengths)
+    for got, wanted in zip(ours, expected, strict=True):
+        assert_near(got, wanted, 2 * torch.finfo(torch.bfloat16).eps)
+
+
+@each_kind
+@pytest.mark.usefixtures("tile")
+def test_with_bf16_tiles_the_recurrence_is_fp32(kind):
+    model, x = KINDS[kind](40, 33), torch.randn(30, 7, 40)
+    with routed(kind, dtype="bf16"):
+        ours = model(x)[0]
+    with torch.no_grad():
+        model.weight_ih_l0.copy_(model.weight_ih_l0.bfloat16())
+    expected = model.double()(x.bfloat16().double())[0]
+    torch.testing.assert_close(ours.double(), expected, rtol=torch.finfo(ours.dtype).eps, atol=2e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.usefixtures("tile")
+def test_with_bf16_tiles_autocast_gives_the_types_of_such_a_cpu(dtype):
+    x = torch.randn(5, 3, 4).to(dtype)
+    ragged = pack_padded_sequence(x, [5, 4, 2])
+    for model, given in [(nn.GRU(4, 8), x), (nn.GRU(4, 8), ragged), (nn.LSTM(4, 8), ragged)]:
+        with torch.autocast("cpu", torch.bfloat16):
+            expected = flat(*model(given))
+        with routed(model.mode.lower(), dtype="bf16"):
+            torch.testing.assert_close(flat(*model(given)), expected, rtol=0, atol=0.02)
+    # Autocast casts every operand of oneDNN's LSTM, which most CPUs cannot run.
+    with routed("lstm", dtype="bf16"):
+        assert {result.dtype for result in flat(*nn.LSTM(4, 8)(x))} == {torch.bfloat16}
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights(kind, dtype):
+    model, x = KINDS[kind](10, 37, 2).to(dtype), torch.randn(6, 5, 10).to(dtype)
+    with routed(kind):
+        ours = outcome(model, x, dtype=dtype)
+    for got, wanted in zip(ours, outcome(model, x, dtype=torch.float64), strict=True):
+        assert got.dtype == dtype
+        assert_near(got, wanted, 2 * torch.finfo(dtype).eps)
+
+
 def test_a_frozen_layers_input_may_be_changed_in_place():
     model = nn.GRU(4, 4).requires_grad_(False)
     leaf = torch.randn(5, 3, 4, requires_grad=True)
