@@ -1,13 +1,15 @@
-"""How closely memory is predicted, what keeping to a budget costs, and what a loss needs."""
+"""How closely memory is predicted, what a budget costs, what a loss needs, and what lengths add."""
 
 import argparse
 import hashlib
 import importlib
 import multiprocessing
 import os
+import random
 import statistics
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -259,8 +261,46 @@ def loss(options: argparse.Namespace) -> None:
         )
 
 
+def growth_by_lengths(way: str, shape: tuple[int, ...], steps: int) -> tuple[int, float]:
+    """Resident bytes gained after warming up on the longest batch, and the seconds of a step."""
+    model, longest = encoder(*shape)
+    optimizer = torch.optim.AdamW(model.parameters())
+    accelerator = None
+    if way == "Stoker":
+        config = CONFIG.replace(dtype="bf16")
+        accelerator = stoker.Accelerator(model, optimizer, config=config, device="cpu")
+
+    def train(lengths: list[int]) -> None:
+        for length in lengths:
+            batch = [tokens[:, :length] for tokens in longest]
+            if accelerator is not None:
+                accelerator.step(batch, loss_of)
+                continue
+            with torch.autocast("cpu", torch.bfloat16):
+                value = loss_of(model, batch)
+            value.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    train([shape[-1]] * 10)
+    resident = kibibytes("VmRSS")
+    taken = seconds(lambda: train(random.Random(0).choices(range(8, shape[-1] + 1), k=steps)))
+    return 1024 * (kibibytes("VmRSS") - resident), taken / steps
+
+
+def lengths(options: argparse.Namespace) -> None:
+    shape, steps = ((64, 1, 2, 16), 5) if options.small else ((256, 2, 2, 256), options.steps)
+    print(f"A transformer of width {shape[0]} in bf16, for {steps:,} steps of random lengths")
+    for way in ("Stoker", "torch"):
+        # A process each, since the pool and oneDNN's caches last as long as one.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            growth, step = process.submit(growth_by_lengths, way, shape, steps).result()
+        print(f"  {way}: resident memory gains {growth / MIB:.0f} MiB; {step * 1e3:.1f} ms a step")
+
+
 CASES: dict[str, Callable[[argparse.Namespace], None]] = {
-    case.__name__: case for case in (predictions, activations, state, loss)
+    case.__name__: case for case in (predictions, activations, state, loss, lengths)
 }
 
 if __name__ == "__main__":
@@ -269,6 +309,7 @@ if __name__ == "__main__":
     parser.add_argument("--module", default="models", help="where the JOBS to predict are")
     parser.add_argument("--jobs", nargs="+")
     parser.add_argument("--seconds", type=float, default=20, help="to take turns for")
+    parser.add_argument("--steps", type=int, default=2000, help="of changing lengths")
     parser.add_argument("--small", action="store_true", help="tiny models, to try the script")
     arguments = parser.parse_args()
     for case in arguments.cases:
