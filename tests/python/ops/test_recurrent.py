@@ -220,8 +220,14 @@ def test_with_bf16_tiles_autocast_gives_the_types_of_such_a_cpu(dtype):
         with routed(model.mode.lower(), dtype="bf16"):
             torch.testing.assert_close(flat(*model(given)), expected, rtol=0, atol=0.02)
     # Autocast casts every operand of oneDNN's LSTM, which most CPUs cannot run.
-    with routed("lstm", dtype="bf16"):
-        assert {result.dtype for result in flat(*nn.LSTM(4, 8)(x))} == {torch.bfloat16}
+    model = nn.LSTM(4, 8)
+    for given in (x, pack_padded_sequence(x, [5, 5, 5])):
+        with torch.profiler.profile() as profile:
+            model(given.to(torch.float32))
+        by_onednn = any("mkldnn_rnn_layer" in event.name for event in profile.events())
+        with routed("lstm", dtype="bf16"):
+            types = {result.dtype for result in flat(*model(given))}
+        assert types == {torch.bfloat16 if by_onednn else dtype}
 
 
 @each_kind
