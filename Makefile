@@ -27,7 +27,7 @@ endef
 .PHONY: setup check test test-large test-kill test-differential demo demo-cpp
 .PHONY: lint quick-lint format sanitized-build sanitize fuzz clean
 .PHONY: bench bench-kernels bench-optimizers bench-precision bench-quantized bench-convergence bench-trainer
-.PHONY: bench-cores bench-memory bench-distributed bench-scale build-gpu test-gpu test-gpu-eager test-gpu-compiled bench-gpu
+.PHONY: bench-tiles bench-cores bench-memory bench-distributed bench-scale build-gpu test-gpu test-gpu-eager test-gpu-compiled bench-gpu
 
 setup: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -78,6 +78,9 @@ bench-cores: setup
 
 bench-kernels: setup
 	$(FAIR_MKL) $(BIN)/python benchmarks/ops.py $(ARGS)
+
+bench-tiles: setup
+	$(FAIR_MKL) $(BIN)/python benchmarks/tiles.py $(ARGS)
 
 bench-optimizers: setup
 	$(BIN)/python benchmarks/optimizers.py $(ARGS)

@@ -161,6 +161,9 @@ def elementwise_cases(scope: Scope) -> Iterator[Case]:
     }
     for name, op in unary.items():
         yield op_case(scope, f"{name} 1024 x 768", op, torch.randn(1024, 768))
+    unary |= {"tanh": torch.tanh, "add to fp32": partial(torch.add, torch.randn(1024, 768))}
+    for name, op in unary.items():
+        yield op_case(scope, f"{name} 1024 x 768 in bf16", op, torch.randn(1024, 768).bfloat16())
     for name, norm in {"batch norm": nn.BatchNorm2d(64), "group norm": nn.GroupNorm(8, 64)}.items():
         yield op_case(scope, f"{name} 32 x 64 x 16 x 16", norm, images(32, 64, 16, 16))
 

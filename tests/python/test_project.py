@@ -123,6 +123,7 @@ def test_every_option_is_documented_and_typed():
         ),
         ("cores.py", ["--groups", "models", "--jobs", "perceptron", "--threads", "64"], "Gemm"),
         ("ops.py", ["--groups", "elementwise", "--seconds", "0"], "group norm"),
+        ("tiles.py", ["--dtypes", "fp32", "--seconds", "0"], "524 x 8 to 2560"),
         ("optimizers.py", ["--cases", "lion", "--seconds", "0"], "lion"),
         ("precision.py", ["--jobs", "perceptron", "--seconds", "0"], "perceptron"),
         ("convergence.py", ["--cases", "8-bit-state", "--updates", "2"], "8-bit-state"),

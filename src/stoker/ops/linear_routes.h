@@ -28,23 +28,22 @@ inline bool is_usual_layer(const at::Tensor& input, const at::Tensor& weight,
 /// deferred. LibTorch's Linear and some Python layers are a matmul with a parameter.
 template <class Place, auto Linear>
 class LinearRoutes {
-  /// A frozen weight looks like any constant. In 16 bits that does no harm, and spares its cast.
-  static bool is_weight(at::ScalarType type, const at::Tensor& matrix) {
-    if (matrix.dim() != 2) return false;
+  static bool is_weight(const at::Tensor& matrix) {
     const at::TensorBase& base = matrix.is_view() ? matrix._base() : matrix;
-    return base.requires_grad() ? base.is_leaf() || runtime::is_visit(base)
-                                : is_half(type) && matrix.scalar_type() == at::kFloat;
+    return matrix.dim() == 2 && base.requires_grad() && (base.is_leaf() || runtime::is_visit(base));
   }
 
   static Routed<at::Tensor> matmul(at::ScalarType type, const at::Tensor& input,
                                    const at::Tensor& matrix) {
-    return is_weight(type, matrix) ? Linear(type, input, matrix.t(), {}) : kNothingToDo;
+    return is_weight(matrix) ? Linear(type, input, matrix.t(), {}) : kNothingToDo;
   }
 
   static Routed<at::Tensor> addmm(at::ScalarType type, const at::Tensor& bias,
                                   const at::Tensor& input, const at::Tensor& matrix,
                                   const at::Scalar& beta, const at::Scalar& alpha) {
-    const bool is_layer = is_weight(type, matrix) && input.dim() == 2 && bias.dim() == 1 &&
+    // A frozen weight looks like any constant, but for its bias. In 16 bits that spares its cast.
+    const bool is_frozen = is_half(type) && matrix.dim() == 2 && !matrix.requires_grad();
+    const bool is_layer = (is_weight(matrix) || is_frozen) && input.dim() == 2 && bias.dim() == 1 &&
                           beta.equal(1) && alpha.equal(1);
     return is_layer ? Linear(type, input, matrix.t(), bias) : kNothingToDo;
   }

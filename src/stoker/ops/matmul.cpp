@@ -81,11 +81,11 @@ Routed<at::Tensor> product(const at::Tensor& addend, const at::Tensor& a, const 
   if (!isa) return kNoKernel;
 
   // As in BLAS, a beta of zero means that the addend is not read, even if it holds NaN.
-  const at::Tensor bias = beta.equal(0) ? at::Tensor() : widened(addend);
-  if (!bias.defined() ||
-      (beta.equal(1) && bias.dim() == 1 && is_absent_or_vector(bias, shape.back()))) {
+  const at::Tensor bias = beta.equal(0) ? at::Tensor() : addend;
+  if (!bias.defined() || (beta.equal(1) && bias.dim() == 1 && bias.numel() == shape.back())) {
     at::Tensor c = at::empty(shape, a.options());
-    multiply_into(*isa, c, a, b, alpha.toFloat(), bias);
+    multiply_into(*isa, c, a, b, alpha.toFloat(),
+                  bias.defined() ? widened(bias).contiguous() : bias);
     return c;
   }
   const at::Tensor c = new_floats(shape).copy_(bias);

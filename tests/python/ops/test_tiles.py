@@ -154,6 +154,27 @@ def test_fp8_operands_are_exact_in_bf16():
         assert_near(got, wanted, 2e-6)
 
 
+def sums_in_the_order_of(tile, a, b):
+    """Products of bf16 are exact in fp32, so only the order of the sums decides the bits."""
+    terms, sums = a.float().t()[:, :, None] * b.float()[:, None, :], 0
+    if tile.endswith("amx"):
+        for step in terms.split(32):
+            sums = sums + (sum(step[0::2]) + sum(step[1::2]))
+    else:
+        for even, odd in terms.split(2):
+            sums = sums + odd + even
+    return sums
+
+
+def test_the_sums_have_the_bits_of_the_instructions(tile):
+    upstream, x = torch.randn(96, 40).to(BF16), torch.randn(96, 50).to(BF16)
+    with routed("linear", dtype="bf16"):
+        ours = layer_and_gradients(F.linear, [x, torch.randn(40, 50)], upstream)[2]
+    # No AVX-512 BF16 hardware has been compared with Intel's description, and AMD's may differ.
+    tolerance = 1e-6 if tile == "avx512_bf16" else 0
+    assert_near(ours, sums_in_the_order_of(tile, upstream.t(), x), tolerance)
+
+
 def test_a_layer_and_its_gradients_fill_many_threads():
     inputs = [torch.randn(1024, 384), torch.randn(384, 384), torch.randn(384)]
     with routed("linear", dtype="bf16"):
