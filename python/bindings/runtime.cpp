@@ -33,7 +33,7 @@ void bind_runtime(py::module_& module) {
       "cpu_variants",
       [] {
         std::vector<std::string> names;
-        for (const Isa isa : cpu_features().ranked_isas()) names.push_back(name_of(isa));
+        for (const Isa isa : usable_isas()) names.push_back(name_of(isa));
         return names;
       },
       "The instruction sets that this CPU can run the kernels with, fastest first.");

@@ -74,7 +74,7 @@ TEST(KernelChoice, StepsDownPastABuildThatDisagreesAndWarnsOnce) {
   Warnings warnings;
   const c10::WarningUtils::WarningHandlerGuard guard(&warnings);
   const KernelChoice choice("broken", [](Isa isa) { return isa != vectors_of(fastest_isa()); });
-  std::vector<Isa> builds = cpu_features().ranked_isas();
+  std::vector<Isa> builds = usable_isas();
   std::erase_if(builds, has_bf16);
   const auto next = builds.size() > 1 ? std::optional(builds[1]) : std::nullopt;
   EXPECT_EQ(choice.get(), next);

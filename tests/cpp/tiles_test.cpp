@@ -20,19 +20,17 @@ TEST(Isa, ANameStandsForItsFeaturesAndAllThatTheyNeed) {
 }
 
 TEST(Isa, DotProductsComeFirstUnlessTheCoresHaveAmx) {
-  EXPECT_EQ(CpuFeatures{Isa::avx512_bf16}.ranked_isas(),
+  EXPECT_EQ(ranked_isas(Isa::avx512_bf16),
             (Isas{Isa::avx512_bf16, Isa::avx512, Isa::avx2, Isa::portable}));
-  EXPECT_EQ(CpuFeatures{Isa::amx}.ranked_isas(),
+  EXPECT_EQ(ranked_isas(Isa::amx),
             (Isas{Isa::amx, Isa::avx512, Isa::avx512_bf16, Isa::avx2, Isa::portable}));
-  const CpuFeatures refused{.isa = Isa::avx512_bf16, .amx_refusal = "no"};
-  EXPECT_EQ(refused.ranked_isas(), (Isas{Isa::avx512, Isa::avx512_bf16, Isa::avx2, Isa::portable}));
-  EXPECT_EQ(CpuFeatures{}.ranked_isas(), Isas{Isa::portable});
+  EXPECT_EQ(ranked_isas(Isa::software_amx), Isas{Isa::portable});
 }
 
 /// The CPU's own features, and the software tiles on each kind of vector.
 Isas isas_with_tiles() {
   Isas isas;
-  for (const Isa isa : cpu_features().ranked_isas()) {
+  for (const Isa isa : usable_isas()) {
     if (has_bf16(isa)) {
       isas.push_back(isa);
     } else {

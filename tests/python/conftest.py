@@ -1,4 +1,3 @@
-import os
 import signal
 
 import pytest
@@ -25,7 +24,7 @@ def pinned_to_each(names):
     def fixture(request):
         stoker.pin_cpu_variant(request.param)
         yield request.param
-        stoker.pin_cpu_variant(os.environ.get("STOKER_CPU") or None)
+        stoker.pin_cpu_variant(None)
 
     return fixture
 

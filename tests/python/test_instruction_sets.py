@@ -65,3 +65,19 @@ def test_a_process_that_is_refused_amx_steps_down_and_says_so():
     is_refused = "amx_bf16" in FLAGS and is_granted == "False"
     assert kernels.startswith("avx512 (this process was refused AMX: ") == is_refused
     assert (kernels == "amx") == (is_granted == "True")
+
+
+def test_the_check_of_the_tiles_leaves_no_threads_for_a_fork_to_wait_for():
+    source = """
+        import os, signal, torch
+        from support import accelerate
+
+        torch.set_num_threads(2)
+        accelerate(torch.nn.Linear(4, 4)).report()
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(int(torch.ones(1 << 20).sum() != 1 << 20))
+        assert os.wait()[1] == 0
+    """
+    result = run_python(source, cwd=Path(__file__).parent, STOKER_CPU="software_amx")
+    assert result.returncode == 0, result.stderr

@@ -268,10 +268,12 @@ def test_auto_takes_bf16_for_large_products_on_a_cpu_that_has_it():
     def chosen(model):
         return accelerate(model, dtype="auto").report().features["precision"][:4]
 
-    flags = set(Path("/proc/cpuinfo").read_text().split())
+    fastest = stoker.cpu_variants()[0]
     assert chosen(small_mlp()) == "fp32"
-    assert chosen(nn.Linear(1024, 1024)) == ("bf16" if "avx512_bf16" in flags else "fp32")
-    assert chosen(nn.Conv2d(512, 512, 3)) == ("bf16" if "amx_bf16" in flags else "fp32")
+    assert chosen(nn.Linear(1024, 1024)) == (
+        "bf16" if fastest in ("amx", "avx512_bf16") else "fp32"
+    )
+    assert chosen(nn.Conv2d(512, 512, 3)) == ("bf16" if fastest == "amx" else "fp32")
 
 
 def test_auto_leaves_a_model_that_its_user_has_cast():

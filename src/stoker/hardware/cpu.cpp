@@ -55,25 +55,26 @@ std::optional<std::string> ask_for_amx() {
          "; it needs Linux 5.16 or later, and a sandbox that allows it";
 }
 
-CpuFeatures detect_features() {
+Isa detect_isa() {
   // These builtins also confirm that the operating system saves the wide registers.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
       !cpuid_bit(1, 0, ecx, 29)) {  // F16C
-    return {Isa::portable};
+    return Isa::portable;
   }
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl")) {
-    return {Isa::avx2};
+    return Isa::avx2;
   }
-  if (!cpuid_bit(7, 1, eax, 5)) return {Isa::avx512};
-  if (!cpuid_bit(7, 0, edx, 22) || !cpuid_bit(7, 0, edx, 24)) {  // AMX-BF16 and AMX-TILE
-    return {Isa::avx512_bf16};
-  }
-  if (auto refusal = ask_for_amx()) return {.isa = Isa::avx512_bf16, .amx_refusal = refusal};
-  return {.isa = Isa::amx, .has_fp16_tiles = cpuid_bit(7, 1, eax, 21)};
+  if (!cpuid_bit(7, 1, eax, 5)) return Isa::avx512;
+  const bool has_tiles = cpuid_bit(7, 0, edx, 22) && cpuid_bit(7, 0, edx, 24);  // BF16 and TILE
+  return has_tiles ? Isa::amx : Isa::avx512_bf16;
 }
+
+bool detect_fp16_tiles() { return cpuid_bit(7, 1, eax, 21); }
 #else
-CpuFeatures detect_features() { return {}; }
+std::optional<std::string> ask_for_amx() { return std::nullopt; }
+Isa detect_isa() { return Isa::portable; }
+bool detect_fp16_tiles() { return false; }
 #endif
 
 }  // namespace
@@ -104,17 +105,33 @@ Isa isa_named(std::string_view name, std::string_view subject) {
   return isa;
 }
 
-std::vector<Isa> CpuFeatures::ranked_isas() const {
+std::vector<Isa> ranked_isas(Isa isa) {
   std::vector<Isa> ranked{Isa::amx, Isa::avx512_bf16, Isa::avx512, Isa::avx2, Isa::portable};
-  // Cores with AMX take four micro-ops for a bf16 dot product, and one for an fp32 multiply-add.
-  if (includes(isa, Isa::amx) || amx_refusal) std::swap(ranked[1], ranked[2]);
+  // Cores with AMX do bf16 dot products at about half the speed of fp32 multiply-adds.
+  if (includes(isa, Isa::amx)) std::swap(ranked[1], ranked[2]);
   std::erase_if(ranked, [&](Isa each) { return !includes(isa, each); });
   return ranked;
 }
 
-const CpuFeatures& cpu_features() {
-  static const CpuFeatures features = detect_features();
-  return features;
+Isa cpu_isa() {
+  static const Isa isa = detect_isa();
+  return isa;
+}
+
+bool cpu_has_fp16_tiles() {
+  static const bool has_them = detect_fp16_tiles();
+  return has_them;
+}
+
+const std::optional<std::string>& amx_refusal() {
+  static const auto refusal = includes(cpu_isa(), Isa::amx) ? ask_for_amx() : std::nullopt;
+  return refusal;
+}
+
+std::vector<Isa> usable_isas() {
+  std::vector<Isa> isas = ranked_isas(cpu_isa());
+  if (amx_refusal()) std::erase(isas, Isa::amx);
+  return isas;
 }
 
 }  // namespace stoker

@@ -47,18 +47,17 @@ std::string name_of(Isa isa);
 /// Accepts any letter case. Throws c10::ValueError, which begins with `subject`.
 Isa isa_named(std::string_view name, std::string_view subject);
 
-/// What the CPU offers this process.
-struct CpuFeatures {
-  Isa isa = Isa::portable;
-  bool has_fp16_tiles = false;
-  /// Set if the CPU has AMX and the operating system will not let the process use it.
-  std::optional<std::string> amx_refusal;
+/// The sets of the hardware's features within `isa`, fastest first. The last is always `portable`.
+std::vector<Isa> ranked_isas(Isa isa);
 
-  /// The instruction sets that can run, fastest first. The last is always `portable`.
-  std::vector<Isa> ranked_isas() const;
-};
+Isa cpu_isa();
+bool cpu_has_fp16_tiles();
 
-/// The first call asks the operating system for AMX.
-const CpuFeatures& cpu_features();
+/// Why the operating system will not let this process use the CPU's AMX, if so. The first call asks
+/// it, and if it agrees, it refuses small signal stacks from then on.
+const std::optional<std::string>& amx_refusal();
+
+/// Those of `ranked_isas(cpu_isa())` that this process may use.
+std::vector<Isa> usable_isas();
 
 }  // namespace stoker

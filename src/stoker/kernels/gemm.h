@@ -30,6 +30,7 @@ struct Gemm {
 
   /// The `rows` rows of `a` and `c` to work on. A list needs an `a` with contiguous rows.
   Selection taken_rows;
+  int64_t skipped_rows = 0;  ///< The tile is chosen as if they were there, to give the same bits.
   /// The `depth` terms to sum. A list needs contiguous columns in `a`, and contiguous rows in `b`.
   Selection taken_depths;
 

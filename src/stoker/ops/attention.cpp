@@ -49,19 +49,23 @@ struct Attention : torch::autograd::Function<Attention> {
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const Facts& facts = Note<Facts>::read(context);
     const variable_list saved = context->get_saved_variables();
-    AttentionCall call{saved[0], saved[1], saved[2], {saved[3], saved[4]}, facts.settings};
     const at::Tensor& upstream = gradients[0];
     const bool by_torch = needs_torch_ops(upstream);
-    if (by_torch) {
-      for (at::Tensor* tensor : {&call.q, &call.k, &call.v}) *tensor = widened(*tensor);
-    }
+    // Saved-tensor hooks may hand a tensor back in another type.
+    const at::ScalarType type = by_torch ? at::kFloat : upstream.scalar_type();
+    AttentionCall call{saved[0].to(type),
+                       saved[1].to(type),
+                       saved[2].to(type),
+                       {saved[3], saved[4]},
+                       facts.settings};
     if (by_torch && facts.learned_bias_type) {
       call.mask.bias = widened(as_input(saved[4].to(*facts.learned_bias_type), 3));
     }
     const bool wants_bias = facts.learned_bias_type && context->needs_input_grad(3);
-    const auto [dq, dk, dv, dbias] =
-        by_torch ? call.backward_by_torch(facts.isa, widened(upstream))
-                 : call.backward(facts.isa, upstream, saved[5], saved[6].contiguous(), wants_bias);
+    const auto [dq, dk, dv, dbias] = by_torch
+                                         ? call.backward_by_torch(facts.isa, widened(upstream))
+                                         : call.backward(facts.isa, upstream, saved[5].to(type),
+                                                         saved[6].contiguous(), wants_bias);
     return {dq, dk, dv, wants_bias ? dbias : at::Tensor(), {}, {}, {}};
   }
 };

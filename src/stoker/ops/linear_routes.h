@@ -42,7 +42,8 @@ class LinearRoutes {
                                   const at::Tensor& input, const at::Tensor& matrix,
                                   const at::Scalar& beta, const at::Scalar& alpha) {
     // A frozen weight looks like any constant, but for its bias. In 16 bits that spares its cast.
-    const bool is_frozen = is_half(type) && matrix.dim() == 2 && !matrix.requires_grad();
+    const bool is_frozen =
+        is_half(type) && matrix.dim() == 2 && !matrix.requires_grad() && !matrix.is_inference();
     const bool is_layer = (is_weight(matrix) || is_frozen) && input.dim() == 2 && bias.dim() == 1 &&
                           beta.equal(1) && alpha.equal(1);
     return is_layer ? Linear(type, input, matrix.t(), bias) : kNothingToDo;

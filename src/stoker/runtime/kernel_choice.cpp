@@ -21,11 +21,10 @@ namespace stoker::runtime {
 namespace {
 
 void require_supported(Isa isa) {
-  const CpuFeatures& cpu = cpu_features();
-  TORCH_CHECK_VALUE(!includes(isa, Isa::amx) || !cpu.amx_refusal,
-                    "this process was refused AMX: ", cpu.amx_refusal.value_or(""));
-  TORCH_CHECK_VALUE(includes(cpu.isa | Isa::software_amx, isa), "this CPU cannot run the ",
-                    name_of(isa), " kernels; the most it has is ", name_of(cpu.isa));
+  TORCH_CHECK_VALUE(includes(cpu_isa() | Isa::software_amx, isa), "this CPU cannot run the ",
+                    name_of(isa), " kernels; the most it has is ", name_of(cpu_isa()));
+  TORCH_CHECK_VALUE(!includes(isa, Isa::amx) || !amx_refusal(),
+                    "this process was refused AMX: ", amx_refusal().value_or(""));
 }
 
 std::optional<Isa> isa_from_environment() {
@@ -78,12 +77,10 @@ std::optional<Isa> KernelChoice::get() const {
 std::optional<Isa> KernelChoice::choose() const {
   const Isa fastest = fastest_isa();
   const Isa first = uses_ == Uses::vectors ? vectors_of(fastest) : fastest;
-  std::vector<Isa> builds{first};
-  for (const Isa isa : cpu_features().ranked_isas()) {
-    if (isa != first && includes(first, isa)) builds.push_back(isa);
-  }
+  std::vector<Isa> builds = ranked_isas(first);
+  if (builds.front() != first) builds.insert(builds.begin(), first);
   for (const Isa isa : builds) {
-    if (!includes(isa, narrowest_) && !(isa == first && pinned().load())) continue;
+    if (!includes(isa, narrowest_) && !(isa == first && is_isa_pinned())) continue;
     if (passes_check([&] { return agrees_(isa); })) return isa;
     note_failed_check(c10::str("the ", name_of(isa), " build of the ", name_,
                                " kernel disagrees with torch and is not used"));
@@ -92,9 +89,12 @@ std::optional<Isa> KernelChoice::choose() const {
 }
 
 Isa fastest_isa() {
-  static const Isa of_cpu = cpu_features().ranked_isas().front();
-  return pinned().load().value_or(of_cpu);
+  if (const std::optional<Isa> pin = pinned()) return *pin;
+  static const Isa of_cpu = usable_isas().front();
+  return of_cpu;
 }
+
+bool is_isa_pinned() { return pinned().load().has_value(); }
 
 void pin_isa(std::optional<Isa> isa) {
   if (isa) require_supported(*isa);
@@ -104,8 +104,8 @@ void pin_isa(std::optional<Isa> isa) {
 
 bool is_native_in_torch(at::ScalarType type) {
   return ((type == at::kBFloat16 && has_bf16(fastest_isa())) ||
-          (type == at::kHalf && cpu_features().has_fp16_tiles)) &&
-         !pinned().load() && at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+          (type == at::kHalf && has_amx(fastest_isa()) && cpu_has_fp16_tiles())) &&
+         !is_isa_pinned() && at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
 }
 
 bool leaves_matmuls_to_torch(at::ScalarType type) {

@@ -40,6 +40,7 @@ class KernelChoice {
 
 /// The pinned instruction set, or else the fastest that the CPU has.
 Isa fastest_isa();
+bool is_isa_pinned();
 
 /// Pins every kernel to `isa`, as STOKER_CPU in the environment does. Nothing unpins them.
 /// Throws c10::ValueError if the CPU cannot run it.

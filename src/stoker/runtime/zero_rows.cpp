@@ -70,7 +70,7 @@ FindZeroRows::Rows rows_to_scan(const at::Tensor& matrix) {
 }  // namespace
 
 void run_without_zero_rows(Isa isa, kernels::Gemm job) {
-  job.features = tile_isa();
+  job.features = tile_isa_for(job);
   const auto run = [&] {
     note_multiplies(Work::multiplied, job.batch * job.rows, job.columns * job.depth);
     kernels::run(isa, job);
@@ -82,6 +82,7 @@ void run_without_zero_rows(Isa isa, kernels::Gemm job) {
     if (split.skipped.empty()) return run();
     note_multiplies(Work::zero_rows, split.skipped.size(), job.columns * job.depth);
     job.rows = std::ssize(split.taken);
+    job.skipped_rows = std::ssize(split.skipped);
     job.taken_rows = {split.taken.data()};
     run();
     return repeat_model_row(split, job.c, job.columns);

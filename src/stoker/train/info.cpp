@@ -37,7 +37,7 @@ const char* auto_precision(at::Device device) {
 
 std::string kernels_on(c10::Device device) {
   if (device.is_cpu()) {
-    const std::optional<std::string>& refusal = cpu_features().amx_refusal;
+    const auto refusal = runtime::is_isa_pinned() ? std::nullopt : amx_refusal();
     return name_of(runtime::tile_isa()) +
            (refusal ? " (this process was refused AMX: " + *refusal + ")" : "");
   }

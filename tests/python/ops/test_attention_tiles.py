@@ -119,3 +119,11 @@ def test_the_tile_multiplies_and_nothing_is_widened():
         by_fma = output_and_gradients(attend, inputs, upstream)
     assert "aten::_to_copy" not in {event.name for event in profile.events()}
     assert all((got - other).abs().max() > 0 for got, other in zip(ours, by_fma, strict=True))
+
+
+def test_hooks_may_hand_saved_tensors_back_in_fp32():
+    inputs, upstream = [torch.randn(1, 2, 20, 24) for _ in range(3)], torch.randn(1, 2, 20, 24)
+    with routed(OP):
+        expected = output_and_gradients(attend, inputs, upstream)
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.float):
+            assert_identical(output_and_gradients(attend, inputs, upstream), expected)

@@ -147,3 +147,18 @@ def test_no_bit_depends_on_the_threads_even_where_sums_are_handed_over(set_threa
     assert_identical(results[1:], results[:1] * 3)
     for ours, wanted in zip(results[0], expected, strict=False):
         assert ((ours - wanted).abs() <= 2e-6 * wanted.abs().amax(1, keepdim=True)).all()
+
+
+def test_a_covariance_is_exactly_symmetric():
+    x = torch.randn(2, 100, 150)
+    with routed("mm", "bmm"):
+        results = [x @ x.mT, x[0].t() @ x[0], (x[0] / -4) @ x[0].t().contiguous()]
+    assert_identical(results, [result.mT for result in results])
+
+
+def test_zero_rows_change_no_bit_of_the_others():
+    a, b = torch.randn(100, 100), torch.randn(100, 90)
+    with routed("mm"):
+        whole = a @ b
+        a[30:] = 0
+        assert_identical((a @ b)[:30], whole[:30])

@@ -80,6 +80,33 @@ def test_no_bit_depends_on_the_threads(layer, set_threads):
     assert_identical(results[1:], results[:1] * 4)
 
 
+def test_subnormal_results_do_not_depend_on_the_threads(set_threads):
+    a, b = (torch.randn(shape).mul(2**-60).to(BF16) for shape in [(32, 2048), (2048, 96)])
+    results = []
+    for threads in (1, 2, 3):
+        set_threads(threads)
+        with routed("addmm"):
+            results.append(torch.addmm(torch.zeros(96, dtype=BF16), a, b, alpha=2**-12))
+    assert results[0].any()
+    assert_identical(results[1:], results[:1] * 2)
+
+
+def test_a_weight_from_inference_mode_is_left_to_autocast():
+    with torch.inference_mode():
+        weight, filters = torch.randn(20, 7), torch.randn(5, 4, 3)
+    x = torch.randn(1, 4, 20, requires_grad=True)
+
+    def gradient():
+        outputs = torch.addmm(torch.zeros(7), x[0], weight), F.conv1d(x, filters)
+        return torch.autograd.grad(sum(output.sum() for output in outputs), x)[0]
+
+    with torch.autocast("cpu", BF16):
+        expected = gradient()
+    with routed(dtype="bf16"):
+        ours = gradient()
+    assert_near(ours, expected, 2 * ONE_ROUNDING)
+
+
 def test_a_tall_result_of_several_slices():
     a, b = torch.randn(1300, 800).to(BF16), torch.randn(800, 40).to(BF16)
     with routed("mm"):

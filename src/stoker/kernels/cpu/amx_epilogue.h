@@ -62,10 +62,12 @@ class AmxEpilogue {
       }
       uint16_t* const rounded = band.rounded[row] + left;
       fetch<kSide>(rounded + kSide);
-      if (Whole && !kIsSplit && band.rounded_format == Format::bf16) {
-        for (int64_t i = 0; i < kSide; i += 2 * kLanes) {
-          const Vec pairs = Encoding::along(result(i, kLanes), result(i + kLanes, kLanes))[0];
-          std::memcpy(rounded + i, &pairs, sizeof pairs);
+      if (!kIsSplit && band.rounded_format == Format::bf16) {
+        for (int64_t i = 0; i < columns; i += 2 * kLanes) {
+          const int64_t count = std::min(2 * kLanes, columns - i);
+          const Vec second = count > kLanes ? result(i + kLanes, count - kLanes) : Vec{};
+          const Vec pairs = Encoding::along(result(i, std::min(count, kLanes)), second)[0];
+          std::memcpy(rounded + i, &pairs, count * sizeof(uint16_t));
         }
       } else {
         band.rounded_format == Format::bf16 ? write(reinterpret_cast<Bf16*>(rounded))

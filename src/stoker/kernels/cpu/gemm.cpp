@@ -30,7 +30,8 @@ const Tile& tile_for(const Gemm& job) {
                         : job.a.values.format == Format::f32 && (job.b.blocks || b == Format::f32)
                             ? fp32_tile(job.features)
                             : fma_tile();
-  return std::min(job.rows, job.columns) >= fastest.least_side && job.depth >= fastest.least_depth
+  return std::min(job.rows + job.skipped_rows, job.columns) >= fastest.least_side &&
+                 job.depth >= fastest.least_depth
              ? fastest
              : fma_tile();
 }
@@ -61,7 +62,7 @@ Grid choose_grid(const Gemm& job, int64_t matrices, bool rounds_c) {
   const double fetch_b = tile.speed * (job.b.column_stride == 1 ? 8 : 12);
   const double multiplies = static_cast<double>(job.batch * job.rows * job.columns) * job.depth;
   const auto threads = static_cast<int64_t>(
-      std::clamp<double>(multiplies / kMultipliesPerThread, 1, thread_count()));
+      std::clamp<double>(multiplies / (kMultipliesPerThread * tile.speed), 1, thread_count()));
   const int64_t fewest_down = rounds_c ? divide_up(job.rows, kMostRoundedRows) : 1;
 
   Grid best{};
