@@ -34,14 +34,13 @@ bool are_images_or_sequences(const at::Tensor& first, const auto&... others) {
          ((others.dim() == first.dim() && others.numel() > 0) && ...);
 }
 
-bool suits_input(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
-  return layer_is_uncast() ? is_plain_float_or_half(input) && plain_and_alike(weight, bias)
-                           : plain_and_alike(input, weight, bias);
+at::Tensor in_type(at::ScalarType type, const at::Tensor& tensor) {
+  return tensor.defined() && tensor.scalar_type() != type ? tensor.to(type) : tensor;
 }
 
-at::Tensor with_type_of(const at::Tensor& model, const at::Tensor& tensor) {
-  return tensor.defined() && tensor.dtype() != model.dtype() ? tensor.to(model.scalar_type())
-                                                             : tensor;
+/// Of the weight's and the bias's.
+at::ScalarType gradient_type(const at::Tensor& weight) {
+  return has_cast_weights() ? at::kFloat : weight.scalar_type();
 }
 
 /// Of a 16-bit input. oneDNN's grouped convolutions are slower in 16 bits than in fp32. It keeps
@@ -108,7 +107,7 @@ class ConvolutionCall {
   }
 
   std::optional<at::Tensor> forward(const at::Tensor& given_bias) const {
-    const at::Tensor bias = widened(with_type_of(input_, given_bias));
+    const at::Tensor bias = widened(given_bias);
     if (bias.defined() && (bias.dim() != 1 || !is_absent_or_vector(bias, output_sizes()[1]))) {
       return std::nullopt;
     }
@@ -117,11 +116,11 @@ class ConvolutionCall {
       return made ? std::optional(as_result(made->output)) : std::nullopt;
     }
     const auto made =
-        run({{}, weight_, {}, for_method(input_), /*leaves_unrounded=*/bias.defined()},
+        run({{}, weight_, {}, for_method(input_), at::kFloat, /*leaves_unrounded=*/bias.defined()},
             {.input_gradient = true});
     if (!made) return std::nullopt;
     if (bias.defined()) made->input_gradient.add_(bias.view({-1, 1, 1}));
-    return as_result(with_type_of(input_, made->input_gradient));
+    return as_result(in_type(input_.scalar_type(), made->input_gradient));
   }
 
   std::optional<Three> backward(const at::Tensor& gradient, std::array<bool, 3> wanted) const {
@@ -130,18 +129,18 @@ class ConvolutionCall {
     const at::Tensor upstream =
         for_method(wanted[2] ? undisguised(as_images(gradient)) : as_images(gradient));
     const at::Tensor input = wanted[1] ? for_method(input_) : at::Tensor();
-    const auto made = transposed_
-                          ? run({upstream, weight_, {}, input}, {wanted[0], false, wanted[1]})
-                          : run({input, weight_, {}, upstream}, {false, wanted[0], wanted[1]});
+    const at::ScalarType type = gradient_type(weight_);
+    const auto made =
+        transposed_ ? run({upstream, weight_, {}, input, type}, {wanted[0], false, wanted[1]})
+                    : run({input, weight_, {}, upstream, type}, {false, wanted[0], wanted[1]});
     if (!made) return std::nullopt;
     Three results;
     auto& [dx, dw, db] = results;
     if (wanted[0]) dx = as_result(transposed_ ? made->output : made->input_gradient);
-    if (wanted[1])
-      dw = as_given(laid_out_for(weight_, with_type_of(weight_, made->weight_gradient)));
+    if (wanted[1]) dw = as_given(laid_out_for(weight_, in_type(type, made->weight_gradient)));
     if (wanted[2]) {
-      db = with_type_of(weight_, takes_images() ? sum_over_pixels(upstream)
-                                                : upstream.sum({0, 2, 3}, false, at::kFloat));
+      db = in_type(type, takes_images() ? sum_over_pixels(upstream)
+                                        : upstream.sum({0, 2, 3}, false, at::kFloat));
     }
     return results;
   }
@@ -180,10 +179,12 @@ class ConvolutionCall {
     return is_sequence_ ? images.squeeze_(2) : images;
   }
 
-  /// In the layout that torch gives it. torch makes a sequence contiguous first.
+  /// In the layout that torch gives it. torch makes a sequence contiguous first, which leaves one
+  /// of a single channel as it is.
   at::Tensor as_result(const at::Tensor& images) const {
     const bool is_last = is_disguised(input_) || weight_.suggest_memory_format() == kChannelsLast ||
-                         (!is_sequence_ && input_.suggest_memory_format() == kChannelsLast);
+                         ((!is_sequence_ || input_.is_contiguous()) &&
+                          input_.suggest_memory_format() == kChannelsLast);
     const at::MemoryFormat format = is_last ? kChannelsLast : at::MemoryFormat::Contiguous;
     return as_given(with_strides_of(format, in_format(images, format)));
   }
@@ -199,7 +200,7 @@ Routed<at::Tensor> convolution(const at::Tensor& input, const at::Tensor& weight
                                const std::optional<at::Tensor>& bias, Ints stride, Ints padding,
                                Ints dilation, bool transposed, Ints output_padding,
                                const c10::SymInt& groups) {
-  if (!suits_input(input, weight, or_undefined(bias))) return kUnusualTensor;
+  if (!plain_and_alike(input, weight, or_undefined(bias))) return kUnusualTensor;
   const bool has_usual_shape = are_images_or_sequences(input, weight);
   if (has_usual_shape) {
     const auto call = ConvolutionCall::of(input, weight, stride, padding, dilation, transposed,
@@ -213,16 +214,14 @@ Routed<at::Tensor> convolution(const at::Tensor& input, const at::Tensor& weight
                                              transposed, output_padding, groups);
   };
   const at::Tensor stored = undisguised(input);
-  const at::Tensor filters = with_type_of(input, weight);
-  const at::Tensor shifts = with_type_of(input, or_undefined(bias));
   if (is_half(input) && !is_native(input, groups)) {
     const at::Tensor output =
-        redispatch(kRouted, widened(stored), widened(filters), widened(shifts));
-    return ByTorch{with_type_of(input, output), nullptr};
+        redispatch(kRouted, widened(stored), widened(weight), widened(or_undefined(bias)));
+    return ByTorch{output.to(input.scalar_type()), nullptr};
   }
   const bool is_last = has_usual_shape && (is_disguised(input) || rearranges_weight(input, weight));
   return ByTorch{
-      redispatch(kCpu, stored, is_last ? in_format(filters, kChannelsLast) : filters, shifts),
+      redispatch(kCpu, stored, is_last ? in_format(weight, kChannelsLast) : weight, bias),
       reason_for_torch(input, has_usual_shape)};
 }
 
@@ -231,7 +230,7 @@ Routed<Three> convolution_backward(const at::Tensor& gradient, const at::Tensor&
                                    Ints stride, Ints padding, Ints dilation, bool transposed,
                                    Ints output_padding, const c10::SymInt& groups,
                                    std::array<bool, 3> wanted) {
-  if (!suits_input(input, weight, {}) || !plain_and_alike(gradient, input)) return kUnusualTensor;
+  if (!gradient.defined() || !plain_and_alike(input, weight, gradient)) return kUnusualTensor;
   const bool has_usual_shape = are_images_or_sequences(input, weight, gradient);
   if (has_usual_shape) {
     const auto call = ConvolutionCall::of(input, weight, stride, padding, dilation, transposed,
@@ -244,18 +243,18 @@ Routed<Three> convolution_backward(const at::Tensor& gradient, const at::Tensor&
     const auto [dx, dw, db] = at::_ops::convolution_backward::redispatch(
         keys, operands..., bias_sizes, stride, padding, dilation, transposed, output_padding,
         groups, wanted);
-    return Three{with_type_of(input, dx), with_type_of(weight, dw), with_type_of(weight, db)};
+    return Three{in_type(input.scalar_type(), dx), in_type(gradient_type(weight), dw),
+                 in_type(gradient_type(weight), db)};
   };
   const at::Tensor upstream = undisguised(gradient);
   const at::Tensor stored = undisguised(input);
-  const at::Tensor filters = with_type_of(input, weight);
   if (is_half(input) && !is_native(input, groups)) {
-    return ByTorch{redispatch(kRouted, widened(upstream), widened(stored), widened(filters)),
+    return ByTorch{redispatch(kRouted, widened(upstream), widened(stored), widened(weight)),
                    nullptr};
   }
   const bool is_last = has_usual_shape && (is_disguised(input) || rearranges_weight(input, weight));
   Three gradients =
-      redispatch(kCpu, upstream, stored, is_last ? in_format(filters, kChannelsLast) : filters);
+      redispatch(kCpu, upstream, stored, is_last ? in_format(weight, kChannelsLast) : weight);
   if (is_last || (has_usual_shape && is_disguised(gradient)))
     std::get<1>(gradients) = laid_out_for(weight, std::get<1>(gradients));
   return ByTorch{std::move(gradients), reason_for_torch(input, has_usual_shape)};

@@ -1,5 +1,4 @@
-// Convolutions under autocast. The weight is rounded as it is read, so it needs no 16-bit copy,
-// and its gradient is written straight in fp32.
+// Convolutions under autocast, whose weight's and bias's gradients are written straight in fp32.
 
 #include "stoker/ops/convolution_autocast.h"
 
@@ -15,13 +14,13 @@
 namespace stoker::ops {
 namespace {
 
-thread_local bool in_uncast_layer = false;
+thread_local bool in_cast_layer = false;
 
-struct UncastLayer {
-  UncastLayer() { in_uncast_layer = true; }
-  ~UncastLayer() { in_uncast_layer = false; }
-  UncastLayer(const UncastLayer&) = delete;
-  UncastLayer& operator=(const UncastLayer&) = delete;
+struct CastLayer {
+  CastLayer() { in_cast_layer = true; }
+  ~CastLayer() { in_cast_layer = false; }
+  CastLayer(const CastLayer&) = delete;
+  CastLayer& operator=(const CastLayer&) = delete;
 };
 
 /// Calls torch's ops, so that they are routed, counted and given their shortcuts as in any type.
@@ -37,19 +36,20 @@ struct NarrowConvolution : torch::autograd::Function<NarrowConvolution> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const std::optional<at::Tensor>& bias,
                             const Facts& facts) {
-    // A checkpoint may leave one of its passes to torch, and both must save alike.
-    context->save_for_backward(
-        {input, hooks_take_saved_tensors() ? weight.to(input.scalar_type()) : weight});
+    // The copy is what torch saves too, so the weight may change before the backward pass.
+    const at::Tensor filters = weight.to(input.scalar_type());
+    context->save_for_backward({input, filters});
+    context->set_materialize_grads(false);
     Note<Facts>::write(context, facts);
-    const UncastLayer uncast;
-    return at::convolution_symint(input, weight, bias, facts.stride, facts.padding, facts.dilation,
-                                  false, facts.no_output_padding(), facts.groups);
+    return at::convolution_symint(input, filters, bias ? bias->to(input.scalar_type()) : bias,
+                                  facts.stride, facts.padding, facts.dilation, false,
+                                  facts.no_output_padding(), facts.groups);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    if (!gradients[0].defined()) return variable_list(4);
     const Facts& facts = Note<Facts>::read(context);
-    variable_list saved = context->get_saved_variables();
-    if (is_half(saved[1])) saved[1] = as_input(widened(saved[1].detach()), 1);
+    const variable_list saved = context->get_saved_variables();
     const auto differentiate = [&](const at::Tensor& weight) -> variable_list {
       const auto [dx, dw, db] = at::convolution_backward_symint(
           gradients[0], saved[0], weight, weight.sym_sizes().slice(0, 1), facts.stride,
@@ -62,23 +62,22 @@ struct NarrowConvolution : torch::autograd::Function<NarrowConvolution> {
     const bool is_routed = scope && scope->kernels && !runtime::is_watched() &&
                            std::ranges::all_of(saved, is_plain_cpu);
     if (!is_routed || needs_torch_ops(gradients[0])) {
-      return differentiate(saved[1].to(saved[0].scalar_type()));
+      return differentiate(as_input(widened(saved[1].detach()), 1).to(saved[0].scalar_type()));
     }
-    const UncastLayer uncast;
+    const CastLayer cast;
     return differentiate(saved[1]);
   }
 };
 
 /// `Dims` is that of a batch.
 template <int64_t Dims>
-Routed<at::Tensor> convolve_uncast(at::ScalarType type, const at::Tensor& input,
+Routed<at::Tensor> convolve_narrow(at::ScalarType type, const at::Tensor& input,
                                    const at::Tensor& weight, const std::optional<at::Tensor>& bias,
                                    c10::SymIntArrayRef stride, c10::SymIntArrayRef padding,
                                    c10::SymIntArrayRef dilation, const c10::SymInt& groups) {
   const bool has_bias = or_undefined(bias).defined();
   if (!is_half(type) || !is_plain_float_or_half(input) || !is_plain_float(weight) ||
-      (has_bias && !is_plain_float(*bias)) || input.dim() != Dims || weight.dim() != Dims ||
-      weight.is_inference()) {
+      (has_bias && !is_plain_float(*bias)) || input.dim() != Dims || weight.dim() != Dims) {
     return kNothingToDo;
   }
   const NarrowConvolution::Facts facts{c10::SymDimVector(stride), c10::SymDimVector(padding),
@@ -91,11 +90,11 @@ Routed<at::Tensor> convolve_uncast(at::ScalarType type, const at::Tensor& input,
   return ByTorch{output ? std::move(*output) : apply(narrow), nullptr};
 }
 
-const FrontRoute<at::_ops::conv1d, BeforeAutocast, &convolve_uncast<3>> kUncastConv1d;
-const FrontRoute<at::_ops::conv2d, BeforeAutocast, &convolve_uncast<4>> kUncastConv2d;
+const FrontRoute<at::_ops::conv1d, BeforeAutocast, &convolve_narrow<3>> kNarrowConv1d;
+const FrontRoute<at::_ops::conv2d, BeforeAutocast, &convolve_narrow<4>> kNarrowConv2d;
 
 }  // namespace
 
-bool layer_is_uncast() { return in_uncast_layer; }
+bool has_cast_weights() { return in_cast_layer; }
 
 }  // namespace stoker::ops

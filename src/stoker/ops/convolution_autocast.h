@@ -2,8 +2,8 @@
 
 namespace stoker::ops {
 
-/// Whether the convolution that this thread is running may have an fp32 weight and bias beside its
-/// 16-bit images. They are to be read as if they had been cast, and their gradients are fp32.
-bool layer_is_uncast();
+/// Whether the 16-bit convolution that this thread is differentiating has its weight and bias from
+/// fp32 ones, so that their gradients are to be fp32.
+bool has_cast_weights();
 
 }  // namespace stoker::ops

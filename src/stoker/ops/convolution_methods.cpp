@@ -27,19 +27,11 @@ using Method = bool (*)(Isa, const ConvolutionShape&, const ConvolutionTensors&,
 
 thread_local SumsOnTheWay* sums_on_the_way = nullptr;
 
-kernels::Array weight_as_read(const ConvolutionTensors& tensors) {
-  kernels::Array weight = array_of(tensors.weight);
-  if (const at::ScalarType type = tensors.image_type(); type != tensors.weight.scalar_type()) {
-    weight.format = type == at::kHalf ? kernels::Format::f32_as_f16 : kernels::Format::f32_as_bf16;
-  }
-  return weight;
-}
-
 /// Without the operands that may be unwritten.
 kernels::Convolution job_of(const ConvolutionShape& shape, const ConvolutionTensors& tensors,
                             const Convolved& results) {
   return {.shape = shape,
-          .weight = weight_as_read(tensors),
+          .weight = array_of(tensors.weight),
           .bias = floats(tensors.bias),
           .output = mutable_array_of(results.output),
           .input_gradient = mutable_array_of(results.input_gradient),
@@ -139,7 +131,7 @@ bool by_patches(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors
   const int64_t slab = kernels::round_up(kernels::divide_up(pixels, slabs_in(shape)), unit);
   // A slab's patches, and after them their gradient, which stays fp32 until it has been summed.
   const at::ScalarType widest =
-      results.input_gradient.defined() ? at::kFloat : tensors.image_type();
+      results.input_gradient.defined() ? at::kFloat : tensors.weight.scalar_type();
   const at::Tensor scratch = pointwise ? at::Tensor() : at::empty({slab, depth}, widest);
 
   for (int64_t first = 0; first < pixels; first += slab) {
@@ -154,7 +146,7 @@ bool by_patches(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors
     const auto weights = [&](const at::Tensor& all) { return some_rows(all, 0, filters, depth); };
     at::Tensor patches;
     if (results.output.defined() || results.weight_gradient.defined()) {
-      patches = patches_of(tensors.input, tensors.image_type());
+      patches = patches_of(tensors.input, tensors.weight.scalar_type());
       if (!pointwise) {
         kernels::run(
             isa, kernels::GatherPatches{shape, first, count, array_of(undisguised(tensors.input)),
@@ -201,7 +193,7 @@ std::optional<Convolved> run_method(Isa isa, const ConvolutionShape& s, Convolut
       made(wanted.input_gradient, {s.samples, s.input_channels, s.y.input, s.x.input}, type,
            kChannelsLast),
       made(wanted.weight_gradient, tensors.weight.sizes(),
-           is_one_matmul ? tensors.weight.scalar_type() : at::kFloat, WeightFormat)};
+           is_one_matmul ? tensors.weight_gradient_type : at::kFloat, WeightFormat)};
   if (wanted.output || wanted.input_gradient) {
     tensors.weight = in_format(tensors.weight, WeightFormat);
   }

@@ -13,20 +13,18 @@
 namespace stoker::ops {
 
 /// The operands of a convolution. A result needs two of them, and the output may have a bias.
-/// The images are f32, bf16 or f16 alike. The weight has their type, or is fp32 and is read as if
-/// it had been cast to it. The bias is fp32.
+/// The bias is fp32, and the others are fp32, bf16 or f16 alike.
 struct ConvolutionTensors {
-  at::ScalarType image_type() const {
-    return (input.defined() ? input : output_gradient).scalar_type();
+  at::ScalarType result_type() const {
+    return leaves_unrounded ? at::kFloat : weight.scalar_type();
   }
-  at::ScalarType result_type() const { return leaves_unrounded ? at::kFloat : image_type(); }
 
   at::Tensor input, weight, bias, output_gradient;
+  at::ScalarType weight_gradient_type = at::kFloat;  ///< It may be made in fp32 all the same.
   bool leaves_unrounded = false;  ///< Whether the images that are made are fp32 in any case.
 };
 
-/// The results, or which of them are wanted. The weight's gradient is fp32, or of the weight's
-/// type.
+/// The results, or which of them are wanted.
 template <class Value>
 struct ConvolutionResults {
   Value output{}, input_gradient{}, weight_gradient{};

@@ -29,10 +29,9 @@ ConvolutionResults<at::Tensor> multiply_sequences(Isa isa, const kernels::Convol
   const int64_t channels = shape.input_channels / groups;
   const int64_t filters = shape.output_channels / groups;
   const int64_t depth = channels * axis.kernel;
-  const at::ScalarType type = tensors.image_type();
-  // A matmul's left operand sets its type.
+  const at::ScalarType type = tensors.weight.scalar_type();
   const at::Tensor weight =
-      wanted.output || wanted.input_gradient ? tensors.weight.to(type).contiguous() : at::Tensor();
+      wanted.output || wanted.input_gradient ? tensors.weight.contiguous() : at::Tensor();
   const auto new_sequences = [&](int64_t rows, int64_t length) {
     return at::empty({shape.samples, rows, 1, length}, tensors.result_type());
   };

@@ -97,6 +97,7 @@ struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
 
     context->save_for_backward({weight.requires_grad() ? x.values : at::Tensor(),
                                 input.requires_grad() ? w.values : at::Tensor()});
+    context->set_materialize_grads(false);
     Note<Facts>::write(context, {facts.isa, facts.type, input.scalar_type(), weight.scalar_type(),
                                  bias ? std::optional(bias->scalar_type()) : std::nullopt, x.unit,
                                  w.unit, weight.stride(0) < weight.stride(1)});
@@ -104,6 +105,7 @@ struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    if (!gradients[0].defined()) return variable_list(4);
     const Facts& facts = Note<Facts>::read(context);
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& x = saved[0];

@@ -135,8 +135,9 @@ Routed<Three> recurrent(const RecurrentCall& call) {
   }
   const bool in_bf16 =
       narrow.value_or(call.input.scalar_type()) == at::kBFloat16 && has_bf16(runtime::tile_isa());
-  const RecurrentLayer layer{call.cell, call.is_bidirectional ? 2 : 1, call.has_biases,
-                             step_starts(call), in_bf16 ? at::kBFloat16 : at::kFloat};
+  const RecurrentLayer layer{
+      call.cell,         call.is_bidirectional ? 2 : 1,        call.has_biases,
+      step_starts(call), in_bf16 ? at::kBFloat16 : at::kFloat, narrow.has_value()};
   if (!shapes_fit(call, layer)) return Declined{"a projection, or an empty or unusual shape"};
   if (call.cell == Cell::gru && layer.starts.back() == 1) return Declined{"a single row"};
   const runtime::Autocast off(at::kCPU, std::nullopt);

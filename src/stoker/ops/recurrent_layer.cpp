@@ -186,8 +186,10 @@ struct Recurrent : torch::autograd::Function<Recurrent> {
   static variable_list forward(AutogradContext* context, at::TensorList operands,
                                const LayerRunner& runner) {
     variable_list saved = operands.vec();
-    // torch may not save a frozen layer's input, and then lets the user change it in place.
-    if (!operands[place_of(runner.layer, 0, kInputWeight)].requires_grad())
+    // torch may save no input of a frozen layer, and saves a copy under autocast. It then lets the
+    // user change the input in place.
+    if (runner.layer.is_autocast ||
+        !operands[place_of(runner.layer, 0, kInputWeight)].requires_grad())
       saved[0] = snapshot(operands[0]);
     variable_list results = runner.forward(operands, saved);
     context->save_for_backward(std::move(saved));

@@ -21,6 +21,7 @@ struct RecurrentLayer {
   std::vector<int64_t> starts;  ///< As kernels::Sequences has them.
   /// Of the operands of the matmuls over all steps at once. The recurrence itself is always fp32.
   at::ScalarType matmul_type = at::kFloat;
+  bool is_autocast = false;
 };
 
 /// The build that recurrent layers use, or nothing if they are left to torch.

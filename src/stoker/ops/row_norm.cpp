@@ -150,7 +150,9 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
                             const Optional& weight, Facts facts) {
     const auto [output, means, inverses] =
         normalise_rows(facts.isa, input, facts.dims, or_undefined(weight), {}, facts.eps, false);
-    context->save_for_backward({input, or_undefined(weight), inverses});
+    // torch saves an fp32 copy of a 16-bit input, which the user may therefore change in place.
+    context->save_for_backward(
+        {is_half(input) ? snapshot(input) : input, or_undefined(weight), inverses});
     Note<Facts>::write(context, facts);
     return output;
   }
@@ -161,7 +163,7 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
     const at::Tensor& weight = saved[1];
     // Autograd rounds each gradient to the type of what it belongs to.
     if (needs_torch_ops(gradients[0])) {
-      return by_torch(widened(gradients[0]), widened(saved[0]), weight, facts);
+      return by_torch(widened(gradients[0]), widened(as_input(saved[0], 0)), weight, facts);
     }
     const auto [dx, dw, db] = differentiate_rows(
         facts.isa, gradients[0], saved[0], facts.dims, weight, {}, saved[2],

@@ -150,22 +150,23 @@ def test_under_autocast_the_weight_is_rounded_and_its_gradient_is_not(layer, see
 
 
 @pytest.mark.parametrize("layer", [depthwise, winograd, narrow_pointwise, wide_pointwise])
-def test_under_autocast_nothing_is_cast(layer):
+def test_under_autocast_only_the_weight_is_cast_and_only_once(layer):
     convolve, (x, weight) = operands_of(layer, 0, torch.float32)
     operands = [x.to(BF16), weight]
     with routed(*OPS, dtype="bf16"):
         upstream = passes(convolve, operands)[1]  # A kernel's first use checks it, with casts.
         with torch.profiler.profile() as profile:
             passes(convolve, operands, upstream)
-    ops = {event.name for event in profile.events()}
+    ops = [event.name for event in profile.events()]
     assert "aten::convolution_backward" in ops
-    assert "aten::_to_copy" not in ops
+    assert ops.count("aten::_to_copy") == 1
 
 
 @pytest.mark.parametrize(
     ("convolve", "images", "weight"),
     [
         (partial(F.conv2d, stride=2), (2, 40, 70, 70), (128, 40, 5, 5)),  # Several slabs.
+        (F.conv2d, (1, 64, 42, 42), (64, 64, 5, 5)),  # oneDNN's, where the CPU has bf16.
         (partial(F.conv2d, groups=64, padding=1), (1, 64, 3, 600), (64, 1, 3, 3)),  # Long rows.
         (partial(F.conv2d, groups=2), (2, 8, 6, 6), (6, 4, 3, 3)),
         (F.conv1d, (2, 3, 20), (5, 3, 4)),
