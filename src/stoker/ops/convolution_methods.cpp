@@ -215,13 +215,11 @@ bool method_agrees_in(at::ScalarType type, Isa isa) {
       .input = 5, .output = 4 / Stride + 1, .kernel = 3, .stride = Stride, .padding = 1};
   const ConvolutionShape shape{2, kChannels, kChannels, kAxis, kAxis};
   const at::Tensor input = sample({2, kChannels, 5, 5}).to(type, false, false, kChannelsLast);
-  const at::Tensor weight = sample({kChannels, kChannels / kGroups, 3, 3}, 1);
+  const at::Tensor weight = sample({kChannels, kChannels / kGroups, 3, 3}, 1).to(type);
   const at::Tensor upstream =
       sample({2, kChannels, kAxis.output, kAxis.output}, 2).to(type, false, false, kChannelsLast);
 
-  const auto wide = [&](const at::Tensor& tensor) {
-    return tensor.to(type).to(at::kDouble).contiguous();
-  };
+  const auto wide = [](const at::Tensor& tensor) { return tensor.to(at::kDouble).contiguous(); };
   const at::Tensor output = at::convolution(wide(input), wide(weight), {}, {Stride, Stride}, {1, 1},
                                             {1, 1}, false, {0, 0}, kGroups);
   const auto [dx, dw, db] =

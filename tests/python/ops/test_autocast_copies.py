@@ -3,41 +3,39 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_near, routed
+from support import assert_identical, routed
 from torch import nn
 
 
-def residual_norm():
+def residual_norm(add):
     norm, x = nn.RMSNorm(8), torch.randn(5, 8, requires_grad=True)
     hidden = x.bfloat16()
-    hidden += norm.bfloat16()(hidden).sin()
-    return hidden, x
+    return add(hidden, norm.bfloat16()(hidden).sin()), x
 
 
-def residual_lstm():
+def residual_lstm(add):
     x = torch.randn(5, 3, 8, requires_grad=True)
     hidden = x * 1
-    hidden += nn.LSTM(8, 8)(hidden)[0]
-    return hidden, x
+    return add(hidden, nn.LSTM(8, 8)(hidden)[0]), x
 
 
-def filters_that_change():
+def filters_that_change(add):
     layer, x = nn.Conv2d(8, 8, 1), torch.randn(2, 8, 5, 5, requires_grad=True)
     output = layer(x)
     with torch.no_grad():
-        layer.weight.mul_(3)
+        add(layer.weight, 3)
     return output, x
 
 
 @pytest.mark.parametrize("program", [residual_norm, residual_lstm, filters_that_change])
 def test_a_change_in_place_after_the_forward_pass(program, tile):
     gradients = []
-    for kernels in (True, False):
+    for add in (torch.Tensor.add_, torch.Tensor.add):
         torch.manual_seed(0)
-        with routed(dtype="bf16", kernels=kernels):
-            output, x = program()
+        with routed(dtype="bf16"):
+            output, x = program(add)
         gradients += torch.autograd.grad(output.sum(), x)
-    assert_near(*gradients, 0.02)
+    assert_identical(*gradients)
 
 
 class GivesNoGradient(torch.autograd.Function):
