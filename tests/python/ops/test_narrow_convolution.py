@@ -166,7 +166,6 @@ def test_under_autocast_only_the_weight_is_cast_and_only_once(layer):
     ("convolve", "images", "weight"),
     [
         (partial(F.conv2d, stride=2), (2, 40, 70, 70), (128, 40, 5, 5)),  # Several slabs.
-        (F.conv2d, (1, 64, 42, 42), (64, 64, 5, 5)),  # oneDNN's, where the CPU has bf16.
         (partial(F.conv2d, groups=64, padding=1), (1, 64, 3, 600), (64, 1, 3, 3)),  # Long rows.
         (partial(F.conv2d, groups=2), (2, 8, 6, 6), (6, 4, 3, 3)),
         (F.conv1d, (2, 3, 20), (5, 3, 4)),
@@ -177,6 +176,15 @@ def test_large_layers_and_those_that_are_widened(convolve, images, weight, autoc
     x, *layer = torch.randn(images).bfloat16(), torch.randn(weight), torch.randn(weight[0])
     layer = layer if autocast else [each.bfloat16() for each in layer]
     assert_rounded_once(convolve, [x, *layer], dtype="bf16" if autocast else "fp32")
+
+
+def test_a_layer_that_onednn_takes_where_the_cpu_has_bf16():
+    operands = [torch.randn(1, 64, 42, 42).bfloat16(), torch.randn(64, 64, 5, 5).bfloat16().float()]
+    with routed(dtype="bf16"):
+        ours, upstream = passes(F.conv2d, operands)
+    assert [result.dtype for result in ours] == [BF16, BF16, torch.float32]
+    for got, wanted in zip(ours, exact_passes(F.conv2d, operands, upstream), strict=True):
+        assert_near(got, wanted, torch.finfo(BF16).eps)
 
 
 @pytest.mark.parametrize(
