@@ -40,46 +40,64 @@ class AmxEpilogue {
 
   template <bool Whole>
   [[gnu::flatten, gnu::noinline]] void finish(Interval rows) {
-    const Band& band = band_;
-    const int64_t left = columns_.begin;
     const int64_t columns = Whole ? kSide : columns_.size();
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const float* const addend = band.addend.data ? band.addend[row] + left : nullptr;
-      const auto result = [&](int64_t i, int64_t count) {
-        return scale_and_add(band.alpha, sum_at((row - top_) * kSide + i, count),
-                             addend ? load(addend + i, count) : Vec{});
-      };
-      const auto write = [&](auto* to) {
-        for_each_vector(0, columns,
-                        [&](int64_t i, int64_t count) { store(to + i, result(i, count), count); });
-      };
-      // The tile to the right comes next.
-      if (addend) fetch<kSide>(addend + kSide);
-      if (!band.rounded.data) {
-        fetch<kSide>(band.c[row] + left + kSide);
-        write(band.c[row] + left);
-        continue;
-      }
-      uint16_t* const rounded = band.rounded[row] + left;
-      fetch<kSide>(rounded + kSide);
-      if (!kIsSplit && band.rounded_format == Format::bf16) {
-        for (int64_t i = 0; i < columns; i += 2 * kLanes) {
-          const int64_t count = std::min(2 * kLanes, columns - i);
-          const Vec second = count > kLanes ? result(i + kLanes, count - kLanes) : Vec{};
-          const Vec pairs = Encoding::along(result(i, std::min(count, kLanes)), second)[0];
-          std::memcpy(rounded + i, &pairs, count * sizeof(uint16_t));
-        }
-      } else {
-        band.rounded_format == Format::bf16 ? write(reinterpret_cast<Bf16*>(rounded))
-                                            : write(reinterpret_cast<F16*>(rounded));
-      }
+    if (!band_.rounded.data) return write_rows(rows, band_.c, by_vectors<float>(columns));
+    if (band_.rounded_format == Format::f16) {
+      return write_rows(rows, band_.rounded, by_vectors<F16>(columns));
     }
+    if constexpr (kIsSplit) return write_rows(rows, band_.rounded, by_vectors<Bf16>(columns));
+    // The encoding rounds two vectors at once.
+    write_rows(rows, band_.rounded, [columns](uint16_t* to, const auto& result) {
+      for (int64_t i = 0; i < columns; i += 2 * kLanes) {
+        const int64_t count = std::min(2 * kLanes, columns - i);
+        const Vec second = count > kLanes ? result(i + kLanes, count - kLanes) : Vec{};
+        const Vec pairs = Encoding::along(result(i, std::min(count, kLanes)), second)[0];
+        std::memcpy(to + i, &pairs, count * sizeof(uint16_t));
+      }
+    });
   }
 
-  template <int64_t Count, class Element>
-  static void fetch(const Element* values) {
-    for (size_t i = 0; i < Count; i += Lookahead::kLine / sizeof(Element)) {
-      __builtin_prefetch(values + i, 0, 2);
+  template <class Element>
+  static auto by_vectors(int64_t columns) {
+    return [columns](void* to, const auto& result) {
+      for_each_vector(0, columns, [&](int64_t i, int64_t count) {
+        store(static_cast<Element*>(to) + i, result(i, count), count);
+      });
+    };
+  }
+
+  /// Calls `write(place, result)` for each row, where `result(column, count)` is a vector of it.
+  template <class Element>
+  void write_rows(Interval rows, const RowsOf<Element> to, const auto& write) {
+    const RowsOf<const float> addends = band_.addend;
+    const float alpha = band_.alpha;
+    const int64_t left = columns_.begin;
+    const int64_t top = top_;
+    const auto each_row = [&](const auto& addend_of) {
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        Element* const place = to[row] + left;
+        fetch_next(place);
+        write(place, [&, addend = addend_of(row)](int64_t i, int64_t count) {
+          return scale_and_add(alpha, sum_at((row - top) * kSide + i, count), addend(i, count));
+        });
+      }
+    };
+    if (!addends.data) {
+      return each_row([](int64_t /*row*/) { return [](auto... /*place*/) { return Vec{}; }; });
+    }
+    each_row([&](int64_t row) {
+      const float* const addend = addends[row] + left;
+      if constexpr (!std::is_same_v<Element, float>) fetch_next(addend);
+      return [addend](int64_t i, int64_t count) { return load(addend + i, count); };
+    });
+  }
+
+  /// The same row of the tile to the right, which comes next.
+  template <class Element>
+  static void fetch_next(const Element* row) {
+#pragma GCC unroll 2
+    for (size_t i = 0; i < kSide; i += Lookahead::kLine / sizeof(Element)) {
+      __builtin_prefetch(row + kSide + i, 0, 2);
     }
   }
 

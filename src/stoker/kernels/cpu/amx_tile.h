@@ -65,7 +65,8 @@ class AmxTile final : public Tile {
   [[gnu::flatten]] static void run(const Band& band, Interval columns, int64_t b_stride,
                                    int64_t b_step, auto meanwhile) {
     AmxEpilogue<Encoding> epilogue(band);
-    const int64_t rows_per_turn = divide_up(kSide, turns(band.depth));
+    // Fewer would not repay the call.
+    const int64_t rows_per_turn = std::max<int64_t>(4, divide_up(kSide, turns(band.depth)));
     const auto turn = [&] {
       meanwhile();
       epilogue.advance(rows_per_turn);
