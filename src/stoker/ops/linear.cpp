@@ -153,7 +153,10 @@ struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
         if (facts.weight_is_transposed) dw = dw.t();
       }
     }
-    if (wants_db && !db.defined()) db = upstream.sum(0, /*keepdim=*/false, facts.bias_type);
+    if (wants_db && !db.defined()) {
+      db = upstream.sum(0, /*keepdim=*/false,
+                        c10::promoteTypes(upstream.scalar_type(), *facts.bias_type));
+    }
     return {dx, dw, db, {}};
   }
 };

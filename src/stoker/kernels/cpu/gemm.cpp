@@ -18,22 +18,22 @@
 namespace stoker::kernels {
 namespace {
 
-bool fits_bf16(const Operand& matrix) {
-  const Format format = matrix.values.format;
-  return format != Format::f32 && format != Format::f16 && format != Format::f32_as_f16;
+const Tile& tile_for_formats(const Gemm& job) {
+  const auto both = [&](const auto& test) {
+    return test(job.a.values.format) && (job.b.blocks || test(job.b.values.format));
+  };
+  const auto fits_bf16 = [](Format format) {
+    return format != Format::f32 && format != Format::f16 && format != Format::f32_as_f16;
+  };
+  if (both(fits_bf16)) return bf16_tile(job.features);
+  if (both([](Format format) { return format == Format::f32; })) return fp32_tile(job.features);
+  return fma_tile();
 }
 
 const Tile& tile_for(const Gemm& job) {
-  const Format b = job.b.values.format;
-  const Tile& fastest = fits_bf16(job.a) && (job.b.blocks || fits_bf16(job.b))
-                            ? bf16_tile(job.features)
-                        : job.a.values.format == Format::f32 && (job.b.blocks || b == Format::f32)
-                            ? fp32_tile(job.features)
-                            : fma_tile();
-  return std::min(job.rows + job.skipped_rows, job.columns) >= fastest.least_side &&
-                 job.depth >= fastest.least_depth
-             ? fastest
-             : fma_tile();
+  const Tile& tile = tile_for_formats(job);
+  const int64_t side = std::min(job.rows + job.skipped_rows, job.columns);
+  return side >= tile.least_side && job.depth >= tile.least_depth ? tile : fma_tile();
 }
 
 /// Cuts `size` into `parts` runs of whole units, which differ by one unit at most.
@@ -126,7 +126,8 @@ void multiply_each(const Tile& tile, int64_t count, const auto& block_number) {
 }
 
 int64_t count_of_sums(const Gemm& job) {
-  return !job.sums ? 0 : job.sums_are_of_a ? job.rows : job.columns;
+  if (!job.sums) return 0;
+  return job.sums_are_of_a ? job.rows : job.columns;
 }
 
 void multiply_by_blocks(const Gemm& job) {
