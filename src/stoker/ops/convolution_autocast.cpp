@@ -77,7 +77,8 @@ Routed<at::Tensor> convolve_narrow(at::ScalarType type, const at::Tensor& input,
                                    c10::SymIntArrayRef dilation, const c10::SymInt& groups) {
   const bool has_bias = or_undefined(bias).defined();
   if (!is_half(type) || !is_plain_float_or_half(input) || !is_plain_float(weight) ||
-      (has_bias && !is_plain_float(*bias)) || input.dim() != Dims || weight.dim() != Dims) {
+      (has_bias && !is_plain_float(or_undefined(bias))) || input.dim() != Dims ||
+      weight.dim() != Dims) {
     return kNothingToDo;
   }
   const NarrowConvolution::Facts facts{c10::SymDimVector(stride), c10::SymDimVector(padding),

@@ -80,7 +80,8 @@ std::optional<Isa> KernelChoice::choose() const {
   std::vector<Isa> builds = ranked_isas(first);
   if (builds.front() != first) builds.insert(builds.begin(), first);
   for (const Isa isa : builds) {
-    if (!includes(isa, narrowest_) && !(isa == first && is_isa_pinned())) continue;
+    const bool is_pin = isa == first && is_isa_pinned();
+    if (!includes(isa, narrowest_) && !is_pin) continue;
     if (passes_check([&] { return agrees_(isa); })) return isa;
     note_failed_check(c10::str("the ", name_of(isa), " build of the ", name_,
                                " kernel disagrees with torch and is not used"));

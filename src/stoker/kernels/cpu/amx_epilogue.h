@@ -47,7 +47,7 @@ class AmxEpilogue {
     }
     if constexpr (kIsSplit) return write_rows(rows, band_.rounded, by_vectors<Bf16>(columns));
     // The encoding rounds two vectors at once.
-    write_rows(rows, band_.rounded, [columns](uint16_t* to, const auto& result) {
+    write_rows(rows, band_.rounded, [&](uint16_t* to, const auto& result) {
       for (int64_t i = 0; i < columns; i += 2 * kLanes) {
         const int64_t count = std::min(2 * kLanes, columns - i);
         const Vec second = count > kLanes ? result(i + kLanes, count - kLanes) : Vec{};
