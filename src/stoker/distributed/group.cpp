@@ -1,5 +1,6 @@
 #include "stoker/distributed/group.h"
 
+#include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "stoker/core/errors.h"
@@ -46,13 +47,19 @@ Group::Pending Group::start(const char* doing, int64_t bytes, at::Tensor result,
                                                c10::default_excluded_set);
   const c10::NoGradGuard no_grad;
   bytes_sent_ += bytes;
-  const c10::intrusive_ptr<c10d::Work> work = link_ ? launch(*link_->backend) : nullptr;
+  // Copies of the Pending share one reference to the work.
+  const auto work = std::make_shared<const c10::intrusive_ptr<c10d::Work>>(
+      link_ ? launch(*link_->backend) : nullptr);
+  const bool is_gloo = link_ && link_->backend->getBackendName() == "gloo";
   return [=, session = session_, result = std::move(result)] {
     try {
-      if (work) work->wait();
+      if (*work) (*work)->wait();
     } catch (const std::exception& error) {
       session->fail(doing, message_of(error));
     }
+    // Gloo's thread reports the end before it lets go of the buffers. If it were then kept from
+    // running, they would add to the peak of memory.
+    while (is_gloo && work->use_count() > 1) std::this_thread::yield();
     return result;
   };
 }
