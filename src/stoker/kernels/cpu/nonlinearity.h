@@ -11,11 +11,11 @@ namespace stoker::kernels::inline STOKER_ISA::nonlinearity {
 /// Rounds as a division does, which takes several times as long (Markstein, 1990).
 template <int Divisor>
 Vec divided_by(Vec value) {
-#ifdef __FMA__
+#if defined(STOKER_AVX512) || defined(STOKER_AVX2)
   constexpr float kReciprocal = 1.0F / Divisor;
   const Vec estimate = value * kReciprocal;
-  const Vec remainder = value - estimate * float{Divisor};
-  return abs(value) < kInfinity ? remainder * kReciprocal + estimate : estimate;
+  const Vec remainder = scale_and_add(-Divisor, estimate, value);
+  return abs(value) < kInfinity ? scale_and_add(kReciprocal, remainder, estimate) : estimate;
 #else
   return value / float{Divisor};
 #endif
