@@ -10,6 +10,8 @@ LAYERS = [
     {"core"},
     {"hardware", "io"},
     {"kernels"},
+    {"allocator"},
+    {"dispatch"},
     {"runtime"},
     {"precision", "quant", "profile"},
     {"ops", "optim", "data", "logging"},

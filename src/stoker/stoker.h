@@ -2,6 +2,7 @@
 
 // Everything that a C++ program needs.
 
+#include "stoker/allocator/pool.h"
 #include "stoker/checkpoint/inspect.h"
 #include "stoker/checkpoint/weights.h"
 #include "stoker/core/argument_parser.h"
@@ -36,7 +37,6 @@
 #include "stoker/profile/trace.h"
 #include "stoker/quant/linear.h"
 #include "stoker/quant/product.h"
-#include "stoker/runtime/pool.h"
 #include "stoker/train/accelerator.h"
 #include "stoker/train/info.h"
 #include "stoker/train/planning.h"

@@ -1,4 +1,4 @@
-#include "stoker/runtime/arena.h"
+#include "stoker/allocator/arena.h"
 
 #include <gtest/gtest.h>
 
@@ -8,7 +8,7 @@
 #include <random>
 #include <vector>
 
-namespace stoker::runtime {
+namespace stoker::allocator {
 namespace {
 
 constexpr size_t kMebibyte = size_t{1} << 20;
@@ -103,4 +103,4 @@ TEST(Arena, GivesBackOnlyIdlePagesAndNoMoreThanAsked) {
 }
 
 }  // namespace
-}  // namespace stoker::runtime
+}  // namespace stoker::allocator

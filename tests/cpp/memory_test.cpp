@@ -50,7 +50,7 @@ struct Trained {
         model, optimizer, {.dtype = dtype, .gradient_checkpointing = recomputes, .verbose = false});
     MemoryTracker tracker;
     tracker.start();
-    const int64_t before = runtime::pool::stats().live_bytes;
+    const int64_t before = allocator::pool::stats().live_bytes;
     for (int step = 0; step < 3; ++step) {
       accelerator.step(torch::randn({1024, 12}),
                        [&](const Tree& batch) { return model.loss(batch); });
@@ -228,8 +228,8 @@ TEST(Budget, MeasuringLeavesAnotherNetworkAloneAndEvaluationFits) {
 }
 
 TEST(Plan, PredictsThePeakAndFindsTheBatchThatFits) {
-  runtime::pool::install();
-  const int64_t before = runtime::pool::stats().live_bytes;
+  allocator::pool::install();
+  const int64_t before = allocator::pool::stats().live_bytes;
   Deep model;
   FusedAdamW optimizer(model.parameters());
   const auto forward = [&](const Tree& x) { return model.loss(x); };
@@ -241,9 +241,9 @@ TEST(Plan, PredictsThePeakAndFindsTheBatchThatFits) {
 
   Accelerator accelerator(model, optimizer, options.config);
   accelerator.step(batch, forward);
-  runtime::pool::reset_peak();
+  allocator::pool::reset_peak();
   accelerator.step(batch, forward);
-  const auto peak = static_cast<double>(runtime::pool::stats().peak_bytes - before);
+  const auto peak = static_cast<double>(allocator::pool::stats().peak_bytes - before);
   EXPECT_NEAR(static_cast<double>(predicted.peak_bytes()), peak, peak * 0.03);
   EXPECT_NEAR(peak, 49 << 20, 1 << 20);
 }

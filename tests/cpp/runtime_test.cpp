@@ -8,8 +8,8 @@
 #include <thread>
 #include <vector>
 
+#include "stoker/allocator/pool.h"
 #include "stoker/runtime/kernel_choice.h"
-#include "stoker/runtime/pool.h"
 
 namespace stoker::runtime {
 namespace {
@@ -28,19 +28,19 @@ bool churn(unsigned char mark, int rounds) {
 }
 
 TEST(Pool, ThreadsShareItAndTheCountComesBack) {
-  pool::install();
-  const int64_t before = pool::stats().live_bytes;
+  allocator::pool::install();
+  const int64_t before = allocator::pool::stats().live_bytes;
   {
     std::vector<std::jthread> threads;
     for (unsigned char mark = 1; mark <= 4; ++mark) {
       threads.emplace_back([mark] { EXPECT_TRUE(churn(mark, 5000)); });
     }
   }
-  EXPECT_EQ(pool::stats().live_bytes, before);
+  EXPECT_EQ(allocator::pool::stats().live_bytes, before);
 }
 
 TEST(Pool, AForkedChildCanAllocateWhateverAnotherThreadWasDoing) {
-  pool::install();
+  allocator::pool::install();
   const std::jthread busy([](const std::stop_token& stop) {
     while (!stop.stop_requested()) c10::GetCPUAllocator()->allocate(64);
   });
@@ -58,10 +58,10 @@ TEST(Pool, AForkedChildCanAllocateWhateverAnotherThreadWasDoing) {
 
 TEST(Pool, FreesRawMemoryThatTorchAllocatedBeforeIt) {
   void* early = c10::GetDefaultCPUAllocator()->raw_allocate(1000);
-  pool::install();
-  const int64_t before = pool::stats().live_bytes;
+  allocator::pool::install();
+  const int64_t before = allocator::pool::stats().live_bytes;
   c10::GetCPUAllocator()->raw_deallocate(early);
-  EXPECT_EQ(pool::stats().live_bytes, before);
+  EXPECT_EQ(allocator::pool::stats().live_bytes, before);
 }
 
 struct Warnings : c10::WarningHandler {

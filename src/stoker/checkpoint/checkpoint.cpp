@@ -5,12 +5,12 @@
 #include <list>
 #include <set>
 
+#include "stoker/allocator/spill.h"
 #include "stoker/core/errors.h"
 #include "stoker/io/checksum.h"
 #include "stoker/io/json_fields.h"
 #include "stoker/io/lock.h"
 #include "stoker/io/state_encoding.h"
-#include "stoker/runtime/spill.h"
 
 namespace stoker::checkpoint {
 namespace {
@@ -141,7 +141,7 @@ Snapshot::Snapshot(const State& parts, bool is_best, Team team)
 
 /// The shards come first, so the one rename of the leader's manifest commits them all.
 void Snapshot::write(const Path& directory) const {
-  const runtime::Sweeping in_case_of_offload;
+  const allocator::Sweeping in_case_of_offload;
   std::optional<std::string> replaced;
   team_.together([&] {
     if (team_.leads()) replaced = shards_folder_in(directory);

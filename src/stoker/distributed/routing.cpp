@@ -4,11 +4,11 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include "stoker/dispatch/autocast.h"
+#include "stoker/dispatch/marks.h"
 #include "stoker/distributed/sequence_parallel.h"
 #include "stoker/memory/graph.h"
 #include "stoker/memory/saved_storages.h"
-#include "stoker/runtime/autocast.h"
-#include "stoker/runtime/marks.h"
 
 namespace stoker::distributed {
 namespace {
@@ -50,7 +50,7 @@ at::ScalarType type_in(std::string_view op, const at::Tensor& weight) {
   if (weight.scalar_type() != at::kFloat || std::ranges::count(kProducts, op) == 0) {
     return weight.scalar_type();
   }
-  return runtime::autocast_type(weight.device().type()).value_or(at::kFloat);
+  return dispatch::autocast_type(weight.device().type()).value_or(at::kFloat);
 }
 
 }  // namespace
@@ -156,7 +156,7 @@ bool Routing::take(const c10::FunctionSchema& op, torch::jit::Stack& stack) {
   bool reads_part = false;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const Split* split = nullptr;
-    runtime::for_each_tensor(arguments.subspan(i, 1), [&](const at::Tensor& tensor) {
+    dispatch::for_each_tensor(arguments.subspan(i, 1), [&](const at::Tensor& tensor) {
       if (!split) split = sharded_.stood_in_for(tensor);
       if (!split && has_tp) split = split_over_tp(tensor);
       if (!split && op.is_mutable()) split = sharded_.gathered_as(tensor);
@@ -165,7 +165,7 @@ bool Routing::take(const c10::FunctionSchema& op, torch::jit::Stack& stack) {
     const c10::AliasInfo* alias = op.arguments()[i].alias_info();
     TORCH_CHECK(!alias || !alias->isWrite(), op.name(), " would change '", split->names.front(),
                 "' within the scope, where it is split over ranks; change it outside the scope");
-    runtime::replace_tensors(arguments[i], [&](const at::Tensor& tensor) {
+    dispatch::replace_tensors(arguments[i], [&](const at::Tensor& tensor) {
       const Split* sharded = sharded_.stood_in_for(tensor);
       if (!sharded) return tensor;
       return sharded_.gathered(*sharded, type_in(op.name(), tensor), tensor.requires_grad());

@@ -1,7 +1,7 @@
 #include "stoker/distributed/saved.h"
 
+#include "stoker/allocator/spill.h"
 #include "stoker/checkpoint/shards.h"
-#include "stoker/runtime/spill.h"
 
 namespace stoker::distributed {
 namespace {
@@ -44,8 +44,8 @@ Stateful with_shards(Stateful object, const Placement& placement) {
   return {
       [=, &placement] { return changed(object.save(), placement, nullptr, with_place); },
       [=, &placement](const State& state) {
-        const runtime::Diversion in_memory(nullptr);  // The whole tensors may be on the disk.
-        const runtime::Sweeping as_they_are_read;
+        const allocator::Diversion in_memory(nullptr);  // The whole tensors may be on the disk.
+        const allocator::Sweeping as_they_are_read;
         object.load(changed(state, placement, nullptr, [](const State& leaf, const Split& split) {
           if (const std::optional<checkpoint::Shard> shard = checkpoint::Shard::in(leaf)) {
             TORCH_CHECK_VALUE(shard->offsets == split.box.offsets && shard->whole == split.whole,

@@ -5,11 +5,11 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/accumulate.h>
 
+#include "stoker/dispatch/marks.h"
 #include "stoker/distributed/collectives.h"
 #include "stoker/kernels/job.h"
 #include "stoker/memory/geometry.h"
 #include "stoker/memory/graph.h"
-#include "stoker/runtime/marks.h"
 
 namespace stoker::distributed {
 namespace {
@@ -196,7 +196,7 @@ at::Tensor ShardedWeights::gathered(const Split& split, at::ScalarType type, boo
         take_gradient(weight, gradient);
         return at::Tensor();
       });
-  runtime::name_as_visit(tracked);
+  dispatch::name_as_visit(tracked);
   return tracked;
 }
 

@@ -3,8 +3,8 @@
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/linear.h>
 
+#include "stoker/dispatch/marks.h"
 #include "stoker/distributed/collectives.h"
-#include "stoker/runtime/marks.h"
 
 namespace stoker::distributed {
 namespace {
@@ -46,7 +46,7 @@ std::optional<at::Tensor> TensorParallel::run(std::string_view op,
     return std::nullopt;
   }
   for (c10::IValue& argument : arguments) {
-    runtime::replace_tensors(argument, [&](const at::Tensor& tensor) { return whole(tensor); });
+    dispatch::replace_tensors(argument, [&](const at::Tensor& tensor) { return whole(tensor); });
   }
   return std::nullopt;
 }

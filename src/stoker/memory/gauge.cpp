@@ -75,12 +75,12 @@ void Gauge::check() {
 }
 
 void release_cached_memory(c10::Device device) {
-  device.is_cpu() ? runtime::pool::release_free_pages() : at::accelerator::emptyCache();
+  device.is_cpu() ? allocator::pool::release_free_pages() : at::accelerator::emptyCache();
 }
 
 void prepare_to_count(c10::Device device) {
-  runtime::pool::install();
-  TORCH_CHECK(!device.is_cpu() || runtime::pool::is_installed(),
+  allocator::pool::install();
+  TORCH_CHECK(!device.is_cpu() || allocator::pool::is_installed(),
               "the program has its own CPU allocator, so Stoker cannot count its tensors");
   start_device(device);
   if (device.is_cuda()) start_cublas(device);

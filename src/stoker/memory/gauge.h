@@ -4,11 +4,11 @@
 
 #include <optional>
 
-#include "stoker/runtime/pool.h"
+#include "stoker/allocator/pool.h"
 
 namespace stoker::memory {
 
-using runtime::pool::Limit;
+using allocator::pool::Limit;
 
 /// The tensor memory that is taken on a device from now on, less what is freed.
 ///
@@ -38,7 +38,7 @@ class Gauge {
 
   c10::Device device_;
   std::optional<Limit> limit_;
-  std::optional<runtime::pool::Meter> meter_;
+  std::optional<allocator::pool::Meter> meter_;
   int64_t start_ = 0;
   int64_t peak_ = 0;
 };

@@ -5,13 +5,13 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "stoker/dispatch/marks.h"
 #include "stoker/memory/geometry.h"
-#include "stoker/runtime/marks.h"
 
 namespace stoker::memory {
 namespace {
 
-using runtime::Spill;
+using allocator::Spill;
 using Way = SlowTier::Way;
 
 void delete_home(void* home) { delete static_cast<Home*>(home); }
@@ -20,7 +20,7 @@ void delete_home(void* home) { delete static_cast<Home*>(home); }
 void move_storages(std::span<const at::Tensor> tensors,
                    c10::function_ref<c10::Storage(const c10::Storage&)> copy_of) {
   std::unordered_map<const c10::StorageImpl*, size_t> places;
-  const runtime::Sweeping in_case_of_disk;
+  const allocator::Sweeping in_case_of_disk;
   std::vector<std::vector<at::Tensor>> sharers;
   for (const at::Tensor& tensor : tensors) {
     const auto [place, is_new] =
@@ -33,9 +33,9 @@ void move_storages(std::span<const at::Tensor> tensors,
     for (const at::Tensor& tensor : group) {
       const at::Tensor moved = Geometry(tensor).at_start_of(copy);
       moved.unsafeGetTensorImpl()->set_storage_offset(tensor.storage_offset());
-      runtime::unmark(tensor);
+      dispatch::unmark(tensor);
       tensor.set_data(moved);
-      if (Home::of(tensor)) runtime::mark(tensor);
+      if (Home::of(tensor)) dispatch::mark(tensor);
     }
   }
 }
@@ -75,7 +75,7 @@ void move_home(std::span<const at::Tensor> tensors, SlowTier& tier, int footprin
 }
 
 void move_to_device(std::span<const at::Tensor> tensors, SlowTier& tier) {
-  const runtime::Diversion in_memory(nullptr);
+  const allocator::Diversion in_memory(nullptr);
   std::vector<at::Tensor> moving;
   std::ranges::copy_if(tensors, std::back_inserter(moving), [&](const at::Tensor& tensor) {
     return is_ordinary(tensor) && !is_resident(tensor, tier.device());

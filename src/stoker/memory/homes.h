@@ -16,7 +16,7 @@ struct Home {
   static Home* of(const at::Tensor& tensor);
 
   c10::DataPtr memory;
-  runtime::Spill* spill;                    ///< Null in RAM.
+  allocator::Spill* spill;                  ///< Null in RAM.
   std::weak_ptr<OffloadedWeights> weights;  ///< What brings it to the device, if it is a weight.
 };
 

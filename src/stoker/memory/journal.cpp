@@ -8,11 +8,11 @@
 #include <algorithm>
 #include <ranges>
 
+#include "stoker/allocator/pool.h"
+#include "stoker/allocator/spill.h"
+#include "stoker/dispatch/marks.h"
 #include "stoker/ops/deferred.h"
 #include "stoker/ops/disguise.h"
-#include "stoker/runtime/marks.h"
-#include "stoker/runtime/pool.h"
-#include "stoker/runtime/spill.h"
 
 namespace stoker::memory {
 namespace {
@@ -25,7 +25,7 @@ thread_local Journal::Watch* innermost_watch = nullptr;
 struct Unseen {
   at::RecordFunctionGuard by_watches{false};
   c10::impl::ForceDispatchKeyGuard by_modes{c10::default_included_set, c10::default_excluded_set};
-  runtime::pool::Unmetered by_meters;
+  allocator::pool::Unmetered by_meters;
 };
 
 /// Does not store deferred logits.
@@ -56,7 +56,7 @@ bool is_written_to(const c10::Argument& argument) {
 }  // namespace
 
 Journal::~Journal() {
-  const runtime::pool::Unmetered as_when_they_were_made;
+  const allocator::pool::Unmetered as_when_they_were_made;
   ranges_.clear();
 }
 
@@ -110,7 +110,7 @@ void Journal::keep_state(const at::Generator& generator) {
 /// Last to first, so that the oldest entry for anything is the one that stands.
 void Journal::go_back() const {
   const Unseen unseen;
-  const runtime::Sweeping in_case_of_offload;
+  const allocator::Sweeping in_case_of_offload;
   for (const Range& range : std::views::reverse(ranges_)) {
     if (const at::Tensor bytes = range.changed(); bytes.defined()) bytes.copy_(range.copy);
   }
@@ -188,7 +188,7 @@ void Journal::Watch::begin(const at::RecordFunction& op) {
   if (name == "aten::lift_fresh") return;  // Its input has just been made, without an op.
   for (size_t i = 0; i < std::min(op.inputs().size(), schema->arguments().size()); ++i) {
     if (op.inputs()[i].isGenerator()) journal_.keep_state(op.inputs()[i].toGenerator());
-    runtime::for_each_tensor(op.inputs().slice(i, 1), [&](const at::Tensor& given) {
+    dispatch::for_each_tensor(op.inputs().slice(i, 1), [&](const at::Tensor& given) {
       const at::Tensor tensor = ops::undisguised(given);
       const bool is_written = is_written_to(schema->arguments()[i]);
       if (ops::is_deferred(tensor)) {
@@ -215,7 +215,7 @@ void Journal::Watch::note_input(const at::Tensor& tensor, bool is_written) {
 /// Within an op, an input may be given new memory, as a channels-last one is.
 void Journal::Watch::end(const at::RecordFunction& op) {
   if (op_ != &op && !std::string_view(op.name()).starts_with("aten::empty")) return;
-  runtime::for_each_tensor(op.outputs(), [&](const at::Tensor& result) {
+  dispatch::for_each_tensor(op.outputs(), [&](const at::Tensor& result) {
     const at::Tensor output = ops::undisguised(result);
     if ((ops::is_deferred(output) || is_ordinary(output)) &&
         std::ranges::count(inputs_, storage_of(output)) == 0) {

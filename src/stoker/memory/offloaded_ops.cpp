@@ -2,10 +2,10 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/routes.h"
+#include "stoker/dispatch/scope.h"
 #include "stoker/memory/offloaded_weights.h"
-#include "stoker/runtime/marks.h"
-#include "stoker/runtime/routes.h"
-#include "stoker/runtime/scope.h"
 
 namespace stoker::memory {
 namespace {
@@ -20,22 +20,22 @@ at::Tensor visit_if_offloaded(const at::Tensor& tensor) {
 /// likeness of one on the disk is born there too, so that any optimizer's state is.
 void run_at_home(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool is_in_scope) {
   const c10::FunctionSchema& schema = op.schema();
-  runtime::Spill* spill = nullptr;
+  allocator::Spill* spill = nullptr;
   std::shared_ptr<OffloadedWeights> owner;
-  runtime::for_each_tensor(torch::jit::last(*stack, schema.arguments().size()),
-                           [&](const at::Tensor& tensor) {
-                             const Home* home = Home::of(tensor);
-                             if (!home) return;
-                             if (home->spill) spill = home->spill;
-                             if (const auto weights = home->weights.lock()) owner = weights;
-                           });
+  dispatch::for_each_tensor(torch::jit::last(*stack, schema.arguments().size()),
+                            [&](const at::Tensor& tensor) {
+                              const Home* home = Home::of(tensor);
+                              if (!home) return;
+                              if (home->spill) spill = home->spill;
+                              if (const auto weights = home->weights.lock()) owner = weights;
+                            });
   if (owner && schema.is_mutable()) owner->drop_copies();
   {
-    const c10::impl::ExcludeDispatchKeyGuard inside(runtime::kMark);
+    const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
     const bool makes_state = spill && !is_in_scope &&
                              (schema.name().ends_with("_like") || schema.name() == "aten::clone");
-    const runtime::Diversion results(makes_state ? spill : runtime::Diversion::current());
-    std::optional<runtime::Sweeping> what_it_touches;
+    const allocator::Diversion results(makes_state ? spill : allocator::Diversion::current());
+    std::optional<allocator::Sweeping> what_it_touches;
     if (schema.is_mutable() || !schema.arguments().front().alias_info()) what_it_touches.emplace();
     op.callBoxed(stack);
   }
@@ -44,7 +44,7 @@ void run_at_home(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool i
   // An op such as `to` or `reshape` may have made a copy and not a view.
   for (c10::IValue& result : std::span(*stack).last(schema.returns().size())) {
     if (!result.isTensor() || !result.toTensor().is_cpu() || Home::of(result.toTensor())) continue;
-    const runtime::Sweeping what_it_read;
+    const allocator::Sweeping what_it_read;
     result = result.toTensor().to(owner->device());
   }
 }
@@ -53,24 +53,24 @@ void run_at_home(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool i
 void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::vector<c10::Argument>& declared = op.schema().arguments();
   const std::span arguments = std::span(*stack).last(declared.size());
-  const bool is_in_scope = runtime::current_scope() != nullptr;
+  const bool is_in_scope = dispatch::current_scope() != nullptr;
   for (size_t i = 0; i < declared.size() && is_in_scope; ++i) {
-    if (!declared[i].alias_info()) runtime::replace_tensors(arguments[i], visit_if_offloaded);
+    if (!declared[i].alias_info()) dispatch::replace_tensors(arguments[i], visit_if_offloaded);
   }
   bool has_home = false;
-  runtime::for_each_tensor(
+  dispatch::for_each_tensor(
       arguments, [&](const at::Tensor& tensor) { has_home = has_home || Home::of(tensor); });
   has_home ? run_at_home(op, stack, is_in_scope) : op.callBoxed(stack);
 }
 
-constexpr runtime::MarkOwner kOwner{
+constexpr dispatch::MarkOwner kOwner{
     [](const at::Tensor& tensor) { return Home::of(tensor) != nullptr; }, &run};
 
 }  // namespace
 
 void route_offloaded_tensors() {
-  runtime::install_routes();
-  runtime::owner_of_offloaded = &kOwner;
+  dispatch::install_routes();
+  dispatch::owner_of_offloaded = &kOwner;
 }
 
 }  // namespace stoker::memory

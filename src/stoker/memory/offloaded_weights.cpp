@@ -3,8 +3,8 @@
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "stoker/runtime/marks.h"
-#include "stoker/runtime/pool.h"
+#include "stoker/allocator/pool.h"
+#include "stoker/dispatch/marks.h"
 
 namespace stoker::memory {
 namespace {
@@ -88,7 +88,7 @@ void OffloadedWeights::adopt() {
       }
     }
     move_to_device(others, *tier_);
-    if (device().is_cpu()) runtime::pool::release_free_pages();
+    if (device().is_cpu()) allocator::pool::release_free_pages();
   }
   weights_ = std::move(weights);
   hook_gradients();
@@ -143,7 +143,7 @@ void OffloadedWeights::end_pass() {
 
 c10::Storage OffloadedWeights::fetch(const Fetch& wanted) {
   const std::scoped_lock lock(mutex_);
-  const runtime::Diversion on_device(nullptr);
+  const allocator::Diversion on_device(nullptr);
   if (this_pass_.size() < kMostFetches) this_pass_.push_back(wanted);
   const auto found =
       std::ranges::find(std::span(expected_).subspan(place_), wanted.source, &Fetch::source);
@@ -195,7 +195,7 @@ at::Tensor OffloadedWeights::visit(const at::Tensor& weight) {
   visits_.push_back({copy.storage().getWeakStorageImpl(), wanted});
   if (!weight.requires_grad()) return copy;
   copy = Visiting::apply(weight, &copy);
-  runtime::name_as_visit(copy);
+  dispatch::name_as_visit(copy);
   return copy;
 }
 

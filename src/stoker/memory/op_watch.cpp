@@ -2,9 +2,9 @@
 
 #include <ATen/record_function.h>
 
+#include "stoker/dispatch/marks.h"
 #include "stoker/memory/geometry.h"
 #include "stoker/ops/disguise.h"
-#include "stoker/runtime/marks.h"
 
 namespace stoker::memory {
 namespace {
@@ -40,7 +40,7 @@ OpWatch::OpWatch(Begin begin, std::function<void()> end)
   const auto on_begin = [](const at::RecordFunction& op) -> std::unique_ptr<at::ObserverContext> {
     if (!watch || watch->depth_++ > 0) return nullptr;
     std::vector<at::Tensor> inputs;
-    runtime::for_each_tensor(op.inputs(), [&](const at::Tensor& input) {
+    dispatch::for_each_tensor(op.inputs(), [&](const at::Tensor& input) {
       if (at::Tensor stored = ops::undisguised(input); is_ordinary(stored)) {
         inputs.push_back(std::move(stored));
       }

@@ -41,10 +41,10 @@ class RecordedPassage final : public Passage {
 
 Trial::Result run_forward(const Trial& trial, const Tree& batch, Recorder& recorder,
                           Rewind& rewind) {
-  runtime::ScopeSettings settings = trial.scope;
+  dispatch::ScopeSettings settings = trial.scope;
   settings.tally = nullptr;
   settings.recomputed_blocks = nullptr;
-  const runtime::Scope scope(runtime::shared(settings));
+  const dispatch::Scope scope(dispatch::shared(settings));
   const RecordedPassage passage(recorder, trial.weights.get());
   const ops::HeadLossesAtTheirLargest for_any_labels;
   Trial::Result result;
@@ -61,7 +61,7 @@ void run_backward(const Subject& subject, const at::Tensor& loss, Recorder& reco
   const GradientHooks hooks(
       leaves, [](size_t /*leaf*/) { return true; },
       [&](size_t leaf) { recorder.take_gradient(leaves[leaf], !is_taken(leaves[leaf])); });
-  const runtime::Autocast off(subject.device.type(), std::nullopt);
+  const dispatch::Autocast off(subject.device.type(), std::nullopt);
   const auto release = c10::make_scope_exit([&] { release_graph(loss, 0); });
   subject.host->attempt([&] { widened(loss).backward(); });
 }

@@ -3,10 +3,10 @@
 #include <map>
 
 #include "stoker/core/tree.h"
+#include "stoker/dispatch/scope.h"
 #include "stoker/memory/gauge.h"
 #include "stoker/memory/profile.h"
 #include "stoker/memory/subject.h"
-#include "stoker/runtime/scope.h"
 
 namespace stoker::memory {
 
@@ -20,7 +20,7 @@ struct Trial {
   };
 
   const Subject& subject;
-  const runtime::ScopeSettings& scope;
+  const dispatch::ScopeSettings& scope;
   std::function<Result(const Tree& batch)> forward;
   std::shared_ptr<OffloadedWeights> weights;  ///< Null unless they are offloaded now.
 };

@@ -48,7 +48,7 @@ int64_t RAMVRAM::store(const at::Tensor& tensor) {
     return next_id_++;
   }
   make_room(bytes);
-  const runtime::Diversion on_device(nullptr);
+  const allocator::Diversion on_device(nullptr);
   const at::Tensor copy = values.to(tiers_.slow->device(), values.scalar_type(),
                                     /*non_blocking=*/false, /*copy=*/true);
   Entry entry{memory::Geometry(copy), bytes, copy, {}, uses_.insert(uses_.end(), next_id_)};
@@ -66,7 +66,7 @@ at::Tensor RAMVRAM::get(int64_t id) {
                    in_units(entry.bytes), ", and the store's limit is ",
                    in_units(stats_.limit_bytes), "; raise the budget, or store it in parts");
   make_room(entry.bytes);
-  const runtime::Diversion on_device(nullptr);
+  const allocator::Diversion on_device(nullptr);
   const c10::Storage storage = memory::new_storage(entry.bytes, tiers_.slow->device());
   tiers_.slow->copy(Way::to_device, memory::bytes_of(storage), entry.parked);
   count(entry, -1);

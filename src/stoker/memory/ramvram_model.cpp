@@ -2,12 +2,12 @@
 
 #include <c10/core/GradMode.h>
 
+#include "stoker/dispatch/scope.h"
 #include "stoker/memory/budget.h"
 #include "stoker/memory/gauge.h"
 #include "stoker/memory/planned_passage.h"
 #include "stoker/memory/subject.h"
 #include "stoker/ops/deferred.h"
-#include "stoker/runtime/scope.h"
 
 namespace stoker {
 namespace {
@@ -64,8 +64,8 @@ Tree RAMVRAMModel::run(const std::function<Tree(const Tree&)>& forward, const Tr
   Tree outputs;
   {
     // Weights visit only within a scope. A blank one changes nothing else.
-    std::optional<runtime::Scope> scope;
-    if (!runtime::current_scope()) scope.emplace(runtime::shared({.device = device().type()}));
+    std::optional<dispatch::Scope> scope;
+    if (!dispatch::current_scope()) scope.emplace(dispatch::shared({.device = device().type()}));
     memory::PlannedPassage passage(weights_, activations_, /*recomputed_blocks=*/0);
     outputs = forward(inputs.map([&](const at::Tensor& input) {
       return input.device() == device() ? input : input.to(device());

@@ -7,11 +7,11 @@
 #include <mutex>
 
 #include "stoker/core/random.h"
+#include "stoker/dispatch/scope.h"
 #include "stoker/memory/journal.h"
 #include "stoker/memory/passage.h"
 #include "stoker/ops/deferred.h"
 #include "stoker/ops/disguise.h"
-#include "stoker/runtime/scope.h"
 
 namespace stoker {
 namespace {
@@ -133,7 +133,7 @@ Tree block(const ModelRef& module, BlockFunction forward, const Tree& inputs) {
 namespace memory {
 
 BlockCall::BlockCall(std::span<const at::Tensor> inputs) {
-  const runtime::ScopeSettings* scope = runtime::current_scope();
+  const dispatch::ScopeSettings* scope = dispatch::current_scope();
   if (!scope || !c10::GradMode::is_enabled()) return;
   if (scope->recomputed_blocks) {
     ++*scope->recomputed_blocks;
@@ -152,7 +152,7 @@ BlockCall::~BlockCall() {
 }
 
 bool BlockCall::is_wanted() {
-  const runtime::ScopeSettings* scope = runtime::current_scope();
+  const dispatch::ScopeSettings* scope = dispatch::current_scope();
   return scope && c10::GradMode::is_enabled() && (scope->recomputed_blocks || Passage::current());
 }
 

@@ -1,6 +1,6 @@
 #include "stoker/memory/residence.h"
 
-#include "stoker/runtime/pool.h"
+#include "stoker/allocator/pool.h"
 
 namespace stoker::memory {
 
@@ -51,7 +51,7 @@ void Residence::settle(const TrainingPlan& plan) {
   activations_ = plan.kept_activation_bytes
                      ? std::make_shared<OffloadedActivations>(tier(), *plan.kept_activation_bytes)
                      : nullptr;
-  if (device.is_cpu()) runtime::pool::release_free_pages();
+  if (device.is_cpu()) allocator::pool::release_free_pages();
 }
 
 std::unique_ptr<PlannedPassage> Residence::begin_pass(int64_t recomputed_blocks) {

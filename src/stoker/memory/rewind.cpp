@@ -5,7 +5,7 @@
 #include <ranges>
 
 #include "stoker/core/random.h"
-#include "stoker/runtime/shared_values.h"
+#include "stoker/dispatch/shared_values.h"
 
 namespace stoker::memory {
 namespace {
@@ -21,7 +21,7 @@ Rewind::Rewind(const Subject& subject, Pass pass) : host_(*subject.host), pass_(
   for (const auto& [name, buffer] : subject.model->buffers_and_caches()) journal_.keep(buffer);
   for (const auto& [name, weight] : subject.model->parameters()) {
     // A head cannot do this once the journal refers to its memory too.
-    if (is_ordinary(weight) && weight.dim() == 2) runtime::make_shareable(weight);
+    if (is_ordinary(weight) && weight.dim() == 2) dispatch::make_shareable(weight);
     journal_.keep_place(weight);
   }
 }

@@ -18,7 +18,7 @@
 namespace stoker::memory {
 namespace {
 
-using runtime::Spill;
+using allocator::Spill;
 
 /// torch rounds each pinned block up to a power of two.
 bool wastes_little_if_pinned(int64_t bytes) {
@@ -39,7 +39,7 @@ void copy_bytes(const at::Tensor& to, const at::Tensor& from) {
   if (to.is_cpu() && from.is_cpu()) {
     return Spill::copy(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
   }
-  const runtime::Sweeping in_case_of_disk;
+  const allocator::Sweeping in_case_of_disk;
   const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
   const at::RecordFunctionGuard nor_by_journals(false);
   to.copy_(from);
@@ -89,7 +89,7 @@ c10::DataPtr SlowTier::allocate(int64_t bytes, int footprint) {
   const bool is_for_ram = footprint == 0 ? spill_->live_bytes() == 0 && !device_.is_cpu()
                                          : has_ram_for(bytes * footprint);
   if (!is_for_ram) return spill_->allocate(bytes);
-  const runtime::Diversion in_ram(nullptr);
+  const allocator::Diversion in_ram(nullptr);
   c10::Allocator* const allocator =
       pins_ && wastes_little_if_pinned(bytes)
           ? at::globalContext().getPinnedMemoryAllocator(device_.type())

@@ -8,8 +8,8 @@
 #include <optional>
 #include <vector>
 
+#include "stoker/allocator/spill.h"
 #include "stoker/core/worker.h"
-#include "stoker/runtime/spill.h"
 
 namespace stoker::memory {
 
@@ -68,7 +68,7 @@ class SlowTier {
   Transfer start_copy(Way way, const at::Tensor& on_device, const Parked& parked);
 
   c10::Device device() const { return device_; }
-  runtime::Spill& spill() const { return *spill_; }
+  allocator::Spill& spill() const { return *spill_; }
   Traffic traffic() const { return {to_device_, from_device_, ahead_}; }
 
   /// "RAM and then '/tmp'".
@@ -79,7 +79,7 @@ class SlowTier {
   bool has_ram_for(int64_t bytes) const { return *ram_used_ + bytes <= ram_bytes_; }
 
   c10::Device device_;
-  runtime::Spill* spill_;
+  allocator::Spill* spill_;
   bool pins_;
   int64_t ram_bytes_ = 0;
   std::shared_ptr<std::atomic<int64_t>> ram_used_ = std::make_shared<std::atomic<int64_t>>();

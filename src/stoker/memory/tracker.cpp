@@ -8,7 +8,7 @@
 
 namespace stoker {
 
-namespace pool = runtime::pool;
+namespace pool = allocator::pool;
 
 MemoryTracker::MemoryTracker(std::optional<at::Device> device) : device_(choose_device(device)) {
   memory::prepare_to_count(device_);

@@ -52,7 +52,7 @@ class MemoryTracker {
   at::Device device_;
   bool is_running_ = false;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> earlier_;
-  std::optional<runtime::pool::PeakWatch> watch_;
+  std::optional<allocator::pool::PeakWatch> watch_;
   std::optional<memory::Gauge> gauge_;
   Phase present_;
   int64_t live_at_begin_ = 0;

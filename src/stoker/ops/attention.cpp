@@ -133,7 +133,7 @@ Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Te
 Routed<at::Tensor> attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                              const std::optional<at::Tensor>& mask, double drop, bool causal,
                              std::optional<double> scale, bool grouped) {
-  const runtime::ScopeSettings& scope = *runtime::current_scope();
+  const dispatch::ScopeSettings& scope = *dispatch::current_scope();
   if (drop != 0 && scope.without_dropout) {
     const at::Tensor output =
         at::scaled_dot_product_attention(q, k, v, mask, 0, causal, scale, grouped);

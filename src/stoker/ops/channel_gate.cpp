@@ -8,13 +8,13 @@
 #include <ATen/ops/mean.h>
 #include <ATen/ops/sum.h>
 
+#include "stoker/dispatch/marks.h"
 #include "stoker/kernels/channel_gate.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/channels_last.h"
 #include "stoker/ops/disguise.h"
 #include "stoker/ops/layout.h"
 #include "stoker/ops/route.h"
-#include "stoker/runtime/marks.h"
 
 namespace stoker::ops {
 namespace {
@@ -94,7 +94,7 @@ bool has_channels(const at::Tensor& x) {
 template <bool IsMean>
 Routed<at::Tensor> pool_pixels(const at::Tensor& x, at::OptionalIntArrayRef dims, bool keeps_dims,
                                std::optional<at::ScalarType> type) {
-  if (!dims || !are_pixels(*dims) || type || !runtime::current_scope()->channels_last ||
+  if (!dims || !are_pixels(*dims) || type || !dispatch::current_scope()->channels_last ||
       !has_channels(x) || !(x.is_contiguous() || x.is_contiguous(kChannelsLast))) {
     return kNothingToDo;
   }
@@ -111,7 +111,7 @@ Routed<at::Tensor> pool_pixels(const at::Tensor& x, at::OptionalIntArrayRef dims
 struct PixelMean : torch::autograd::Function<PixelMean> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, bool keeps_dims) {
     Note<c10::DimVector>::write(context, c10::DimVector(x.sizes()));
-    const c10::impl::ExcludeDispatchKeyGuard inside(runtime::kMark);
+    const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
     return at::mean(undisguised(x), {2, 3}, keeps_dims);
   }
 
@@ -119,7 +119,7 @@ struct PixelMean : torch::autograd::Function<PixelMean> {
     const c10::DimVector& sizes = Note<c10::DimVector>::read(context);
     const int64_t pixels = by_sample(sizes).rows;
     const at::Tensor gradient = gradients[0].reshape(of_one_pixel(sizes));
-    if (needs_torch_ops(gradient) || runtime::is_watched())
+    if (needs_torch_ops(gradient) || dispatch::is_watched())
       return {gradient.expand(sizes) / pixels, {}};
     const auto recipe = std::make_shared<Broadcast>((gradient / pixels).contiguous());
     return {unwritten(sizes, gradient.scalar_type(), recipe), {}};
@@ -145,10 +145,10 @@ struct GateImages : torch::autograd::Function<GateImages> {
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const auto [isa, index] = Note<Facts>::read(context);
     const variable_list saved = context->get_saved_variables();
-    if (needs_torch_ops(gradients[0]) || runtime::is_watched()) {
+    if (needs_torch_ops(gradients[0]) || dispatch::is_watched()) {
       return {gradients[0] * saved[0], gradients[0] * saved[1], {}};
     }
-    const c10::impl::ExcludeDispatchKeyGuard inside(runtime::kMark);
+    const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
     const at::Tensor upstream = in_format(undisguised(gradients[0]), kChannelsLast);
     const at::Tensor images = in_format(undisguised(saved[1 - index]), kChannelsLast);
     variable_list results(3);
@@ -192,7 +192,7 @@ bool gate_images(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   const std::optional<Isa> isa = kChannelGateChoice.get();
   if (!isa) return false;
-  const c10::impl::ExcludeDispatchKeyGuard inside(runtime::kMark);
+  const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
   const at::Tensor stored = undisguised(images);
   if (!stored.is_contiguous(kChannelsLast)) return false;
   return answer(

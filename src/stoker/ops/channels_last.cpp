@@ -26,20 +26,20 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "stoker/dispatch/marks.h"
 #include "stoker/ops/disguise.h"
 #include "stoker/ops/layout.h"
 #include "stoker/ops/route.h"
 #include "stoker/runtime/cuda.h"
-#include "stoker/runtime/marks.h"
 
 namespace stoker::ops {
 namespace {
 
-using runtime::for_each_tensor;
-using runtime::is_marked;
-using runtime::kMark;
-using runtime::mark;
-using runtime::unmark;
+using dispatch::for_each_tensor;
+using dispatch::is_marked;
+using dispatch::kMark;
+using dispatch::mark;
+using dispatch::unmark;
 
 bool is_plain(const at::Tensor& tensor) {
   return is_plain_cpu(tensor) || runtime::is_plain_gpu(tensor);
@@ -64,7 +64,7 @@ std::string_view aten_name(const c10::OperatorHandle& op) {
 }
 
 bool ignores_layout(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
-                    const runtime::ScopeSettings& scope) {
+                    const dispatch::ScopeSettings& scope) {
   // Beside the ops that torch itself calls pointwise.
   static const std::unordered_set<std::string_view> listed{"adaptive_avg_pool2d",
                                                            "_adaptive_avg_pool2d_backward",
@@ -121,9 +121,9 @@ bool ignores_layout(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
 
 /// Whether the op's results would be contiguous without Stoker. Gradients have no promised layout.
 bool may_stay(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
-  const runtime::ScopeSettings* scope = runtime::current_scope();
+  const dispatch::ScopeSettings* scope = dispatch::current_scope();
   if (!scope || !scope->channels_last || !ignores_layout(op, arguments, *scope) ||
-      runtime::is_watched() ||
+      dispatch::is_watched() ||
       std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out)) {
     return false;
   }
@@ -171,7 +171,7 @@ std::unordered_map<std::string_view, ListedShortcut>& shortcuts() {
 }
 
 bool took_shortcut(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const runtime::ScopeSettings& scope = *runtime::current_scope();
+  const dispatch::ScopeSettings& scope = *dispatch::current_scope();
   if (!scope.kernels || scope.device != c10::kCPU) return false;
   const auto found = shortcuts().find(aten_name(op));
   if (found == shortcuts().end() || !found->second.attempt(op, stack)) return false;
@@ -181,7 +181,7 @@ bool took_shortcut(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 /// As cuDNN's derivatives do of every gradient. A plain copy serves, and the disguise may last.
 bool asks_for_channels_last(const c10::FunctionSchema& op, c10::ArrayRef<c10::IValue> arguments) {
-  if (op.name() != "aten::contiguous" || runtime::is_watched()) return false;
+  if (op.name() != "aten::contiguous" || dispatch::is_watched()) return false;
   const at::Tensor& tensor = arguments[0].toTensor();
   return arguments[1].toMemoryFormat() == kChannelsLast && is_disguised(tensor) &&
          tensor.dim() == 4 && !tensor.requires_grad() && !detail::has_tangent(tensor);
@@ -191,7 +191,8 @@ void on_marked_tensor(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*
                       torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const auto arguments = torch::jit::last(*stack, schema.arguments().size());
-  if (const runtime::MarkOwner* owner = runtime::owner_of(arguments)) return owner->run(op, stack);
+  if (const dispatch::MarkOwner* owner = dispatch::owner_of(arguments))
+    return owner->run(op, stack);
   for_each_tensor(arguments, end_broken_disguise);
   if (may_stay(op, arguments)) {
     if (!took_shortcut(op, stack)) run_on_stored(op, stack);
@@ -246,14 +247,14 @@ Routed<at::Tensor> conv_transpose2d(const at::Tensor& input, const at::Tensor& w
   });
 }
 
-bool with_channels_last(const runtime::ScopeSettings& scope) { return scope.channels_last; }
+bool with_channels_last(const dispatch::ScopeSettings& scope) { return scope.channels_last; }
 
 const Route<at::_ops::conv2d, &conv2d, kTorchConv2d, &with_channels_last> kConv2d(On::cpu_and_gpus);
 const Route<at::_ops::conv_transpose2d_input, &conv_transpose2d, kTorchConvTranspose2d,
             &with_channels_last>
     kConvTranspose2d;
 
-[[maybe_unused]] const int kMarkedTensors = runtime::add_route("marked tensors", [] {
+[[maybe_unused]] const int kMarkedTensors = dispatch::add_route("marked tensors", [] {
   static auto& library =
       *new torch::Library(torch::Library::IMPL, "_", kLayoutMark, __FILE__, __LINE__);
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&on_marked_tensor>());
@@ -293,18 +294,18 @@ void run_on_stored(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool
 
   const c10::impl::ExcludeDispatchKeyGuard inside(kMark);
   for (c10::IValue& argument : std::span(*stack).last(schema.arguments().size())) {
-    runtime::replace_tensors(argument, stored);
+    dispatch::replace_tensors(argument, stored);
   }
   op.callBoxed(stack);
   for (c10::IValue& result : std::span(*stack).last(schema.returns().size())) {
-    runtime::replace_tensors(result, seen);
+    dispatch::replace_tensors(result, seen);
   }
 }
 
 std::optional<at::Tensor> start_channels_last(
     const at::Tensor& input, const at::Tensor& weight,
     c10::function_ref<at::Tensor(const at::Tensor&)> convolve) {
-  const runtime::ScopeSettings& scope = *runtime::current_scope();
+  const dispatch::ScopeSettings& scope = *dispatch::current_scope();
   const bool are_usual = is_plain(input) && is_plain(weight) &&
                          input.device().type() == scope.device &&
                          (input.scalar_type() == at::kFloat || is_half(input));
@@ -326,7 +327,7 @@ bool hooks_take_saved_tensors() {
 
 Shortcut::Shortcut(std::initializer_list<std::string_view> ops, Attempt attempt,
                    std::string_view counted_as) noexcept {
-  const int route = counted_as.empty() ? -1 : runtime::add_route(counted_as, [] {});
+  const int route = counted_as.empty() ? -1 : dispatch::add_route(counted_as, [] {});
   for (const std::string_view op : ops) shortcuts().emplace(op, ListedShortcut{attempt, route});
 }
 

@@ -6,6 +6,7 @@
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 
+#include "stoker/dispatch/autocast.h"
 #include "stoker/ops/channel_gate.h"
 #include "stoker/ops/channels_last.h"
 #include "stoker/ops/convolution_autocast.h"
@@ -13,7 +14,6 @@
 #include "stoker/ops/disguise.h"
 #include "stoker/ops/layout.h"
 #include "stoker/ops/route.h"
-#include "stoker/runtime/autocast.h"
 
 namespace stoker::ops {
 namespace {
@@ -275,7 +275,7 @@ bool convolve_between_norms(const c10::OperatorHandle& op, torch::jit::Stack* st
   }
   // A cast would ask for the input's memory.
   const at::ScalarType type = arguments[0].toTensor().scalar_type();
-  if (runtime::autocast_type(at::kCPU).value_or(type) != type) return false;
+  if (dispatch::autocast_type(at::kCPU).value_or(type) != type) return false;
   const at::Tensor& weight = arguments[1].toTensor();
   const bool keeps_recipes = weight.size(1) == 1 || weight.size(2) * weight.size(3) == 1;
   // A layer that trains without a bias is nearly always followed by a norm.

@@ -58,8 +58,8 @@ struct NarrowConvolution : torch::autograd::Function<NarrowConvolution> {
            facts.has_bias && context->needs_input_grad(2)});
       return {dx, dw, db, {}};
     };
-    const runtime::ScopeSettings* scope = runtime::current_scope();
-    const bool is_routed = scope && scope->kernels && !runtime::is_watched() &&
+    const dispatch::ScopeSettings* scope = dispatch::current_scope();
+    const bool is_routed = scope && scope->kernels && !dispatch::is_watched() &&
                            std::ranges::all_of(saved, is_plain_cpu);
     if (!is_routed || needs_torch_ops(gradients[0])) {
       return differentiate(as_input(widened(saved[1].detach()), 1).to(saved[0].scalar_type()));

@@ -134,10 +134,10 @@ Routed<at::Tensor> cross_entropy_on_gpu(const at::Tensor& logits, const at::Tens
   const Labels labels{targets.contiguous(), weights.defined() ? weights.contiguous() : weights,
                       ignore_index.expect_int(), smoothing};
   const at::Tensor loss = GpuCrossEntropy::apply(logits.contiguous(), labels, reduction);
-  return runtime::autocast_type(logits.device().type()) ? loss : loss.to(logits.scalar_type());
+  return dispatch::autocast_type(logits.device().type()) ? loss : loss.to(logits.scalar_type());
 }
 
-bool with_cuda_kernels(const runtime::ScopeSettings& scope) { return scope.cuda_kernels; }
+bool with_cuda_kernels(const dispatch::ScopeSettings& scope) { return scope.cuda_kernels; }
 
 const Route<at::_ops::cross_entropy_loss, &cross_entropy_on_gpu,
             &at::compositeimplicitautograd::cross_entropy_loss_symint, &with_cuda_kernels>

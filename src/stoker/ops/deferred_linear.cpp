@@ -6,10 +6,10 @@
 
 #include <numeric>
 
+#include "stoker/dispatch/shared_values.h"
 #include "stoker/ops/deferred_tensor.h"
 #include "stoker/ops/linear_routes.h"
 #include "stoker/runtime/cuda.h"
-#include "stoker/runtime/shared_values.h"
 
 namespace stoker::ops {
 namespace {
@@ -30,7 +30,7 @@ bool is_being_captured(const auto& stream) {
 }
 
 bool defers_heads_on(c10::Device device) {
-  const runtime::ScopeSettings& scope = *runtime::current_scope();
+  const dispatch::ScopeSettings& scope = *dispatch::current_scope();
   const bool is_derivative =
       torch::autograd::get_current_graph_task_id() >= 0 && !c10::GradMode::is_enabled();
   return (device.is_cpu() ? scope.kernels : scope.cuda_kernels) && !scope.fp8 && !is_derivative &&
@@ -44,7 +44,7 @@ template <c10::DispatchKey Key>
 struct BeforeGpuAutocast {
   static constexpr c10::DispatchKey kKey = Key;
 
-  static std::optional<at::ScalarType> type_in(const runtime::ScopeSettings& /*scope*/) {
+  static std::optional<at::ScalarType> type_in(const dispatch::ScopeSettings& /*scope*/) {
     return std::nullopt;
   }
 };
@@ -66,7 +66,7 @@ Routed<at::Tensor> deferred_linear(const at::Tensor& input, const at::Tensor& ma
                                    bool is_before_autocast) {
   const auto is_plain = [&](const at::Tensor& operand) {
     return (is_plain_cpu(operand) || runtime::is_plain_gpu(operand)) &&
-           !runtime::is_marked(operand) && !operand.is_inference() &&
+           !dispatch::is_marked(operand) && !operand.is_inference() &&
            operand.device() == input.device() &&
            (is_before_autocast || operand.dtype() == input.dtype()) &&
            (operand.scalar_type() == at::kFloat || is_half(operand));
@@ -83,10 +83,10 @@ Routed<at::Tensor> deferred_linear(const at::Tensor& input, const at::Tensor& ma
     return kNothingToDo;
   }
   const at::ScalarType type =
-      (is_before_autocast ? runtime::autocast_type(input.device().type()) : std::nullopt)
+      (is_before_autocast ? dispatch::autocast_type(input.device().type()) : std::nullopt)
           .value_or(input.scalar_type());
 
-  runtime::make_shareable(matrix);
+  dispatch::make_shareable(matrix);
   const at::Tensor weight = is_weight ? matrix : matrix.t();
   const at::Tensor rows = as_rows(input);
   const at::Tensor rounded = rows.scalar_type() == type ? rows : rows.detach().to(type);

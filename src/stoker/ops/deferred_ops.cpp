@@ -11,13 +11,13 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/shared_values.h"
 #include "stoker/ops/deferred.h"
 #include "stoker/ops/deferred_tensor.h"
 #include "stoker/ops/head_loss.h"
 #include "stoker/ops/route.h"
 #include "stoker/runtime/cuda.h"
-#include "stoker/runtime/marks.h"
-#include "stoker/runtime/shared_values.h"
 
 namespace stoker::ops {
 namespace {
@@ -32,8 +32,9 @@ struct CallOnLogits {
   }
 
   bool is_beside_logits(const at::Tensor& tensor) const {
-    return (is_plain_cpu(tensor) || runtime::is_plain_gpu(tensor)) && !runtime::is_marked(tensor) &&
-           tensor.device() == logits.device() && !detail::has_tangent(tensor);
+    return (is_plain_cpu(tensor) || runtime::is_plain_gpu(tensor)) &&
+           !dispatch::is_marked(tensor) && tensor.device() == logits.device() &&
+           !detail::has_tangent(tensor);
   }
 
   const c10::OperatorHandle& op;
@@ -135,7 +136,7 @@ at::Tensor logits_plus_bias(const CallOnLogits& call) {
       (logits.is_view() || logits.numel() != std::ssize(call.map.rows) * call.map.classes)) {
     return {};
   }
-  const at::Tensor values = runtime::values_now(bias);
+  const at::Tensor values = dispatch::values_now(bias);
   MakeMember add = [values](at::Tensor& result, const at::Tensor& from) {
     result.is_same(from) ? result.add_(values) : at::add_out(result, from, values);
   };
@@ -157,7 +158,7 @@ at::Tensor logits_plus_bias(const CallOnLogits& call) {
 at::Tensor log_softmax_of_logits(const CallOnLogits& call) {
   const at::Tensor& logits = call.logits;
   std::optional<at::ScalarType> type = call.arguments[2].toOptional<at::ScalarType>();
-  if (!type && logits.is_cuda() && runtime::autocast_type(at::kCUDA)) type = at::kFloat;
+  if (!type && logits.is_cuda() && dispatch::autocast_type(at::kCUDA)) type = at::kFloat;
   const int64_t dim = at::maybe_wrap_dim(call.arguments[1].toInt(), logits.dim());
   if (logits.dim() == 0 || !call.map.rows_of(logits, dim) ||
       call.map.family->is_in_later_checkpoint()) {
@@ -175,10 +176,10 @@ at::Tensor log_softmax_of_logits(const CallOnLogits& call) {
 
 void on_deferred_logits(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
-const int kLossOfDeferredLogits = runtime::add_route("aten::cross_entropy_loss", [] {
-  static constexpr runtime::MarkOwner kOwner{
+const int kLossOfDeferredLogits = dispatch::add_route("aten::cross_entropy_loss", [] {
+  static constexpr dispatch::MarkOwner kOwner{
       [](const at::Tensor& tensor) { return map_of(tensor) != nullptr; }, &on_deferred_logits};
-  runtime::owner_of_deferred = &kOwner;
+  dispatch::owner_of_deferred = &kOwner;
 });
 
 /// Its arguments are (input, target, weight, reduction, ignore_index, perhaps label_smoothing).
@@ -196,7 +197,7 @@ std::optional<Labels> labels_of(const CallOnLogits& call) {
     return std::nullopt;
   }
   if (weights.defined()) {
-    const bool is_cast = runtime::autocast_type(weights.device().type()).has_value();
+    const bool is_cast = dispatch::autocast_type(weights.device().type()).has_value();
     if (!call.is_beside_logits(weights) || weights.requires_grad() ||
         weights.sizes() != at::IntArrayRef{call.map.classes} ||
         (weights.dtype() != call.logits.dtype() &&
@@ -214,7 +215,7 @@ at::Tensor loss_of_logits(const CallOnLogits& call) {
   const at::Tensor& logits = call.logits;
   const bool is_nll = call.op.schema().name() != "aten::cross_entropy_loss";
   const bool needs_gradient = c10::GradMode::is_enabled() && logits.requires_grad();
-  const runtime::ScopeSettings* scope = runtime::current_scope();
+  const dispatch::ScopeSettings* scope = dispatch::current_scope();
   if (!scope || !(logits.is_cpu() ? scope->kernels : scope->cuda_kernels) || logits.dim() < 2 ||
       is_nll != call.map.is_log_softmax || (needs_gradient && !has_known_history(logits)) ||
       call.map.family->is_in_later_checkpoint()) {
@@ -246,7 +247,7 @@ at::Tensor loss_of_logits(const CallOnLogits& call) {
         : scope->tally->count_declined(kLossOfDeferredLogits, "in tiles, by torch's matmul");
   }
   if (loss.dim() > 0 && logits.dim() > 2) loss = loss.view(call.arguments[1].toTensor().sizes());
-  return runtime::autocast_type(logits.device().type()) ? loss : loss.to(logits.scalar_type());
+  return dispatch::autocast_type(logits.device().type()) ? loss : loss.to(logits.scalar_type());
 }
 
 /// Null for an op that reads the logits.
@@ -281,7 +282,7 @@ void on_deferred_logits(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
   const RuleForLogits rule = rule_for_logits(op.schema());
   LogitMap* const map = rule ? map_of(arguments[0].toTensor()) : nullptr;
-  if (map && !map->family->is_stored() && !runtime::is_watched() &&
+  if (map && !map->family->is_stored() && !dispatch::is_watched() &&
       !c10::InferenceMode::is_enabled()) {
     if (at::Tensor result = rule({op, arguments, arguments[0].toTensor(), *map});
         result.defined()) {
@@ -290,7 +291,7 @@ void on_deferred_logits(const c10::OperatorHandle& op, torch::jit::Stack* stack)
       return;
     }
   }
-  runtime::for_each_tensor(arguments, store_deferred);
+  dispatch::for_each_tensor(arguments, store_deferred);
   op.callBoxed(stack);
 }
 

@@ -5,9 +5,9 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/watchers.h"
 #include "stoker/ops/deferred.h"
-#include "stoker/runtime/marks.h"
-#include "stoker/runtime/watchers.h"
 
 namespace stoker::ops {
 namespace {
@@ -22,12 +22,12 @@ class DeferredImpl final : public c10::TensorImpl {
       : TensorImpl(c10::Storage(like.unsafe_storage()), like.key_set(), like.dtype()),
         map_(std::move(map)) {
     copy_tensor_metadata(&like, this, version, may_change);
-    key_set_ = key_set_ | runtime::kMark;
+    key_set_ = key_set_ | dispatch::kMark;
   }
 
   static DeferredImpl* of(const at::Tensor& tensor) {
-    return runtime::is_marked(tensor) ? dynamic_cast<DeferredImpl*>(tensor.unsafeGetTensorImpl())
-                                      : nullptr;
+    return dispatch::is_marked(tensor) ? dynamic_cast<DeferredImpl*>(tensor.unsafeGetTensorImpl())
+                                       : nullptr;
   }
 
   const std::shared_ptr<LogitMap>& map() const { return map_; }
@@ -46,12 +46,12 @@ class DeferredImpl final : public c10::TensorImpl {
 
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
                                                          bool may_change) const override {
-    if (!map_->family->is_stored() && !runtime::is_watched()) {
+    if (!map_->family->is_stored() && !dispatch::is_watched()) {
       return c10::make_intrusive<DeferredImpl>(*this, map_, version, may_change);
     }
     map_->family->store();
     const at::Tensor copy(TensorImpl::shallow_copy_and_detach(version, may_change));
-    runtime::unmark(copy);
+    dispatch::unmark(copy);
     return copy.getIntrusivePtr();
   }
 
@@ -172,7 +172,7 @@ void store_deferred(const at::Tensor& tensor) {
   const LogitMap* const map = map_of(tensor);
   if (!map) return;
   map->family->store();
-  runtime::unmark(tensor);
+  dispatch::unmark(tensor);
 }
 
 // Another thread may have unmarked the tensor by now, so these three do not ask whether it is.
@@ -190,7 +190,7 @@ void note_history(const at::Tensor& deferred) {
 
 at::Tensor deferred_view(const at::Tensor& deferred, c10::function_ref<at::Tensor()> op) {
   namespace autograd = torch::autograd;
-  const c10::impl::ExcludeDispatchKeyGuard inside(runtime::kMark);
+  const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
   const auto done = c10::make_scope_exit(
       [outer = std::exchange(is_making_view, true)] { is_making_view = outer; });
   // torch gives the view its history, but not our kind of TensorImpl.

@@ -9,9 +9,9 @@
 #include <atomic>
 #include <mutex>
 
+#include "stoker/dispatch/marks.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/layout.h"
-#include "stoker/runtime/marks.h"
 
 namespace stoker::ops {
 namespace {
@@ -43,8 +43,8 @@ class DisguisedImpl final : public c10::TensorImpl {
 
   /// Null for any other kind of tensor.
   static DisguisedImpl* of(const at::Tensor& tensor) {
-    return runtime::is_marked(tensor) ? dynamic_cast<DisguisedImpl*>(tensor.unsafeGetTensorImpl())
-                                      : nullptr;
+    return dispatch::is_marked(tensor) ? dynamic_cast<DisguisedImpl*>(tensor.unsafeGetTensorImpl())
+                                       : nullptr;
   }
 
   bool is_in_order() const { return is_in_order_; }
@@ -99,7 +99,7 @@ class DisguisedImpl final : public c10::TensorImpl {
     is_non_overlapping_and_dense_ = true;
     if (!old.storage().unique()) saved_ = std::move(old);
     is_in_order_ = true;
-    if (is_exposed && exposure_) runtime::unmark(exposure_->memory = alias(version_counter()));
+    if (is_exposed && exposure_) dispatch::unmark(exposure_->memory = alias(version_counter()));
   }
 
   /// Autograd does not notice a write to raw memory, and its backward pass reads the new values.
@@ -135,7 +135,7 @@ class DisguisedImpl final : public c10::TensorImpl {
                                                          bool may_change) const override {
     expose();
     const at::Tensor copy(TensorImpl::shallow_copy_and_detach(std::move(version), may_change));
-    runtime::unmark(copy);
+    dispatch::unmark(copy);
     return copy.getIntrusivePtr();
   }
 
@@ -210,7 +210,7 @@ bool was_disguised(const at::Tensor& tensor) {
 
 at::Tensor disguised(const at::Tensor& stored) {
   at::Tensor tensor = at::detail::make_tensor<DisguisedImpl>(*stored.unsafeGetTensorImpl());
-  runtime::mark(tensor);
+  dispatch::mark(tensor);
   return with_history_of(stored, std::move(tensor));
 }
 
@@ -220,13 +220,13 @@ at::Tensor undisguised(const at::Tensor& tensor) {
 }
 
 at::Tensor disguised_again(const at::Tensor& tensor) {
-  if (!runtime::is_marked(tensor) || tensor.is_contiguous()) return tensor;
-  return runtime::owner_of(c10::IValue(tensor)) ? tensor : disguised(tensor);
+  if (!dispatch::is_marked(tensor) || tensor.is_contiguous()) return tensor;
+  return dispatch::owner_of(c10::IValue(tensor)) ? tensor : disguised(tensor);
 }
 
 void put_in_order(const at::Tensor& marked) {
   DisguisedImpl* const disguise = DisguisedImpl::of(marked);
-  runtime::unmark(marked);
+  dispatch::unmark(marked);
   if (disguise) {
     disguise->put_in_order();
     return disguise->forget_what_was_saved();
@@ -246,7 +246,7 @@ void put_in_order(const at::Tensor& marked) {
 void end_broken_disguise(const at::Tensor& tensor) {
   DisguisedImpl* const disguise = DisguisedImpl::of(tensor);
   if (!disguise || !disguise->is_in_order()) return;
-  runtime::unmark(tensor);
+  dispatch::unmark(tensor);
   disguise->update_what_was_saved();
 }
 
@@ -272,10 +272,10 @@ at::Tensor unwritten(at::IntArrayRef sizes, at::ScalarType type,
 }
 
 at::Tensor ingredient(const at::Tensor& tensor) {
-  const c10::impl::ExcludeDispatchKeyGuard inside(runtime::kMark);
+  const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
   const at::AutoDispatchBelowADInplaceOrView unrecorded;
   at::Tensor copy = snapshot(tensor);
-  runtime::unmark(copy);
+  dispatch::unmark(copy);
   return copy;
 }
 

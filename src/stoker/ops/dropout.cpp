@@ -50,7 +50,7 @@ struct Dropout : torch::autograd::Function<Dropout> {
 
 Routed<at::Tensor> dropout(const at::Tensor& input, double drop, bool train) {
   if (!train || drop == 0) return kNothingToDo;
-  if (runtime::current_scope()->without_dropout) return ByTorch{input, nullptr};
+  if (dispatch::current_scope()->without_dropout) return ByTorch{input, nullptr};
   if (!is_plain_float_or_half(input)) return kUnusualTensor;
   if (input.numel() == 0) return kUnusualShape;
   if (!can_drop_with(drop)) return Declined{"a probability next to 0 or 1"};

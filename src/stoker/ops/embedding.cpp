@@ -76,7 +76,7 @@ struct Lookup : torch::autograd::Function<Lookup> {
     const TableFacts& table = Note<TableFacts>::read(context);
     const at::Tensor indices = context->get_saved_variables()[0];
     const at::Tensor values = gradients[0].reshape({indices.numel(), table.width()});
-    if (needs_torch_ops(values) || runtime::is_watched()) {
+    if (needs_torch_ops(values) || dispatch::is_watched()) {
       const at::Tensor sum =
           at::embedding_dense_backward(values, indices.flatten().remainder(table.rows()),
                                        table.rows(), table.padding_row, table.takes_mean);
@@ -133,7 +133,7 @@ struct BagLookup : torch::autograd::Function<BagLookup> {
     const variable_list saved = context->get_saved_variables();
     const auto [indices, offsets, weights, bag_of, sizes, maxima] =
         std::tie(saved[0], saved[1], saved[2], saved[3], saved[4], saved[5]);
-    if (needs_torch_ops(gradient) || runtime::is_watched()) {
+    if (needs_torch_ops(gradient) || dispatch::is_watched()) {
       results[0] =
           at::_embedding_bag_backward(gradient, indices, offsets, bag_of, sizes, maxima,
                                       table.rows(), false, mode, false, weights, table.padding_row);
@@ -235,7 +235,7 @@ using BagResults = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 struct BeforeLookupsAutograd {
   static constexpr c10::DispatchKey kKey = c10::DispatchKey::AutogradCPU;
 
-  static std::optional<at::ScalarType> type_in(const runtime::ScopeSettings& scope) {
+  static std::optional<at::ScalarType> type_in(const dispatch::ScopeSettings& scope) {
     return scope.kernels ? std::optional(at::kFloat) : std::nullopt;
   }
 };

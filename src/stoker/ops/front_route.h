@@ -5,8 +5,8 @@
 #include <ATen/core/boxing/impl/boxing.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "stoker/dispatch/autocast.h"
 #include "stoker/ops/route.h"
-#include "stoker/runtime/autocast.h"
 
 namespace stoker::ops {
 
@@ -15,8 +15,8 @@ namespace stoker::ops {
 struct BeforeAutocast {
   static constexpr c10::DispatchKey kKey = c10::DispatchKey::AutocastCPU;
 
-  static std::optional<at::ScalarType> type_in(const runtime::ScopeSettings& scope) {
-    return scope.kernels ? runtime::autocast_type(at::kCPU) : std::nullopt;
+  static std::optional<at::ScalarType> type_in(const dispatch::ScopeSettings& scope) {
+    return scope.kernels ? dispatch::autocast_type(at::kCPU) : std::nullopt;
   }
 };
 
@@ -24,7 +24,7 @@ struct BeforeAutocast {
 struct BeforeAutogradInFp8 {
   static constexpr c10::DispatchKey kKey = c10::DispatchKey::AutogradCPU;
 
-  static std::optional<at::ScalarType> type_in(const runtime::ScopeSettings& scope) {
+  static std::optional<at::ScalarType> type_in(const dispatch::ScopeSettings& scope) {
     return scope.fp8;
   }
 };
@@ -43,12 +43,12 @@ class FrontRoute;
 template <class Op, class Place, auto Ours, auto First, class Result, class... Arguments>
 class FrontRoute<Op, Place, Ours, First, Result(Arguments...)> {
  public:
-  FrontRoute() noexcept { number_ = runtime::add_route(Op::name, &install); }
+  FrontRoute() noexcept { number_ = dispatch::add_route(Op::name, &install); }
 
  private:
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
   static Result call(c10::DispatchKeySet keys, Arguments... arguments) {
-    const runtime::ScopeSettings* scope = runtime::current_scope();
+    const dispatch::ScopeSettings* scope = dispatch::current_scope();
     if constexpr (!std::is_null_pointer_v<decltype(First)>) {
       if (scope && !detail::is_watched(arguments...)) {
         if (auto result = detail::count(First(arguments...), *scope, number_))

@@ -9,7 +9,7 @@
 #include <mutex>
 
 #include "stoker/core/tensors.h"
-#include "stoker/runtime/marks.h"
+#include "stoker/dispatch/marks.h"
 
 namespace stoker::ops {
 namespace {
@@ -34,7 +34,7 @@ struct NodeLock : torch::autograd::Node {
 };
 
 bool can_take_rows(const at::Tensor& sum) {
-  return is_plain_float(sum) && !runtime::is_marked(sum) && sum.is_contiguous() &&
+  return is_plain_float(sum) && !dispatch::is_marked(sum) && sum.is_contiguous() &&
          !sum.requires_grad() && !sum.is_inference() && !sum._fw_grad(/*level=*/0).defined();
 }
 

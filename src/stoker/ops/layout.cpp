@@ -3,10 +3,10 @@
 #include <ATen/ops/empty.h>
 
 #include "stoker/core/tensors.h"
+#include "stoker/dispatch/scope.h"
 #include "stoker/kernels/transpose.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
-#include "stoker/runtime/scope.h"
 
 namespace stoker::ops {
 namespace {
@@ -35,7 +35,7 @@ constinit const runtime::KernelChoice kTransposeChoice("transpose", &transpose_a
 
 at::Tensor in_format(const at::Tensor& tensor, at::MemoryFormat format) {
   const auto other = format == kChannelsLast ? at::MemoryFormat::Contiguous : kChannelsLast;
-  const runtime::ScopeSettings* scope = runtime::current_scope();
+  const dispatch::ScopeSettings* scope = dispatch::current_scope();
   if (scope && scope->kernels && is_plain_float_or_half(tensor) && !tensor.is_contiguous(format) &&
       tensor.is_contiguous(other)) {
     if (const std::optional<Isa> isa = kTransposeChoice.get())

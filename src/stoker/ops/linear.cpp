@@ -164,7 +164,7 @@ struct NarrowLinear : torch::autograd::Function<NarrowLinear> {
 Routed<at::Tensor> linear(at::ScalarType type, const at::Tensor& input, const at::Tensor& weight,
                           const Optional& given_bias) {
   const bool in_8_bits = is_fp8(type);
-  if (!in_8_bits && (!is_half(type) || runtime::current_scope()->fp8)) return kNothingToDo;
+  if (!in_8_bits && (!is_half(type) || dispatch::current_scope()->fp8)) return kNothingToDo;
   const at::Tensor bias = or_undefined(given_bias);
   if (!is_plain_float_or_half(input) || !is_plain_float_or_half(weight) ||
       (bias.defined() && !is_plain_float_or_half(bias)) ||

@@ -7,10 +7,10 @@
 
 #include "stoker/core/options.h"
 #include "stoker/core/tensors.h"
+#include "stoker/dispatch/autocast.h"
+#include "stoker/dispatch/watchers.h"
 #include "stoker/ops/head_loss.h"
-#include "stoker/runtime/autocast.h"
 #include "stoker/runtime/savings.h"
-#include "stoker/runtime/watchers.h"
 
 namespace stoker {
 namespace {
@@ -18,7 +18,7 @@ namespace {
 /// As autocast would make it.
 at::ScalarType type_of_operand(const at::Tensor& tensor) {
   if (tensor.scalar_type() != at::kFloat && !is_half(tensor)) return tensor.scalar_type();
-  return runtime::autocast_type(tensor.device().type()).value_or(tensor.scalar_type());
+  return dispatch::autocast_type(tensor.device().type()).value_or(tensor.scalar_type());
 }
 
 at::Reduction::Reduction reduction_in(const CrossEntropyOptions& options) {
@@ -62,7 +62,7 @@ at::Tensor of_whole_weight(const at::Tensor& input, const at::Tensor& weight,
                            const at::Tensor& target, const at::Tensor& bias,
                            const CrossEntropyOptions& options) {
   one_of({"mean", "sum", "none"}).check("reduction", options.reduction);
-  if (runtime::is_traced()) return of_whole_logits(input, weight, target, bias, options);
+  if (dispatch::is_traced()) return of_whole_logits(input, weight, target, bias, options);
   check_arguments(input, weight, target, bias, options);
   const int64_t classes = weight.size(0);
   const at::Tensor targets = target.reshape({-1});

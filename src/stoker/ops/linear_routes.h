@@ -6,9 +6,9 @@
 #include <ATen/ops/linear_ops.h>
 #include <ATen/ops/matmul_ops.h>
 
+#include "stoker/dispatch/marks.h"
 #include "stoker/ops/deferred_linear.h"
 #include "stoker/ops/front_route.h"
-#include "stoker/runtime/marks.h"
 
 namespace stoker::ops {
 
@@ -30,7 +30,8 @@ template <class Place, auto Linear>
 class LinearRoutes {
   static bool is_weight(const at::Tensor& matrix) {
     const at::TensorBase& base = matrix.is_view() ? matrix._base() : matrix;
-    return matrix.dim() == 2 && base.requires_grad() && (base.is_leaf() || runtime::is_visit(base));
+    return matrix.dim() == 2 && base.requires_grad() &&
+           (base.is_leaf() || dispatch::is_visit(base));
   }
 
   static Routed<at::Tensor> matmul(at::ScalarType type, const at::Tensor& input,

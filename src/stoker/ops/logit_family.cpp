@@ -11,10 +11,10 @@
 #include <ranges>
 #include <unordered_map>
 
+#include "stoker/core/fork_safe_mutex.h"
+#include "stoker/dispatch/shared_values.h"
 #include "stoker/ops/deferred.h"
-#include "stoker/runtime/fork_safe_mutex.h"
 #include "stoker/runtime/savings.h"
-#include "stoker/runtime/shared_values.h"
 
 namespace stoker::ops {
 namespace {
@@ -49,8 +49,8 @@ void give_memory_to(const at::Tensor& tensor) {
 }  // namespace
 
 LogitFamily::LogitFamily(const Head& head, const at::Tensor& logits)
-    : recipe_({{runtime::values_now(head.input), runtime::values_now(head.weight),
-                head.bias.defined() ? runtime::values_now(head.bias) : at::Tensor()},
+    : recipe_({{dispatch::values_now(head.input), dispatch::values_now(head.weight),
+                head.bias.defined() ? dispatch::values_now(head.bias) : at::Tensor()},
                head.weight.tensor_data(),
                logits}),
       awaits_loss_(c10::GradMode::is_enabled()),
@@ -62,14 +62,14 @@ LogitFamily::LogitFamily(const Head& head, const at::Tensor& logits)
 std::shared_ptr<LogitFamily> LogitFamily::of(const Head& head, const at::Tensor& logits) {
   shed_old_weights();
   std::shared_ptr<LogitFamily> family(new LogitFamily(head, logits));
-  const std::scoped_lock lock(runtime::fork_safe_mutex<LogitFamily>());
+  const std::scoped_lock lock(fork_safe_mutex<LogitFamily>());
   listed_families().push_back(family);
   return family;
 }
 
 std::vector<std::shared_ptr<LogitFamily>> LogitFamily::all_deferred() {
   std::vector<std::shared_ptr<LogitFamily>> families;
-  const std::scoped_lock lock(runtime::fork_safe_mutex<LogitFamily>());
+  const std::scoped_lock lock(fork_safe_mutex<LogitFamily>());
   for (const auto& weak : listed_families()) {
     if (auto family = weak.lock(); family) families.push_back(std::move(family));
   }

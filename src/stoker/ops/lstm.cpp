@@ -25,8 +25,8 @@ constexpr auto kLayer = [](at::ScalarType type, const auto&... arguments) -> Rou
 
 /// With Stoker's kernels off too.
 struct InAnyScope : BeforeAutocast {
-  static std::optional<at::ScalarType> type_in(const runtime::ScopeSettings& /*scope*/) {
-    return runtime::autocast_type(at::kCPU);
+  static std::optional<at::ScalarType> type_in(const dispatch::ScopeSettings& /*scope*/) {
+    return dispatch::autocast_type(at::kCPU);
   }
 };
 

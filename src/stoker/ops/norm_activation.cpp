@@ -16,13 +16,13 @@
 #include <ATen/ops/silu_backward.h>
 #include <ATen/ops/threshold_backward.h>
 
+#include "stoker/dispatch/marks.h"
 #include "stoker/kernels/activation.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/channel_norm.h"
 #include "stoker/ops/channels_last.h"
 #include "stoker/ops/disguise.h"
 #include "stoker/ops/layout.h"
-#include "stoker/runtime/marks.h"
 
 namespace stoker::ops {
 namespace {
@@ -95,13 +95,13 @@ struct NormActivation : torch::autograd::Function<NormActivation> {
     const at::Tensor x = context->get_saved_variables()[0];
     at::Tensor y = facts.exposure ? facts.exposure->values() : at::Tensor();
     if (y.defined()) return {torchs_derivative(facts.activation, gradient, as_input(y, 0)), {}, {}};
-    if (needs_torch_ops(gradient) || runtime::is_watched()) {
+    if (needs_torch_ops(gradient) || dispatch::is_watched()) {
       y = at::empty(x.sizes(), x.options(), kChannelsLast);
       NormOutput(facts.norm, x).write(y);
       return {torchs_derivative(facts.activation, gradient, disguised(as_input(y, 0))), {}, {}};
     }
     std::shared_ptr<const ChannelSums> sums = sums_of(gradient);
-    const c10::impl::ExcludeDispatchKeyGuard inside(runtime::kMark);
+    const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
     const auto recipe =
         std::make_shared<NormGradient>(NormOutput(facts.norm, x, facts.activation),
                                        ingredient(in_format(undisguised(gradient), kChannelsLast)));
@@ -201,7 +201,7 @@ bool differentiate_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack)
 
 /// So that SiLU in place rounds as it does within a norm's pass.
 at::Tensor& silu_in_place(c10::DispatchKeySet keys, at::Tensor& x) {
-  const runtime::ScopeSettings* scope = runtime::current_scope();
+  const dispatch::ScopeSettings* scope = dispatch::current_scope();
   const bool suits = scope && scope->kernels && is_plain_float_or_half(x) && x.dim() == 4 &&
                      x.is_non_overlapping_and_dense();
   const std::optional<Isa> isa = suits ? kNormActivationChoice.get() : std::nullopt;
@@ -211,7 +211,7 @@ at::Tensor& silu_in_place(c10::DispatchKeySet keys, at::Tensor& x) {
   return x;
 }
 
-[[maybe_unused]] const int kSiluInPlace = runtime::add_route("silu_", [] {
+[[maybe_unused]] const int kSiluInPlace = dispatch::add_route("silu_", [] {
   detail::register_kernel<at::_ops::silu_>(c10::DispatchKey::BackendSelect,
                                            TORCH_FN(silu_in_place));
 });

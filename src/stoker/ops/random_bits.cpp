@@ -10,10 +10,10 @@
 #include <deque>
 #include <mutex>
 
+#include "stoker/dispatch/scope.h"
+#include "stoker/dispatch/watchers.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
-#include "stoker/runtime/scope.h"
-#include "stoker/runtime/watchers.h"
 
 namespace stoker::ops {
 namespace {
@@ -83,7 +83,7 @@ RandomBits next_mask(double drop) {
 }
 
 void note_torchs_mask(const at::Tensor& input) {
-  if (!is_plain_cpu(input) || runtime::is_traced() || !runtime::current_scope()->kernels) return;
+  if (!is_plain_cpu(input) || dispatch::is_traced() || !dispatch::current_scope()->kernels) return;
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const std::scoped_lock lock(generator.mutex());
   const uint64_t seed = generator.get<at::CPUGeneratorImpl>()->clone()->random64();

@@ -7,9 +7,9 @@
 #include <ATen/ops/lstm.h>
 #include <torch/version.h>
 
+#include "stoker/dispatch/autocast.h"
 #include "stoker/ops/recurrent_layer.h"
 #include "stoker/ops/route.h"
-#include "stoker/runtime/autocast.h"
 #include "stoker/runtime/tiles.h"
 
 namespace stoker::ops {
@@ -125,7 +125,7 @@ at::ScalarType autocast_result_type(at::ScalarType narrow, const RecurrentCall& 
 }
 
 Routed<Three> recurrent(const RecurrentCall& call) {
-  const std::optional<at::ScalarType> narrow = runtime::autocast_type(at::kCPU);
+  const std::optional<at::ScalarType> narrow = dispatch::autocast_type(at::kCPU);
   const auto is_usual = [&](const at::Tensor& operand) {
     return is_plain_float_or_half(operand) && (narrow || operand.dtype() == call.input.dtype());
   };
@@ -140,7 +140,7 @@ Routed<Three> recurrent(const RecurrentCall& call) {
       step_starts(call), in_bf16 ? at::kBFloat16 : at::kFloat, narrow.has_value()};
   if (!shapes_fit(call, layer)) return Declined{"a projection, or an empty or unusual shape"};
   if (call.cell == Cell::gru && layer.starts.back() == 1) return Declined{"a single row"};
-  const runtime::Autocast off(at::kCPU, std::nullopt);
+  const dispatch::Autocast off(at::kCPU, std::nullopt);
   const std::optional<Isa> isa = recurrence_isa();
   if (!isa) return kNoKernel;
   const at::ScalarType type =

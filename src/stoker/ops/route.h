@@ -17,12 +17,12 @@
 #include <variant>
 
 #include "stoker/core/tensors.h"
+#include "stoker/dispatch/routes.h"
+#include "stoker/dispatch/scope.h"
+#include "stoker/dispatch/watchers.h"
 #include "stoker/kernels/job.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
-#include "stoker/runtime/routes.h"
-#include "stoker/runtime/scope.h"
-#include "stoker/runtime/watchers.h"
 
 namespace stoker::ops {
 
@@ -123,12 +123,13 @@ bool has_tangent(const auto& /*not_a_tensor*/) { return false; }
 
 /// Whether something wants to see torch's own ops: a tracer, a mode, functorch or forward-mode AD.
 bool is_watched(const auto&... arguments) {
-  return runtime::is_watched() || (has_tangent(arguments) || ...);
+  return dispatch::is_watched() || (has_tangent(arguments) || ...);
 }
 
 /// Notes a call in the scope's tally. Returns its result, unless it was declined.
 template <class Result>
-std::optional<Result> count(Routed<Result> routed, const runtime::ScopeSettings& scope, int route) {
+std::optional<Result> count(Routed<Result> routed, const dispatch::ScopeSettings& scope,
+                            int route) {
   if (auto* result = std::get_if<Result>(&routed)) {
     if (scope.tally) scope.tally->count_taken(route);
     return std::move(*result);
@@ -150,7 +151,7 @@ void register_kernel(c10::DispatchKey key, Kernel kernel) {
   library.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
 }
 
-inline bool with_kernels(const runtime::ScopeSettings& scope) { return scope.kernels; }
+inline bool with_kernels(const dispatch::ScopeSettings& scope) { return scope.kernels; }
 
 }  // namespace detail
 
@@ -161,9 +162,9 @@ enum class On : std::uint8_t { cpu, gpus, cpu_and_gpus };
 inline constexpr std::array kGpuAutogradKeys{c10::DispatchKey::AutogradCUDA,
                                              c10::DispatchKey::AutogradPrivateUse1};
 
-using Applies = bool (*)(const runtime::ScopeSettings&);
+using Applies = bool (*)(const dispatch::ScopeSettings&);
 
-inline bool changes_dropout(const runtime::ScopeSettings& scope) {
+inline bool changes_dropout(const dispatch::ScopeSettings& scope) {
   return scope.kernels || scope.without_dropout;
 }
 
@@ -183,7 +184,7 @@ class Route<Op, Ours, Composite, When, IfWatched, Result(Arguments...)> {
  public:
   explicit Route(On devices = On::cpu) noexcept {
     devices_ = devices;
-    number_ = runtime::add_route(Op::name, &install);
+    number_ = dispatch::add_route(Op::name, &install);
   }
 
  private:
@@ -191,7 +192,7 @@ class Route<Op, Ours, Composite, When, IfWatched, Result(Arguments...)> {
 
   static Routed<Result> attempt(const Arguments&... arguments) {
     // Other watchers have seen a leaf op by now, but jit.trace looks inside some.
-    if (!(kIsLeaf ? runtime::is_jit_tracing() : detail::is_watched(arguments...))) {
+    if (!(kIsLeaf ? dispatch::is_jit_tracing() : detail::is_watched(arguments...))) {
       return Ours(arguments...);
     }
     if constexpr (!std::is_null_pointer_v<decltype(IfWatched)>) IfWatched(arguments...);
@@ -200,7 +201,7 @@ class Route<Op, Ours, Composite, When, IfWatched, Result(Arguments...)> {
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
   static Result call([[maybe_unused]] c10::DispatchKeySet keys, Arguments... arguments) {
-    if (const runtime::ScopeSettings* scope = runtime::current_scope(); scope && When(*scope)) {
+    if (const dispatch::ScopeSettings* scope = dispatch::current_scope(); scope && When(*scope)) {
       if (auto result = detail::count(attempt(arguments...), *scope, number_))
         return std::move(*result);
     }

@@ -101,7 +101,7 @@ Routed<at::Tensor> scaled_linear(at::ScalarType type, const at::Tensor& input,
     return Declined{"not plain GPU tensors of fp32, bf16 or fp16 alike"};
   }
   if (!is_usual_layer(input, weight, or_undefined(bias))) return kUnusualShape;
-  const runtime::Autocast off(input.device().type(), std::nullopt);
+  const dispatch::Autocast off(input.device().type(), std::nullopt);
   return ByTorch{
       ScaledLinear::apply(input, weight, or_undefined(bias).defined() ? bias : std::nullopt, type),
       "in FP8, by torch's scaled matmul"};

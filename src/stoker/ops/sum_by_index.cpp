@@ -68,9 +68,9 @@ bool put_by_kernel(const at::Tensor& table, const IndexList& indices, const at::
 at::Tensor& put_in_one_order(c10::DispatchKeySet keys, at::Tensor& table, const IndexList& indices,
                              const at::Tensor& values, bool accumulates, bool unsafe) {
   std::optional<WorkAlone> alone;
-  const runtime::ScopeSettings* scope = runtime::current_scope();
+  const dispatch::ScopeSettings* scope = dispatch::current_scope();
   if (accumulates && table.is_cpu() && scope) {
-    if (scope->kernels && !runtime::is_jit_tracing() && put_by_kernel(table, indices, values)) {
+    if (scope->kernels && !dispatch::is_jit_tracing() && put_by_kernel(table, indices, values)) {
       return table;
     }
     alone.emplace();
@@ -83,7 +83,7 @@ void install_sum_by_index() {
   detail::register_kernel<IndexPut>(c10::DispatchKey::BackendSelect, TORCH_FN(put_in_one_order));
 }
 
-[[maybe_unused]] const int kSumByIndex = runtime::add_route(IndexPut::name, &install_sum_by_index);
+[[maybe_unused]] const int kSumByIndex = dispatch::add_route(IndexPut::name, &install_sum_by_index);
 
 }  // namespace
 

@@ -12,12 +12,12 @@ class WritingRoute;
 template <class Op, auto Ours, class... Arguments>
 class WritingRoute<Op, Ours, at::Tensor&(Arguments...)> {
  public:
-  WritingRoute() noexcept { number_ = runtime::add_route(Op::name, &install); }
+  WritingRoute() noexcept { number_ = dispatch::add_route(Op::name, &install); }
 
  private:
   static at::Tensor& call(c10::DispatchKeySet keys, Arguments... arguments) {
-    const runtime::ScopeSettings* scope = runtime::current_scope();
-    if (scope && scope->kernels && !runtime::is_jit_tracing() &&
+    const dispatch::ScopeSettings* scope = dispatch::current_scope();
+    if (scope && scope->kernels && !dispatch::is_jit_tracing() &&
         detail::count(Ours(arguments...), *scope, number_)) {
       return std::get<at::Tensor&>(std::tie(arguments...));
     }

@@ -10,12 +10,12 @@
 #include <unordered_map>
 #include <utility>
 
+#include "stoker/allocator/pool.h"
+#include "stoker/allocator/spill.h"
+#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/shared_values.h"
 #include "stoker/hardware/device.h"
 #include "stoker/optim/fused_update.h"
-#include "stoker/runtime/marks.h"
-#include "stoker/runtime/pool.h"
-#include "stoker/runtime/shared_values.h"
-#include "stoker/runtime/spill.h"
 
 namespace stoker::optim {
 namespace {
@@ -56,13 +56,13 @@ void copy_if_mask(const at::Tensor& buffer, const at::Tensor& average) {
 Averages::Averages(ModelRef model, const char* owner, std::optional<at::Device> device)
     : model_(std::move(model)), owner_(owner) {
   if (device) device_ = choose_device(device);
-  runtime::pool::install();
+  allocator::pool::install();
   for (auto& [name, weight] : model_->parameters()) {
     if (!can_average(weight)) continue;
-    if (can_share(weight)) runtime::make_shareable(weight);
+    if (can_share(weight)) dispatch::make_shareable(weight);
     entries_.push_back(
         {std::move(name), weight,
-         can_share(weight) ? runtime::values_now(weight) : copy_for(weight, weight)});
+         can_share(weight) ? dispatch::values_now(weight) : copy_for(weight, weight)});
   }
   parameters_ = entries_.size();
   follow_buffers();
@@ -73,7 +73,7 @@ bool Averages::Entry::is_shared() const { return has_same_memory(weight, average
 /// A view would share all of its base, and be copied with it when any part of that changes.
 bool Averages::can_share(const at::Tensor& weight) const {
   return shares_ && !weight.requires_grad() && is_plain_float(weight) &&
-         !runtime::is_marked(weight) && !weight.is_inference() &&
+         !dispatch::is_marked(weight) && !weight.is_inference() &&
          device_.value_or(at::kCPU).is_cpu() && weight.is_non_overlapping_and_dense() &&
          weight.nbytes() == weight.storage().nbytes();
 }
@@ -84,7 +84,7 @@ void Averages::share_where_equal() {
     const auto& [name, weight, average] = entry;
     if (can_share(weight) && !entry.is_shared() && is_plain_float(average) &&
         std::memcmp(floats(weight), floats(average), weight.nbytes()) == 0) {
-      average.set_(runtime::values_now(weight));
+      average.set_(dispatch::values_now(weight));
     }
   }
 }
@@ -155,15 +155,15 @@ void Averages::blend(double rate) { fused_update({}, 1, {entries_to_blend(), rat
 
 Averages::Swap::Swap(Averages& averages) : averages_(&averages) {
   const c10::NoGradGuard no_grad;
-  const runtime::Sweeping in_case_of_offload;
+  const allocator::Sweeping in_case_of_offload;
   averages.follow_buffers();
   // The weights wait where the averages are kept.
   for (const Entry& entry : averages.entries_) {
-    runtime::Spill* const spill = runtime::Spill::of(entry.average.storage().data());
-    const runtime::Diversion beside_it(spill ? spill : runtime::Diversion::current());
+    allocator::Spill* const spill = allocator::Spill::of(entry.average.storage().data());
+    const allocator::Diversion beside_it(spill ? spill : allocator::Diversion::current());
     weights_and_copies_.emplace_back(
         entry.weight, entry.is_shared()
-                          ? runtime::values_now(entry.weight)
+                          ? dispatch::values_now(entry.weight)
                           : entry.weight.to(entry.average.device(), entry.weight.scalar_type(),
                                             /*non_blocking=*/false, /*copy=*/true));
   }
@@ -172,7 +172,7 @@ Averages::Swap::Swap(Averages& averages) : averages_(&averages) {
 }
 
 Averages::Swap::~Swap() {
-  const runtime::Sweeping in_case_of_offload;
+  const allocator::Sweeping in_case_of_offload;
   for (const auto& [weight, copy] : weights_and_copies_) overwrite(weight, copy);
   --averages_->swaps_;
 }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "stoker/allocator/spill.h"
 #include "stoker/kernels/narrow_state.h"
 #include "stoker/optim/cuda_update.h"
 #include "stoker/optim/narrow_state.h"
@@ -13,7 +14,6 @@
 #include "stoker/optim/torch_fused.h"
 #include "stoker/optim/update_kernel.h"
 #include "stoker/runtime/arrays.h"
-#include "stoker/runtime/spill.h"
 
 namespace stoker::optim {
 namespace {
@@ -199,7 +199,7 @@ std::optional<std::string> reason_for_own_step(std::span<const Slot> slots) {
 Fallbacks fused_update(std::span<Slot> slots, double gradient_scale, const Blend& blend,
                        const at::Tensor& verdict) {
   const c10::NoGradGuard no_grad;
-  const runtime::Sweeping in_case_of_offload;
+  const allocator::Sweeping in_case_of_offload;
   std::ranges::for_each(slots, check);
   std::vector<at::Tensor> gradients;
   for (Slot& slot : slots) {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "stoker/runtime/scope.h"
+#include "stoker/dispatch/scope.h"
 
 namespace stoker::rules {
 namespace {
@@ -14,8 +14,8 @@ namespace {
 /// Newton-Schulz iterations, in bf16 as in torch, take the singular values of `x` close to 1.
 at::Tensor orthogonalised(const Muon& muon, const at::Tensor& matrix) {
   // Stoker's products, since torch's are many times slower on a CPU without bf16.
-  const runtime::Scope scope(runtime::shared({.kernels = true}));
-  const runtime::Autocast off(matrix.device().type(), std::nullopt);
+  const dispatch::Scope scope(dispatch::shared({.kernels = true}));
+  const dispatch::Autocast off(matrix.device().type(), std::nullopt);
 
   const bool is_tall = matrix.size(0) > matrix.size(1);
   at::Tensor x = (is_tall ? matrix.t() : matrix).to(at::kBFloat16);

@@ -8,11 +8,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "stoker/allocator/spill.h"
 #include "stoker/kernels/update.h"
 #include "stoker/optim/cuda_update.h"
 #include "stoker/optim/update_kernel.h"
 #include "stoker/runtime/arrays.h"
-#include "stoker/runtime/spill.h"
 #include "stoker/runtime/table_gradients.h"
 
 namespace stoker::optim {
@@ -62,7 +62,7 @@ double squares_by_torch(const Tensors& tensors) {
 
 double global_norm(std::span<const at::Tensor> tensors) {
   const c10::NoGradGuard no_grad;
-  const runtime::Sweeping in_case_of_offload;
+  const allocator::Sweeping in_case_of_offload;
   struct OnDevice {
     c10::Device device;
     Tensors for_kernel, for_torch;

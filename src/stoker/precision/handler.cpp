@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "stoker/dispatch/scope.h"
 #include "stoker/hardware/device.h"
-#include "stoker/runtime/scope.h"
 
 namespace stoker {
 namespace {
@@ -54,14 +54,14 @@ Tree PrecisionHandler::compute(const Function& function, const Tree& inputs) con
   const std::vector<at::Tensor> tensors = inputs.tensors();
   const at::DeviceType device = (tensors.empty() ? choose_device({}) : tensors[0].device()).type();
   const at::ScalarType working = policy_.working_dtype();
-  runtime::ScopeSettings settings{.kernels = device == at::kCPU, .device = device};
+  dispatch::ScopeSettings settings{.kernels = device == at::kCPU, .device = device};
   if (is_half(working)) settings.autocast = working;
   if (is_fp8(policy_.compute_dtype)) {
     TORCH_CHECK_VALUE(device == at::kCPU, "FP8 runs on the CPU only, but the inputs are on ",
                       device, "; ask for c=bf16");
     settings.fp8 = policy_.compute_dtype;
   }
-  const runtime::Scope scope(runtime::shared(settings));
+  const dispatch::Scope scope(dispatch::shared(settings));
   return function(cast_floats(inputs, working));
 }
 
@@ -94,7 +94,7 @@ bool PrecisionHandler::backward(const at::Tensor& loss) {
     for (size_t i = 0; i < leaves.size(); ++i) leaves[i].mutable_grad() = totals[i];
   });
 
-  const runtime::Autocast off(loss.device().type(), std::nullopt);
+  const dispatch::Autocast off(loss.device().type(), std::nullopt);
   loss_scale_.scale(loss).tensor().backward();
   const bool finite = std::ranges::all_of(leaves, has_finite_gradient);
   for (size_t i = 0; finite && i < leaves.size(); ++i) {

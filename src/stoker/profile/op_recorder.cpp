@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "stoker/runtime/verdict.h"
+#include "stoker/dispatch/verdict.h"
 
 namespace stoker::profile {
 
@@ -86,7 +86,7 @@ class OpRecorder::Recording {
   }
 
   void hear_verdict() {
-    const std::optional<runtime::Verdict> verdict = runtime::take_verdict();
+    const std::optional<dispatch::Verdict> verdict = dispatch::take_verdict();
     if (!verdict || !running_) return;
     calls_[*running_].reason = verdict->reason;
     calls_[*running_].is_stokers = !verdict->reason;

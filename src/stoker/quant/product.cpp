@@ -8,11 +8,11 @@
 
 #include <algorithm>
 
+#include "stoker/dispatch/autocast.h"
+#include "stoker/dispatch/watchers.h"
 #include "stoker/kernels/gemm.h"
 #include "stoker/runtime/arrays.h"
-#include "stoker/runtime/autocast.h"
 #include "stoker/runtime/kernel_choice.h"
-#include "stoker/runtime/watchers.h"
 #include "stoker/runtime/zero_rows.h"
 
 namespace stoker::quant {
@@ -159,11 +159,11 @@ bool is_transformed(const at::Tensor& tensor) {
   constexpr c10::DispatchKeySet kWrappers({Key::Python, Key::Batched, Key::FuncTorchBatched,
                                            Key::FuncTorchGradWrapper, Key::Functionalize});
   return tensor.defined() && (tensor.key_set().has_any(kWrappers) ||
-                              tensor._fw_grad(/*level=*/0).defined() || runtime::is_traced());
+                              tensor._fw_grad(/*level=*/0).defined() || dispatch::is_traced());
 }
 
 at::Tensor multiply(const at::Tensor& input, Factor factor, const at::Tensor& bias) {
-  const runtime::Autocast off(input.device().type(), std::nullopt);
+  const dispatch::Autocast off(input.device().type(), std::nullopt);
   if (is_transformed(input) || is_transformed(bias)) return by_bands(input, factor, bias);
   return Product::apply(input, bias.defined() ? std::optional(bias) : std::nullopt, factor);
 }
@@ -185,7 +185,7 @@ at::Tensor checked_product(const at::Tensor& input, Factor factor, const at::Ten
     TORCH_CHECK_VALUE(operand.device() == factor.matrix.codes().device(), "the weight is on ",
                       factor.matrix.codes().device(), ", but got a tensor on ", operand.device());
   }
-  const std::optional<at::ScalarType> cast = runtime::autocast_type(input.device().type());
+  const std::optional<at::ScalarType> cast = dispatch::autocast_type(input.device().type());
   const at::ScalarType given = input.scalar_type();
   factor.type = factor.result_type = cast && given != at::kDouble ? *cast : given;
   return multiply(given == at::kFloat ? input : input.to(factor.type), factor, bias);

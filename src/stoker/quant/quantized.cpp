@@ -7,10 +7,10 @@
 #include <array>
 
 #include "stoker/core/text.h"
+#include "stoker/dispatch/watchers.h"
 #include "stoker/quant/by_torch.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
-#include "stoker/runtime/watchers.h"
 
 namespace stoker::quant {
 namespace {
@@ -114,7 +114,7 @@ Quantized::Quantized(Format format, const at::Tensor& codes, const at::Tensor& s
 }
 
 std::optional<kernels::Blocks> Quantized::blocks() const {
-  if (!is_plain_cpu(codes_) || !is_plain_cpu(scales_) || runtime::is_traced()) return std::nullopt;
+  if (!is_plain_cpu(codes_) || !is_plain_cpu(scales_) || dispatch::is_traced()) return std::nullopt;
   return kernels::Blocks{format_, codes_.const_data_ptr(), scales_.const_data_ptr()};
 }
 
@@ -127,7 +127,7 @@ at::Tensor Quantized::dequantize_range(int64_t first, int64_t size, at::ScalarTy
                    "; ask for a floating-point type");
   TORCH_CHECK_INDEX(first >= 0 && size >= 0 && size <= c10::multiply_integers(shape_) - first,
                     "a tensor of shape ", shape(), " lacks ", size, " values from number ", first);
-  TORCH_CHECK(!runtime::is_jit_tracing(),
+  TORCH_CHECK(!dispatch::is_jit_tracing(),
               "torch.jit.trace cannot record how a quantised weight is read; call "
               "dequantize_frozen(model) first");
   const std::optional<kernels::Blocks> memory = blocks();
@@ -145,7 +145,7 @@ Quantized quantize(const at::Tensor& tensor, Format format) {
       tensor.detach().to(is_half(tensor) ? tensor.scalar_type() : at::kFloat).contiguous();
   const std::optional<Isa> isa = kPackingChoice.get();
   return shaped(format,
-                isa && is_plain_cpu(values) && !runtime::is_traced()
+                isa && is_plain_cpu(values) && !dispatch::is_traced()
                     ? quantize_by_kernel(*isa, values, format)
                     : quantize_by_torch(widened(values).flatten(), format),
                 tensor.sizes());

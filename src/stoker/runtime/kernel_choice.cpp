@@ -12,10 +12,10 @@
 #include <mutex>
 #include <span>
 
-#include "stoker/runtime/fork_safe_mutex.h"
-#include "stoker/runtime/pool.h"
-#include "stoker/runtime/scope.h"
-#include "stoker/runtime/spill.h"
+#include "stoker/allocator/pool.h"
+#include "stoker/allocator/spill.h"
+#include "stoker/core/fork_safe_mutex.h"
+#include "stoker/dispatch/scope.h"
 
 namespace stoker::runtime {
 namespace {
@@ -47,9 +47,9 @@ std::vector<std::string> failures;
 }  // namespace
 
 bool passes_check(c10::function_ref<bool()> check) {
-  const Scope plain(nullptr);
-  const pool::Unmetered outside_any_budget;
-  const Diversion in_memory(nullptr);
+  const dispatch::Scope plain(nullptr);
+  const allocator::pool::Unmetered outside_any_budget;
+  const allocator::Diversion in_memory(nullptr);
   const c10::InferenceMode ordinary_tensors(false);
   const c10::AutoGradMode no_grad(false);
   const c10::impl::ForceDispatchKeyGuard defaults(c10::default_included_set,

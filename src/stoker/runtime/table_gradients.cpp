@@ -5,11 +5,11 @@
 
 #include <algorithm>
 
+#include "stoker/allocator/pool.h"
 #include "stoker/core/tensors.h"
 #include "stoker/kernels/job.h"
 #include "stoker/kernels/live_blocks.h"
 #include "stoker/kernels/threads.h"
-#include "stoker/runtime/pool.h"
 
 namespace stoker::runtime {
 namespace {
@@ -25,8 +25,9 @@ thread_local TableGradients* tables_in_use = nullptr;
 
 at::Tensor untouched_zeros(at::IntArrayRef shape) {
   const size_t bytes = c10::multiply_integers(shape) * sizeof(float);
-  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, pool::allocate_untouched(bytes),
-                       c10::GetCPUAllocator(), /*resizable=*/true);
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes,
+                       allocator::pool::allocate_untouched(bytes), c10::GetCPUAllocator(),
+                       /*resizable=*/true);
   at::Tensor zeros = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
       caffe2::TypeMeta::Make<float>());

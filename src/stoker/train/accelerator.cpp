@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "stoker/allocator/pool.h"
 #include "stoker/core/span.h"
 #include "stoker/data/arrival.h"
 #include "stoker/distributed/parallel.h"
@@ -17,7 +18,6 @@
 #include "stoker/precision/casts.h"
 #include "stoker/profile/stopwatch.h"
 #include "stoker/runtime/kernel_choice.h"
-#include "stoker/runtime/pool.h"
 #include "stoker/train/budget_keeper.h"
 #include "stoker/train/habits.h"
 #include "stoker/train/ledger.h"
@@ -112,14 +112,14 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
     hold_on_ema_ = attachments_.ema->take_over();
   }
 
-  runtime::pool::install();
+  allocator::pool::install();
   join_ranks();
   if (attachments_.loader) cursor_.attach(attachments_.loader, data_settings());
   if (precision_.weights) cast_weights(*model_, *precision_.weights);
-  runtime::ScopeSettings settings = scope_settings_for(config_, precision_, device_);
+  dispatch::ScopeSettings settings = scope_settings_for(config_, precision_, device_);
   // Compiled code reads memory by itself, and chooses its own layouts.
   settings.channels_last = settings.channels_last && !compilation_.is_on;
-  scope_settings_ = std::make_shared<runtime::ScopeSettings>(std::move(settings));
+  scope_settings_ = std::make_shared<dispatch::ScopeSettings>(std::move(settings));
   place_model();
   // A budget has no room for them, and ranks write their sums over them.
   if (!keeper_ && !parallel_) window_->keep_table_gradients();
@@ -154,7 +154,7 @@ at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
 
 Outcome Accelerator::run(const Tree& batch, const Forward& forward) {
   const auto in_scope = [&](const Tree& inputs) {
-    const runtime::Scope tuned(scope_settings_);
+    const dispatch::Scope tuned(scope_settings_);
     return outcome_of(forward, inputs, precision_);
   };
   std::shared_ptr<void> on_the_mesh;
@@ -223,9 +223,9 @@ void Accelerator::adopt(SWA& swa) const {
 }
 
 void Accelerator::turn_dropout_off() {
-  runtime::ScopeSettings settings = *scope_settings_;
+  dispatch::ScopeSettings settings = *scope_settings_;
   settings.without_dropout = true;
-  scope_settings_ = std::make_shared<runtime::ScopeSettings>(std::move(settings));
+  scope_settings_ = std::make_shared<dispatch::ScopeSettings>(std::move(settings));
 }
 
 void Accelerator::discarding_window_on_error(c10::function_ref<void()> work) {
@@ -254,7 +254,7 @@ void Accelerator::differentiate(const Loss& loss, bool retain_graph) {
   if (loss_scale()) of_others.emplace(loss.mean, *model_, window_->parameters(), loss_factor());
   const auto backward = [&] {
     const Span in_trace(phase::kBackward);
-    const runtime::Autocast off(device_.type(), std::nullopt);  // The caller may be in a scope.
+    const dispatch::Autocast off(device_.type(), std::nullopt);  // The caller may be in a scope.
     const at::Tensor wide = widened(loss.mean);
     if (weight == 0) memory::zero_gradients_of_numbers(wide);
     wide.backward(at::full_like(wide, factor), retain_graph);

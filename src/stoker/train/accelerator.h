@@ -7,12 +7,15 @@
 #include <optional>
 #include <string>
 
+#include "stoker/allocator/spill.h"
 #include "stoker/checkpoint/parts.h"
 #include "stoker/checkpoint/shards.h"
 #include "stoker/core/host.h"
 #include "stoker/core/model.h"
 #include "stoker/core/tree.h"
 #include "stoker/data/cursor.h"
+#include "stoker/dispatch/gpu_settings.h"
+#include "stoker/dispatch/scope.h"
 #include "stoker/io/file.h"
 #include "stoker/memory/plan.h"
 #include "stoker/optim/ema.h"
@@ -20,9 +23,6 @@
 #include "stoker/optim/scheduler.h"
 #include "stoker/precision/loss_scale.h"
 #include "stoker/precision/precision.h"
-#include "stoker/runtime/gpu_settings.h"
-#include "stoker/runtime/scope.h"
-#include "stoker/runtime/spill.h"
 #include "stoker/train/buffer_snapshot.h"
 #include "stoker/train/compilation.h"
 #include "stoker/train/config.h"
@@ -85,8 +85,8 @@ class Accelerator {
 
    private:
     std::shared_ptr<void> lap_;
-    runtime::AppliedGpuSettings on_gpu_;
-    runtime::Scope scope_;
+    dispatch::AppliedGpuSettings on_gpu_;
+    dispatch::Scope scope_;
     std::shared_ptr<void> budget_;
     std::shared_ptr<void> mesh_;
   };
@@ -226,10 +226,10 @@ class Accelerator {
                           c10::function_ref<void(const Tree& piece, const Tree& output)> use);
 
   /// While the result lives, copies of the state that the budget has no room for go to the disk.
-  runtime::Diversion copies_within_budget() const;
+  allocator::Diversion copies_within_budget() const;
 
   /// The same for a checkpoint that is read, whose tensors are whole however the model is split.
-  runtime::Diversion room_for_loading() const;
+  allocator::Diversion room_for_loading() const;
 
   /// Every rank must come to these under the same name. The first gives the largest value.
   double meet(const char* name, double value = 0);
@@ -334,7 +334,7 @@ class Accelerator {
   Compilation compilation_;
   std::shared_ptr<Ledger> ledger_;
   std::shared_ptr<profile::Stopwatch> stopwatch_;
-  std::shared_ptr<const runtime::ScopeSettings> scope_settings_;
+  std::shared_ptr<const dispatch::ScopeSettings> scope_settings_;
   std::shared_ptr<Window> window_;
   std::shared_ptr<Habits> habits_;
   BufferSnapshot buffers_;

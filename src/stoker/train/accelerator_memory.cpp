@@ -93,13 +93,13 @@ void Accelerator::close_windows_by_hand() {
   config_.grad_accum_steps = std::numeric_limits<int64_t>::max();
 }
 
-runtime::Diversion Accelerator::copies_within_budget() const {
-  return runtime::Diversion(keeper_ ? keeper_->spill_for_copies() : nullptr);
+allocator::Diversion Accelerator::copies_within_budget() const {
+  return allocator::Diversion(keeper_ ? keeper_->spill_for_copies() : nullptr);
 }
 
-runtime::Diversion Accelerator::room_for_loading() const {
+allocator::Diversion Accelerator::room_for_loading() const {
   if (!parallel_ || parallel_->placement().splits().empty()) return copies_within_budget();
-  return runtime::Diversion(&runtime::Spill::in(config_.spill_dir));
+  return allocator::Diversion(&allocator::Spill::in(config_.spill_dir));
 }
 
 }  // namespace stoker

@@ -2,11 +2,11 @@
 
 #include <c10/util/StringUtil.h>
 
+#include "stoker/allocator/pool.h"
 #include "stoker/distributed/parallel.h"
 #include "stoker/precision/policy.h"
 #include "stoker/profile/stopwatch.h"
 #include "stoker/runtime/kernel_choice.h"
-#include "stoker/runtime/pool.h"
 #include "stoker/train/accelerator.h"
 #include "stoker/train/budget_keeper.h"
 #include "stoker/train/info.h"
@@ -17,13 +17,13 @@ namespace stoker {
 namespace {
 
 std::string pool_state() {
-  if (!runtime::pool::is_installed()) return "off (the program has its own CPU allocator)";
-  if (!runtime::pool::keeps_pages()) return "off (STOKER_POOL=0)";
-  const runtime::pool::Stats stats = runtime::pool::stats();
+  if (!allocator::pool::is_installed()) return "off (the program has its own CPU allocator)";
+  if (!allocator::pool::keeps_pages()) return "off (STOKER_POOL=0)";
+  const allocator::pool::Stats stats = allocator::pool::stats();
   return "on; tensors peaked at " + format_bytes(static_cast<double>(stats.peak_bytes));
 }
 
-std::string switches_of(const runtime::GpuSettings& settings) {
+std::string switches_of(const dispatch::GpuSettings& settings) {
   const auto state = [](bool is_on) { return is_on ? "on" : "off"; };
   return c10::str("tf32 ", settings.tf32 ? state(*settings.tf32) : "as torch has it",
                   ", cudnn_benchmark ", state(settings.cudnn_benchmark), ", deterministic ",

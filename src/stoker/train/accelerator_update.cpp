@@ -106,7 +106,7 @@ void Accelerator::apply_window(double gradient_scale) {
   const Span in_trace(phase::kUpdate);
   const profile::Lap lap(*stopwatch_, profile::Phase::update);
   const auto on_gpu = apply_gpu_settings(config_, device_);
-  const runtime::Autocast off(device_.type(), std::nullopt);
+  const dispatch::Autocast off(device_.type(), std::nullopt);
   ledger_->settle();
   if (const SchedulerRef& scheduler = attachments_.scheduler)
     scheduler->undo_manual_steps(*optimizer_);

@@ -26,7 +26,7 @@ std::optional<Path> spill_dir_of(const AcceleratorConfig& config) {
 
 }  // namespace
 
-memory::Trial trial_of(const memory::Subject& subject, const runtime::ScopeSettings& scope,
+memory::Trial trial_of(const memory::Subject& subject, const dispatch::ScopeSettings& scope,
                        const ForwardPass& forward) {
   return {subject, scope, [forward](const Tree& batch) {
             Outcome outcome = forward(batch);
@@ -36,7 +36,7 @@ memory::Trial trial_of(const memory::Subject& subject, const runtime::ScopeSetti
 
 memory::Question question_about(const Tree& batch, const memory::Subject& subject,
                                 const AcceleratorConfig& config,
-                                const runtime::ScopeSettings& scope,
+                                const dispatch::ScopeSettings& scope,
                                 std::optional<int64_t> budget) {
   return {.rows = rows_of(batch),
           .batch_bytes = bytes_in(batch),
@@ -68,7 +68,7 @@ struct BudgetKeeper::Entered {
 };
 
 BudgetKeeper::BudgetKeeper(memory::Subject subject, AcceleratorConfig config,
-                           runtime::ScopeSettings scope)
+                           dispatch::ScopeSettings scope)
     : subject_(std::move(subject)),
       config_(std::move(config)),
       scope_(std::move(scope)),
@@ -253,7 +253,7 @@ std::optional<Tree> BudgetKeeper::try_to_evaluate(const Tree& batch, const Forwa
 Tree BudgetKeeper::evaluate_offloaded(const Tree& batch, const Forward& forward) {
   ++offloaded_evaluations_;
   if (subject_.device.is_cpu()) {
-    const runtime::Diversion on_disk(&residence_.tier()->spill());
+    const allocator::Diversion on_disk(&residence_.tier()->spill());
     return forward(batch);
   }
   Tree output;
@@ -274,11 +274,11 @@ Tree BudgetKeeper::evaluate_offloaded(const Tree& batch, const Forward& forward)
 
 std::shared_ptr<void> BudgetKeeper::enter_update() {
   struct Update {
-    explicit Update(runtime::Spill* spill) : diversion(spill) {}
+    explicit Update(allocator::Spill* spill) : diversion(spill) {}
 
-    runtime::pool::Unmetered never_halfway;
-    runtime::Diversion diversion;
-    std::optional<runtime::Scope> without_visits;
+    allocator::pool::Unmetered never_halfway;
+    allocator::Diversion diversion;
+    std::optional<dispatch::Scope> without_visits;
   };
   residence_.end_pass();
   const bool is_on_disk = plan_.offload_optimizer && subject_.device.is_cpu();
@@ -301,7 +301,7 @@ void BudgetKeeper::after_update() {
   }
 }
 
-runtime::Spill* BudgetKeeper::spill_for_copies() {
+allocator::Spill* BudgetKeeper::spill_for_copies() {
   // Loading holds two copies: the checkpoint, and the state to go back to.
   const int64_t copies = 2 * (holdings_.weights + holdings_.state + holdings_.gradients);
   if (subject_.device.is_cpu() ? plan_.peak_bytes() + copies <= budget_

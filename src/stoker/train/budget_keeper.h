@@ -12,12 +12,13 @@ namespace stoker {
 /// A forward pass, with neither a scope nor a plan.
 using ForwardPass = std::function<Outcome(const Tree& batch)>;
 
-memory::Trial trial_of(const memory::Subject& subject, const runtime::ScopeSettings& scope,
+memory::Trial trial_of(const memory::Subject& subject, const dispatch::ScopeSettings& scope,
                        const ForwardPass& forward);
 
 memory::Question question_about(const Tree& batch, const memory::Subject& subject,
                                 const AcceleratorConfig& config,
-                                const runtime::ScopeSettings& scope, std::optional<int64_t> budget);
+                                const dispatch::ScopeSettings& scope,
+                                std::optional<int64_t> budget);
 
 /// Holds an Accelerator to its `memory_budget`: makes the plan, and makes it again when it fails.
 ///
@@ -25,7 +26,7 @@ memory::Question question_about(const Tree& batch, const memory::Subject& subjec
 class BudgetKeeper {
  public:
   /// Also puts the model in its place, on the device or off it.
-  BudgetKeeper(memory::Subject subject, AcceleratorConfig config, runtime::ScopeSettings scope);
+  BudgetKeeper(memory::Subject subject, AcceleratorConfig config, dispatch::ScopeSettings scope);
 
   const memory::Subject& subject() const { return subject_; }
   const TrainingPlan& plan() const { return plan_; }
@@ -63,7 +64,7 @@ class BudgetKeeper {
   void after_update();
 
   /// Where copies of the whole state must be made, or null if they fit the budget.
-  runtime::Spill* spill_for_copies();
+  allocator::Spill* spill_for_copies();
 
   /// A plan is loaded only under the budget that it was made for. Call `settle` afterwards.
   State state_dict() const;
@@ -82,7 +83,7 @@ class BudgetKeeper {
 
   memory::Subject subject_;
   AcceleratorConfig config_;
-  runtime::ScopeSettings scope_;
+  dispatch::ScopeSettings scope_;
   int64_t budget_;
   int64_t aim_;  ///< Below the budget, once that has proved to be more than there is.
   memory::Residence residence_;

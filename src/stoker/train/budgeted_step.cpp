@@ -67,7 +67,7 @@ Outcome BudgetedStep::attempt(const Tree& piece, memory::Rewind& rewind, const A
   const uint64_t first_node = memory::next_node();
   Outcome outcome;
   {
-    const runtime::Scope tuned(scope_);
+    const dispatch::Scope tuned(scope_);
     rewind.watch([&] { outcome = forward_(piece); });
   }
   std::exchange(passage, nullptr)->make_room();

@@ -20,7 +20,7 @@ class BudgetedStep {
   using Backward = std::function<void(const Loss& loss)>;
 
   BudgetedStep(BudgetKeeper& keeper, Window& window,
-               std::shared_ptr<const runtime::ScopeSettings> scope, ForwardPass forward,
+               std::shared_ptr<const dispatch::ScopeSettings> scope, ForwardPass forward,
                Backward backward)
       : keeper_(keeper),
         window_(window),
@@ -41,7 +41,7 @@ class BudgetedStep {
 
   BudgetKeeper& keeper_;
   Window& window_;
-  std::shared_ptr<const runtime::ScopeSettings> scope_;
+  std::shared_ptr<const dispatch::ScopeSettings> scope_;
   ForwardPass forward_;
   Backward backward_;
   Tree batch_;

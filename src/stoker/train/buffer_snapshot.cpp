@@ -3,8 +3,8 @@
 #include <ATen/ops/where.h>
 #include <c10/core/GradMode.h>
 
+#include "stoker/dispatch/shared_values.h"
 #include "stoker/memory/geometry.h"
-#include "stoker/runtime/shared_values.h"
 
 namespace stoker {
 namespace {
@@ -17,7 +17,7 @@ at::Tensor kept_copy(const at::Tensor& buffer) {
   if (buffer.nbytes() <= kLargestEagerCopy) return buffer.clone();
   if (!buffer.is_floating_point()) return {};
   // The memory of a CUDA graph must stay where it is.
-  return buffer.is_cpu() ? runtime::values_now(buffer) : buffer.clone();
+  return buffer.is_cpu() ? dispatch::values_now(buffer) : buffer.clone();
 }
 
 bool is_unwritten(const at::Tensor& live, const at::Tensor& kept) {

@@ -81,9 +81,9 @@ struct Rehearsal {
   std::optional<int64_t> budget;
   Precision precision;
   CastWeights cast;
-  runtime::ScopeSettings scope;
+  dispatch::ScopeSettings scope;
   memory::Trial trial;
-  runtime::AppliedGpuSettings on_gpu = apply_gpu_settings(config, subject.device);
+  dispatch::AppliedGpuSettings on_gpu = apply_gpu_settings(config, subject.device);
 };
 
 /// Doubles, and then bisects. 0 if nothing fits.

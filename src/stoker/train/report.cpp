@@ -9,7 +9,7 @@ namespace stoker {
 std::string Report::text() const {
   size_t width = 0;
   for (const Feature& feature : features) width = std::max(width, feature.name.size());
-  for (const runtime::OpUse& use : ops) width = std::max(width, use.op.size());
+  for (const dispatch::OpUse& use : ops) width = std::max(width, use.op.size());
   std::ostringstream text;
   const auto row = [&](const std::string& name) -> std::ostream& {
     return text << "\n  " << std::left << std::setw(static_cast<int>(width) + 2) << name;
@@ -19,7 +19,7 @@ std::string Report::text() const {
   for (const Feature& feature : features) row(feature.name) << feature.state;
   text << timing.text();
   if (!ops.empty()) text << "\nCalls of routed ops";
-  for (const runtime::OpUse& use : ops) {
+  for (const dispatch::OpUse& use : ops) {
     row(use.op) << use.taken << " by Stoker";
     if (use.declined > 0) text << ", " << use.declined << " by torch (" << use.reason << ")";
   }

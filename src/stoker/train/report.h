@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "stoker/dispatch/routes.h"
 #include "stoker/profile/timing.h"
-#include "stoker/runtime/routes.h"
 
 namespace stoker {
 
@@ -17,7 +17,7 @@ struct Report {
   };
 
   std::vector<Feature> features;
-  std::vector<runtime::OpUse> ops;
+  std::vector<dispatch::OpUse> ops;
   profile::Timing timing;
 
   /// A line for each feature, phase and op.

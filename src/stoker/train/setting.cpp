@@ -4,14 +4,14 @@
 
 #include "stoker/core/span.h"
 #include "stoker/data/arrival.h"
+#include "stoker/dispatch/routes.h"
 #include "stoker/precision/casts.h"
 #include "stoker/runtime/cuda.h"
-#include "stoker/runtime/routes.h"
 
 namespace stoker {
 
-runtime::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
-                                          const Precision& precision, at::Device device) {
+dispatch::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
+                                           const Precision& precision, at::Device device) {
   return {.kernels = config.kernels && device.is_cpu(),
           .cuda_kernels = config.kernels && !runtime::why_no_cuda_kernels(device),
           .channels_last =
@@ -19,12 +19,12 @@ runtime::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
           .device = device.type(),
           .autocast = precision.autocast,
           .fp8 = precision.fp8,
-          .tally = std::make_shared<runtime::OpTally>(),
+          .tally = std::make_shared<dispatch::OpTally>(),
           .recomputed_blocks =
               config.gradient_checkpointing ? std::make_shared<std::atomic<int64_t>>() : nullptr};
 }
 
-runtime::GpuSettings gpu_settings_for(const AcceleratorConfig& config) {
+dispatch::GpuSettings gpu_settings_for(const AcceleratorConfig& config) {
   // cuDNN's trials take whatever memory is free.
   const bool may_tune = !config.deterministic && config.memory_budget == OptionValue();
   std::optional<bool> tf32 = config.tf32;
@@ -35,13 +35,14 @@ runtime::GpuSettings gpu_settings_for(const AcceleratorConfig& config) {
 bool rounds_to_tf32(const AcceleratorConfig& config, const Model& model) {
   if (const std::optional<bool> tf32 = gpu_settings_for(config).tf32) return *tf32;
   const auto is_filter = [](const auto& named) { return named.second.dim() > 2; };
-  return runtime::has_tf32_matmuls() ||
-         (runtime::has_tf32_convolutions() && std::ranges::any_of(model.parameters(), is_filter));
+  return dispatch::has_tf32_matmuls() ||
+         (dispatch::has_tf32_convolutions() && std::ranges::any_of(model.parameters(), is_filter));
 }
 
-runtime::AppliedGpuSettings apply_gpu_settings(const AcceleratorConfig& config, at::Device device) {
-  const runtime::GpuSettings settings = gpu_settings_for(config);
-  return runtime::AppliedGpuSettings(device.is_cpu() ? nullptr : &settings);
+dispatch::AppliedGpuSettings apply_gpu_settings(const AcceleratorConfig& config,
+                                                at::Device device) {
+  const dispatch::GpuSettings settings = gpu_settings_for(config);
+  return dispatch::AppliedGpuSettings(device.is_cpu() ? nullptr : &settings);
 }
 
 Tree prepared(const Tree& batch, at::Device device, const Precision& precision) {

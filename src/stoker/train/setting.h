@@ -2,24 +2,24 @@
 
 // What a forward pass is run in, by a step and by the planner alike.
 
+#include "stoker/dispatch/gpu_settings.h"
+#include "stoker/dispatch/scope.h"
 #include "stoker/precision/precision.h"
-#include "stoker/runtime/gpu_settings.h"
-#include "stoker/runtime/scope.h"
 #include "stoker/train/config.h"
 #include "stoker/train/loss.h"
 
 namespace stoker {
 
-runtime::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
-                                          const Precision& precision, at::Device device);
+dispatch::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
+                                           const Precision& precision, at::Device device);
 
-runtime::GpuSettings gpu_settings_for(const AcceleratorConfig& config);
+dispatch::GpuSettings gpu_settings_for(const AcceleratorConfig& config);
 
 /// Whether a GPU that can would round this model's fp32 arithmetic.
 bool rounds_to_tf32(const AcceleratorConfig& config, const Model& model);
 
 /// Changes nothing on the CPU.
-runtime::AppliedGpuSettings apply_gpu_settings(const AcceleratorConfig& config, at::Device device);
+dispatch::AppliedGpuSettings apply_gpu_settings(const AcceleratorConfig& config, at::Device device);
 
 /// The batch on the device, in the inputs' precision.
 Tree prepared(const Tree& batch, at::Device device, const Precision& precision);

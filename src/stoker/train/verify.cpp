@@ -13,10 +13,10 @@
 #include <limits>
 #include <sstream>
 
+#include "stoker/allocator/pool.h"
 #include "stoker/core/random.h"
 #include "stoker/hardware/device.h"
 #include "stoker/optim/norm.h"
-#include "stoker/runtime/pool.h"
 
 namespace stoker {
 namespace {
@@ -209,7 +209,7 @@ class Pair {
 void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const BatchRange> windows,
                     Verification& result) {
   const auto no_dropout =
-      std::make_shared<runtime::ScopeSettings>(runtime::ScopeSettings{.without_dropout = true});
+      std::make_shared<dispatch::ScopeSettings>(dispatch::ScopeSettings{.without_dropout = true});
   pair.accelerator.turn_dropout_off();
   const Precision& precision = pair.accelerator.precision();
   result.precision = precision.description;
@@ -222,7 +222,7 @@ void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const Ba
     const auto [our_losses, scale] = pair.accumulate_without_overflow(batches, window);
     pair.generators.load(random_state);
     const Tensors plain_losses = [&] {
-      const runtime::Scope scope(no_dropout);
+      const dispatch::Scope scope(no_dropout);
       return pair.plain.accumulate(batches, window);
     }();
     note_error(result.loss_error, our_losses, plain_losses);
@@ -264,8 +264,8 @@ double median(std::vector<double> values) {
 void measure_costs(Pair pair, std::span<const Tree> batches, std::span<const BatchRange> windows,
                    Verification& result) {
   constexpr int kRounds = 3;
-  const bool keeps_pages = runtime::pool::keeps_pages();
-  const auto restore = c10::make_scope_exit([&] { runtime::pool::set_keeps_pages(keeps_pages); });
+  const bool keeps_pages = allocator::pool::keeps_pages();
+  const auto restore = c10::make_scope_exit([&] { allocator::pool::set_keeps_pages(keeps_pages); });
   int64_t model_bytes = 0;
   for (const at::Tensor& tensor : state_of(*pair.ours.model)) {
     if (tensor.is_cpu()) model_bytes += tensor.numel() * tensor.element_size();
@@ -277,16 +277,16 @@ void measure_costs(Pair pair, std::span<const Tree> batches, std::span<const Bat
     std::vector<double> seconds;
   };
   const auto take_turn = [&](Side& side, bool pooled, const auto& update) {
-    runtime::pool::set_keeps_pages(pooled);
-    runtime::pool::reset_peak();
-    const int64_t others = runtime::pool::stats().live_bytes - side.resting_bytes;
+    allocator::pool::set_keeps_pages(pooled);
+    allocator::pool::reset_peak();
+    const int64_t others = allocator::pool::stats().live_bytes - side.resting_bytes;
     const auto start = std::chrono::steady_clock::now();
     for (const BatchRange& window : windows) update(window);
     synchronize(pair.accelerator.device());
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     side.seconds.push_back(elapsed.count() / static_cast<double>(windows.size()));
-    side.resting_bytes = runtime::pool::stats().live_bytes - others;
-    side.peak_bytes = std::max(side.peak_bytes, runtime::pool::stats().peak_bytes - others);
+    side.resting_bytes = allocator::pool::stats().live_bytes - others;
+    side.peak_bytes = std::max(side.peak_bytes, allocator::pool::stats().peak_bytes - others);
   };
 
   Side plain{model_bytes};

@@ -27,7 +27,7 @@ Tree Trainer::test_step(const Tree& batch) {
   const Tree output = task_.forward_fn ? task_.forward_fn(batch) : train_step(batch);
   const Tree::Dict loss = as_step(task_.loss_fn ? task_.loss_fn(output, batch) : output);
   if (!task_.metric_fn) return loss;
-  const runtime::Autocast exact(accelerator_->device().type(), std::nullopt);
+  const dispatch::Autocast exact(accelerator_->device().type(), std::nullopt);
   const Tree metrics =
       task_.metric_fn(output.map([&](const at::Tensor& leaf) { return as_output(leaf); }), batch);
   TORCH_CHECK_TYPE(metrics.as<Tree::Dict>(), "metric_fn must give a dict, but gave ",

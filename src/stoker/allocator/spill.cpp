@@ -1,4 +1,4 @@
-#include "stoker/runtime/spill.h"
+#include "stoker/allocator/spill.h"
 
 #include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
@@ -13,12 +13,12 @@
 #include <mutex>
 #include <thread>
 
+#include "stoker/allocator/arena.h"
+#include "stoker/allocator/file_pages.h"
 #include "stoker/core/text.h"
 #include "stoker/core/worker.h"
-#include "stoker/runtime/arena.h"
-#include "stoker/runtime/file_pages.h"
 
-namespace stoker::runtime {
+namespace stoker::allocator {
 namespace {
 
 thread_local Spill* diverted_to = nullptr;
@@ -254,4 +254,4 @@ Diversion::~Diversion() { diverted_to = outer_; }
 
 Spill* Diversion::current() { return diverted_to; }
 
-}  // namespace stoker::runtime
+}  // namespace stoker::allocator

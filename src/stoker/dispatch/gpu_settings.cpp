@@ -1,13 +1,13 @@
-#include "stoker/runtime/gpu_settings.h"
+#include "stoker/dispatch/gpu_settings.h"
 
 #include <ATen/Context.h>
 
 #include <algorithm>
 #include <ranges>
 
-#include "stoker/runtime/fork_safe_mutex.h"
+#include "stoker/core/fork_safe_mutex.h"
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 namespace {
 
 using at::Float32Backend;
@@ -118,4 +118,4 @@ AppliedGpuSettings::~AppliedGpuSettings() {
   }
 }
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

@@ -1,4 +1,4 @@
-#include "stoker/runtime/scope.h"
+#include "stoker/dispatch/scope.h"
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
@@ -12,10 +12,10 @@
 #include <utility>
 #include <vector>
 
-#include "stoker/runtime/pool.h"
-#include "stoker/runtime/routes.h"
+#include "stoker/allocator/pool.h"
+#include "stoker/dispatch/routes.h"
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 
 /// Lasts until the scopes that began after it have ended too, so that autocast is put back in
 /// order.
@@ -101,7 +101,7 @@ Settings shared(const ScopeSettings& settings) {
 }
 
 Scope::Scope(Settings settings) {
-  pool::install();
+  allocator::pool::install();
   install_routes();
   leave_ended_scopes();
   auto entered = std::make_unique<EnteredScope>();
@@ -134,4 +134,4 @@ const ScopeSettings* current_scope() {
   return found->settings.get();
 }
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

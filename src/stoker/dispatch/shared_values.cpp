@@ -1,4 +1,4 @@
-#include "stoker/runtime/shared_values.h"
+#include "stoker/dispatch/shared_values.h"
 
 #include <ATen/ops/_lazy_clone.h>
 #include <c10/core/CPUAllocator.h>
@@ -10,9 +10,9 @@
 #include <string>
 #include <unordered_map>
 
-#include "stoker/runtime/fork_safe_mutex.h"
+#include "stoker/core/fork_safe_mutex.h"
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 namespace {
 
 bool can_copy_on_write(const c10::StorageImpl& storage) {
@@ -110,4 +110,4 @@ void make_shareable(const at::Tensor& weight) {
   storage.set_resizable(true);
 }
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

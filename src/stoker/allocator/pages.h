@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-namespace stoker::runtime {
+namespace stoker::allocator {
 
 inline constexpr size_t kHugePage = size_t{2} << 20;
 
@@ -36,4 +36,4 @@ class AnonymousPages final : public Pages {
   bool huge_;
 };
 
-}  // namespace stoker::runtime
+}  // namespace stoker::allocator

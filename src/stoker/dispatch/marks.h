@@ -14,7 +14,7 @@ namespace c10 {
 class OperatorHandle;
 }
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 
 inline constexpr c10::DispatchKeySet kMark(kLayoutMark);
 
@@ -50,4 +50,4 @@ const MarkOwner* owner_of(c10::ArrayRef<c10::IValue> values);
 void name_as_visit(const at::Tensor& copy);
 bool is_visit(const at::TensorBase& tensor);
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

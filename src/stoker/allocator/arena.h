@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "stoker/runtime/pages.h"
+#include "stoker/allocator/pages.h"
 
-namespace stoker::runtime {
+namespace stoker::allocator {
 
 /// A best-fit allocator over reserved address space. Freed blocks merge with their neighbours and
 /// keep their pages, so a repeated step causes no page faults even when its shapes change.
@@ -81,4 +81,4 @@ class Arena {
   std::set<std::pair<size_t, std::byte*>> holes_;  ///< Free blocks, by size and then address.
 };
 
-}  // namespace stoker::runtime
+}  // namespace stoker::allocator

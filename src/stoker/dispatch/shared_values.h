@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 
 /// The tensor's present values, on any device and without history. They share its memory until
 /// either side writes to it, unless numpy or another process can see that memory.
@@ -12,4 +12,4 @@ at::Tensor values_now(const at::Tensor& tensor);
 /// lifts that, if nothing else refers to the memory. The weight stays where it is.
 void make_shareable(const at::Tensor& weight);
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

@@ -9,7 +9,7 @@
 
 /// The process's CPU memory pool. Once installed, it serves every new CPU tensor, on any thread and
 /// in forked children, and it is never destroyed.
-namespace stoker::runtime::pool {
+namespace stoker::allocator::pool {
 
 class Pool;
 
@@ -102,4 +102,4 @@ c10::DataPtr allocate_untouched(size_t bytes);
 /// Gives the pages that no tensor uses back to the system.
 void release_free_pages();
 
-}  // namespace stoker::runtime::pool
+}  // namespace stoker::allocator::pool

@@ -1,4 +1,4 @@
-#include "stoker/runtime/arena.h"
+#include "stoker/allocator/arena.h"
 
 #include <sys/resource.h>
 
@@ -8,7 +8,7 @@
 
 #include "stoker/kernels/job.h"
 
-namespace stoker::runtime {
+namespace stoker::allocator {
 namespace {
 
 using kernels::round_up;
@@ -203,4 +203,4 @@ size_t Arena::footprint() const {
   return total;
 }
 
-}  // namespace stoker::runtime
+}  // namespace stoker::allocator

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 
 /// torch's switches for GPUs.
 struct GpuSettings {
@@ -31,4 +31,4 @@ class [[nodiscard]] AppliedGpuSettings {
   std::vector<std::function<void()>> undo_;
 };
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

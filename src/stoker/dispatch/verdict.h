@@ -2,7 +2,7 @@
 
 #include <optional>
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 
 /// What a route made of a call.
 struct Verdict {
@@ -12,4 +12,4 @@ struct Verdict {
 /// The latest that an `OpTally` has counted on this thread. It is given only once.
 std::optional<Verdict> take_verdict();
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

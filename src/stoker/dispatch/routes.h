@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 
 /// Lists a route, to be registered with torch's dispatcher by `install`. Returns its number.
 int add_route(std::string_view op, void (*install)());
@@ -44,4 +44,4 @@ class OpTally {
   std::array<Counts, kMaxRoutes> counts_{};
 };
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

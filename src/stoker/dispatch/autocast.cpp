@@ -1,8 +1,8 @@
-#include "stoker/runtime/autocast.h"
+#include "stoker/dispatch/autocast.h"
 
 #include <ATen/autocast_mode.h>
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 
 namespace autocast = at::autocast;
 
@@ -33,4 +33,4 @@ std::optional<c10::ScalarType> autocast_type(c10::DeviceType device) {
   return autocast::get_autocast_dtype(device);
 }
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

@@ -1,4 +1,4 @@
-#include "stoker/runtime/file_pages.h"
+#include "stoker/allocator/file_pages.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -9,7 +9,7 @@
 #include <array>
 #include <utility>
 
-namespace stoker::runtime {
+namespace stoker::allocator {
 namespace {
 
 constexpr int kReadAndWrite = PROT_READ | PROT_WRITE;
@@ -150,4 +150,4 @@ std::vector<FilePages::Mapping>::iterator FilePages::at(std::byte* base) {
   return std::ranges::find(mappings_, base, &Mapping::base);
 }
 
-}  // namespace stoker::runtime
+}  // namespace stoker::allocator

@@ -1,8 +1,8 @@
-#include "stoker/runtime/marks.h"
+#include "stoker/dispatch/marks.h"
 
 #include <torch/csrc/autograd/variable.h>
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 namespace {
 
 constexpr const char* kVisitName = "visiting weight";
@@ -48,4 +48,4 @@ const MarkOwner* owner_of(c10::ArrayRef<c10::IValue> values) {
 void name_as_visit(const at::Tensor& copy) { torch::autograd::impl::set_name(copy, kVisitName); }
 bool is_visit(const at::TensorBase& tensor) { return tensor.name() == kVisitName; }
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

@@ -5,7 +5,7 @@
 
 #include <optional>
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 
 /// Sets torch's autocast on this thread while it lives: to `type`, or off.
 ///
@@ -28,4 +28,4 @@ class Autocast {
 /// What autocast casts to on this thread, if it is on.
 std::optional<c10::ScalarType> autocast_type(c10::DeviceType device);
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

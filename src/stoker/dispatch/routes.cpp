@@ -1,4 +1,4 @@
-#include "stoker/runtime/routes.h"
+#include "stoker/dispatch/routes.h"
 
 #include <c10/util/Exception.h>
 
@@ -6,9 +6,9 @@
 #include <mutex>
 #include <utility>
 
-#include "stoker/runtime/verdict.h"
+#include "stoker/dispatch/verdict.h"
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 namespace {
 
 struct ListedRoute {
@@ -68,4 +68,4 @@ std::vector<OpUse> OpTally::uses() const {
   return uses;
 }
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

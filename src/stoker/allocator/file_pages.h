@@ -2,10 +2,10 @@
 
 #include <vector>
 
+#include "stoker/allocator/pages.h"
 #include "stoker/io/file.h"
-#include "stoker/runtime/pages.h"
 
-namespace stoker::runtime {
+namespace stoker::allocator {
 
 /// A file in `directory` that has no name. Negative, with errno set, on failure.
 int open_unnamed(const Path& directory);
@@ -67,4 +67,4 @@ class FilePages final : public Pages {
   int childs_end_ = -1;
 };
 
-}  // namespace stoker::runtime
+}  // namespace stoker::allocator

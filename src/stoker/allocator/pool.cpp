@@ -1,4 +1,4 @@
-#include "stoker/runtime/pool.h"
+#include "stoker/allocator/pool.h"
 
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
@@ -13,12 +13,12 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "stoker/allocator/arena.h"
+#include "stoker/allocator/spill.h"
 #include "stoker/core/text.h"
 #include "stoker/kernels/threads.h"
-#include "stoker/runtime/arena.h"
-#include "stoker/runtime/spill.h"
 
-namespace stoker::runtime::pool {
+namespace stoker::allocator::pool {
 namespace {
 
 // Small tensors often live long, as losses kept in a list do. An arena of their own stops them
@@ -262,4 +262,4 @@ void release_free_pages() {
 #endif
 }
 
-}  // namespace stoker::runtime::pool
+}  // namespace stoker::allocator::pool

@@ -4,9 +4,9 @@
 #include <memory>
 #include <optional>
 
-#include "stoker/runtime/autocast.h"
+#include "stoker/dispatch/autocast.h"
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 
 class OpTally;
 struct EnteredScope;
@@ -52,4 +52,4 @@ class Scope {
 /// The settings for an op that is being called now, or null outside any scope.
 const ScopeSettings* current_scope();
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

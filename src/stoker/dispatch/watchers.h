@@ -5,7 +5,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-namespace stoker::runtime {
+namespace stoker::dispatch {
 
 /// Whether `torch.jit.trace` is recording. It pauses within an op that it has recorded whole.
 inline bool is_jit_tracing() {
@@ -29,4 +29,4 @@ inline bool is_watched() {
   return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Python) || is_traced();
 }
 
-}  // namespace stoker::runtime
+}  // namespace stoker::dispatch

@@ -1,4 +1,4 @@
-#include "stoker/runtime/pages.h"
+#include "stoker/allocator/pages.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -7,7 +7,7 @@
 
 #include "stoker/kernels/job.h"
 
-namespace stoker::runtime {
+namespace stoker::allocator {
 namespace {
 
 size_t distance_to_multiple(const std::byte* pointer, size_t multiple) {
@@ -42,4 +42,4 @@ void AnonymousPages::discard(std::byte* begin, size_t bytes) {
   if (bytes >= lead + page) madvise(begin + lead, (bytes - lead) / page * page, MADV_DONTNEED);
 }
 
-}  // namespace stoker::runtime
+}  // namespace stoker::allocator

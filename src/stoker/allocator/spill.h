@@ -7,7 +7,7 @@
 
 #include "stoker/io/file.h"
 
-namespace stoker::runtime {
+namespace stoker::allocator {
 
 /// Memory that lives on a disk: mapped files that have no name, and so cannot outlive the process.
 ///
@@ -82,4 +82,4 @@ class Diversion {
   std::optional<Sweeping> sweeping_;
 };
 
-}  // namespace stoker::runtime
+}  // namespace stoker::allocator

@@ -4,7 +4,7 @@
 
 #include <mutex>
 
-namespace stoker::runtime {
+namespace stoker {
 
 /// The one mutex for whatever `Tag` names. It is held across fork(), so that a child never inherits
 /// it from a thread that does not exist there.
@@ -17,4 +17,4 @@ std::mutex& fork_safe_mutex() {
   return mutex;
 }
 
-}  // namespace stoker::runtime
+}  // namespace stoker
