@@ -148,7 +148,7 @@ void Attributes::restore() const {
   }
 }
 
-void Attributes::keep_tensors_in(memory::Journal& journal) const {
+void Attributes::keep_tensors_in(memory::UndoLog& journal) const {
   for (const at::Tensor& weight : weights_) journal.keep_place(weight);
   for (const at::Tensor& buffer : buffers_) journal.keep(buffer);
 }

@@ -6,7 +6,7 @@
 #include <unordered_set>
 
 #include "bindings.h"
-#include "stoker/memory/journal.h"
+#include "stoker/memory/undo_log.h"
 
 namespace stoker::python {
 
@@ -23,7 +23,7 @@ class Attributes {
   void restore() const;
 
   /// The parameters' places and the buffers' values.
-  void keep_tensors_in(memory::Journal& journal) const;
+  void keep_tensors_in(memory::UndoLog& journal) const;
 
   /// Holds aliases in place of results that have a graph, which may lead to earlier copies of this.
   void let_go_of_graphs();

@@ -6,8 +6,8 @@
 #include "stoker/hardware/gpu.h"
 #include "stoker/hardware/limits.h"
 #include "stoker/hardware/memory_profile.h"
+#include "stoker/memory/forward_snapshot.h"
 #include "stoker/memory/recompute.h"
-#include "stoker/memory/rewind.h"
 #include "stoker/memory/tracker.h"
 
 namespace stoker::python {
@@ -71,7 +71,7 @@ class Replay {
   }
 
   py::object run_first(const py::function& call) {
-    const memory::Journal::Watch effects(journal_);
+    const memory::UndoLog::Watch effects(journal_);
     return call();
   }
 
@@ -91,7 +91,7 @@ class Replay {
 
  private:
   Attributes first_;
-  memory::Journal journal_;
+  memory::UndoLog journal_;
 };
 
 void bind_blocks(py::module_& module) {
@@ -113,7 +113,7 @@ void bind_blocks(py::module_& module) {
 
 /// Only within a forward pass that may be undone, as `may_be_rewound` tells.
 void keep_for_rewind(const py::iterable& objects, std::function<void()> restore_more) {
-  memory::Rewind* const rewind = memory::Rewind::current();
+  memory::ForwardSnapshot* const rewind = memory::ForwardSnapshot::current();
   TORCH_INTERNAL_ASSERT(rewind);
   Attributes attributes(objects);
   attributes.keep_tensors_in(rewind->journal());
@@ -127,9 +127,9 @@ void bind_rewinding(py::module_& module) {
       .def(py::init(guarded([](const py::iterable& roots) { return Attributes(roots); })))
       .def("restore", &Attributes::restore);
   module.def("keep_for_rewind", guarded(&keep_for_rewind));
-  module.def("may_be_rewound", [] { return memory::Rewind::current() != nullptr; });
+  module.def("may_be_rewound", [] { return memory::ForwardSnapshot::current() != nullptr; });
   module.def("is_measuring", [] {
-    const memory::Rewind* rewind = memory::Rewind::current();
+    const memory::ForwardSnapshot* rewind = memory::ForwardSnapshot::current();
     return rewind && rewind->is_measuring();
   });
 }

@@ -12,7 +12,7 @@ namespace stoker::python {
 namespace {
 
 using optim::Algorithm;
-using optim::Slot;
+using optim::ParamState;
 
 py::object optimizer_helper(const char* name) {
   return py::module_::import("stoker._optimizer").attr(name);
@@ -53,7 +53,7 @@ at::Tensor step_tensor(const py::dict& state) {
   return found && THPVariable_Check(found) ? THPVariable_Unpack(found) : at::Tensor();
 }
 
-void read_state(const py::dict& state, Slot& slot, StepCounts& on_gpu) {
+void read_state(const py::dict& state, ParamState& slot, StepCounts& on_gpu) {
   const rules::StateNames names = slot.state_names();
   for (size_t i = 0; i < names.size(); ++i) {
     if (names[i]) slot.state[i] = entry(state, names[i]);
@@ -63,7 +63,7 @@ void read_state(const py::dict& state, Slot& slot, StepCounts& on_gpu) {
   slot.steps = step.defined() && !step.is_cpu() ? on_gpu.read(step) : steps_in(state);
 }
 
-void write_state(const Slot& slot, const py::dict& state, bool is_step_with_weight,
+void write_state(const ParamState& slot, const py::dict& state, bool is_step_with_weight,
                  StepCounts& on_gpu) {
   if (const at::Tensor step = step_tensor(state); slot.counts_steps() && step.defined()) {
     step.is_cpu() ? void(step.fill_(slot.steps)) : on_gpu.write(step, slot.steps);
@@ -79,17 +79,17 @@ void write_state(const Slot& slot, const py::dict& state, bool is_step_with_weig
 }
 
 /// A slot for each parameter that has a gradient. torch's optimizers have their own limits.
-std::vector<Slot> read_slots(py::handle optimizer, const Algorithm& defaults, bool is_torchs,
-                             StepCounts& on_gpu) {
+std::vector<ParamState> read_slots(py::handle optimizer, const Algorithm& defaults, bool is_torchs,
+                                   StepCounts& on_gpu) {
   const py::object find_state = optimizer.attr("state").attr("get");
-  std::vector<Slot> slots;
+  std::vector<ParamState> slots;
   for (const py::handle group : optimizer.attr("param_groups")) {
     const Algorithm algorithm = read_group(defaults, group.cast<py::dict>(), is_torchs);
     if (!is_torchs) optim::validate(algorithm);
     for (const py::handle parameter : group["params"]) {
       auto tensor = parameter.cast<at::Tensor>();
       if (!tensor.grad().defined()) continue;
-      Slot& slot = slots.emplace_back(std::move(tensor), algorithm, is_torchs);
+      ParamState& slot = slots.emplace_back(std::move(tensor), algorithm, is_torchs);
       if (const py::object state = find_state(parameter); !state.is_none())
         read_state(state, slot, on_gpu);
     }
@@ -97,12 +97,12 @@ std::vector<Slot> read_slots(py::handle optimizer, const Algorithm& defaults, bo
   return slots;
 }
 
-void write_slots(py::handle optimizer, std::span<const Slot> slots, StepCounts& on_gpu) {
+void write_slots(py::handle optimizer, std::span<const ParamState> slots, StepCounts& on_gpu) {
   const py::object states = optimizer.attr("state");
   const bool is_step_with_weight =
       !slots.empty() && !slots.front().parameter.is_cpu() &&
       optimizer_helper("keeps_steps_on_device")(optimizer).cast<bool>();
-  for (const Slot& slot : slots) {
+  for (const ParamState& slot : slots) {
     if (slot.counts_steps() || slot.state[0].defined())
       write_state(slot, states[py::cast(slot.parameter)], is_step_with_weight, on_gpu);
   }
@@ -155,7 +155,7 @@ class PythonOptimizer final : public Optimizer {
   }
   void remove_last_group() override { call("remove_last_group"); }
 
-  std::variant<std::vector<Slot>, optim::NotAdopted> slots() const override {
+  std::variant<std::vector<ParamState>, optim::NotAdopted> slots() const override {
     if (!defaults_) return optim::NotAdopted{"it has no fused form"};
     const py::gil_scoped_acquire gil;
     const py::object why = optimizer_helper("why_own_step")(optimizer_.get());
@@ -168,7 +168,7 @@ class PythonOptimizer final : public Optimizer {
     }
   }
 
-  void store(std::span<const Slot> slots) override {
+  void store(std::span<const ParamState> slots) override {
     const py::gil_scoped_acquire gil;
     write_slots(optimizer_.get(), slots, steps_on_gpu_);
     optimizer_.get().attr("_opt_called") = true;  // How torch's schedulers know of a step.
@@ -221,7 +221,7 @@ class PythonOptimizer final : public Optimizer {
 
 void step_alone(const py::object& optimizer, std::string_view rule) {
   StepCounts on_gpu;
-  std::vector<Slot> slots =
+  std::vector<ParamState> slots =
       read_slots(optimizer, optim::algorithm_named(rule), /*is_torchs=*/false, on_gpu);
   {
     const py::gil_scoped_release no_gil;
@@ -232,7 +232,7 @@ void step_alone(const py::object& optimizer, std::string_view rule) {
 
 void check_saved_state(std::string_view rule, const py::dict& group, const at::Tensor& parameter,
                        const py::dict& state) {
-  Slot slot(parameter, read_group(optim::algorithm_named(rule), group));
+  ParamState slot(parameter, read_group(optim::algorithm_named(rule), group));
   slot.steps = steps_in(state);
   NamedTensors tensors;
   for (const auto& [key, value] : state) {

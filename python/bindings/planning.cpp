@@ -4,9 +4,9 @@
 
 #include "options.h"
 #include "state.h"
-#include "stoker/memory/formulas.h"
-#include "stoker/memory/ramvram.h"
-#include "stoker/memory/ramvram_model.h"
+#include "stoker/memory/offload/ramvram.h"
+#include "stoker/memory/offload/ramvram_model.h"
+#include "stoker/memory/plan/formulas.h"
 #include "stoker/train/accelerator.h"
 
 namespace stoker::python {

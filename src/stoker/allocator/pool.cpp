@@ -37,7 +37,7 @@ class Pool final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    Spill* const spill = bytes < Spill::kSmallestBytes ? nullptr : Diversion::current();
+    Spill* const spill = bytes < Spill::kSmallestBytes ? nullptr : SpillGuard::current();
     void* pointer = spill ? spill->take(bytes) : bytes == 0 ? nullptr : take(bytes);
     c10::profiledCPUMemoryReporter().New(pointer, bytes);
     // oneDNN allocates through raw_allocate, which needs the data to be its own context.

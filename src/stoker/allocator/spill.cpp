@@ -228,7 +228,7 @@ int64_t Spill::live_bytes() const {
   return files_->live_bytes;
 }
 
-Sweeping::Sweeping() : is_needed_(diverted_to || Spill::Registry::instance().blocks > 0) {
+UnmapGuard::UnmapGuard() : is_needed_(diverted_to || Spill::Registry::instance().blocks > 0) {
   if (!is_needed_) return;
   Spill::Registry& registry = Spill::Registry::instance();
   registry.part_from_children();
@@ -238,7 +238,7 @@ Sweeping::Sweeping() : is_needed_(diverted_to || Spill::Registry::instance().blo
   registry.sweeper.post([&registry] { registry.sweep_while_needed(); });
 }
 
-Sweeping::~Sweeping() {
+UnmapGuard::~UnmapGuard() {
   if (!is_needed_) return;
   Spill::Registry& registry = Spill::Registry::instance();
   const std::scoped_lock lock(registry.mutex);
@@ -246,12 +246,12 @@ Sweeping::~Sweeping() {
   if (registry.sweepers == 0) registry.unmap_pages();
 }
 
-Diversion::Diversion(Spill* spill) : outer_(std::exchange(diverted_to, spill)) {
+SpillGuard::SpillGuard(Spill* spill) : outer_(std::exchange(diverted_to, spill)) {
   if (spill) sweeping_.emplace();
 }
 
-Diversion::~Diversion() { diverted_to = outer_; }
+SpillGuard::~SpillGuard() { diverted_to = outer_; }
 
-Spill* Diversion::current() { return diverted_to; }
+Spill* SpillGuard::current() { return diverted_to; }
 
 }  // namespace stoker::allocator

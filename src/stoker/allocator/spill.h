@@ -43,7 +43,7 @@ class Spill {
   int64_t live_bytes() const;
 
  private:
-  friend class Sweeping;
+  friend class UnmapGuard;
   struct Files;
   struct Registry;
 
@@ -55,12 +55,12 @@ class Spill {
 /// While one lives, the pages of spills that the process has touched are unmapped again within a
 /// millisecond or so. That bounds the resident memory of code that walks through a whole spill and
 /// knows nothing of it, as an optimizer does.
-class Sweeping {
+class UnmapGuard {
  public:
-  Sweeping();
-  ~Sweeping();
-  Sweeping(const Sweeping&) = delete;
-  Sweeping& operator=(const Sweeping&) = delete;
+  UnmapGuard();
+  ~UnmapGuard();
+  UnmapGuard(const UnmapGuard&) = delete;
+  UnmapGuard& operator=(const UnmapGuard&) = delete;
 
  private:
   bool is_needed_;
@@ -68,18 +68,18 @@ class Sweeping {
 
 /// While it lives, the CPU tensors that this thread makes are born in `spill`, but for small ones.
 /// A null spill leaves them in the pool.
-class Diversion {
+class SpillGuard {
  public:
-  explicit Diversion(Spill* spill);
-  ~Diversion();
-  Diversion(const Diversion&) = delete;
-  Diversion& operator=(const Diversion&) = delete;
+  explicit SpillGuard(Spill* spill);
+  ~SpillGuard();
+  SpillGuard(const SpillGuard&) = delete;
+  SpillGuard& operator=(const SpillGuard&) = delete;
 
   static Spill* current();
 
  private:
   Spill* outer_;
-  std::optional<Sweeping> sweeping_;
+  std::optional<UnmapGuard> sweeping_;
 };
 
 }  // namespace stoker::allocator

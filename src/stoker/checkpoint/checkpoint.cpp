@@ -141,7 +141,7 @@ Snapshot::Snapshot(const State& parts, bool is_best, Team team)
 
 /// The shards come first, so the one rename of the leader's manifest commits them all.
 void Snapshot::write(const Path& directory) const {
-  const allocator::Sweeping in_case_of_offload;
+  const allocator::UnmapGuard in_case_of_offload;
   std::optional<std::string> replaced;
   team_.together([&] {
     if (team_.leads()) replaced = shards_folder_in(directory);

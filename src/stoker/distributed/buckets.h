@@ -2,8 +2,8 @@
 
 #include "stoker/distributed/grid.h"
 #include "stoker/distributed/placement.h"
-#include "stoker/memory/geometry.h"
 #include "stoker/memory/graph.h"
+#include "stoker/memory/tensor_metadata.h"
 
 namespace stoker::distributed {
 

@@ -2,7 +2,7 @@
 
 #include "stoker/distributed/crew.h"
 #include "stoker/distributed/grid.h"
-#include "stoker/memory/geometry.h"
+#include "stoker/memory/tensor_metadata.h"
 
 namespace stoker::distributed {
 

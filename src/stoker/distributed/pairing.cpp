@@ -6,8 +6,8 @@
 #include <unordered_set>
 
 #include "stoker/core/errors.h"
+#include "stoker/memory/forward_snapshot.h"
 #include "stoker/memory/graph.h"
-#include "stoker/memory/rewind.h"
 
 namespace stoker::distributed {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 /// The loss, under null, and the norm of each weight's gradient.
 using Norms = std::unordered_map<const c10::TensorImpl*, double>;
 
-Norms norms_of(Routing& routing, const memory::Subject& subject,
+Norms norms_of(Routing& routing, const memory::TrainState& subject,
                c10::function_ref<at::Tensor()> loss_of_batch) {
   Norms norms;
   const auto note = [&](const at::Tensor& weight, const at::Tensor& gradient) {
@@ -57,10 +57,10 @@ bool are_near(const Norms& expected, Norms found, double tolerance) {
 
 }  // namespace
 
-std::string pair_layers(Routing& routing, const memory::Subject& subject,
+std::string pair_layers(Routing& routing, const memory::TrainState& subject,
                         c10::function_ref<at::Tensor()> loss_of_batch, double tolerance) {
   TensorParallel& layers = routing.tensor_parallel();
-  const memory::Rewind rewind(subject);
+  const memory::ForwardSnapshot rewind(subject);
   const std::function<void()> restore_modes = subject.model->switch_mode(/*training=*/false);
   const auto measure = [&] {
     Norms norms;

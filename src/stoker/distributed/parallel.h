@@ -4,7 +4,7 @@
 #include "stoker/distributed/buffers.h"
 #include "stoker/distributed/routing.h"
 #include "stoker/distributed/streams.h"
-#include "stoker/memory/subject.h"
+#include "stoker/memory/train_state.h"
 
 namespace stoker::distributed {
 
@@ -21,7 +21,7 @@ class Parallel {
 
   /// Gives every rank rank 0's weights, and splits them. What it refuses, it refuses on every rank,
   /// and before it has changed anything.
-  Parallel(memory::Subject subject, const Options& options);
+  Parallel(memory::TrainState subject, const Options& options);
 
   Crew& crew() { return crew_; }
   Streams& streams() { return streams_; }
@@ -82,7 +82,7 @@ class Parallel {
   void copy_from_first_rank();
   void split_state();
 
-  memory::Subject subject_;
+  memory::TrainState subject_;
   Crew crew_;
   Grid grid_;
   Placement placement_;

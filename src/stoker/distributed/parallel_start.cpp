@@ -14,7 +14,7 @@ NamedTensors weights_and_buffers(const Model& model) {
   return all;
 }
 
-std::string description_of(const memory::Subject& subject, const Parallel::Options& options) {
+std::string description_of(const memory::TrainState& subject, const Parallel::Options& options) {
   std::ostringstream text;
   text << options.settings << "the mesh " << options.mesh.text() << "\nthe optimizer "
        << subject.optimizer->name() << '\n'
@@ -29,13 +29,13 @@ std::string description_of(const memory::Subject& subject, const Parallel::Optio
   return text.str();
 }
 
-void check_can_split(const memory::Subject& subject, const Placement& placement) {
+void check_can_split(const memory::TrainState& subject, const Placement& placement) {
   if (placement.splits().empty()) return;
   const std::string name = subject.optimizer->name();
   TORCH_CHECK_VALUE(!subject.optimizer->state_dict().find("opaque"), "the state of ", name,
                     " cannot be saved in shards; use AdamW, SGD or RMSprop, or a mesh that has "
                     "only 'dp'");
-  for (const optim::Slot& slot : subject.slots().value_or(std::vector<optim::Slot>())) {
+  for (const optim::ParamState& slot : subject.slots().value_or(std::vector<optim::ParamState>())) {
     TORCH_CHECK_VALUE(
         !placement.find(slot.parameter) || (slot.is_elementwise() && !slot.packs_state()), name,
         slot.packs_state() ? " keeps 8-bit state in blocks" : " needs each whole matrix",
@@ -44,7 +44,7 @@ void check_can_split(const memory::Subject& subject, const Placement& placement)
   }
 }
 
-Placement checked_placement(Crew& crew, const memory::Subject& subject,
+Placement checked_placement(Crew& crew, const memory::TrainState& subject,
                             const Parallel::Options& options) {
   crew.check_alike(description_of(subject, options));
   Placement placement(*subject.model, options.mesh, options.rules, crew.rank());
@@ -54,7 +54,7 @@ Placement checked_placement(Crew& crew, const memory::Subject& subject,
 
 }  // namespace
 
-Parallel::Parallel(memory::Subject subject, const Options& options)
+Parallel::Parallel(memory::TrainState subject, const Options& options)
     : subject_(std::move(subject)),
       crew_(options.timeout, [this](Agenda::Item item, double value) { serve(item, value); }),
       grid_(crew_.session(), options.mesh, subject_.device),

@@ -4,7 +4,7 @@
 #include <unordered_set>
 
 #include "stoker/core/state.h"
-#include "stoker/memory/geometry.h"
+#include "stoker/memory/tensor_metadata.h"
 
 namespace stoker::distributed {
 namespace {

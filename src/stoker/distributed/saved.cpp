@@ -44,8 +44,8 @@ Stateful with_shards(Stateful object, const Placement& placement) {
   return {
       [=, &placement] { return changed(object.save(), placement, nullptr, with_place); },
       [=, &placement](const State& state) {
-        const allocator::Diversion in_memory(nullptr);  // The whole tensors may be on the disk.
-        const allocator::Sweeping as_they_are_read;
+        const allocator::SpillGuard in_memory(nullptr);  // The whole tensors may be on the disk.
+        const allocator::UnmapGuard as_they_are_read;
         object.load(changed(state, placement, nullptr, [](const State& leaf, const Split& split) {
           if (const std::optional<checkpoint::Shard> shard = checkpoint::Shard::in(leaf)) {
             TORCH_CHECK_VALUE(shard->offsets == split.box.offsets && shard->whole == split.whole,

@@ -8,8 +8,8 @@
 #include "stoker/dispatch/marks.h"
 #include "stoker/distributed/collectives.h"
 #include "stoker/kernels/job.h"
-#include "stoker/memory/geometry.h"
 #include "stoker/memory/graph.h"
+#include "stoker/memory/tensor_metadata.h"
 
 namespace stoker::distributed {
 namespace {
@@ -203,7 +203,8 @@ at::Tensor ShardedWeights::gathered(const Split& split, at::ScalarType type, boo
 memory::Unpack ShardedWeights::pack(const at::Tensor& tensor) {
   const Copy* copy = copy_under(tensor);
   if (!copy) return nullptr;
-  return [this, weight = copy->weight, type = copy->type, geometry = memory::Geometry(tensor)] {
+  return [this, weight = copy->weight, type = copy->type,
+          geometry = memory::TensorMetadata(tensor)] {
     TORCH_CHECK(weights_[weight].shard.defined(),
                 "a sharded model's loss must go to the Accelerator's backward(), and not its own");
     const at::Tensor& whole = whole_of(weight);

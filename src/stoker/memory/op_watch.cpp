@@ -3,7 +3,7 @@
 #include <ATen/record_function.h>
 
 #include "stoker/dispatch/marks.h"
-#include "stoker/memory/geometry.h"
+#include "stoker/memory/tensor_metadata.h"
 #include "stoker/ops/disguise.h"
 
 namespace stoker::memory {

@@ -8,8 +8,8 @@
 
 #include "stoker/core/random.h"
 #include "stoker/dispatch/scope.h"
-#include "stoker/memory/journal.h"
-#include "stoker/memory/passage.h"
+#include "stoker/memory/forward_hooks.h"
+#include "stoker/memory/undo_log.h"
 #include "stoker/ops/deferred.h"
 #include "stoker/ops/disguise.h"
 
@@ -59,7 +59,7 @@ class Call : public std::enable_shared_from_this<Call> {
       shapes_.push_back(tensor.sizes().vec());
       return [call = shared_from_this(), index = shapes_.size() - 1] { return call->take(index); };
     });
-    const memory::Journal::Watch effects(journal_);
+    const memory::UndoLog::Watch effects(journal_);
     return call(inputs);
   }
 
@@ -109,7 +109,7 @@ class Call : public std::enable_shared_from_this<Call> {
   std::vector<Watched> watched_inputs_;
   Stateful generators_;
   State generators_then_ = generators_.save();
-  memory::Journal journal_;
+  memory::UndoLog journal_;
   at::ThreadLocalState thread_then_;
   std::vector<std::vector<int64_t>> shapes_;
 
@@ -138,7 +138,8 @@ BlockCall::BlockCall(std::span<const at::Tensor> inputs) {
   if (scope->recomputed_blocks) {
     ++*scope->recomputed_blocks;
     is_recomputed_ = true;
-  } else if (Passage* passage = Passage::current(); passage && !passage->is_within_block_) {
+  } else if (ForwardHooks* passage = ForwardHooks::current();
+             passage && !passage->is_within_block_) {
     is_recomputed_ = passage->enter_block(inputs);
     passage->is_within_block_ = true;
     passage_ = passage;
@@ -153,7 +154,8 @@ BlockCall::~BlockCall() {
 
 bool BlockCall::is_wanted() {
   const dispatch::ScopeSettings* scope = dispatch::current_scope();
-  return scope && c10::GradMode::is_enabled() && (scope->recomputed_blocks || Passage::current());
+  return scope && c10::GradMode::is_enabled() &&
+         (scope->recomputed_blocks || ForwardHooks::current());
 }
 
 }  // namespace memory

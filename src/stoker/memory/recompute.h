@@ -37,7 +37,7 @@ at::Tensor block(const Layer& layer, const std::same_as<at::Tensor> auto&... ten
 
 namespace memory {
 
-class Passage;
+class ForwardHooks;
 
 /// Lasts as long as one call of a block.
 class BlockCall {
@@ -54,7 +54,7 @@ class BlockCall {
 
  private:
   bool is_recomputed_ = false;
-  Passage* passage_ = nullptr;
+  ForwardHooks* passage_ = nullptr;
 };
 
 }  // namespace memory

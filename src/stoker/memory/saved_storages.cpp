@@ -70,7 +70,7 @@ Unpack kept(const at::Tensor& tensor) {
     version.check();
     const bool is_idle = SavedStorage::suits(tensor, tensor.device()) && tensor.use_count() == 1 &&
                          tensor.storage().unique() && !is_shared_on_write(tensor.storage());
-    return is_idle ? Geometry(tensor).within(sole_alias(tensor.storage())) : tensor;
+    return is_idle ? TensorMetadata(tensor).within(sole_alias(tensor.storage())) : tensor;
   };
 }
 

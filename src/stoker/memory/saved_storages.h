@@ -3,8 +3,8 @@
 #include <memory>
 #include <unordered_map>
 
-#include "stoker/memory/geometry.h"
 #include "stoker/memory/saved_tensors.h"
+#include "stoker/memory/tensor_metadata.h"
 
 namespace stoker::memory {
 

@@ -5,7 +5,7 @@
 
 #include <mutex>
 
-#include "stoker/memory/geometry.h"
+#include "stoker/memory/tensor_metadata.h"
 
 namespace stoker::memory {
 namespace {

@@ -155,12 +155,12 @@ void Averages::blend(double rate) { fused_update({}, 1, {entries_to_blend(), rat
 
 Averages::Swap::Swap(Averages& averages) : averages_(&averages) {
   const c10::NoGradGuard no_grad;
-  const allocator::Sweeping in_case_of_offload;
+  const allocator::UnmapGuard in_case_of_offload;
   averages.follow_buffers();
   // The weights wait where the averages are kept.
   for (const Entry& entry : averages.entries_) {
     allocator::Spill* const spill = allocator::Spill::of(entry.average.storage().data());
-    const allocator::Diversion beside_it(spill ? spill : allocator::Diversion::current());
+    const allocator::SpillGuard beside_it(spill ? spill : allocator::SpillGuard::current());
     weights_and_copies_.emplace_back(
         entry.weight, entry.is_shared()
                           ? dispatch::values_now(entry.weight)
@@ -172,7 +172,7 @@ Averages::Swap::Swap(Averages& averages) : averages_(&averages) {
 }
 
 Averages::Swap::~Swap() {
-  const allocator::Sweeping in_case_of_offload;
+  const allocator::UnmapGuard in_case_of_offload;
   for (const auto& [weight, copy] : weights_and_copies_) overwrite(weight, copy);
   --averages_->swaps_;
 }

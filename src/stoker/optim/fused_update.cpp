@@ -21,10 +21,10 @@ namespace {
 using Entry = Averages::Entry;
 
 /// Whether any memory belongs to two slots, which two threads would then update at once.
-bool overlap(std::span<const Slot> slots) {
+bool overlap(std::span<const ParamState> slots) {
   std::vector<std::span<const char>> ranges;
   ranges.reserve(slots.size());
-  for (const Slot& slot : slots) {
+  for (const ParamState& slot : slots) {
     const at::Tensor& weight = slot.parameter;
     if ((suits_kernel(weight) || TorchFusedStep::takes(slot)) && weight.numel() > 0) {
       ranges.emplace_back(static_cast<const char*>(weight.const_data_ptr()), weight.nbytes());
@@ -36,7 +36,7 @@ bool overlap(std::span<const Slot> slots) {
          }) != ranges.end();
 }
 
-void check(const Slot& slot) {
+void check(const ParamState& slot) {
   const at::Tensor& weight = slot.parameter;
   slot.check_state();
   TORCH_CHECK_VALUE(weight.grad().sizes() == weight.sizes(), "a gradient has shape ",
@@ -54,7 +54,7 @@ at::Tensor in_layout_of(const at::Tensor& weight, const at::Tensor& gradient) {
              : at::empty_like(weight, dense.options()).copy_(dense);
 }
 
-bool slot_suits_kernel(const Slot& slot, const at::Tensor& gradient) {
+bool slot_suits_kernel(const ParamState& slot, const at::Tensor& gradient) {
   const at::Tensor& weight = slot.parameter;
   return suits_kernel(weight) && suits_kernel(gradient) && gradient.device() == weight.device() &&
          (!slot.packs_state() || weight.is_contiguous());
@@ -74,8 +74,8 @@ class Pass {
   }
 
   /// Steps the slot by the next `run` at the latest. The gradient must live until then.
-  void add(const Slot& slot, const kernels::Rule& rule, const at::Tensor& gradient, double scale,
-           int64_t number) {
+  void add(const ParamState& slot, const kernels::Rule& rule, const at::Tensor& gradient,
+           double scale, int64_t number) {
     const at::Tensor& weight = slot.parameter;
     if (!slot_suits_kernel(slot, gradient)) {
       const bool is_fused = !shares_memory_ && TorchFusedStep::takes(slot);
@@ -137,7 +137,7 @@ class Pass {
 
 /// One matrix at a time, so that only one direction is in memory.
 template <class Rule>
-void step_matrix(Pass& pass, const Slot& slot, const Rule& rule, const at::Tensor& gradient,
+void step_matrix(Pass& pass, const ParamState& slot, const Rule& rule, const at::Tensor& gradient,
                  double scale, int64_t number) {
   if (slot.parameter.numel() == 0) return;
   rules::DirectionInput input{slot.parameter, widened(gradient), scale, {}, slot.steps};
@@ -158,10 +158,10 @@ Blend Blend::of(EMA* ema) {
   return ema ? Blend{ema->averages().entries_to_blend(), ema->next_rate()} : Blend{};
 }
 
-bool can_follow_verdict(std::span<const Slot> slots, const Blend& blend) {
+bool can_follow_verdict(std::span<const ParamState> slots, const Blend& blend) {
   if (slots.empty() || slots.front().parameter.is_cpu()) return false;
   const c10::Device device = slots.front().parameter.device();
-  const auto follows = [&](const Slot& slot) {
+  const auto follows = [&](const ParamState& slot) {
     // A skip would have to take new state away again.
     const bool has_state = slot.state[0].defined() || !slot.state_names()[0];
     return slot.parameter.device() == device && slot.is_elementwise() && has_state &&
@@ -174,17 +174,17 @@ bool can_follow_verdict(std::span<const Slot> slots, const Blend& blend) {
          !overlap(slots);
 }
 
-std::optional<std::string> reason_for_own_step(std::span<const Slot> slots) {
+std::optional<std::string> reason_for_own_step(std::span<const ParamState> slots) {
   if (slots.empty() || !slots.front().is_torchs) return std::nullopt;
   const auto any = [&](const auto& test) {
-    return std::ranges::any_of(slots, test, &Slot::parameter);
+    return std::ranges::any_of(slots, test, &ParamState::parameter);
   };
   if (any([](const at::Tensor& weight) { return weight.grad().is_sparse(); })) {
     return "a gradient is sparse";
   }
   // torch would round most changes to a 16-bit weight away.
   if (any([](const at::Tensor& weight) { return is_half(weight); })) return std::nullopt;
-  for (const Slot& slot : slots) {
+  for (const ParamState& slot : slots) {
     const at::Tensor& weight = slot.parameter;
     if (slot_suits_kernel(slot, weight.grad()) || TorchFusedStep::takes(slot)) continue;
     if (!weight.is_cpu()) return c10::str("no fused kernel takes its weights on ", weight.device());
@@ -196,13 +196,13 @@ std::optional<std::string> reason_for_own_step(std::span<const Slot> slots) {
   return std::nullopt;
 }
 
-Fallbacks fused_update(std::span<Slot> slots, double gradient_scale, const Blend& blend,
+Fallbacks fused_update(std::span<ParamState> slots, double gradient_scale, const Blend& blend,
                        const at::Tensor& verdict) {
   const c10::NoGradGuard no_grad;
-  const allocator::Sweeping in_case_of_offload;
+  const allocator::UnmapGuard in_case_of_offload;
   std::ranges::for_each(slots, check);
   std::vector<at::Tensor> gradients;
-  for (Slot& slot : slots) {
+  for (ParamState& slot : slots) {
     slot.prepare_state();
     gradients.push_back(in_layout_of(slot.parameter, slot.parameter.grad()));
   }
@@ -223,7 +223,7 @@ Fallbacks fused_update(std::span<Slot> slots, double gradient_scale, const Blend
   });
   pass.move_other_averages();
 
-  for (Slot& slot : slots) {
+  for (ParamState& slot : slots) {
     ++slot.steps;
     slot.parameter.unsafeGetTensorImpl()->bump_version();  // Stale graphs must notice.
   }

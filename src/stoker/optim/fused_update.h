@@ -7,7 +7,7 @@
 #include <string>
 
 #include "stoker/optim/ema.h"
-#include "stoker/optim/slot.h"
+#include "stoker/optim/param_state.h"
 
 namespace stoker::optim {
 
@@ -21,11 +21,11 @@ struct Blend {
 };
 
 /// Why one of torch's optimizers had better step these slots itself, if it had.
-std::optional<std::string> reason_for_own_step(std::span<const Slot> slots);
+std::optional<std::string> reason_for_own_step(std::span<const ParamState> slots);
 
 /// Whether all of this is work for one GPU that can be skipped there, with nothing to undo on the
 /// host but counts.
-bool can_follow_verdict(std::span<const Slot> slots, const Blend& blend);
+bool can_follow_verdict(std::span<const ParamState> slots, const Blend& blend);
 
 /// How many slots did not suit Stoker's kernel.
 struct Fallbacks {
@@ -36,7 +36,7 @@ struct Fallbacks {
 /// Steps each slot with its gradient times `gradient_scale` and moves the averages, in one pass
 /// over memory. State is checked and made first, so that a failure of either changes nothing.
 /// A `verdict` from `judge_on_cuda` takes the place of the scale.
-Fallbacks fused_update(std::span<Slot> slots, double gradient_scale, const Blend& blend = {},
+Fallbacks fused_update(std::span<ParamState> slots, double gradient_scale, const Blend& blend = {},
                        const at::Tensor& verdict = {});
 
 }  // namespace stoker::optim

@@ -18,8 +18,8 @@
 namespace stoker {
 namespace {
 
-using optim::Slot;
-using Slots = std::variant<std::vector<Slot>, optim::NotAdopted>;
+using optim::ParamState;
+using Slots = std::variant<std::vector<ParamState>, optim::NotAdopted>;
 
 /// Any optimizer: it runs its own step.
 class AnyOptimizer : public Optimizer {
@@ -61,7 +61,7 @@ class AnyOptimizer : public Optimizer {
   }
 
   Slots slots() const override { return optim::NotAdopted{"it has no fused form"}; }
-  void store(std::span<const Slot> /*slots*/) override {}
+  void store(std::span<const ParamState> /*slots*/) override {}
   void step() override { optimizer_->step({}); }
 
   std::vector<double> learning_rates() const override {
@@ -116,7 +116,7 @@ class RuledOptimizer : public AnyOptimizer {
       groups.push_back(std::move(options));
     }
     State::List states;
-    for (const Slot& slot : slots_of(/*all=*/true)) states.push_back(optim::state_of(slot));
+    for (const ParamState& slot : slots_of(/*all=*/true)) states.push_back(optim::state_of(slot));
     return State::Dict{{"kind", std::string(optim::name_of(algorithm(0)))},
                        {"param_groups", std::move(groups)},
                        {"state", std::move(states)}};
@@ -128,9 +128,9 @@ class RuledOptimizer : public AnyOptimizer {
       set_algorithm(i, optim::with_saved_options(algorithm(i), groups[i]));
     }
     wrapped().state().clear();
-    std::vector<Slot> stepped;
+    std::vector<ParamState> stepped;
     auto saved = state["state"].list().begin();
-    for (Slot& slot : slots_of(/*all=*/true)) {
+    for (ParamState& slot : slots_of(/*all=*/true)) {
       if (const State& own = *saved++; !own.is_none()) {
         optim::load_slot(stepped.emplace_back(std::move(slot)), own);
       }
@@ -141,7 +141,7 @@ class RuledOptimizer : public AnyOptimizer {
  private:
   virtual optim::Algorithm algorithm(size_t group) const = 0;
   virtual void set_algorithm(size_t group, const optim::Algorithm& algorithm) = 0;
-  virtual std::vector<Slot> slots_of(bool all) const = 0;
+  virtual std::vector<ParamState> slots_of(bool all) const = 0;
 };
 
 class OwnOptimizer final : public RuledOptimizer {
@@ -149,11 +149,11 @@ class OwnOptimizer final : public RuledOptimizer {
   explicit OwnOptimizer(FusedOptimizer& optimizer) : RuledOptimizer(optimizer), own_(&optimizer) {}
 
   bool is_stokers() const override { return true; }
-  void store(std::span<const Slot> slots) override { own_->store(slots); }
+  void store(std::span<const ParamState> slots) override { own_->store(slots); }
 
  private:
   optim::Algorithm algorithm(size_t group) const override { return own_->algorithm(group); }
-  std::vector<Slot> slots_of(bool all) const override { return own_->slots(all); }
+  std::vector<ParamState> slots_of(bool all) const override { return own_->slots(all); }
 
   void set_algorithm(size_t group, const optim::Algorithm& algorithm) override {
     own_->algorithm(group) = algorithm;
@@ -162,7 +162,7 @@ class OwnOptimizer final : public RuledOptimizer {
   FusedOptimizer* own_;
 };
 
-template <class Options, class ParamState>
+template <class Options, class TorchState>
 class AdoptedOptimizer final : public RuledOptimizer {
  public:
   using RuledOptimizer::RuledOptimizer;
@@ -175,13 +175,13 @@ class AdoptedOptimizer final : public RuledOptimizer {
     }
   }
 
-  void store(std::span<const Slot> slots) override {
+  void store(std::span<const ParamState> slots) override {
     if (!slots.empty()) updates_ = slots.front().steps;
-    for (const Slot& slot : slots) {
+    for (const ParamState& slot : slots) {
       if (!slot.state[0].defined()) continue;
       auto& state = wrapped().state()[slot.parameter.unsafeGetTensorImpl()];
-      if (!state) state = std::make_unique<ParamState>();
-      write(slot, dynamic_cast<ParamState&>(*state));
+      if (!state) state = std::make_unique<TorchState>();
+      write(slot, dynamic_cast<TorchState&>(*state));
     }
   }
 
@@ -193,16 +193,16 @@ class AdoptedOptimizer final : public RuledOptimizer {
     return dynamic_cast<Options&>(wrapped().param_groups()[group].options());
   }
 
-  std::vector<Slot> slots_of(bool all) const override {
-    std::vector<Slot> slots;
+  std::vector<ParamState> slots_of(bool all) const override {
+    std::vector<ParamState> slots;
     for (size_t i = 0; i < wrapped().param_groups().size(); ++i) {
       const optim::Algorithm settings = algorithm(i);
       for (const at::Tensor& parameter : wrapped().param_groups()[i].params()) {
         if (!all && !parameter.grad().defined()) continue;
-        Slot& slot = slots.emplace_back(parameter, settings, /*is_torchs=*/true);
+        ParamState& slot = slots.emplace_back(parameter, settings, /*is_torchs=*/true);
         if constexpr (kIsSgd) slot.steps = updates_;
         const auto found = wrapped().state().find(parameter.unsafeGetTensorImpl());
-        if (found != wrapped().state().end()) read(dynamic_cast<ParamState&>(*found->second), slot);
+        if (found != wrapped().state().end()) read(dynamic_cast<TorchState&>(*found->second), slot);
       }
     }
     return slots;
@@ -257,7 +257,7 @@ class AdoptedOptimizer final : public RuledOptimizer {
     }
   }
 
-  static void read(const ParamState& state, Slot& slot) {
+  static void read(const TorchState& state, ParamState& slot) {
     if constexpr (kIsSgd) {
       slot.state = {state.momentum_buffer()};
     } else if constexpr (kIsRmsProp) {
@@ -269,7 +269,7 @@ class AdoptedOptimizer final : public RuledOptimizer {
     }
   }
 
-  static void write(const Slot& slot, ParamState& state) {
+  static void write(const ParamState& slot, TorchState& state) {
     if constexpr (kIsSgd) {
       state.momentum_buffer(slot.state[0]);
     } else if constexpr (kIsRmsProp) {

@@ -62,7 +62,7 @@ double squares_by_torch(const Tensors& tensors) {
 
 double global_norm(std::span<const at::Tensor> tensors) {
   const c10::NoGradGuard no_grad;
-  const allocator::Sweeping in_case_of_offload;
+  const allocator::UnmapGuard in_case_of_offload;
   struct OnDevice {
     c10::Device device;
     Tensors for_kernel, for_torch;

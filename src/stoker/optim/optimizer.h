@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "stoker/core/state.h"
-#include "stoker/optim/slot.h"
+#include "stoker/optim/param_state.h"
 
 namespace torch::optim {
 class Optimizer;
@@ -51,10 +51,10 @@ class Optimizer {
   virtual void remove_last_group() = 0;
 
   /// A slot for each parameter that has a gradient.
-  virtual std::variant<std::vector<optim::Slot>, optim::NotAdopted> slots() const = 0;
+  virtual std::variant<std::vector<optim::ParamState>, optim::NotAdopted> slots() const = 0;
 
   /// Takes back the slots of an update, leaving what the optimizer's own step would have left.
-  virtual void store(std::span<const optim::Slot> slots) = 0;
+  virtual void store(std::span<const optim::ParamState> slots) = 0;
 
   /// One for each group.
   virtual std::vector<double> learning_rates() const = 0;

@@ -9,7 +9,7 @@ namespace stoker {
 namespace {
 
 using optim::Algorithm;
-using optim::Slot;
+using optim::ParamState;
 using torch::serialize::InputArchive;
 using torch::serialize::OutputArchive;
 
@@ -143,13 +143,13 @@ Algorithm& FusedOptimizer::algorithm(size_t group) {
   return dynamic_cast<GroupOptions&>(param_groups()[group].options()).algorithm;
 }
 
-std::vector<Slot> FusedOptimizer::slots(bool all) const {
-  std::vector<Slot> slots;
+std::vector<ParamState> FusedOptimizer::slots(bool all) const {
+  std::vector<ParamState> slots;
   for (const auto& group : param_groups()) {
     optim::validate(algorithm_of(group));
     for (const at::Tensor& parameter : group.params()) {
       if (!all && !parameter.grad().defined()) continue;
-      Slot& slot = slots.emplace_back(parameter, algorithm_of(group));
+      ParamState& slot = slots.emplace_back(parameter, algorithm_of(group));
       const ParameterState* state = state_of(*this, parameter);
       if (!state) continue;
       slot.steps = state->steps;
@@ -164,8 +164,8 @@ std::vector<Slot> FusedOptimizer::slots(bool all) const {
   return slots;
 }
 
-void FusedOptimizer::store(std::span<const Slot> slots) {
-  for (const Slot& slot : slots) {
+void FusedOptimizer::store(std::span<const ParamState> slots) {
+  for (const ParamState& slot : slots) {
     auto kept = std::make_unique<ParameterState>();
     kept->steps = slot.steps;
     const rules::StateNames names = slot.state_names();
@@ -182,7 +182,7 @@ at::Tensor FusedOptimizer::step(LossClosure closure) {
     const c10::AutoGradMode with_gradients(true);
     loss = closure();
   }
-  std::vector<Slot> stepped = slots();
+  std::vector<ParamState> stepped = slots();
   optim::fused_update(stepped, 1);
   store(stepped);
   return loss;
@@ -201,7 +201,7 @@ void FusedOptimizer::load(InputArchive& archive) {
     algorithms.push_back(optim::with_options(algorithm(algorithms.size()), values));
     for (const at::Tensor& parameter : group.params()) {
       const ParameterState* state = state_of(saved, parameter);
-      if (state) Slot(parameter, algorithms.back()).load_state(state->tensors);
+      if (state) ParamState(parameter, algorithms.back()).load_state(state->tensors);
     }
   }
   for (size_t i = 0; i < algorithms.size(); ++i) algorithm(i) = algorithms[i];

@@ -6,7 +6,7 @@
 
 #include <torch/optim/optimizer.h>
 
-#include "stoker/optim/slot.h"
+#include "stoker/optim/param_state.h"
 
 namespace stoker {
 
@@ -29,8 +29,8 @@ class FusedOptimizer : public torch::optim::Optimizer {
   void load(torch::serialize::InputArchive& archive) override;
 
   /// A slot for each parameter that has a gradient, or for `all`, and taking them back.
-  std::vector<optim::Slot> slots(bool all = false) const;
-  void store(std::span<const optim::Slot> slots);
+  std::vector<optim::ParamState> slots(bool all = false) const;
+  void store(std::span<const optim::ParamState> slots);
 };
 
 template <class Rule>

@@ -11,7 +11,7 @@
 
 namespace stoker::optim {
 
-QueuedUpdate::QueuedUpdate(OptimizerRef optimizer, std::vector<Slot> slots, EMA* ema)
+QueuedUpdate::QueuedUpdate(OptimizerRef optimizer, std::vector<ParamState> slots, EMA* ema)
     : optimizer_(std::move(optimizer)),
       slots_(std::move(slots)),
       ema_(ema),
@@ -21,7 +21,7 @@ std::unique_ptr<QueuedUpdate> QueuedUpdate::start(const OptimizerRef& optimizer,
                                                   const UpdateSettings& settings) {
   if (!settings.fused || settings.norm) return nullptr;
   auto offered = optimizer->slots();
-  auto* slots = std::get_if<std::vector<Slot>>(&offered);
+  auto* slots = std::get_if<std::vector<ParamState>>(&offered);
   if (!slots) return nullptr;
   const Blend blend = Blend::of(settings.ema);
   if (!can_follow_verdict(*slots, blend)) return nullptr;
@@ -30,7 +30,7 @@ std::unique_ptr<QueuedUpdate> QueuedUpdate::start(const OptimizerRef& optimizer,
       new QueuedUpdate(optimizer, std::move(*slots), settings.ema));
   std::vector<at::Tensor> gradients;
   gradients.reserve(queued->slots_.size());
-  for (const Slot& slot : queued->slots_) gradients.push_back(slot.parameter.grad());
+  for (const ParamState& slot : queued->slots_) gradients.push_back(slot.parameter.grad());
   const at::Tensor verdict =
       judge_on_cuda(gradients, settings.gradient_scale, settings.max_grad_norm);
   queued->verdict_on_gpu_ = verdict;
@@ -67,10 +67,10 @@ void QueuedUpdate::take_counts_back() {
   std::unordered_set<const void*> present;
   for (const at::Tensor& tensor : state_tensors(*optimizer_))
     present.insert(tensor.storage().data());
-  std::erase_if(slots_, [&](const Slot& slot) {
+  std::erase_if(slots_, [&](const ParamState& slot) {
     return slot.state[0].defined() && !present.contains(slot.state[0].storage().data());
   });
-  for (Slot& slot : slots_) --slot.steps;
+  for (ParamState& slot : slots_) --slot.steps;
   optimizer_->store(slots_);
 }
 

@@ -21,11 +21,11 @@ class QueuedUpdate {
   UpdateResult finish();
 
  private:
-  QueuedUpdate(OptimizerRef optimizer, std::vector<Slot> slots, EMA* ema);
+  QueuedUpdate(OptimizerRef optimizer, std::vector<ParamState> slots, EMA* ema);
   void take_counts_back();
 
   OptimizerRef optimizer_;
-  std::vector<Slot> slots_;
+  std::vector<ParamState> slots_;
   EMA* ema_;
   int64_t ema_updates_ = 0;  ///< With this one.
   at::Tensor verdict_;       ///< In pinned memory.

@@ -2,7 +2,7 @@
 
 namespace stoker::optim {
 
-State state_of(const Slot& slot) {
+State state_of(const ParamState& slot) {
   State::Dict entries;
   if (slot.counts_steps() && slot.steps > 0) entries.emplace_back("step", slot.steps);
   const rules::StateNames names = slot.state_names();
@@ -12,7 +12,7 @@ State state_of(const Slot& slot) {
   return entries.empty() ? State() : State(std::move(entries));
 }
 
-void load_slot(Slot& slot, const State& state) {
+void load_slot(ParamState& slot, const State& state) {
   NamedTensors tensors;
   for (const auto& [name, entry] : state.dict()) {
     if (name == "step") {

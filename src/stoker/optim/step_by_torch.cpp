@@ -26,7 +26,7 @@ at::Tensor as_real(const at::Tensor& tensor) {
 
 }  // namespace
 
-void step_by_torch(const Slot& slot, const kernels::Rule& rule, const at::Tensor& gradient,
+void step_by_torch(const ParamState& slot, const kernels::Rule& rule, const at::Tensor& gradient,
                    double gradient_scale, int64_t number) {
   const bool is_stateless = std::holds_alternative<rules::Descent>(rule);
   const auto has_state = [&](int i) { return !is_stateless && slot.state[i].defined(); };

@@ -27,7 +27,7 @@ bool has_op(const char* name, const at::Tensor& tensor) {
 }
 
 /// A rule's settings, for comparing.
-kernels::Rule rule_of(const Slot& slot) {
+kernels::Rule rule_of(const ParamState& slot) {
   if (const auto* adam = std::get_if<rules::AdamW>(&slot.algorithm)) return *adam;
   return std::get<rules::SGD>(slot.algorithm);
 }
@@ -56,7 +56,7 @@ void blend_together(const std::vector<at::Tensor>& averages, const std::vector<a
 
 }  // namespace
 
-bool TorchFusedStep::takes(const Slot& slot) {
+bool TorchFusedStep::takes(const ParamState& slot) {
   const at::Tensor& weight = slot.parameter;
   if (!is_dense_fp32_on_gpu(weight) || !is_dense_fp32_on_gpu(weight.grad())) return false;
   if (std::holds_alternative<rules::SGD>(slot.algorithm))
@@ -65,8 +65,8 @@ bool TorchFusedStep::takes(const Slot& slot) {
          has_op("aten::_fused_adamw_", weight);
 }
 
-void TorchFusedStep::add(const Slot& slot, const at::Tensor& gradient) {
-  const Slot* other = groups_.empty() ? nullptr : groups_.back().first;
+void TorchFusedStep::add(const ParamState& slot, const at::Tensor& gradient) {
+  const ParamState* other = groups_.empty() ? nullptr : groups_.back().first;
   if (!other || rule_of(*other) != rule_of(slot) || other->age() != slot.age() ||
       other->parameter.device() != slot.parameter.device()) {
     groups_.push_back({&slot});
@@ -88,7 +88,7 @@ void TorchFusedStep::run(double gradient_scale) {
 }
 
 void TorchFusedStep::step(const Group& group, double gradient_scale) {
-  const Slot& first = *group.first;
+  const ParamState& first = *group.first;
   const auto on_device = [&](double value) {
     return at::full({}, value, first.parameter.options());
   };

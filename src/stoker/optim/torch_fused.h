@@ -6,17 +6,17 @@
 #include <vector>
 
 #include "stoker/optim/averages.h"
-#include "stoker/optim/slot.h"
+#include "stoker/optim/param_state.h"
 
 namespace stoker::optim {
 
 class TorchFusedStep {
  public:
   /// Whether torch has a fused op for the slot's rule, type and device.
-  static bool takes(const Slot& slot);
+  static bool takes(const ParamState& slot);
 
   /// Both must live until `run`, and have one layout.
-  void add(const Slot& slot, const at::Tensor& gradient);
+  void add(const ParamState& slot, const at::Tensor& gradient);
 
   /// The gradients may be overwritten, unless the scale is 1.
   void run(double gradient_scale);
@@ -24,7 +24,7 @@ class TorchFusedStep {
  private:
   /// Slots with the same settings, age and device.
   struct Group {
-    const Slot* first;
+    const ParamState* first;
     std::vector<at::Tensor> weights, gradients;
     std::array<std::vector<at::Tensor>, rules::kMaxStates> state;
   };

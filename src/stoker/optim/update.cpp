@@ -38,7 +38,7 @@ std::optional<std::string> try_fused(Optimizer& optimizer, double scale, const B
                                      UpdateResult& result) {
   auto offered = optimizer.slots();
   if (auto* refusal = std::get_if<NotAdopted>(&offered)) return std::move(refusal->reason);
-  auto& slots = std::get<std::vector<Slot>>(offered);
+  auto& slots = std::get<std::vector<ParamState>>(offered);
   if (auto reason = reason_for_own_step(slots)) return reason;
   result.method = method_of(fused_update(slots, scale, blend), slots.size());
   optimizer.store(slots);

@@ -50,8 +50,8 @@ bool agrees(Isa isa) {
 template <class Rule>
 bool steps_alike(c10::Device device, const Rule& rule, at::ScalarType type, double tolerance) {
   constexpr int64_t kSize = 4096 + 259;
-  Slot torchs(sample({kSize}, 1).to(type), rule);
-  Slot ours(torchs.parameter.to(device), rule);
+  ParamState torchs(sample({kSize}, 1).to(type), rule);
+  ParamState ours(torchs.parameter.to(device), rule);
   const at::Tensor torchs_average = sample({kSize}, 2);
   const at::Tensor average = torchs_average.to(device);
   for (const int salt : {3, 4}) {
@@ -104,7 +104,7 @@ bool suits_kernel(const at::Tensor& tensor) {
   return has_kernel && tensor.is_non_overlapping_and_dense();
 }
 
-kernels::UpdateTarget target_of(const Slot& slot, const kernels::Rule& rule,
+kernels::UpdateTarget target_of(const ParamState& slot, const kernels::Rule& rule,
                                 const at::Tensor& gradient, int64_t number) {
   kernels::UpdateTarget target{rule,
                                slot.age(),

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "stoker/optim/slot.h"
+#include "stoker/optim/param_state.h"
 
 namespace stoker::optim {
 
@@ -15,7 +15,7 @@ std::optional<Isa> update_isa();
 bool suits_kernel(const at::Tensor& tensor);
 
 /// A slot whose state is prepared, as the kernels take it.
-kernels::UpdateTarget target_of(const Slot& slot, const kernels::Rule& rule,
+kernels::UpdateTarget target_of(const ParamState& slot, const kernels::Rule& rule,
                                 const at::Tensor& gradient, int64_t number);
 
 }  // namespace stoker::optim

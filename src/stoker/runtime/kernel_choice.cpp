@@ -49,7 +49,7 @@ std::vector<std::string> failures;
 bool passes_check(c10::function_ref<bool()> check) {
   const dispatch::Scope plain(nullptr);
   const allocator::pool::Unmetered outside_any_budget;
-  const allocator::Diversion in_memory(nullptr);
+  const allocator::SpillGuard in_memory(nullptr);
   const c10::InferenceMode ordinary_tensors(false);
   const c10::AutoGradMode no_grad(false);
   const c10::impl::ForceDispatchKeyGuard defaults(c10::default_included_set,

@@ -9,7 +9,7 @@
 
 #include "stoker/allocator/pool.h"
 #include "stoker/core/span.h"
-#include "stoker/data/arrival.h"
+#include "stoker/data/host_to_device.h"
 #include "stoker/distributed/parallel.h"
 #include "stoker/hardware/device.h"
 #include "stoker/memory/graph.h"
@@ -135,7 +135,7 @@ at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
     last_output_ = {};
     const auto on_gpu = apply_gpu_settings(config_, device_);
     std::optional<profile::Lap> lap(std::in_place, *stopwatch_, profile::Phase::move_batch);
-    const data::Arrival arrival(batch, device_);
+    const data::HostToDeviceCopy arrival(batch, device_);
     const Tree moved = prepare(arrival.batch());
     lap.emplace(*stopwatch_, profile::Phase::forward);
     Outcome outcome = keeper_ ? run_within_budget(moved, forward) : run(moved, forward);

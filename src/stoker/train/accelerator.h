@@ -17,7 +17,7 @@
 #include "stoker/dispatch/gpu_settings.h"
 #include "stoker/dispatch/scope.h"
 #include "stoker/io/file.h"
-#include "stoker/memory/plan.h"
+#include "stoker/memory/plan/plan.h"
 #include "stoker/optim/ema.h"
 #include "stoker/optim/optimizer.h"
 #include "stoker/optim/scheduler.h"
@@ -35,7 +35,7 @@ namespace distributed {
 class Parallel;
 }
 namespace memory {
-struct Subject;
+struct TrainState;
 }
 namespace optim {
 struct UpdateResult;
@@ -226,10 +226,10 @@ class Accelerator {
                           c10::function_ref<void(const Tree& piece, const Tree& output)> use);
 
   /// While the result lives, copies of the state that the budget has no room for go to the disk.
-  allocator::Diversion copies_within_budget() const;
+  allocator::SpillGuard copies_within_budget() const;
 
   /// The same for a checkpoint that is read, whose tensors are whole however the model is split.
-  allocator::Diversion room_for_loading() const;
+  allocator::SpillGuard room_for_loading() const;
 
   /// Every rank must come to these under the same name. The first gives the largest value.
   double meet(const char* name, double value = 0);
@@ -301,7 +301,7 @@ class Accelerator {
 
  private:
   void discarding_window_on_error(c10::function_ref<void()> work);
-  memory::Subject subject() const;
+  memory::TrainState subject() const;
   void join_ranks();
   distributed::Parallel* parallel();
   void adapt_to_ranks(checkpoint::Parts& parts);

@@ -18,7 +18,7 @@ void Accelerator::place_model() {
   keeper_ = std::make_shared<BudgetKeeper>(subject(), config_, *scope_settings_);
 }
 
-memory::Subject Accelerator::subject() const {
+memory::TrainState Accelerator::subject() const {
   return {model_,  optimizer_,        attachments_.ema,
           device_, attachments_.host, config_.fused_optimizer};
 }
@@ -93,13 +93,13 @@ void Accelerator::close_windows_by_hand() {
   config_.grad_accum_steps = std::numeric_limits<int64_t>::max();
 }
 
-allocator::Diversion Accelerator::copies_within_budget() const {
-  return allocator::Diversion(keeper_ ? keeper_->spill_for_copies() : nullptr);
+allocator::SpillGuard Accelerator::copies_within_budget() const {
+  return allocator::SpillGuard(keeper_ ? keeper_->spill_for_copies() : nullptr);
 }
 
-allocator::Diversion Accelerator::room_for_loading() const {
+allocator::SpillGuard Accelerator::room_for_loading() const {
   if (!parallel_ || parallel_->placement().splits().empty()) return copies_within_budget();
-  return allocator::Diversion(&allocator::Spill::in(config_.spill_dir));
+  return allocator::SpillGuard(&allocator::Spill::in(config_.spill_dir));
 }
 
 }  // namespace stoker

@@ -3,8 +3,8 @@
 #include <c10/core/GradMode.h>
 
 #include "stoker/hardware/memory_profile.h"
-#include "stoker/memory/budget.h"
-#include "stoker/memory/rewind.h"
+#include "stoker/memory/forward_snapshot.h"
+#include "stoker/memory/plan/budget.h"
 #include "stoker/train/pieces.h"
 
 namespace stoker {
@@ -26,18 +26,19 @@ std::optional<Path> spill_dir_of(const AcceleratorConfig& config) {
 
 }  // namespace
 
-memory::Trial trial_of(const memory::Subject& subject, const dispatch::ScopeSettings& scope,
-                       const ForwardPass& forward) {
+memory::ProbeTarget trial_of(const memory::TrainState& subject,
+                             const dispatch::ScopeSettings& scope, const ForwardPass& forward) {
   return {subject, scope, [forward](const Tree& batch) {
             Outcome outcome = forward(batch);
-            return memory::Trial::Result{std::move(outcome.loss.mean), std::move(outcome.output)};
+            return memory::ProbeTarget::Result{std::move(outcome.loss.mean),
+                                               std::move(outcome.output)};
           }};
 }
 
-memory::Question question_about(const Tree& batch, const memory::Subject& subject,
-                                const AcceleratorConfig& config,
-                                const dispatch::ScopeSettings& scope,
-                                std::optional<int64_t> budget) {
+memory::PlanRequest question_about(const Tree& batch, const memory::TrainState& subject,
+                                   const AcceleratorConfig& config,
+                                   const dispatch::ScopeSettings& scope,
+                                   std::optional<int64_t> budget) {
   return {.rows = rows_of(batch),
           .batch_bytes = bytes_in(batch),
           .grad_accum_steps = config.grad_accum_steps,
@@ -62,12 +63,12 @@ struct BudgetKeeper::Entered {
   Entered(const Entered&) = delete;
   Entered& operator=(const Entered&) = delete;
 
-  std::unique_ptr<memory::PlannedPassage> passage;
+  std::unique_ptr<memory::PlannedHooks> passage;
   std::unique_ptr<memory::Gauge> gauge;
   std::shared_ptr<int64_t> left;
 };
 
-BudgetKeeper::BudgetKeeper(memory::Subject subject, AcceleratorConfig config,
+BudgetKeeper::BudgetKeeper(memory::TrainState subject, AcceleratorConfig config,
                            dispatch::ScopeSettings scope)
     : subject_(std::move(subject)),
       config_(std::move(config)),
@@ -75,7 +76,7 @@ BudgetKeeper::BudgetKeeper(memory::Subject subject, AcceleratorConfig config,
       budget_(budget_of(config_, subject_.device)),
       aim_(budget_),
       residence_(subject_, {spill_dir_of(config_)}),
-      holdings_(subject_.holdings()),
+      holdings_(subject_.static_memory()),
       plan_(provisional_plan()) {
   if (!plan_.offload_weights) subject_.model->move_to(subject_.device);
   settle();
@@ -105,16 +106,16 @@ bool BudgetKeeper::needs_plan(std::span<const at::Tensor> parameters) const {
 }
 
 void BudgetKeeper::settle() {
-  holdings_ = subject_.holdings();
+  holdings_ = subject_.static_memory();
   trainable_bytes_ = memory::trainable_bytes(subject_.optimizer->parameters());
-  residence_.settle(plan_);
+  residence_.place(plan_);
   missing_state_bytes_ =
       std::max<int64_t>(holdings_.state - memory::total_bytes(subject_.state_tensors()), 0);
 }
 
 void BudgetKeeper::adopt(TrainingPlan plan) {
   const bool is_news = !is_measured_ || !plan.acts_like(plan_);
-  residence_.settle(plan);  // If the disk is full, the old plan stands.
+  residence_.place(plan);  // If the disk is full, the old plan stands.
   plan_ = std::move(plan);
   plan_.budget_bytes = budget_;
   is_measured_ = true;
@@ -127,14 +128,14 @@ void BudgetKeeper::adopt(TrainingPlan plan) {
 /// the smallest budget that would do does it take more.
 Planner BudgetKeeper::search(const Tree& batch, const ForwardPass& forward, int64_t budget) {
   const c10::AutoGradMode with_gradients(true);
-  holdings_ = subject_.holdings();
-  const memory::Question question = question_about(batch, subject_, config_, scope_, budget);
+  holdings_ = subject_.static_memory();
+  const memory::PlanRequest question = question_about(batch, subject_, config_, scope_, budget);
   const int64_t smallest_rows = Planner::sizes_for(question).back();
   std::map<int64_t, memory::Profile> measured;
   bool has_passed_over = false;
 
   const auto search_with = [&](bool is_last_resort) {
-    memory::Trial trial = trial_of(subject_, scope_, forward);
+    memory::ProbeTarget trial = trial_of(subject_, scope_, forward);
     trial.weights = residence_.weights();
     if (trial.weights) trial.weights->set_prefetch_bytes(0);
     const int64_t room = is_last_resort
@@ -157,7 +158,7 @@ Planner BudgetKeeper::search(const Tree& batch, const ForwardPass& forward, int6
 
   Planner planner = search_with(false);
   if (!planner.cheapest() && has_passed_over && !residence_.weights()) {
-    residence_.settle({.offload_optimizer = true, .offload_weights = true});
+    residence_.place({.offload_optimizer = true, .offload_weights = true});
     planner = search_with(false);
   }
   return planner.cheapest() || measured.contains(smallest_rows) ? planner : search_with(true);
@@ -235,7 +236,7 @@ std::shared_ptr<void> BudgetKeeper::enter_backward() {
 }
 
 std::optional<Tree> BudgetKeeper::try_to_evaluate(const Tree& batch, const Forward& forward) {
-  memory::Rewind rewind(subject_);
+  memory::ForwardSnapshot rewind(subject_);
   try {
     Tree output;
     memory::Gauge gauge(subject_.device, limit(subject_.optimizer->parameters(), bytes_in(batch)));
@@ -253,12 +254,12 @@ std::optional<Tree> BudgetKeeper::try_to_evaluate(const Tree& batch, const Forwa
 Tree BudgetKeeper::evaluate_offloaded(const Tree& batch, const Forward& forward) {
   ++offloaded_evaluations_;
   if (subject_.device.is_cpu()) {
-    const allocator::Diversion on_disk(&residence_.tier()->spill());
+    const allocator::SpillGuard on_disk(&residence_.tier()->spill());
     return forward(batch);
   }
   Tree output;
   try {
-    residence_.settle({.offload_optimizer = true, .offload_weights = true});
+    residence_.place({.offload_optimizer = true, .offload_weights = true});
     memory::Gauge gauge(
         subject_.device,
         memory::Limit{budget_ - subject_.resident_bytes() - bytes_in(batch), budget_});
@@ -277,7 +278,7 @@ std::shared_ptr<void> BudgetKeeper::enter_update() {
     explicit Update(allocator::Spill* spill) : diversion(spill) {}
 
     allocator::pool::Unmetered never_halfway;
-    allocator::Diversion diversion;
+    allocator::SpillGuard diversion;
     std::optional<dispatch::Scope> without_visits;
   };
   residence_.end_pass();
@@ -340,7 +341,7 @@ void BudgetKeeper::describe(Report& report) const {
     state += c10::str(" Offloaded ", offloaded_evaluations_, " evaluations that did not fit.");
   }
   report.features.push_back({"memory budget", std::move(state)});
-  if (const memory::SlowTier* tier = residence_.tier_if_used(); tier && plan_.offloads()) {
+  if (const memory::OffloadStore* tier = residence_.tier_if_used(); tier && plan_.offloads()) {
     report.features.push_back({"offload", tier->describe_traffic()});
   }
 }

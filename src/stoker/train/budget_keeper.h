@@ -1,8 +1,8 @@
 #pragma once
 
-#include "stoker/memory/planner.h"
-#include "stoker/memory/probe.h"
-#include "stoker/memory/residence.h"
+#include "stoker/memory/offload/manager.h"
+#include "stoker/memory/plan/planner.h"
+#include "stoker/memory/plan/probe.h"
 #include "stoker/train/config.h"
 #include "stoker/train/loss.h"
 #include "stoker/train/report.h"
@@ -12,13 +12,13 @@ namespace stoker {
 /// A forward pass, with neither a scope nor a plan.
 using ForwardPass = std::function<Outcome(const Tree& batch)>;
 
-memory::Trial trial_of(const memory::Subject& subject, const dispatch::ScopeSettings& scope,
-                       const ForwardPass& forward);
+memory::ProbeTarget trial_of(const memory::TrainState& subject,
+                             const dispatch::ScopeSettings& scope, const ForwardPass& forward);
 
-memory::Question question_about(const Tree& batch, const memory::Subject& subject,
-                                const AcceleratorConfig& config,
-                                const dispatch::ScopeSettings& scope,
-                                std::optional<int64_t> budget);
+memory::PlanRequest question_about(const Tree& batch, const memory::TrainState& subject,
+                                   const AcceleratorConfig& config,
+                                   const dispatch::ScopeSettings& scope,
+                                   std::optional<int64_t> budget);
 
 /// Holds an Accelerator to its `memory_budget`: makes the plan, and makes it again when it fails.
 ///
@@ -26,11 +26,11 @@ memory::Question question_about(const Tree& batch, const memory::Subject& subjec
 class BudgetKeeper {
  public:
   /// Also puts the model in its place, on the device or off it.
-  BudgetKeeper(memory::Subject subject, AcceleratorConfig config, dispatch::ScopeSettings scope);
+  BudgetKeeper(memory::TrainState subject, AcceleratorConfig config, dispatch::ScopeSettings scope);
 
-  const memory::Subject& subject() const { return subject_; }
+  const memory::TrainState& subject() const { return subject_; }
   const TrainingPlan& plan() const { return plan_; }
-  memory::Residence& residence() { return residence_; }
+  memory::OffloadManager& residence() { return residence_; }
 
   bool needs_plan(std::span<const at::Tensor> parameters) const;
 
@@ -81,13 +81,13 @@ class BudgetKeeper {
   memory::Planner search_within_aim(const Tree& batch, const ForwardPass& forward);
   void adopt(TrainingPlan plan);
 
-  memory::Subject subject_;
+  memory::TrainState subject_;
   AcceleratorConfig config_;
   dispatch::ScopeSettings scope_;
   int64_t budget_;
   int64_t aim_;  ///< Below the budget, once that has proved to be more than there is.
-  memory::Residence residence_;
-  memory::Holdings holdings_;
+  memory::OffloadManager residence_;
+  memory::StaticMemory holdings_;
   int64_t trainable_bytes_ = 0;
   int64_t missing_state_bytes_ = 0;
   TrainingPlan plan_;

@@ -25,13 +25,13 @@ void BudgetedStep::run_in_pieces(const Tree& rows, const Arrivals& earlier, int 
 }
 
 void BudgetedStep::run_piece(const Tree& piece, const Arrivals& earlier, int failures) {
-  const memory::Subject& subject = keeper_.subject();
+  const memory::TrainState& subject = keeper_.subject();
   Arrivals arrived;
   std::vector<memory::Version> versions;
   for (const at::Tensor& tensor : piece.tensors()) versions.emplace_back(tensor);
   std::string cause;
   {
-    memory::Rewind rewind(subject);
+    memory::ForwardSnapshot rewind(subject);
     try {
       subject.host->attempt(
           [&] { done_.push_back({rows_of(piece), attempt(piece, rewind, earlier, arrived)}); });
@@ -55,11 +55,11 @@ void BudgetedStep::run_piece(const Tree& piece, const Arrivals& earlier, int fai
   run_in_pieces(piece, arrived, failures + 1);
 }
 
-Outcome BudgetedStep::attempt(const Tree& piece, memory::Rewind& rewind, const Arrivals& earlier,
-                              Arrivals& arrived) {
+Outcome BudgetedStep::attempt(const Tree& piece, memory::ForwardSnapshot& rewind,
+                              const Arrivals& earlier, Arrivals& arrived) {
   int64_t other_bytes = bytes_in(batch_);
   for (const Piece& done : done_) other_bytes += bytes_in(done.outcome.output);
-  memory::Residence& residence = keeper_.residence();
+  memory::OffloadManager& residence = keeper_.residence();
   auto passage = residence.begin_pass(keeper_.plan().recomputed_blocks);
   memory::Gauge gauge(keeper_.subject().device, keeper_.limit(window_.parameters(), other_bytes));
   const auto end_pass = c10::make_scope_exit([&] { residence.end_pass(); });

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "stoker/memory/rewind.h"
+#include "stoker/memory/forward_snapshot.h"
 #include "stoker/train/budget_keeper.h"
 #include "stoker/train/pieces.h"
 #include "stoker/train/window.h"
@@ -36,7 +36,7 @@ class BudgetedStep {
 
   void run_in_pieces(const Tree& rows, const Arrivals& earlier, int failures);
   void run_piece(const Tree& piece, const Arrivals& earlier, int failures);
-  Outcome attempt(const Tree& piece, memory::Rewind& rewind, const Arrivals& earlier,
+  Outcome attempt(const Tree& piece, memory::ForwardSnapshot& rewind, const Arrivals& earlier,
                   Arrivals& arrived);
 
   BudgetKeeper& keeper_;

@@ -4,7 +4,7 @@
 #include <c10/core/GradMode.h>
 
 #include "stoker/dispatch/shared_values.h"
-#include "stoker/memory/geometry.h"
+#include "stoker/memory/tensor_metadata.h"
 
 namespace stoker {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "stoker/memory/geometry.h"
+#include "stoker/memory/tensor_metadata.h"
 #include "stoker/train/window.h"
 
 namespace stoker {

@@ -4,9 +4,9 @@
 
 #include "stoker/core/random.h"
 #include "stoker/hardware/memory_profile.h"
-#include "stoker/memory/budget.h"
 #include "stoker/memory/graph.h"
-#include "stoker/memory/homes.h"
+#include "stoker/memory/offload/buffer.h"
+#include "stoker/memory/plan/budget.h"
 #include "stoker/precision/casts.h"
 #include "stoker/train/budget_keeper.h"
 #include "stoker/train/compilation.h"
@@ -77,12 +77,12 @@ struct Rehearsal {
 
   const c10::AutoGradMode with_gradients{true};
   const AcceleratorConfig& config;
-  memory::Subject subject;
+  memory::TrainState subject;
   std::optional<int64_t> budget;
   Precision precision;
   CastWeights cast;
   dispatch::ScopeSettings scope;
-  memory::Trial trial;
+  memory::ProbeTarget trial;
   dispatch::AppliedGpuSettings on_gpu = apply_gpu_settings(config, subject.device);
 };
 
@@ -109,8 +109,8 @@ TrainingPlan plan(const ModelRef& model, const OptimizerRef& optimizer, const Tr
   memory::Estimator estimator(
       run.trial, [&](int64_t rows) { return run.prepare(piece_of(batch, 0, rows)); }, run.limit());
   const memory::Planner planner(
-      question_about(batch, run.subject, run.config, run.scope, run.budget), run.subject.holdings(),
-      [&](int64_t rows) { return estimator.at(rows); });
+      question_about(batch, run.subject, run.config, run.scope, run.budget),
+      run.subject.static_memory(), [&](int64_t rows) { return estimator.at(rows); });
   TORCH_CHECK_VALUE(planner.cheapest(), planner.refusal());
   return *planner.cheapest();
 }
@@ -120,7 +120,7 @@ int64_t find_batch_size(const ModelRef& model, const OptimizerRef& optimizer,
                         const PlanOptions& options, std::optional<int64_t> max_batch_size) {
   at_least(1).check("max_batch_size", value_of(max_batch_size));
   const Rehearsal run(model, optimizer, forward, options);
-  const memory::Holdings holdings = run.subject.holdings();
+  const memory::StaticMemory holdings = run.subject.static_memory();
   const int64_t budget =
       run.budget.value_or(run.limit().room_bytes / 10 * 9 + run.subject.resident_bytes());
   int64_t most = max_batch_size.value_or(int64_t{1} << 30);
@@ -140,8 +140,8 @@ int64_t find_batch_size(const ModelRef& model, const OptimizerRef& optimizer,
         if (most_seen < rows) most = rows = most_seen;
       }
       const memory::Profile profile = estimator.at(rows);
-      const memory::Forecast forecast(profile, holdings, bytes_in(one) * rows, /*pieces=*/1,
-                                      run.config.grad_accum_steps > 1);
+      const memory::PeakSimulator forecast(profile, holdings, bytes_in(one) * rows, /*pieces=*/1,
+                                           run.config.grad_accum_steps > 1);
       const int64_t blocks = run.config.gradient_checkpointing ? std::ssize(profile.blocks) : 0;
       need =
           memory::Planner::with_margin(forecast.under({.recomputed_blocks = blocks}).parts.total());

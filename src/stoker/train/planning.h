@@ -4,7 +4,7 @@
 // buffers or the random state, and neither needs the memory that it predicts.
 
 #include "stoker/core/host.h"
-#include "stoker/memory/plan.h"
+#include "stoker/memory/plan/plan.h"
 #include "stoker/optim/ema.h"
 #include "stoker/optim/optimizer.h"
 #include "stoker/train/config.h"

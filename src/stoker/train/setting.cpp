@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "stoker/core/span.h"
-#include "stoker/data/arrival.h"
+#include "stoker/data/host_to_device.h"
 #include "stoker/dispatch/routes.h"
 #include "stoker/precision/casts.h"
 #include "stoker/runtime/cuda.h"
@@ -46,7 +46,7 @@ dispatch::AppliedGpuSettings apply_gpu_settings(const AcceleratorConfig& config,
 }
 
 Tree prepared(const Tree& batch, at::Device device, const Precision& precision) {
-  const Tree moved = data::Arrival(batch, device).batch();
+  const Tree moved = data::HostToDeviceCopy(batch, device).batch();
   return precision.inputs ? cast_floats(moved, *precision.inputs) : moved;
 }
 

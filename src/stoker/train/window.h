@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "stoker/memory/geometry.h"
+#include "stoker/memory/tensor_metadata.h"
 #include "stoker/optim/optimizer.h"
 #include "stoker/runtime/table_gradients.h"
 

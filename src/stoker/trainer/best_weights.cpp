@@ -54,7 +54,7 @@ void BestWeights::keep() {
 State BestWeights::unless_current() const {
   bool is_current = false;
   if (!evaluated_->is_final()) {
-    const allocator::Sweeping in_case_of_offload;
+    const allocator::UnmapGuard in_case_of_offload;
     evaluated_->with_all([&] { is_current = are_identical(held_, model().save()); });
   }
   return accelerator_->meet("saving the best weights", is_current ? 0 : 1) > 0 ? held_ : State();

@@ -32,8 +32,8 @@ void Saver::save(const checkpoint::Parts& parts, const Path& run_dir, checkpoint
 
 void Saver::post(std::string what, std::function<void()> write) {
   // Any copy that the writer makes goes where the caller's would.
-  auto job = [write = std::move(write), spill = allocator::Diversion::current()] {
-    const allocator::Diversion as_for_the_caller(spill);
+  auto job = [write = std::move(write), spill = allocator::SpillGuard::current()] {
+    const allocator::SpillGuard as_for_the_caller(spill);
     write();
   };
   writes_.push_back({std::move(what), checkpoint::writer().post(std::move(job))});

@@ -1,0 +1,39 @@
+#pragma once
+
+// An offloaded tensor is an ordinary CPU tensor whose storage is a *home*: memory of a slow tier.
+// It can be read and written at any time, so state dictionaries and optimizers need not know.
+
+#include <span>
+
+#include "stoker/memory/offload/store.h"
+
+namespace stoker::memory {
+
+class OffloadedWeights;
+
+struct OffloadBuffer {
+  /// Null for a tensor that is not offloaded.
+  static OffloadBuffer* of(const at::Tensor& tensor);
+
+  c10::DataPtr memory;
+  allocator::Spill* spill;                  ///< Null in RAM.
+  std::weak_ptr<OffloadedWeights> weights;  ///< What brings it to the device, if it is a weight.
+};
+
+/// Whether a tensor of this device could be offloaded, or is.
+bool can_offload(const at::Tensor& tensor, c10::Device device);
+
+/// Whether it takes up the device's memory now.
+bool is_resident(const at::Tensor& tensor, c10::Device device);
+
+/// Both keep each tensor object, as `Module::to` does, and tensors that share memory still do.
+void move_home(std::span<const at::Tensor> tensors, OffloadStore& tier, int footprint = 1);
+void move_to_device(std::span<const at::Tensor> tensors, OffloadStore& tier);
+
+/// Those that the weights have.
+std::vector<at::Tensor> gradients_of(std::span<const at::Tensor> weights);
+
+/// Of the tensors' memory, with shared memory once.
+int64_t total_bytes(std::span<const at::Tensor> tensors);
+
+}  // namespace stoker::memory

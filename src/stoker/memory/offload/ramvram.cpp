@@ -1,0 +1,124 @@
+#include "stoker/memory/offload/ramvram.h"
+
+#include "stoker/memory/plan/budget.h"
+
+namespace stoker {
+
+using memory::in_units;
+using Way = memory::OffloadStore::Way;
+
+RAMVRAM::RAMVRAM(const OffloadOptions& options)
+    : tiers_(options, /*default_percent=*/85), stats_{.limit_bytes = tiers_.limit_bytes} {}
+
+RAMVRAM::Entry& RAMVRAM::entry_of(int64_t id) {
+  const auto found = entries_.find(id);
+  TORCH_CHECK_INDEX(found != entries_.end(), "the store has no tensor with the id ", id,
+                    "; use an id that store() gave, and that was not removed");
+  return found->second;
+}
+
+void RAMVRAM::count(const Entry& entry, int sign) {
+  const bool is_here = entry.tensor.defined();
+  (is_here ? stats_.on_device : stats_.offloaded) += sign;
+  (is_here ? stats_.device_bytes : stats_.offloaded_bytes) += sign * entry.bytes;
+}
+
+memory::Parked RAMVRAM::park(const at::Tensor& dense) {
+  const at::Tensor bytes = memory::bytes_spanned_by(dense);
+  memory::Parked parked = tiers_.slow->allocate_pieces(bytes.numel());
+  tiers_.slow->copy(Way::from_device, bytes, parked);
+  ++stats_.offloads;
+  return parked;
+}
+
+void RAMVRAM::make_room(int64_t bytes) {
+  while (stats_.device_bytes + bytes > stats_.limit_bytes) offload_oldest();
+}
+
+int64_t RAMVRAM::store(const at::Tensor& tensor) {
+  const at::Tensor values =
+      tensor.defined() ? tensor.detach().resolve_conj().resolve_neg() : tensor;
+  TORCH_CHECK_TYPE(memory::is_ordinary(values),
+                   "only a dense tensor that has values can be stored; convert this one first");
+  const auto bytes = static_cast<int64_t>(values.nbytes());
+  if (bytes > stats_.limit_bytes) {
+    const at::Tensor dense = values.is_non_overlapping_and_dense() ? values : values.contiguous();
+    Entry entry{memory::TensorMetadata(dense), bytes, {}, park(dense)};
+    count(entries_.emplace(next_id_, std::move(entry)).first->second, 1);
+    return next_id_++;
+  }
+  make_room(bytes);
+  const allocator::SpillGuard on_device(nullptr);
+  const at::Tensor copy = values.to(tiers_.slow->device(), values.scalar_type(),
+                                    /*non_blocking=*/false, /*copy=*/true);
+  Entry entry{memory::TensorMetadata(copy), bytes, copy, {}, uses_.insert(uses_.end(), next_id_)};
+  count(entries_.emplace(next_id_, std::move(entry)).first->second, 1);
+  return next_id_++;
+}
+
+at::Tensor RAMVRAM::get(int64_t id) {
+  Entry& entry = entry_of(id);
+  if (entry.tensor.defined()) {
+    uses_.splice(uses_.end(), uses_, entry.use);
+    return entry.tensor;
+  }
+  TORCH_CHECK_WITH(OutOfMemoryError, entry.bytes <= stats_.limit_bytes, "tensor ", id, " has ",
+                   in_units(entry.bytes), ", and the store's limit is ",
+                   in_units(stats_.limit_bytes), "; raise the budget, or store it in parts");
+  make_room(entry.bytes);
+  const allocator::SpillGuard on_device(nullptr);
+  const c10::Storage storage = memory::new_storage(entry.bytes, tiers_.slow->device());
+  tiers_.slow->copy(Way::to_device, memory::bytes_of(storage), entry.parked);
+  count(entry, -1);
+  entry.tensor = entry.geometry.at_start_of(storage);
+  entry.parked.clear();
+  entry.use = uses_.insert(uses_.end(), id);
+  count(entry, 1);
+  ++stats_.restores;
+  return entry.tensor;
+}
+
+void RAMVRAM::offload(int64_t id) {
+  Entry& entry = entry_of(id);
+  if (!entry.tensor.defined()) return;
+  TORCH_CHECK_VALUE(memory::bytes_spanned_by(entry.tensor).numel() == entry.bytes, "tensor ", id,
+                    " was resized in place; remove it, and store it again");
+  entry.parked = park(entry.tensor);
+  entry.geometry = memory::TensorMetadata(entry.tensor);
+  count(entry, -1);
+  entry.tensor.reset();
+  uses_.erase(entry.use);
+  count(entry, 1);
+}
+
+std::optional<int64_t> RAMVRAM::offload_oldest() {
+  if (uses_.empty()) return std::nullopt;
+  const int64_t id = uses_.front();
+  offload(id);
+  return id;
+}
+
+void RAMVRAM::remove(int64_t id) {
+  const Entry& entry = entry_of(id);
+  count(entry, -1);
+  if (entry.tensor.defined()) uses_.erase(entry.use);
+  entries_.erase(id);
+}
+
+void RAMVRAM::clear() {
+  while (!entries_.empty()) remove(entries_.begin()->first);
+}
+
+double RAMVRAM::usage() const {
+  return 100 * static_cast<double>(stats_.device_bytes) / static_cast<double>(tiers_.whole_bytes);
+}
+
+std::string RAMVRAM::report() const {
+  return c10::str("RAMVRAM: ", stats_.on_device, " tensors of ", in_units(stats_.device_bytes),
+                  " on ", tiers_.slow->device(), ", within ", in_units(stats_.limit_bytes), "; ",
+                  stats_.offloaded, " of ", in_units(stats_.offloaded_bytes), " in ",
+                  tiers_.slow->describe(), "; ", stats_.offloads, " offloads and ", stats_.restores,
+                  " restores");
+}
+
+}  // namespace stoker

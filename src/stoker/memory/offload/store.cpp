@@ -1,0 +1,151 @@
+#include "stoker/memory/offload/store.h"
+
+#include <ATen/Context.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/record_function.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+#include <unistd.h>
+
+#include <bit>
+
+#include "stoker/hardware/device.h"
+#include "stoker/hardware/memory_profile.h"
+#include "stoker/memory/plan/budget.h"
+#include "stoker/memory/tensor_metadata.h"
+
+namespace stoker::memory {
+namespace {
+
+using allocator::Spill;
+
+/// torch rounds each pinned block up to a power of two.
+bool wastes_little_if_pinned(int64_t bytes) {
+  const auto waste = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes))) - bytes;
+  return waste <= std::max<int64_t>(bytes / 32, int64_t{64} << 10);
+}
+
+/// A block of RAM, and its share of the tier's allowance.
+struct InRam {
+  ~InRam() { *used -= charge; }
+
+  c10::DataPtr memory;
+  std::shared_ptr<std::atomic<int64_t>> used;
+  int64_t charge;
+};
+
+void copy_bytes(const at::Tensor& to, const at::Tensor& from) {
+  if (to.is_cpu() && from.is_cpu()) {
+    return Spill::copy(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
+  }
+  const allocator::UnmapGuard in_case_of_disk;
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  const at::RecordFunctionGuard nor_by_journals(false);
+  to.copy_(from);
+}
+
+void copy_pieces(OffloadStore::Way way, const at::Tensor& on_device, const Parked& parked) {
+  int64_t first = on_device.storage_offset();
+  for (const at::Tensor& piece : parked) {
+    const at::Tensor part = bytes_of(on_device.storage(), first, piece.numel());
+    way == OffloadStore::Way::to_device ? copy_bytes(part, piece) : copy_bytes(piece, part);
+    first += piece.numel();
+  }
+}
+
+}  // namespace
+
+Transfer::~Transfer() {
+  if (done_.valid()) done_.wait();
+}
+
+Transfer& Transfer::operator=(Transfer&& other) noexcept {
+  std::swap(done_, other.done_);
+  std::swap(copy_, other.copy_);
+  std::swap(process_, other.process_);
+  return *this;
+}
+
+void Transfer::wait() {
+  const std::function<void()> copy = std::exchange(copy_, nullptr);
+  std::future<void> done = std::move(done_);
+  if (done.valid()) process_ == getpid() ? done.get() : copy();
+}
+
+OffloadStore::OffloadStore(c10::Device device, const Options& options)
+    : device_(device),
+      spill_(&Spill::in(options.spill_dir)),
+      pins_(options.pin_memory && !device.is_cpu()) {
+  if (device.is_cpu()) return;
+  ram_bytes_ = options.ram_bytes.value_or(memory_of(c10::kCPU).free_bytes / 4 * 3);
+  // MPS has one stream.
+  const c10::impl::VirtualGuardImpl streams(device.type());
+  side_stream_ =
+      device.is_mps() ? streams.getStream(device) : streams.getStreamFromGlobalPool(device);
+}
+
+c10::DataPtr OffloadStore::allocate(int64_t bytes, int footprint) {
+  const bool is_for_ram = footprint == 0 ? spill_->live_bytes() == 0 && !device_.is_cpu()
+                                         : has_ram_for(bytes * footprint);
+  if (!is_for_ram) return spill_->allocate(bytes);
+  const allocator::SpillGuard in_ram(nullptr);
+  c10::Allocator* const allocator =
+      pins_ && wastes_little_if_pinned(bytes)
+          ? at::globalContext().getPinnedMemoryAllocator(device_.type())
+          : c10::GetCPUAllocator();
+  auto* block = new InRam{allocator->allocate(bytes), ram_used_, bytes * footprint};
+  *ram_used_ += block->charge;
+  return {block->memory.get(), block, [](void* owned) { delete static_cast<InRam*>(owned); },
+          c10::kCPU};
+}
+
+Parked OffloadStore::allocate_pieces(int64_t bytes) {
+  const bool is_pinned = pins_ && has_ram_for(bytes);
+  Parked pieces;
+  while (bytes > 0) {
+    const int64_t size = !is_pinned || wastes_little_if_pinned(bytes)
+                             ? bytes
+                             : static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)));
+    pieces.push_back(bytes_of(c10::Storage(c10::Storage::use_byte_size_t(), size, allocate(size))));
+    bytes -= size;
+  }
+  return pieces;
+}
+
+void OffloadStore::copy(Way way, const at::Tensor& on_device, const Parked& parked) {
+  (way == Way::to_device ? to_device_ : from_device_) += on_device.numel();
+  copy_pieces(way, on_device, parked);
+}
+
+Transfer OffloadStore::start_copy(Way way, const at::Tensor& on_device, const Parked& parked) {
+  (way == Way::to_device ? to_device_ : from_device_) += on_device.numel();
+  ahead_ += on_device.numel();
+  // The device's memory may still be in use by work that is queued on the caller's stream.
+  std::shared_ptr<c10::Event> queued;
+  if (side_stream_) {
+    queued = std::make_shared<c10::Event>(device_.type());
+    queued->record(current_stream(device_));
+  }
+  Transfer transfer;
+  transfer.process_ = getpid();
+  transfer.copy_ = [=, stream = side_stream_] {
+    const c10::OptionalStreamGuard aside(stream);
+    if (stream) queued->block(*stream);
+    copy_pieces(way, on_device, parked);
+  };
+  transfer.done_ = mover_.post(transfer.copy_);
+  return transfer;
+}
+
+std::string OffloadStore::describe() const {
+  return (device_.is_cpu() ? "" : "RAM and then ") + io::quoted(spill_->directory());
+}
+
+std::string OffloadStore::describe_traffic() const {
+  return c10::str("copied ", in_units(from_device_), " to ", describe(), " and ",
+                  in_units(to_device_), " back, of which ", in_units(ahead_),
+                  " beside the computation");
+}
+
+}  // namespace stoker::memory

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <sys/types.h>
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "stoker/allocator/spill.h"
+#include "stoker/core/worker.h"
+
+namespace stoker::memory {
+
+/// A copy that may still be under way. It keeps both ends alive, and waits before it lets them go.
+class Transfer {
+ public:
+  Transfer() = default;
+  ~Transfer();
+  Transfer(Transfer&&) = default;
+  Transfer& operator=(Transfer&& other) noexcept;
+
+  /// Throws if the copy failed. A child of fork() makes the copy itself.
+  void wait();
+
+ private:
+  friend class OffloadStore;
+
+  std::future<void> done_;
+  std::function<void()> copy_;
+  pid_t process_ = 0;
+};
+
+/// Bytes that wait off the device, in order. Each piece is a flat tensor of bytes.
+using Parked = std::vector<at::Tensor>;
+
+/// Where a device's tensors wait: for a GPU, RAM and then the disk; for the CPU, the disk.
+class OffloadStore {
+ public:
+  struct Options {
+    std::optional<Path> spill_dir;
+    bool pin_memory = true;
+    /// What a GPU may put in RAM. By default, three quarters of what is available.
+    std::optional<int64_t> ram_bytes;
+  };
+
+  struct Traffic {
+    int64_t to_device_bytes = 0;
+    int64_t from_device_bytes = 0;
+    int64_t ahead_bytes = 0;  ///< Of both, what was copied beside the computation.
+  };
+
+  /// Throws a FileError if the spill directory cannot be used.
+  OffloadStore(c10::Device device, const Options& options);
+
+  /// One piece. It counts `footprint` times against the RAM, for what will be made beside it.
+  /// One that has been counted already goes to the disk if anything else has.
+  c10::DataPtr allocate(int64_t bytes, int footprint = 1);
+
+  /// Several pieces, where pinning one would waste memory.
+  Parked allocate_pieces(int64_t bytes);
+
+  enum class Way { to_device, from_device };
+
+  /// Copies between flat bytes on the device and `parked`, at once or beside the computation.
+  void copy(Way way, const at::Tensor& on_device, const Parked& parked);
+  Transfer start_copy(Way way, const at::Tensor& on_device, const Parked& parked);
+
+  c10::Device device() const { return device_; }
+  allocator::Spill& spill() const { return *spill_; }
+  Traffic traffic() const { return {to_device_, from_device_, ahead_}; }
+
+  /// "RAM and then '/tmp'".
+  std::string describe() const;
+  std::string describe_traffic() const;
+
+ private:
+  bool has_ram_for(int64_t bytes) const { return *ram_used_ + bytes <= ram_bytes_; }
+
+  c10::Device device_;
+  allocator::Spill* spill_;
+  bool pins_;
+  int64_t ram_bytes_ = 0;
+  std::shared_ptr<std::atomic<int64_t>> ram_used_ = std::make_shared<std::atomic<int64_t>>();
+  std::atomic<int64_t> to_device_ = 0;
+  std::atomic<int64_t> from_device_ = 0;
+  std::atomic<int64_t> ahead_ = 0;
+  std::optional<c10::Stream> side_stream_;
+  Worker mover_;
+};
+
+}  // namespace stoker::memory

@@ -1,0 +1,214 @@
+#include "stoker/memory/offload/weights.h"
+
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "stoker/allocator/pool.h"
+#include "stoker/dispatch/marks.h"
+
+namespace stoker::memory {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using Way = OffloadStore::Way;
+
+/// A gradient and two moments will be made beside each weight.
+constexpr int kFootprint = 4;
+
+/// A pass that never ends, as in one long scope, is remembered only this far.
+constexpr size_t kMostFetches = size_t{1} << 16;
+
+/// Bounds the work of each fetch, in a model of very many weights.
+constexpr size_t kMostAhead = 256;
+
+/// Joins a copy that has been made already to its weight.
+struct Visiting : torch::autograd::Function<Visiting> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& /*weight*/,
+                            const at::Tensor* copy) {
+    context->set_materialize_grads(false);
+    return *copy;
+  }
+
+  static variable_list backward(AutogradContext* /*context*/, const variable_list& gradients) {
+    return {gradients[0].defined() ? gradients[0].cpu() : at::Tensor(), {}};
+  }
+};
+
+}  // namespace
+
+at::Tensor OffloadedWeights::Source::bytes() const {
+  const auto storage = home.lock();
+  return storage ? bytes_of(storage, first, count) : at::Tensor();
+}
+
+OffloadedWeights::OffloadedWeights(ModelRef model, std::shared_ptr<OffloadStore> tier,
+                                   bool is_exclusive)
+    : model_(std::move(model)), tier_(std::move(tier)), is_exclusive_(is_exclusive) {}
+
+bool is_taken(const at::Tensor& weight) {
+  const OffloadBuffer* home = OffloadBuffer::of(weight);
+  const auto owner = home ? home->weights.lock() : nullptr;
+  return owner && owner->is_exclusive();
+}
+
+std::vector<at::Tensor> offloadable_weights(const Model& model, c10::Device device,
+                                            bool even_if_taken) {
+  std::vector<at::Tensor> found;
+  for (const auto& [name, weight] : model.parameters()) {
+    // Quantised weights are read by their kernels without an op.
+    if (weight.is_floating_point() && can_offload(weight, device) &&
+        (even_if_taken || !is_taken(weight))) {
+      found.push_back(weight);
+    }
+  }
+  return found;
+}
+
+std::vector<at::Tensor> OffloadedWeights::candidates() const {
+  return offloadable_weights(*model_, device(), is_exclusive_);
+}
+
+void OffloadedWeights::adopt() {
+  route_offloaded_tensors();
+  std::vector<at::Tensor> weights = candidates();
+  const bool is_in_order =
+      is_active() && std::ranges::all_of(weights, [&](const at::Tensor& weight) {
+        const OffloadBuffer* home = OffloadBuffer::of(weight);
+        return home && home->weights.lock().get() == this;
+      });
+  if (!is_in_order) {
+    move_home(weights, *tier_, kFootprint);
+    move_home(gradients_of(weights), *tier_, /*footprint=*/0);
+    for (const at::Tensor& weight : weights) OffloadBuffer::of(weight)->weights = weak_from_this();
+    std::vector<at::Tensor> others;
+    for (const NamedTensors& group : {model_->parameters(), model_->buffers_and_caches()}) {
+      for (const auto& [name, tensor] : group) {
+        if (!OffloadBuffer::of(tensor)) others.push_back(tensor);
+      }
+    }
+    move_to_device(others, *tier_);
+    if (device().is_cpu()) allocator::pool::release_free_pages();
+  }
+  weights_ = std::move(weights);
+  hook_gradients();
+}
+
+/// A gradient that is added to comes to the device for that, so that a budget counts it.
+void OffloadedWeights::hook_gradients() {
+  hooks_.emplace(
+      weights_,
+      [this](size_t i) {
+        if (device().is_cpu()) move_to_device(gradients_of({&weights_[i], 1}), *tier_);
+        return true;
+      },
+      [this](size_t i) {
+        const OffloadBuffer* home = OffloadBuffer::of(weights_[i]);
+        at::Tensor& gradient = weights_[i].mutable_grad();
+        if (!home || !home->spill || !can_offload(gradient, at::kCPU) || gradient.requires_grad()) {
+          return;
+        }
+        move_home({&gradient, 1}, *tier_, kFootprint);
+      });
+}
+
+void OffloadedWeights::release() {
+  end_pass();
+  hooks_.reset();
+  weights_.clear();
+  expected_.clear();
+  const std::vector<at::Tensor> weights = candidates();
+  move_to_device(weights, *tier_);
+  move_to_device(gradients_of(weights), *tier_);
+}
+
+void OffloadedWeights::drop_copies() {
+  const std::scoped_lock lock(mutex_);
+  ahead_.clear();
+}
+
+void OffloadedWeights::end_pass() {
+  const std::scoped_lock lock(mutex_);
+  // An evaluation follows the start of a training pass's order, and does not replace it.
+  const bool was_as_expected =
+      this_pass_.size() <= expected_.size() &&
+      std::ranges::equal(this_pass_, std::span(expected_).first(this_pass_.size()), {},
+                         &Fetch::source, &Fetch::source);
+  if (!was_as_expected) expected_ = std::move(this_pass_);
+  this_pass_.clear();
+  place_ = 0;
+  ahead_.clear();
+  visits_.clear();
+}
+
+c10::Storage OffloadedWeights::fetch(const Fetch& wanted) {
+  const std::scoped_lock lock(mutex_);
+  const allocator::SpillGuard on_device(nullptr);
+  if (this_pass_.size() < kMostFetches) this_pass_.push_back(wanted);
+  const auto found =
+      std::ranges::find(std::span(expected_).subspan(place_), wanted.source, &Fetch::source);
+  c10::Storage copy;
+  if (const size_t place = std::to_address(found) - expected_.data(); place < expected_.size()) {
+    place_ = place + 1;
+    for (; !ahead_.empty() && ahead_.front().place <= place; ahead_.pop_front()) {
+      Ahead& ahead = ahead_.front();
+      if (ahead.place < place || !ahead.version.is_current()) continue;
+      ahead.transfer.wait();
+      copy = std::move(ahead.copy);
+    }
+  }
+  if (!copy) {
+    const at::Tensor bytes = wanted.source.bytes();
+    TORCH_CHECK(bytes.defined(), "an offloaded weight was replaced between forward and backward");
+    copy = new_storage(bytes.numel(), device());
+    tier_->copy(Way::to_device, bytes_of(copy), {bytes});
+  }
+  fetch_ahead();
+  return copy;
+}
+
+void OffloadedWeights::fetch_ahead() {
+  int64_t held = 0;
+  for (const Ahead& ahead : ahead_) held += size_of(ahead.copy);
+  const size_t end = std::min(expected_.size(), place_ + kMostAhead);
+  for (size_t place = ahead_.empty() ? place_ : ahead_.back().place + 1; place < end; ++place) {
+    const Fetch& next = expected_[place];
+    if (next.source.count > prefetch_bytes_) continue;  // It never could be.
+    held += next.source.count;
+    const at::Tensor bytes = next.source.bytes();
+    if (held > prefetch_bytes_ || !bytes.defined()) return;
+    const c10::Storage copy = new_storage(bytes.numel(), device());
+    ahead_.push_back({place, next.version.renewed(), copy,
+                      tier_->start_copy(Way::to_device, bytes_of(copy), {bytes})});
+  }
+}
+
+at::Tensor OffloadedWeights::visit(const at::Tensor& weight) {
+  const at::Tensor bytes = bytes_spanned_by(weight);
+  const Fetch wanted{{weight.storage().getWeakStorageImpl(), bytes.storage_offset(), bytes.numel()},
+                     Version(weight)};
+  at::Tensor copy = TensorMetadata(weight).at_start_of(fetch(wanted));
+  if (!c10::GradMode::is_enabled()) return copy;
+
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(visits_, [](const Visit& visit) { return visit.copy.expired(); });
+  visits_.push_back({copy.storage().getWeakStorageImpl(), wanted});
+  if (!weight.requires_grad()) return copy;
+  copy = Visiting::apply(weight, &copy);
+  dispatch::name_as_visit(copy);
+  return copy;
+}
+
+Unpack OffloadedWeights::pack(const at::Tensor& tensor) {
+  if (!is_ordinary(tensor)) return nullptr;
+  const std::scoped_lock lock(mutex_);
+  const auto visit = std::ranges::find(visits_, tensor.storage().unsafeGetStorageImpl(),
+                                       [](const Visit& v) { return v.copy._unsafe_get_target(); });
+  if (visit == visits_.end()) return nullptr;
+  return [self = shared_from_this(), wanted = visit->fetch, geometry = TensorMetadata(tensor)] {
+    wanted.version.check();
+    return geometry.within(self->fetch(wanted));
+  };
+}
+
+}  // namespace stoker::memory

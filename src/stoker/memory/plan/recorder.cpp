@@ -1,0 +1,242 @@
+#include "stoker/memory/plan/recorder.h"
+
+#include <ATen/record_function.h>
+
+#include "stoker/memory/offload/buffer.h"
+#include "stoker/ops/deferred.h"
+#include "stoker/ops/disguise.h"
+
+namespace stoker::memory {
+namespace {
+
+constexpr int kNone = Profile::kNone;
+
+/// Keeping small tensors costs little, and they are often statistics that a backward divides by.
+constexpr int64_t kSmallestForgotten = 4096;
+
+/// Deferred logits hold on to the copy of a weight that is offloaded.
+int64_t bytes_held_by_deferred(c10::function_ref<bool(const at::Tensor&)> is_weight) {
+  int64_t bytes = 0;
+  for (const at::Tensor& weight : ops::weights_of_deferred()) {
+    if (is_weight(weight)) bytes += bytes_spanned_by(weight).numel();
+  }
+  return bytes;
+}
+
+}  // namespace
+
+struct Recorder::Item : SavedStorage {
+  Item(const at::Tensor& tensor, std::shared_ptr<Recorder> recorder)
+      : SavedStorage(tensor.storage()),
+        recorder(std::move(recorder)),
+        // Masks and indices may decide the shapes of a backward pass.
+        can_forget(this->recorder->forgets_ && tensor.is_floating_point() &&
+                   size() >= kSmallestForgotten) {}
+
+  ~Item() {
+    const std::scoped_lock lock(recorder->mutex_);
+    if (rest == kNone || !recorder->gauge_) return;
+    recorder->profile_.rests[rest].end = recorder->now() + 1;
+    if (has_memory()) recorder->kept_bytes_ -= size();
+  }
+
+  Item(const Item&) = delete;
+  Item& operator=(const Item&) = delete;
+
+  std::shared_ptr<Recorder> recorder;
+  bool can_forget;
+  bool is_saved = false;
+  int block = kNone;
+  int input_of = kNone;
+  int rest = kNone;
+};
+
+/// Lasts as long as the save, which is until its node has run.
+struct Recorder::WeightInUse {
+  ~WeightInUse() { recorder->unpacked_weight_bytes_ -= bytes; }
+
+  std::shared_ptr<Recorder> recorder;
+  int64_t bytes = 0;
+};
+
+Recorder::Recorder(c10::Device device, Limit limit, std::span<const at::Tensor> weights,
+                   bool forgets)
+    : device_(device), gauge_(std::make_unique<Gauge>(device, limit)), forgets_(forgets) {
+  for (const at::Tensor& weight : weights) weights_.insert(weight.storage().unsafeGetStorageImpl());
+}
+
+bool Recorder::is_weight(const at::Tensor& tensor) const {
+  return is_ordinary(tensor) && weights_.contains(tensor.storage().unsafeGetStorageImpl());
+}
+
+void Recorder::end_moment() {
+  gauge_->check();
+  const int64_t peak = gauge_->take_peak();
+  profile_.need_bytes = std::max(profile_.need_bytes, peak);
+  moment_.peak_bytes = peak - kept_at_start_;
+  profile_.moments.push_back(moment_);
+}
+
+void Recorder::lay_idle_to_rest() {
+  end_moment();
+  std::erase_if(in_use_, [&](const std::weak_ptr<Item>& weak) {
+    const std::shared_ptr<Item> item = weak.lock();
+    if (!item || !item->is_idle()) return !item;
+    if (item->is_saved) {
+      item->rest = static_cast<int>(profile_.rests.size());
+      profile_.rests.push_back(
+          {item->size(), now(), std::numeric_limits<int>::max(), item->block, item->input_of});
+      item->can_forget ? item->free_memory() : void(kept_bytes_ += item->size());
+    } else {
+      profile_.blocks[item->input_of].input_bytes += item->size();
+    }
+    std::erase(block_inputs_, item);
+    return true;
+  });
+  begin_moment();
+}
+
+/// The engine holds a gradient until its node is over, which is within the next moment. So that
+/// moment leaves it out, and we hold it to the end.
+void Recorder::begin_moment(const at::Tensor& new_gradient) {
+  kept_bytes_ += total_bytes({&new_gradient, 1}) - total_bytes({&last_gradient_, 1});
+  last_gradient_ = new_gradient;
+  gauge_->take_peak();
+  kept_at_start_ = kept_bytes_;
+  moment_ = {gauge_->bytes() - kept_bytes_, 0, op_weight_bytes_ + unpacked_weight_bytes_};
+  moment_.weight_bytes += bytes_held_by_deferred(std::bind_front(&Recorder::is_weight, this));
+}
+
+void Recorder::begin_op(const OpWatch::Op& op) {
+  const std::scoped_lock lock(mutex_);
+  if (op.is_batch_norm) profile_.has_batch_norm = true;
+  for (const at::Tensor& input : op.inputs) {
+    if (!is_weight(input)) continue;
+    op_weight_bytes_ += bytes_spanned_by(input).numel();
+    if (block_ != kNone && block_weights_.insert(input.storage().unsafeGetStorageImpl()).second) {
+      profile_.blocks[block_].weight_bytes += size_of(input.storage());
+    }
+  }
+  const int64_t held = bytes_held_by_deferred(std::bind_front(&Recorder::is_weight, this));
+  moment_.weight_bytes = std::max(moment_.weight_bytes, op_weight_bytes_ + held);
+  if (block_ != kNone) profile_.blocks[block_].flops += op.flops;
+}
+
+std::shared_ptr<Recorder::Item> Recorder::item_for(const at::Tensor& tensor) {
+  if (!SavedStorage::suits(tensor, device_) || is_weight(tensor)) return nullptr;
+  std::shared_ptr<Item> item = known_.find(tensor.storage());
+  if (!item) {
+    known_.add(item = std::make_shared<Item>(tensor, shared_from_this()));
+    in_use_.push_back(item);
+  }
+  return item;
+}
+
+void Recorder::enter_block(std::span<const at::Tensor> inputs) {
+  const std::scoped_lock lock(mutex_);
+  lay_idle_to_rest();
+  block_ = static_cast<int>(profile_.blocks.size());
+  profile_.blocks.push_back({now()});
+  block_weights_.clear();
+  for (const at::Tensor& input : inputs) {
+    ops::store_deferred(input);  // As a recomputed block's will be.
+    input_versions_.emplace_back(block_, Version(input));
+    const std::shared_ptr<Item> item = item_for(ops::undisguised(input));
+    if (!item || item->input_of != kNone) continue;
+    item->input_of = block_;
+    block_inputs_.push_back(item);
+  }
+}
+
+void Recorder::leave_block() noexcept {
+  profile_.blocks[std::exchange(block_, kNone)].end = now() + 1;
+}
+
+Unpack Recorder::pack(const at::Tensor& tensor, Unpack fetch) {
+  const std::scoped_lock lock(mutex_);
+  lay_idle_to_rest();
+  if (const std::shared_ptr<Item> item = fetch ? nullptr : item_for(tensor)) {
+    item->block = !std::exchange(item->is_saved, true) || item->block == block_ ? block_ : kNone;
+    fetch = [item, geometry = TensorMetadata(tensor)] {
+      item->recorder->wake(*item);
+      return geometry.within(item->lend(item.use_count() == 1));
+    };
+  } else if (!fetch) {
+    const std::shared_ptr<WeightInUse> use(new WeightInUse{shared_from_this()});
+    fetch = [use, tensor, bytes = is_weight(tensor) ? bytes_spanned_by(tensor).numel() : 0] {
+      Recorder& recorder = *use->recorder;
+      recorder.unpacked_weight_bytes_ += bytes - std::exchange(use->bytes, bytes);
+      recorder.moment_.weight_bytes =
+          recorder.unpacked_weight_bytes_ +
+          bytes_held_by_deferred(std::bind_front(&Recorder::is_weight, &recorder));
+      return tensor;
+    };
+  }
+  return [self = shared_from_this(), fetch = std::move(fetch), block = block_] {
+    const std::scoped_lock held(self->mutex_);
+    self->note_unpack(block);
+    return fetch();
+  };
+}
+
+void Recorder::note_unpack(int block) {
+  TORCH_CHECK(gauge_, "this graph was made while memory was being planned, and has no values");
+  end_moment();
+  begin_moment();
+  if (block == kNone) return;
+  Profile::Block& owner = profile_.blocks[block];
+  if (owner.replay == kNone) owner.replay = now();
+  owner.done = now() + 1;
+}
+
+void Recorder::wake(Item& item) {
+  if (item.rest == kNone) return;
+  profile_.rests[std::exchange(item.rest, kNone)].end = now();
+  if (item.has_memory()) {
+    kept_at_start_ = kept_bytes_ -= item.size();
+    return;
+  }
+  item.allocate_memory();
+  const at::RecordFunctionGuard unwatched(false);
+  bytes_of(item.storage()).zero_();
+}
+
+void Recorder::end_forward() {
+  const std::scoped_lock lock(mutex_);
+  lay_idle_to_rest();
+  block_inputs_.clear();
+  for (const auto& [block, version] : input_versions_) {
+    if (!version.is_current()) profile_.blocks[block].are_inputs_changed = true;
+  }
+}
+
+void Recorder::take_gradient(const at::Tensor& leaf, bool counts) {
+  const std::scoped_lock lock(mutex_);
+  end_moment();
+  if (counts && with_gradient_.insert(leaf.unsafeGetTensorImpl()).second) {
+    profile_.gradients.push_back(
+        {total_bytes({&leaf.grad(), 1}), now(), is_weight(leaf) && is_ordinary(leaf.grad())});
+  }
+  at::Tensor gradient = std::exchange(leaf.mutable_grad(), {});
+  const bool is_all_of_its_memory = is_ordinary(gradient) && is_resident(gradient, device_) &&
+                                    gradient.storage().nbytes() == gradient.nbytes();
+  if (!is_all_of_its_memory) gradient.reset();
+  begin_moment(gradient);
+}
+
+void Recorder::stop() {
+  const std::scoped_lock lock(mutex_);
+  gauge_.reset();
+  block_inputs_.clear();
+  last_gradient_.reset();
+}
+
+Profile Recorder::finish() {
+  const std::scoped_lock lock(mutex_);
+  end_moment();
+  profile_.output_bytes = std::max<int64_t>(gauge_->bytes() - kept_bytes_, 0);
+  stop();
+  return std::move(profile_);
+}
+
+}  // namespace stoker::memory

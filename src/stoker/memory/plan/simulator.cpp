@@ -1,0 +1,125 @@
+#include "stoker/memory/plan/simulator.h"
+
+#include <algorithm>
+
+#include "stoker/memory/offload/activations.h"
+
+namespace stoker::memory {
+namespace {
+
+constexpr int kForever = std::numeric_limits<int>::max();
+
+bool is_recomputed(int block, const TrainingPlan& plan) {
+  return block != Profile::kNone && block < plan.recomputed_blocks;
+}
+
+}  // namespace
+
+TrainingPlan::Parts held_under(const TrainingPlan& plan, const StaticMemory& holdings) {
+  return {.weights = holdings.weights - (plan.offload_weights ? holdings.movable_weights : 0),
+          .optimizer = holdings.state - (plan.offload_optimizer ? holdings.movable_state : 0)};
+}
+
+PeakSimulator::PeakSimulator(const Profile& profile, const StaticMemory& holdings,
+                             int64_t batch_bytes, int64_t pieces, bool accumulates)
+    : profile_(profile),
+      holdings_(holdings),
+      batch_bytes_(batch_bytes),
+      pieces_(pieces),
+      accumulates_(accumulates || pieces > 1),
+      replays_(profile.blocks.size()) {
+  Timeline own(profile);
+  for (const Profile::Rest& rest : profile.rests) {
+    if (rest.block == Profile::kNone ||
+        (rest.input_of != Profile::kNone && rest.input_of <= rest.block))
+      continue;
+    own.add(rest.bytes, rest.begin, profile.blocks[rest.block].end);
+    if (rest.end > profile.blocks[rest.block].replay)
+      replays_[rest.block].saved_bytes += rest.bytes;
+  }
+  const std::vector<int64_t> idle = own.totals();
+  for (size_t i = 0; i < replays_.size(); ++i) {
+    const Profile::Block& block = profile.blocks[i];
+    for (int at = block.begin; at < block.end; ++at) {
+      replays_[i].peak_bytes =
+          std::max(replays_[i].peak_bytes, profile.moments[at].peak_bytes + idle[at] -
+                                               profile.moments[block.begin].start_bytes);
+    }
+  }
+}
+
+std::vector<int64_t> PeakSimulator::gradients_under(const TrainingPlan& plan) const {
+  Timeline gradients(profile_);
+  for (const Profile::Gradient& gradient : profile_.gradients) {
+    if (!plan.offload_weights || !gradient.can_offload) {
+      gradients.add(gradient.bytes, accumulates_ ? 0 : gradient.ready, kForever);
+    } else if (accumulates_) {
+      gradients.add(gradient.bytes, gradient.ready - 1, gradient.ready);
+    }
+  }
+  return gradients.totals();
+}
+
+std::vector<int64_t> PeakSimulator::working_under(const TrainingPlan& plan) const {
+  std::vector<int64_t> working;
+  for (const Profile::Moment& moment : profile_.moments) {
+    const bool adds_visits = plan.offload_weights && !profile_.has_visits;
+    working.push_back(moment.peak_bytes + (adds_visits ? moment.weight_bytes : 0));
+  }
+  for (int i = 0; i < std::min(std::ssize(profile_.blocks), plan.recomputed_blocks); ++i) {
+    const Profile::Block& block = profile_.blocks[i];
+    if (block.replay == Profile::kNone) continue;
+    int64_t& first = working[block.replay];
+    first = std::max(first + replays_[i].saved_bytes,
+                     profile_.moments[block.replay].start_bytes + replays_[i].peak_bytes);
+    // A recomputed block holds on to its weights as it does to its activations.
+    for (int at = block.replay; at < block.done && plan.offload_weights; ++at) {
+      working[at] += block.weight_bytes;
+    }
+  }
+  return working;
+}
+
+PeakSimulator::Result PeakSimulator::under(const TrainingPlan& plan) const {
+  Timeline fixed(profile_);
+  Timeline movable(profile_);
+  for (const Profile::Rest& rest : profile_.rests) {
+    if (is_recomputed(rest.input_of, plan)) {
+      fixed.add(rest.bytes, rest.begin, rest.end);
+    } else if (is_recomputed(rest.block, plan)) {
+      const int replay = profile_.blocks[rest.block].replay;
+      if (replay != Profile::kNone) fixed.add(rest.bytes, replay + 1, rest.end);
+    } else {
+      const bool is_small = rest.bytes < OffloadedActivations::kSmallestBytes;
+      (is_small ? fixed : movable).add(rest.bytes, rest.begin, rest.end);
+    }
+  }
+  for (int i = 0; i < std::min(std::ssize(profile_.blocks), plan.recomputed_blocks); ++i) {
+    const Profile::Block& block = profile_.blocks[i];
+    fixed.add(block.input_bytes, block.end, block.done);
+  }
+  const std::vector<int64_t> staying = fixed.totals();
+  const std::vector<int64_t> idle = movable.totals();
+  const std::vector<int64_t> gradients = gradients_under(plan);
+  const std::vector<int64_t> working = working_under(plan);
+
+  // First the update, with the pieces' outputs joined. Offloaded state has its scratch beside it.
+  TrainingPlan::Parts parts = held_under(plan, holdings_);
+  parts.batch = batch_bytes_;
+  parts.gradients = gradients[working.size() - 1];
+  parts.working = profile_.output_bytes * (pieces_ > 1 ? 2 * pieces_ : 1) +
+                  (plan.offload_optimizer ? 0 : holdings_.update_scratch);
+  Result result{parts};
+  for (size_t at = 0; at < working.size(); ++at) {
+    const int64_t kept = std::min(idle[at], plan.kept_activation_bytes.value_or(idle[at]));
+    parts.gradients = gradients[at];
+    parts.activations = staying[at] + kept;
+    parts.working = working[at] + plan.prefetch_bytes + (pieces_ - 1) * profile_.output_bytes;
+    if (parts.total() > result.parts.total()) result.parts = parts;
+    result.offloaded_activation_bytes =
+        std::max(result.offloaded_activation_bytes, idle[at] - kept);
+  }
+  return result;
+}
+
+}  // namespace stoker::memory

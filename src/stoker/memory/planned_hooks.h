@@ -1,0 +1,45 @@
+#pragma once
+
+#include "stoker/memory/forward_hooks.h"
+#include "stoker/memory/offload/activations.h"
+#include "stoker/memory/offload/weights.h"
+
+namespace stoker::memory {
+
+/// A forward pass that is run by a plan.
+class PlannedHooks final : public ForwardHooks {
+ public:
+  /// Either pointer may be null. The first `recomputed_blocks` calls of blocks are recomputed.
+  PlannedHooks(std::shared_ptr<OffloadedWeights> weights,
+               std::shared_ptr<OffloadedActivations> activations, int64_t recomputed_blocks)
+      : ForwardHooks(weights || activations),
+        weights_(std::move(weights)),
+        activations_(std::move(activations)),
+        recomputed_blocks_(recomputed_blocks) {}
+
+  Unpack pack(const at::Tensor& tensor) override {
+    if (Unpack fetch = weights_ ? weights_->pack(tensor) : nullptr) return fetch;
+    return activations_ ? activations_->pack(tensor) : kept(tensor);
+  }
+
+  bool enter_block(std::span<const at::Tensor> /*inputs*/) override {
+    make_room();
+    return blocks_++ < recomputed_blocks_;
+  }
+
+  /// Call it when the forward pass has returned.
+  void make_room() {
+    if (activations_) activations_->make_room();
+  }
+
+  /// For a scope that spans several forward passes.
+  void count_blocks_anew() { blocks_ = 0; }
+
+ private:
+  std::shared_ptr<OffloadedWeights> weights_;
+  std::shared_ptr<OffloadedActivations> activations_;
+  int64_t recomputed_blocks_;
+  int64_t blocks_ = 0;
+};
+
+}  // namespace stoker::memory
