@@ -50,7 +50,7 @@ function(stoker_add_nccl target)
   if(NOT EXISTS "${root}/lib/libtorch_cuda.so" OR NOT EXISTS "${root}/../nvidia/nccl/include/nccl.h")
     return()
   endif()
-  add_library(stoker_nccl MODULE stoker/distributed/nccl.cpp)
+  add_library(stoker_nccl MODULE stoker/distributed/comm/nccl.cpp)
   target_include_directories(stoker_nccl SYSTEM PRIVATE
     "${root}/../nvidia/nccl/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${nvidia_headers})
   target_link_libraries(stoker_nccl PRIVATE ${target} "${root}/lib/libtorch_cuda.so" "${root}/lib/libc10_cuda.so")

@@ -2,7 +2,7 @@ stoker_use_ccache()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS stoker/*.cpp)
 file(GLOB cpu_kernels CONFIGURE_DEPENDS stoker/kernels/cpu/*.cpp)
-list(REMOVE_ITEM sources ${cpu_kernels} "${CMAKE_CURRENT_SOURCE_DIR}/stoker/distributed/nccl.cpp")
+list(REMOVE_ITEM sources ${cpu_kernels} "${CMAKE_CURRENT_SOURCE_DIR}/stoker/distributed/comm/nccl.cpp")
 
 add_library(stoker SHARED)
 add_library(stoker::stoker ALIAS stoker)
@@ -16,7 +16,7 @@ if(NOT STOKER_SANITIZE)
 endif()
 set_target_properties(stoker PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
 
-set_source_files_properties(stoker/distributed/gloo.cpp PROPERTIES
+set_source_files_properties(stoker/distributed/comm/gloo.cpp PROPERTIES
   COMPILE_OPTIONS "-isystem;${PROJECT_SOURCE_DIR}/cmake/gloo")
 set_source_files_properties(stoker/runtime/cuda.cpp PROPERTIES
   COMPILE_DEFINITIONS "STOKER_WITH_CUDA=$<BOOL:${stoker_has_nvcc}>")

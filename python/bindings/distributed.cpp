@@ -4,10 +4,10 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "bindings.h"
+#include "stoker/distributed/comm/world.h"
 #include "stoker/distributed/experts.h"
 #include "stoker/distributed/sequence_parallel.h"
 #include "stoker/distributed/shards.h"
-#include "stoker/distributed/world.h"
 
 namespace stoker::python {
 namespace {

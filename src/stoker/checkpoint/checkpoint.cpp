@@ -124,13 +124,13 @@ NamedTensors verified_tensors(const Path& directory, const Manifest::File& file)
 
 }  // namespace
 
-Snapshot::Snapshot(const State& parts, bool is_best, Team team)
-    : team_(std::move(team)), manifest_{.is_best = is_best} {
+Snapshot::Snapshot(const State& parts, bool is_best, RankGroup ranks)
+    : ranks_(std::move(ranks)), manifest_{.is_best = is_best} {
   State::Dict own;
   for (const auto& [name, state] : parts.dict()) {
-    const WithoutShards part(state, /*looks=*/team_.size > 1);
+    const WithoutShards part(state, /*looks=*/ranks_.size > 1);
     if (part.has_shards) own.emplace_back(name, part.own);
-    if (!team_.leads()) continue;
+    if (!ranks_.leads()) continue;
     io::EncodedState encoded = encode_part(name, part.rest);
     images_.emplace_back();
     if (!encoded.tensors.empty()) images_.back() = io::image_of(encoded);
@@ -143,25 +143,25 @@ Snapshot::Snapshot(const State& parts, bool is_best, Team team)
 void Snapshot::write(const Path& directory) const {
   const allocator::UnmapGuard in_case_of_offload;
   std::optional<std::string> replaced;
-  team_.together([&] {
-    if (team_.leads()) replaced = shards_folder_in(directory);
-    if (team_.leads() && own_shards_) fs::remove_all(directory / other_folder(replaced));
+  ranks_.together([&] {
+    if (ranks_.leads()) replaced = shards_folder_in(directory);
+    if (ranks_.leads() && own_shards_) fs::remove_all(directory / other_folder(replaced));
   });
   std::optional<std::string> folder;
   if (own_shards_) {
-    folder = team_.exchange(other_folder(replaced)).front();
-    team_.together([&] { own_shards_->write(folder_of_rank(directory / *folder, team_.rank)); });
+    folder = ranks_.all_gather_object(other_folder(replaced)).front();
+    ranks_.together([&] { own_shards_->write(folder_of_rank(directory / *folder, ranks_.rank)); });
   }
-  team_.together([&] {
-    if (team_.leads()) write_files(directory, folder);
+  ranks_.together([&] {
+    if (ranks_.leads()) write_files(directory, folder);
   });
   if (std::error_code ignored; replaced) fs::remove_all(directory / *replaced, ignored);
 }
 
 void Snapshot::write_locked(const Path& directory) const {
   std::optional<io::DirectoryLock> lock;
-  team_.together([&] {
-    if (team_.leads()) lock.emplace(directory);
+  ranks_.together([&] {
+    if (ranks_.leads()) lock.emplace(directory);
   });
   write(directory);
 }
@@ -186,7 +186,7 @@ void Snapshot::write_files(const Path& directory, const std::optional<std::strin
     files.back()->sync();
   }
   if (shards) {
-    const Json::Array ranks = checksums_of_ranks(directory, *shards, team_.size);
+    const Json::Array ranks = checksums_of_ranks(directory, *shards, ranks_.size);
     manifest.parts.push_back(
         {Manifest::kShards, Json::Object{{"folder", *shards}, {"ranks", ranks}}});
   }

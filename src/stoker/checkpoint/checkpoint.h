@@ -13,8 +13,8 @@ namespace stoker::checkpoint {
 /// A checkpoint in memory. Making one is the only time for which training must stand still.
 class Snapshot {
  public:
-  /// In a team, each rank copies and writes its own shards, and the leader all the rest.
-  explicit Snapshot(const State& parts, bool is_best = false, Team team = {});
+  /// In a ranks, each rank copies and writes its own shards, and the leader all the rest.
+  explicit Snapshot(const State& parts, bool is_best = false, RankGroup ranks = {});
 
   /// Atomic and durable: a failure or a kill leaves any checkpoint that the directory held. Files
   /// that belong to no checkpoint are left alone.
@@ -23,12 +23,12 @@ class Snapshot {
   /// The same, with the lock of the directory.
   void write_locked(const Path& directory) const;
 
-  const Team& team() const { return team_; }
+  const RankGroup& ranks() const { return ranks_; }
 
  private:
   void write_files(const Path& directory, const std::optional<std::string>& shards) const;
 
-  Team team_;
+  RankGroup ranks_;
   std::shared_ptr<const Snapshot> own_shards_;
   Manifest manifest_;
   std::vector<std::optional<io::SafetensorsImage>> images_;  ///< One for each part.

@@ -50,8 +50,8 @@ void write_even_if_removed(const Snapshot& snapshot, const Path& directory) {
   try {
     snapshot.write(directory);
   } catch (const std::system_error& error) {
-    // The other ranks of a team have given up by now.
-    if (error.code() != std::errc::no_such_file_or_directory || snapshot.team().size > 1) throw;
+    // The other ranks of a ranks have given up by now.
+    if (error.code() != std::errc::no_such_file_or_directory || snapshot.ranks().size > 1) throw;
     snapshot.write(directory);
   }
 }
@@ -126,7 +126,7 @@ void Series::add(const Snapshot& snapshot, Place place, int64_t keep_last) const
     fs::remove(added, ignored);  // Only if it is empty.
     throw;
   }
-  if (!snapshot.team().leads()) return;
+  if (!snapshot.ranks().leads()) return;
   std::vector<Path> old = directories();
   std::erase_if(old, [&](const Path& directory) {
     return (Manifest::is_in(directory) && keep_last-- > 0) || directory == added;

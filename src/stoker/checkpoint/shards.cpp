@@ -87,15 +87,16 @@ at::Tensor joined(const std::vector<int64_t>& sizes, const std::vector<State>& p
 
 }  // namespace
 
-void Team::together(c10::function_ref<void()> work) const {
+void RankGroup::together(c10::function_ref<void()> work) const {
   if (size == 1) return work();
   try {
     work();
   } catch (const std::exception& error) {
-    exchange(c10::str("on rank ", rank, ": ", message_of(error)));
+    all_gather_object(c10::str("on rank ", rank, ": ", message_of(error)));
     throw;
   }
-  for (const std::string& failure : exchange("")) TORCH_CHECK_VALUE(failure.empty(), failure);
+  for (const std::string& failure : all_gather_object(""))
+    TORCH_CHECK_VALUE(failure.empty(), failure);
 }
 
 std::optional<Shard> Shard::in(const State& state) {

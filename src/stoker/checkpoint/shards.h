@@ -11,11 +11,11 @@
 namespace stoker::checkpoint {
 
 /// The ranks that write a checkpoint, as its writer's thread sees them.
-struct Team {
+struct RankGroup {
   int64_t rank = 0;
   int64_t size = 1;
   /// Each rank's text.
-  std::function<std::vector<std::string>(const std::string& mine)> exchange;
+  std::function<std::vector<std::string>(const std::string& mine)> all_gather_object;
 
   bool leads() const { return rank == 0; }
 

@@ -38,10 +38,10 @@ Axes replicas_of(const Split* split) {
 
 }  // namespace
 
-Buckets::Buckets(Grid& grid, const Placement& placement, bool is_frugal)
-    : grid_(grid), placement_(placement), is_frugal_(is_frugal) {
-  grid.for_gradients(gradient_axes());
-  for (const Split& split : placement.splits()) grid.for_gradients(replicas_of(&split));
+Buckets::Buckets(DeviceMesh& device_mesh, const Placement& placement, bool is_frugal)
+    : device_mesh_(device_mesh), placement_(placement), is_frugal_(is_frugal) {
+  device_mesh.for_gradients(gradient_axes());
+  for (const Split& split : placement.splits()) device_mesh.for_gradients(replicas_of(&split));
 }
 
 /// Last weights first, as backward comes to them. Shards have their gradients only at the end.
@@ -53,13 +53,13 @@ void Buckets::lay_out(std::span<const at::Tensor> parameters) {
     for (const at::Tensor& weight : std::views::reverse(parameters)) {
       const Split* split = placement_.find(weight);
       const Axes axes = replicas_of(split);
-      if (!weight.requires_grad() || grid_.mesh().size(axes) == 1 ||
+      if (!weight.requires_grad() || device_mesh_.mesh().size(axes) == 1 ||
           of_shards != (split && split->spec.dim_of(Axis::fsdp)) ||
           !seen.insert(weight.unsafeGetTensorImpl()).second) {
         continue;
       }
       const auto [place, is_new] = open.try_emplace({axes, sum_type(weight)}, buckets_.size());
-      if (is_new) buckets_.push_back({&grid_.for_gradients(axes)});
+      if (is_new) buckets_.push_back({&device_mesh_.for_gradients(axes)});
       Bucket& bucket = buckets_[place->second];
       bucket.weights.push_back(weight);
       bucket.numel += weight.numel();

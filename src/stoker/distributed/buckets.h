@@ -1,6 +1,6 @@
 #pragma once
 
-#include "stoker/distributed/grid.h"
+#include "stoker/distributed/device_mesh.h"
 #include "stoker/distributed/placement.h"
 #include "stoker/memory/graph.h"
 #include "stoker/memory/tensor_metadata.h"
@@ -12,7 +12,7 @@ namespace stoker::distributed {
 class Buckets {
  public:
   /// With `is_frugal`, one bucket at a time is in memory, and none starts early.
-  Buckets(Grid& grid, const Placement& placement, bool is_frugal);
+  Buckets(DeviceMesh& device_mesh, const Placement& placement, bool is_frugal);
 
   /// Sums start early for as long as the result lives.
   std::shared_ptr<void> watch_backward(std::span<const at::Tensor> parameters);
@@ -31,19 +31,19 @@ class Buckets {
   };
 
   struct Bucket {
-    Group* group;
+    ProcessGroup* group;
     std::vector<at::Tensor> weights;
     int64_t numel = 0;
     size_t arrived = 0;
     std::vector<Sent> sent;
-    Group::Pending sum;
+    ProcessGroup::Pending sum;
   };
 
   void lay_out(std::span<const at::Tensor> parameters);
   static void start(Bucket& bucket);
   void hand_back(Bucket& bucket) const;
 
-  Grid& grid_;
+  DeviceMesh& device_mesh_;
   const Placement& placement_;
   bool is_frugal_;
   std::vector<Bucket> buckets_;

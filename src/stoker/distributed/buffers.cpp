@@ -17,7 +17,7 @@ bool Buffers::may_have_changed(const std::string& name, const at::Tensor& buffer
 }
 
 void Buffers::share(const NamedTensors& buffers, int64_t from) {
-  Group& group = grid_.for_gradients(gradient_axes());
+  ProcessGroup& group = device_mesh_.for_gradients(gradient_axes());
   if (group.size() == 1) return;
   NamedTensors plain = buffers;
   std::erase_if(plain, [&](const auto& named) {
@@ -29,7 +29,7 @@ void Buffers::share(const NamedTensors& buffers, int64_t from) {
     own.emplace_back(name, State::Dict{{"bytes", static_cast<int64_t>(buffer.nbytes())},
                                        {"is_due", may_have_changed(name, buffer)}});
   }
-  const std::vector<State> states = crew_.exchange_now("sharing buffers", own);
+  const std::vector<State> states = coordinator_.all_gather_now("sharing buffers", own);
   std::vector<std::unordered_map<std::string_view, const State*>> all(states.size());
   for (size_t rank = 0; rank < states.size(); ++rank) {
     for (const auto& [name, facts] : states[rank].dict()) all[rank][name] = &facts;

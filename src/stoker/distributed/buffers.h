@@ -1,7 +1,7 @@
 #pragma once
 
-#include "stoker/distributed/crew.h"
-#include "stoker/distributed/grid.h"
+#include "stoker/distributed/comm/coordinator.h"
+#include "stoker/distributed/device_mesh.h"
 #include "stoker/memory/tensor_metadata.h"
 
 namespace stoker::distributed {
@@ -9,7 +9,8 @@ namespace stoker::distributed {
 /// Keeps a model's buffers the same on the ranks that see different samples.
 class Buffers {
  public:
-  Buffers(Crew& crew, Grid& grid, at::Device device) : crew_(crew), grid_(grid), device_(device) {}
+  Buffers(Coordinator& coordinator, DeviceMesh& device_mesh, at::Device device)
+      : coordinator_(coordinator), device_mesh_(device_mesh), device_(device) {}
 
   /// Every rank calls it, and gets the values of its peer number `from`. A large buffer is sent
   /// only if some rank has changed it. One whose size differs among the ranks is a cache, and
@@ -24,8 +25,8 @@ class Buffers {
 
   bool may_have_changed(const std::string& name, const at::Tensor& buffer) const;
 
-  Crew& crew_;
-  Grid& grid_;
+  Coordinator& coordinator_;
+  DeviceMesh& device_mesh_;
   at::Device device_;
   std::unordered_map<std::string, Seen> seen_;
 };

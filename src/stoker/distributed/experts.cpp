@@ -8,8 +8,8 @@
 #include <ATen/ops/repeat_interleave.h>
 
 #include "stoker/core/options.h"
-#include "stoker/distributed/collectives.h"
-#include "stoker/distributed/routing.h"
+#include "stoker/distributed/comm/collectives.h"
+#include "stoker/distributed/mesh_mode.h"
 
 namespace stoker::distributed {
 namespace {
@@ -34,7 +34,7 @@ at::Tensor run_experts(const at::Tensor& tokens, const at::Tensor& counts, const
 }
 
 at::Tensor run_across(const at::Tensor& tokens, const at::Tensor& counts, const at::Tensor& up,
-                      const at::Tensor& down, Group& group) {
+                      const at::Tensor& down, ProcessGroup& group) {
   const int64_t own = up.size(0);
   const std::vector<int64_t> one_each(group.size(), 1);
   const at::Tensor outgoing = counts.view({group.size(), own});
@@ -65,14 +65,15 @@ Mixed mix_experts(const at::Tensor& input, const at::Tensor& router, const at::T
   const at::Tensor counts = choices.bincount({}, experts);
   const at::Tensor sorted = tokens.index_select(0, order.div(top_k, "floor"));
 
-  Routing* const routing = Routing::current();
-  const int64_t ranks = routing ? routing->grid().size(Axis::ep) : 1;
+  MeshMode* const mode = MeshMode::current();
+  const int64_t ranks = mode ? mode->device_mesh().size(Axis::ep) : 1;
   TORCH_CHECK_VALUE(up.size(0) == experts || up.size(0) * ranks == experts, "the router has ",
                     experts, " experts, but there are weights for ", up.size(0),
                     "; a layer that is split over 'ep' runs only within its Accelerator's scope");
   const at::Tensor outputs =
-      up.size(0) == experts ? run_experts(sorted, counts, up, down)
-                            : run_across(sorted, counts, up, down, routing->grid().along(Axis::ep));
+      up.size(0) == experts
+          ? run_experts(sorted, counts, up, down)
+          : run_across(sorted, counts, up, down, mode->device_mesh().along(Axis::ep));
   const at::Tensor by_token =
       outputs.index_select(0, order.argsort()).view({tokens.size(0), top_k, tokens.size(1)});
   const at::Tensor shares = best.div(best.sum(-1, /*keepdim=*/true)).unsqueeze(-1);

@@ -6,8 +6,8 @@
 #include <charconv>
 
 #include "stoker/core/text.h"
+#include "stoker/distributed/comm/world.h"
 #include "stoker/distributed/words.h"
-#include "stoker/distributed/world.h"
 
 namespace stoker::distributed {
 

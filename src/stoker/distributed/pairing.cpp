@@ -15,18 +15,18 @@ namespace {
 /// The loss, under null, and the norm of each weight's gradient.
 using Norms = std::unordered_map<const c10::TensorImpl*, double>;
 
-Norms norms_of(Routing& routing, const memory::TrainState& subject,
+Norms norms_of(MeshMode& mode, const memory::TrainState& subject,
                c10::function_ref<at::Tensor()> loss_of_batch) {
   Norms norms;
   const auto note = [&](const at::Tensor& weight, const at::Tensor& gradient) {
     norms[weight.unsafeGetTensorImpl()] += widened(gradient).norm().item<double>();
   };
-  routing.sharded().divert_gradients = [&](const Split& split, const at::Tensor& gradient) {
+  mode.sharded().divert_gradients = [&](const Split& split, const at::Tensor& gradient) {
     note(split.weight, gradient);
   };
-  const auto undivert = c10::make_scope_exit([&] { routing.sharded().divert_gradients = nullptr; });
-  const std::shared_ptr<void> pass = routing.enter();
-  routing.sequence = Routing::Sequence::whole;
+  const auto undivert = c10::make_scope_exit([&] { mode.sharded().divert_gradients = nullptr; });
+  const std::shared_ptr<void> pass = mode.enter();
+  mode.sequence = MeshMode::Sequence::whole;
   const uint64_t first_node = memory::next_node();
   const at::Tensor loss = loss_of_batch();
   memory::cut_off_older(loss, first_node);
@@ -57,14 +57,14 @@ bool are_near(const Norms& expected, Norms found, double tolerance) {
 
 }  // namespace
 
-std::string pair_layers(Routing& routing, const memory::TrainState& subject,
+std::string pair_layers(MeshMode& mode, const memory::TrainState& subject,
                         c10::function_ref<at::Tensor()> loss_of_batch, double tolerance) {
-  TensorParallel& layers = routing.tensor_parallel();
+  TensorParallel& layers = mode.tensor_parallel();
   const memory::ForwardSnapshot rewind(subject);
   const std::function<void()> restore_modes = subject.model->switch_mode(/*training=*/false);
   const auto measure = [&] {
     Norms norms;
-    subject.host->attempt([&] { norms = norms_of(routing, subject, loss_of_batch); });
+    subject.host->attempt([&] { norms = norms_of(mode, subject, loss_of_batch); });
     return norms;
   };
   const auto put_back = [&] {
@@ -89,7 +89,7 @@ std::string pair_layers(Routing& routing, const memory::TrainState& subject,
     }
   }
   put_back();
-  Group& group = routing.grid().along(Axis::tp);
+  ProcessGroup& group = mode.device_mesh().along(Axis::tp);
   const at::Tensor objections =
       at::scalar_tensor(objection.empty() ? 0 : 1, at::TensorOptions(subject.device));
   if (group.all_reduce(objections, "pairing tensor-parallel layers")().item<float>() == 0) {

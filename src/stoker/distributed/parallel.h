@@ -2,8 +2,8 @@
 
 #include "stoker/distributed/buckets.h"
 #include "stoker/distributed/buffers.h"
-#include "stoker/distributed/routing.h"
-#include "stoker/distributed/streams.h"
+#include "stoker/distributed/mesh_mode.h"
+#include "stoker/distributed/rank_rng.h"
 #include "stoker/memory/train_state.h"
 
 namespace stoker::distributed {
@@ -23,9 +23,9 @@ class Parallel {
   /// and before it has changed anything.
   Parallel(memory::TrainState subject, const Options& options);
 
-  Crew& crew() { return crew_; }
-  Streams& streams() { return streams_; }
-  const Grid& grid() const { return grid_; }
+  Coordinator& coordinator() { return coordinator_; }
+  RankRng& rng() { return rng_; }
+  const DeviceMesh& device_mesh() const { return device_mesh_; }
   const Placement& placement() const { return placement_; }
 
   /// What this rank does when any rank's window is full. It must call `sum_window`.
@@ -33,7 +33,7 @@ class Parallel {
 
   /// A pass lasts as long as the result does. So does a pause in it.
   std::shared_ptr<void> enter_forward();
-  std::shared_ptr<void> pause() { return routing_ ? routing_->pause() : nullptr; }
+  std::shared_ptr<void> pause() { return mode_ ? mode_->pause() : nullptr; }
 
   /// While the result lives, gradients are summed as they come. It is for a window's last backward
   /// pass, when no code of the user's can edit them before the update.
@@ -47,7 +47,7 @@ class Parallel {
   void backward(c10::function_ref<void()> run);
 
   /// Whether other ranks need this one's backward pass even if its batch counts for nothing.
-  bool needs_every_backward() const { return grid_.mesh().size({Axis::ep, Axis::sp}) > 1; }
+  bool needs_every_backward() const { return device_mesh_.mesh().size({Axis::ep, Axis::sp}) > 1; }
 
   /// The first time, checks that ranks which share a batch have the same, and pairs layers.
   void check_first(const Tree& batch, c10::function_ref<at::Tensor()> loss_of_batch,
@@ -56,7 +56,7 @@ class Parallel {
   /// The count whose gradient has weight 1, on every rank and for the whole run.
   double unit(double count);
 
-  void request_update() { crew_.request({Agenda::Kind::update}, "an update"); }
+  void request_update() { coordinator_.request({Negotiator::Kind::update}, "an update"); }
 
   /// Sums the windows' gradients and shares the buffers. Returns what turns the sums into the mean,
   /// or 0 if no rank has a sample.
@@ -78,18 +78,18 @@ class Parallel {
   std::string describe() const;
 
  private:
-  void serve(Agenda::Item item, double value);
+  void serve(Negotiator::Item item, double value);
   void copy_from_first_rank();
   void split_state();
 
   memory::TrainState subject_;
-  Crew crew_;
-  Grid grid_;
+  Coordinator coordinator_;
+  DeviceMesh device_mesh_;
   Placement placement_;
   Buckets buckets_;
-  Buffers buffers_{crew_, grid_, subject_.device};
-  Streams streams_;
-  std::optional<Routing> routing_;
+  Buffers buffers_{coordinator_, device_mesh_, subject_.device};
+  RankRng rng_;
+  std::optional<MeshMode> mode_;
   std::optional<double> unit_;
   std::optional<std::string> pairing_;
   bool has_checked_ = false;

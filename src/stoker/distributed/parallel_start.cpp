@@ -44,10 +44,10 @@ void check_can_split(const memory::TrainState& subject, const Placement& placeme
   }
 }
 
-Placement checked_placement(Crew& crew, const memory::TrainState& subject,
+Placement checked_placement(Coordinator& coordinator, const memory::TrainState& subject,
                             const Parallel::Options& options) {
-  crew.check_alike(description_of(subject, options));
-  Placement placement(*subject.model, options.mesh, options.rules, crew.rank());
+  coordinator.check_alike(description_of(subject, options));
+  Placement placement(*subject.model, options.mesh, options.rules, coordinator.rank());
   check_can_split(subject, placement);
   return placement;
 }
@@ -56,20 +56,22 @@ Placement checked_placement(Crew& crew, const memory::TrainState& subject,
 
 Parallel::Parallel(memory::TrainState subject, const Options& options)
     : subject_(std::move(subject)),
-      crew_(options.timeout, [this](Agenda::Item item, double value) { serve(item, value); }),
-      grid_(crew_.session(), options.mesh, subject_.device),
-      placement_(checked_placement(crew_, subject_, options)),
-      buckets_(grid_, placement_, options.is_frugal),
-      streams_(crew_, grid_, subject_.device, subject_.host) {
+      coordinator_(options.timeout,
+                   [this](Negotiator::Item item, double value) { serve(item, value); }),
+      device_mesh_(coordinator_.session(), options.mesh, subject_.device),
+      placement_(checked_placement(coordinator_, subject_, options)),
+      buckets_(device_mesh_, placement_, options.is_frugal),
+      rng_(coordinator_, device_mesh_, subject_.device, subject_.host) {
   if (options.mesh.size(Axis::dp) < options.mesh.ranks()) {
-    routing_.emplace(grid_, placement_, [this](Agenda::Item item) {
-      crew_.request(item, item.kind == Agenda::Kind::gather ? "gathering a block's weights"
-                                                            : "summing a block's gradients");
+    mode_.emplace(device_mesh_, placement_, [this](Negotiator::Item item) {
+      coordinator_.request(item, item.kind == Negotiator::Kind::gather
+                                     ? "gathering a block's weights"
+                                     : "summing a block's gradients");
     });
   }
   copy_from_first_rank();
   split_state();
-  crew_.meet("making the Accelerator");
+  coordinator_.barrier("making the Accelerator");
 }
 
 void Parallel::copy_from_first_rank() {
@@ -84,7 +86,7 @@ void Parallel::copy_from_first_rank() {
   for (const at::Tensor& tensor : tensors) {
     if (!memory::is_ordinary(tensor) || !seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
     const at::Tensor dense = tensor.variable_data().cpu().contiguous();
-    crew_.everyone().broadcast(dense, 0, "sharing rank 0's weights");
+    coordinator_.everyone().broadcast(dense, 0, "sharing rank 0's weights");
     if (!dense.is_alias_of(tensor) && !dense.equal(tensor.cpu())) tensor.copy_(dense);
   }
 }

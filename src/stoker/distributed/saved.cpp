@@ -62,10 +62,10 @@ Stateful with_shards(Stateful object, const Placement& placement) {
       }};
 }
 
-Stateful of_each_rank(const Stateful& object, const Mesh& mesh, int64_t rank, Exchange exchange,
-                      std::function<void()> on_other_mesh) {
-  return {[=, exchange = std::move(exchange), text = mesh.text()] {
-            const std::vector<State> all = exchange(object.save());
+Stateful of_each_rank(const Stateful& object, const Mesh& mesh, int64_t rank,
+                      AllGatherObject all_gather_object, std::function<void()> on_other_mesh) {
+  return {[=, all_gather_object = std::move(all_gather_object), text = mesh.text()] {
+            const std::vector<State> all = all_gather_object(object.save());
             State state = all.front();
             state.set("mesh", text);
             state.set("ranks", all);

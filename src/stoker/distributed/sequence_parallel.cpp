@@ -3,17 +3,16 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
-#include "stoker/distributed/collectives.h"
-#include "stoker/distributed/routing.h"
+#include "stoker/distributed/comm/collectives.h"
+#include "stoker/distributed/mesh_mode.h"
 
 namespace stoker::distributed {
 
 Tree shard_sequence(const Tree& tree, int64_t dim) {
-  Routing* const routing = Routing::current();
-  if (!routing || routing->grid().size(Axis::sp) == 1) return tree;
-  const Group& group = routing->grid().along(Axis::sp);
-  if (routing->sequence == Routing::Sequence::whole)
-    routing->sequence = Routing::Sequence::in_parts;
+  MeshMode* const mode = MeshMode::current();
+  if (!mode || mode->device_mesh().size(Axis::sp) == 1) return tree;
+  const ProcessGroup& group = mode->device_mesh().along(Axis::sp);
+  if (mode->sequence == MeshMode::Sequence::whole) mode->sequence = MeshMode::Sequence::in_parts;
   return tree.map([&](const at::Tensor& tensor) {
     if (dim >= tensor.dim() || dim < -tensor.dim()) return tensor;
     TORCH_CHECK_VALUE(tensor.size(dim) % group.size() == 0, "a sequence of ", tensor.size(dim),
@@ -23,7 +22,8 @@ Tree shard_sequence(const Tree& tree, int64_t dim) {
   });
 }
 
-at::Tensor attend_across(std::span<const c10::IValue> arguments, bool has_parts, Group& group) {
+at::Tensor attend_across(std::span<const c10::IValue> arguments, bool has_parts,
+                         ProcessGroup& group) {
   at::Tensor queries = arguments[0].toTensor();
   at::Tensor keys = arguments[1].toTensor();
   at::Tensor values = arguments[2].toTensor();

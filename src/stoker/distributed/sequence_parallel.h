@@ -3,7 +3,7 @@
 #include <ATen/core/stack.h>
 
 #include "stoker/core/tree.h"
-#include "stoker/distributed/group.h"
+#include "stoker/distributed/comm/process_group.h"
 
 namespace stoker::distributed {
 
@@ -14,6 +14,7 @@ Tree shard_sequence(const Tree& tree, int64_t dim = 1);
 
 /// `scaled_dot_product_attention` of this rank's queries. With `has_parts`, the arguments hold its
 /// part of the sequence and so does the result; else both hold all of it.
-at::Tensor attend_across(std::span<const c10::IValue> arguments, bool has_parts, Group& group);
+at::Tensor attend_across(std::span<const c10::IValue> arguments, bool has_parts,
+                         ProcessGroup& group);
 
 }  // namespace stoker::distributed

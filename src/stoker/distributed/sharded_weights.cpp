@@ -6,7 +6,7 @@
 #include <c10/util/accumulate.h>
 
 #include "stoker/dispatch/marks.h"
-#include "stoker/distributed/collectives.h"
+#include "stoker/distributed/comm/collectives.h"
 #include "stoker/kernels/job.h"
 #include "stoker/memory/graph.h"
 #include "stoker/memory/tensor_metadata.h"
@@ -14,7 +14,7 @@
 namespace stoker::distributed {
 namespace {
 
-using Kind = Agenda::Kind;
+using Kind = Negotiator::Kind;
 
 /// The block in use and the one before it, since an op may read from both.
 constexpr size_t kBlocksKept = 2;
@@ -39,8 +39,8 @@ struct Unseen {
 
 }  // namespace
 
-ShardedWeights::ShardedWeights(Grid& grid, const Placement& placement, Request request)
-    : group_(grid.along(Axis::fsdp)), request_(std::move(request)) {
+ShardedWeights::ShardedWeights(DeviceMesh& device_mesh, const Placement& placement, Request request)
+    : group_(device_mesh.along(Axis::fsdp)), request_(std::move(request)) {
   std::string last_name;
   int64_t numel = 0;
   for (const Split& split : placement.splits()) {
@@ -48,7 +48,8 @@ ShardedWeights::ShardedWeights(Grid& grid, const Placement& placement, Request r
     if (!dim) continue;
     PartitionSpec others = split.spec;
     others.dims[*dim].pop_back();
-    const std::vector<int64_t> sizes = Box::of("", split.whole, others, grid.mesh(), 0).sizes;
+    const std::vector<int64_t> sizes =
+        Box::of("", split.whole, others, device_mesh.mesh(), 0).sizes;
     const std::string name = c10::str(block_of(split.names.front()), split.weight.scalar_type());
     if (std::exchange(last_name, name) != name || numel >= kLargestBlock) {
       blocks_.emplace_back();
@@ -122,7 +123,7 @@ at::Tensor ShardedWeights::part_in(const at::Tensor& row, int64_t offset, const 
   return row.narrow(0, offset, c10::multiply_integers(sizes)).view(sizes);
 }
 
-void ShardedWeights::serve(Agenda::Item item) {
+void ShardedWeights::serve(Negotiator::Item item) {
   const Unseen unseen;
   item.kind == Kind::gather ? start_gather(item.subject) : start_sum(item.subject);
 }
@@ -138,7 +139,7 @@ void ShardedWeights::start_gather(size_t block) {
     part_in(row, std::exchange(offset, offset + weight.room), weight, group_.rank())
         .copy_(weight.shard.defined() ? weight.shard : weight.split->weight);
   }
-  Group::Pending arriving = group_.all_gather(row, "gathering a block's weights");
+  ProcessGroup::Pending arriving = group_.all_gather(row, "gathering a block's weights");
   wanted_ == block ? void(blocks_[block].arriving = std::move(arriving)) : void(arriving());
 }
 

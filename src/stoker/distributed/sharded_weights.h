@@ -2,8 +2,8 @@
 
 #include <deque>
 
-#include "stoker/distributed/agenda.h"
-#include "stoker/distributed/grid.h"
+#include "stoker/distributed/comm/negotiator.h"
+#include "stoker/distributed/device_mesh.h"
 #include "stoker/distributed/placement.h"
 #include "stoker/memory/saved_tensors.h"
 
@@ -17,11 +17,11 @@ namespace stoker::distributed {
 class ShardedWeights {
  public:
   /// Asks the agenda for a gather or a reduce, which comes back to `serve` on every rank.
-  using Request = std::function<void(Agenda::Item)>;
+  using Request = std::function<void(Negotiator::Item)>;
 
-  ShardedWeights(Grid& grid, const Placement& placement, Request request);
+  ShardedWeights(DeviceMesh& device_mesh, const Placement& placement, Request request);
 
-  void serve(Agenda::Item item);
+  void serve(Negotiator::Item item);
 
   void put_stand_ins();
   void put_shards_back();
@@ -65,13 +65,13 @@ class ShardedWeights {
   struct Block {
     std::vector<size_t> weights;
     bool has_tied = false;
-    Group::Pending arriving;
+    ProcessGroup::Pending arriving;
     std::array<std::optional<size_t>, 2> followed_by;  ///< In forward, and in backward.
   };
 
   struct Summing {
     std::vector<size_t> weights;
-    Group::Pending sum;
+    ProcessGroup::Pending sum;
   };
 
   struct Copy {
@@ -91,7 +91,7 @@ class ShardedWeights {
   void finish_sums(size_t left);
   void take_gradient(size_t weight, const at::Tensor& gradient);
 
-  Group& group_;
+  ProcessGroup& group_;
   Request request_;
   std::vector<Weight> weights_;
   std::vector<Block> blocks_;

@@ -2,8 +2,8 @@
 
 #include <ATen/ops/cat.h>
 
-#include "stoker/distributed/group.h"
-#include "stoker/distributed/messages.h"
+#include "stoker/distributed/comm/messages.h"
+#include "stoker/distributed/comm/process_group.h"
 
 namespace stoker::distributed {
 namespace {
@@ -18,11 +18,11 @@ Tree map_with_specs(const Tree& tree, std::span<const PartitionSpec> specs, cons
 }
 
 /// Made at the first use, and again once the job is another.
-Group& everyone() {
-  static auto& group = *new std::unique_ptr<Group>;
+ProcessGroup& everyone() {
+  static auto& group = *new std::unique_ptr<ProcessGroup>;
   if (!group || group->size() != world_size() || group->rank() != rank()) {
     const auto session = std::make_shared<Session>(std::chrono::minutes(10));
-    group = std::make_unique<Group>(session, "trees", session->all_ranks(), at::kCPU);
+    group = std::make_unique<ProcessGroup>(session, "trees", session->all_ranks(), at::kCPU);
   }
   return *group;
 }
@@ -36,24 +36,24 @@ Tree shard(const Tree& tree, std::span<const PartitionSpec> specs, const Mesh& m
 }
 
 Tree gather(const Tree& tree, std::span<const PartitionSpec> specs, const Mesh& mesh) {
-  const Exchange exchange = [](const State& mine) {
+  const AllGatherObject all_gather_object = [](const State& mine) {
     std::vector<State> all;
-    for (const std::string& message : everyone().exchange(to_message(mine), "gather()")) {
+    for (const std::string& message : everyone().all_gather_object(to_message(mine), "gather()")) {
       all.push_back(from_message(message));
     }
     return all;
   };
   return map_with_specs(tree, specs, [&](const at::Tensor& tensor, const PartitionSpec& spec) {
-    return gather_tensor(tensor, spec, mesh, rank(), exchange).to(tensor.device());
+    return gather_tensor(tensor, spec, mesh, rank(), all_gather_object).to(tensor.device());
   });
 }
 
 at::Tensor gather_tensor(const at::Tensor& part, const PartitionSpec& spec, const Mesh& mesh,
-                         int64_t rank, const Exchange& exchange) {
+                         int64_t rank, const AllGatherObject& all_gather_object) {
   TORCH_CHECK_VALUE(std::ssize(spec.dims) <= part.dim(), "the spec '", spec.text(),
                     "' has more dimensions than a tensor of shape ", part.sizes());
   if (mesh.size(spec.axes()) == 1) return part;
-  const std::vector<State> all = exchange(part);
+  const std::vector<State> all = all_gather_object(part);
   std::vector<at::Tensor> parts;
   for (const int64_t peer : mesh.peers(spec.axes(), rank)) parts.push_back(all[peer].tensor());
   // The parts of the last dimension are neighbours, so that is joined first.

@@ -15,9 +15,9 @@ Tree shard(const Tree& tree, std::span<const PartitionSpec> specs, const Mesh& m
 Tree gather(const Tree& tree, std::span<const PartitionSpec> specs, const Mesh& mesh);
 
 /// Each rank's value, in the order of the ranks.
-using Exchange = std::function<std::vector<State>(const State& mine)>;
+using AllGatherObject = std::function<std::vector<State>(const State& mine)>;
 
 at::Tensor gather_tensor(const at::Tensor& part, const PartitionSpec& spec, const Mesh& mesh,
-                         int64_t rank, const Exchange& exchange);
+                         int64_t rank, const AllGatherObject& all_gather_object);
 
 }  // namespace stoker::distributed

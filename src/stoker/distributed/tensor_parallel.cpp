@@ -4,7 +4,7 @@
 #include <ATen/ops/linear.h>
 
 #include "stoker/dispatch/marks.h"
-#include "stoker/distributed/collectives.h"
+#include "stoker/distributed/comm/collectives.h"
 
 namespace stoker::distributed {
 namespace {

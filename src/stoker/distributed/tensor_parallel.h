@@ -4,7 +4,7 @@
 
 #include <unordered_set>
 
-#include "stoker/distributed/grid.h"
+#include "stoker/distributed/device_mesh.h"
 #include "stoker/distributed/placement.h"
 
 namespace stoker::distributed {
@@ -20,7 +20,8 @@ class TensorParallel {
   using Find = std::function<const Split*(const at::Tensor&)>;
 
   /// `find` gives the weight that a tensor is, or is the transpose of, if that is split over "tp".
-  TensorParallel(Grid& grid, Find find) : group_(grid.along(Axis::tp)), find_(std::move(find)) {}
+  TensorParallel(DeviceMesh& device_mesh, Find find)
+      : group_(device_mesh.along(Axis::tp)), find_(std::move(find)) {}
 
   /// Replaces the op's arguments, or with a result, does the op.
   std::optional<at::Tensor> run(std::string_view op, std::span<c10::IValue> arguments);
@@ -37,7 +38,7 @@ class TensorParallel {
   at::Tensor linear(at::Tensor input, const at::Tensor& weight, const at::Tensor& bias);
   at::Tensor embedding(std::span<c10::IValue> arguments) const;
 
-  Group& group_;
+  ProcessGroup& group_;
   Find find_;
   std::unordered_set<const Split*> paired_;
   std::optional<std::unordered_set<const Split*>> learnt_;

@@ -232,12 +232,12 @@ class Accelerator {
   allocator::SpillGuard room_for_loading() const;
 
   /// Every rank must come to these under the same name. The first gives the largest value.
-  double meet(const char* name, double value = 0);
-  std::vector<State> exchange(const char* name, const State& mine);
+  double barrier(const char* name, double value = 0);
+  std::vector<State> all_gather_object(const char* name, const State& mine);
 
   /// The ranks, for this thread and for the one that writes checkpoints.
-  checkpoint::Team team(const char* name);
-  checkpoint::Team writers() const;
+  checkpoint::RankGroup ranks(const char* name);
+  checkpoint::RankGroup writers() const;
 
   /// This rank's next batch.
   std::optional<Tree> next_of(data::Cursor& cursor);

@@ -1,8 +1,8 @@
 // How an Accelerator goes through its loader.
 
 #include "stoker/core/random.h"
+#include "stoker/distributed/comm/world.h"
 #include "stoker/distributed/parallel.h"
-#include "stoker/distributed/world.h"
 #include "stoker/profile/stopwatch.h"
 #include "stoker/train/accelerator.h"
 
@@ -36,7 +36,7 @@ std::optional<Tree> Accelerator::next_of(data::Cursor& cursor) {
   };
   if (!parallel_) return read();
   const auto* shards = std::get_if<bool>(&config_.shard_data);
-  return parallel()->streams().next(cursor, shards ? std::optional(*shards) : std::nullopt, read);
+  return parallel()->rng().next(cursor, shards ? std::optional(*shards) : std::nullopt, read);
 }
 
 Pass Accelerator::dataloader() { return Pass(*this); }
@@ -45,7 +45,7 @@ void Accelerator::begin_pass() {
   TORCH_CHECK_VALUE(cursor_.batches(),
                     "this Accelerator has no loader; hand one in when making it");
   // A loop that left after the last batch has had its whole pass.
-  if (meet("the start of a pass over the loader", cursor_.is_exhausted() ? 0 : 1) == 0)
+  if (barrier("the start of a pass over the loader", cursor_.is_exhausted() ? 0 : 1) == 0)
     next_batch();
   cursor_.restart_pass();
 }

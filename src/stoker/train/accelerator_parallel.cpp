@@ -43,19 +43,21 @@ distributed::Parallel* Accelerator::parallel() {
   return parallel_.get();
 }
 
-int64_t Accelerator::rank() const { return parallel_ ? parallel_->grid().rank() : 0; }
-int64_t Accelerator::world_size() const { return parallel_ ? parallel_->grid().mesh().ranks() : 1; }
+int64_t Accelerator::rank() const { return parallel_ ? parallel_->device_mesh().rank() : 0; }
+int64_t Accelerator::world_size() const {
+  return parallel_ ? parallel_->device_mesh().mesh().ranks() : 1;
+}
 
 int64_t Accelerator::data_rank() const {
-  return parallel_ ? parallel_->grid().index(distributed::data_axes()) : 0;
+  return parallel_ ? parallel_->device_mesh().index(distributed::data_axes()) : 0;
 }
 
 int64_t Accelerator::data_ranks() const {
-  return parallel_ ? parallel_->grid().mesh().size(distributed::data_axes()) : 1;
+  return parallel_ ? parallel_->device_mesh().mesh().size(distributed::data_axes()) : 1;
 }
 
 std::map<std::string, int64_t> Accelerator::bytes_sent() const {
-  return parallel_ ? parallel_->grid().bytes_sent() : std::map<std::string, int64_t>();
+  return parallel_ ? parallel_->device_mesh().bytes_sent() : std::map<std::string, int64_t>();
 }
 
 Tree Accelerator::gather_for_metrics(const Tree& tree) {
@@ -71,24 +73,24 @@ State Accelerator::full_state_dict() {
   return parallel()->whole(model_->state_dict());
 }
 
-double Accelerator::meet(const char* name, double value) {
-  return parallel_ ? parallel()->crew().meet(name, value) : value;
+double Accelerator::barrier(const char* name, double value) {
+  return parallel_ ? parallel()->coordinator().barrier(name, value) : value;
 }
 
-std::vector<State> Accelerator::exchange(const char* name, const State& mine) {
-  return parallel_ ? parallel()->crew().exchange(name, mine) : std::vector{mine};
+std::vector<State> Accelerator::all_gather_object(const char* name, const State& mine) {
+  return parallel_ ? parallel()->coordinator().all_gather_object(name, mine) : std::vector{mine};
 }
 
-checkpoint::Team Accelerator::team(const char* name) {
-  return parallel_ ? parallel()->crew().team(name) : checkpoint::Team();
+checkpoint::RankGroup Accelerator::ranks(const char* name) {
+  return parallel_ ? parallel()->coordinator().ranks(name) : checkpoint::RankGroup();
 }
 
-checkpoint::Team Accelerator::writers() const {
-  return parallel_ ? parallel_->crew().writers() : checkpoint::Team();
+checkpoint::RankGroup Accelerator::writers() const {
+  return parallel_ ? parallel_->coordinator().writers() : checkpoint::RankGroup();
 }
 
 void Accelerator::part_streams() {
-  if (parallel_) parallel_->streams().part();
+  if (parallel_) parallel_->rng().part();
 }
 
 void Accelerator::sit_out() {
@@ -106,13 +108,13 @@ Stateful Accelerator::with_shards(Stateful object) const {
 
 void Accelerator::adapt_to_ranks(checkpoint::Parts& parts) {
   distributed::Parallel& ranks = *parallel();
-  TORCH_CHECK(!distributed::Routing::current(),
+  TORCH_CHECK(!distributed::MeshMode::current(),
               "a model that is split over ranks cannot be saved or loaded within its scope");
   for (checkpoint::Part& part : parts) {
     if (part.name == "model" || part.name == "optimizer" || part.name == "ema") {
       part.object = with_shards(part.object);
     } else if (part.name == "random") {
-      part.object = ranks.streams().saved(part.object);
+      part.object = ranks.rng().saved(part.object);
     } else if (part.name == "data") {
       const Stateful own{[this] {
                            cursor_.finish_round();
@@ -120,8 +122,9 @@ void Accelerator::adapt_to_ranks(checkpoint::Parts& parts) {
                          },
                          part.object.load};
       part.object = distributed::of_each_rank(
-          own, ranks.grid().mesh(), rank(),
-          [this](const State& mine) { return exchange("saving or loading", mine); }, [] {});
+          own, ranks.device_mesh().mesh(), rank(),
+          [this](const State& mine) { return all_gather_object("saving or loading", mine); },
+          [] {});
     }
   }
   parts.push_back({"unit_count", Stateful::of(ranks), checkpoint::Part::IfAbsent::ignore});
@@ -129,7 +132,7 @@ void Accelerator::adapt_to_ranks(checkpoint::Parts& parts) {
 
 void Accelerator::check_windows_are_closed() {
   if (!parallel_) return;
-  TORCH_CHECK_VALUE(meet("save()", has_open_window() ? 1 : 0) == 0,
+  TORCH_CHECK_VALUE(barrier("save()", has_open_window() ? 1 : 0) == 0,
                     "several ranks cannot save within an accumulation window; save just after an "
                     "update, or call flush() first");
 }

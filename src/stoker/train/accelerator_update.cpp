@@ -40,7 +40,7 @@ void Accelerator::update_if_full() {
 
 void Accelerator::flush() {
   if (has_open_window()) request_update();
-  meet("flush(), or the end of a pass over the loader");
+  barrier("flush(), or the end of a pass over the loader");
   ledger_->settle();
 }
 

@@ -2,7 +2,7 @@
 
 #include <c10/util/env.h>
 
-#include "stoker/distributed/world.h"
+#include "stoker/distributed/comm/world.h"
 #include "stoker/memory/plan/budget.h"
 #include "stoker/optim/optimizer.h"
 #include "stoker/precision/precision.h"

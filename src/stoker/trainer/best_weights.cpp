@@ -57,7 +57,7 @@ State BestWeights::unless_current() const {
     const allocator::UnmapGuard in_case_of_offload;
     evaluated_->with_all([&] { is_current = are_identical(held_, model().save()); });
   }
-  return accelerator_->meet("saving the best weights", is_current ? 0 : 1) > 0 ? held_ : State();
+  return accelerator_->barrier("saving the best weights", is_current ? 0 : 1) > 0 ? held_ : State();
 }
 
 void BestWeights::install(const std::optional<Best>& best, const TrainerConfig& config) const {

@@ -40,7 +40,7 @@ RunStatus status_after_exception(Host& host) {
 void Loop::run() {
   if (run_dir_) signals_.emplace();
   without_trace(trainer_.global_generators(), [&] {
-    accelerator_.team("opening the log").together([&] {
+    accelerator_.ranks("opening the log").together([&] {
       if (!accelerator_.is_main_process()) return;
       log_book_ = std::make_unique<logging::LogBook>(RunInfo{trainer_.run_id_, run_dir_},
                                                      accelerator_.updates(), trainer_.loggers_);
@@ -134,7 +134,7 @@ void Loop::train_batch() {
   is_unsaved_ = true;
   std::optional<Tree> batch;
   going_back_on_error([&] { batch = accelerator_.next_of(cursor); });
-  if (accelerator_.meet("the start of a batch", batch ? 1 : 0) > 0 && !train_on(batch)) return;
+  if (accelerator_.barrier("the start of a batch", batch ? 1 : 0) > 0 && !train_on(batch)) return;
   TORCH_CHECK_VALUE(
       cursor.position().batch > 0, "the train_loader gave no batches in epoch ",
       progress_.epoch + 1,

@@ -14,7 +14,7 @@ void Loop::decide_together() {
   constexpr double kAsked = 0.5;  // Below any signal's number.
   const double own =
       std::max<double>(StopSignals::noted(), trainer_.is_asked_to_stop_ ? kAsked : 0);
-  const double reason = accelerator_.meet("the Trainer's next batch", own);
+  const double reason = accelerator_.barrier("the Trainer's next batch", own);
   is_stopping_ = reason == kAsked;
   agreed_signal_ = static_cast<int>(reason);
 }
@@ -42,7 +42,7 @@ bool Loop::add_to_means(const Tree* step, double count) {
   bool is_over = true;
   const State mine =
       State::List{own.state_dict(), count, !step || accelerator_.cursor().is_exhausted()};
-  for (const State& theirs : accelerator_.exchange("the end of a batch", mine)) {
+  for (const State& theirs : accelerator_.all_gather_object("the end of a batch", mine)) {
     progress_.of_window.add_sums(theirs.list()[0]);
     samples_since_log_ += theirs.list()[1].number() / copies;
     is_over = is_over && theirs.list()[2].flag();

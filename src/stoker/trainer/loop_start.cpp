@@ -27,7 +27,7 @@ Loop::Loop(Trainer& trainer, std::optional<int64_t> epochs)
   if (accelerator_.config().verbose) bar_.emplace(accelerator_.attachments().host);
   accelerator_.cursor().attach(task.train_loader, accelerator_.data_settings());
 
-  accelerator_.team("the start of fit()").together([&] {
+  accelerator_.ranks("the start of fit()").together([&] {
     if (!accelerator_.is_main_process()) return;
     if (run_dir_) claim(*run_dir_);
     if (config_.checkpoint_path) io::check_writable(*config_.checkpoint_path);
@@ -117,13 +117,14 @@ void Loop::check_is_this_job(const State& saved, const std::vector<std::string>&
 
 void Loop::resume(const Path& run_dir) {
   const auto on_disk = accelerator_.room_for_loading();
-  const checkpoint::Team ranks = accelerator_.team("resuming");
+  const checkpoint::RankGroup ranks = accelerator_.ranks("resuming");
   std::optional<checkpoint::Loaded> loaded;
   ranks.together([&] {
     if (ranks.leads()) loaded = checkpoint::Series(run_dir).recover();
   });
   const std::string chosen =
-      accelerator_.exchange("resuming", loaded ? loaded->directory.filename().string() : "")[0]
+      accelerator_
+          .all_gather_object("resuming", loaded ? loaded->directory.filename().string() : "")[0]
           .text();
   if (chosen.empty()) return;
   if (!loaded) loaded = checkpoint::Series(run_dir).load(chosen);

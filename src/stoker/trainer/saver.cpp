@@ -12,15 +12,15 @@ Saver::~Saver() {
 }
 
 void Saver::save(const checkpoint::Parts& parts, const Path& run_dir, checkpoint::Place place,
-                 bool is_best, int64_t keep_last, const checkpoint::Team& team) {
+                 bool is_best, int64_t keep_last, const checkpoint::RankGroup& ranks) {
   const Span in_trace(phase::kSave);
   // One snapshot in memory at a time.
   if (std::ranges::any_of(writes_, &Write::is_checkpoint)) wait();
   const auto snapshot =
-      std::make_shared<checkpoint::Snapshot>(checkpoint::gather(parts), is_best, team);
+      std::make_shared<checkpoint::Snapshot>(checkpoint::gather(parts), is_best, ranks);
   post(c10::str("the checkpoint of update ", place.updates), [=] {
-    team.together([&] {
-      if (!team.leads()) return;
+    ranks.together([&] {
+      if (!ranks.leads()) return;
       io::make_directories(run_dir);
       io::File(run_dir / logging::kLogName, io::File::Mode::append).sync();
     });

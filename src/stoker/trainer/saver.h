@@ -19,7 +19,7 @@ class Saver {
 
   /// Adds a checkpoint to the run's series, once the log up to it is on the disk.
   void save(const checkpoint::Parts& parts, const Path& run_dir, checkpoint::Place place,
-            bool is_best, int64_t keep_last, const checkpoint::Team& team);
+            bool is_best, int64_t keep_last, const checkpoint::RankGroup& ranks);
 
   /// `write` must own all that it reads.
   void post(std::string what, std::function<void()> write);

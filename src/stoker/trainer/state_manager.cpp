@@ -23,7 +23,7 @@ Path write_part(Trainer& trainer, const std::string& name, const Path& path,
   const State state = name == "model" ? accelerator.full_state_dict() : part->object.save();
   TORCH_CHECK_VALUE(!checkpoint::WithoutShards(state, /*looks=*/true).has_shards, "the ", name,
                     " is split over ranks, and does not go in one file; use save_state()");
-  accelerator.team("saving a file").together([&] {
+  accelerator.ranks("saving a file").together([&] {
     if (!accelerator.is_main_process()) return;
     encode&& path.extension() == ".ckpt" ? io::write_atomically(path, encode())
                                          : io::write_state_file(path, state);
@@ -54,7 +54,7 @@ void StateManager::on_best(Trainer& trainer) {
        snapshot = checkpoint::Snapshot(checkpoint::gather(trainer.parts()), /*is_best=*/true,
                                        trainer.accelerator().writers())] {
         snapshot.write_locked(directory);
-        if (snapshot.team().leads()) io::write_state_file(model, weights);
+        if (snapshot.ranks().leads()) io::write_state_file(model, weights);
       });
 }
 

@@ -159,7 +159,7 @@ void Trainer::restore(const State& saved, const std::string& source) {
 void Trainer::load_best() {
   checkpoint::writer().wait();
   const auto on_disk = accelerator_->room_for_loading();
-  accelerator_->meet("load_best()");
+  accelerator_->barrier("load_best()");
   best_weights_.install(progress_.best, config_);
 }
 

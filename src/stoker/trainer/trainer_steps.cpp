@@ -102,7 +102,8 @@ Metrics Trainer::validate(const BatchesRef& loader) {
         loader, [&](const Tree& batch) { accelerator_->evaluate_in_pieces(batch, test, add); },
         /*training=*/false, /*shares_out=*/true);
     // A rank that is out of batches still serves its shards of these weights to the others.
-    for (const State& sums : accelerator_->exchange("the end of validation", means.state_dict())) {
+    for (const State& sums :
+         accelerator_->all_gather_object("the end of validation", means.state_dict())) {
       of_all.add_sums(sums);
     }
     without_trace(global_generators(), [&] { of_whole_set = test_end(); });
@@ -110,7 +111,7 @@ Metrics Trainer::validate(const BatchesRef& loader) {
   Metrics values = of_all.values("val_");
   // The first rank's, so that all decide alike.
   const State own = State::Dict(of_whole_set.begin(), of_whole_set.end());
-  const State agreed = accelerator_->exchange("the end of validation", own).front();
+  const State agreed = accelerator_->all_gather_object("the end of validation", own).front();
   for (const auto& [name, value] : agreed.dict()) {
     merge_metrics(values, {{name.starts_with("val_") ? name : "val_" + name, value.number()}});
   }

@@ -1,4 +1,4 @@
-#include "stoker/distributed/collectives.h"
+#include "stoker/distributed/comm/collectives.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
@@ -26,15 +26,15 @@ struct Paired : torch::autograd::Function<Paired> {
   }
 };
 
-at::Tensor summed(const at::Tensor& part, Group& group) {
+at::Tensor summed(const at::Tensor& part, ProcessGroup& group) {
   return group.all_reduce(part.clone(at::MemoryFormat::Contiguous), "a tensor-parallel sum")();
 }
 
-at::Tensor joined(const at::Tensor& part, int64_t dim, Group& group) {
+at::Tensor joined(const at::Tensor& part, int64_t dim, ProcessGroup& group) {
   return at::cat(group.all_gather(part.contiguous(), "gathering activations")().unbind(), dim);
 }
 
-at::Tensor own_part(const at::Tensor& whole, int64_t dim, const Group& group) {
+at::Tensor own_part(const at::Tensor& whole, int64_t dim, const ProcessGroup& group) {
   return whole.chunk(group.size(), dim)[group.rank()].clone(at::MemoryFormat::Contiguous);
 }
 
@@ -44,31 +44,31 @@ at::Tensor with_derivative(const at::Tensor& input, const Transform& forward, Tr
   return Paired::apply(input, &forward, std::move(backward));
 }
 
-at::Tensor fan_out(const at::Tensor& whole, Group& group) {
+at::Tensor fan_out(const at::Tensor& whole, ProcessGroup& group) {
   return with_derivative(
       whole, [](const at::Tensor& x) { return x; },
       [&group](const at::Tensor& gradient) { return summed(gradient, group); });
 }
 
-at::Tensor sum_up(const at::Tensor& part, Group& group) {
+at::Tensor sum_up(const at::Tensor& part, ProcessGroup& group) {
   return with_derivative(
       part, [&](const at::Tensor& x) { return summed(x, group); },
       [](const at::Tensor& gradient) { return gradient; });
 }
 
-at::Tensor split_up(const at::Tensor& whole, int64_t dim, Group& group) {
+at::Tensor split_up(const at::Tensor& whole, int64_t dim, ProcessGroup& group) {
   return with_derivative(
       whole, [&](const at::Tensor& x) { return own_part(x, dim, group); },
       [dim, &group](const at::Tensor& gradient) { return joined(gradient, dim, group); });
 }
 
-at::Tensor join_up(const at::Tensor& part, int64_t dim, Group& group) {
+at::Tensor join_up(const at::Tensor& part, int64_t dim, ProcessGroup& group) {
   return with_derivative(
       part, [&](const at::Tensor& x) { return joined(x, dim, group); },
       [dim, &group](const at::Tensor& gradient) { return own_part(gradient, dim, group); });
 }
 
-at::Tensor gather_shared(const at::Tensor& part, int64_t dim, Group& group) {
+at::Tensor gather_shared(const at::Tensor& part, int64_t dim, ProcessGroup& group) {
   return with_derivative(
       part, [&](const at::Tensor& x) { return joined(x, dim, group); },
       [dim, &group](const at::Tensor& gradient) {
@@ -78,7 +78,7 @@ at::Tensor gather_shared(const at::Tensor& part, int64_t dim, Group& group) {
 }
 
 at::Tensor send_rows(const at::Tensor& rows, const std::vector<int64_t>& sent,
-                     const std::vector<int64_t>& received, Group& group) {
+                     const std::vector<int64_t>& received, ProcessGroup& group) {
   constexpr const char* kDoing = "sending tokens to their experts";
   return with_derivative(
       rows,

@@ -1,4 +1,4 @@
-#include "stoker/distributed/agenda.h"
+#include "stoker/distributed/comm/negotiator.h"
 
 #include <ATen/ops/empty.h>
 
@@ -10,22 +10,22 @@ namespace stoker::distributed {
 namespace {
 
 struct Wish {
-  Agenda::Item item;
+  Negotiator::Item item;
   double value;
 };
 
 }  // namespace
 
-void Agenda::request(Item wanted, double value, const char* doing,
-                     c10::function_ref<void(Item, double)> serve) {
+void Negotiator::request(Item wanted, double value, const char* doing,
+                         c10::function_ref<void(Item, double)> serve) {
   const at::Tensor mine = at::empty({sizeof(Wish)}, at::kByte);
   *static_cast<Wish*>(mine.mutable_data_ptr()) = {wanted, value};
   while (true) {
     const at::Tensor all = everyone_.all_gather(mine, doing)();
     const std::span wishes(static_cast<const Wish*>(all.const_data_ptr()), everyone_.size());
     const auto [first, last] = std::ranges::minmax(wishes, {}, &Wish::item);
-    if (first.item.kind == Kind::meet && first.item != last.item) {
-      const std::vector<std::string> places = everyone_.exchange(doing, doing);
+    if (first.item.kind == Kind::barrier && first.item != last.item) {
+      const std::vector<std::string> places = everyone_.all_gather_object(doing, doing);
       const auto other =
           std::ranges::find_if(places, [&](auto& place) { return place != places[0]; });
       C10_THROW_ERROR(
@@ -44,6 +44,6 @@ void Agenda::request(Item wanted, double value, const char* doing,
   }
 }
 
-Agenda::Item Agenda::meeting(const char* name) { return {Kind::meet, io::crc32c(name)}; }
+Negotiator::Item Negotiator::barrier(const char* name) { return {Kind::barrier, io::crc32c(name)}; }
 
 }  // namespace stoker::distributed

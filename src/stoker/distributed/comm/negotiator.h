@@ -2,7 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "stoker/distributed/group.h"
+#include "stoker/distributed/comm/process_group.h"
 
 namespace stoker::distributed {
 
@@ -11,10 +11,10 @@ namespace stoker::distributed {
 /// In each round every rank names what it wants, and all do the most urgent of those. So a rank
 /// that has run out of batches, or has passed a block by, serves the others until its own turn
 /// comes, and ranks that are out of step get an error and not a hang.
-class Agenda {
+class Negotiator {
  public:
   /// Most urgent first.
-  enum class Kind : uint8_t { gather, choose_unit, reduce, update, gather_rows, meet };
+  enum class Kind : uint8_t { gather, choose_unit, reduce, update, gather_rows, barrier };
 
   struct Item {
     Kind kind;
@@ -23,7 +23,7 @@ class Agenda {
     auto operator<=>(const Item&) const = default;
   };
 
-  explicit Agenda(Group& everyone) : everyone_(everyone) {}
+  explicit Negotiator(ProcessGroup& everyone) : everyone_(everyone) {}
 
   /// Returns once `wanted` has been done. `serve` does any item, with the largest `value` that was
   /// given for it.
@@ -32,10 +32,10 @@ class Agenda {
 
   /// It is done once every rank has come to it. If they come to different ones, `request` throws
   /// c10::DistError.
-  static Item meeting(const char* name);
+  static Item barrier(const char* name);
 
  private:
-  Group& everyone_;
+  ProcessGroup& everyone_;
 };
 
 }  // namespace stoker::distributed

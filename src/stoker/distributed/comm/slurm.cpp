@@ -1,4 +1,4 @@
-#include "stoker/distributed/slurm.h"
+#include "stoker/distributed/comm/slurm.h"
 
 #include <c10/util/Exception.h>
 #include <c10/util/env.h>

@@ -1,4 +1,4 @@
-#include "stoker/distributed/routing.h"
+#include "stoker/distributed/mesh_mode.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
@@ -18,12 +18,12 @@ namespace {
 constexpr c10::DispatchKey kMode = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
 /// For the process, since a GPU's backward pass has a thread of its own.
-std::atomic<Routing*> active = nullptr;
+std::atomic<MeshMode*> active = nullptr;
 
 void on_any_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard inside(kMode);
-  Routing* const routing = active;
-  if (!routing || !routing->take(op.schema(), *stack)) op.callBoxed(stack);
+  MeshMode* const mode = active;
+  if (!mode || !mode->take(op.schema(), *stack)) op.callBoxed(stack);
 }
 
 void install() {
@@ -55,11 +55,11 @@ at::ScalarType type_in(std::string_view op, const at::Tensor& weight) {
 
 }  // namespace
 
-class Routing::Pass {
+class MeshMode::Pass {
  public:
-  explicit Pass(Routing& routing) : routing_(routing), saved_(packing(routing)) {
-    active = &routing;
-    if (routing.depth_++ == 0) routing.put_in_place();
+  explicit Pass(MeshMode& mode) : mode_(mode), saved_(packing(mode)) {
+    active = &mode;
+    if (mode.depth_++ == 0) mode.put_in_place();
     // One for all of a thread's passes, since they may end in any order.
     thread_local std::weak_ptr<c10::impl::IncludeDispatchKeyGuard> shared;
     routed_ = shared.lock();
@@ -69,8 +69,8 @@ class Routing::Pass {
   ~Pass() {
     routed_.reset();
     const c10::impl::ExcludeDispatchKeyGuard unrouted(kMode);
-    if (--routing_.depth_ > 0) return;
-    routing_.sharded_.put_shards_back();
+    if (--mode_.depth_ > 0) return;
+    mode_.sharded_.put_shards_back();
     active = nullptr;
   }
 
@@ -78,41 +78,43 @@ class Routing::Pass {
   Pass& operator=(const Pass&) = delete;
 
  private:
-  static memory::Pack packing(Routing& routing) {
-    if (routing.grid_.size(Axis::fsdp) == 1) return nullptr;
-    return [&routing](const at::Tensor& tensor) {
-      memory::Unpack gather = routing.sharded_.pack(tensor);
+  static memory::Pack packing(MeshMode& mode) {
+    if (mode.device_mesh_.size(Axis::fsdp) == 1) return nullptr;
+    return [&mode](const at::Tensor& tensor) {
+      memory::Unpack gather = mode.sharded_.pack(tensor);
       return gather ? gather : memory::kept(tensor);
     };
   }
 
-  Routing& routing_;
+  MeshMode& mode_;
   memory::SavedTensors saved_;
   std::shared_ptr<c10::impl::IncludeDispatchKeyGuard> routed_;
 };
 
-Routing::Routing(Grid& grid, const Placement& placement, ShardedWeights::Request request)
-    : grid_(grid),
+MeshMode::MeshMode(DeviceMesh& device_mesh, const Placement& placement,
+                   ShardedWeights::Request request)
+    : device_mesh_(device_mesh),
       placement_(placement),
-      sharded_(grid, placement, std::move(request)),
-      tensor_parallel_(grid, [this](const at::Tensor& tensor) { return split_over_tp(tensor); }) {
-  grid.along(Axis::ep);
-  grid.along(Axis::sp);
+      sharded_(device_mesh, placement, std::move(request)),
+      tensor_parallel_(device_mesh,
+                       [this](const at::Tensor& tensor) { return split_over_tp(tensor); }) {
+  device_mesh.along(Axis::ep);
+  device_mesh.along(Axis::sp);
   install();
 }
 
-Routing* Routing::current() {
+MeshMode* MeshMode::current() {
   return c10::impl::tls_is_dispatch_key_included(kMode) ? active.load() : nullptr;
 }
 
-std::shared_ptr<void> Routing::enter() {
+std::shared_ptr<void> MeshMode::enter() {
   TORCH_CHECK(!active || active == this,
               "two models that are split over ranks cannot be in one pass; give one of them a "
               "mesh that has only 'dp'");
   return std::make_shared<Pass>(*this);
 }
 
-void Routing::put_in_place() {
+void MeshMode::put_in_place() {
   parts_.clear();
   for (const Split& split : placement_.splits()) {
     if (split.spec.dim_of(Axis::tp) && !split.spec.dim_of(Axis::fsdp)) {
@@ -122,37 +124,37 @@ void Routing::put_in_place() {
   sharded_.put_stand_ins();
 }
 
-std::shared_ptr<void> Routing::pause() {
+std::shared_ptr<void> MeshMode::pause() {
   if (depth_ == 0) return nullptr;
   struct Pause {
-    explicit Pause(Routing& routing) : routing(routing), depth(std::exchange(routing.depth_, 0)) {
-      routing.sharded_.put_shards_back();
+    explicit Pause(MeshMode& mode) : mode(mode), depth(std::exchange(mode.depth_, 0)) {
+      mode.sharded_.put_shards_back();
     }
     ~Pause() {
-      routing.put_in_place();
-      routing.depth_ = depth;
-      active = &routing;
+      mode.put_in_place();
+      mode.depth_ = depth;
+      active = &mode;
     }
     Pause(const Pause&) = delete;
     Pause& operator=(const Pause&) = delete;
 
     c10::impl::ExcludeDispatchKeyGuard unrouted{kMode};
-    Routing& routing;
+    MeshMode& mode;
     int depth;
   };
   return std::make_shared<Pause>(*this);
 }
 
-const Split* Routing::split_over_tp(const at::Tensor& tensor) const {
+const Split* MeshMode::split_over_tp(const at::Tensor& tensor) const {
   if (!memory::is_ordinary(tensor)) return nullptr;
   const auto found = parts_.find(tensor.storage().unsafeGetStorageImpl());
   const Split* split = found == parts_.end() ? sharded_.gathered_as(tensor) : found->second;
   return split && split->spec.dim_of(Axis::tp) ? split : nullptr;
 }
 
-bool Routing::take(const c10::FunctionSchema& op, torch::jit::Stack& stack) {
+bool MeshMode::take(const c10::FunctionSchema& op, torch::jit::Stack& stack) {
   const std::span arguments = std::span(stack).last(op.arguments().size());
-  const bool has_tp = grid_.size(Axis::tp) > 1;
+  const bool has_tp = device_mesh_.size(Axis::tp) > 1;
   bool reads_part = false;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const Split* split = nullptr;
@@ -175,8 +177,8 @@ bool Routing::take(const c10::FunctionSchema& op, torch::jit::Stack& stack) {
 
   std::optional<at::Tensor> result;
   if (reads_part) result = tensor_parallel_.run(op.name(), arguments);
-  if (grid_.size(Axis::sp) > 1 && op.name() == "aten::scaled_dot_product_attention") {
-    result = attend_across(arguments, sequence != Sequence::whole, grid_.along(Axis::sp));
+  if (device_mesh_.size(Axis::sp) > 1 && op.name() == "aten::scaled_dot_product_attention") {
+    result = attend_across(arguments, sequence != Sequence::whole, device_mesh_.along(Axis::sp));
     if (sequence == Sequence::in_parts) sequence = Sequence::attended;
   }
   TORCH_CHECK_VALUE(

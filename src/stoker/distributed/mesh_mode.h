@@ -7,9 +7,9 @@ namespace stoker::distributed {
 
 /// Lets a model that knows nothing of the mesh run on its shards. During a pass every op comes here
 /// first, and those that read a split weight, or are attention over a split sequence, are taken.
-class Routing {
+class MeshMode {
  public:
-  Routing(Grid& grid, const Placement& placement, ShardedWeights::Request request);
+  MeshMode(DeviceMesh& device_mesh, const Placement& placement, ShardedWeights::Request request);
 
   /// Routes this thread's ops, and those of a backward pass that it starts, while the result lives.
   /// Passes may nest.
@@ -19,9 +19,9 @@ class Routing {
   std::shared_ptr<void> pause();
 
   /// Null outside a pass.
-  static Routing* current();
+  static MeshMode* current();
 
-  Grid& grid() const { return grid_; }
+  DeviceMesh& device_mesh() const { return device_mesh_; }
   ShardedWeights& sharded() { return sharded_; }
   TensorParallel& tensor_parallel() { return tensor_parallel_; }
 
@@ -38,7 +38,7 @@ class Routing {
   const Split* split_over_tp(const at::Tensor& tensor) const;
   void put_in_place();
 
-  Grid& grid_;
+  DeviceMesh& device_mesh_;
   const Placement& placement_;
   ShardedWeights sharded_;
   TensorParallel tensor_parallel_;

@@ -5,23 +5,23 @@
 #include <atomic>
 #include <span>
 
-#include "stoker/distributed/world.h"
+#include "stoker/distributed/comm/world.h"
 
 namespace stoker::distributed {
 
 /// Some of a job's ranks, with the collectives that Stoker needs of c10d. A collective that fails
 /// or times out throws c10::DistError. Tensors must be contiguous.
-class Group {
+class ProcessGroup {
  public:
   /// Waits for a collective that is under way, and gives its result.
   using Pending = std::function<at::Tensor()>;
 
   /// Each of the `members` must make it at the same point. One of a single rank sends nothing.
-  Group(std::shared_ptr<const Session> session, std::string name,
-        const std::vector<int64_t>& members, c10::Device device);
-  ~Group();
-  Group(const Group&) = delete;
-  Group& operator=(const Group&) = delete;
+  ProcessGroup(std::shared_ptr<const Session> session, std::string name,
+               const std::vector<int64_t>& members, c10::Device device);
+  ~ProcessGroup();
+  ProcessGroup(const ProcessGroup&) = delete;
+  ProcessGroup& operator=(const ProcessGroup&) = delete;
 
   int64_t rank() const { return rank_; }
   int64_t size() const { return size_; }
@@ -41,7 +41,7 @@ class Group {
                      std::vector<int64_t> received, const char* doing);
 
   /// Each rank's bytes. For a group on the CPU.
-  std::vector<std::string> exchange(std::string_view mine, const char* doing);
+  std::vector<std::string> all_gather_object(std::string_view mine, const char* doing);
 
   /// By this rank so far, if an all-reduce and an all-gather go round a ring.
   int64_t bytes_sent() const { return bytes_sent_; }

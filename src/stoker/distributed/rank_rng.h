@@ -2,8 +2,8 @@
 
 #include "stoker/core/host.h"
 #include "stoker/data/cursor.h"
-#include "stoker/distributed/crew.h"
-#include "stoker/distributed/grid.h"
+#include "stoker/distributed/comm/coordinator.h"
+#include "stoker/distributed/device_mesh.h"
 
 namespace stoker::distributed {
 
@@ -12,9 +12,10 @@ namespace stoker::distributed {
 /// Rank 0 draws as a single process would. Tensor-parallel ranks draw alike, since they repeat one
 /// computation, and all others differently. A pass over the data begins from rank 0's generators
 /// on every rank, so that all shuffle alike.
-class Streams {
+class RankRng {
  public:
-  Streams(Crew& crew, Grid& grid, at::Device device, std::shared_ptr<Host> host);
+  RankRng(Coordinator& coordinator, DeviceMesh& device_mesh, at::Device device,
+          std::shared_ptr<Host> host);
 
   /// Sets the ranks' generators apart, the first time. Until then a script draws as it was seeded.
   void part();
@@ -35,8 +36,8 @@ class Streams {
                  std::optional<bool> shards);
   bool reads_the_same(const data::Cursor& cursor, const State& of_first_rank);
 
-  Crew& crew_;
-  Grid& grid_;
+  Coordinator& coordinator_;
+  DeviceMesh& device_mesh_;
   at::Device device_;
   std::shared_ptr<Host> host_;
   Stateful generators_;

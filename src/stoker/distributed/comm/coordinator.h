@@ -1,35 +1,35 @@
 #pragma once
 
 #include "stoker/checkpoint/shards.h"
-#include "stoker/distributed/agenda.h"
+#include "stoker/distributed/comm/negotiator.h"
 #include "stoker/distributed/shards.h"
 
 namespace stoker::distributed {
 
 /// All of a job's ranks, and how they talk on the CPU. While one waits for the others, it serves
 /// whatever they ask of it.
-class Crew {
+class Coordinator {
  public:
-  using Serve = std::function<void(Agenda::Item, double value)>;
+  using Serve = std::function<void(Negotiator::Item, double value)>;
 
-  Crew(Timeout timeout, Serve serve);
+  Coordinator(Timeout timeout, Serve serve);
 
   const std::shared_ptr<const Session>& session() const { return session_; }
   int64_t rank() const { return session_->rank(); }
 
-  void request(Agenda::Item item, const char* doing, double value = 0);
+  void request(Negotiator::Item item, const char* doing, double value = 0);
 
   /// Every rank must come to these, under the same name. The first gives the largest value.
-  double meet(const char* name, double value = 0);
-  std::vector<State> exchange(const char* name, const State& mine);
+  double barrier(const char* name, double value = 0);
+  std::vector<State> all_gather_object(const char* name, const State& mine);
 
   /// For the ranks that the agenda has just brought together.
-  std::vector<State> exchange_now(const char* name, const State& mine);
-  Group& everyone() { return everyone_; }
+  std::vector<State> all_gather_now(const char* name, const State& mine);
+  ProcessGroup& everyone() { return everyone_; }
 
   /// For this thread, and for the thread that writes checkpoints.
-  checkpoint::Team team(const char* name);
-  const checkpoint::Team& writers() const { return writers_; }
+  checkpoint::RankGroup ranks(const char* name);
+  const checkpoint::RankGroup& writers() const { return writers_; }
 
   /// Throws c10::ValueError on every rank, with the first line that differs, unless all have the
   /// same `description`.
@@ -37,9 +37,9 @@ class Crew {
 
  private:
   std::shared_ptr<const Session> session_;
-  Group everyone_;
-  Agenda agenda_{everyone_};
-  checkpoint::Team writers_;
+  ProcessGroup everyone_;
+  Negotiator negotiator_{everyone_};
+  checkpoint::RankGroup writers_;
   Serve serve_;
 };
 

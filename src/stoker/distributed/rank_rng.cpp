@@ -1,4 +1,4 @@
-#include "stoker/distributed/streams.h"
+#include "stoker/distributed/rank_rng.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
@@ -6,21 +6,22 @@
 #include <ATen/ops/full.h>
 
 #include "stoker/core/random.h"
-#include "stoker/distributed/messages.h"
+#include "stoker/distributed/comm/messages.h"
 #include "stoker/distributed/saved.h"
 
 namespace stoker::distributed {
 
-Streams::Streams(Crew& crew, Grid& grid, at::Device device, std::shared_ptr<Host> host)
-    : crew_(crew),
-      grid_(grid),
+RankRng::RankRng(Coordinator& coordinator, DeviceMesh& device_mesh, at::Device device,
+                 std::shared_ptr<Host> host)
+    : coordinator_(coordinator),
+      device_mesh_(device_mesh),
       device_(device),
       host_(std::move(host)),
       generators_(global_generators(device, host_)) {}
 
-void Streams::part() {
+void RankRng::part() {
   if (std::exchange(are_apart_, true)) return;
-  if (const int64_t stream = grid_.index(gradient_axes()); stream > 0) {
+  if (const int64_t stream = device_mesh_.index(gradient_axes()); stream > 0) {
     const at::Generator copy = at::detail::getDefaultCPUGenerator().clone();
     const uint64_t seed =
         derive_seed(at::empty({}, at::kLong).random_(copy).item<int64_t>(), stream);
@@ -30,12 +31,12 @@ void Streams::part() {
     }
     host_->reseed(seed);
   }
-  if (grid_.size(Axis::tp) > 1) share_within_tp();
+  if (device_mesh_.size(Axis::tp) > 1) share_within_tp();
 }
 
-void Streams::share_within_tp() {
+void RankRng::share_within_tp() {
   constexpr const char* kDoing = "sharing random state";
-  Group& group = grid_.along(Axis::tp);
+  ProcessGroup& group = device_mesh_.along(Axis::tp);
   const std::string mine = to_message(generators_.save());
   const at::Tensor length = at::full({1}, std::ssize(mine), at::kLong).to(device_);
   group.broadcast(length, 0, kDoing);
@@ -49,7 +50,7 @@ void Streams::share_within_tp() {
 
 /// Every rank reads a few batches from rank 0's generators. Only if a second reading gives the same
 /// does a difference between ranks mean that they have different data.
-bool Streams::reads_the_same(const data::Cursor& cursor, const State& of_first_rank) {
+bool RankRng::reads_the_same(const data::Cursor& cursor, const State& of_first_rank) {
   Batches& batches = *cursor.batches();
   const Stateful own{[&] { return batches.generators(); },
                      [&](const State& state) { batches.set_generators(state); }};
@@ -64,7 +65,7 @@ bool Streams::reads_the_same(const data::Cursor& cursor, const State& of_first_r
   }
   batches.rest();
   bool is_same = true;
-  for (const State& theirs : crew_.exchange("comparing loaders", readings)) {
+  for (const State& theirs : coordinator_.all_gather_object("comparing loaders", readings)) {
     TORCH_CHECK_VALUE(
         theirs.list()[0].text() == theirs.list()[1].text(), "the loader (", batches.signature(),
         ") gives other batches each time that it is read from the same seed, so Stoker cannot tell "
@@ -75,12 +76,12 @@ bool Streams::reads_the_same(const data::Cursor& cursor, const State& of_first_r
   return is_same;
 }
 
-bool Streams::is_shared(const data::Cursor& cursor, const std::vector<State>& all,
+bool RankRng::is_shared(const data::Cursor& cursor, const std::vector<State>& all,
                         std::optional<bool> shards) {
   if (shards == false) return false;
   const bool look_alike = std::ranges::all_of(
       all, [&](const State& other) { return other["data"].text() == all[0]["data"].text(); });
-  if (grid_.mesh().size(data_axes()) == 1) return shards.value_or(look_alike);
+  if (device_mesh_.mesh().size(data_axes()) == 1) return shards.value_or(look_alike);
   TORCH_CHECK_VALUE(look_alike || !shards,
                     "shard_data=True, but the ranks have different loaders, so sharing them out "
                     "would lose samples; leave it at 'auto', or give every rank the whole loader");
@@ -92,28 +93,29 @@ bool Streams::is_shared(const data::Cursor& cursor, const std::vector<State>& al
   return *is_same;
 }
 
-std::optional<Tree> Streams::next(data::Cursor& cursor, std::optional<bool> shards,
+std::optional<Tree> RankRng::next(data::Cursor& cursor, std::optional<bool> shards,
                                   c10::function_ref<std::optional<Tree>()> read) {
   if (cursor.is_started()) return read();
   part();
   Batches& batches = *cursor.batches();
-  const std::vector<State> all =
-      crew_.exchange("the start of a pass over a loader",
-                     State::Dict{{"global", generators_.save()},
-                                 {"own", batches.generators()},
-                                 {"data", batches.fingerprint()},
-                                 {"is_compared", batches.is_same_on_all_ranks.has_value()}});
+  const std::vector<State> all = coordinator_.all_gather_object(
+      "the start of a pass over a loader",
+      State::Dict{{"global", generators_.save()},
+                  {"own", batches.generators()},
+                  {"data", batches.fingerprint()},
+                  {"is_compared", batches.is_same_on_all_ranks.has_value()}});
   const bool shares = is_shared(cursor, all, shards);
-  const Mesh& mesh = grid_.mesh();
+  const Mesh& mesh = device_mesh_.mesh();
   const int64_t ranks = shares ? mesh.size(data_axes()) : 1;
-  TORCH_CHECK_VALUE(grid_.size(Axis::ep) == 1 || batches.size().value_or(0) % ranks == 0,
+  TORCH_CHECK_VALUE(device_mesh_.size(Axis::ep) == 1 || batches.size().value_or(0) % ranks == 0,
                     "under 'ep' every rank needs a batch at every step, but a loader's ",
                     batches.size().value_or(0), " batches do not divide among ", ranks,
                     " ranks; change the batch size, or leave some samples out");
-  cursor.share_out(shares ? grid_.index(data_axes()) : 0, ranks,
-                   /*is_read_alike=*/ranks > 1 || grid_.size(Axis::sp) > 1);
-  const int64_t leader = shares ? 0 : mesh.peers(axes_but(data_axes()), grid_.rank()).front();
-  if (cursor.position().batch > 0 || leader == grid_.rank()) return read();
+  cursor.share_out(shares ? device_mesh_.index(data_axes()) : 0, ranks,
+                   /*is_read_alike=*/ranks > 1 || device_mesh_.size(Axis::sp) > 1);
+  const int64_t leader =
+      shares ? 0 : mesh.peers(axes_but(data_axes()), device_mesh_.rank()).front();
+  if (cursor.position().batch > 0 || leader == device_mesh_.rank()) return read();
 
   std::optional<Tree> batch;
   const auto start_as_leader = [&] {
@@ -121,12 +123,13 @@ std::optional<Tree> Streams::next(data::Cursor& cursor, std::optional<bool> shar
     batches.set_generators(all[leader]["own"]);
     batch = read();
   };
-  const bool draws_alike = mesh.index(gradient_axes(), leader) == grid_.index(gradient_axes());
+  const bool draws_alike =
+      mesh.index(gradient_axes(), leader) == device_mesh_.index(gradient_axes());
   draws_alike ? start_as_leader() : without_trace(generators_, start_as_leader);
   return batch;
 }
 
-Stateful Streams::saved(const Stateful& generators) {
+Stateful RankRng::saved(const Stateful& generators) {
   const Stateful own{[this, save = generators.save] {
                        State state = save();
                        state.set("are_apart", are_apart_);
@@ -137,8 +140,10 @@ Stateful Streams::saved(const Stateful& generators) {
                        are_apart_ = state.find("are_apart") && state["are_apart"].flag();
                      }};
   return of_each_rank(
-      own, grid_.mesh(), grid_.rank(),
-      [this](const State& mine) { return crew_.exchange("saving or loading", mine); },
+      own, device_mesh_.mesh(), device_mesh_.rank(),
+      [this](const State& mine) {
+        return coordinator_.all_gather_object("saving or loading", mine);
+      },
       [this] { are_apart_ = false; });
 }
 

@@ -6,8 +6,8 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
+#include "stoker/distributed/comm/world.h"
 #include "stoker/distributed/words.h"
-#include "stoker/distributed/world.h"
 
 namespace stoker::distributed {
 

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "stoker/distributed/group.h"
+#include "stoker/distributed/comm/process_group.h"
 #include "stoker/distributed/mesh.h"
 
 namespace stoker::distributed {
@@ -14,9 +14,9 @@ inline Axes data_axes() { return {Axis::dp, Axis::fsdp, Axis::ep}; }
 inline Axes gradient_axes() { return {Axis::dp, Axis::fsdp, Axis::ep, Axis::sp}; }
 
 /// A mesh whose ranks are connected.
-class Grid {
+class DeviceMesh {
  public:
-  Grid(std::shared_ptr<const Session> session, Mesh mesh, c10::Device device)
+  DeviceMesh(std::shared_ptr<const Session> session, Mesh mesh, c10::Device device)
       : session_(std::move(session)), mesh_(std::move(mesh)), device_(device) {}
 
   const Mesh& mesh() const { return mesh_; }
@@ -25,21 +25,21 @@ class Grid {
   int64_t index(const Axes& axes) const { return mesh_.index(axes, rank()); }
 
   /// This rank's group along the axes. The first call connects, and every rank must make it.
-  Group& along(Axis axis) { return group(std::string(name_of(axis)), {axis}); }
+  ProcessGroup& along(Axis axis) { return group(std::string(name_of(axis)), {axis}); }
 
   /// The same for gradients, whose sums must not queue with anything else.
-  Group& for_gradients(const Axes& axes);
+  ProcessGroup& for_gradients(const Axes& axes);
 
   /// By this rank so far, for each group that has sent any.
   std::map<std::string, int64_t> bytes_sent() const;
 
  private:
-  Group& group(const std::string& name, const Axes& axes);
+  ProcessGroup& group(const std::string& name, const Axes& axes);
 
   std::shared_ptr<const Session> session_;
   Mesh mesh_;
   c10::Device device_;
-  std::map<std::string, std::unique_ptr<Group>> groups_;
+  std::map<std::string, std::unique_ptr<ProcessGroup>> groups_;
 };
 
 }  // namespace stoker::distributed

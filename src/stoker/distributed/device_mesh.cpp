@@ -1,14 +1,15 @@
-#include "stoker/distributed/grid.h"
+#include "stoker/distributed/device_mesh.h"
 
 namespace stoker::distributed {
 
-Group& Grid::group(const std::string& name, const Axes& axes) {
-  std::unique_ptr<Group>& group = groups_[name];
-  if (!group) group = std::make_unique<Group>(session_, name, mesh_.peers(axes, rank()), device_);
+ProcessGroup& DeviceMesh::group(const std::string& name, const Axes& axes) {
+  std::unique_ptr<ProcessGroup>& group = groups_[name];
+  if (!group)
+    group = std::make_unique<ProcessGroup>(session_, name, mesh_.peers(axes, rank()), device_);
   return *group;
 }
 
-Group& Grid::for_gradients(const Axes& axes) {
+ProcessGroup& DeviceMesh::for_gradients(const Axes& axes) {
   std::vector<std::string_view> names;
   for (const Axis axis : axes) {
     if (size(axis) > 1) names.push_back(name_of(axis));
@@ -16,7 +17,7 @@ Group& Grid::for_gradients(const Axes& axes) {
   return group("gradients over " + c10::Join("+", names), axes);
 }
 
-std::map<std::string, int64_t> Grid::bytes_sent() const {
+std::map<std::string, int64_t> DeviceMesh::bytes_sent() const {
   std::map<std::string, int64_t> sent;
   for (const auto& [name, group] : groups_) {
     if (group && group->bytes_sent() > 0) sent[name] = group->bytes_sent();

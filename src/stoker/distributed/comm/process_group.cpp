@@ -1,4 +1,4 @@
-#include "stoker/distributed/group.h"
+#include "stoker/distributed/comm/process_group.h"
 
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -15,12 +15,12 @@ at::Tensor as_bytes(const at::Tensor& tensor) { return tensor.view(-1).view(at::
 
 }  // namespace
 
-struct Group::Link {
+struct ProcessGroup::Link {
   c10::intrusive_ptr<c10d::Backend> backend;
 };
 
-Group::Group(std::shared_ptr<const Session> session, std::string name,
-             const std::vector<int64_t>& members, c10::Device device)
+ProcessGroup::ProcessGroup(std::shared_ptr<const Session> session, std::string name,
+                           const std::vector<int64_t>& members, c10::Device device)
     : session_(std::move(session)),
       name_(std::move(name)),
       rank_(std::ranges::find(members, session_->rank()) - members.begin()),
@@ -29,7 +29,7 @@ Group::Group(std::shared_ptr<const Session> session, std::string name,
 }
 
 /// NCCL wants to be shut down, but that waits for work which a failure may have left hanging.
-Group::~Group() {
+ProcessGroup::~ProcessGroup() {
   if (!link_ || !link_->backend->getBackendName().starts_with("nccl") ||
       std::uncaught_exceptions() > 0)
     return;
@@ -40,8 +40,8 @@ Group::~Group() {
   }
 }
 
-Group::Pending Group::start(const char* doing, int64_t bytes, at::Tensor result,
-                            const auto& launch) {
+ProcessGroup::Pending ProcessGroup::start(const char* doing, int64_t bytes, at::Tensor result,
+                                          const auto& launch) {
   // The back end's threads take on the caller's state, and must not come back into Stoker.
   const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
                                                c10::default_excluded_set);
@@ -64,13 +64,13 @@ Group::Pending Group::start(const char* doing, int64_t bytes, at::Tensor result,
   };
 }
 
-Group::Pending Group::all_reduce(const at::Tensor& tensor, const char* doing) {
+ProcessGroup::Pending ProcessGroup::all_reduce(const at::Tensor& tensor, const char* doing) {
   std::vector<at::Tensor> tensors{tensor};
   return start(doing, 2 * bytes_in(tensor) * (size_ - 1) / size_, tensor,
                [&](c10d::Backend& backend) { return backend.allreduce(tensors); });
 }
 
-void Group::broadcast(const at::Tensor& tensor, int64_t from, const char* doing) {
+void ProcessGroup::broadcast(const at::Tensor& tensor, int64_t from, const char* doing) {
   if (tensor.numel() == 0) return;
   std::vector<at::Tensor> tensors{as_bytes(tensor)};
   c10d::BroadcastOptions options;
@@ -79,7 +79,7 @@ void Group::broadcast(const at::Tensor& tensor, int64_t from, const char* doing)
         [&](c10d::Backend& backend) { return backend.broadcast(tensors, options); })();
 }
 
-Group::Pending Group::all_gather(const at::Tensor& tensor, const char* doing) {
+ProcessGroup::Pending ProcessGroup::all_gather(const at::Tensor& tensor, const char* doing) {
   std::vector<int64_t> sizes = tensor.sizes().vec();
   sizes.insert(sizes.begin(), size_);
   if (size_ == 1 || tensor.numel() == 0) return [all = tensor.expand(sizes)] { return all; };
@@ -92,7 +92,7 @@ Group::Pending Group::all_gather(const at::Tensor& tensor, const char* doing) {
 }
 
 /// Gloo's own reduce-scatter is an all-reduce, which sends twice as much.
-Group::Pending Group::reduce_scatter(const at::Tensor& rows, const char* doing) {
+ProcessGroup::Pending ProcessGroup::reduce_scatter(const at::Tensor& rows, const char* doing) {
   if (link_ && link_->backend->getBackendName() != "gloo") {
     at::Tensor sum = at::empty(rows.sizes().slice(1), rows.options());
     return start(doing, bytes_in(sum) * (size_ - 1), sum, [&](c10d::Backend& backend) {
@@ -109,8 +109,8 @@ Group::Pending Group::reduce_scatter(const at::Tensor& rows, const char* doing) 
   };
 }
 
-Group::Pending Group::all_to_all(const at::Tensor& rows, std::vector<int64_t> sent,
-                                 std::vector<int64_t> received, const char* doing) {
+ProcessGroup::Pending ProcessGroup::all_to_all(const at::Tensor& rows, std::vector<int64_t> sent,
+                                               std::vector<int64_t> received, const char* doing) {
   if (size_ == 1) return [rows] { return rows; };
   std::vector<int64_t> sizes = rows.sizes().vec();
   sizes.front() = c10::sum_integers(received);
@@ -126,7 +126,7 @@ Group::Pending Group::all_to_all(const at::Tensor& rows, std::vector<int64_t> se
   });
 }
 
-std::vector<std::string> Group::exchange(std::string_view mine, const char* doing) {
+std::vector<std::string> ProcessGroup::all_gather_object(std::string_view mine, const char* doing) {
   const at::Tensor lengths =
       all_gather(at::full({1}, std::ssize(mine), at::kLong), doing)().contiguous();
   const std::span each(lengths.const_data_ptr<int64_t>(), size_);

@@ -1,4 +1,4 @@
-#include "stoker/distributed/messages.h"
+#include "stoker/distributed/comm/messages.h"
 
 #include <ATen/ops/empty.h>
 

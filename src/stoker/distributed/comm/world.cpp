@@ -1,4 +1,4 @@
-#include "stoker/distributed/world.h"
+#include "stoker/distributed/comm/world.h"
 
 #include <c10/util/env.h>
 #include <dlfcn.h>
@@ -12,7 +12,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "stoker/core/errors.h"
-#include "stoker/distributed/slurm.h"
+#include "stoker/distributed/comm/slurm.h"
 #include "stoker/hardware/gpu.h"
 
 namespace stoker::distributed {
