@@ -17,7 +17,7 @@ LAYERS = [
     {"ops", "optim", "data", "logging"},
     {"checkpoint", "memory"},
     {"distributed"},
-    {"train"},
+    {"engine"},
     {"trainer"},
 ]
 PYTHON_HEADER = re.compile(r"pybind11/|Python\.h|torch/python\.h|torch/extension\.h")

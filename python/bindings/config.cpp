@@ -1,4 +1,4 @@
-#include "stoker/train/config.h"
+#include "stoker/engine/config.h"
 
 #include "options.h"
 #include "stoker/precision/policy.h"

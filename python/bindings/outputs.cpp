@@ -1,7 +1,7 @@
 // What Python's forward functions return, as the engine's trees.
 
 #include "bindings.h"
-#include "stoker/train/loss.h"
+#include "stoker/engine/loss.h"
 
 namespace stoker::python {
 namespace {

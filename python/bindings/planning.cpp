@@ -1,13 +1,13 @@
 // Memory plans, formulas and offloading.
 
-#include "stoker/train/planning.h"
+#include "stoker/engine/planning.h"
 
 #include "options.h"
 #include "state.h"
+#include "stoker/engine/accelerator.h"
 #include "stoker/memory/offload/ramvram.h"
 #include "stoker/memory/offload/ramvram_model.h"
 #include "stoker/memory/plan/formulas.h"
-#include "stoker/train/accelerator.h"
 
 namespace stoker::python {
 namespace {

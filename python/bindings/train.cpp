@@ -1,7 +1,7 @@
 #include "state.h"
-#include "stoker/train/accelerator.h"
-#include "stoker/train/info.h"
-#include "stoker/train/verify.h"
+#include "stoker/engine/accelerator.h"
+#include "stoker/engine/info.h"
+#include "stoker/engine/verify.h"
 
 namespace stoker::python {
 namespace {

@@ -3,8 +3,8 @@
 #include <fstream>
 
 #include "stoker/core/argument_parser.h"
+#include "stoker/engine/config.h"
 #include "stoker/optim/optimizer_arguments.h"
-#include "stoker/train/config.h"
 
 namespace stoker {
 namespace {

@@ -169,10 +169,10 @@ def test_a_benchmark_runs(script, arguments, row, tmp_path):
         ("ops/a.cpp", "stoker/runtime/b.h", True),
         ("ops/a.cpp", "stoker/ops/b.h", True),
         ("ops/a.cpp", "stoker/optim/b.h", False),
-        ("core/a.h", "stoker/train/b.h", False),
-        ("core/a.h", "../train/b.h", False),
+        ("core/a.h", "stoker/engine/b.h", False),
+        ("core/a.h", "../engine/b.h", False),
         ("ops/a.cpp", "stoker/kernels/cpu/simd.h", False),
-        ("train/a.cpp", "pybind11/pybind11.h", False),
+        ("engine/a.cpp", "pybind11/pybind11.h", False),
         ("novel/a.cpp", "vector", False),
     ],
 )

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "stoker/train/accelerator.h"
+#include "stoker/engine/accelerator.h"
 
 namespace stoker::trainer {
 

@@ -6,9 +6,9 @@
 
 #include "stoker/core/errors.h"
 #include "stoker/core/random.h"
+#include "stoker/engine/ledger.h"
 #include "stoker/io/state_file.h"
 #include "stoker/profile/stopwatch.h"
-#include "stoker/train/ledger.h"
 
 namespace stoker::trainer {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "stoker/engine/ledger.h"
 #include "stoker/io/checksum.h"
-#include "stoker/train/ledger.h"
 #include "stoker/trainer/direction.h"
 #include "stoker/trainer/loop.h"
 #include "stoker/trainer/settings.h"

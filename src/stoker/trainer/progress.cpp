@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "stoker/train/ledger.h"
+#include "stoker/engine/ledger.h"
 
 namespace stoker::trainer {
 namespace {

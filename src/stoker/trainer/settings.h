@@ -3,7 +3,7 @@
 // Lets a script be changed between resumes. A checkpoint holds settings, such as the learning rate,
 // as training left them. It also holds what the script gave for them, so that a change shows.
 
-#include "stoker/train/accelerator.h"
+#include "stoker/engine/accelerator.h"
 
 namespace stoker::trainer {
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "stoker/engine/accelerator.h"
 #include "stoker/optim/swa.h"
-#include "stoker/train/accelerator.h"
 #include "stoker/trainer/add_on.h"
 #include "stoker/trainer/best_weights.h"
 #include "stoker/trainer/config.h"

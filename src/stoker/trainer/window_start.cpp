@@ -1,7 +1,7 @@
 #include "stoker/trainer/window_start.h"
 
 #include "stoker/core/random.h"
-#include "stoker/train/ledger.h"
+#include "stoker/engine/ledger.h"
 
 namespace stoker::trainer {
 

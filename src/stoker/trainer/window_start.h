@@ -1,6 +1,6 @@
 #pragma once
 
-#include "stoker/train/accelerator.h"
+#include "stoker/engine/accelerator.h"
 #include "stoker/trainer/progress.h"
 
 namespace stoker::trainer {

@@ -1,0 +1,102 @@
+#include "stoker/engine/config.h"
+
+#include <c10/util/env.h>
+
+#include "stoker/distributed/comm/world.h"
+#include "stoker/memory/plan/budget.h"
+#include "stoker/optim/optimizer.h"
+#include "stoker/precision/precision.h"
+
+namespace stoker {
+namespace {
+
+using Config = AcceleratorConfig;
+
+Requirement workers_or_auto() {
+  return {"'auto', or a whole number that is -1 or more", [](const OptionValue& value) {
+            const auto* count = std::get_if<int64_t>(&value);
+            return count ? *count >= -1 : value == OptionValue("auto");
+          }};
+}
+
+}  // namespace
+
+const OptionTable<Config>& Config::options() {
+  static const OptionTable<Config> table{
+      {"dtype", &Config::dtype},
+      {"kernels", &Config::kernels},
+      {"compile", &Config::compile, one_of({"auto", true, false})},
+      {"compile_mode", &Config::compile_mode},
+      {"grad_accum_steps", &Config::grad_accum_steps, at_least(1)},
+      {"max_grad_norm", &Config::max_grad_norm, at_least(0)},
+      {"gradient_checkpointing", &Config::gradient_checkpointing},
+      {"memory_budget", &Config::memory_budget},
+      {"split_batch", &Config::split_batch},
+      {"scheduler_interval", &Config::scheduler_interval, one_of({"update", "epoch", {}})},
+      {"deterministic", &Config::deterministic},
+      {"channels_last", &Config::channels_last},
+      {"turbo_dataloader", &Config::turbo_dataloader},
+      {"num_workers", &Config::num_workers, workers_or_auto()},
+      {"prefetch_factor", &Config::prefetch_factor, at_least(1)},
+      {"tf32", &Config::tf32},
+      {"cudnn_benchmark", &Config::cudnn_benchmark},
+      {"distributed", &Config::distributed, one_of({"auto", true, false})},
+      {"mesh", &Config::mesh},
+      {"partition_rules", &Config::partition_rules},
+      {"fused_optimizer", &Config::fused_optimizer},
+      {"verbose", &Config::verbose},
+      {"spill_dir", &Config::spill_dir},
+      {"shard_data", &Config::shard_data, one_of({"auto", true, false})},
+      {"distributed_timeout", &Config::distributed_timeout, between(1, 1'000'000)},
+  };
+  return table;
+}
+
+void Config::check_together() const {
+  Precision::check(dtype);
+  memory::check_budget("memory_budget", memory_budget);
+  TORCH_CHECK_TYPE(mesh == OptionValue() || std::holds_alternative<std::string>(mesh),
+                   "mesh must be a Mesh or text such as 'dp:2,tp:2', but got ", to_text(mesh));
+  rules();
+}
+
+void Config::validate() const {
+  options().validate(*this);
+  TORCH_CHECK_VALUE(turbo_dataloader || (num_workers == Config().num_workers &&
+                                         prefetch_factor == Config().prefetch_factor),
+                    "num_workers and prefetch_factor need turbo_dataloader; turn that on, or set "
+                    "them on the loader itself");
+}
+
+double Config::clipping_for(const Optimizer& optimizer) const {
+  // Any other's step would shrink with the gradient, and its training stall.
+  return max_grad_norm.value_or(optimizer.normalises_step() ? 1 : 0);
+}
+
+distributed::Mesh Config::mesh_of_job() const {
+  const int64_t ranks = distributed == OptionValue(false) ? 1 : distributed::world_size();
+  TORCH_CHECK_VALUE(distributed != OptionValue(true) || ranks > 1 || c10::utils::has_env("RANK"),
+                    "distributed=True, but RANK is not set; start the program with torchrun or "
+                    "srun, or leave it at 'auto'");
+  const auto* text = std::get_if<std::string>(&mesh);
+  auto found = distributed::Mesh::parse(text ? *text : "dp:-1", ranks);
+  TORCH_CHECK_VALUE(memory_budget == OptionValue() || found.size(distributed::Axis::dp) == ranks,
+                    "memory_budget cannot plan for the mesh '", found.text(),
+                    "'; use gradient_checkpointing there, or a mesh that has only 'dp'");
+  return found;
+}
+
+std::vector<distributed::PartitionRule> Config::rules() const {
+  std::vector<distributed::PartitionRule> parsed;
+  if (const auto* one = std::get_if<std::string>(&partition_rules)) {
+    parsed.push_back(distributed::PartitionRule::parse(*one));
+  } else if (const auto* texts = std::get_if<std::vector<std::string>>(&partition_rules)) {
+    std::ranges::transform(*texts, std::back_inserter(parsed), &distributed::PartitionRule::parse);
+  } else {
+    TORCH_CHECK_TYPE(partition_rules == OptionValue(),
+                     "partition_rules must be a list of rules, but got ", to_text(partition_rules));
+  }
+  return parsed;
+}
+
+}  // namespace stoker

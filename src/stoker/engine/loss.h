@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+
+#include "stoker/core/tree.h"
+#include "stoker/engine/count.h"
+
+namespace stoker {
+
+/// A micro-batch's mean loss, and the number of things that it is the mean over.
+struct Loss {
+  at::Tensor mean;
+  double count = 1;
+
+  /// Throws unless `mean` is one floating-point number and `count` is finite and not negative.
+  void validate() const;
+};
+
+/// Returns a mean loss, {mean loss, count}, or a dict with "loss" and perhaps "count".
+using Forward = std::function<Tree(const Tree& batch)>;
+
+/// What a forward function returned, and the loss in that.
+struct Outcome {
+  Loss loss;
+  Tree output;
+};
+
+/// Reads what a forward function returned: a loss, a (loss, count) pair, or a dict with "loss" and
+/// perhaps "count".
+Loss loss_from(const Tree& output, const DefaultCount& otherwise);
+
+/// The count in what a forward function returned, or null.
+const Tree* own_count(const Tree& output);
+
+/// Reads a count given as a number or as a tensor of one element.
+double count_from(const Tree& count);
+
+}  // namespace stoker

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <ostream>
+#include <span>
+#include <string>
+
+#include "stoker/engine/accelerator.h"
+
+namespace stoker {
+
+/// How Stoker compares with plain PyTorch on one model. Errors are relative, and the worst of all
+/// updates. Both sides start each update from the same weights, with dropout off.
+struct Verification {
+  struct Tolerances {
+    double values;
+    double gradients;
+  };
+  /// A ReLU input within rounding of zero takes either side, which shows in the gradient alone.
+  /// In a DenseNet, that puts torch's own fp32 gradient up to 7e-3 from its float64 one.
+  static constexpr Tolerances kFp32{1e-4, 3e-2};
+  // The plain side keeps the model's own precision, so that these measure what narrowing costs.
+  static constexpr Tolerances k16Bit{2e-2, 0.25};
+  static constexpr Tolerances k8Bit{0.1, 0.5};
+
+  std::string precision;
+  std::string memory;  ///< What was recomputed or offloaded on Stoker's side, if anything.
+  Tolerances tolerances = kFp32;
+  double loss_error = 0;
+  double gradient_error = 0;  ///< In the L2 norm over all parameters.
+  double update_error = 0;    ///< Of weights or buffers, after an update from equal gradients.
+  double max_error = 0;
+  bool ok = false;
+
+  double plain_seconds = 0;  ///< Per update.
+  double stoker_seconds = 0;
+  double speedup = 0;
+  int64_t plain_peak_bytes = 0;  ///< Of CPU tensors, parameters included.
+  int64_t stoker_peak_bytes = 0;
+
+  std::string text() const;
+};
+
+std::ostream& operator<<(std::ostream& stream, const Verification& verification);
+
+/// A disposable copy of a model, with its optimizer and forward function.
+struct Trainee {
+  ModelRef model;
+  OptimizerRef optimizer;
+  /// Gets the batch's number as well, for hosts that keep more of a batch than its tensors.
+  std::function<Tree(size_t number, const Tree& batch)> forward;
+  std::shared_ptr<void> owner;  ///< Keeps alive whatever the other members refer to.
+};
+
+/// Trains copies side by side on `batches`. Every copy is given the first one's weights. Prints the
+/// result if `config.verbose`, and leaves torch's CPU generator as it was.
+Verification verify(const std::function<Trainee()>& make_copy, std::span<const Tree> batches,
+                    const AcceleratorConfig& config, const std::shared_ptr<Host>& host);
+
+/// For LibTorch modules, which cannot in general be copied: `make_model()` returns a new holder or
+/// shared pointer, `make_optimizer(parameters)` an optimizer, and `forward(model, batch)` the loss.
+template <class MakeModel, class MakeOptimizer, class Forward>
+  requires std::invocable<MakeOptimizer, std::vector<at::Tensor>>
+Verification verify(MakeModel make_model, MakeOptimizer make_optimizer,
+                    std::span<const Tree> batches, Forward forward,
+                    const AcceleratorConfig& config = {}) {
+  const auto make_copy = [&] {
+    auto model = make_model();
+    using Made = decltype(make_optimizer(model->parameters()));
+    // Not make_shared: LibTorch's optimizers cannot all be moved.
+    const std::shared_ptr<Made> optimizer(new Made(make_optimizer(model->parameters())));
+    return Trainee{model, *optimizer,
+                   [model, &forward](size_t, const Tree& batch) mutable -> Tree {
+                     return forward(model, batch);
+                   },
+                   optimizer};
+  };
+  return verify(make_copy, batches, config, std::make_shared<Host>());
+}
+
+}  // namespace stoker
