@@ -14,7 +14,7 @@ export STOKER_BUILD := $(abspath $(BUILD))
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-CXX_FILES = $(shell find src python tests examples benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+CXX_FILES = $(shell find include src python tests examples benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 # build_apart(FOLDER, PYTHON, FLAGS) leaves a package to import in FOLDER/site.
 define build_apart

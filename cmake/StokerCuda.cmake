@@ -32,7 +32,7 @@ endmacro()
 
 function(stoker_add_cuda_kernels target)
   add_library(stoker_cuda OBJECT stoker/kernels/cuda/launch.cu)
-  target_include_directories(stoker_cuda PRIVATE .)
+  target_include_directories(stoker_cuda PRIVATE . ../include)
   target_link_libraries(stoker_cuda PRIVATE stoker::torch)
   target_compile_options(stoker_cuda PRIVATE --expt-relaxed-constexpr)
   set_target_properties(stoker_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)

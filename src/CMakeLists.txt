@@ -8,7 +8,8 @@ add_library(stoker SHARED)
 add_library(stoker::stoker ALIAS stoker)
 target_compile_features(stoker PUBLIC cxx_std_20)
 target_include_directories(stoker PUBLIC
-  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}> $<INSTALL_INTERFACE:include>)
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:include>)
 target_link_libraries(stoker PUBLIC stoker::torch)
 target_compile_options(stoker PRIVATE -fno-semantic-interposition)
 if(NOT STOKER_SANITIZE)
@@ -27,7 +28,7 @@ target_sources(stoker PRIVATE ${sources})
 # so builds must be added narrowest first.
 function(stoker_add_kernel_build name)
   add_library(stoker_${name} OBJECT ${cpu_kernels})
-  target_include_directories(stoker_${name} PRIVATE .)
+  target_include_directories(stoker_${name} PRIVATE . ../include)
   target_link_libraries(stoker_${name} PRIVATE stoker::torch)
   target_compile_options(stoker_${name} PRIVATE
     -ffp-contract=fast -fno-math-errno -fvisibility=hidden ${ARGN})
@@ -52,6 +53,6 @@ configure_file(../cmake/stokerConfig.cmake.in stokerConfig.cmake @ONLY)
 write_basic_package_version_file(stokerConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(TARGETS stoker EXPORT stokerTargets LIBRARY DESTINATION lib)
 install(EXPORT stokerTargets NAMESPACE stoker:: DESTINATION lib/cmake/stoker)
-install(DIRECTORY stoker DESTINATION include FILES_MATCHING PATTERN "*.h" PATTERN cpu EXCLUDE)
+install(DIRECTORY ../include/stoker stoker DESTINATION include FILES_MATCHING PATTERN "*.h" PATTERN cpu EXCLUDE)
 install(FILES ../cmake/StokerTorch.cmake "${CMAKE_CURRENT_BINARY_DIR}/stokerConfig.cmake"
   "${CMAKE_CURRENT_BINARY_DIR}/stokerConfigVersion.cmake" DESTINATION lib/cmake/stoker)
