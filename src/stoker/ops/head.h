@@ -3,7 +3,7 @@
 // A linear layer whose result is made later, or only in parts: its arithmetic and its history.
 
 #include <ATen/core/Tensor.h>
-#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <array>
 
