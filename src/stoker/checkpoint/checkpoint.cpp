@@ -7,6 +7,7 @@
 
 #include "stoker/allocator/spill.h"
 #include "stoker/core/errors.h"
+#include "stoker/core/text.h"
 #include "stoker/io/checksum.h"
 #include "stoker/io/json_fields.h"
 #include "stoker/io/lock.h"

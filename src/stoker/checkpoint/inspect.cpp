@@ -6,6 +6,7 @@
 
 #include "stoker/checkpoint/series.h"
 #include "stoker/checkpoint/weights.h"
+#include "stoker/core/text.h"
 #include "stoker/io/state_encoding.h"
 
 namespace stoker {

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "stoker/core/errors.h"
+#include "stoker/core/tensors.h"
 
 namespace stoker::checkpoint {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "stoker/checkpoint/parts.h"
 #include "stoker/checkpoint/series.h"
+#include "stoker/core/text.h"
 #include "stoker/io/json_fields.h"
 #include "stoker/io/reading.h"
 #include "stoker/io/state_file.h"

@@ -11,6 +11,7 @@
 #include "stoker/core/errors.h"
 #include "stoker/core/option_json.h"
 #include "stoker/core/option_text.h"
+#include "stoker/core/text.h"
 
 namespace stoker {
 namespace {

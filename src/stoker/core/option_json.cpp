@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "stoker/core/overloaded.h"
+#include "stoker/core/text.h"
 
 namespace stoker {
 namespace {

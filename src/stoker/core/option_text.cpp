@@ -4,6 +4,8 @@
 #include <cctype>
 #include <charconv>
 
+#include "stoker/core/text.h"
+
 namespace stoker {
 namespace {
 

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "stoker/core/overloaded.h"
+#include "stoker/core/text.h"
 
 namespace stoker {
 namespace {
@@ -85,6 +86,12 @@ void assign(std::string_view name, const OptionValue& value, std::string& field)
 
 void assign(std::string_view /*name*/, const OptionValue& value, OptionValue& field) {
   field = value;
+}
+
+void refuse_option(std::string_view name, std::span<const std::string_view> known) {
+  C10_THROW_ERROR(TypeError,
+                  c10::str("unknown option '", name, "'; did you mean '", nearest(name, known),
+                           "'? The options are ", c10::Join(", ", known)));
 }
 
 void Requirement::check(std::string_view name, const OptionValue& value) const {

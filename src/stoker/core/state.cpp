@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "stoker/core/overloaded.h"
+#include "stoker/core/tensors.h"
 
 namespace stoker {
 namespace {

@@ -9,9 +9,6 @@
 
 namespace stoker {
 
-/// Tensors by name, in a fixed order: a model's parameters, or a state dictionary.
-using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
-
 /// Marks a tensor that Stoker has made channels-last. torch reserves this key and does not use it.
 inline constexpr c10::DispatchKey kLayoutMark = c10::DispatchKey::DeferredInit;
 
@@ -54,6 +51,9 @@ inline bool same_layout(const at::Tensor& a, const at::Tensor& b) {
   }
   return true;
 }
+
+/// Equal for two tensors if, and only if, they are one view of the same memory.
+std::string identity_of(const at::Tensor& tensor);
 
 /// Null for an undefined tensor, which is how kernels are told that an operand is absent.
 inline const float* floats(const at::Tensor& tensor) {

@@ -1,5 +1,6 @@
 #include "stoker/data/batches.h"
 
+#include "stoker/core/tensors.h"
 #include "stoker/io/bytes.h"
 #include "stoker/io/checksum.h"
 

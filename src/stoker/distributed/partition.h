@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "stoker/core/state.h"
 #include "stoker/core/tensors.h"
 #include "stoker/distributed/mesh.h"
 

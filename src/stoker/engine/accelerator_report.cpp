@@ -3,6 +3,7 @@
 #include <c10/util/StringUtil.h>
 
 #include "stoker/allocator/pool.h"
+#include "stoker/core/text.h"
 #include "stoker/distributed/parallel.h"
 #include "stoker/engine/accelerator.h"
 #include "stoker/engine/budget_keeper.h"

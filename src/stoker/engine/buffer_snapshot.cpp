@@ -3,6 +3,7 @@
 #include <ATen/ops/where.h>
 #include <c10/core/GradMode.h>
 
+#include "stoker/core/tensors.h"
 #include "stoker/dispatch/shared_values.h"
 #include "stoker/memory/tensor_metadata.h"
 

@@ -9,13 +9,7 @@
 
 #include "stoker/io/kept_file.h"
 
-namespace stoker {
-
-FileError::FileError(int code, std::string_view action, const Path& path)
-    : system_error(code, std::generic_category(),
-                   c10::str("cannot ", action, " ", io::quoted(path))) {}
-
-namespace io {
+namespace stoker::io {
 namespace {
 
 constexpr std::string_view kTemporaryEnding = ".stoker-partial";
@@ -167,5 +161,4 @@ void write_atomically(const Path& path, std::string_view bytes) {
   file.commit();
 }
 
-}  // namespace io
-}  // namespace stoker
+}  // namespace stoker::io

@@ -1,23 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <span>
 #include <string>
 #include <string_view>
-#include <system_error>
 
-namespace stoker {
+#include "stoker/core/errors.h"
 
-using Path = std::filesystem::path;
-
-/// The system refused to read or write a file. Python sees an OSError.
-class FileError : public std::system_error {
- public:
-  FileError(int code, std::string_view action, const Path& path);
-};
-
-namespace io {
+namespace stoker::io {
 
 /// 'runs/a', for messages.
 std::string quoted(const Path& path);
@@ -89,5 +79,4 @@ inline void check_writable(const Path& path) { const PendingFile probe(path); }
 
 void write_atomically(const Path& path, std::string_view bytes);
 
-}  // namespace io
-}  // namespace stoker
+}  // namespace stoker::io

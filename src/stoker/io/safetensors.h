@@ -1,5 +1,6 @@
 #pragma once
 
+#include "stoker/core/state.h"
 #include "stoker/core/tensors.h"
 #include "stoker/io/file.h"
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "stoker/core/tensors.h"
 #include "stoker/io/bytes.h"
 #include "stoker/io/torch_file.h"
 #include "stoker/io/torch_types.h"

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "stoker/core/tensors.h"
 #include "stoker/hardware/device.h"
 #include "stoker/hardware/memory_profile.h"
 

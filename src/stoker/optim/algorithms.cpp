@@ -1,5 +1,7 @@
 #include "stoker/optim/algorithms.h"
 
+#include "stoker/core/text.h"
+
 namespace stoker::optim {
 
 const std::vector<Algorithm>& all_algorithms() {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "stoker/core/json.h"
+#include "stoker/core/text.h"
 #include "stoker/optim/schedule.h"
 
 namespace stoker {

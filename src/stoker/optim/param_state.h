@@ -5,6 +5,7 @@
 #include <array>
 #include <optional>
 
+#include "stoker/core/state.h"
 #include "stoker/core/tensors.h"
 #include "stoker/optim/algorithms.h"
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "stoker/core/options.h"
+#include "stoker/core/text.h"
 
 namespace stoker {
 

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <unordered_set>
 
+#include "stoker/core/tensors.h"
+
 namespace stoker {
 namespace {
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "stoker/core/tensors.h"
 #include "stoker/dispatch/scope.h"
 #include "stoker/hardware/device.h"
 

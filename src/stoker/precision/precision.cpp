@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "stoker/core/tensors.h"
+#include "stoker/core/text.h"
 #include "stoker/precision/policy.h"
 #include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "stoker/core/state.h"
 #include "stoker/core/tensors.h"
 #include "stoker/quant/quantized.h"
 

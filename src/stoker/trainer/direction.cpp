@@ -5,6 +5,8 @@
 #include <initializer_list>
 #include <sstream>
 
+#include "stoker/core/text.h"
+
 namespace stoker::trainer {
 namespace {
 

@@ -6,6 +6,7 @@
 
 #include "stoker/core/errors.h"
 #include "stoker/core/random.h"
+#include "stoker/core/text.h"
 #include "stoker/engine/ledger.h"
 #include "stoker/io/state_file.h"
 #include "stoker/profile/stopwatch.h"

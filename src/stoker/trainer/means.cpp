@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "stoker/core/tensors.h"
+
 namespace stoker::trainer {
 namespace {
 

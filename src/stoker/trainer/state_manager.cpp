@@ -1,5 +1,6 @@
 #include "stoker/trainer/state_manager.h"
 
+#include "stoker/core/text.h"
 #include "stoker/io/state_file.h"
 
 namespace stoker {

@@ -1,10 +1,25 @@
 #pragma once
 
+// Errors. Wrong input throws c10::ValueError or c10::TypeError, and a failing disk FileError.
+
 #include <c10/util/Exception.h>
 
+#include <filesystem>
 #include <string>
+#include <string_view>
+#include <system_error>
 
 namespace stoker {
+
+using Path = std::filesystem::path;
+
+/// The system refused to read or write a file. Python sees an OSError.
+class FileError : public std::system_error {
+ public:
+  FileError(int code, std::string_view action, const Path& path)
+      : system_error(code, std::generic_category(),
+                     c10::str("cannot ", action, " '", path.string(), "'")) {}
+};
 
 /// An error's message, without the backtrace that torch's own errors carry.
 inline std::string message_of(const std::exception& error) {

@@ -1,17 +1,18 @@
 #pragma once
 
+// Option tables, by which a config struct is set and validated by name.
+
 #include <c10/util/Exception.h>
 
 #include <array>
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
-
-#include "stoker/core/text.h"
 
 namespace stoker {
 
@@ -84,6 +85,9 @@ Requirement below_one();  ///< And not negative.
 
 Requirement one_of(std::vector<OptionValue> choices);
 
+/// Throws c10::TypeError for an unknown option, with the nearest and all `known` ones.
+[[noreturn]] void refuse_option(std::string_view name, std::span<const std::string_view> known);
+
 /// The options of a config struct, by name. The struct gives their types and defaults, so that
 /// each option is declared once for every language.
 template <class Config>
@@ -119,8 +123,7 @@ class OptionTable {
     for (const Option& option : options_) {
       if (option.name == name) return option;
     }
-    TORCH_CHECK_TYPE(false, "unknown option '", name, "'; did you mean '", nearest(name, names()),
-                     "'? The options are ", c10::Join(", ", names()));
+    refuse_option(name, names());
   }
 
   /// `config` with `values` set, and then validated as a whole.

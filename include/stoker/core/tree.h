@@ -1,5 +1,7 @@
 #pragma once
 
+// Nested tensors.
+
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 

@@ -1,12 +1,13 @@
 #pragma once
 
+// The interface through which Stoker sees a model.
+
 #include <concepts>
 #include <functional>
 #include <memory>
 #include <optional>
 
 #include "stoker/core/state.h"
-#include "stoker/core/tensors.h"
 
 namespace torch::nn {
 class Module;

@@ -1,5 +1,9 @@
 #pragma once
 
+// State dictionaries.
+
+#include <ATen/core/Tensor.h>
+
 #include <functional>
 #include <string>
 #include <string_view>
@@ -8,9 +12,11 @@
 #include <vector>
 
 #include "stoker/core/options.h"
-#include "stoker/core/tensors.h"
 
 namespace stoker {
+
+/// Tensors by name, in a fixed order: a model's parameters, or a state dictionary.
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
 /// What a stateful object saves: tensors and plain values, nested in lists and dicts.
 ///
@@ -81,9 +87,6 @@ class State {
 
   Value value_;
 };
-
-/// Equal for two tensors if, and only if, they are one view of the same memory.
-std::string identity_of(const at::Tensor& tensor);
 
 /// How to save and restore one object.
 struct Stateful {
