@@ -152,10 +152,9 @@ sanitized-build: $(VENV)/installed
 	$(call build_apart,$(SANITIZED),$(BIN)/python,-DSTOKER_SANITIZE=ON)
 
 sanitize: sanitized-build
-	$(SANITIZED_PYTHON) -m pytest --capture=sys tests/python/ops tests/python/test_optimizers.py \
-	  tests/python/test_channels_last.py tests/python/test_rules.py tests/python/test_narrow_state.py \
-	  tests/python/test_ema.py tests/python/test_factory.py tests/python/test_quant.py \
-	  tests/python/run/test_weight_files.py
+	$(SANITIZED_PYTHON) -m pytest --capture=sys $(addprefix tests/python/,ops io \
+	  dispatch/test_tracing.py quant/test_quant.py optim/test_optimizers.py optim/test_rules.py \
+	  optim/test_low_precision_state.py optim/test_ema.py optim/test_factory.py)
 
 fuzz: sanitized-build
 	$(SANITIZED_PYTHON) tools/fuzz.py $(ARGS)

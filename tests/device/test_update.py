@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 import torch
 from devices import DEVICE, accelerate, assert_close, counters, driver, no_waiting, only_stand_in
+from optimizer_rules import RULES
 from support import Weights, assert_identical, assert_near
 from support import accelerate as accelerate_on_cpu
-from test_rules import RULES
 from torch import optim
 from torch.utils._pytree import tree_map_only
 

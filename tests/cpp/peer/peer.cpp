@@ -21,7 +21,7 @@ namespace {
 
 using torch::Tensor;
 
-/// tests/python/peer.py has its twin.
+/// tests/helpers/runs.py has its twin.
 struct Model : torch::nn::Module {
   Tensor forward(const Tensor& x) {
     return second(torch::dropout(torch::relu(norm(first(x))), 0.2, is_training()));

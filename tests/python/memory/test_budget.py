@@ -18,7 +18,7 @@ from budgets import (
     wide,
 )
 from support import (
-    ROOT,
+    HELPERS,
     Weights,
     accelerate,
     assert_identical,
@@ -372,7 +372,7 @@ def test_a_full_spill_disk_is_a_clear_error_and_harms_nothing(tmp_path):
         assert os.listdir("{tmp_path}/spill") == []
         assert any(name.startswith("{tmp_path}/spill/") for *_, name in spill_files())
         """,
-        PYTHONPATH=f"{ROOT}/tests/python:{ROOT}/tests/python/memory",
+        PYTHONPATH=str(HELPERS),
     )
     assert result.returncode == 0, result.stderr
     lines = result.stdout.splitlines()

@@ -1,13 +1,13 @@
 """Ctrl-C and fork(). Each test has a process of its own."""
 
 import pytest
-from support import ROOT, run_python
+from support import HELPERS, run_python
 
 pytestmark = pytest.mark.slow
 
 
 def passes(source):
-    result = run_python(source, PYTHONPATH=f"{ROOT}/tests/python", OMP_NUM_THREADS="1")
+    result = run_python(source, PYTHONPATH=str(HELPERS), OMP_NUM_THREADS="1")
     assert (result.returncode, result.stdout) == (0, "passed\n"), result.stderr
     assert "Exception ignored" not in result.stderr
 

@@ -1,5 +1,3 @@
-#include "stoker/allocator/arena.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -7,6 +5,8 @@
 #include <cstring>
 #include <random>
 #include <vector>
+
+#include "stoker/allocator/arena.h"
 
 namespace stoker::allocator {
 namespace {

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import accelerate, run_python
+from support import HELPERS, accelerate, run_python
 from torch import nn
 
 import stoker
@@ -59,7 +59,7 @@ def test_a_process_that_is_refused_amx_steps_down_and_says_so():
         arch_prctl, request_permission, tile_data = 158, 0x1023, 18
         print(libc.syscall(arch_prctl, request_permission, tile_data) == 0)
     """
-    result = run_python(source, cwd=Path(__file__).parent, STOKER_CPU="")
+    result = run_python(source, cwd=HELPERS, STOKER_CPU="")
     assert result.returncode == 0, result.stderr
     kernels, is_granted = result.stdout.splitlines()
     is_refused = "amx_bf16" in FLAGS and is_granted == "False"
@@ -79,5 +79,5 @@ def test_the_check_of_the_tiles_leaves_no_threads_for_a_fork_to_wait_for():
             os._exit(int(torch.ones(1 << 20).sum() != 1 << 20))
         assert os.wait()[1] == 0
     """
-    result = run_python(source, cwd=Path(__file__).parent, STOKER_CPU="software_amx")
+    result = run_python(source, cwd=HELPERS, STOKER_CPU="software_amx")
     assert result.returncode == 0, result.stderr

@@ -1,9 +1,8 @@
-#include "stoker/runtime/tiles.h"
-
 #include <gtest/gtest.h>
 #include <torch/optim/sgd.h>
 
 #include "stoker/runtime/kernel_choice.h"
+#include "stoker/runtime/tiles.h"
 #include "support.h"
 
 namespace stoker::runtime {

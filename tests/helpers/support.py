@@ -14,7 +14,8 @@ from torch import nn
 
 import stoker
 
-ROOT = Path(__file__).parents[2]
+HELPERS = Path(__file__).parent
+ROOT = HELPERS.parents[1]
 BUILD = Path(os.environ.get("STOKER_BUILD", ROOT / "build"))
 
 

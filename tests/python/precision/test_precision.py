@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
+    HELPERS,
     Weights,
     accelerate,
     assert_identical,
@@ -222,7 +223,9 @@ def test_whole_models_train_where_onednn_has_no_16_bit_kernels():
                 accelerator = accelerate(make(), dtype=dtype, kernels=kernels)
                 assert accelerator.step(labelled(1, shape)[0], classify) > 0
     """
-    result = run_python(source, cwd=Path(__file__).parent, ONEDNN_MAX_CPU_ISA="AVX2")
+    result = run_python(
+        source, cwd=Path(__file__).parent, PYTHONPATH=str(HELPERS), ONEDNN_MAX_CPU_ISA="AVX2"
+    )
     assert result.returncode == 0, result.stderr
 
 

@@ -1,10 +1,9 @@
 // The path that a CPU with 16-bit instructions takes, which is run here on any.
 
-#include "stoker/runtime/zero_rows.h"
-
 #include <limits>
 
 #include "stoker/runtime/kernel_choice.h"
+#include "stoker/runtime/zero_rows.h"
 #include "support.h"
 
 namespace stoker::runtime {
