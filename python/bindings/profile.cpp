@@ -1,6 +1,5 @@
 #include "state.h"
-#include "stoker/profile/benchmark.h"
-#include "stoker/profile/trace.h"
+#include "stoker/profiling.h"
 
 namespace stoker::python {
 
@@ -43,11 +42,16 @@ void bind_profile(py::module_& module) {
            guarded([](Trace& trace, int64_t n) { with_os_errors([&] { trace.print_top(n); }); }),
            py::arg("n") = 10,
            "Finishes, and prints the phases and the `n` costliest ops and kernels.")
-      .def("phases", guarded([](Trace& trace) {
-             return with_os_errors([&] { return trace.summary().phases(); });
-           }),
+      .def("phases",
+           guarded([](Trace& trace) { return with_os_errors([&] { return trace.phases(); }); }),
            "Finishes, and gives the milliseconds in each phase over all steps.")
       .def_property_readonly("steps", &Trace::steps);
+
+  module.def("reset_pool_peak", &reset_pool_peak);
+  module.def("pool_stats", [] {
+    const auto [live, peak, held] = pool_stats();
+    return std::tuple(live, peak, held);
+  });
 }
 
 }  // namespace stoker::python

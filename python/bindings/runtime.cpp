@@ -1,5 +1,4 @@
 #include "bindings.h"
-#include "stoker/allocator/pool.h"
 #include "stoker/core/text.h"
 #include "stoker/dispatch/marks.h"
 #include "stoker/kernels/rehearsal.h"
@@ -8,14 +7,8 @@
 namespace stoker::python {
 
 void bind_runtime(py::module_& module) {
-  namespace pool = allocator::pool;
   module.def("format_bytes", &format_bytes, py::arg("n"), "A byte count for people: '1.50 GiB'.");
   module.def("is_marked", &dispatch::is_marked);
-  module.def("reset_pool_peak", &pool::reset_peak);
-  module.def("pool_stats", [] {
-    const pool::Stats stats = pool::stats();
-    return std::tuple(stats.live_bytes, stats.peak_bytes, stats.held_bytes);
-  });
 
   module.def(
       "rehearse",

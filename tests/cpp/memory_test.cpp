@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "stoker/core/worker.h"
+#include "stoker/dispatch/scope.h"
 #include "support.h"
 
 namespace stoker {
@@ -228,7 +229,7 @@ TEST(Budget, MeasuringLeavesAnotherNetworkAloneAndEvaluationFits) {
 }
 
 TEST(Plan, PredictsThePeakAndFindsTheBatchThatFits) {
-  allocator::pool::install();
+  dispatch::install_pool();
   const int64_t before = allocator::pool::stats().live_bytes;
   Deep model;
   FusedAdamW optimizer(model.parameters());

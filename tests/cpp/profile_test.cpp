@@ -28,7 +28,7 @@ TEST(Profile, ATraceHasTheStepsAndTheirPhases) {
   EXPECT_NO_THROW(Json::parse(text));
   EXPECT_EQ(occurrences(text, "\"ProfilerStep#"), 3);
   EXPECT_EQ(occurrences(text, "\"stoker::backward\""), 3);
-  EXPECT_GT(trace.summary().phases().at("wait_for_data"), 0);
+  EXPECT_GT(trace.phases().at("wait_for_data"), 0);
 }
 
 TEST(Profile, AnOpsOwnTimeLeavesOutWhatItCalls) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "stoker/allocator/pool.h"
+#include "stoker/dispatch/scope.h"
 #include "stoker/runtime/kernel_choice.h"
 
 namespace stoker::runtime {
@@ -28,7 +29,7 @@ bool churn(unsigned char mark, int rounds) {
 }
 
 TEST(Pool, ThreadsShareItAndTheCountComesBack) {
-  allocator::pool::install();
+  dispatch::install_pool();
   const int64_t before = allocator::pool::stats().live_bytes;
   {
     std::vector<std::jthread> threads;
@@ -40,7 +41,7 @@ TEST(Pool, ThreadsShareItAndTheCountComesBack) {
 }
 
 TEST(Pool, AForkedChildCanAllocateWhateverAnotherThreadWasDoing) {
-  allocator::pool::install();
+  dispatch::install_pool();
   const std::jthread busy([](const std::stop_token& stop) {
     while (!stop.stop_requested()) c10::GetCPUAllocator()->allocate(64);
   });
@@ -58,7 +59,7 @@ TEST(Pool, AForkedChildCanAllocateWhateverAnotherThreadWasDoing) {
 
 TEST(Pool, FreesRawMemoryThatTorchAllocatedBeforeIt) {
   void* early = c10::GetDefaultCPUAllocator()->raw_allocate(1000);
-  allocator::pool::install();
+  dispatch::install_pool();
   const int64_t before = allocator::pool::stats().live_bytes;
   c10::GetCPUAllocator()->raw_deallocate(early);
   EXPECT_EQ(allocator::pool::stats().live_bytes, before);

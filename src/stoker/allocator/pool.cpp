@@ -27,8 +27,6 @@ constexpr size_t kLargestSmallBlock = size_t{32} << 10;
 
 thread_local int unmetered = 0;
 
-}  // namespace
-
 class Pool final : public c10::Allocator {
  public:
   static Pool& instance() {
@@ -92,18 +90,18 @@ class Pool final : public c10::Allocator {
     std::erase(watches_, &peak);
   }
 
-  void add(Meter& meter) {
+  void add(Meter::Account& meter) {
     const std::scoped_lock lock(mutex_);
     meters_.push_back(&meter);
-    if (!meter.limit_) return;
+    if (!meter.limit) return;
     // With no slack for holes, every step would give pages back and fault them in again.
-    const size_t room = std::max<int64_t>(meter.limit_->room_bytes, 0);
-    meter.most_resident_ =
+    const size_t room = std::max<int64_t>(meter.limit->room_bytes, 0);
+    meter.most_resident =
         large_.resident_bytes() - large_.idle_bytes() + room + room / 16 + 2 * kHugePage;
-    large_.trim_to(meter.most_resident_);
+    large_.trim_to(meter.most_resident);
   }
 
-  void remove(Meter& meter) {
+  void remove(Meter::Account& meter) {
     const std::scoped_lock lock(mutex_);
     std::erase(meters_, &meter);
   }
@@ -137,11 +135,11 @@ class Pool final : public c10::Allocator {
   /// A helper thread is never refused, since the libraries that run there cannot throw.
   void check_limits(size_t bytes) {
     if (unmetered > 0) return;
-    for (const Meter* meter : meters_) {
-      if (!meter->limit_ || meter->thread_ != std::this_thread::get_id()) continue;
-      const int64_t wanted = meter->bytes_ + static_cast<int64_t>(bytes);
-      if (wanted > meter->limit_->room_bytes && !at::in_parallel_region()) {
-        meter->limit_->refuse(wanted);
+    for (const Meter::Account* meter : meters_) {
+      if (!meter->limit || meter->thread != std::this_thread::get_id()) continue;
+      const int64_t wanted = meter->bytes + static_cast<int64_t>(bytes);
+      if (wanted > meter->limit->room_bytes && !at::in_parallel_region()) {
+        meter->limit->refuse(wanted);
       }
     }
   }
@@ -151,10 +149,10 @@ class Pool final : public c10::Allocator {
     peak_ = std::max(peak_, live_);
     for (std::atomic<int64_t>* peak : watches_) *peak = std::max(peak->load(), live_);
     if (unmetered > 0) return;
-    for (Meter* meter : meters_) {
-      if (meter->thread_ != std::this_thread::get_id() && !at::in_parallel_region()) continue;
-      meter->peak_ = std::max(meter->peak_.load(), meter->bytes_ += change);
-      if (meter->limit_ && change > 0) large_.trim_to(meter->most_resident_);
+    for (Meter::Account* meter : meters_) {
+      if (meter->thread != std::this_thread::get_id() && !at::in_parallel_region()) continue;
+      meter->peak = std::max(meter->peak.load(), meter->bytes += change);
+      if (meter->limit && change > 0) large_.trim_to(meter->most_resident);
     }
   }
 
@@ -216,18 +214,12 @@ class Pool final : public c10::Allocator {
   int64_t live_ = 0;
   int64_t peak_ = 0;
   std::vector<std::atomic<int64_t>*> watches_;
-  std::vector<Meter*> meters_;
+  std::vector<Meter::Account*> meters_;
 };
 
-void install() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    if (c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator()) {
-      c10::SetCPUAllocator(&Pool::instance());
-    }
-  });
-}
+}  // namespace
 
+c10::Allocator& as_allocator() { return Pool::instance(); }
 bool is_installed() { return c10::GetCPUAllocator() == &Pool::instance(); }
 bool keeps_pages() { return Pool::instance().keeps_pages; }
 void set_keeps_pages(bool keep) { Pool::instance().keeps_pages = keep; }
@@ -249,8 +241,8 @@ void Limit::refuse(int64_t taken_bytes) const {
                "; raise the budget, or use a smaller batch"));
 }
 
-Meter::Meter(std::optional<Limit> limit) : limit_(limit) { Pool::instance().add(*this); }
-Meter::~Meter() { Pool::instance().remove(*this); }
+Meter::Meter(std::optional<Limit> limit) : account_{limit} { Pool::instance().add(account_); }
+Meter::~Meter() { Pool::instance().remove(account_); }
 Unmetered::Unmetered() { ++unmetered; }
 Unmetered::~Unmetered() { --unmetered; }
 

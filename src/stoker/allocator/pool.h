@@ -11,16 +11,14 @@
 /// in forked children, and it is never destroyed.
 namespace stoker::allocator::pool {
 
-class Pool;
-
 struct Stats {
   int64_t live_bytes = 0;  ///< Exactly what live tensors asked for, since installation.
   int64_t peak_bytes = 0;  ///< The most `live_bytes` has been since `reset_peak`.
   int64_t held_bytes = 0;  ///< What the pool has taken from the system, at most.
 };
 
-/// Makes the pool torch's CPU allocator. Later calls do nothing.
-void install();
+/// What `dispatch::install_pool` gives to torch.
+c10::Allocator& as_allocator();
 
 /// False if the program has installed an allocator of its own, which is then left in place.
 bool is_installed();
@@ -66,24 +64,27 @@ struct Limit {
 /// no more pages than the limit needs.
 class Meter {
  public:
+  /// What the pool keeps up to date for a meter.
+  struct Account {
+    std::optional<Limit> limit;
+    std::thread::id thread = std::this_thread::get_id();
+    size_t most_resident = 0;
+    std::atomic<int64_t> bytes = 0;
+    std::atomic<int64_t> peak = 0;
+  };
+
   explicit Meter(std::optional<Limit> limit = std::nullopt);
   ~Meter();
   Meter(const Meter&) = delete;
   Meter& operator=(const Meter&) = delete;
 
-  int64_t bytes() const { return bytes_; }
+  int64_t bytes() const { return account_.bytes; }
 
   /// The most that `bytes` has been since the last call.
-  int64_t take_peak() { return peak_.exchange(bytes_); }
+  int64_t take_peak() { return account_.peak.exchange(account_.bytes); }
 
  private:
-  friend class Pool;
-
-  std::optional<Limit> limit_;
-  std::thread::id thread_ = std::this_thread::get_id();
-  size_t most_resident_ = 0;
-  std::atomic<int64_t> bytes_ = 0;
-  std::atomic<int64_t> peak_ = 0;
+  Account account_;
 };
 
 /// While it lives, meters pass over this thread.

@@ -19,9 +19,18 @@
 #include "stoker/core/worker.h"
 
 namespace stoker::allocator {
+
+struct SpillFiles {
+  explicit SpillFiles(const Path& directory) : pages(new FilePages(directory)) {}
+
+  FilePages* pages;
+  Arena arena{size_t{256} << 30, std::unique_ptr<Pages>(pages)};
+  int64_t live_bytes = 0;
+};
+
 namespace {
 
-thread_local Spill* diverted_to = nullptr;
+thread_local Spill* current_spill = nullptr;
 
 Path default_directory() {
   const std::string chosen = c10::utils::get_env("TMPDIR").value_or("");
@@ -31,15 +40,7 @@ Path default_directory() {
   return is_in_ram ? "/var/tmp" : usual;
 }
 
-}  // namespace
-
-struct Spill::Files {
-  FilePages* pages;
-  Arena arena{size_t{256} << 30, std::unique_ptr<Pages>(pages)};
-  int64_t live_bytes = 0;
-};
-
-struct Spill::Registry {
+struct Registry {
   static Registry& instance() {
     static Registry& registry = *new Registry;  // Tensors may be freed while the process exits.
     return registry;
@@ -53,19 +54,19 @@ struct Spill::Registry {
   void before_fork() {
     mutex.lock();
     forker = std::this_thread::get_id();
-    for (const Spill& spill : spills) spill.files_->pages->before_fork();
+    for (const SpillFiles& each : files) each.pages->before_fork();
   }
 
   void after_fork_in_parent() {
-    for (const Spill& spill : spills) spill.files_->pages->after_fork_in_parent();
+    for (const SpillFiles& each : files) each.pages->after_fork_in_parent();
     mutex.unlock();
   }
 
   void after_fork_in_child() {
-    for (const Spill& spill : spills) spill.files_->pages->after_fork_in_child();
-    diverted_to = nullptr;
-    sweepers = copiers = 0;
-    is_sweeper_running = false;
+    for (const SpillFiles& each : files) each.pages->after_fork_in_child();
+    current_spill = nullptr;
+    unmap_guards = copiers = 0;
+    is_unmapper_running = false;
     mutex.unlock();
   }
 
@@ -73,12 +74,12 @@ struct Spill::Registry {
   /// any other code may be writing, whose work would be lost.
   void part_from_children() {
     std::unique_lock lock(mutex);
-    if (sweepers > 0 || forker != std::this_thread::get_id()) return;
+    if (unmap_guards > 0 || forker != std::this_thread::get_id()) return;
     forker = {};
     const FilePages* still_shared = nullptr;
-    for (const Spill& spill : spills) {
-      FilePages& pages = *spill.files_->pages;
-      if (spill.files_->live_bytes == 0 || !pages.has_children()) continue;
+    for (const SpillFiles& each : files) {
+      FilePages& pages = *each.pages;
+      if (each.live_bytes == 0 || !pages.has_children()) continue;
       while (copiers > 0) std::this_thread::yield();
       if (!pages.leave_to_children()) still_shared = &pages;
     }
@@ -93,44 +94,45 @@ struct Spill::Registry {
 
   /// Needs the mutex.
   void unmap_pages() {
-    for (const Spill& spill : spills) spill.files_->pages->unmap_pages();
+    for (const SpillFiles& each : files) each.pages->unmap_pages();
   }
 
-  void sweep_while_needed() {
+  void unmap_while_needed() {
     while (true) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
       const std::scoped_lock lock(mutex);
-      is_sweeper_running = sweepers > 0;
-      if (!is_sweeper_running) return;
+      is_unmapper_running = unmap_guards > 0;
+      if (!is_unmapper_running) return;
       unmap_pages();
     }
   }
 
   std::mutex mutex;
   std::list<Spill> spills;
+  std::list<SpillFiles> files;  ///< Those of each spill.
   std::atomic<int64_t> blocks = 0;
   std::atomic<int> copiers = 0;  ///< Threads within `copy`.
   std::thread::id forker;        ///< The latest to fork, until it has parted from the children.
-  int sweepers = 0;
-  bool is_sweeper_running = false;
-  Worker sweeper;
+  int unmap_guards = 0;
+  bool is_unmapper_running = false;
+  Worker unmapper;
 };
 
-Spill::Spill(const Path& directory) : files_(new Files{new FilePages(directory)}) {}
+}  // namespace
 
 Spill& Spill::in(const std::optional<Path>& directory) {
   const Path path = absolute(directory.value_or(default_directory())).lexically_normal();
   io::make_directories(path);
-  const int trial = open_unnamed(path);
-  if (trial < 0) throw FileError(errno, "make a file for offloading in the spill_dir", path);
-  close(trial);
+  const int file = open_unnamed(path);
+  if (file < 0) throw FileError(errno, "make a file for offloading in the spill_dir", path);
+  close(file);
 
   Registry& registry = Registry::instance();
   const std::scoped_lock lock(registry.mutex);
   for (Spill& spill : registry.spills) {
     if (spill.directory() == path && !spill.files_->pages->is_inherited()) return spill;
   }
-  return registry.spills.emplace_back(Spill(path));
+  return registry.spills.emplace_back(Spill(registry.files.emplace_back(path)));
 }
 
 Spill* Spill::of(const void* pointer) {
@@ -170,8 +172,7 @@ bool Spill::give_back(void* pointer) {
   Registry& registry = Registry::instance();
   if (registry.blocks == 0) return false;
   const std::scoped_lock lock(registry.mutex);
-  for (const Spill& spill : registry.spills) {
-    Files& files = *spill.files_;
+  for (SpillFiles& files : registry.files) {
     const std::optional<size_t> bytes = files.arena.free(pointer);
     if (!bytes) continue;
     --registry.blocks;
@@ -216,8 +217,8 @@ void Spill::copy(void* to, const void* from, size_t bytes) {
 void Spill::release_free_space() {
   Registry& registry = Registry::instance();
   const std::scoped_lock lock(registry.mutex);
-  for (const Spill& spill : registry.spills) {
-    if (!spill.files_->pages->is_inherited()) spill.files_->arena.release_free_pages();
+  for (SpillFiles& files : registry.files) {
+    if (!files.pages->is_inherited()) files.arena.release_free_pages();
   }
 }
 
@@ -228,30 +229,30 @@ int64_t Spill::live_bytes() const {
   return files_->live_bytes;
 }
 
-UnmapGuard::UnmapGuard() : is_needed_(diverted_to || Spill::Registry::instance().blocks > 0) {
+UnmapGuard::UnmapGuard() : is_needed_(current_spill || Registry::instance().blocks > 0) {
   if (!is_needed_) return;
-  Spill::Registry& registry = Spill::Registry::instance();
+  Registry& registry = Registry::instance();
   registry.part_from_children();
   const std::scoped_lock lock(registry.mutex);
-  ++registry.sweepers;
-  if (std::exchange(registry.is_sweeper_running, true)) return;
-  registry.sweeper.post([&registry] { registry.sweep_while_needed(); });
+  ++registry.unmap_guards;
+  if (std::exchange(registry.is_unmapper_running, true)) return;
+  registry.unmapper.post([&registry] { registry.unmap_while_needed(); });
 }
 
 UnmapGuard::~UnmapGuard() {
   if (!is_needed_) return;
-  Spill::Registry& registry = Spill::Registry::instance();
+  Registry& registry = Registry::instance();
   const std::scoped_lock lock(registry.mutex);
-  registry.sweepers = std::max(registry.sweepers - 1, 0);
-  if (registry.sweepers == 0) registry.unmap_pages();
+  registry.unmap_guards = std::max(registry.unmap_guards - 1, 0);
+  if (registry.unmap_guards == 0) registry.unmap_pages();
 }
 
-SpillGuard::SpillGuard(Spill* spill) : outer_(std::exchange(diverted_to, spill)) {
-  if (spill) sweeping_.emplace();
+SpillGuard::SpillGuard(Spill* spill) : outer_(std::exchange(current_spill, spill)) {
+  if (spill) unmapping_.emplace();
 }
 
-SpillGuard::~SpillGuard() { diverted_to = outer_; }
+SpillGuard::~SpillGuard() { current_spill = outer_; }
 
-Spill* SpillGuard::current() { return diverted_to; }
+Spill* SpillGuard::current() { return current_spill; }
 
 }  // namespace stoker::allocator

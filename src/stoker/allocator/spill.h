@@ -9,6 +9,8 @@
 
 namespace stoker::allocator {
 
+struct SpillFiles;
+
 /// Memory that lives on a disk: mapped files that have no name, and so cannot outlive the process.
 ///
 /// Any code may read and write it at any time. The kernel caches it while RAM is free and evicts it
@@ -43,13 +45,9 @@ class Spill {
   int64_t live_bytes() const;
 
  private:
-  friend class UnmapGuard;
-  struct Files;
-  struct Registry;
+  explicit Spill(SpillFiles& files) : files_(&files) {}
 
-  explicit Spill(const Path& directory);
-
-  Files* files_;
+  SpillFiles* files_;
 };
 
 /// While one lives, the pages of spills that the process has touched are unmapped again within a
@@ -79,7 +77,7 @@ class SpillGuard {
 
  private:
   Spill* outer_;
-  std::optional<UnmapGuard> sweeping_;
+  std::optional<UnmapGuard> unmapping_;
 };
 
 }  // namespace stoker::allocator

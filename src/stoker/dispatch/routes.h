@@ -3,9 +3,10 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
-#include <string>
 #include <string_view>
 #include <vector>
+
+#include "stoker/report.h"
 
 namespace stoker::dispatch {
 
@@ -14,13 +15,6 @@ int add_route(std::string_view op, void (*install)());
 
 /// Registers every route, once. Until the first scope calls this, torch is untouched.
 void install_routes();
-
-struct OpUse {
-  std::string op;
-  int64_t taken = 0;     ///< Calls that ran Stoker's kernel.
-  int64_t declined = 0;  ///< Calls that were left to torch.
-  std::string reason;    ///< Why the latest of those was.
-};
 
 /// Counts the calls of each route. Thread-safe.
 class OpTally {

@@ -2,6 +2,7 @@
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 #include <pthread.h>
 #include <torch/csrc/autograd/function.h>
@@ -100,8 +101,17 @@ Settings shared(const ScopeSettings& settings) {
                               : known.emplace_back(std::make_shared<ScopeSettings>(settings));
 }
 
+void install_pool() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    if (c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator()) {
+      c10::SetCPUAllocator(&allocator::pool::as_allocator());
+    }
+  });
+}
+
 Scope::Scope(Settings settings) {
-  allocator::pool::install();
+  install_pool();
   install_routes();
   leave_ended_scopes();
   auto entered = std::make_unique<EnteredScope>();

@@ -31,6 +31,10 @@ struct ScopeSettings {
 /// its scope, so a scope that is entered at every step must not bring new settings each time.
 std::shared_ptr<const ScopeSettings> shared(const ScopeSettings& settings);
 
+/// Makes the pool torch's CPU allocator, unless the program has set one of its own. Later calls do
+/// nothing.
+void install_pool();
+
 /// While it lives, the calling thread's ops take Stoker's kernels. Scopes nest; the innermost wins.
 /// They may end in any order, as those of Python's generators do.
 ///

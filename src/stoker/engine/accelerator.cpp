@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "stoker/allocator/pool.h"
 #include "stoker/core/span.h"
 #include "stoker/data/host_to_device.h"
+#include "stoker/dispatch/scope.h"
 #include "stoker/distributed/parallel.h"
 #include "stoker/engine/budget_keeper.h"
 #include "stoker/engine/habits.h"
@@ -112,7 +112,7 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
     hold_on_ema_ = attachments_.ema->take_over();
   }
 
-  allocator::pool::install();
+  dispatch::install_pool();
   join_ranks();
   if (attachments_.loader) cursor_.attach(attachments_.loader, data_settings());
   if (precision_.weights) cast_weights(*model_, *precision_.weights);

@@ -7,6 +7,7 @@
 
 #include <mutex>
 
+#include "stoker/dispatch/scope.h"
 #include "stoker/hardware/device.h"
 
 namespace stoker::memory {
@@ -79,7 +80,7 @@ void release_cached_memory(c10::Device device) {
 }
 
 void prepare_to_count(c10::Device device) {
-  allocator::pool::install();
+  dispatch::install_pool();
   TORCH_CHECK(!device.is_cpu() || allocator::pool::is_installed(),
               "the program has its own CPU allocator, so Stoker cannot count its tensors");
   start_device(device);

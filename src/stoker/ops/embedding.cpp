@@ -14,8 +14,8 @@
 #include "stoker/ops/front_route.h"
 #include "stoker/ops/gradient_so_far.h"
 #include "stoker/ops/sum_by_index.h"
-#include "stoker/runtime/savings.h"
 #include "stoker/runtime/table_gradients.h"
+#include "stoker/runtime/work_counts.h"
 
 namespace stoker::ops {
 namespace {
@@ -41,7 +41,7 @@ at::Tensor table_gradient(const TableFacts& table, const IndexedTerms& terms) {
   };
   const int64_t dead_rows = std::max<int64_t>(table.rows() - terms.indices.numel(), 0);
   const auto spared = [&](at::Tensor gradient) {
-    runtime::note(runtime::Work::embedding_rows, 4.0 * dead_rows * table.width());
+    runtime::count_work(runtime::Work::embedding_rows, 4.0 * dead_rows * table.width());
     return gradient;
   };
 

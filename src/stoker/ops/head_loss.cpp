@@ -10,7 +10,7 @@
 #include "stoker/ops/backward.h"
 #include "stoker/ops/head_sweep.h"
 #include "stoker/ops/running_softmax.h"
-#include "stoker/runtime/savings.h"
+#include "stoker/runtime/work_counts.h"
 
 namespace stoker::ops {
 namespace {
@@ -153,9 +153,9 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
     context->save_for_backward({head.input, head.weight, head.bias, rows, labels.targets,
                                 labels.class_weights, places, divisor, totals, dx});
     Note<Facts>::write(context, std::move(facts));
-    runtime::note(runtime::Work::ignored_logits,
-                  static_cast<double>((rows.numel() - places.numel()) * head.weight.numel()) *
-                      (1 + int{wanted.dx} + int{wanted.dw}));
+    runtime::count_work(runtime::Work::ignored_logits,
+                        static_cast<double>((rows.numel() - places.numel()) * head.weight.numel()) *
+                            (1 + int{wanted.dx} + int{wanted.dw}));
 
     const at::Tensor losses = losses_from(totals, computed, head.classes());
     if (reduction != at::Reduction::None) return losses.sum().div_(divisor);

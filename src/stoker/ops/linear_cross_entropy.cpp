@@ -10,7 +10,7 @@
 #include "stoker/dispatch/autocast.h"
 #include "stoker/dispatch/watchers.h"
 #include "stoker/ops/head_loss.h"
-#include "stoker/runtime/savings.h"
+#include "stoker/runtime/work_counts.h"
 
 namespace stoker {
 namespace {
@@ -82,7 +82,7 @@ at::Tensor of_whole_weight(const at::Tensor& input, const at::Tensor& weight,
   const at::Tensor loss = ops::head_loss(
       logits, {rounded, weight, bias}, at::arange(rows.size(0), targets.options()),
       {targets, {}, options.ignore_index, options.label_smoothing}, {reduction_in(options)});
-  runtime::note(runtime::Work::unstored_logits, static_cast<double>(logits.nbytes()));
+  runtime::count_work(runtime::Work::unstored_logits, static_cast<double>(logits.nbytes()));
   return loss.dim() > 0 ? loss.view(target.sizes()) : loss;
 }
 

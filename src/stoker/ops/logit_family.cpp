@@ -14,7 +14,7 @@
 #include "stoker/core/fork_safe_mutex.h"
 #include "stoker/dispatch/shared_values.h"
 #include "stoker/ops/deferred.h"
-#include "stoker/runtime/savings.h"
+#include "stoker/runtime/work_counts.h"
 
 namespace stoker::ops {
 namespace {
@@ -129,7 +129,7 @@ void LogitFamily::store() {
     made.record(stream_);
     made.block(readers);
   }
-  runtime::note(runtime::Work::unstored_logits, -static_cast<double>(spared_bytes_));
+  runtime::count_work(runtime::Work::unstored_logits, -static_cast<double>(spared_bytes_));
   used.swap(recipe_);
   is_stored_ = true;
 }
@@ -147,7 +147,7 @@ std::optional<Head> LogitFamily::head_for_loss(int64_t bytes, bool needs_gradien
   if (!recipe_ || (needs_gradient && std::exchange(has_trained_, true))) return std::nullopt;
   awaits_loss_ = false;
   if (bytes > spared_bytes_) {
-    runtime::note(runtime::Work::unstored_logits, static_cast<double>(bytes - spared_bytes_));
+    runtime::count_work(runtime::Work::unstored_logits, static_cast<double>(bytes - spared_bytes_));
     spared_bytes_ = bytes;
   }
   return recipe_->head;

@@ -10,9 +10,9 @@
 #include <unordered_map>
 #include <utility>
 
-#include "stoker/allocator/pool.h"
 #include "stoker/allocator/spill.h"
 #include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/scope.h"
 #include "stoker/dispatch/shared_values.h"
 #include "stoker/hardware/device.h"
 #include "stoker/optim/fused_update.h"
@@ -56,7 +56,7 @@ void copy_if_mask(const at::Tensor& buffer, const at::Tensor& average) {
 Averages::Averages(ModelRef model, const char* owner, std::optional<at::Device> device)
     : model_(std::move(model)), owner_(owner) {
   if (device) device_ = choose_device(device);
-  allocator::pool::install();
+  dispatch::install_pool();
   for (auto& [name, weight] : model_->parameters()) {
     if (!can_average(weight)) continue;
     if (can_share(weight)) dispatch::make_shareable(weight);

@@ -1,5 +1,3 @@
-#include "stoker/profile/benchmark.h"
-
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -9,6 +7,7 @@
 
 #include "stoker/core/options.h"
 #include "stoker/hardware/device.h"
+#include "stoker/profiling.h"
 
 namespace stoker {
 

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "stoker/profile/timing.h"
+#include "stoker/report.h"
 
 namespace stoker::profile {
 

@@ -4,6 +4,8 @@
 #include <functional>
 #include <utility>
 
+#include "stoker/runtime/work_counts.h"
+
 namespace stoker::profile {
 namespace {
 
@@ -25,25 +27,25 @@ Lap::~Lap() { stopwatch_->close(*this); }
 
 void Stopwatch::open(const Lap& lap) {
   const std::scoped_lock lock(mutex_);
-  end_stretch();
+  end_interval();
   if (lap.phase() == Phase::forward && laps_.empty()) {
     add_seconds(Phase::evaluate, std::exchange(undecided_seconds_, 0));
     undecided_sample_ = {};
   }
   laps_.push_back(&lap);
-  begin_stretch();
+  begin_interval();
 }
 
 void Stopwatch::close(const Lap& lap) {
   const std::scoped_lock lock(mutex_);
-  end_stretch();
+  end_interval();
   std::erase(laps_, &lap);
-  begin_stretch();
+  begin_interval();
 }
 
 void Stopwatch::count_step() {
   const std::scoped_lock lock(mutex_);
-  end_stretch();
+  end_interval();
   add_seconds(Phase::forward, std::exchange(undecided_seconds_, 0));
   const Sample forward = std::exchange(undecided_sample_, {});
   ++steps_;
@@ -55,10 +57,10 @@ void Stopwatch::count_step() {
     steps_before_sample_ = kStepsPerSample;
   }
   if (--steps_before_sample_ <= 0 && !is_of_host_) unfinished_.emplace();
-  begin_stretch();
+  begin_interval();
 }
 
-void Stopwatch::begin_stretch() {
+void Stopwatch::begin_interval() {
   const Phase phase = laps_.empty() ? Phase::other : laps_.back()->phase();
   if (unfinished_ && trains_in(phase)) {
     if (OpRecorder::would_be_alone()) {
@@ -67,15 +69,15 @@ void Stopwatch::begin_stretch() {
       unfinished_.reset();  // A later step tries again.
     }
   }
-  Stretch& stretch = stretch_.emplace(Stretch{phase, Clock::now()});
+  Interval& interval = interval_.emplace(Interval{phase, Clock::now()});
   for (size_t kind = 0; kind < kKindsOfWork; ++kind) {
-    stretch.work[kind] = runtime::noted(static_cast<runtime::Work>(kind));
+    interval.work[kind] = runtime::counted_work(static_cast<Work>(kind));
   }
 }
 
-void Stopwatch::end_stretch() {
-  if (!stretch_) return;
-  const auto& [phase, start, work_before] = *stretch_;
+void Stopwatch::end_interval() {
+  if (!interval_) return;
+  const auto& [phase, start, work_before] = *interval_;
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
   if (phase == Phase::forward) {
     undecided_seconds_ += seconds;
@@ -88,7 +90,7 @@ void Stopwatch::end_stretch() {
   }
   if (phase == Phase::other) return;  // Any work then was not this Accelerator's.
   for (size_t kind = 0; kind < kKindsOfWork; ++kind) {
-    work_[kind] += runtime::noted(static_cast<runtime::Work>(kind)) - work_before[kind];
+    work_[kind] += runtime::counted_work(static_cast<Work>(kind)) - work_before[kind];
   }
 }
 
@@ -106,7 +108,7 @@ Timing Stopwatch::timing() const {
   const std::scoped_lock lock(mutex_);
   Timing timing{.steps = steps_, .is_of_host = is_of_host_};
   for (size_t i = 0; i < kPhases; ++i) timing.phases[static_cast<Phase>(i)] = seconds_[i];
-  for (size_t i = 0; i < kKindsOfWork; ++i) timing.work[static_cast<runtime::Work>(i)] = work_[i];
+  for (size_t i = 0; i < kKindsOfWork; ++i) timing.work[static_cast<Work>(i)] = work_[i];
   timing.phases[Phase::evaluate] += undecided_seconds_;
   if (sampled_steps_ == 0) return timing;
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "stoker/profile/op_recorder.h"
-#include "stoker/profile/timing.h"
+#include "stoker/report.h"
 
 namespace stoker::profile {
 
@@ -27,14 +27,17 @@ class Stopwatch : public std::enable_shared_from_this<Stopwatch> {
 
   Timing timing() const;
 
+  /// For a `Lap`, at its start and its end.
+  void open(const Lap& lap);
+  void close(const Lap& lap);
+
  private:
-  friend class Lap;
   using Clock = std::chrono::steady_clock;
   static constexpr size_t kPhases = static_cast<size_t>(Phase::other) + 1;
-  static constexpr size_t kKindsOfWork = static_cast<size_t>(runtime::Work::embedding_rows) + 1;
+  static constexpr size_t kKindsOfWork = static_cast<size_t>(Work::embedding_rows) + 1;
 
   /// The time between two changes of phase, and how things stood when it began.
-  struct Stretch {
+  struct Interval {
     Phase phase;
     Clock::time_point start;
     std::array<double, kKindsOfWork> work;
@@ -47,16 +50,14 @@ class Stopwatch : public std::enable_shared_from_this<Stopwatch> {
     void add(const Sample& other);
   };
 
-  void open(const Lap& lap);
-  void close(const Lap& lap);
-  void end_stretch();
+  void end_interval();
   void add_seconds(Phase phase, double seconds);
-  void begin_stretch();
+  void begin_interval();
 
   bool is_of_host_;
   mutable std::mutex mutex_;
   std::vector<const Lap*> laps_;
-  std::optional<Stretch> stretch_;  ///< Nothing before the first lap.
+  std::optional<Interval> interval_;  ///< Nothing before the first lap.
   int64_t steps_ = 0;
   std::array<double, kPhases> seconds_{};
   std::array<double, kKindsOfWork> work_{};

@@ -12,6 +12,8 @@
 namespace stoker::profile {
 namespace {
 
+using dispatch::TraceEvent;
+
 constexpr std::array<std::string_view, 7> kPhases{
     phase::kWaitForData, phase::kMoveBatch, phase::kForward, phase::kBackward,
     phase::kReduce,      phase::kUpdate,    phase::kSave};
@@ -21,7 +23,7 @@ std::string short_name(std::string_view phase) {
 }
 
 /// Empty for an event that is none. torch's DataLoader names its own wait.
-std::string_view phase_of(const Event& event) {
+std::string_view phase_of(const TraceEvent& event) {
   if (event.name.starts_with("enumerate(DataLoader)")) return phase::kWaitForData;
   const auto* found = std::ranges::find(kPhases, event.name);
   return found == kPhases.end() ? std::string_view() : *found;
@@ -29,19 +31,19 @@ std::string_view phase_of(const Event& event) {
 
 }  // namespace
 
-Summary::Summary(std::vector<Event> events) {
+Summary::Summary(std::vector<TraceEvent> events) {
   // An event then follows those that it lies within.
-  std::ranges::sort(events, {}, [](const Event& event) {
+  std::ranges::sort(events, {}, [](const TraceEvent& event) {
     return std::tuple(event.is_on_gpu, event.lane, event.start_ns, -event.end_ns);
   });
   for (const std::string_view name : kPhases) phases_[short_name(name)] = 0;
   struct Open {
-    const Event* event;
+    const TraceEvent* event;
     Row* row;
     bool is_in_phase;
   };
   std::vector<Open> open;
-  for (const Event& event : events) {
+  for (const TraceEvent& event : events) {
     const double ms = 1e-6 * static_cast<double>(event.end_ns - event.start_ns);
     if (event.is_on_gpu) {
       Row& row = rows_["GPU: " + event.name];

@@ -5,16 +5,9 @@
 #include <string>
 #include <vector>
 
-namespace stoker::profile {
+#include "stoker/dispatch/profiler.h"
 
-/// Something that a trace shows, on a thread of the host or a stream of a GPU.
-struct Event {
-  std::string name;
-  bool is_on_gpu = false;
-  int64_t lane = 0;
-  int64_t start_ns = 0;
-  int64_t end_ns = 0;
-};
+namespace stoker::profile {
 
 /// Where a trace's time went.
 class Summary {
@@ -22,7 +15,7 @@ class Summary {
   static constexpr const char* kStepPrefix = "ProfilerStep#";
 
   Summary() = default;
-  explicit Summary(std::vector<Event> events);
+  explicit Summary(std::vector<dispatch::TraceEvent> events);
 
   /// The milliseconds in each of Stoker's phases, by their names without "stoker::".
   const std::map<std::string, double>& phases() const { return phases_; }

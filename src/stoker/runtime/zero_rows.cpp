@@ -10,8 +10,8 @@
 #include "stoker/kernels/threads.h"
 #include "stoker/kernels/zero_rows.h"
 #include "stoker/runtime/arrays.h"
-#include "stoker/runtime/savings.h"
 #include "stoker/runtime/tiles.h"
+#include "stoker/runtime/work_counts.h"
 
 namespace stoker::runtime {
 namespace {
@@ -51,8 +51,8 @@ void repeat_model_row(const RowSplit& split, kernels::MutableArray c, int64_t co
   });
 }
 
-void note_multiplies(Work work, size_t rows, int64_t per_row) {
-  note(work, static_cast<double>(rows) * static_cast<double>(per_row));
+void count_multiplies(Work work, size_t rows, int64_t per_row) {
+  count_work(work, static_cast<double>(rows) * static_cast<double>(per_row));
 }
 
 /// oneDNN keeps memory for each shape that it meets, so it is given few.
@@ -72,7 +72,7 @@ FindZeroRows::Rows rows_to_scan(const at::Tensor& matrix) {
 void run_without_zero_rows(Isa isa, kernels::Gemm job) {
   job.features = tile_isa_for(job);
   const auto run = [&] {
-    note_multiplies(Work::multiplied, job.batch * job.rows, job.columns * job.depth);
+    count_multiplies(Work::multiplied, job.batch * job.rows, job.columns * job.depth);
     kernels::run(isa, job);
   };
   if (job.batch > 1 || std::min({job.rows, job.columns, job.depth}) < kLeastSide) return run();
@@ -80,7 +80,7 @@ void run_without_zero_rows(Isa isa, kernels::Gemm job) {
   if (job.a.column_stride == 1 && !job.accumulate) {
     const RowSplit split(isa, {job.rows, {job.a.values, job.a.row_stride, job.depth}});
     if (split.skipped.empty()) return run();
-    note_multiplies(Work::zero_rows, split.skipped.size(), job.columns * job.depth);
+    count_multiplies(Work::zero_rows, split.skipped.size(), job.columns * job.depth);
     job.rows = std::ssize(split.taken);
     job.skipped_rows = std::ssize(split.skipped);
     job.taken_rows = {split.taken.data()};
@@ -97,7 +97,7 @@ void run_without_zero_rows(Isa isa, kernels::Gemm job) {
   if (!job.sums_are_of_a) std::swap(search.first, search.second);
   const RowSplit split(isa, search);
   if (split.skipped.empty()) return run();
-  note_multiplies(Work::zero_rows, split.skipped.size(), job.rows * job.columns);
+  count_multiplies(Work::zero_rows, split.skipped.size(), job.rows * job.columns);
   job.depth = std::ssize(split.taken);
   job.taken_depths = {split.taken.data()};
   run();
@@ -110,7 +110,7 @@ at::Tensor map_without_zero_rows(Isa isa, const at::Tensor& rows,
   if (!repays_copies(split)) return multiply(rows);
 
   const at::Tensor results = multiply(rows.index_select(0, at::tensor(split.taken)));
-  note_multiplies(Work::zero_rows, split.skipped.size(), rows.size(1) * results.size(1));
+  count_multiplies(Work::zero_rows, split.skipped.size(), rows.size(1) * results.size(1));
   const int64_t model = std::ranges::find(split.taken, split.model) - split.taken.begin();
   std::vector<int64_t> sources(rows.size(0), model);
   for (int64_t i = 0; i < std::ssize(split.taken); ++i) sources[split.taken[i]] = i;
@@ -125,7 +125,7 @@ at::Tensor torch_mm_without_zero_rows(Isa isa, const at::Tensor& a, const at::Te
   }
   const RowSplit split(isa, {b.size(0), rows_to_scan(a.t()), rows_to_scan(b)}, kTorchRowUnit);
   if (!repays_copies(split)) return at::cpu::mm(a, b);
-  note_multiplies(Work::zero_rows, split.skipped.size(), a.size(0) * b.size(1));
+  count_multiplies(Work::zero_rows, split.skipped.size(), a.size(0) * b.size(1));
   const at::Tensor taken = at::tensor(split.taken);
   return at::cpu::mm(a.t().index_select(0, taken).t(), b.index_select(0, taken));
 }

@@ -1,4 +1,4 @@
-#include "stoker/profile/timing.h"
+#include "stoker/report.h"
 
 #include <c10/util/StringUtil.h>
 
@@ -6,13 +6,12 @@
 #include <array>
 #include <iomanip>
 #include <span>
+#include <sstream>
 
 #include "stoker/core/text.h"
 
 namespace stoker::profile {
 namespace {
-
-using runtime::Work;
 
 std::string with_decimals(double value, int decimals, std::string_view unit) {
   return c10::str(std::fixed, std::setprecision(decimals), value, unit);
@@ -66,7 +65,7 @@ std::string text_of_sample(const Timing::Sample& sample) {
   return text;
 }
 
-std::string text_of_savings(const std::map<Work, double>& work) {
+std::string text_of_skipped_work(const std::map<Work, double>& work) {
   const auto is_arithmetic = [](Work kind) {
     return kind != Work::unstored_logits && kind != Work::embedding_rows;
   };
@@ -98,7 +97,45 @@ std::string_view name_of(Work work) {
 }
 
 std::string Timing::text() const {
-  return steps == 0 ? "" : text_of_phases(*this) + text_of_sample(sample) + text_of_savings(work);
+  return steps == 0 ? ""
+                    : text_of_phases(*this) + text_of_sample(sample) + text_of_skipped_work(work);
 }
 
 }  // namespace stoker::profile
+
+namespace stoker {
+
+std::string Report::text() const {
+  size_t width = 0;
+  for (const Feature& feature : features) width = std::max(width, feature.name.size());
+  for (const OpUse& use : ops) width = std::max(width, use.op.size());
+  std::ostringstream text;
+  const auto row = [&](const std::string& name) -> std::ostream& {
+    return text << "\n  " << std::left << std::setw(static_cast<int>(width) + 2) << name;
+  };
+
+  text << "Stoker";
+  for (const Feature& feature : features) row(feature.name) << feature.state;
+  text << timing.text();
+  if (!ops.empty()) text << "\nCalls of routed ops";
+  for (const OpUse& use : ops) {
+    row(use.op) << use.taken << " by Stoker";
+    if (use.declined > 0) text << ", " << use.declined << " by torch (" << use.reason << ")";
+  }
+  return text.str();
+}
+
+std::string Report::summary() const {
+  constexpr size_t kShown = 4;
+  std::string line = "Stoker:";
+  for (size_t i = 0; i < std::min(kShown, features.size()); ++i) {
+    line += (i == 0 ? " " : "; ") + features[i].name + " " + features[i].state;
+  }
+  return line;
+}
+
+std::ostream& operator<<(std::ostream& stream, const Report& report) {
+  return stream << report.text();
+}
+
+}  // namespace stoker
