@@ -1,8 +1,6 @@
-#include <ATen/SavedTensorHooks.h>
-#include <c10/util/ScopeExit.h>
-
 #include "attributes.h"
 #include "state.h"
+#include "stoker/dispatch/saved_tensors.h"
 #include "stoker/hardware/gpu.h"
 #include "stoker/hardware/limits.h"
 #include "stoker/hardware/memory_profile.h"
@@ -54,10 +52,7 @@ py::tuple stop(MemoryTracker& tracker) {
 /// The call lasts as long as this frame, which no error of Python's can keep alive. Ctrl-C may also
 /// stop torch's checkpoint between putting its hooks on and taking them off.
 py::object call_block(const Leaves& inputs, const py::function& run) {
-  using Hooks = at::SavedTensorDefaultHooks;
-  const auto tidy = c10::make_scope_exit([before = Hooks::get_tls_state().stack.size()] {
-    while (Hooks::get_tls_state().stack.size() > before) Hooks::pop_hooks();
-  });
+  const dispatch::PythonHooksGuard tidy;
   const memory::BlockCall call(inputs);
   return run(call.is_recomputed());
 }

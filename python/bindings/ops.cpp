@@ -1,14 +1,14 @@
 #include "bindings.h"
+#include "stoker/dispatch/disguise.h"
 #include "stoker/ops/deferred.h"
-#include "stoker/ops/disguise.h"
 #include "stoker/ops/linear_cross_entropy.h"
 
 namespace stoker::python {
 
 void bind_ops(py::module_& module) {
-  module.def("is_deferred", &ops::is_deferred);
-  module.def("undisguised", guarded(&ops::undisguised));
-  module.def("disguised_again", guarded(&ops::disguised_again));
+  module.def("is_deferred", &dispatch::is_deferred);
+  module.def("undisguised", guarded(&dispatch::undisguised));
+  module.def("disguised_again", guarded(&dispatch::disguised_again));
   module.def(
       "linear_cross_entropy",
       unlocked([](const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,

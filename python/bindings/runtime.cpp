@@ -1,6 +1,7 @@
 #include "bindings.h"
 #include "stoker/core/text.h"
-#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/intercept.h"
+#include "stoker/dispatch/op_observer.h"
 #include "stoker/kernels/rehearsal.h"
 #include "stoker/runtime/kernel_choice.h"
 
@@ -8,12 +9,21 @@ namespace stoker::python {
 
 void bind_runtime(py::module_& module) {
   module.def("format_bytes", &format_bytes, py::arg("n"), "A byte count for people: '1.50 GiB'.");
-  module.def("is_marked", &dispatch::is_marked);
+  module.def("is_marked", &dispatch::is_intercepted);
 
   module.def(
       "rehearse",
       [](int threads, const py::function& function) {
-        const kernels::Rehearsal rehearsal(threads);
+        kernels::Rehearsal rehearsal(threads);
+        // Each job names itself in a span.
+        const auto begin = [&](const dispatch::ObservedOp& span) {
+          constexpr std::string_view kPrefix = "stoker::kernels::";
+          const std::string_view name = span.name();
+          if (name.starts_with(kPrefix)) rehearsal.set_kernel(name.substr(kPrefix.size()));
+        };
+        const auto end = [&](const dispatch::ObservedOp& /*span*/) { rehearsal.set_kernel(""); };
+        const dispatch::OpObserver<kernels::Rehearsal> jobs(
+            {.begin = begin, .end = end, .of_spans = true});
         function();
         std::vector<std::pair<std::string, std::vector<double>>> loops;
         for (const auto& loop : rehearsal.loops()) loops.emplace_back(loop.kernel, loop.seconds);

@@ -27,7 +27,7 @@ TEST(Logits, LibTorchsLinearHasItsLossWithoutThemAndTheyCanBeReadAfterTheUpdate)
   EXPECT_TRUE(head->weight.grad().allclose(expected[0], 1e-4, 1e-7));
   EXPECT_TRUE(head->bias.grad().allclose(expected[1], 1e-4, 1e-7));
   accelerator.step(batch, forward);
-  EXPECT_TRUE(ops::is_deferred(logits));
+  EXPECT_TRUE(dispatch::is_deferred(logits));
   EXPECT_TRUE(logits.allclose(expected_logits, 1e-5, 1e-6));
 }
 

@@ -9,15 +9,15 @@
 
 namespace stoker {
 
-/// Marks a tensor that Stoker has made channels-last. torch reserves this key and does not use it.
-inline constexpr c10::DispatchKey kLayoutMark = c10::DispatchKey::DeferredInit;
+/// The key of dispatch/intercept.h. torch reserves this key and does not use it.
+inline constexpr c10::DispatchKey kInterceptKey = c10::DispatchKey::DeferredInit;
 
 /// An ordinary strided CPU tensor, whose memory means what its strides say: no subclass with a
 /// dispatch of its own, no functorch wrapper, no lazy negation.
 inline bool is_plain_cpu(const at::Tensor& tensor) {
   constexpr c10::DispatchKeySet kPlain({c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU,
                                         c10::DispatchKey::AutocastCPU,
-                                        c10::DispatchKey::ADInplaceOrView, kLayoutMark});
+                                        c10::DispatchKey::ADInplaceOrView, kInterceptKey});
   return tensor.defined() && tensor.is_cpu() && kPlain.isSupersetOf(tensor.key_set());
 }
 

@@ -2,6 +2,7 @@
 
 #include <c10/core/DeviceType.h>
 #include <c10/core/ScalarType.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <optional>
 
@@ -23,6 +24,12 @@ class Autocast {
   std::optional<c10::ScalarType> outer_type_;  ///< Nothing if the device has no autocast.
   bool outer_enabled_ = false;
   bool outer_caches_ = false;
+};
+
+/// Turns autocast off on this thread while it lives: for every device, or for that of one key.
+struct NoAutocastGuard : c10::impl::ExcludeDispatchKeyGuard {
+  NoAutocastGuard() : ExcludeDispatchKeyGuard(c10::autocast_dispatch_keyset) {}
+  using ExcludeDispatchKeyGuard::ExcludeDispatchKeyGuard;
 };
 
 /// What autocast casts to on this thread, if it is on.

@@ -37,7 +37,7 @@ Value old_flag_or(Value unset, const auto& read) {
   }
 }
 
-void set_tf32_products(bool wanted, std::vector<Undo>& undo) {
+void set_tf32_matmuls(bool wanted, std::vector<Undo>& undo) {
   // Inductor reads the old interface, so that too must agree.
   if (old_flag_or(!wanted, [] { return context().allowTF32CuBLAS(); }) == wanted) return;
   const auto was = old_flag_or(at::Float32MatmulPrecision::HIGHEST,
@@ -97,7 +97,7 @@ AppliedGpuSettings::AppliedGpuSettings(const GpuSettings* settings) {
   if (!settings) return;
   const std::scoped_lock lock(fork_safe_mutex<GpuSettings>());
   if (const std::optional<bool> tf32 = settings->tf32) {
-    set_tf32_products(*tf32, undo_);
+    set_tf32_matmuls(*tf32, undo_);
     set_tf32_in_cudnn(*tf32, undo_);
   }
   undo_.emplace_back([was = context().benchmarkCuDNN()] { context().setBenchmarkCuDNN(was); });

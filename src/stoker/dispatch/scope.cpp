@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "stoker/allocator/pool.h"
-#include "stoker/dispatch/routes.h"
+#include "stoker/dispatch/route_registry.h"
 
 namespace stoker::dispatch {
 

@@ -77,7 +77,7 @@ std::shared_ptr<void> Buckets::watch_backward(std::span<const at::Tensor> parame
     weights.insert(weights.end(), buckets_[i].weights.begin(), buckets_[i].weights.end());
     homes.resize(weights.size(), i);
   }
-  return std::make_shared<memory::GradientHooks>(
+  return std::make_shared<dispatch::GradientHooks>(
       weights, [](size_t /*weight*/) { return true; },
       [this, homes](size_t weight) {
         ++buckets_[homes[weight]].arrived;

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "stoker/dispatch/graph.h"
 #include "stoker/distributed/device_mesh.h"
 #include "stoker/distributed/placement.h"
-#include "stoker/memory/graph.h"
 #include "stoker/memory/tensor_metadata.h"
 
 namespace stoker::distributed {

@@ -1,44 +1,27 @@
 #include "stoker/distributed/mesh_mode.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/library.h>
 
 #include "stoker/dispatch/autocast.h"
-#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/graph.h"
 #include "stoker/distributed/sequence_parallel.h"
-#include "stoker/memory/graph.h"
 #include "stoker/memory/saved_storages.h"
 
 namespace stoker::distributed {
 namespace {
 
-/// The only key above autograd that torch leaves free to be a mode. A program that is not split
-/// over ranks never has it on.
-constexpr c10::DispatchKey kMode = c10::DispatchKey::TESTING_ONLY_GenericMode;
-
 /// For the process, since a GPU's backward pass has a thread of its own.
 std::atomic<MeshMode*> active = nullptr;
 
-void on_any_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard inside(kMode);
+void on_any_op(const dispatch::BoxedOp& op) {
   MeshMode* const mode = active;
-  if (!mode || !mode->take(op.schema(), *stack)) op.callBoxed(stack);
-}
-
-void install() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    auto* library = new torch::Library(torch::Library::IMPL, "_", kMode, __FILE__, __LINE__);
-    library->fallback(torch::CppFunction::makeFromBoxedFunction<&on_any_op>());
-  });
+  if (!mode || !mode->take(op)) op.run();
 }
 
 /// Autograd's formulas read the parts of weights that they saved, and mean just those parts. A
 /// forward pass that is run again within backward has gradients on, or calls layers.
 bool is_of_a_derivative(std::string_view op) {
-  return memory::running_backward() >= 0 && !c10::GradMode::is_enabled() && op != "aten::linear" &&
-         op != "aten::embedding";
+  return dispatch::is_in_derivative() && op != "aten::linear" && op != "aten::embedding";
 }
 
 /// What autocast is about to turn a weight into. Cast here, the copy too can be dropped until
@@ -60,15 +43,12 @@ class MeshMode::Pass {
   explicit Pass(MeshMode& mode) : mode_(mode), saved_(packing(mode)) {
     active = &mode;
     if (mode.depth_++ == 0) mode.put_in_place();
-    // One for all of a thread's passes, since they may end in any order.
-    thread_local std::weak_ptr<c10::impl::IncludeDispatchKeyGuard> shared;
-    routed_ = shared.lock();
-    if (!routed_) shared = routed_ = std::make_shared<c10::impl::IncludeDispatchKeyGuard>(kMode);
+    routed_.emplace();
   }
 
   ~Pass() {
     routed_.reset();
-    const c10::impl::ExcludeDispatchKeyGuard unrouted(kMode);
+    const dispatch::NoOpModeGuard unrouted;
     if (--mode_.depth_ > 0) return;
     mode_.sharded_.put_shards_back();
     active = nullptr;
@@ -78,17 +58,17 @@ class MeshMode::Pass {
   Pass& operator=(const Pass&) = delete;
 
  private:
-  static memory::Pack packing(MeshMode& mode) {
+  static dispatch::Pack packing(MeshMode& mode) {
     if (mode.device_mesh_.size(Axis::fsdp) == 1) return nullptr;
     return [&mode](const at::Tensor& tensor) {
-      memory::Unpack gather = mode.sharded_.pack(tensor);
+      dispatch::Unpack gather = mode.sharded_.pack(tensor);
       return gather ? gather : memory::kept(tensor);
     };
   }
 
   MeshMode& mode_;
-  memory::SavedTensors saved_;
-  std::shared_ptr<c10::impl::IncludeDispatchKeyGuard> routed_;
+  dispatch::SavedTensors saved_;
+  std::optional<dispatch::OpModeGuard> routed_;
 };
 
 MeshMode::MeshMode(DeviceMesh& device_mesh, const Placement& placement,
@@ -100,11 +80,11 @@ MeshMode::MeshMode(DeviceMesh& device_mesh, const Placement& placement,
                        [this](const at::Tensor& tensor) { return split_over_tp(tensor); }) {
   device_mesh.along(Axis::ep);
   device_mesh.along(Axis::sp);
-  install();
+  dispatch::OpModeGuard::install(&on_any_op);
 }
 
 MeshMode* MeshMode::current() {
-  return c10::impl::tls_is_dispatch_key_included(kMode) ? active.load() : nullptr;
+  return dispatch::OpModeGuard::is_active() ? active.load() : nullptr;
 }
 
 std::shared_ptr<void> MeshMode::enter() {
@@ -138,7 +118,7 @@ std::shared_ptr<void> MeshMode::pause() {
     Pause(const Pause&) = delete;
     Pause& operator=(const Pause&) = delete;
 
-    c10::impl::ExcludeDispatchKeyGuard unrouted{kMode};
+    dispatch::NoOpModeGuard unrouted;
     MeshMode& mode;
     int depth;
   };
@@ -152,8 +132,9 @@ const Split* MeshMode::split_over_tp(const at::Tensor& tensor) const {
   return split && split->spec.dim_of(Axis::tp) ? split : nullptr;
 }
 
-bool MeshMode::take(const c10::FunctionSchema& op, torch::jit::Stack& stack) {
-  const std::span arguments = std::span(stack).last(op.arguments().size());
+bool MeshMode::take(const dispatch::BoxedOp& call) {
+  const c10::FunctionSchema& op = call.schema();
+  const std::span arguments = call.arguments();
   const bool has_tp = device_mesh_.size(Axis::tp) > 1;
   bool reads_part = false;
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -186,10 +167,7 @@ bool MeshMode::take(const c10::FunctionSchema& op, torch::jit::Stack& stack) {
                                       op.name() != "aten::_transformer_encoder_layer_fwd"),
       "torch's fast path for attention would see only this rank's part of the sequence; call "
       "torch.backends.mha.set_fastpath_enabled(False)");
-  if (!result) return false;
-  torch::jit::drop(stack, arguments.size());
-  stack.emplace_back(std::move(*result));
-  return true;
+  return result && call.set_results(std::move(*result));
 }
 
 }  // namespace stoker::distributed

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "stoker/dispatch/intercept.h"
 #include "stoker/distributed/sharded_weights.h"
 #include "stoker/distributed/tensor_parallel.h"
 
@@ -26,7 +27,7 @@ class MeshMode {
   TensorParallel& tensor_parallel() { return tensor_parallel_; }
 
   /// Whether the op has been done, with its result in place of its arguments.
-  bool take(const c10::FunctionSchema& op, torch::jit::Stack& stack);
+  bool take(const dispatch::BoxedOp& call);
 
   /// Of the present batch: whether `shard_sequence` has split it, and attention has since crossed.
   enum class Sequence : uint8_t { whole, in_parts, attended };

@@ -6,8 +6,8 @@
 #include <unordered_set>
 
 #include "stoker/core/errors.h"
+#include "stoker/dispatch/graph.h"
 #include "stoker/memory/forward_snapshot.h"
-#include "stoker/memory/graph.h"
 
 namespace stoker::distributed {
 namespace {
@@ -27,13 +27,13 @@ Norms norms_of(MeshMode& mode, const memory::TrainState& subject,
   const auto undivert = c10::make_scope_exit([&] { mode.sharded().divert_gradients = nullptr; });
   const std::shared_ptr<void> pass = mode.enter();
   mode.sequence = MeshMode::Sequence::whole;
-  const uint64_t first_node = memory::next_node();
+  const uint64_t first_node = dispatch::next_node();
   const at::Tensor loss = loss_of_batch();
-  memory::cut_off_older(loss, first_node);
-  std::vector<at::Tensor> leaves = memory::leaves_of(loss);
+  dispatch::cut_off_older(loss, first_node);
+  std::vector<at::Tensor> leaves = dispatch::leaves_of(loss);
   for (const auto& named : subject.model->parameters()) leaves.push_back(named.second);
-  const memory::GradientsAside aside(leaves);
-  const memory::GradientHooks hooks(
+  const dispatch::GradientsAside aside(leaves);
+  const dispatch::GradientHooks hooks(
       leaves, [](size_t /*leaf*/) { return true; },
       [&](size_t leaf) { note(leaves[leaf], std::exchange(leaves[leaf].mutable_grad(), {})); });
   if (loss.requires_grad()) loss.backward();

@@ -5,10 +5,10 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/accumulate.h>
 
-#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/graph.h"
+#include "stoker/dispatch/modes.h"
 #include "stoker/distributed/comm/collectives.h"
 #include "stoker/kernels/job.h"
-#include "stoker/memory/graph.h"
 #include "stoker/memory/tensor_metadata.h"
 
 namespace stoker::distributed {
@@ -33,7 +33,7 @@ std::string block_of(const std::string& name) {
 
 /// None of its ops is to be routed, recorded or cast.
 struct Unseen {
-  c10::impl::ForceDispatchKeyGuard plain{c10::default_included_set, c10::default_excluded_set};
+  dispatch::NoModesGuard plain;
   c10::NoGradGuard no_grad;
 };
 
@@ -170,7 +170,7 @@ const at::Tensor& ShardedWeights::whole_of(size_t weight) {
     request_({Kind::gather, static_cast<int64_t>(other)});
     wanted_.reset();
   };
-  const bool is_backward = memory::running_backward() >= 0;
+  const bool is_backward = dispatch::running_backward() >= 0;
   if (!recent_.empty()) blocks_[recent_.back()].followed_by[is_backward] = block;
   if (is_absent(block)) ask_for(block);
   std::erase(recent_, block);
@@ -197,11 +197,11 @@ at::Tensor ShardedWeights::gathered(const Split& split, at::ScalarType type, boo
         take_gradient(weight, gradient);
         return at::Tensor();
       });
-  dispatch::name_as_visit(tracked);
+  dispatch::name_as_weight_copy(tracked);
   return tracked;
 }
 
-memory::Unpack ShardedWeights::pack(const at::Tensor& tensor) {
+dispatch::Unpack ShardedWeights::pack(const at::Tensor& tensor) {
   const Copy* copy = copy_under(tensor);
   if (!copy) return nullptr;
   return [this, weight = copy->weight, type = copy->type,

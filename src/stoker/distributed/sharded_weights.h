@@ -2,10 +2,10 @@
 
 #include <deque>
 
+#include "stoker/dispatch/saved_tensors.h"
 #include "stoker/distributed/comm/negotiator.h"
 #include "stoker/distributed/device_mesh.h"
 #include "stoker/distributed/placement.h"
-#include "stoker/memory/saved_tensors.h"
 
 namespace stoker::distributed {
 
@@ -34,7 +34,7 @@ class ShardedWeights {
   at::Tensor gathered(const Split& split, at::ScalarType type, bool needs_gradient);
 
   /// For a saved view of a gathered weight, what gathers it again. Else null.
-  memory::Unpack pack(const at::Tensor& tensor);
+  dispatch::Unpack pack(const at::Tensor& tensor);
 
   /// Sums whatever gradients are left.
   void end_backward();

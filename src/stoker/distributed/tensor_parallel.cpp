@@ -3,7 +3,7 @@
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/linear.h>
 
-#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/intercept.h"
 #include "stoker/distributed/comm/collectives.h"
 
 namespace stoker::distributed {

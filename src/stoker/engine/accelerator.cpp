@@ -9,6 +9,7 @@
 
 #include "stoker/core/span.h"
 #include "stoker/data/host_to_device.h"
+#include "stoker/dispatch/graph.h"
 #include "stoker/dispatch/scope.h"
 #include "stoker/distributed/parallel.h"
 #include "stoker/engine/budget_keeper.h"
@@ -18,7 +19,6 @@
 #include "stoker/engine/setting.h"
 #include "stoker/engine/window.h"
 #include "stoker/hardware/device.h"
-#include "stoker/memory/graph.h"
 #include "stoker/optim/swa.h"
 #include "stoker/optim/trainable.h"
 #include "stoker/precision/casts.h"
@@ -256,7 +256,7 @@ void Accelerator::differentiate(const Loss& loss, bool retain_graph) {
     const Span in_trace(phase::kBackward);
     const dispatch::Autocast off(device_.type(), std::nullopt);  // The caller may be in a scope.
     const at::Tensor wide = widened(loss.mean);
-    if (weight == 0) memory::zero_gradients_of_numbers(wide);
+    if (weight == 0) dispatch::zero_gradients_of_numbers(wide);
     wide.backward(at::full_like(wide, factor), retain_graph);
   };
   parallel_ ? parallel_->backward(backward) : backward();

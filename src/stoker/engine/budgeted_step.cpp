@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "stoker/dispatch/graph.h"
 #include "stoker/ops/deferred.h"
 
 namespace stoker {
@@ -64,7 +65,7 @@ Outcome BudgetedStep::attempt(const Tree& piece, memory::ForwardSnapshot& rewind
   memory::Gauge gauge(keeper_.subject().device, keeper_.limit(window_.parameters(), other_bytes));
   const auto end_pass = c10::make_scope_exit([&] { residence.end_pass(); });
 
-  const uint64_t first_node = memory::next_node();
+  const uint64_t first_node = dispatch::next_node();
   Outcome outcome;
   {
     const dispatch::Scope tuned(scope_);
@@ -74,9 +75,9 @@ Outcome BudgetedStep::attempt(const Tree& piece, memory::ForwardSnapshot& rewind
   gauge.check();
 
   // A reentrant checkpoint hides its weights from the graph, and the graph may reach other models.
-  std::vector<at::Tensor> leaves = memory::leaves_of(outcome.loss.mean);
+  std::vector<at::Tensor> leaves = dispatch::leaves_of(outcome.loss.mean);
   leaves.insert(leaves.end(), window_.parameters().begin(), window_.parameters().end());
-  const memory::GradientHooks hooks(
+  const dispatch::GradientHooks hooks(
       leaves,
       [&](size_t i) {
         const auto had = earlier.find(leaves[i].unsafeGetTensorImpl());
@@ -86,7 +87,7 @@ Outcome BudgetedStep::attempt(const Tree& piece, memory::ForwardSnapshot& rewind
       },
       [&](size_t i) { ++arrived[leaves[i].unsafeGetTensorImpl()]; });
   auto release =
-      c10::make_scope_exit([&] { memory::release_graph(outcome.loss.mean, first_node); });
+      c10::make_scope_exit([&] { dispatch::release_graph(outcome.loss.mean, first_node); });
   backward_(outcome.loss);
   release.release();
   // Logits that outlive the pass would cost the update a copy of their weight, beyond the budget.

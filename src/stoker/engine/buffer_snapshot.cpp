@@ -4,7 +4,7 @@
 #include <c10/core/GradMode.h>
 
 #include "stoker/core/tensors.h"
-#include "stoker/dispatch/shared_values.h"
+#include "stoker/dispatch/copy_on_write.h"
 #include "stoker/memory/tensor_metadata.h"
 
 namespace stoker {

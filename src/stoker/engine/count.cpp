@@ -6,12 +6,12 @@
 
 #include <algorithm>
 
+#include "stoker/dispatch/op_observer.h"
+
 namespace stoker {
 namespace {
 
 constexpr int64_t kIgnoredLabel = -100;
-
-thread_local DefaultCount* innermost_count = nullptr;
 
 bool all_equal(const auto& values) {
   return std::ranges::adjacent_find(values, std::not_equal_to()) == values.end();
@@ -67,31 +67,21 @@ Samples Samples::in(const Tree& batch) {
 
 DefaultCount::DefaultCount(const Tree& batch, bool is_from_labels) : batch_(&batch) {
   if (!is_from_labels) return;
-  outer_ = std::exchange(innermost_count, this);
-  observer_ = at::addThreadLocalCallback(
-      at::RecordFunctionCallback(&observe).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+  using Options = dispatch::OpObserver<DefaultCount>::Options;
+  observer_.emplace(Options{[this](const dispatch::ObservedOp& op) { observe(op); }});
 }
 
-DefaultCount::~DefaultCount() {
-  if (!observer_) return;
-  at::removeCallback(*observer_);
-  innermost_count = outer_;
-}
-
-std::unique_ptr<at::ObserverContext> DefaultCount::observe(const at::RecordFunction& op) {
+void DefaultCount::observe(const dispatch::ObservedOp& op) {
   const std::string_view name = op.name();
-  if (!innermost_count || (name != "aten::cross_entropy_loss" && name != "aten::nll_loss_nd")) {
-    return nullptr;
-  }
+  if (name != "aten::cross_entropy_loss" && name != "aten::nll_loss_nd") return;
   // Both take (input, target, weight, reduction, ignore_index).
   const c10::ArrayRef<const c10::IValue> arguments = op.inputs();
   if (arguments[3].toInt() == at::Reduction::Mean && holds_classes(arguments[1].toTensor()) &&
       arguments[4].isInt()) {
-    innermost_count->seen_.push_back(
-        {arguments[1].toTensor(), arguments[2].isTensor() ? arguments[2].toTensor() : at::Tensor(),
-         arguments[4].toInt()});
+    seen_.push_back({arguments[1].toTensor(),
+                     arguments[2].isTensor() ? arguments[2].toTensor() : at::Tensor(),
+                     arguments[4].toInt()});
   }
-  return nullptr;
 }
 
 double DefaultCount::Targets::count() const {

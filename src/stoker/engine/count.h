@@ -2,12 +2,11 @@
 
 // How many things a loss is the mean over, when the forward function does not say.
 
-#include <ATen/record_function.h>
-
 #include <optional>
 #include <vector>
 
 #include "stoker/core/tree.h"
+#include "stoker/dispatch/op_observer.h"
 
 namespace stoker {
 
@@ -30,9 +29,6 @@ class DefaultCount {
   /// The batch must outlive this.
   explicit DefaultCount(const Tree& batch) : DefaultCount(batch, batch.find("labels") != nullptr) {}
   DefaultCount(const Tree& batch, bool is_from_labels);
-  ~DefaultCount();
-  DefaultCount(const DefaultCount&) = delete;
-  DefaultCount& operator=(const DefaultCount&) = delete;
 
   double value() const;
 
@@ -48,12 +44,11 @@ class DefaultCount {
     int64_t ignore_index;
   };
 
-  static std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& op);
+  void observe(const dispatch::ObservedOp& op);
 
   const Tree* batch_;
-  DefaultCount* outer_ = nullptr;
-  std::optional<at::CallbackHandle> observer_;
   std::vector<Targets> seen_;
+  std::optional<dispatch::OpObserver<DefaultCount>> observer_;
 };
 
 /// Warns, once, if batches that are weighed against each other differ, and their sizes are guessed.

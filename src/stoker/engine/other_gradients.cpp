@@ -5,7 +5,7 @@
 #include <cmath>
 #include <unordered_set>
 
-#include "stoker/memory/graph.h"
+#include "stoker/dispatch/graph.h"
 #include "stoker/optim/norm.h"
 
 namespace stoker {
@@ -16,7 +16,7 @@ UnscaledGradients::UnscaledGradients(const at::Tensor& loss, const Model& model,
   std::unordered_set<const c10::TensorImpl*> seen;
   for (const at::Tensor& parameter : own) seen.insert(parameter.unsafeGetTensorImpl());
   // A reentrant checkpoint hides its weights from the graph, and the graph may reach other models.
-  std::vector<at::Tensor> leaves = memory::leaves_of(loss);
+  std::vector<at::Tensor> leaves = dispatch::leaves_of(loss);
   for (const auto& named : model.parameters()) leaves.push_back(named.second);
   for (const at::Tensor& leaf : leaves) {
     if (leaf.requires_grad() && seen.insert(leaf.unsafeGetTensorImpl()).second) {

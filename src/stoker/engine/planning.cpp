@@ -3,12 +3,12 @@
 #include <c10/core/GradMode.h>
 
 #include "stoker/core/random.h"
+#include "stoker/dispatch/graph.h"
 #include "stoker/engine/budget_keeper.h"
 #include "stoker/engine/compilation.h"
 #include "stoker/engine/pieces.h"
 #include "stoker/engine/setting.h"
 #include "stoker/hardware/memory_profile.h"
-#include "stoker/memory/graph.h"
 #include "stoker/memory/offload/buffer.h"
 #include "stoker/memory/plan/budget.h"
 #include "stoker/precision/casts.h"

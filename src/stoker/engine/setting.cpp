@@ -4,7 +4,7 @@
 
 #include "stoker/core/span.h"
 #include "stoker/data/host_to_device.h"
-#include "stoker/dispatch/routes.h"
+#include "stoker/dispatch/route_registry.h"
 #include "stoker/precision/casts.h"
 #include "stoker/runtime/cuda.h"
 

@@ -1,10 +1,9 @@
 #include "stoker/kernels/rehearsal.h"
 
-#include <ATen/record_function.h>
+#include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
 
 #include <chrono>
-#include <string_view>
 #include <utility>
 
 namespace stoker::kernels {
@@ -16,26 +15,10 @@ thread_local Rehearsal* innermost_rehearsal = nullptr;
 
 Rehearsal::Rehearsal(int threads) : threads_(threads), outer_(innermost_rehearsal) {
   TORCH_CHECK_VALUE(threads > 0, "a rehearsal needs at least 1 thread, but got ", threads);
-  // Each job names itself in a span.
-  const auto enter = [](const at::RecordFunction& span) -> std::unique_ptr<at::ObserverContext> {
-    constexpr std::string_view kPrefix = "stoker::kernels::";
-    if (const std::string_view name = span.name(); current() && name.starts_with(kPrefix)) {
-      current()->kernel_ = name.substr(kPrefix.size());
-    }
-    return nullptr;
-  };
-  const auto leave = [](const at::RecordFunction& /*span*/, at::ObserverContext* /*unused*/) {
-    if (current()) current()->kernel_.clear();
-  };
-  observer_ = at::addThreadLocalCallback(
-      at::RecordFunctionCallback(enter, leave).scopes({at::RecordScope::USER_SCOPE}));
   innermost_rehearsal = this;
 }
 
-Rehearsal::~Rehearsal() {
-  at::removeCallback(observer_);
-  innermost_rehearsal = outer_;
-}
+Rehearsal::~Rehearsal() { innermost_rehearsal = outer_; }
 
 Rehearsal* Rehearsal::current() { return innermost_rehearsal; }
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace stoker::kernels {
@@ -30,12 +31,14 @@ class Rehearsal {
   int threads() const { return is_in_task_ ? 1 : threads_; }
   const std::vector<Loop>& loops() const { return loops_; }
 
+  /// Names the loops that follow.
+  void set_kernel(std::string_view name) { kernel_ = name; }
+
   void run(int64_t tasks, c10::function_ref<void(int64_t)> work);
 
  private:
   int threads_;
   Rehearsal* outer_;
-  uint64_t observer_;
   bool is_in_task_ = false;
   std::string kernel_;
   std::vector<Loop> loops_;

@@ -1,6 +1,6 @@
 #include "stoker/memory/forward_hooks.h"
 
-#include "stoker/memory/graph.h"
+#include "stoker/dispatch/graph.h"
 
 namespace stoker::memory {
 namespace {
@@ -10,7 +10,8 @@ thread_local ForwardHooks* innermost_passage = nullptr;
 }  // namespace
 
 ForwardHooks::ForwardHooks(bool packs)
-    : saved_(packs ? Pack([this](const at::Tensor& tensor) { return pack(tensor); }) : nullptr),
+    : saved_(packs ? dispatch::Pack([this](const at::Tensor& tensor) { return pack(tensor); })
+                   : nullptr),
       outer_(std::exchange(innermost_passage, this)) {}
 
 ForwardHooks::~ForwardHooks() {
@@ -21,8 +22,8 @@ ForwardHooks::~ForwardHooks() {
 
 ForwardHooks* ForwardHooks::current() {
   const bool is_in_charge = innermost_passage &&
-                            SavedTensors::current() == &innermost_passage->saved_ &&
-                            running_backward() < 0;
+                            dispatch::SavedTensors::current() == &innermost_passage->saved_ &&
+                            dispatch::running_backward() < 0;
   return is_in_charge ? innermost_passage : nullptr;
 }
 

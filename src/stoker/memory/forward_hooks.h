@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "stoker/memory/saved_tensors.h"
+#include "stoker/dispatch/saved_tensors.h"
 
 namespace stoker::memory {
 
@@ -17,7 +17,7 @@ class ForwardHooks {
   /// and must do the same both times.
   static ForwardHooks* current();
 
-  virtual Unpack pack(const at::Tensor& tensor) = 0;
+  virtual dispatch::Unpack pack(const at::Tensor& tensor) = 0;
 
   /// For the outermost blocks. Returns whether this call is to be recomputed.
   virtual bool enter_block(std::span<const at::Tensor> inputs) = 0;
@@ -30,7 +30,7 @@ class ForwardHooks {
  private:
   friend class BlockCall;
 
-  SavedTensors saved_;
+  dispatch::SavedTensors saved_;
   ForwardHooks* outer_;
   bool is_within_block_ = false;
 };

@@ -5,7 +5,7 @@
 #include <ranges>
 
 #include "stoker/core/random.h"
-#include "stoker/dispatch/shared_values.h"
+#include "stoker/dispatch/copy_on_write.h"
 
 namespace stoker::memory {
 namespace {

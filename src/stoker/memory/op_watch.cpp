@@ -1,15 +1,11 @@
 #include "stoker/memory/op_watch.h"
 
-#include <ATen/record_function.h>
-
-#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/disguise.h"
+#include "stoker/dispatch/intercept.h"
 #include "stoker/memory/tensor_metadata.h"
-#include "stoker/ops/disguise.h"
 
 namespace stoker::memory {
 namespace {
-
-thread_local OpWatch* watch = nullptr;
 
 int64_t flops_of(std::string_view op, std::span<const at::Tensor> inputs) {
   if (op == "aten::addmm" || op == "aten::baddbmm") {
@@ -28,37 +24,31 @@ int64_t flops_of(std::string_view op, std::span<const at::Tensor> inputs) {
   return is_convolution ? 2 * left.numel() / left.size(1) * right.numel() : 0;
 }
 
-bool is_batch_norm(const at::RecordFunction& op) {
+bool is_batch_norm(const dispatch::ObservedOp& op) {
   constexpr size_t kIsTraining = 5;
   return std::string_view(op.name()) == "aten::batch_norm" && op.inputs()[kIsTraining].toBool();
+}
+
+std::vector<at::Tensor> ordinary_inputs_of(const dispatch::ObservedOp& op) {
+  std::vector<at::Tensor> inputs;
+  dispatch::for_each_tensor(op.inputs(), [&](const at::Tensor& input) {
+    if (at::Tensor stored = dispatch::undisguised(input); is_ordinary(stored)) {
+      inputs.push_back(std::move(stored));
+    }
+  });
+  return inputs;
 }
 
 }  // namespace
 
 OpWatch::OpWatch(Begin begin, std::function<void()> end)
-    : begin_(std::move(begin)), end_(std::move(end)), outer_(std::exchange(watch, this)) {
-  const auto on_begin = [](const at::RecordFunction& op) -> std::unique_ptr<at::ObserverContext> {
-    if (!watch || watch->depth_++ > 0) return nullptr;
-    std::vector<at::Tensor> inputs;
-    dispatch::for_each_tensor(op.inputs(), [&](const at::Tensor& input) {
-      if (at::Tensor stored = ops::undisguised(input); is_ordinary(stored)) {
-        inputs.push_back(std::move(stored));
-      }
-    });
-    watch->begin_({inputs, flops_of(op.name(), inputs), is_batch_norm(op)});
-    return nullptr;
-  };
-  const auto on_end = [](const at::RecordFunction& /*op*/, at::ObserverContext* /*context*/) {
-    if (watch && --watch->depth_ == 0) watch->end_();
-  };
-  callback_ = at::addThreadLocalCallback(at::RecordFunctionCallback(on_begin, on_end)
-                                             .needsInputs(true)
-                                             .scopes({at::RecordScope::FUNCTION}));
-}
-
-OpWatch::~OpWatch() {
-  at::removeCallback(callback_);
-  watch = outer_;
-}
+    : observer_({[this, begin = std::move(begin)](const dispatch::ObservedOp& op) {
+                   if (depth_++ > 0) return;
+                   const std::vector<at::Tensor> inputs = ordinary_inputs_of(op);
+                   begin({inputs, flops_of(op.name(), inputs), is_batch_norm(op)});
+                 },
+                 [this, end = std::move(end)](const dispatch::ObservedOp& /*op*/) {
+                   if (--depth_ == 0) end();
+                 }}) {}
 
 }  // namespace stoker::memory

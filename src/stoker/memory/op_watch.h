@@ -5,6 +5,8 @@
 #include <functional>
 #include <span>
 
+#include "stoker/dispatch/op_observer.h"
+
 namespace stoker::memory {
 
 /// While it lives, it is told of each op that this thread's program calls, but not of the ops that
@@ -19,16 +21,10 @@ class OpWatch {
   using Begin = std::function<void(const Op& op)>;
 
   OpWatch(Begin begin, std::function<void()> end);
-  ~OpWatch();
-  OpWatch(const OpWatch&) = delete;
-  OpWatch& operator=(const OpWatch&) = delete;
 
  private:
-  Begin begin_;
-  std::function<void()> end_;
-  OpWatch* outer_;
-  uint64_t callback_;
   int depth_ = 0;
+  dispatch::OpObserver<OpWatch> observer_;
 };
 
 }  // namespace stoker::memory

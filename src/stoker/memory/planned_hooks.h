@@ -17,8 +17,8 @@ class PlannedHooks final : public ForwardHooks {
         activations_(std::move(activations)),
         recomputed_blocks_(recomputed_blocks) {}
 
-  Unpack pack(const at::Tensor& tensor) override {
-    if (Unpack fetch = weights_ ? weights_->pack(tensor) : nullptr) return fetch;
+  dispatch::Unpack pack(const at::Tensor& tensor) override {
+    if (dispatch::Unpack fetch = weights_ ? weights_->pack(tensor) : nullptr) return fetch;
     return activations_ ? activations_->pack(tensor) : kept(tensor);
   }
 

@@ -7,11 +7,11 @@
 #include <mutex>
 
 #include "stoker/core/random.h"
+#include "stoker/dispatch/disguise.h"
 #include "stoker/dispatch/scope.h"
 #include "stoker/memory/forward_hooks.h"
 #include "stoker/memory/undo_log.h"
 #include "stoker/ops/deferred.h"
-#include "stoker/ops/disguise.h"
 
 namespace stoker {
 namespace {
@@ -45,17 +45,17 @@ class Call : public std::enable_shared_from_this<Call> {
  public:
   Call(const Model& module, BlockFunction forward, const Tree& inputs)
       : forward_(std::move(forward)),
-        inputs_(inputs.map(ops::undisguised)),
+        inputs_(inputs.map(dispatch::undisguised)),
         generators_(global_generators(device_of(module, inputs_), std::make_shared<Host>())) {
     for (const auto& [name, buffer] : module.buffers()) journal_.keep(buffer);
     for (const at::Tensor& input : inputs_.tensors()) {
-      ops::store_deferred(input);  // Or a reader could do so between the two passes.
+      dispatch::store_deferred(input);  // Or a reader could do so between the two passes.
       watched_inputs_.emplace_back(input);
     }
   }
 
   Tree run(const Tree& inputs) {
-    const memory::SavedTensors dropped([&](const at::Tensor& tensor) -> memory::Unpack {
+    const dispatch::SavedTensors dropped([&](const at::Tensor& tensor) -> dispatch::Unpack {
       shapes_.push_back(tensor.sizes().vec());
       return [call = shared_from_this(), index = shapes_.size() - 1] { return call->take(index); };
     });
@@ -84,12 +84,12 @@ class Call : public std::enable_shared_from_this<Call> {
     const auto replay = [&] {
       generators_.load(generators_then_);
       const at::ThreadLocalStateGuard as_then(thread_then_);
-      const memory::SavedTensors collected([&](const at::Tensor& tensor) -> memory::Unpack {
+      const dispatch::SavedTensors collected([&](const at::Tensor& tensor) -> dispatch::Unpack {
         saved.emplace_back(tensor);
         return [tensor] { return tensor; };
       });
       journal_.replay([&] {
-        call(inputs_.map(ops::disguised_again));
+        call(inputs_.map(dispatch::disguised_again));
         for (const Watched& each : saved) each.check("a saved tensor");
       });
     };

@@ -1,28 +1,9 @@
 #include "stoker/memory/saved_storages.h"
 
-#include <c10/core/impl/COW.h>
-#include <c10/core/impl/COWDeleter.h>
+#include "stoker/dispatch/copy_on_write.h"
 
 namespace stoker::memory {
 namespace {
-
-namespace cow = c10::impl::cow;
-
-// torch does not say how many storages share copy-on-write memory. An explicit instantiation may
-// name the private count.
-using Count = std::atomic<int64_t> cow::COWDeleterContext::*;
-Count sharer_count();
-
-template <Count Member>
-struct Expose {
-  friend Count sharer_count() { return Member; }
-};
-template struct Expose<&cow::COWDeleterContext::refcount_>;
-
-bool is_shared_on_write(const c10::Storage& storage) {
-  const auto* context = storage.data_ptr().cast_context<cow::COWDeleterContext>(&cow::cow_deleter);
-  return context && context->*sharer_count() > 1;
-}
 
 c10::Storage sole_alias(const c10::Storage& storage) {
   return {c10::Storage::use_byte_size_t(), storage.nbytes(),
@@ -36,9 +17,8 @@ c10::Storage sole_alias(const c10::Storage& storage) {
 // Some kernels save a copy-on-write clone of what the next op then saves itself. One clone of our
 // own stands for both, or neither would ever be idle.
 SavedStorage::SavedStorage(const c10::Storage& storage)
-    : is_own_clone_(cow::is_cow_data_ptr(storage.data_ptr())),
-      storage_(is_own_clone_ ? cow::lazy_clone_storage(*storage.unsafeGetStorageImpl()) : storage) {
-}
+    : is_own_clone_(dispatch::is_copy_on_write(storage)),
+      storage_(is_own_clone_ ? dispatch::lazy_clone(storage) : storage) {}
 
 bool SavedStorage::suits(const at::Tensor& tensor, c10::Device device) {
   return is_ordinary(tensor) && tensor.device() == device && tensor.storage().resizable() &&
@@ -49,7 +29,9 @@ bool SavedStorage::stands_for(const c10::Storage& other) const {
   return storage_.is_alias_of(other) || (is_own_clone_ && storage_.data() == other.data());
 }
 
-bool SavedStorage::is_idle() const { return storage_.unique() && !is_shared_on_write(storage_); }
+bool SavedStorage::is_idle() const {
+  return storage_.unique() && !dispatch::is_shared_on_write(storage_);
+}
 
 c10::Storage SavedStorage::lend(bool is_only_save) const {
   return is_only_save && is_idle() ? sole_alias(storage_) : storage_;
@@ -65,11 +47,12 @@ void SavedStorage::allocate_memory() {
       std::move(new_storage(size(), storage_.device()).mutable_data_ptr()));
 }
 
-Unpack kept(const at::Tensor& tensor) {
+dispatch::Unpack kept(const at::Tensor& tensor) {
   return [tensor, version = Version(tensor)] {
     version.check();
     const bool is_idle = SavedStorage::suits(tensor, tensor.device()) && tensor.use_count() == 1 &&
-                         tensor.storage().unique() && !is_shared_on_write(tensor.storage());
+                         tensor.storage().unique() &&
+                         !dispatch::is_shared_on_write(tensor.storage());
     return is_idle ? TensorMetadata(tensor).within(sole_alias(tensor.storage())) : tensor;
   };
 }

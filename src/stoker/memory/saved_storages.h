@@ -3,7 +3,7 @@
 #include <memory>
 #include <unordered_map>
 
-#include "stoker/memory/saved_tensors.h"
+#include "stoker/dispatch/saved_tensors.h"
 #include "stoker/memory/tensor_metadata.h"
 
 namespace stoker::memory {
@@ -55,6 +55,6 @@ class SavedStorages {
 };
 
 /// Keeps a saved tensor as autograd itself would.
-Unpack kept(const at::Tensor& tensor);
+dispatch::Unpack kept(const at::Tensor& tensor);
 
 }  // namespace stoker::memory

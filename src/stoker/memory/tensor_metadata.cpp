@@ -3,9 +3,6 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "stoker/ops/deferred.h"
-#include "stoker/ops/disguise.h"
-
 namespace stoker::memory {
 namespace {
 
@@ -14,16 +11,6 @@ c10::DispatchKeySet keys_for(c10::Device device) {
 }
 
 }  // namespace
-
-bool is_ordinary(const at::Tensor& tensor) {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kUnusual({Key::Python, Key::Functionalize, Key::FuncTorchBatched,
-                                          Key::FuncTorchGradWrapper, Key::Batched, Key::ZeroTensor,
-                                          Key::Conjugate, Key::Negative});
-  return tensor.defined() && !tensor.is_nested() && tensor.layout() == at::kStrided &&
-         !tensor.is_quantized() && !tensor.is_meta() && !ops::is_disguised(tensor) &&
-         !ops::is_deferred(tensor) && tensor.has_storage() && !tensor.key_set().has_any(kUnusual);
-}
 
 TensorMetadata::TensorMetadata(const at::Tensor& tensor)
     : keys_(tensor.key_set()),

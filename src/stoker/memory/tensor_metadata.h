@@ -2,10 +2,11 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "stoker/dispatch/lazy_tensor.h"
+
 namespace stoker::memory {
 
-/// A strided tensor with no subclass or wrapper, whose storage holds all that there is to it.
-bool is_ordinary(const at::Tensor& tensor);
+using dispatch::is_ordinary;
 
 /// A tensor without its storage.
 class TensorMetadata {

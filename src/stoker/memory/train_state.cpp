@@ -1,7 +1,7 @@
 #include "stoker/memory/train_state.h"
 
+#include "stoker/dispatch/graph.h"
 #include "stoker/memory/forward_snapshot.h"
-#include "stoker/memory/graph.h"
 #include "stoker/memory/offload/weights.h"
 
 namespace stoker::memory {
@@ -41,7 +41,7 @@ int64_t resident_bytes(std::vector<at::Tensor> tensors, at::Device device) {
 /// An optimizer offers slots only for weights that have a gradient, so each is lent itself.
 std::optional<std::vector<optim::ParamState>> TrainState::slots() const {
   const std::vector<at::Tensor> parameters = optimizer->parameters();
-  const GradientsAside aside(parameters);
+  const dispatch::GradientsAside aside(parameters);
   for (const at::Tensor& parameter : parameters) {
     if (parameter.requires_grad()) parameter.mutable_grad() = parameter.variable_data();
   }

@@ -2,29 +2,28 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/function_schema.h>
-#include <ATen/record_function.h>
-#include <c10/core/impl/COW.h>
 
 #include <algorithm>
 #include <ranges>
 
 #include "stoker/allocator/pool.h"
 #include "stoker/allocator/spill.h"
-#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/copy_on_write.h"
+#include "stoker/dispatch/disguise.h"
+#include "stoker/dispatch/intercept.h"
+#include "stoker/dispatch/modes.h"
+#include "stoker/dispatch/op_observer.h"
 #include "stoker/ops/deferred.h"
-#include "stoker/ops/disguise.h"
 
 namespace stoker::memory {
 namespace {
 
 constexpr int64_t kLargestCopiedAtOnce = int64_t{1} << 20;
 
-thread_local UndoLog::Watch* innermost_watch = nullptr;
-
 /// While it lives, no watch, mode, tracer or meter sees what the thread does.
 struct Unseen {
-  at::RecordFunctionGuard by_watches{false};
-  c10::impl::ForceDispatchKeyGuard by_modes{c10::default_included_set, c10::default_excluded_set};
+  dispatch::NoObserversGuard by_watches;
+  dispatch::NoModesGuard by_modes;
   allocator::pool::Unmetered by_meters;
 };
 
@@ -33,12 +32,9 @@ c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
-/// Memory that numpy can see must stay where it is.
 bool is_copied_on_write(const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.storage();
-  return size_of(storage) > kLargestCopiedAtOnce && storage.resizable() &&
-         (c10::impl::cow::has_simple_data_ptr(*storage_of(tensor)) ||
-          c10::impl::cow::is_cow_data_ptr(storage.data_ptr()));
+  return size_of(storage) > kLargestCopiedAtOnce && dispatch::can_copy_on_write(storage);
 }
 
 bool is_same_view(const at::Tensor& one, const at::Tensor& other) {
@@ -69,8 +65,7 @@ at::Tensor UndoLog::Range::changed() const {
 
 void UndoLog::keep_place(const at::Tensor& tensor) {
   if (!is_ordinary(tensor)) return;
-  const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set,
-                                                  c10::default_excluded_set);
+  const dispatch::NoModesGuard no_modes;
   places_.push_back({decltype(Place::tensor)(tensor.getIntrusivePtr()), tensor.variable_data(),
                      Version(tensor), tensor.requires_grad()});
 }
@@ -156,29 +151,15 @@ void UndoLog::replay(c10::function_ref<void()> work) const {
 }
 
 UndoLog::Watch::Watch(UndoLog& journal)
-    : journal_(journal), outer_(std::exchange(innermost_watch, this)) {
-  if (outer_) return;
-  const auto on_begin = [](const at::RecordFunction& op) -> std::unique_ptr<at::ObserverContext> {
-    for (Watch* each = innermost_watch; each; each = each->outer_) each->begin(op);
-    return nullptr;
-  };
-  const auto on_end = [](const at::RecordFunction& op, at::ObserverContext* /*context*/) {
-    for (Watch* each = innermost_watch; each; each = each->outer_) each->end(op);
-  };
-  callback_ = at::addThreadLocalCallback(at::RecordFunctionCallback(on_begin, on_end)
-                                             .needsInputs(true)
-                                             .needsOutputs(true)
-                                             .scopes({at::RecordScope::FUNCTION}));
-}
-
-UndoLog::Watch::~Watch() {
-  if (!outer_) at::removeCallback(callback_);
-  innermost_watch = outer_;
-}
+    : journal_(journal),
+      observer_({.begin = [this](const dispatch::ObservedOp& op) { begin(op); },
+                 .end = [this](const dispatch::ObservedOp& op) { end(op); },
+                 .needs_outputs = true,
+                 .hides_outer = false}) {}
 
 /// An op answers for those that it is made of. A record without a schema, as that of a custom
 /// autograd function, does not.
-void UndoLog::Watch::begin(const at::RecordFunction& op) {
+void UndoLog::Watch::begin(const dispatch::ObservedOp& op) {
   const std::string_view name = op.name();
   if (name.starts_with("aten::rrelu")) journal_.saves_before_filling_ = true;
   const std::optional<c10::FunctionSchema> schema = op_ ? std::nullopt : op.operator_schema();
@@ -189,11 +170,11 @@ void UndoLog::Watch::begin(const at::RecordFunction& op) {
   for (size_t i = 0; i < std::min(op.inputs().size(), schema->arguments().size()); ++i) {
     if (op.inputs()[i].isGenerator()) journal_.keep_state(op.inputs()[i].toGenerator());
     dispatch::for_each_tensor(op.inputs().slice(i, 1), [&](const at::Tensor& given) {
-      const at::Tensor tensor = ops::undisguised(given);
+      const at::Tensor tensor = dispatch::undisguised(given);
       const bool is_written = is_written_to(schema->arguments()[i]);
-      if (ops::is_deferred(tensor)) {
+      if (dispatch::is_deferred(tensor)) {
         inputs_.push_back(storage_of(tensor));
-        if (is_written && !born_.contains(storage_of(tensor))) ops::store_deferred(tensor);
+        if (is_written && !born_.contains(storage_of(tensor))) dispatch::store_deferred(tensor);
       }
       if (is_ordinary(tensor)) note_input(tensor, is_written);
     });
@@ -213,11 +194,11 @@ void UndoLog::Watch::note_input(const at::Tensor& tensor, bool is_written) {
 }
 
 /// Within an op, an input may be given new memory, as a channels-last one is.
-void UndoLog::Watch::end(const at::RecordFunction& op) {
+void UndoLog::Watch::end(const dispatch::ObservedOp& op) {
   if (op_ != &op && !std::string_view(op.name()).starts_with("aten::empty")) return;
   dispatch::for_each_tensor(op.outputs(), [&](const at::Tensor& result) {
-    const at::Tensor output = ops::undisguised(result);
-    if ((ops::is_deferred(output) || is_ordinary(output)) &&
+    const at::Tensor output = dispatch::undisguised(result);
+    if ((dispatch::is_deferred(output) || is_ordinary(output)) &&
         std::ranges::count(inputs_, storage_of(output)) == 0) {
       born_.emplace(storage_of(output),
                     output.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl());

@@ -5,11 +5,8 @@
 
 #include <unordered_map>
 
+#include "stoker/dispatch/op_observer.h"
 #include "stoker/memory/tensor_metadata.h"
-
-namespace at {
-struct RecordFunction;
-}
 
 namespace stoker::memory {
 
@@ -84,21 +81,17 @@ class UndoLog {
 class UndoLog::Watch {
  public:
   explicit Watch(UndoLog& journal);
-  ~Watch();
-  Watch(const Watch&) = delete;
-  Watch& operator=(const Watch&) = delete;
 
  private:
-  void begin(const at::RecordFunction& op);
-  void end(const at::RecordFunction& op);
+  void begin(const dispatch::ObservedOp& op);
+  void end(const dispatch::ObservedOp& op);
   void note_input(const at::Tensor& tensor, bool is_written);
 
   UndoLog& journal_;
-  Watch* outer_;
-  uint64_t callback_ = 0;
-  const at::RecordFunction* op_ = nullptr;  ///< The outermost one that is running.
+  const dispatch::ObservedOp* op_ = nullptr;  ///< The outermost one that is running.
   std::vector<const c10::StorageImpl*> inputs_;
   std::unordered_map<const c10::StorageImpl*, WeakStorage> born_;
+  dispatch::OpObserver<Watch> observer_;
 };
 
 }  // namespace stoker::memory

@@ -2,15 +2,14 @@
 
 // What the autograd functions of composite ops share.
 
-#include <ATen/ops/_lazy_clone.h>
-#include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/COW.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "stoker/core/tensors.h"
+#include "stoker/dispatch/copy_on_write.h"
 
 namespace stoker::ops {
 
+using dispatch::snapshot;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
@@ -40,18 +39,6 @@ class Note final : public torch::CustomClassHolder {
  private:
   Facts facts_;
 };
-
-/// The tensor's present values, for saving one that torch's op would not save and that the user may
-/// therefore go on to change in place. The memory is shared until either side writes to it.
-inline at::Tensor snapshot(const at::Tensor& tensor) {
-  const c10::Storage& storage = tensor.storage();
-  // Memory that numpy or another process can see must stay where it is.
-  const bool is_private =
-      storage.resizable() &&
-      (storage.data_ptr().get_deleter() == c10::GetCPUAllocator()->raw_deleter() ||
-       c10::impl::cow::is_cow_data_ptr(storage.data_ptr()));
-  return is_private ? at::_lazy_clone(tensor) : tensor.clone();
-}
 
 /// Makes `values` stand for tensor input number `input` of the running backward node, so that what
 /// is computed from them can be differentiated again.

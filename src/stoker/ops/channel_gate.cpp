@@ -8,11 +8,10 @@
 #include <ATen/ops/mean.h>
 #include <ATen/ops/sum.h>
 
-#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/intercept.h"
 #include "stoker/kernels/channel_gate.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/channels_last.h"
-#include "stoker/ops/disguise.h"
 #include "stoker/ops/layout.h"
 #include "stoker/ops/route.h"
 
@@ -111,7 +110,7 @@ Routed<at::Tensor> pool_pixels(const at::Tensor& x, at::OptionalIntArrayRef dims
 struct PixelMean : torch::autograd::Function<PixelMean> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, bool keeps_dims) {
     Note<c10::DimVector>::write(context, c10::DimVector(x.sizes()));
-    const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
+    const dispatch::NoInterceptGuard inside;
     return at::mean(undisguised(x), {2, 3}, keeps_dims);
   }
 
@@ -119,7 +118,7 @@ struct PixelMean : torch::autograd::Function<PixelMean> {
     const c10::DimVector& sizes = Note<c10::DimVector>::read(context);
     const int64_t pixels = by_sample(sizes).rows;
     const at::Tensor gradient = gradients[0].reshape(of_one_pixel(sizes));
-    if (needs_torch_ops(gradient) || dispatch::is_watched())
+    if (needs_torch_ops(gradient) || dispatch::is_under_mode())
       return {gradient.expand(sizes) / pixels, {}};
     const auto recipe = std::make_shared<Broadcast>((gradient / pixels).contiguous());
     return {unwritten(sizes, gradient.scalar_type(), recipe), {}};
@@ -145,10 +144,10 @@ struct GateImages : torch::autograd::Function<GateImages> {
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const auto [isa, index] = Note<Facts>::read(context);
     const variable_list saved = context->get_saved_variables();
-    if (needs_torch_ops(gradients[0]) || dispatch::is_watched()) {
+    if (needs_torch_ops(gradients[0]) || dispatch::is_under_mode()) {
       return {gradients[0] * saved[0], gradients[0] * saved[1], {}};
     }
-    const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
+    const dispatch::NoInterceptGuard inside;
     const at::Tensor upstream = in_format(undisguised(gradients[0]), kChannelsLast);
     const at::Tensor images = in_format(undisguised(saved[1 - index]), kChannelsLast);
     variable_list results(3);
@@ -163,25 +162,25 @@ struct GateImages : torch::autograd::Function<GateImages> {
   }
 };
 
-bool take_mean(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::ArrayRef<c10::IValue> arguments = arguments_of(op, stack);
+bool take_mean(const BoxedOp& op) {
+  const c10::ArrayRef<c10::IValue> arguments = op.arguments();
   const at::Tensor& x = arguments[0].toTensor();
   return arguments.size() == 4 && is_disguised(x) && has_channels(x) && arguments[1].isIntList() &&
          are_pixels(arguments[1].toDimVector()) && arguments[3].isNone() &&
-         answer(op, stack, PixelMean::apply(x, arguments[2].toBool()));
+         op.set_results(PixelMean::apply(x, arguments[2].toBool()));
 }
 
-bool pool_to_one_pixel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::ArrayRef<c10::IValue> arguments = arguments_of(op, stack);
+bool pool_to_one_pixel(const BoxedOp& op) {
+  const c10::ArrayRef<c10::IValue> arguments = op.arguments();
   const at::Tensor& x = arguments[0].toTensor();
   return is_disguised(x) && has_channels(x) && arguments[1].isIntList() &&
          arguments[1].toDimVector() == c10::DimVector{1, 1} &&
-         answer(op, stack, PixelMean::apply(x, /*keeps_dims=*/true));
+         op.set_results(PixelMean::apply(x, /*keeps_dims=*/true));
 }
 
-bool gate_images(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  if (op.operator_name().overload_name != "Tensor" || !c10::GradMode::is_enabled()) return false;
-  const c10::ArrayRef<c10::IValue> arguments = arguments_of(op, stack);
+bool gate_images(const BoxedOp& op) {
+  if (op.schema().overload_name() != "Tensor" || !c10::GradMode::is_enabled()) return false;
+  const c10::ArrayRef<c10::IValue> arguments = op.arguments();
   const int index = is_disguised(arguments[0].toTensor()) ? 0 : 1;
   const at::Tensor& images = arguments[index].toTensor();
   const at::Tensor& gates = arguments[1 - index].toTensor();
@@ -192,19 +191,17 @@ bool gate_images(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   const std::optional<Isa> isa = kChannelGateChoice.get();
   if (!isa) return false;
-  const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
+  const dispatch::NoInterceptGuard inside;
   const at::Tensor stored = undisguised(images);
   if (!stored.is_contiguous(kChannelsLast)) return false;
-  return answer(
-      op, stack,
-      disguised(GateImages::apply(index == 0 ? stored : gates, index == 0 ? gates : stored,
-                                  GateImages::Facts{*isa, index})));
+  return op.set_results(disguised(GateImages::apply(
+      index == 0 ? stored : gates, index == 0 ? gates : stored, GateImages::Facts{*isa, index})));
 }
 
 /// As autograd does with the gradients of a squeeze-and-excite block's input.
-bool add_mean_to_gate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  if (op.operator_name().overload_name != "Tensor" || c10::GradMode::is_enabled()) return false;
-  const c10::ArrayRef<c10::IValue> arguments = arguments_of(op, stack);
+bool add_mean_to_gate(const BoxedOp& op) {
+  if (op.schema().overload_name() != "Tensor" || c10::GradMode::is_enabled()) return false;
+  const c10::ArrayRef<c10::IValue> arguments = op.arguments();
   const auto gated = recipe_as<GatedImages>(arguments[0].toTensor());
   const auto mean = recipe_as<Broadcast>(arguments[1].toTensor());
   if (!gated || !mean || !arguments[2].toScalar().equal(1) ||
@@ -213,7 +210,7 @@ bool add_mean_to_gate(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     return false;
   }
   const GatedImages sum(gated->isa, gated->images, gated->gates, mean->values);
-  return answer(op, stack, disguised(sum.written()));
+  return op.set_results(disguised(sum.written()));
 }
 
 const Route<at::_ops::mean_dim, &pool_pixels<true>> kMeanOfPixels;

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "stoker/kernels/channel_norm.h"
-#include "stoker/ops/disguise.h"
+#include "stoker/ops/channels_last.h"
 #include "stoker/ops/route.h"
 
 namespace stoker::ops {

@@ -14,9 +14,7 @@
 #include <ATen/ops/conv_transpose2d_compositeimplicitautograd_dispatch.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/SmallVector.h>
-#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 #include <torch/version.h>
 
@@ -26,8 +24,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "stoker/dispatch/marks.h"
-#include "stoker/ops/disguise.h"
+#include "stoker/dispatch/graph.h"
 #include "stoker/ops/layout.h"
 #include "stoker/ops/route.h"
 #include "stoker/runtime/cuda.h"
@@ -36,10 +33,7 @@ namespace stoker::ops {
 namespace {
 
 using dispatch::for_each_tensor;
-using dispatch::is_marked;
-using dispatch::kMark;
-using dispatch::mark;
-using dispatch::unmark;
+using dispatch::is_intercepted;
 
 bool is_plain(const at::Tensor& tensor) {
   return is_plain_cpu(tensor) || runtime::is_plain_gpu(tensor);
@@ -57,13 +51,13 @@ at::Tensor as_torch_makes_it(const at::Tensor& result) {
 }
 
 /// Empty for an op that is not ATen's.
-std::string_view aten_name(const c10::OperatorHandle& op) {
+std::string_view aten_name(const BoxedOp& op) {
   constexpr std::string_view kPrefix = "aten::";
-  const std::string_view name = op.operator_name().name;
+  const std::string_view name = op.schema().name();
   return name.starts_with(kPrefix) ? name.substr(kPrefix.size()) : std::string_view();
 }
 
-bool ignores_layout(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
+bool ignores_layout(const BoxedOp& op, c10::ArrayRef<c10::IValue> arguments,
                     const dispatch::ScopeSettings& scope) {
   // Beside the ops that torch itself calls pointwise.
   static const std::unordered_set<std::string_view> listed{"adaptive_avg_pool2d",
@@ -111,32 +105,31 @@ bool ignores_layout(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
   // A mask follows the order of memory, which a recomputed block must find unchanged.
   if (name == "dropout") return arguments[1].toDouble() == 0 || !arguments[2].toBool();
   // Its gradient must be in the layout of its input.
-  if (name == "cudnn_batch_norm_backward") return is_marked(arguments[0].toTensor());
+  if (name == "cudnn_batch_norm_backward") return is_intercepted(arguments[0].toTensor());
   // torch's own channels-last form loses digits when the mean is large. In older releases,
   // its derivative also refuses batched gradients.
   if (name == "group_norm")
     return scope.kernels && (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14);
-  return listed.contains(name) || (op.hasTag(at::Tag::pointwise) && name != "clone");
+  return listed.contains(name) || (op.is_pointwise() && name != "clone");
 }
 
 /// Whether the op's results would be contiguous without Stoker. Gradients have no promised layout.
-bool may_stay(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+bool may_stay(const BoxedOp& op, c10::ArrayRef<c10::IValue> arguments) {
   const dispatch::ScopeSettings* scope = dispatch::current_scope();
   if (!scope || !scope->channels_last || !ignores_layout(op, arguments, *scope) ||
-      dispatch::is_watched() ||
+      dispatch::is_under_mode() ||
       std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out)) {
     return false;
   }
-  const bool of_gradients =
-      torch::autograd::get_current_graph_task_id() >= 0 && !c10::GradMode::is_enabled();
+  const bool of_gradients = dispatch::is_in_derivative();
   bool usual = true;
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
     // Images of width 1 gain nothing, and their strides fit more than one layout. A leaf's gradient
     // would not reach it through an alias.
-    usual = usual && is_plain(tensor) && tensor.dim() <= 4 && !detail::has_tangent(tensor) &&
-            (is_marked(tensor) ? tensor.dim() == 4 && tensor.size(3) > 1 &&
-                                     !(tensor.requires_grad() && tensor.is_leaf())
-                               : of_gradients || is_as_torch_makes_it(tensor));
+    usual = usual && is_plain(tensor) && tensor.dim() <= 4 && !dispatch::has_tangent(tensor) &&
+            (is_intercepted(tensor) ? tensor.dim() == 4 && tensor.size(3) > 1 &&
+                                          !(tensor.requires_grad() && tensor.is_leaf())
+                                    : of_gradients || is_as_torch_makes_it(tensor));
   });
   return usual;
 }
@@ -149,7 +142,7 @@ struct DisguiseGradients final : torch::autograd::FunctionPostHook {
   Tensors operator()(const Tensors& gradients, const Tensors& /*upstream*/) override {
     Tensors seen = gradients;
     for (at::Tensor& gradient : seen) {
-      if (is_plain(gradient) && !is_marked(gradient) && !detail::has_tangent(gradient) &&
+      if (is_plain(gradient) && !is_intercepted(gradient) && !dispatch::has_tangent(gradient) &&
           gradient.is_contiguous(kChannelsLast) && !gradient.is_contiguous()) {
         gradient = disguised(gradient);
       }
@@ -170,49 +163,45 @@ std::unordered_map<std::string_view, ListedShortcut>& shortcuts() {
   return listed;
 }
 
-bool took_shortcut(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+bool took_shortcut(const BoxedOp& op) {
   const dispatch::ScopeSettings& scope = *dispatch::current_scope();
   if (!scope.kernels || scope.device != c10::kCPU) return false;
   const auto found = shortcuts().find(aten_name(op));
-  if (found == shortcuts().end() || !found->second.attempt(op, stack)) return false;
+  if (found == shortcuts().end() || !found->second.attempt(op)) return false;
   if (scope.tally && found->second.route >= 0) scope.tally->count_taken(found->second.route);
   return true;
 }
 
 /// As cuDNN's derivatives do of every gradient. A plain copy serves, and the disguise may last.
 bool asks_for_channels_last(const c10::FunctionSchema& op, c10::ArrayRef<c10::IValue> arguments) {
-  if (op.name() != "aten::contiguous" || dispatch::is_watched()) return false;
+  if (op.name() != "aten::contiguous" || dispatch::is_under_mode()) return false;
   const at::Tensor& tensor = arguments[0].toTensor();
   return arguments[1].toMemoryFormat() == kChannelsLast && is_disguised(tensor) &&
-         tensor.dim() == 4 && !tensor.requires_grad() && !detail::has_tangent(tensor);
+         tensor.dim() == 4 && !tensor.requires_grad() && !dispatch::has_tangent(tensor);
 }
 
-void on_marked_tensor(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
-                      torch::jit::Stack* stack) {
+void on_channels_last_tensor(const BoxedOp& op) {
   const c10::FunctionSchema& schema = op.schema();
-  const auto arguments = torch::jit::last(*stack, schema.arguments().size());
-  if (const dispatch::MarkOwner* owner = dispatch::owner_of(arguments))
-    return owner->run(op, stack);
-  for_each_tensor(arguments, end_broken_disguise);
+  const c10::ArrayRef<c10::IValue> arguments = op.arguments();
+  for_each_tensor(arguments, dispatch::end_broken_disguise);
   if (may_stay(op, arguments)) {
-    if (!took_shortcut(op, stack)) run_on_stored(op, stack);
+    if (!took_shortcut(op)) run_on_stored(op);
     return;
   }
   if (asks_for_channels_last(schema, arguments)) {
-    const c10::impl::ExcludeDispatchKeyGuard inside(kMark);
-    at::Tensor copy = undisguised(arguments[0].toTensor()).clone(kChannelsLast);
-    torch::jit::drop(*stack, arguments.size());
-    stack->emplace_back(std::move(copy));
+    const dispatch::NoInterceptGuard inside;
+    op.set_results(undisguised(arguments[0].toTensor()).clone(kChannelsLast));
     return;
   }
   // A derivative works such strides out from those of the tensor that it saved.
   const bool has_strides =
       schema.name() == "aten::as_strided" || schema.name() == "aten::_reshape_alias";
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-    if (!is_marked(tensor)) return;
-    has_strides && !is_disguised(tensor) ? unmark(tensor) : put_in_order(tensor);
+    if (!is_intercepted(tensor)) return;
+    has_strides && !is_disguised(tensor) ? dispatch::stop_intercepting(tensor)
+                                         : dispatch::put_in_order(tensor);
   });
-  op.callBoxed(stack);
+  op.run();
 }
 
 constexpr at::_ops::conv2d::ptr_schema kTorchConv2d = &at::compositeimplicitautograd::conv2d_symint;
@@ -254,16 +243,15 @@ const Route<at::_ops::conv_transpose2d_input, &conv_transpose2d, kTorchConvTrans
             &with_channels_last>
     kConvTranspose2d;
 
-[[maybe_unused]] const int kMarkedTensors = dispatch::add_route("marked tensors", [] {
-  static auto& library =
-      *new torch::Library(torch::Library::IMPL, "_", kLayoutMark, __FILE__, __LINE__);
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<&on_marked_tensor>());
+[[maybe_unused]] const int kInterception = dispatch::add_route("intercepted tensors", [] {
+  dispatch::copy_in_format = &in_format;
+  dispatch::install_interception(&on_channels_last_tensor);
 });
 
 }  // namespace
 
 /// The op is given aliases, so what it saves for backward keeps its layout whatever comes later.
-void run_on_stored(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool keeps_recipes) {
+void run_on_stored(const BoxedOp& op, bool keeps_recipes) {
   struct Alias {
     at::Tensor seen, stored;
   };
@@ -286,20 +274,16 @@ void run_on_stored(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool
       return alias.seen;
     }
     if (schema.is_mutable() || is_as_torch_makes_it(result)) return result;
-    if (result.grad_fn() && op.hasTag(at::Tag::pointwise)) {
+    if (result.grad_fn() && op.is_pointwise()) {
       result.grad_fn()->add_post_hook(std::make_unique<DisguiseGradients>());
     }
     return as_torch_makes_it(result);
   };
 
-  const c10::impl::ExcludeDispatchKeyGuard inside(kMark);
-  for (c10::IValue& argument : std::span(*stack).last(schema.arguments().size())) {
-    dispatch::replace_tensors(argument, stored);
-  }
-  op.callBoxed(stack);
-  for (c10::IValue& result : std::span(*stack).last(schema.returns().size())) {
-    dispatch::replace_tensors(result, seen);
-  }
+  const dispatch::NoInterceptGuard inside;
+  for (c10::IValue& argument : op.arguments()) dispatch::replace_tensors(argument, stored);
+  op.run();
+  for (c10::IValue& result : op.results()) dispatch::replace_tensors(result, seen);
 }
 
 std::optional<at::Tensor> start_channels_last(
@@ -311,18 +295,13 @@ std::optional<at::Tensor> start_channels_last(
                          (input.scalar_type() == at::kFloat || is_half(input));
   if (!scope.channels_last || !are_usual || input.dim() != 4 || input.size(3) < 2 ||
       input.is_contiguous(kChannelsLast) || !is_as_torch_makes_it(input) ||
-      !is_as_torch_makes_it(weight) || c10::impl::tls_is_dispatch_key_excluded(kLayoutMark)) {
+      !is_as_torch_makes_it(weight) || dispatch::NoInterceptGuard::is_active()) {
     return std::nullopt;
   }
   const at::Tensor last = input.contiguous(kChannelsLast);
-  mark(last);
-  const c10::impl::ExcludeDispatchKeyGuard inside(kMark);
+  dispatch::start_intercepting(last);
+  const dispatch::NoInterceptGuard inside;
   return as_torch_makes_it(convolve(last));
-}
-
-bool hooks_take_saved_tensors() {
-  return torch::autograd::Engine::get_default_engine().get_default_saved_variable_hooks() !=
-         nullptr;
 }
 
 Shortcut::Shortcut(std::initializer_list<std::string_view> ops, Attempt attempt,

@@ -7,11 +7,11 @@
 #include <ATen/ops/convolution_backward.h>
 
 #include "stoker/dispatch/autocast.h"
+#include "stoker/dispatch/saved_tensors.h"
 #include "stoker/ops/channel_gate.h"
 #include "stoker/ops/channels_last.h"
 #include "stoker/ops/convolution_autocast.h"
 #include "stoker/ops/convolution_methods.h"
-#include "stoker/ops/disguise.h"
 #include "stoker/ops/layout.h"
 #include "stoker/ops/route.h"
 
@@ -267,10 +267,10 @@ bool are_plain_images(c10::ArrayRef<c10::IValue> tensors) {
 }
 
 /// Lets a pointwise or depthwise layer's input reach its method unwritten.
-bool convolve_between_norms(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::ArrayRef<c10::IValue> arguments = arguments_of(op, stack);
-  if (!op.operator_name().overload_name.empty() || !are_plain_images(arguments.slice(0, 2)) ||
-      hooks_take_saved_tensors()) {
+bool convolve_between_norms(const BoxedOp& op) {
+  const c10::ArrayRef<c10::IValue> arguments = op.arguments();
+  if (!op.schema().overload_name().empty() || !are_plain_images(arguments.slice(0, 2)) ||
+      dispatch::has_saved_tensor_hooks()) {
     return false;
   }
   // A cast would ask for the input's memory.
@@ -282,20 +282,20 @@ bool convolve_between_norms(const c10::OperatorHandle& op, torch::jit::Stack* st
   const bool has_bias = or_undefined(arguments[2].toOptional<at::Tensor>()).defined();
   std::optional<SumsOnTheWay> moments;
   if (!has_bias && c10::GradMode::is_enabled()) moments.emplace();
-  run_on_stored(op, stack, keeps_recipes);
-  if (moments) attach(stack->back().toTensor(), moments->sums);
+  run_on_stored(op, keeps_recipes);
+  if (moments) attach(op.results().back().toTensor(), moments->sums);
   return true;
 }
 
-bool differentiate_between_norms(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+bool differentiate_between_norms(const BoxedOp& op) {
   constexpr size_t kIsTransposed = 7;
-  const c10::ArrayRef<c10::IValue> arguments = arguments_of(op, stack);
+  const c10::ArrayRef<c10::IValue> arguments = op.arguments();
   if (c10::GradMode::is_enabled() || !are_plain_images(arguments.slice(0, 3)) ||
       arguments[kIsTransposed].toBool())
     return false;
   SumsOnTheWay of_input;
-  run_on_stored(op, stack, /*keeps_recipes=*/true);
-  attach(torch::jit::peek(*stack, 0, 3).toTensor(), of_input.sums);
+  run_on_stored(op, /*keeps_recipes=*/true);
+  attach(op.results().front().toTensor(), of_input.sums);
   return true;
 }
 

@@ -9,7 +9,7 @@
 
 #include "stoker/ops/backward.h"
 #include "stoker/ops/channels_last.h"
-#include "stoker/ops/front_route.h"
+#include "stoker/ops/route.h"
 
 namespace stoker::ops {
 namespace {
@@ -59,7 +59,7 @@ struct NarrowConvolution : torch::autograd::Function<NarrowConvolution> {
       return {dx, dw, db, {}};
     };
     const dispatch::ScopeSettings* scope = dispatch::current_scope();
-    const bool is_routed = scope && scope->kernels && !dispatch::is_watched() &&
+    const bool is_routed = scope && scope->kernels && !dispatch::is_under_mode() &&
                            std::ranges::all_of(saved, is_plain_cpu);
     if (!is_routed || needs_torch_ops(gradients[0])) {
       return differentiate(as_input(widened(saved[1].detach()), 1).to(saved[0].scalar_type()));

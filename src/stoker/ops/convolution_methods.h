@@ -7,8 +7,8 @@
 #include <optional>
 
 #include "stoker/kernels/convolution.h"
+#include "stoker/ops/channels_last.h"
 #include "stoker/ops/convolution_choice.h"
-#include "stoker/ops/disguise.h"
 
 namespace stoker::ops {
 

@@ -4,9 +4,10 @@
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/cross_entropy_loss_compositeimplicitautograd_dispatch.h>
 
+#include "stoker/dispatch/graph.h"
 #include "stoker/ops/backward.h"
-#include "stoker/ops/front_route.h"
 #include "stoker/ops/logit_rows.h"
+#include "stoker/ops/route.h"
 
 namespace stoker::ops {
 namespace {
@@ -45,7 +46,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
 
     // The gradient takes the logits' place if nothing else will read them.
     const bool is_last_use = facts.users_logits.expired() && logits.storage().use_count() == 1 &&
-                             !torch::autograd::get_current_graph_task_keep_graph();
+                             !dispatch::backward_keeps_graph();
     const at::Tensor values = logits.contiguous();
     const at::Tensor result = is_last_use ? values : new_like(values);
     logit_gradients(facts.isa, values, labels, saved[3].contiguous(), per_row.contiguous(), result);

@@ -98,7 +98,7 @@ struct GpuCrossEntropy : torch::autograd::Function<GpuCrossEntropy> {
     const at::Tensor per_row =
         (saved[4].defined() ? gradients[0] / saved[4] : gradients[0]).expand({logits.size(0)});
     if (c10::GradMode::is_enabled() || !is_plain_gpu(gradients[0]) ||
-        detail::has_tangent(gradients[0])) {
+        dispatch::has_tangent(gradients[0])) {
       return {logit_gradients_by_torch(widened(logits), labels, per_row), {}, {}};
     }
     return {

@@ -8,13 +8,11 @@
 
 #include <vector>
 
+#include "stoker/dispatch/deferred_tensor.h"
+
 namespace stoker::ops {
 
-/// Whether the tensor is still without memory. Its `unsafe_storage()` is the one that will get it.
-bool is_deferred(const at::Tensor& tensor);
-
-/// Makes deferred logits an ordinary tensor. Any other is left as it is.
-void store_deferred(const at::Tensor& tensor);
+using dispatch::is_deferred, dispatch::store_deferred;
 
 /// Stores all that this thread has deferred since it made that autograd node, and still has.
 void store_deferred_since(uint64_t first_node);

@@ -2,11 +2,11 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <numeric>
 
-#include "stoker/dispatch/shared_values.h"
+#include "stoker/dispatch/copy_on_write.h"
+#include "stoker/dispatch/graph.h"
 #include "stoker/ops/deferred_tensor.h"
 #include "stoker/ops/linear_routes.h"
 #include "stoker/runtime/cuda.h"
@@ -31,11 +31,9 @@ bool is_being_captured(const auto& stream) {
 
 bool defers_heads_on(c10::Device device) {
   const dispatch::ScopeSettings& scope = *dispatch::current_scope();
-  const bool is_derivative =
-      torch::autograd::get_current_graph_task_id() >= 0 && !c10::GradMode::is_enabled();
+  const bool is_derivative = dispatch::is_in_derivative();
   return (device.is_cpu() ? scope.kernels : scope.cuda_kernels) && !scope.fp8 && !is_derivative &&
-         !c10::InferenceMode::is_enabled() &&
-         !c10::impl::tls_is_dispatch_key_excluded(kLayoutMark) &&
+         !c10::InferenceMode::is_enabled() && !dispatch::NoInterceptGuard::is_active() &&
          !is_being_captured(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
 }
 
@@ -66,7 +64,7 @@ Routed<at::Tensor> deferred_linear(const at::Tensor& input, const at::Tensor& ma
                                    bool is_before_autocast) {
   const auto is_plain = [&](const at::Tensor& operand) {
     return (is_plain_cpu(operand) || runtime::is_plain_gpu(operand)) &&
-           !dispatch::is_marked(operand) && !operand.is_inference() &&
+           !dispatch::is_intercepted(operand) && !operand.is_inference() &&
            operand.device() == input.device() &&
            (is_before_autocast || operand.dtype() == input.dtype()) &&
            (operand.scalar_type() == at::kFloat || is_half(operand));

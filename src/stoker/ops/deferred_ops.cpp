@@ -2,7 +2,6 @@
 // deferred, and a loss is made without them. Before any other op, they are stored.
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_log_softmax.h>
 #include <ATen/ops/add.h>
 #include <ATen/ops/tensor.h>
@@ -11,8 +10,8 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "stoker/dispatch/marks.h"
-#include "stoker/dispatch/shared_values.h"
+#include "stoker/dispatch/copy_on_write.h"
+#include "stoker/dispatch/intercept.h"
 #include "stoker/ops/deferred.h"
 #include "stoker/ops/deferred_tensor.h"
 #include "stoker/ops/head_loss.h"
@@ -24,20 +23,13 @@ namespace {
 
 /// A call whose first argument is deferred logits.
 struct CallOnLogits {
-  /// Runs one of torch's kernels on a copy of the arguments.
-  at::Tensor run(c10::function_ref<void(torch::jit::Stack&)> kernel) const {
-    torch::jit::Stack stack(arguments.begin(), arguments.end());
-    kernel(stack);
-    return std::move(stack.front()).toTensor();
-  }
-
   bool is_beside_logits(const at::Tensor& tensor) const {
     return (is_plain_cpu(tensor) || runtime::is_plain_gpu(tensor)) &&
-           !dispatch::is_marked(tensor) && tensor.device() == logits.device() &&
-           !detail::has_tangent(tensor);
+           !dispatch::is_intercepted(tensor) && tensor.device() == logits.device() &&
+           !dispatch::has_tangent(tensor);
   }
 
-  const c10::OperatorHandle& op;
+  const dispatch::BoxedOp& op;
   c10::ArrayRef<c10::IValue> arguments;
   const at::Tensor& logits;
   LogitMap& map;
@@ -47,17 +39,11 @@ struct CallOnLogits {
 using RuleForLogits = at::Tensor (*)(const CallOnLogits&);
 
 at::Tensor view_of_logits(const CallOnLogits& call) {
-  return deferred_view(call.logits, [&] {
-    return call.run([&](torch::jit::Stack& stack) { call.op.callBoxed(stack); });
-  });
+  return dispatch::deferred_view(call.logits, [&] { return call.op.result(); });
 }
 
 /// The ops that it is made of come here in their turn.
-at::Tensor composite_on_logits(const CallOnLogits& call) {
-  return call.run([&](torch::jit::Stack& stack) {
-    call.op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
-  });
-}
+at::Tensor composite_on_logits(const CallOnLogits& call) { return call.op.result_of_composite(); }
 
 using MakeMember = decltype(LogitFamily::Step::run);
 
@@ -174,12 +160,12 @@ at::Tensor log_softmax_of_logits(const CallOnLogits& call) {
   return following(has_known_history(logits), with_log_softmax_history(result, logits, dim));
 }
 
-void on_deferred_logits(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+void on_deferred_logits(const dispatch::BoxedOp& op);
 
 const int kLossOfDeferredLogits = dispatch::add_route("aten::cross_entropy_loss", [] {
-  static constexpr dispatch::MarkOwner kOwner{
+  static constexpr dispatch::Interceptor kInterceptor{
       [](const at::Tensor& tensor) { return map_of(tensor) != nullptr; }, &on_deferred_logits};
-  dispatch::owner_of_deferred = &kOwner;
+  dispatch::deferred_interceptor = &kInterceptor;
 });
 
 /// Its arguments are (input, target, weight, reduction, ignore_index, perhaps label_smoothing).
@@ -278,21 +264,20 @@ RuleForLogits rule_for_logits(const c10::FunctionSchema& op) {
   return found == rules.end() ? nullptr : found->second;
 }
 
-void on_deferred_logits(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+void on_deferred_logits(const dispatch::BoxedOp& op) {
+  const auto arguments = op.arguments();
   const RuleForLogits rule = rule_for_logits(op.schema());
   LogitMap* const map = rule ? map_of(arguments[0].toTensor()) : nullptr;
-  if (map && !map->family->is_stored() && !dispatch::is_watched() &&
+  if (map && !map->family->is_stored() && !dispatch::is_under_mode() &&
       !c10::InferenceMode::is_enabled()) {
     if (at::Tensor result = rule({op, arguments, arguments[0].toTensor(), *map});
         result.defined()) {
-      torch::jit::drop(*stack, arguments.size());
-      stack->emplace_back(std::move(result));
+      op.set_results(std::move(result));
       return;
     }
   }
   dispatch::for_each_tensor(arguments, store_deferred);
-  op.callBoxed(stack);
+  op.run();
 }
 
 }  // namespace

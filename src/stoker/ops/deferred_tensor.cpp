@@ -1,95 +1,18 @@
 #include "stoker/ops/deferred_tensor.h"
 
-#include <ATen/EmptyTensor.h>
-#include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/variable.h>
-
-#include "stoker/dispatch/marks.h"
-#include "stoker/dispatch/watchers.h"
-#include "stoker/ops/deferred.h"
+#include <algorithm>
 
 namespace stoker::ops {
 namespace {
 
-/// A view op asks for the storage, but reads nothing.
-thread_local bool is_making_view = false;
+struct Logits final : dispatch::DeferredValues {
+  explicit Logits(LogitMap map) : map(std::move(map)) {}
 
-class DeferredImpl final : public c10::TensorImpl {
- public:
-  DeferredImpl(const c10::TensorImpl& like, std::shared_ptr<LogitMap> map,
-               const c10::VariableVersion& version, bool may_change = true)
-      : TensorImpl(c10::Storage(like.unsafe_storage()), like.key_set(), like.dtype()),
-        map_(std::move(map)) {
-    copy_tensor_metadata(&like, this, version, may_change);
-    key_set_ = key_set_ | dispatch::kMark;
-  }
+  bool is_stored() const override { return map.family->is_stored(); }
+  void store() const override { map.family->store(); }
 
-  static DeferredImpl* of(const at::Tensor& tensor) {
-    return dispatch::is_marked(tensor) ? dynamic_cast<DeferredImpl*>(tensor.unsafeGetTensorImpl())
-                                       : nullptr;
-  }
-
-  const std::shared_ptr<LogitMap>& map() const { return map_; }
-
-  // Every way to a tensor's memory that is not an op leads through one of these two.
-
-  bool has_storage() const override {
-    expose();
-    return TensorImpl::has_storage();
-  }
-
-  const c10::Storage& storage() const override {
-    expose();
-    return TensorImpl::storage();
-  }
-
-  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
-                                                         bool may_change) const override {
-    if (!map_->family->is_stored() && !dispatch::is_watched()) {
-      return c10::make_intrusive<DeferredImpl>(*this, map_, version, may_change);
-    }
-    map_->family->store();
-    const at::Tensor copy(TensorImpl::shallow_copy_and_detach(version, may_change));
-    dispatch::unmark(copy);
-    return copy.getIntrusivePtr();
-  }
-
-  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
-                                                         bool may_change) const override {
-    return shallow_copy_and_detach(std::as_const(version), may_change);
-  }
-
-  void release_resources() override {
-    TensorImpl::release_resources();
-    map_.reset();
-  }
-
-  /// A node, by its address and its number. Holding it would keep a graph alive.
-  std::pair<const void*, uint64_t> known_history;
-
- private:
-  void expose() const {
-    if (!is_making_view && map_) map_->family->store();
-  }
-
-  std::shared_ptr<LogitMap> map_;
+  LogitMap map;
 };
-
-std::pair<const void*, uint64_t> identity_of_history(const at::Tensor& tensor) {
-  const auto& node = tensor.grad_fn();
-  return {node.get(), node ? node->sequence_nr() : 0};
-}
-
-at::Tensor plain_tensor_over(c10::Storage storage, caffe2::TypeMeta type, at::IntArrayRef sizes,
-                             at::IntArrayRef strides, int64_t offset) {
-  const c10::InferenceMode ordinary(false);
-  const c10::DispatchKeySet keys(
-      c10::computeDispatchKey(std::nullopt, at::kStrided, storage.device()));
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, type);
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
-  return tensor;
-}
 
 /// Where each row is among those of the storage, for each place in the dimensions but `class_dim`.
 /// Nothing if one of them does not begin with the first class.
@@ -139,76 +62,13 @@ std::optional<LogitMap> LogitMap::of_copy(const at::Tensor& tensor, at::IntArray
   return std::nullopt;
 }
 
-at::Tensor unfilled(at::IntArrayRef sizes, at::IntArrayRef strides, at::TensorOptions options) {
-  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, options.dtype().itemsize());
-  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes,
-                       c10::DataPtr(nullptr, options.device()),
-                       c10::GetAllocator(options.device().type()), /*resizable=*/true);
-  return plain_tensor_over(std::move(storage), options.dtype(), sizes, strides, 0);
-}
-
 at::Tensor deferred(const at::Tensor& unfilled, LogitMap map) {
-  return at::detail::make_tensor<DeferredImpl>(*unfilled.unsafeGetTensorImpl(),
-                                               std::make_shared<LogitMap>(std::move(map)),
-                                               c10::VariableVersion(0));
-}
-
-at::Tensor as_unfilled(const at::Tensor& deferred) {
-  return plain_tensor_over(deferred.unsafeGetTensorImpl()->unsafe_storage(), deferred.dtype(),
-                           deferred.sizes(), deferred.strides(), deferred.storage_offset());
+  return dispatch::deferred_tensor(unfilled, std::make_shared<Logits>(std::move(map)));
 }
 
 LogitMap* map_of(const at::Tensor& tensor) {
-  const DeferredImpl* const impl = DeferredImpl::of(tensor);
-  return impl ? impl->map().get() : nullptr;
-}
-
-bool is_deferred(const at::Tensor& tensor) {
-  const LogitMap* const map = map_of(tensor);
-  return map && !map->family->is_stored();
-}
-
-void store_deferred(const at::Tensor& tensor) {
-  const LogitMap* const map = map_of(tensor);
-  if (!map) return;
-  map->family->store();
-  dispatch::unmark(tensor);
-}
-
-// Another thread may have unmarked the tensor by now, so these three do not ask whether it is.
-
-bool has_known_history(const at::Tensor& deferred) {
-  const auto& impl = static_cast<const DeferredImpl&>(*deferred.unsafeGetTensorImpl());
-  return !deferred.requires_grad() ||
-         (deferred.grad_fn() && impl.known_history == identity_of_history(deferred));
-}
-
-void note_history(const at::Tensor& deferred) {
-  static_cast<DeferredImpl&>(*deferred.unsafeGetTensorImpl()).known_history =
-      identity_of_history(deferred);
-}
-
-at::Tensor deferred_view(const at::Tensor& deferred, c10::function_ref<at::Tensor()> op) {
-  namespace autograd = torch::autograd;
-  const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
-  const auto done = c10::make_scope_exit(
-      [outer = std::exchange(is_making_view, true)] { is_making_view = outer; });
-  // torch gives the view its history, but not our kind of TensorImpl.
-  const at::Tensor plain = op();
-  const c10::TensorImpl& like = *plain.unsafeGetTensorImpl();
-  at::Tensor view = at::detail::make_tensor<DeferredImpl>(
-      like, static_cast<const DeferredImpl&>(*deferred.unsafeGetTensorImpl()).map(),
-      like.version_counter(), like.allow_tensor_metadata_change());
-  if (plain.is_view()) {
-    const autograd::DifferentiableViewMeta& meta = *autograd::impl::get_view_autograd_meta(plain);
-    view = autograd::make_variable_differentiable_view(
-        view, autograd::ViewInfo(meta.get_backward_view().base_, nullptr, nullptr), std::nullopt,
-        /*shared_view_info=*/true, meta.get_creation_meta());
-  }
-  if (plain.grad_fn())
-    autograd::impl::set_gradient_edge(view, autograd::impl::gradient_edge(plain));
-  if (has_known_history(deferred)) note_history(view);
-  return view;
+  auto* const logits = static_cast<Logits*>(dispatch::deferred_values_of(tensor));
+  return logits ? &logits->map : nullptr;
 }
 
 }  // namespace stoker::ops

@@ -9,10 +9,10 @@
 #include <ATen/ops/index_select.h>
 #include <ATen/ops/zeros.h>
 
+#include "stoker/dispatch/accumulated_gradient.h"
 #include "stoker/kernels/threads.h"
 #include "stoker/ops/backward.h"
-#include "stoker/ops/front_route.h"
-#include "stoker/ops/gradient_so_far.h"
+#include "stoker/ops/route.h"
 #include "stoker/ops/sum_by_index.h"
 #include "stoker/runtime/table_gradients.h"
 #include "stoker/runtime/work_counts.h"
@@ -45,11 +45,11 @@ at::Tensor table_gradient(const TableFacts& table, const IndexedTerms& terms) {
     return gradient;
   };
 
-  if (auto gradient =
-          add_to_gradient_so_far([&](const at::Tensor& sum) { TableGradients::add(sum, add); })) {
+  if (auto gradient = dispatch::add_to_accumulated_gradient(
+          [&](const at::Tensor& sum) { TableGradients::add(sum, add); })) {
     return spared(std::move(*gradient));
   }
-  if (const at::Tensor leaf = accumulating_leaf();
+  if (const at::Tensor leaf = dispatch::accumulating_leaf();
       leaf.defined() && leaf.sizes() == table.shape && dead_rows >= table.rows() / 2) {
     if (at::Tensor gradient = TableGradients::lend(leaf, add); gradient.defined()) {
       return spared(std::move(gradient));
@@ -76,7 +76,7 @@ struct Lookup : torch::autograd::Function<Lookup> {
     const TableFacts& table = Note<TableFacts>::read(context);
     const at::Tensor indices = context->get_saved_variables()[0];
     const at::Tensor values = gradients[0].reshape({indices.numel(), table.width()});
-    if (needs_torch_ops(values) || dispatch::is_watched()) {
+    if (needs_torch_ops(values) || dispatch::is_under_mode()) {
       const at::Tensor sum =
           at::embedding_dense_backward(values, indices.flatten().remainder(table.rows()),
                                        table.rows(), table.padding_row, table.takes_mean);
@@ -133,7 +133,7 @@ struct BagLookup : torch::autograd::Function<BagLookup> {
     const variable_list saved = context->get_saved_variables();
     const auto [indices, offsets, weights, bag_of, sizes, maxima] =
         std::tie(saved[0], saved[1], saved[2], saved[3], saved[4], saved[5]);
-    if (needs_torch_ops(gradient) || dispatch::is_watched()) {
+    if (needs_torch_ops(gradient) || dispatch::is_under_mode()) {
       results[0] =
           at::_embedding_bag_backward(gradient, indices, offsets, bag_of, sizes, maxima,
                                       table.rows(), false, mode, false, weights, table.padding_row);

@@ -3,8 +3,9 @@
 #include <ATen/ops/_log_softmax_backward_data.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
-#include <torch/csrc/autograd/graph_task.h>
 
+#include "stoker/dispatch/autocast.h"
+#include "stoker/dispatch/graph.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/matmul.h"
 #include "stoker/runtime/kernel_choice.h"
@@ -52,7 +53,7 @@ struct DeferredLinear : torch::autograd::Function<DeferredLinear> {
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     variable_list results(5);
     if (!gradients[0].defined()) return results;
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const dispatch::NoAutocastGuard no_autocast;
     const Facts& facts = Note<Facts>::read(context);
     const variable_list saved = context->get_saved_variables();
     const at::Tensor upstream = gradients[0].reshape({-1, gradients[0].size(-1)});
@@ -176,14 +177,8 @@ std::array<Edge, 3> edges_of_operands(Edge logits) {
 }
 
 bool is_gradient_observed(Edge logits) {
-  const auto* requests = torch::autograd::get_current_graph_task_exec_info();
   for (; logits.is_valid(); logits = Edge(logits.function->next_edge(0))) {
-    torch::autograd::Node& node = *logits.function;
-    if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
-        !node.pre_hooks().empty() || !node.post_hooks().empty() ||
-        (requests && requests->contains(&node) && requests->at(&node).captures_)) {
-      return true;
-    }
+    if (dispatch::is_gradient_observed_at(*logits.function)) return true;
     if (is_edge_to<DeferredLinear>(logits)) break;
   }
   return false;

@@ -7,6 +7,8 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/where.h>
 
+#include "stoker/dispatch/autocast.h"
+#include "stoker/dispatch/graph.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/head_sweep.h"
 #include "stoker/ops/running_softmax.h"
@@ -163,7 +165,7 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const dispatch::NoAutocastGuard no_autocast;
     const Facts& facts = Note<Facts>::read(context);
     const variable_list saved = context->get_saved_variables();
     const HeadProblem problem{{saved[0], saved[1], saved[2]},
@@ -202,8 +204,7 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
         });
       }
       if (context->needs_input_grad(1)) {
-        made.dx =
-            torch::autograd::get_current_graph_task_keep_graph() ? saved[9].clone() : saved[9];
+        made.dx = dispatch::backward_keeps_graph() ? saved[9].clone() : saved[9];
         scale(made.dx, is_by_row
                            ? problem.spread(computed, problem.rows.index_select(0, problem.places))
                            : upstream);
@@ -261,7 +262,7 @@ HeadLossesAtTheirLargest::~HeadLossesAtTheirLargest() { are_losses_at_their_larg
 
 at::Tensor head_loss(const at::Tensor& logits, const Head& head, const at::Tensor& rows,
                      const Labels& labels, const HeadLossOptions& options) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const dispatch::NoAutocastGuard no_autocast;
   const at::Tensor is_ignored = labels.targets == labels.ignore_index;
   if (!rows.is_cpu()) {
     at::_assert_async(

@@ -8,7 +8,7 @@
 #include "stoker/core/options.h"
 #include "stoker/core/tensors.h"
 #include "stoker/dispatch/autocast.h"
-#include "stoker/dispatch/watchers.h"
+#include "stoker/dispatch/modes.h"
 #include "stoker/ops/head_loss.h"
 #include "stoker/runtime/work_counts.h"
 

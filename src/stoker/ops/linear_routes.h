@@ -6,9 +6,9 @@
 #include <ATen/ops/linear_ops.h>
 #include <ATen/ops/matmul_ops.h>
 
-#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/graph.h"
 #include "stoker/ops/deferred_linear.h"
-#include "stoker/ops/front_route.h"
+#include "stoker/ops/route.h"
 
 namespace stoker::ops {
 
@@ -31,7 +31,7 @@ class LinearRoutes {
   static bool is_weight(const at::Tensor& matrix) {
     const at::TensorBase& base = matrix.is_view() ? matrix._base() : matrix;
     return matrix.dim() == 2 && base.requires_grad() &&
-           (base.is_leaf() || dispatch::is_visit(base));
+           (base.is_leaf() || dispatch::is_weight_copy(base));
   }
 
   static Routed<at::Tensor> matmul(at::ScalarType type, const at::Tensor& input,
@@ -52,18 +52,19 @@ class LinearRoutes {
 
   static Routed<at::Tensor> linear_head(const at::Tensor& input, const at::Tensor& weight,
                                         const std::optional<at::Tensor>& bias) {
-    return deferred_linear(input, weight, true, or_undefined(bias), kIsBeforeAutocast<Place>);
+    return deferred_linear(input, weight, true, or_undefined(bias),
+                           dispatch::kIsBeforeAutocast<Place>);
   }
 
   static Routed<at::Tensor> matmul_head(const at::Tensor& input, const at::Tensor& matrix) {
-    return deferred_linear(input, matrix, false, {}, kIsBeforeAutocast<Place>);
+    return deferred_linear(input, matrix, false, {}, dispatch::kIsBeforeAutocast<Place>);
   }
 
   static Routed<at::Tensor> addmm_head(const at::Tensor& bias, const at::Tensor& input,
                                        const at::Tensor& matrix, const at::Scalar& beta,
                                        const at::Scalar& alpha) {
     if (input.dim() != 2 || !beta.equal(1) || !alpha.equal(1)) return kNothingToDo;
-    return deferred_linear(input, matrix, false, bias, kIsBeforeAutocast<Place>);
+    return deferred_linear(input, matrix, false, bias, dispatch::kIsBeforeAutocast<Place>);
   }
 
   FrontRoute<at::_ops::linear, Place, Linear, &linear_head> of_linear_;

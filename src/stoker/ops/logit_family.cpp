@@ -1,8 +1,5 @@
 #include "stoker/ops/logit_family.h"
 
-#include <ATen/SavedTensorHooks.h>
-#include <ATen/SequenceNumber.h>
-#include <ATen/record_function.h>
 #include <c10/core/Event.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
@@ -12,7 +9,10 @@
 #include <unordered_map>
 
 #include "stoker/core/fork_safe_mutex.h"
-#include "stoker/dispatch/shared_values.h"
+#include "stoker/dispatch/copy_on_write.h"
+#include "stoker/dispatch/graph.h"
+#include "stoker/dispatch/modes.h"
+#include "stoker/dispatch/saved_tensors.h"
 #include "stoker/ops/deferred.h"
 #include "stoker/runtime/work_counts.h"
 
@@ -22,7 +22,7 @@ namespace {
 /// Whoever happens to read the logits, no mode, tracer or autocast has a say in making them.
 struct AsTheHeadRan {
   c10::InferenceMode ordinary{false};
-  c10::impl::ForceDispatchKeyGuard keys{c10::default_included_set, c10::default_excluded_set};
+  dispatch::NoModesGuard keys;
   c10::NoGradGuard no_grad;
 };
 
@@ -32,18 +32,8 @@ std::vector<std::weak_ptr<LogitFamily>>& listed_families() {
   return families;
 }
 
-const void* innermost_saved_tensor_hook() {
-  const auto& hooks = at::SavedTensorDefaultHooks::get_tls_state().stack;
-  return hooks.empty() ? nullptr : hooks.top().first.ptr(&hooks.top().first.pyinterpreter());
-}
-
 c10::Stream current_stream_of(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
-
-void give_memory_to(const at::Tensor& tensor) {
-  const c10::Storage& storage = tensor.storage();
-  if (!storage.data()) storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
 }
 
 }  // namespace
@@ -55,9 +45,9 @@ LogitFamily::LogitFamily(const Head& head, const at::Tensor& logits)
                logits}),
       awaits_loss_(c10::GradMode::is_enabled()),
       stream_(current_stream_of(logits.device())),
-      thread_(at::RecordFunction::currentThreadId()),
-      node_(at::sequence_number::peek()),
-      saved_tensor_hook_(innermost_saved_tensor_hook()) {}
+      thread_(dispatch::autograd_thread_id()),
+      node_(dispatch::next_node()),
+      saved_tensor_hook_(dispatch::innermost_python_hook()) {}
 
 std::shared_ptr<LogitFamily> LogitFamily::of(const Head& head, const at::Tensor& logits) {
   shed_old_weights();
@@ -117,11 +107,11 @@ void LogitFamily::store() {
   for (Step& step : std::views::reverse(steps)) {
     if (step.result.defined() && step.result.storage().unique()) step = {};
   }
-  give_memory_to(logits);
+  dispatch::give_memory_to(logits);
   head.logits_into(logits.view({-1, head.classes()}), head.input);
   for (Step& step : steps) {
     if (!step.run) continue;
-    give_memory_to(step.result);
+    dispatch::give_memory_to(step.result);
     step.run(step.result, step.source);
   }
   if (readers != stream_) {
@@ -138,7 +128,7 @@ void LogitFamily::add(Step step) {
   const std::scoped_lock lock(mutex_);
   if (recipe_) return recipe_->steps.push_back(std::move(step));
   const AsTheHeadRan as_then;  // Another thread has just read them.
-  give_memory_to(step.result);
+  dispatch::give_memory_to(step.result);
   step.run(step.result, step.source);
 }
 
@@ -159,11 +149,11 @@ at::Tensor LogitFamily::weight() const {
 }
 
 bool LogitFamily::is_of_this_thread_since(uint64_t first_node) const {
-  return thread_ == at::RecordFunction::currentThreadId() && node_ >= first_node;
+  return thread_ == dispatch::autograd_thread_id() && node_ >= first_node;
 }
 
 bool LogitFamily::is_in_later_checkpoint() const {
-  const void* const hook = innermost_saved_tensor_hook();
+  const void* const hook = dispatch::innermost_python_hook();
   return hook && hook != saved_tensor_hook_;
 }
 

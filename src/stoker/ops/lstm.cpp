@@ -3,7 +3,7 @@
 
 #include <ATen/ops/mkldnn_rnn_layer.h>
 
-#include "stoker/ops/front_route.h"
+#include "stoker/ops/route.h"
 
 namespace stoker::ops {
 namespace {

@@ -12,7 +12,8 @@
 #include <ATen/ops/dot.h>
 #include <ATen/ops/mm.h>
 
-#include "stoker/ops/writing_route.h"
+#include "stoker/dispatch/autocast.h"
+#include "stoker/ops/route.h"
 #include "stoker/runtime/tiles.h"
 
 namespace stoker::ops {
@@ -30,7 +31,7 @@ bool would_reach_onednn(const at::Tensor& a) {
 
 /// The report counts the op that `multiply` calls.
 Routed<at::Tensor> respelt(const auto& multiply) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastCPU);
+  const dispatch::NoAutocastGuard no_autocast(c10::DispatchKey::AutocastCPU);
   return ByTorch<at::Tensor>{multiply(), nullptr};
 }
 

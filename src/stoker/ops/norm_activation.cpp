@@ -16,12 +16,12 @@
 #include <ATen/ops/silu_backward.h>
 #include <ATen/ops/threshold_backward.h>
 
-#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/intercept.h"
+#include "stoker/dispatch/saved_tensors.h"
 #include "stoker/kernels/activation.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/channel_norm.h"
 #include "stoker/ops/channels_last.h"
-#include "stoker/ops/disguise.h"
 #include "stoker/ops/layout.h"
 
 namespace stoker::ops {
@@ -95,13 +95,13 @@ struct NormActivation : torch::autograd::Function<NormActivation> {
     const at::Tensor x = context->get_saved_variables()[0];
     at::Tensor y = facts.exposure ? facts.exposure->values() : at::Tensor();
     if (y.defined()) return {torchs_derivative(facts.activation, gradient, as_input(y, 0)), {}, {}};
-    if (needs_torch_ops(gradient) || dispatch::is_watched()) {
+    if (needs_torch_ops(gradient) || dispatch::is_under_mode()) {
       y = at::empty(x.sizes(), x.options(), kChannelsLast);
       NormOutput(facts.norm, x).write(y);
       return {torchs_derivative(facts.activation, gradient, disguised(as_input(y, 0))), {}, {}};
     }
     std::shared_ptr<const ChannelSums> sums = sums_of(gradient);
-    const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
+    const dispatch::NoInterceptGuard inside;
     const auto recipe =
         std::make_shared<NormGradient>(NormOutput(facts.norm, x, facts.activation),
                                        ingredient(in_format(undisguised(gradient), kChannelsLast)));
@@ -110,13 +110,13 @@ struct NormActivation : torch::autograd::Function<NormActivation> {
   }
 };
 
-bool hold_norm_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  if (!kNormActivationChoice.get() || hooks_take_saved_tensors()) return false;
+bool hold_norm_back(const BoxedOp& op) {
+  if (!kNormActivationChoice.get() || dispatch::has_saved_tensor_hooks()) return false;
   UnwrittenNorm output;
-  output.moments = sums_of(arguments_of(op, stack)[0].toTensor());
+  output.moments = sums_of(op.arguments()[0].toTensor());
   if (output.moments && !output.moments->were_taken_against({})) output.moments.reset();
-  run_on_stored(op, stack);
-  if (output.recipe) postpone(stack->back().toTensor(), output.recipe);
+  run_on_stored(op);
+  if (output.recipe) postpone(op.results().back().toTensor(), output.recipe);
   return true;
 }
 
@@ -147,22 +147,22 @@ std::optional<Nonlinearity> nonlinearity_of(std::string_view name,
   return std::nullopt;
 }
 
-bool activate_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::ArrayRef<c10::IValue> arguments = arguments_of(op, stack);
+bool activate_norm(const BoxedOp& op) {
+  const c10::ArrayRef<c10::IValue> arguments = op.arguments();
   const at::Tensor y = arguments[0].toTensor();
   const auto plain = recipe_as<NormOutput>(y);
   if (!plain || plain->activation.kind != Curve::none ||
       y.is_inference() != c10::InferenceMode::is_enabled())
     return false;
-  const std::optional<Nonlinearity> f = nonlinearity_of(op.operator_name().name, arguments);
-  if (!f || hooks_take_saved_tensors()) return false;
+  const std::optional<Nonlinearity> f = nonlinearity_of(op.schema().name(), arguments);
+  if (!f || dispatch::has_saved_tensor_hooks()) return false;
 
   const auto recipe = std::make_shared<NormOutput>(plain->norm, plain->input, *f);
   const at::Tensor result = unwritten(y.sizes(), y.scalar_type(), recipe);
   // torch saves the input of most, or a copy if that is overwritten. Of others it saves the result.
   if (!op.schema().is_mutable()) {
     const auto exposure = exposure_of(f->kind == Curve::relu ? result : y);
-    return answer(op, stack, NormActivation::apply(y, &result, exposure));
+    return op.set_results(NormActivation::apply(y, &result, exposure));
   }
   postpone(y, recipe);
   torch::autograd::impl::bump_version(y);
@@ -170,13 +170,13 @@ bool activate_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (NormActivation::apply(y, &result, saves_result ? exposure_of(y) : nullptr).grad_fn()) {
     torch::autograd::impl::rebase_history(y, torch::autograd::impl::gradient_edge(result));
   }
-  return answer(op, stack, y);
+  return op.set_results(y);
 }
 
 /// `Weight` and `Means` are the places of those among the op's arguments.
 template <size_t Weight, size_t Means>
-bool differentiate_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::ArrayRef<c10::IValue> arguments = arguments_of(op, stack);
+bool differentiate_norm(const BoxedOp& op) {
+  const c10::ArrayRef<c10::IValue> arguments = op.arguments();
   const auto recipe = recipe_as<NormGradient>(arguments[0].toTensor());
   if (!recipe || recipe->is_of_input() || c10::GradMode::is_enabled()) return false;
   const NormOutput& y = recipe->output;
@@ -193,8 +193,7 @@ bool differentiate_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   const auto through = std::make_shared<NormGradient>(*recipe);
   const auto [dw, db] = through->pass_through_norm(weight);
   const auto wanted = arguments.back().to<std::array<bool, 3>>();
-  return answer(
-      op, stack,
+  return op.set_results(
       wanted[0] ? unwritten(y.input.sizes(), y.input.scalar_type(), through) : at::Tensor(),
       wanted[1] ? dw : at::Tensor(), wanted[2] ? db : at::Tensor());
 }
@@ -205,16 +204,13 @@ at::Tensor& silu_in_place(c10::DispatchKeySet keys, at::Tensor& x) {
   const bool suits = scope && scope->kernels && is_plain_float_or_half(x) && x.dim() == 4 &&
                      x.is_non_overlapping_and_dense();
   const std::optional<Isa> isa = suits ? kNormActivationChoice.get() : std::nullopt;
-  if (!isa) return at::_ops::silu_::redispatch(keys & detail::kBackends, x);
+  if (!isa) return at::_ops::silu_::redispatch(keys & dispatch::kBackends, x);
   const kernels::MutableArray values = mutable_array_of(x);
   kernels::run(*isa, kernels::Activate{kernels::Activation::silu, x.numel(), values, {}, values});
   return x;
 }
 
-[[maybe_unused]] const int kSiluInPlace = dispatch::add_route("silu_", [] {
-  detail::register_kernel<at::_ops::silu_>(c10::DispatchKey::BackendSelect,
-                                           TORCH_FN(silu_in_place));
-});
+const RawRoute<at::_ops::silu_, &silu_in_place> kSiluInPlace;
 
 const Shortcut kHeldNorms({"batch_norm", "group_norm"}, &hold_norm_back);
 const Shortcut kNormActivations({"relu", "relu_", "relu6", "relu6_", "hardtanh", "hardtanh_",

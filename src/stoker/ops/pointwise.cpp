@@ -11,7 +11,7 @@
 #include <ATen/ops/mul.h>
 #include <ATen/ops/tanh.h>
 
-#include "stoker/ops/writing_route.h"
+#include "stoker/ops/route.h"
 
 namespace stoker::ops {
 namespace {

@@ -3,15 +3,15 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/PhiloxRNGEngine.h>
 #include <ATen/ops/empty.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <cmath>
 #include <deque>
 #include <mutex>
 
+#include "stoker/dispatch/graph.h"
+#include "stoker/dispatch/modes.h"
 #include "stoker/dispatch/scope.h"
-#include "stoker/dispatch/watchers.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
 
@@ -54,7 +54,7 @@ struct Draw {
 void check_against_first_pass(Draw draw) {
   constexpr size_t kRemembered = 4096;
   thread_local std::deque<Draw> recent;
-  if (torch::autograd::get_current_graph_task_id() >= 0) {
+  if (dispatch::running_backward() >= 0) {
     const auto first = std::ranges::find(recent, draw.seed, &Draw::seed);
     TORCH_CHECK(
         first == recent.end() || first->is_torchs == draw.is_torchs,

@@ -130,7 +130,8 @@ Routed<Three> recurrent(const RecurrentCall& call) {
     return is_plain_float_or_half(operand) && (narrow || operand.dtype() == call.input.dtype());
   };
   if (!all_operands(call, is_usual)) return kUnusualTensor;
-  if (!all_operands(call, [](const at::Tensor& tensor) { return !detail::has_tangent(tensor); })) {
+  if (!all_operands(call,
+                    [](const at::Tensor& tensor) { return !dispatch::has_tangent(tensor); })) {
     return Declined{"under forward-mode AD"};
   }
   const bool in_bf16 =
@@ -168,17 +169,9 @@ constexpr auto kPackedGru = [](const auto&... arguments) {
   return without_cell(recurrent({Cell::gru, arguments...}));
 };
 
-/// Export has forms of these ops in Python, which keep sizes symbolic. A route at AutogradCPU hides
-/// them, so they are reached by another autograd key, where torch's own op is otherwise found.
-template <class Op>
-constexpr auto kTorchsOwn = [](const auto&... arguments) {
-  constexpr c10::DispatchKeySet kPython(c10::DispatchKey::PythonDispatcher);
-  const c10::DispatchKeySet python = c10::impl::tls_local_dispatch_key_set().included_ & kPython;
-  return Op::redispatch(python.add(c10::DispatchKey::AutogradOther), arguments...);
-};
-
+/// Export has forms of these ops in Python, which keep sizes symbolic.
 template <class Op, auto Ours>
-using RecurrentRoute = Route<Op, Ours, kTorchsOwn<Op>>;
+using RecurrentRoute = Route<Op, Ours, dispatch::kTorchsOwn<Op>>;
 
 const RecurrentRoute<at::_ops::lstm_input, kPaddedLstm> kPaddedLstmRoute;
 const RecurrentRoute<at::_ops::lstm_data, kPackedLstm> kPackedLstmRoute;

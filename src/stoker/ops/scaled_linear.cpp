@@ -112,8 +112,8 @@ struct BeforeGpuAutograd : BeforeAutogradInFp8 {
   static constexpr c10::DispatchKey kKey = Key;
 };
 
-const LinearRoutes<BeforeGpuAutograd<kGpuAutogradKeys[0]>, &scaled_linear> kOnCuda;
-const LinearRoutes<BeforeGpuAutograd<kGpuAutogradKeys[1]>, &scaled_linear> kOnSpareDevice;
+const LinearRoutes<BeforeGpuAutograd<dispatch::kGpuAutogradKeys[0]>, &scaled_linear> kOnCuda;
+const LinearRoutes<BeforeGpuAutograd<dispatch::kGpuAutogradKeys[1]>, &scaled_linear> kOnSpareDevice;
 
 }  // namespace
 }  // namespace stoker::ops

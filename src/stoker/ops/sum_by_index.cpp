@@ -75,15 +75,11 @@ at::Tensor& put_in_one_order(c10::DispatchKeySet keys, at::Tensor& table, const 
     }
     alone.emplace();
   }
-  return IndexPut::redispatch(keys & detail::kBackends, table, indices, values, accumulates,
+  return IndexPut::redispatch(keys & dispatch::kBackends, table, indices, values, accumulates,
                               unsafe);
 }
 
-void install_sum_by_index() {
-  detail::register_kernel<IndexPut>(c10::DispatchKey::BackendSelect, TORCH_FN(put_in_one_order));
-}
-
-[[maybe_unused]] const int kSumByIndex = dispatch::add_route(IndexPut::name, &install_sum_by_index);
+const RawRoute<IndexPut, &put_in_one_order> kSumByIndex;
 
 }  // namespace
 

@@ -11,9 +11,9 @@
 #include <utility>
 
 #include "stoker/allocator/spill.h"
-#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/copy_on_write.h"
+#include "stoker/dispatch/intercept.h"
 #include "stoker/dispatch/scope.h"
-#include "stoker/dispatch/shared_values.h"
 #include "stoker/hardware/device.h"
 #include "stoker/optim/fused_update.h"
 
@@ -73,7 +73,7 @@ bool Averages::Entry::is_shared() const { return has_same_memory(weight, average
 /// A view would share all of its base, and be copied with it when any part of that changes.
 bool Averages::can_share(const at::Tensor& weight) const {
   return shares_ && !weight.requires_grad() && is_plain_float(weight) &&
-         !dispatch::is_marked(weight) && !weight.is_inference() &&
+         !dispatch::is_intercepted(weight) && !weight.is_inference() &&
          device_.value_or(at::kCPU).is_cpu() && weight.is_non_overlapping_and_dense() &&
          weight.nbytes() == weight.storage().nbytes();
 }

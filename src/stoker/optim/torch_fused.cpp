@@ -1,6 +1,5 @@
 #include "stoker/optim/torch_fused.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_foreach_lerp.h>
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/_fused_adam.h>
@@ -9,6 +8,8 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
+
+#include "stoker/dispatch/boxed.h"
 
 namespace stoker::optim {
 namespace {
@@ -19,11 +20,6 @@ bool is_dense_fp32_on_gpu(const at::Tensor& tensor) {
   return !tensor.is_cpu() && tensor.scalar_type() == at::kFloat &&
          tensor.layout() == at::kStrided && !tensor.key_set().has(c10::DispatchKey::Python) &&
          tensor.is_non_overlapping_and_dense();
-}
-
-bool has_op(const char* name, const at::Tensor& tensor) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").hasKernelForDispatchKey(
-      tensor.options().computeDispatchKey());
 }
 
 /// A rule's settings, for comparing.
@@ -60,9 +56,9 @@ bool TorchFusedStep::takes(const ParamState& slot) {
   const at::Tensor& weight = slot.parameter;
   if (!is_dense_fp32_on_gpu(weight) || !is_dense_fp32_on_gpu(weight.grad())) return false;
   if (std::holds_alternative<rules::SGD>(slot.algorithm))
-    return has_op("aten::_fused_sgd_", weight);
+    return dispatch::has_kernel("aten::_fused_sgd_", weight);
   return std::holds_alternative<rules::AdamW>(slot.algorithm) && !slot.packs_state() &&
-         has_op("aten::_fused_adamw_", weight);
+         dispatch::has_kernel("aten::_fused_adamw_", weight);
 }
 
 void TorchFusedStep::add(const ParamState& slot, const at::Tensor& gradient) {

@@ -63,7 +63,7 @@ void Stopwatch::count_step() {
 void Stopwatch::begin_interval() {
   const Phase phase = laps_.empty() ? Phase::other : laps_.back()->phase();
   if (unfinished_ && trains_in(phase)) {
-    if (OpRecorder::would_be_alone()) {
+    if (dispatch::OpRecorder::would_be_alone()) {
       recorder_.emplace();
     } else {
       unfinished_.reset();  // A later step tries again.

@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "stoker/profile/op_recorder.h"
+#include "stoker/dispatch/op_recorder.h"
 #include "stoker/report.h"
 
 namespace stoker::profile {
@@ -45,7 +45,7 @@ class Stopwatch : public std::enable_shared_from_this<Stopwatch> {
 
   struct Sample {
     double seconds = 0;
-    OpTimes ops;
+    dispatch::OpTimes ops;
 
     void add(const Sample& other);
   };
@@ -66,7 +66,7 @@ class Stopwatch : public std::enable_shared_from_this<Stopwatch> {
 
   int64_t steps_before_sample_ = 2;  ///< By then the optimizer has made its state.
   std::optional<Sample> unfinished_;
-  std::optional<OpRecorder> recorder_;
+  std::optional<dispatch::OpRecorder> recorder_;
   Sample samples_;
   int64_t sampled_steps_ = 0;
 };

@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "stoker/dispatch/autocast.h"
-#include "stoker/dispatch/watchers.h"
+#include "stoker/dispatch/modes.h"
 #include "stoker/kernels/gemm.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"

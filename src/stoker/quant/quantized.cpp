@@ -7,7 +7,7 @@
 #include <array>
 
 #include "stoker/core/text.h"
-#include "stoker/dispatch/watchers.h"
+#include "stoker/dispatch/modes.h"
 #include "stoker/quant/by_torch.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"

@@ -62,7 +62,7 @@ bool is_plain_gpu(const at::Tensor& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kPlain({Key::CUDA, Key::AutogradCUDA, Key::AutocastCUDA,
                                         Key::PrivateUse1, Key::AutocastPrivateUse1,
-                                        Key::ADInplaceOrView, kLayoutMark});
+                                        Key::ADInplaceOrView, kInterceptKey});
   return tensor.defined() && tensor.device().type() == driver.type &&
          kPlain.isSupersetOf(tensor.key_set());
 }

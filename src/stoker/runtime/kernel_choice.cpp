@@ -4,7 +4,6 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/env.h>
 
 #include <algorithm>
@@ -15,6 +14,7 @@
 #include "stoker/allocator/pool.h"
 #include "stoker/allocator/spill.h"
 #include "stoker/core/fork_safe_mutex.h"
+#include "stoker/dispatch/modes.h"
 #include "stoker/dispatch/scope.h"
 
 namespace stoker::runtime {
@@ -52,8 +52,7 @@ bool passes_check(c10::function_ref<bool()> check) {
   const allocator::SpillGuard in_memory(nullptr);
   const c10::InferenceMode ordinary_tensors(false);
   const c10::AutoGradMode no_grad(false);
-  const c10::impl::ForceDispatchKeyGuard defaults(c10::default_included_set,
-                                                  c10::default_excluded_set);
+  const dispatch::NoModesGuard defaults;
   return check();
 }
 

@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "stoker/core/errors.h"
+#include "stoker/dispatch/modes.h"
 
 namespace stoker::distributed {
 namespace {
@@ -43,8 +44,7 @@ ProcessGroup::~ProcessGroup() {
 ProcessGroup::Pending ProcessGroup::start(const char* doing, int64_t bytes, at::Tensor result,
                                           const auto& launch) {
   // The back end's threads take on the caller's state, and must not come back into Stoker.
-  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
-                                               c10::default_excluded_set);
+  const dispatch::NoModesGuard plain;
   const c10::NoGradGuard no_grad;
   bytes_sent_ += bytes;
   // Copies of the Pending share one reference to the work.

@@ -23,7 +23,7 @@ struct OffloadedActivations::Item : SavedStorage {
   Transfer transfer;
 };
 
-Unpack OffloadedActivations::pack(const at::Tensor& tensor) {
+dispatch::Unpack OffloadedActivations::pack(const at::Tensor& tensor) {
   const std::scoped_lock lock(mutex_);
   make_room();
   if (!SavedStorage::suits(tensor, tier_->device()) || size_of(tensor.storage()) < kSmallestBytes) {

@@ -18,7 +18,7 @@ class OffloadedActivations : public std::enable_shared_from_this<OffloadedActiva
   OffloadedActivations(std::shared_ptr<OffloadStore> tier, int64_t room_bytes)
       : tier_(std::move(tier)), room_bytes_(room_bytes) {}
 
-  Unpack pack(const at::Tensor& tensor);
+  dispatch::Unpack pack(const at::Tensor& tensor);
 
   /// Sends away what has become idle. `pack` does this too.
   void make_room();

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/intercept.h"
 #include "stoker/memory/tensor_metadata.h"
 
 namespace stoker::memory {
@@ -33,9 +33,9 @@ void move_storages(std::span<const at::Tensor> tensors,
     for (const at::Tensor& tensor : group) {
       const at::Tensor moved = TensorMetadata(tensor).at_start_of(copy);
       moved.unsafeGetTensorImpl()->set_storage_offset(tensor.storage_offset());
-      dispatch::unmark(tensor);
+      dispatch::stop_intercepting(tensor);
       tensor.set_data(moved);
-      if (OffloadBuffer::of(tensor)) dispatch::mark(tensor);
+      if (OffloadBuffer::of(tensor)) dispatch::start_intercepting(tensor);
     }
   }
 }

@@ -1,9 +1,7 @@
 // What an op does when it meets an offloaded tensor.
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
-#include "stoker/dispatch/marks.h"
-#include "stoker/dispatch/routes.h"
+#include "stoker/dispatch/intercept.h"
+#include "stoker/dispatch/route_registry.h"
 #include "stoker/dispatch/scope.h"
 #include "stoker/memory/offload/weights.h"
 
@@ -18,31 +16,30 @@ at::Tensor visit_if_offloaded(const at::Tensor& tensor) {
 
 /// Runs the op on the tensors where they are. Outside a scope, a tensor that is made in the
 /// likeness of one on the disk is born there too, so that any optimizer's state is.
-void run_at_home(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool is_in_scope) {
+void run_at_home(const dispatch::BoxedOp& op, bool is_in_scope) {
   const c10::FunctionSchema& schema = op.schema();
   allocator::Spill* spill = nullptr;
   std::shared_ptr<OffloadedWeights> owner;
-  dispatch::for_each_tensor(torch::jit::last(*stack, schema.arguments().size()),
-                            [&](const at::Tensor& tensor) {
-                              const OffloadBuffer* home = OffloadBuffer::of(tensor);
-                              if (!home) return;
-                              if (home->spill) spill = home->spill;
-                              if (const auto weights = home->weights.lock()) owner = weights;
-                            });
+  dispatch::for_each_tensor(op.arguments(), [&](const at::Tensor& tensor) {
+    const OffloadBuffer* home = OffloadBuffer::of(tensor);
+    if (!home) return;
+    if (home->spill) spill = home->spill;
+    if (const auto weights = home->weights.lock()) owner = weights;
+  });
   if (owner && schema.is_mutable()) owner->drop_copies();
   {
-    const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
+    const dispatch::NoInterceptGuard inside;
     const bool makes_state = spill && !is_in_scope &&
                              (schema.name().ends_with("_like") || schema.name() == "aten::clone");
     const allocator::SpillGuard results(makes_state ? spill : allocator::SpillGuard::current());
     std::optional<allocator::UnmapGuard> what_it_touches;
     if (schema.is_mutable() || !schema.arguments().front().alias_info()) what_it_touches.emplace();
-    op.callBoxed(stack);
+    op.run();
   }
   if (!is_in_scope || !owner || schema.is_mutable()) return;
 
   // An op such as `to` or `reshape` may have made a copy and not a view.
-  for (c10::IValue& result : std::span(*stack).last(schema.returns().size())) {
+  for (c10::IValue& result : op.results()) {
     if (!result.isTensor() || !result.toTensor().is_cpu() || OffloadBuffer::of(result.toTensor()))
       continue;
     const allocator::UnmapGuard what_it_read;
@@ -51,9 +48,9 @@ void run_at_home(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool i
 }
 
 /// A weight that is written to, or viewed, stays at home. A view is visited in its turn.
-void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void run(const dispatch::BoxedOp& op) {
   const std::vector<c10::Argument>& declared = op.schema().arguments();
-  const std::span arguments = std::span(*stack).last(declared.size());
+  const std::span arguments = op.arguments();
   const bool is_in_scope = dispatch::current_scope() != nullptr;
   for (size_t i = 0; i < declared.size() && is_in_scope; ++i) {
     if (!declared[i].alias_info()) dispatch::replace_tensors(arguments[i], visit_if_offloaded);
@@ -62,17 +59,17 @@ void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   dispatch::for_each_tensor(arguments, [&](const at::Tensor& tensor) {
     has_home = has_home || OffloadBuffer::of(tensor);
   });
-  has_home ? run_at_home(op, stack, is_in_scope) : op.callBoxed(stack);
+  has_home ? run_at_home(op, is_in_scope) : op.run();
 }
 
-constexpr dispatch::MarkOwner kOwner{
+constexpr dispatch::Interceptor kInterceptor{
     [](const at::Tensor& tensor) { return OffloadBuffer::of(tensor) != nullptr; }, &run};
 
 }  // namespace
 
 void route_offloaded_tensors() {
   dispatch::install_routes();
-  dispatch::owner_of_offloaded = &kOwner;
+  dispatch::offloaded_interceptor = &kInterceptor;
 }
 
 }  // namespace stoker::memory

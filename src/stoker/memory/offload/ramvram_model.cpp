@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
+#include "stoker/dispatch/graph.h"
 #include "stoker/dispatch/scope.h"
 #include "stoker/memory/gauge.h"
 #include "stoker/memory/plan/budget.h"
@@ -20,11 +21,11 @@ using memory::Limit;
 void limit_backward(const Tree& outputs, c10::Device device, Limit limit) {
   const auto limited = std::make_shared<std::atomic<int>>(-1);
   for (const at::Tensor& output : outputs.tensors()) {
-    if (!output.grad_fn() || ops::is_deferred(output)) continue;
-    memory::before_backward_of(output, [=] {
-      if (limited->exchange(memory::running_backward()) == memory::running_backward()) return;
+    if (!output.grad_fn() || dispatch::is_deferred(output)) continue;
+    dispatch::before_backward_of(output, [=] {
+      if (limited->exchange(dispatch::running_backward()) == dispatch::running_backward()) return;
       const auto gauge = std::make_shared<Gauge>(device, limit);
-      memory::at_end_of_backward([gauge] { gauge->check(); });
+      dispatch::at_end_of_backward([gauge] { gauge->check(); });
     });
   }
 }
@@ -75,7 +76,7 @@ Tree RAMVRAMModel::run(const std::function<Tree(const Tree&)>& forward, const Tr
   // Logits that have no loss beside them are about to be read, and that belongs within the limit.
   const std::vector<at::Tensor> tensors = outputs.tensors();
   if (std::ranges::none_of(tensors, [](const at::Tensor& each) { return each.dim() == 0; })) {
-    std::ranges::for_each(tensors, ops::store_deferred);
+    std::ranges::for_each(tensors, dispatch::store_deferred);
   }
   gauge.check();
   limit.room_bytes -= gauge.bytes();

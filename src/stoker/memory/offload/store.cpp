@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
@@ -10,6 +9,7 @@
 
 #include <bit>
 
+#include "stoker/dispatch/op_observer.h"
 #include "stoker/hardware/device.h"
 #include "stoker/hardware/memory_profile.h"
 #include "stoker/memory/plan/budget.h"
@@ -41,7 +41,7 @@ void copy_bytes(const at::Tensor& to, const at::Tensor& from) {
   }
   const allocator::UnmapGuard in_case_of_disk;
   const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
-  const at::RecordFunctionGuard nor_by_journals(false);
+  const dispatch::NoObserversGuard nor_by_journals;
   to.copy_(from);
 }
 

@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "stoker/allocator/pool.h"
-#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/intercept.h"
 
 namespace stoker::memory {
 namespace {
@@ -195,11 +195,11 @@ at::Tensor OffloadedWeights::visit(const at::Tensor& weight) {
   visits_.push_back({copy.storage().getWeakStorageImpl(), wanted});
   if (!weight.requires_grad()) return copy;
   copy = Visiting::apply(weight, &copy);
-  dispatch::name_as_visit(copy);
+  dispatch::name_as_weight_copy(copy);
   return copy;
 }
 
-Unpack OffloadedWeights::pack(const at::Tensor& tensor) {
+dispatch::Unpack OffloadedWeights::pack(const at::Tensor& tensor) {
   if (!is_ordinary(tensor)) return nullptr;
   const std::scoped_lock lock(mutex_);
   const auto visit = std::ranges::find(visits_, tensor.storage().unsafeGetStorageImpl(),

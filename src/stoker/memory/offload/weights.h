@@ -5,9 +5,9 @@
 #include <unordered_map>
 
 #include "stoker/core/model.h"
-#include "stoker/memory/graph.h"
+#include "stoker/dispatch/graph.h"
+#include "stoker/dispatch/saved_tensors.h"
 #include "stoker/memory/offload/buffer.h"
-#include "stoker/memory/saved_tensors.h"
 #include "stoker/memory/tensor_metadata.h"
 
 namespace stoker::memory {
@@ -38,7 +38,7 @@ class OffloadedWeights : public std::enable_shared_from_this<OffloadedWeights> {
   void end_pass();
 
   /// For a saved visit, what fetches it again. Else null.
-  Unpack pack(const at::Tensor& tensor);
+  dispatch::Unpack pack(const at::Tensor& tensor);
 
   /// `weight` is offloaded, or a view of one that is.
   at::Tensor visit(const at::Tensor& weight);
@@ -85,7 +85,7 @@ class OffloadedWeights : public std::enable_shared_from_this<OffloadedWeights> {
   bool is_exclusive_;
   int64_t prefetch_bytes_ = 0;
   std::vector<at::Tensor> weights_;
-  std::optional<GradientHooks> hooks_;
+  std::optional<dispatch::GradientHooks> hooks_;
 
   std::recursive_mutex mutex_;
   std::vector<Visit> visits_;

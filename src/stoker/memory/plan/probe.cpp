@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "stoker/dispatch/graph.h"
 #include "stoker/memory/forward_hooks.h"
 #include "stoker/memory/forward_snapshot.h"
 #include "stoker/memory/offload/weights.h"
@@ -22,7 +23,7 @@ class RecordedPassage final : public ForwardHooks {
         ops_([&recorder](const OpWatch::Op& op) { recorder.begin_op(op); },
              [&recorder] { recorder.end_op(); }) {}
 
-  Unpack pack(const at::Tensor& tensor) override {
+  dispatch::Unpack pack(const at::Tensor& tensor) override {
     return recorder_.pack(tensor, weights_ ? weights_->pack(tensor) : nullptr);
   }
 
@@ -55,14 +56,14 @@ ProbeTarget::Result run_forward(const ProbeTarget& trial, const Tree& batch, Rec
 void run_backward(const TrainState& subject, const at::Tensor& loss, Recorder& recorder) {
   if (!loss.requires_grad()) return;
   // A reentrant checkpoint hides its weights from the graph, and the graph may reach other models.
-  std::vector<at::Tensor> leaves = leaves_of(loss);
+  std::vector<at::Tensor> leaves = dispatch::leaves_of(loss);
   for (const auto& named : subject.model->parameters()) leaves.push_back(named.second);
-  const GradientsAside aside(leaves);
-  const GradientHooks hooks(
+  const dispatch::GradientsAside aside(leaves);
+  const dispatch::GradientHooks hooks(
       leaves, [](size_t /*leaf*/) { return true; },
       [&](size_t leaf) { recorder.take_gradient(leaves[leaf], !is_taken(leaves[leaf])); });
   const dispatch::Autocast off(subject.device.type(), std::nullopt);
-  const auto release = c10::make_scope_exit([&] { release_graph(loss, 0); });
+  const auto release = c10::make_scope_exit([&] { dispatch::release_graph(loss, 0); });
   subject.host->attempt([&] { widened(loss).backward(); });
 }
 
@@ -79,7 +80,7 @@ Profile record(const ProbeTarget& trial, const Tree& batch, Limit limit, bool fo
     const at::Tensor leaf = tensor.detach().clone().set_requires_grad(tensor.requires_grad());
     return tensor.is_leaf() ? leaf : leaf.clone();
   });
-  const uint64_t first_node = next_node();
+  const uint64_t first_node = dispatch::next_node();
   const auto recorder = std::make_shared<Recorder>(
       subject.device, limit, offloadable_weights(*subject.model, subject.device), forgets);
   const auto put_back = [&] {
@@ -91,8 +92,8 @@ Profile record(const ProbeTarget& trial, const Tree& batch, Limit limit, bool fo
   try {
     ProbeTarget::Result result;
     subject.host->attempt([&] { result = run_forward(trial, copy, *recorder, rewind); });
-    cut_off_older(result.loss, first_node);
-    remove_hooks(result.loss, first_node);  // The gradients will be made up.
+    dispatch::cut_off_older(result.loss, first_node);
+    dispatch::remove_hooks(result.loss, first_node);  // The gradients will be made up.
     recorder->end_forward();
     has_forward_ended = true;
     run_backward(subject, result.loss, *recorder);

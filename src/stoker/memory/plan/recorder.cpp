@@ -1,10 +1,9 @@
 #include "stoker/memory/plan/recorder.h"
 
-#include <ATen/record_function.h>
-
+#include "stoker/dispatch/disguise.h"
+#include "stoker/dispatch/op_observer.h"
 #include "stoker/memory/offload/buffer.h"
 #include "stoker/ops/deferred.h"
-#include "stoker/ops/disguise.h"
 
 namespace stoker::memory {
 namespace {
@@ -139,9 +138,9 @@ void Recorder::enter_block(std::span<const at::Tensor> inputs) {
   profile_.blocks.push_back({now()});
   block_weights_.clear();
   for (const at::Tensor& input : inputs) {
-    ops::store_deferred(input);  // As a recomputed block's will be.
+    dispatch::store_deferred(input);  // As a recomputed block's will be.
     input_versions_.emplace_back(block_, Version(input));
-    const std::shared_ptr<Item> item = item_for(ops::undisguised(input));
+    const std::shared_ptr<Item> item = item_for(dispatch::undisguised(input));
     if (!item || item->input_of != kNone) continue;
     item->input_of = block_;
     block_inputs_.push_back(item);
@@ -152,7 +151,7 @@ void Recorder::leave_block() noexcept {
   profile_.blocks[std::exchange(block_, kNone)].end = now() + 1;
 }
 
-Unpack Recorder::pack(const at::Tensor& tensor, Unpack fetch) {
+dispatch::Unpack Recorder::pack(const at::Tensor& tensor, dispatch::Unpack fetch) {
   const std::scoped_lock lock(mutex_);
   lay_idle_to_rest();
   if (const std::shared_ptr<Item> item = fetch ? nullptr : item_for(tensor)) {
@@ -197,7 +196,7 @@ void Recorder::wake(Item& item) {
     return;
   }
   item.allocate_memory();
-  const at::RecordFunctionGuard unwatched(false);
+  const dispatch::NoObserversGuard unwatched;
   bytes_of(item.storage()).zero_();
 }
 

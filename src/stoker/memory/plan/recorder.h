@@ -25,7 +25,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   void leave_block() noexcept;
 
   /// `fetch`, if there is one, brings back a weight that is really offloaded.
-  Unpack pack(const at::Tensor& tensor, Unpack fetch);
+  dispatch::Unpack pack(const at::Tensor& tensor, dispatch::Unpack fetch);
   void end_forward();
 
   /// Frees a gradient that has just been made. Without `counts`, it is not the device's.

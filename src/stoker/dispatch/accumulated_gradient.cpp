@@ -1,6 +1,4 @@
-// This reads the state of torch's engine, which is an internal interface.
-
-#include "stoker/ops/gradient_so_far.h"
+#include "stoker/dispatch/accumulated_gradient.h"
 
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -9,9 +7,10 @@
 #include <mutex>
 
 #include "stoker/core/tensors.h"
-#include "stoker/dispatch/marks.h"
+#include "stoker/dispatch/intercept.h"
+#include "stoker/dispatch/modes.h"
 
-namespace stoker::ops {
+namespace stoker::dispatch {
 namespace {
 
 using torch::autograd::AccumulateGrad;
@@ -34,8 +33,8 @@ struct NodeLock : torch::autograd::Node {
 };
 
 bool can_take_rows(const at::Tensor& sum) {
-  return is_plain_float(sum) && !dispatch::is_marked(sum) && sum.is_contiguous() &&
-         !sum.requires_grad() && !sum.is_inference() && !sum._fw_grad(/*level=*/0).defined();
+  return is_plain_float(sum) && !is_intercepted(sum) && sum.is_contiguous() &&
+         !sum.requires_grad() && !sum.is_inference() && !has_tangent(sum);
 }
 
 /// A linear layer's gradient is a view, whose base nobody else holds.
@@ -60,7 +59,8 @@ at::Tensor accumulating_leaf() {
   return accumulator ? accumulator->variable : at::Tensor();
 }
 
-std::optional<at::Tensor> add_to_gradient_so_far(c10::function_ref<void(const at::Tensor&)> add) {
+std::optional<at::Tensor> add_to_accumulated_gradient(
+    c10::function_ref<void(const at::Tensor&)> add) {
   GraphTask* task = running_graph_task();
   const auto node = torch::autograd::get_current_node();
   if (!task || !node->post_hooks().empty()) return std::nullopt;
@@ -97,4 +97,4 @@ std::optional<at::Tensor> add_to_gradient_so_far(c10::function_ref<void(const at
   return at::Tensor();
 }
 
-}  // namespace stoker::ops
+}  // namespace stoker::dispatch

@@ -7,7 +7,7 @@
 
 #include <functional>
 
-namespace stoker::memory {
+namespace stoker::dispatch {
 
 /// Gives a saved tensor back. It may be called more than once, and on any thread.
 using Unpack = std::function<at::Tensor()>;
@@ -37,4 +37,22 @@ class SavedTensors {
   SavedTensors* outer_;
 };
 
-}  // namespace stoker::memory
+/// Whether any hooks, these or Python's, take what this thread's ops save.
+bool has_saved_tensor_hooks();
+
+/// Tells one of Python's pack hooks from another. Null if there is none.
+const void* innermost_python_hook();
+
+/// At its end, takes off any of Python's hooks that have been left on since its start.
+class PythonHooksGuard {
+ public:
+  PythonHooksGuard();
+  ~PythonHooksGuard();
+  PythonHooksGuard(const PythonHooksGuard&) = delete;
+  PythonHooksGuard& operator=(const PythonHooksGuard&) = delete;
+
+ private:
+  size_t before_;
+};
+
+}  // namespace stoker::dispatch

@@ -1,7 +1,6 @@
-#include "stoker/profile/op_recorder.h"
+#include "stoker/dispatch/op_recorder.h"
 
 #include <ATen/record_function.h>
-#include <torch/csrc/profiler/orchestration/observer.h>
 
 #include <chrono>
 #include <mutex>
@@ -9,14 +8,15 @@
 #include <string_view>
 #include <vector>
 
-#include "stoker/dispatch/verdict.h"
+#include "stoker/dispatch/profiler.h"
+#include "stoker/dispatch/route_registry.h"
 
-namespace stoker::profile {
+namespace stoker::dispatch {
 
 void OpTimes::add(const OpTimes& others) {
   kernel_seconds += others.kernel_seconds;
   for (const auto& [op, time] : others.torch_ops) {
-    OpTime& total = torch_ops[op];
+    profile::OpTime& total = torch_ops[op];
     total = {op, total.seconds + time.seconds, total.calls + time.calls,
              time.reason.empty() ? total.reason : time.reason};
   }
@@ -67,7 +67,7 @@ class OpRecorder::Recording {
   };
 
   void open(std::string_view op, bool is_kernel) {
-    hear_verdict();
+    note_outcome();
     calls_.push_back({std::string(op), running_, is_kernel, Clock::now()});
     running_ = calls_.size() - 1;
   }
@@ -76,7 +76,7 @@ class OpRecorder::Recording {
     if (!running_) return;
     Call& call = calls_[*running_];
     const double seconds = std::chrono::duration<double>(Clock::now() - call.start).count();
-    hear_verdict();
+    note_outcome();
     call.own_seconds += seconds;
     running_ = call.caller;
     if (!running_) return share_out();
@@ -85,11 +85,11 @@ class OpRecorder::Recording {
     caller.leads_to_route |= call.is_stokers || call.leads_to_route || call.reason;
   }
 
-  void hear_verdict() {
-    const std::optional<dispatch::Verdict> verdict = dispatch::take_verdict();
-    if (!verdict || !running_) return;
-    calls_[*running_].reason = verdict->reason;
-    calls_[*running_].is_stokers = !verdict->reason;
+  void note_outcome() {
+    const std::optional<RouteOutcome> outcome = take_route_outcome();
+    if (!outcome || !running_) return;
+    calls_[*running_].reason = outcome->reason;
+    calls_[*running_].is_stokers = !outcome->reason;
   }
 
   /// torch's time goes under the op that a route declined, or else under the outermost that is
@@ -106,7 +106,7 @@ class OpRecorder::Recording {
       if (!call.booked_under && call.leads_to_route && !call.reason) continue;
       const size_t owner = call.booked_under.value_or(i);
       call.booked_under = owner;
-      OpTime& time = times_.torch_ops[calls_[owner].op];
+      profile::OpTime& time = times_.torch_ops[calls_[owner].op];
       time.seconds += call.own_seconds;
       if (owner != i) continue;
       time.op = call.op;
@@ -122,9 +122,7 @@ class OpRecorder::Recording {
   OpTimes times_;
 };
 
-bool OpRecorder::would_be_alone() {
-  return !at::hasGlobalCallbacks() && !torch::profiler::impl::profilerEnabled();
-}
+bool OpRecorder::would_be_alone() { return !at::hasGlobalCallbacks() && !is_profiler_running(); }
 
 // A thread's own callback could not be removed by another, as the end of a generator's scope needs.
 OpRecorder::OpRecorder()
@@ -139,4 +137,4 @@ OpRecorder::~OpRecorder() { at::removeCallback(callback_); }
 
 OpTimes OpRecorder::times() const { return recording_->times(); }
 
-}  // namespace stoker::profile
+}  // namespace stoker::dispatch

@@ -1,12 +1,10 @@
-#include "stoker/dispatch/routes.h"
+#include "stoker/dispatch/route_registry.h"
 
 #include <c10/util/Exception.h>
 
 #include <algorithm>
 #include <mutex>
 #include <utility>
-
-#include "stoker/dispatch/verdict.h"
 
 namespace stoker::dispatch {
 namespace {
@@ -21,11 +19,13 @@ std::vector<ListedRoute>& routes() {
   return listed;
 }
 
-thread_local std::optional<Verdict> latest_verdict;
+thread_local std::optional<RouteOutcome> latest_outcome;
 
 }  // namespace
 
-std::optional<Verdict> take_verdict() { return std::exchange(latest_verdict, std::nullopt); }
+std::optional<RouteOutcome> take_route_outcome() {
+  return std::exchange(latest_outcome, std::nullopt);
+}
 
 int add_route(std::string_view op, void (*install)()) {
   TORCH_INTERNAL_ASSERT(routes().size() < OpTally::kMaxRoutes);
@@ -41,12 +41,12 @@ void install_routes() {
 }
 
 void OpTally::count_taken(int route) {
-  latest_verdict = Verdict{nullptr};
+  latest_outcome = RouteOutcome{nullptr};
   counts_[route].taken.fetch_add(1, std::memory_order_relaxed);
 }
 
 void OpTally::count_declined(int route, const char* reason) {
-  latest_verdict = Verdict{reason};
+  latest_outcome = RouteOutcome{reason};
   counts_[route].reason.store(reason, std::memory_order_relaxed);
   counts_[route].declined.fetch_add(1, std::memory_order_relaxed);
 }

@@ -7,12 +7,12 @@
 
 #include "stoker/report.h"
 
-namespace stoker::profile {
+namespace stoker::dispatch {
 
 /// Seconds in Stoker's kernels, and in each of torch's ops that torch computed.
 struct OpTimes {
   double kernel_seconds = 0;
-  std::map<std::string, OpTime> torch_ops;
+  std::map<std::string, profile::OpTime> torch_ops;
 
   void add(const OpTimes& others);
 };
@@ -39,4 +39,4 @@ class OpRecorder {
   uint64_t callback_;
 };
 
-}  // namespace stoker::profile
+}  // namespace stoker::dispatch

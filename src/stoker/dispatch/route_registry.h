@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -37,5 +38,13 @@ class OpTally {
 
   std::array<Counts, kMaxRoutes> counts_{};
 };
+
+/// Whether a route took a call.
+struct RouteOutcome {
+  const char* reason;  ///< Why it was left to torch; null if Stoker's kernel ran.
+};
+
+/// The latest that an `OpTally` has counted on this thread. It is given only once.
+std::optional<RouteOutcome> take_route_outcome();
 
 }  // namespace stoker::dispatch

@@ -1,7 +1,9 @@
 #pragma once
 
-// What may be looking at torch's ops on this thread. None of it sees what a kernel writes.
+// The tracers, transforms and dispatch modes of this thread. None of them sees what a kernel
+// writes.
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
@@ -25,8 +27,18 @@ inline bool is_traced() {
 }
 
 /// The same, or any other dispatch mode.
-inline bool is_watched() {
+inline bool is_under_mode() {
   return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Python) || is_traced();
 }
+
+/// Whether forward-mode AD follows the tensor.
+inline bool has_tangent(const at::Tensor& tensor) {
+  return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
+}
+
+/// While it lives, this thread's ops meet no mode, tracer or autocast.
+class NoModesGuard {
+  c10::impl::ForceDispatchKeyGuard keys_{c10::default_included_set, c10::default_excluded_set};
+};
 
 }  // namespace stoker::dispatch

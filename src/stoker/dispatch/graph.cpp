@@ -1,16 +1,19 @@
-#include "stoker/memory/graph.h"
+#include "stoker/dispatch/graph.h"
 
 #include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <unordered_set>
 
-namespace stoker::memory {
+namespace stoker::dispatch {
 namespace {
 
 namespace autograd = torch::autograd;
 using autograd::variable_list;
+
+constexpr const char* kWeightCopyName = "weight copy";
 
 struct Listener {
   GradientHooks::Before before;
@@ -119,6 +122,7 @@ std::vector<at::Tensor> leaves_of(const at::Tensor& root) {
 }
 
 uint64_t next_node() { return at::sequence_number::peek(); }
+uint64_t autograd_thread_id() { return at::RecordFunction::currentThreadId(); }
 
 void release_graph(const at::Tensor& root, uint64_t first_node) {
   for_each_node(root, [&](autograd::Node& node) {
@@ -182,5 +186,19 @@ void at_end_of_backward(std::function<void()> finish) {
 }
 
 int running_backward() { return autograd::get_current_graph_task_id(); }
+bool is_in_derivative() { return running_backward() >= 0 && !c10::GradMode::is_enabled(); }
+bool backward_keeps_graph() { return autograd::get_current_graph_task_keep_graph(); }
 
-}  // namespace stoker::memory
+bool is_gradient_observed_at(autograd::Node& node) {
+  const auto* requests = autograd::get_current_graph_task_exec_info();
+  return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
+         !node.pre_hooks().empty() || !node.post_hooks().empty() ||
+         (requests && requests->contains(&node) && requests->at(&node).captures_);
+}
+
+void name_as_weight_copy(const at::Tensor& copy) {
+  autograd::impl::set_name(copy, kWeightCopyName);
+}
+bool is_weight_copy(const at::TensorBase& tensor) { return tensor.name() == kWeightCopyName; }
+
+}  // namespace stoker::dispatch

@@ -1,15 +1,20 @@
 #pragma once
 
 // A *disguised* tensor has the contiguous strides that it would have had without Stoker, while its
-// memory is in another order. It is marked, so that ops come to channels_last.cpp first. Anything
-// else that asks for its memory, as `.data` and `data_ptr()` do, has it put in order first.
+// memory is in another order. It is intercepted, so that ops come to ops/channels_last.cpp first.
+// Anything else that asks for its memory, as `.data` and `data_ptr()` do, has it put in order
+// first.
 
 #include <ATen/core/Tensor.h>
 
 #include <memory>
 #include <vector>
 
-namespace stoker::ops {
+namespace stoker::dispatch {
+
+/// How a disguised tensor is put in order: `contiguous(format)`, without autograd. The layer above
+/// has the kernel for that, and sets this before it disguises any tensor.
+inline at::Tensor (*copy_in_format)(const at::Tensor& tensor, at::MemoryFormat format) = nullptr;
 
 bool is_disguised(const at::Tensor& tensor);
 
@@ -19,8 +24,8 @@ bool was_disguised(const at::Tensor& tensor);
 /// An op's new result, which is not contiguous, as a model is to see it.
 at::Tensor disguised(const at::Tensor& stored);
 
-/// The same tensor to autograd, with the strides that its memory has, and marked. It keeps that
-/// layout whatever becomes of the original. Any other tensor is returned as it is.
+/// The same tensor to autograd, with the strides that its memory has, and intercepted. It keeps
+/// that layout whatever becomes of the original. Any other tensor is returned as it is.
 at::Tensor undisguised(const at::Tensor& tensor);
 
 /// Undoes `undisguised`. A block that is recomputed keeps its inputs undisguised and is given this,
@@ -28,9 +33,9 @@ at::Tensor undisguised(const at::Tensor& tensor);
 at::Tensor disguised_again(const at::Tensor& tensor);
 
 /// Makes a tensor that is disguised, or came from `undisguised`, an ordinary contiguous one.
-void put_in_order(const at::Tensor& marked);
+void put_in_order(const at::Tensor& intercepted);
 
-/// Unmarks a tensor that is no longer disguised because its memory was asked for.
+/// Stops intercepting a tensor that is no longer disguised because its memory was asked for.
 void end_broken_disguise(const at::Tensor& tensor);
 
 /// How to make a disguised tensor's values. An op that knows the recipe may do without them.
@@ -87,4 +92,4 @@ struct Exposure {
 /// The same one for each call, until an op changes the tensor.
 std::shared_ptr<const Exposure> exposure_of(const at::Tensor& tensor);
 
-}  // namespace stoker::ops
+}  // namespace stoker::dispatch

@@ -1,9 +1,10 @@
-#include "stoker/dispatch/shared_values.h"
+#include "stoker/dispatch/copy_on_write.h"
 
 #include <ATen/ops/_lazy_clone.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/COW.h>
+#include <c10/core/impl/COWDeleter.h>
 
 #include <fstream>
 #include <mutex>
@@ -15,10 +16,18 @@
 namespace stoker::dispatch {
 namespace {
 
-bool can_copy_on_write(const c10::StorageImpl& storage) {
-  return c10::impl::cow::has_simple_data_ptr(storage) ||
-         c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
-}
+namespace cow = c10::impl::cow;
+
+// torch does not say how many storages share copy-on-write memory. An explicit instantiation may
+// name the private count.
+using Count = std::atomic<int64_t> cow::COWDeleterContext::*;
+Count sharer_count();
+
+template <Count Member>
+struct Expose {
+  friend Count sharer_count() { return Member; }
+};
+template struct Expose<&cow::COWDeleterContext::refcount_>;
 
 /// As safetensors and `torch.load` map their files.
 bool is_in_private_file_mapping(const void* data) {
@@ -67,25 +76,49 @@ void allow_resizing([[maybe_unused]] c10::StorageImpl& storage) {
 #if __has_include(<c10/core/StorageMaterializer.h>)
   storage.clear_materializer();
   storage.set_materializer([](c10::StorageImpl* written) {
-    if (c10::impl::cow::is_cow_data_ptr(written->data_ptr()))
-      c10::impl::cow::materialize_cow(written);
+    if (cow::is_cow_data_ptr(written->data_ptr())) cow::materialize_cow(written);
   });
 #endif
 }
 
 }  // namespace
 
+bool is_copy_on_write(const c10::Storage& storage) {
+  return cow::is_cow_data_ptr(storage.data_ptr());
+}
+
+bool can_copy_on_write(const c10::Storage& storage) {
+  return storage.resizable() &&
+         (cow::has_simple_data_ptr(*storage.unsafeGetStorageImpl()) || is_copy_on_write(storage));
+}
+
+bool is_shared_on_write(const c10::Storage& storage) {
+  const auto* context = storage.data_ptr().cast_context<cow::COWDeleterContext>(&cow::cow_deleter);
+  return context && context->*sharer_count() > 1;
+}
+
+c10::Storage lazy_clone(const c10::Storage& storage) {
+  return cow::lazy_clone_storage(*storage.unsafeGetStorageImpl());
+}
+
+at::Tensor snapshot(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  const bool is_pools = storage.data_ptr().get_deleter() == c10::GetCPUAllocator()->raw_deleter();
+  const bool is_shareable = storage.resizable() && (is_pools || is_copy_on_write(storage));
+  return is_shareable ? at::_lazy_clone(tensor) : tensor.clone();
+}
+
 at::Tensor values_now(const at::Tensor& tensor) {
   const c10::NoGradGuard no_grad;
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
-  if (!storage.resizable() || !can_copy_on_write(storage)) return tensor.clone();
+  if (!can_copy_on_write(tensor.storage())) return tensor.clone();
   const std::scoped_lock lock(sharing_mutex());
   // A copy at each update would otherwise fault in fresh pages.
   if (storage.allocator() == c10::GetDefaultCPUAllocator()) {
     storage.set_allocator(c10::GetCPUAllocator());
   }
   // Drops what a resize has left of an earlier sharing.
-  if (!c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) storage.mutable_data();
+  if (!cow::is_cow_data_ptr(storage.data_ptr())) storage.mutable_data();
   at::Tensor values = at::_lazy_clone(tensor);
   allow_resizing(storage);
   allow_resizing(*values.storage().unsafeGetStorageImpl());

@@ -1,26 +1,25 @@
-#include "stoker/ops/disguise.h"
+#include "stoker/dispatch/disguise.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
-#include <c10/core/InferenceMode.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <atomic>
 #include <mutex>
 
-#include "stoker/dispatch/marks.h"
-#include "stoker/ops/backward.h"
-#include "stoker/ops/layout.h"
+#include "stoker/dispatch/copy_on_write.h"
+#include "stoker/dispatch/lazy_tensor.h"
+#include "stoker/dispatch/modes.h"
 
-namespace stoker::ops {
+namespace stoker::dispatch {
 namespace {
 
 constexpr auto kContiguous = at::MemoryFormat::Contiguous;
 
 /// No tracer or mode is to see a change of layout: without Stoker, it would not happen.
-struct Unseen {
-  c10::impl::ForceDispatchKeyGuard keys{c10::default_included_set, c10::default_excluded_set};
+struct Untraced {
+  NoModesGuard keys;
   c10::NoGradGuard no_grad;
 };
 
@@ -29,27 +28,21 @@ c10::Storage without_memory() {
           c10::GetCPUAllocator(), /*resizable=*/true};
 }
 
-class DisguisedImpl final : public c10::TensorImpl {
+class DisguisedImpl final : public LazyTensorImpl {
  public:
   explicit DisguisedImpl(const c10::TensorImpl& stored)
-      : TensorImpl(c10::Storage(stored.storage()), stored.key_set(), stored.dtype()),
+      : LazyTensorImpl(stored.storage(), stored, stored.version_counter(), /*may_change=*/true),
         stored_strides_(stored.strides()) {
-    copy_tensor_metadata(&stored, this, stored.version_counter(),
-                         /*allow_tensor_metadata_change=*/true);
     empty_tensor_restride(kContiguous);
     // Autograd would otherwise ask for a gradient's memory, to see whether it can add in place.
     is_non_overlapping_and_dense_ = false;
   }
 
-  /// Null for any other kind of tensor.
-  static DisguisedImpl* of(const at::Tensor& tensor) {
-    return dispatch::is_marked(tensor) ? dynamic_cast<DisguisedImpl*>(tensor.unsafeGetTensorImpl())
-                                       : nullptr;
-  }
+  static DisguisedImpl* of(const at::Tensor& tensor) { return as<DisguisedImpl>(tensor); }
 
-  bool is_in_order() const { return is_in_order_; }
+  bool is_materialized() const override { return is_in_order_; }
 
-  /// A marked tensor over the same memory, with no history.
+  /// An intercepted tensor over the same memory, with no history.
   at::Tensor stored() const {
     const std::scoped_lock lock(mutex_);
     prepare_memory();
@@ -92,51 +85,26 @@ class DisguisedImpl final : public c10::TensorImpl {
     const std::scoped_lock lock(mutex_);
     if (is_in_order_) return;
     prepare_memory();
-    const Unseen unseen;
-    at::Tensor old = unmarked_alias();
-    storage_ = in_format(old, kContiguous).storage();
+    const Untraced untraced;
+    at::Tensor old = plain_alias();
+    storage_ = copy_in_format(old, kContiguous).storage();
     storage_offset_ = 0;
     is_non_overlapping_and_dense_ = true;
     if (!old.storage().unique()) saved_ = std::move(old);
     is_in_order_ = true;
-    if (is_exposed && exposure_) dispatch::unmark(exposure_->memory = alias(version_counter()));
+    if (is_exposed && exposure_) stop_intercepting(exposure_->memory = alias(version_counter()));
   }
 
   /// Autograd does not notice a write to raw memory, and its backward pass reads the new values.
   void update_what_was_saved() {
     const std::scoped_lock lock(mutex_);
-    const Unseen unseen;
-    if (saved_.defined()) std::exchange(saved_, {}).copy_(unmarked_alias());
+    const Untraced untraced;
+    if (saved_.defined()) std::exchange(saved_, {}).copy_(plain_alias());
   }
 
   void forget_what_was_saved() {
     const std::scoped_lock lock(mutex_);
     saved_.reset();
-  }
-
-  // Every way to a tensor's memory that is not an op leads through one of these.
-
-  bool has_storage() const override {
-    expose();
-    return TensorImpl::has_storage();
-  }
-
-  const c10::Storage& storage() const override {
-    expose();
-    return TensorImpl::storage();
-  }
-
-  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
-                                                         bool may_change) const override {
-    return shallow_copy_and_detach(c10::VariableVersion(version), may_change);
-  }
-
-  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
-                                                         bool may_change) const override {
-    expose();
-    const at::Tensor copy(TensorImpl::shallow_copy_and_detach(std::move(version), may_change));
-    dispatch::unmark(copy);
-    return copy.getIntrusivePtr();
   }
 
   void release_resources() override {
@@ -147,15 +115,17 @@ class DisguisedImpl final : public c10::TensorImpl {
   }
 
  private:
-  void expose() const { const_cast<DisguisedImpl*>(this)->put_in_order(/*is_exposed=*/true); }
+  void expose() const override {
+    const_cast<DisguisedImpl*>(this)->put_in_order(/*is_exposed=*/true);
+  }
 
   void prepare_memory() const {
     sums_.reset();
     if (!recipe_) return;
-    const Unseen unseen;
+    const Untraced untraced;
     storage_.set_data_ptr_noswap(storage_.allocator()->allocate(numel() * itemsize()));
     storage_.set_nbytes(numel() * itemsize());
-    recipe_->write(unmarked_alias());
+    recipe_->write(plain_alias());
     recipe_.reset();
   }
 
@@ -168,14 +138,10 @@ class DisguisedImpl final : public c10::TensorImpl {
     return tensor;
   }
 
-  /// Not an inference tensor either, so that it can be written to in any mode.
-  at::Tensor unmarked_alias() const {
-    const c10::InferenceMode ordinary(false);
-    const c10::DispatchKeySet keys(c10::computeDispatchKey(std::nullopt, at::kStrided, device()));
-    at::Tensor tensor = at::detail::make_tensor<TensorImpl>(c10::Storage(storage_), keys, dtype());
-    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(
-        sizes(), is_in_order_ ? strides() : at::IntArrayRef(stored_strides_), storage_offset_);
-    return tensor;
+  at::Tensor plain_alias() const {
+    return plain_tensor_over(storage_, dtype(), sizes(),
+                             is_in_order_ ? strides() : at::IntArrayRef(stored_strides_),
+                             storage_offset_);
   }
 
   c10::DimVector stored_strides_;
@@ -200,18 +166,17 @@ at::Tensor with_history_of(const at::Tensor& original, at::Tensor alias) {
 
 bool is_disguised(const at::Tensor& tensor) {
   const DisguisedImpl* impl = DisguisedImpl::of(tensor);
-  return impl && !impl->is_in_order();
+  return impl && !impl->is_materialized();
 }
 
 bool was_disguised(const at::Tensor& tensor) {
   const auto* impl = dynamic_cast<const DisguisedImpl*>(tensor.unsafeGetTensorImpl());
-  return impl && impl->is_in_order();
+  return impl && impl->is_materialized();
 }
 
 at::Tensor disguised(const at::Tensor& stored) {
-  at::Tensor tensor = at::detail::make_tensor<DisguisedImpl>(*stored.unsafeGetTensorImpl());
-  dispatch::mark(tensor);
-  return with_history_of(stored, std::move(tensor));
+  return with_history_of(stored,
+                         at::detail::make_tensor<DisguisedImpl>(*stored.unsafeGetTensorImpl()));
 }
 
 at::Tensor undisguised(const at::Tensor& tensor) {
@@ -220,22 +185,22 @@ at::Tensor undisguised(const at::Tensor& tensor) {
 }
 
 at::Tensor disguised_again(const at::Tensor& tensor) {
-  if (!dispatch::is_marked(tensor) || tensor.is_contiguous()) return tensor;
-  return dispatch::owner_of(c10::IValue(tensor)) ? tensor : disguised(tensor);
+  if (!is_intercepted(tensor) || tensor.is_contiguous()) return tensor;
+  return interceptor_of(c10::IValue(tensor)) ? tensor : disguised(tensor);
 }
 
-void put_in_order(const at::Tensor& marked) {
-  DisguisedImpl* const disguise = DisguisedImpl::of(marked);
-  dispatch::unmark(marked);
+void put_in_order(const at::Tensor& intercepted) {
+  DisguisedImpl* const disguise = DisguisedImpl::of(intercepted);
+  stop_intercepting(intercepted);
   if (disguise) {
     disguise->put_in_order();
     return disguise->forget_what_was_saved();
   }
-  if (marked.is_view()) return;
-  c10::TensorImpl* const target = marked.unsafeGetTensorImpl();
-  if (!marked.is_contiguous()) {
-    const Unseen unseen;
-    const at::Tensor copy = in_format(marked.variable_data(), kContiguous);
+  if (intercepted.is_view()) return;
+  c10::TensorImpl* const target = intercepted.unsafeGetTensorImpl();
+  if (!intercepted.is_contiguous()) {
+    const Untraced untraced;
+    const at::Tensor copy = copy_in_format(intercepted.variable_data(), kContiguous);
     target->set_allow_tensor_metadata_change(true);
     target->set_storage_keep_dtype(copy.storage());
     target->set_storage_offset(0);
@@ -245,8 +210,8 @@ void put_in_order(const at::Tensor& marked) {
 
 void end_broken_disguise(const at::Tensor& tensor) {
   DisguisedImpl* const disguise = DisguisedImpl::of(tensor);
-  if (!disguise || !disguise->is_in_order()) return;
-  dispatch::unmark(tensor);
+  if (!disguise || !disguise->is_materialized()) return;
+  stop_intercepting(tensor);
   disguise->update_what_was_saved();
 }
 
@@ -272,10 +237,10 @@ at::Tensor unwritten(at::IntArrayRef sizes, at::ScalarType type,
 }
 
 at::Tensor ingredient(const at::Tensor& tensor) {
-  const c10::impl::ExcludeDispatchKeyGuard inside(dispatch::kMark);
+  const NoInterceptGuard inside;
   const at::AutoDispatchBelowADInplaceOrView unrecorded;
   at::Tensor copy = snapshot(tensor);
-  dispatch::unmark(copy);
+  stop_intercepting(copy);
   return copy;
 }
 
@@ -292,4 +257,4 @@ std::shared_ptr<const Exposure> exposure_of(const at::Tensor& tensor) {
   return DisguisedImpl::of(tensor)->exposure();
 }
 
-}  // namespace stoker::ops
+}  // namespace stoker::dispatch

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the planner and offloading need of autograd's graph.
+// Autograd's graph, and the backward pass that is running.
 
 #include <ATen/core/Tensor.h>
 
@@ -8,7 +8,11 @@
 #include <span>
 #include <vector>
 
-namespace stoker::memory {
+namespace torch::autograd {
+struct Node;
+}
+
+namespace stoker::dispatch {
 
 /// While it lives, it is told as each of the leaves gets a gradient. Users' own hooks are not
 /// disturbed.
@@ -47,6 +51,9 @@ std::vector<at::Tensor> leaves_of(const at::Tensor& root);
 /// The number that this thread's next node will have.
 uint64_t next_node();
 
+/// This thread, as its nodes name it.
+uint64_t autograd_thread_id();
+
 /// Frees what the nodes from `first_node` on have saved. After a backward pass that failed, the
 /// engine's queue would hold on to it.
 void release_graph(const at::Tensor& root, uint64_t first_node);
@@ -70,4 +77,16 @@ void at_end_of_backward(std::function<void()> finish);
 /// The running backward pass's number, or -1.
 int running_backward();
 
-}  // namespace stoker::memory
+/// Whether a backward pass is running with gradients off, so not a block that it recomputes.
+bool is_in_derivative();
+
+/// These two are for a running backward pass: its `retain_graph`, and whether a hook or
+/// `autograd.grad` would see the gradient of the node's result.
+bool backward_keeps_graph();
+bool is_gradient_observed_at(torch::autograd::Node& node);
+
+/// The copy of an offloaded or sharded weight that an op is given is no leaf, and is known by this.
+void name_as_weight_copy(const at::Tensor& copy);
+bool is_weight_copy(const at::TensorBase& tensor);
+
+}  // namespace stoker::dispatch

@@ -1,18 +1,18 @@
-#include "stoker/memory/saved_tensors.h"
+#include "stoker/dispatch/saved_tensors.h"
 
 #include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <mutex>
 
-#include "stoker/memory/tensor_metadata.h"
+#include "stoker/dispatch/lazy_tensor.h"
 
-namespace stoker::memory {
+namespace stoker::dispatch {
 namespace {
 
 namespace autograd = torch::autograd;
 
-thread_local SavedTensors* innermost = nullptr;
+thread_local SavedTensors* innermost_saver = nullptr;
 
 size_t python_hooks() { return at::SavedTensorDefaultHooks::get_tls_state().stack.size(); }
 
@@ -72,18 +72,34 @@ class FrontEngine final : public Relay<> {
 
 SavedTensors::SavedTensors(Pack pack) : pack_(std::move(pack)), python_hooks_(python_hooks()) {
   FrontEngine::install();
-  outer_ = std::exchange(innermost, this);
+  outer_ = std::exchange(innermost_saver, this);
 }
 
 SavedTensors::~SavedTensors() {
   // Python's scopes are closed by hand, and a generator may close one out of turn.
-  SavedTensors** link = &innermost;
+  SavedTensors** link = &innermost_saver;
   while (*link && *link != this) link = &(*link)->outer_;
   if (*link) *link = outer_;
 }
 
 const SavedTensors* SavedTensors::current() {
-  return innermost && python_hooks() <= innermost->python_hooks_ ? innermost : nullptr;
+  return innermost_saver && python_hooks() <= innermost_saver->python_hooks_ ? innermost_saver
+                                                                             : nullptr;
 }
 
-}  // namespace stoker::memory
+bool has_saved_tensor_hooks() {
+  return Engine::get_default_engine().get_default_saved_variable_hooks() != nullptr;
+}
+
+const void* innermost_python_hook() {
+  const auto& hooks = at::SavedTensorDefaultHooks::get_tls_state().stack;
+  return hooks.empty() ? nullptr : hooks.top().first.ptr(&hooks.top().first.pyinterpreter());
+}
+
+PythonHooksGuard::PythonHooksGuard() : before_(python_hooks()) {}
+
+PythonHooksGuard::~PythonHooksGuard() {
+  while (python_hooks() > before_) at::SavedTensorDefaultHooks::pop_hooks();
+}
+
+}  // namespace stoker::dispatch
