@@ -132,7 +132,8 @@ Routed<Isa> admit(const at::Tensor& x, std::initializer_list<Optional> per_chann
     return kNotPlainFloat;
   }
   // That someone has read a convolution's output must not change how its norm rounds.
-  if (x.dim() != 4 || x.numel() == 0 || !(x.is_contiguous(kChannelsLast) || was_disguised(x))) {
+  if (x.dim() != 4 || x.numel() == 0 ||
+      !(x.is_contiguous(kChannelsLast) || dispatch::was_disguised(x))) {
     return Declined{"not channels-last"};
   }
   for (const Optional& operand : per_channel) {
