@@ -6,6 +6,7 @@ Stop it with Ctrl-C, and run it again: it goes on where it stopped.
 import argparse
 import copy
 import itertools
+import json
 import statistics
 import sys
 import zlib
@@ -70,9 +71,8 @@ def read_text(path: Path | None) -> str:
         data = path.read_bytes()
     except OSError as error:
         sys.exit(f"cannot read {path}: {error.strerror}")
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         print(f"{path} is not UTF-8; reading it as Windows-1252")
         text = data.decode("cp1252", errors="replace")

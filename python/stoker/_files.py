@@ -1,20 +1,31 @@
-"""Reads the files that users hand in."""
+"""Reads the config files that users hand in."""
 
+import io
+import json
 import os
 from pathlib import Path
 
+from stoker import _C
 
-def config_bytes(source: str | bytes | os.PathLike[str], limit: int) -> bytes:
-    """A config's text in UTF-8. Of a file, just enough is read to tell if it is over `limit`."""
+
+def read_text(source: bytes | os.PathLike[str], limit: int = _C.MAX_CONFIG_BYTES) -> str:
+    """UTF-8, or UTF-16 as Windows PowerShell saves it, with any line ending."""
     if isinstance(source, os.PathLike):
         with Path(source).open("rb") as file:
             source = file.read(limit + 1)
-    if isinstance(source, str):
-        if source.lower().endswith(".json"):
-            raise ValueError(f"{source!r} is a file's name and not JSON; pass Path({source!r})")
-        return source.encode()
-    if not isinstance(source, bytes):
+    if len(source) > limit:
+        raise ValueError(f"it has over {limit} bytes; is it the right file?")
+    try:
+        return io.TextIOWrapper(io.BytesIO(source), json.detect_encoding(source)).read()
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ValueError(f"line {line} is not UTF-8; save the file as that") from None
+
+
+def config_bytes(source: str | bytes | os.PathLike[str], limit: int) -> bytes:
+    """The UTF-8 of what a config's `from_json` is given."""
+    if not isinstance(source, (str, bytes, os.PathLike)):
         raise TypeError(f"expected JSON text, bytes or a Path, but got a {type(source).__name__}")
-    # Windows PowerShell saves UTF-16.
-    is_utf16 = source[:2] in (b"\xff\xfe", b"\xfe\xff") and len(source) <= limit
-    return source.decode("utf-16").encode() if is_utf16 else source
+    if isinstance(source, str) and source.lower().endswith(".json"):
+        raise ValueError(f"{source!r} is a file's name and not JSON; pass Path({source!r})")
+    return (source if isinstance(source, str) else read_text(source, limit)).encode()

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from stoker import _C
-from stoker._files import config_bytes
+from stoker._files import read_text
 from stoker._types import StrPath
-from stoker.aparser._values import ConfigError
+from stoker.aparser._values import ConfigError, as_config_error, at_place
 
 MAX_WORDS = 10_000
 MAX_NESTED_FILES = 16
@@ -26,11 +26,8 @@ _PIECE = re.compile(
 
 
 def read_json(file: StrPath) -> Any:
-    text = _text_of(file)
-    try:
-        return _C.parse_config(text)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+    with as_config_error():
+        return _C.parse_config(_text_of(file))
 
 
 def read_yaml(file: StrPath) -> Any:
@@ -51,7 +48,7 @@ def words_in(file: StrPath) -> list[tuple[str, str]]:
 
     def read(name: str, depth: int) -> None:
         nonlocal count
-        try:
+        with at_place(name):
             if depth > MAX_NESTED_FILES:
                 raise ConfigError(
                     f"it is over {MAX_NESTED_FILES} files deep; does one name itself?"
@@ -63,8 +60,6 @@ def words_in(file: StrPath) -> list[tuple[str, str]]:
                 raise ConfigError(
                     f"argument files may have {MAX_WORDS} words in all, but have more"
                 )
-        except ConfigError as error:
-            raise ConfigError(f"{name}: {error}") from None
         found.append((EDGE, name))
         for word, is_file in words:
             if is_file:
@@ -78,17 +73,8 @@ def words_in(file: StrPath) -> list[tuple[str, str]]:
 
 
 def _text_of(file: StrPath) -> str:
-    try:
-        data = config_bytes(Path(file).expanduser(), _C.MAX_CONFIG_BYTES)
-        if len(data) > _C.MAX_CONFIG_BYTES:
-            raise ConfigError(f"it has over {_C.MAX_CONFIG_BYTES} bytes; is it the right file?")
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise ConfigError(f"line {line} is not UTF-8; save the file as that") from None
-    if "\0" in text:
-        raise ConfigError("it is not text, or is UTF-16 with no mark; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    with as_config_error():
+        return read_text(Path(file).expanduser())
 
 
 def _split(text: str) -> Iterator[tuple[str, bool]]:

@@ -15,6 +15,7 @@ from stoker.aparser._values import (
     NoneType,
     Text,
     Words,
+    as_config_error,
     members_of,
     plain,
     switch_of,
@@ -150,7 +151,7 @@ def _native_section(prefix: str, base: Any) -> Section:
         return Option(name, prefix + name, hint, default)
 
     options = [option(*entry) for entry in base.to_dict().items()]
-    return Section(type(base), options, _refusing(lambda given: base.replace(**given)))
+    return Section(type(base), options, as_config_error()(lambda given: base.replace(**given)))
 
 
 def _optimizer_section(prefix: str, base: OptimizerConfig) -> Section:
@@ -162,6 +163,7 @@ def _optimizer_section(prefix: str, base: OptimizerConfig) -> Section:
         hint = _native_hint(defaults[rule][name], lambda v: _C.rule_options(rule, {name: v}))
         return Option(name, prefix + name, hint, base.options.get(name, "the optimizer's"))
 
+    @as_config_error()
     def build(given: dict[str, Any]) -> OptimizerConfig:
         config = OptimizerConfig.from_dict(base.to_dict() | given)
         native = _C.OptimizerConfig(config.name, config.options, config.scheduler)
@@ -175,17 +177,7 @@ def _optimizer_section(prefix: str, base: OptimizerConfig) -> Section:
         *map(option, _C.optimizer_option_names()),
         Option("scheduler", path, hint, base.scheduler, section=scheduler),
     ]
-    return Section(OptimizerConfig, options, _refusing(build))
-
-
-def _refusing(build: Callable[[dict[str, Any]], Any]) -> Callable[[dict[str, Any]], Any]:
-    def checked(given: dict[str, Any]) -> Any:
-        try:
-            return build(given)
-        except (TypeError, ValueError) as error:
-            raise ConfigError(str(error)) from None
-
-    return checked
+    return Section(OptimizerConfig, options, build)
 
 
 def _native_hint(default: Any, try_value: Callable[[Any], object]) -> Custom:

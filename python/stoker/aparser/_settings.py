@@ -1,6 +1,5 @@
 """Gathers values from any number of places, and builds configs of them."""
 
-import contextlib
 import enum
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,16 +9,15 @@ from typing import Any
 from stoker import _C
 from stoker.aparser._schema import Option, Section, section_of
 from stoker.aparser._schema import is_config as is_config
-from stoker.aparser._values import ConfigError, NoneType, convert, members_of, option_name, plain
-
-
-@contextlib.contextmanager
-def at_place(place: str) -> Iterator[None]:
-    """Puts `place` before the message of any error in the input."""
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"{place}: {error}" if place else str(error)) from None
+from stoker.aparser._values import (
+    ConfigError,
+    NoneType,
+    at_place,
+    convert,
+    members_of,
+    option_name,
+    plain,
+)
 
 
 def options_by_key(sections: Sequence[Section]) -> dict[str, Option]:

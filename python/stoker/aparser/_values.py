@@ -37,6 +37,24 @@ class ConfigError(ValueError):
     """A flag, a key or a file is wrong. The message says which, and where."""
 
 
+@contextlib.contextmanager
+def at_place(place: str) -> Iterator[None]:
+    """Puts `place` before the message of any error in the input."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}" if place else str(error)) from None
+
+
+@contextlib.contextmanager
+def as_config_error() -> Iterator[None]:
+    """Around code that is shared with the rest of Stoker, and refuses input in its own way."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ConfigError(str(error)) from None
+
+
 class Text(str):
     """A word of a command line, or an unquoted one in YAML. The field's type says what it means,
     so that `3e-4` can be a number, and `no` or `1.10` can be text."""
