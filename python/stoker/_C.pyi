@@ -1,16 +1,18 @@
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeAlias, TypedDict
+from typing import Any, Literal, NoReturn, Protocol, TypeAlias, TypedDict
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import Self, Unpack
 
-from stoker.distributed._specs import Rules
-
 _Path: TypeAlias = str | os.PathLike[str]
+
+class _PartitionSpec(Protocol):
+    def as_rule(self, pattern: str | re.Pattern[str]) -> str: ...
 
 class _Options(TypedDict, total=False):
     dtype: str | torch.dtype | Policy | list[str] | list[torch.dtype] | None
@@ -35,7 +37,7 @@ class _Options(TypedDict, total=False):
     cudnn_benchmark: bool
     distributed: bool | Literal["auto"]
     mesh: str | Mesh | None
-    partition_rules: Rules | None
+    partition_rules: Sequence[tuple[str | re.Pattern[str], _PartitionSpec] | str] | None
     fused_optimizer: bool
     verbose: bool
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from stoker._types import StrPath
 from stoker.aparser._files import EDGE, read_config, read_json, read_yaml, words_in
-from stoker.aparser._schema import Option, is_config, section_of
+from stoker.aparser._schema import Option, section_of
 from stoker.aparser._settings import Settings, nearest_key, options_by_key
 from stoker.aparser._values import (
     ConfigError,
@@ -20,6 +20,7 @@ from stoker.aparser._values import (
     Words,
     at_place,
     choices_of,
+    is_config,
     is_switch,
     members_of,
     option_name,

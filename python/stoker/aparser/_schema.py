@@ -16,6 +16,8 @@ from stoker.aparser._values import (
     Text,
     Words,
     as_config_error,
+    is_config,
+    is_native_config,
     members_of,
     plain,
     switch_of,
@@ -73,17 +75,13 @@ class Section:
                 yield from option.section.walk()
 
 
-def is_config(kind: Any) -> bool:
-    return isinstance(kind, type) and (dataclasses.is_dataclass(kind) or _is_native(kind))
-
-
 def section_of(kind: type, prefix: str = "", base: Any = None) -> Section:
     """The values of `base`, if there is one, take the place of the class's defaults."""
     if prefix.count(".") > 16:
         raise TypeError(f"{kind.__name__} is nested in itself at '{prefix}', so has no flags")
     if kind is OptimizerConfig:
         return _optimizer_section(prefix, base or OptimizerConfig())
-    if _is_native(kind):
+    if is_native_config(kind):
         return _native_section(prefix, base or kind())
     hints = _hints_of(kind)
     options = [
@@ -139,10 +137,6 @@ def _check_metadata(field: "dataclasses.Field[Any]", hint: Any) -> None:
                 f"'{field.name}' has {key}={field.metadata[key]!r} in its metadata, which is not "
                 "read; say it with the field's type and default"
             )
-
-
-def _is_native(kind: type) -> bool:
-    return type(kind) is type(_C.AcceleratorConfig) and hasattr(kind, "from_dict")
 
 
 def _native_section(prefix: str, base: Any) -> Section:

@@ -8,7 +8,6 @@ from typing import Any
 
 from stoker import _C
 from stoker.aparser._schema import Option, Section, section_of
-from stoker.aparser._schema import is_config as is_config
 from stoker.aparser._values import (
     ConfigError,
     NoneType,
@@ -55,7 +54,7 @@ class Settings:
             self._read(values, place, "", set())
 
     def give(self, option: Option, value: Any, place: str) -> None:
-        value = convert(value, option.hint, option.path, self._allow_extra_keys)
+        value = convert(value, option.hint, option.path, self)
         _check_choices(option, value)
         around = [option.path[:at] for at, letter in enumerate(option.path) if letter == "."]
         for path in (*around, *_paths_in(option)):
@@ -64,6 +63,16 @@ class Settings:
 
     def build(self) -> tuple[Any, ...]:
         return tuple(self._build(section) for section in self._sections)
+
+    def count_known(self, kind: type, values: Mapping[Any, Any]) -> int:
+        """How many of the keys are options of the config."""
+        return len(options_by_key([section_of(kind)]).keys() & map(option_name, values))
+
+    def read_nested(self, kind: type, values: Mapping[Any, Any], key: str) -> Any:
+        settings = Settings([section_of(kind)], self._allow_extra_keys)
+        with at_place(f"in '{key}'"):
+            settings.read(values, "")
+            return settings.build()[0]
 
     def _read(self, values: Mapping[Any, Any], place: str, prefix: str, seen: set[str]) -> None:
         for name, value in values.items():
@@ -122,16 +131,3 @@ def _check_choices(option: Option, value: Any) -> None:
         if entry not in option.choices and inner not in option.choices:
             choices = ", ".join(map(str, option.choices))
             raise ConfigError(f"'{option.path}' must be one of {choices}, but got {inner!r}")
-
-
-def count_known(kind: type, values: Mapping[Any, Any]) -> int:
-    """How many of the keys are options of the config."""
-    return len(options_by_key([section_of(kind)]).keys() & map(option_name, values))
-
-
-def config_from(kind: type, values: Mapping[Any, Any], key: str, allow_extra_keys: bool) -> Any:
-    """For a config in a list or a mapping, which has no flags of its own."""
-    settings = Settings([section_of(kind)], allow_extra_keys)
-    with at_place(f"in '{key}'"):
-        settings.read(values, "")
-        return settings.build()[0]

@@ -2,6 +2,7 @@
 
 import collections.abc
 import contextlib
+import dataclasses
 import enum
 import numbers
 import os
@@ -10,8 +11,7 @@ import reprlib
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 
@@ -68,13 +68,28 @@ class Mismatch(Exception):
     """The value is not of the type."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Custom:
     """In the place of a type: `read(value, key)` gives the value, or raises."""
 
     wording: str
     read: Callable[[Any, str], Any]
     is_switch: bool = False
+
+
+class ConfigReader(Protocol):
+    """Reads a config within a union, a list or a mapping, where it has no flags of its own."""
+
+    def count_known(self, kind: type, values: Mapping[Any, Any]) -> int: ...
+    def read_nested(self, kind: type, values: Mapping[Any, Any], key: str) -> Any: ...
+
+
+def is_config(kind: Any) -> bool:
+    return isinstance(kind, type) and (dataclasses.is_dataclass(kind) or is_native_config(kind))
+
+
+def is_native_config(kind: type) -> bool:
+    return type(kind) is type(_C.AcceleratorConfig) and hasattr(kind, "from_dict")
 
 
 def option_name(spelling: object) -> str:
@@ -130,13 +145,13 @@ def describe(hint: Any) -> str:
     return "None" if hint is NoneType else _WORDING.get(hint, f"a {origin_of(hint).__name__}")
 
 
-def convert(value: Any, hint: Any, key: str, allow_extra_keys: bool = False) -> Any:
+def convert(value: Any, hint: Any, key: str, reader: ConfigReader) -> Any:
     """Raises ConfigError, with the `key`, if the value is of another type."""
     for reading in _readings(value):
         errors = []
-        for member in _candidates(hint, reading):
+        for member in _candidates(hint, reading, reader):
             try:
-                return _convert(reading, member, key, allow_extra_keys)
+                return _convert(reading, member, key, reader)
             except (Mismatch, OverflowError):
                 pass
             except ConfigError as error:  # An entry is wrong, but may suit the next member.
@@ -191,17 +206,15 @@ def _readings(value: Any) -> Iterator[Any]:
     yield value
 
 
-def _candidates(hint: Any, value: Any) -> list[Any]:
+def _candidates(hint: Any, value: Any, reader: ConfigReader) -> list[Any]:
     """The members of a union that may take the value, in the order to try them."""
-    from stoker.aparser._settings import count_known, is_config  # They hold values in turn.
-
     members = list(members_of(hint))
     if str in members and isinstance(value, Text) and value not in _NONES:
         members = [member for member in members if member is not NoneType]
     configs = list(filter(is_config, members))
     if len(configs) > 1 and isinstance(value, Mapping):
         # Where extra keys are allowed, any of them would take any mapping.
-        counts = {kind: count_known(kind, value) for kind in configs}
+        counts = {kind: reader.count_known(kind, value) for kind in configs}
         worse = [kind for kind in configs if counts[kind] < max(counts.values())]
         members = [member for member in members if member not in worse]
     return sorted(members, key=lambda member: _rank(member, value))
@@ -217,7 +230,7 @@ def _rank(member: Any, value: Any) -> int:
     return 4 if member is str else 3
 
 
-def _convert(value: Any, hint: Any, key: str, allow_extra_keys: bool) -> Any:
+def _convert(value: Any, hint: Any, key: str, reader: ConfigReader) -> Any:
     if isinstance(hint, Custom):
         return hint.read(value, key)
     if hint in (Any, object):
@@ -225,12 +238,12 @@ def _convert(value: Any, hint: Any, key: str, allow_extra_keys: bool) -> Any:
     if choices := choices_of(hint):
         return _choose(value, choices)
     if origin_of(hint) in _SEQUENCES:
-        return _sequence(value, hint, key, allow_extra_keys)
+        return _sequence(value, hint, key, reader)
     if origin_of(hint) in _MAPPINGS:
-        return _mapping(value, hint, key, allow_extra_keys)
+        return _mapping(value, hint, key, reader)
     if hint in (NoneType, bool, int, float, str):
         return _scalar(value, hint)
-    return _instance(value, origin_of(hint), key, allow_extra_keys)
+    return _instance(value, origin_of(hint), key, reader)
 
 
 def _scalar(value: Any, kind: type) -> Any:
@@ -278,7 +291,7 @@ def _is_alike(first: str, second: str) -> bool:
     return first.lower().replace("-", "_") == second.lower().replace("-", "_")
 
 
-def _sequence(value: Any, hint: Any, key: str, allow_extra_keys: bool) -> Any:
+def _sequence(value: Any, hint: Any, key: str, reader: ConfigReader) -> Any:
     if not isinstance(value, (list, tuple, set, frozenset)):
         raise Mismatch
     # Without a comma it may be an entry, such as [CLS].
@@ -294,34 +307,32 @@ def _sequence(value: Any, hint: Any, key: str, allow_extra_keys: bool) -> Any:
         raise Mismatch
     entries = enumerate(zip(value, hints, strict=True))
     return _SEQUENCES[origin_of(hint)](
-        convert(*entry, f"{key}[{i}]", allow_extra_keys) for i, entry in entries
+        convert(*entry, f"{key}[{i}]", reader) for i, entry in entries
     )
 
 
-def _mapping(value: Any, hint: Any, key: str, allow_extra_keys: bool) -> dict[Any, Any]:
+def _mapping(value: Any, hint: Any, key: str, reader: ConfigReader) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise Mismatch
     key_hint, value_hint = typing.get_args(hint) or (Any, Any)
 
     def read_key(name: Any) -> Any:
-        is_word = isinstance(name, str) and key_hint is not Any  # JSON's keys are all quoted.
-        return convert(Text(name), key_hint, f"a key of {key}") if is_word else plain(name, str)
+        if isinstance(name, str) and key_hint is not Any:  # JSON's keys are all quoted.
+            return convert(Text(name), key_hint, f"a key of {key}", reader)
+        return plain(name, str)
 
     return {
-        read_key(name): convert(v, value_hint, f"{key}.{name}", allow_extra_keys)
-        for name, v in value.items()
+        read_key(name): convert(v, value_hint, f"{key}.{name}", reader) for name, v in value.items()
     }
 
 
-def _instance(value: Any, kind: type, key: str, allow_extra_keys: bool) -> Any:
+def _instance(value: Any, kind: type, key: str, reader: ConfigReader) -> Any:
     """A config from a mapping, or anything else, such as a Path, from its text."""
-    from stoker.aparser._settings import config_from, is_config  # They hold values in turn.
-
     if isinstance(value, kind):
         return value
     if is_config(kind):
         if isinstance(value, Mapping):
-            return config_from(kind, value, key, allow_extra_keys)
+            return reader.read_nested(kind, value, key)
     elif isinstance(value, (str, os.PathLike)):
         with contextlib.suppress(TypeError, ValueError, RuntimeError):
             return _C.Policy(str(value)).param_dtype if kind is torch.dtype else kind(str(value))
