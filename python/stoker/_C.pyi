@@ -2,7 +2,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, Protocol, TypeAlias, TypedDict
+from typing import Any, Final, Literal, NoReturn, Protocol, TypeAlias, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +56,11 @@ class AcceleratorConfig(_Config):
     def __setattr__(self, option: str, value: Any) -> None: ...
 
 class Schedule(_Config):
+    name: str
+    warmup_steps: int
+    total_steps: int | None
+    max_lr: float | None
+    min_lr: float
     def __init__(
         self,
         name: str,
@@ -86,8 +91,8 @@ class SchedulerConfig(_Config):
     def schedule(self) -> Schedule: ...
 
 class OptimizerConfig:
-    name: str
-    scheduler: SchedulerConfig | None
+    name: Final[str]
+    scheduler: Final[SchedulerConfig | None]
     def __init__(
         self, name: str, options: dict[str, Any], scheduler: SchedulerConfig | None
     ) -> None: ...
@@ -99,9 +104,9 @@ class OptimizerConfig:
     def from_json(source: str | bytes | os.PathLike[str]) -> OptimizerConfig: ...
 
 class Policy:
-    param_dtype: torch.dtype
-    compute_dtype: torch.dtype
-    output_dtype: torch.dtype
+    param_dtype: Final[torch.dtype]
+    compute_dtype: Final[torch.dtype]
+    output_dtype: Final[torch.dtype]
     def __init__(
         self,
         param_dtype: str | torch.dtype = "fp32",
@@ -148,8 +153,8 @@ class Held:
 
 class EMA:
     decay: float
-    updates: int
-    warmup: bool
+    updates: Final[int]
+    warmup: Final[bool]
     def __init__(
         self, model: nn.Module, decay: float, device: torch.device | None, warmup: bool
     ) -> None: ...
@@ -161,7 +166,7 @@ class EMA:
     ) -> None: ...
 
 class SWA:
-    count: int
+    count: Final[int]
     def __init__(
         self, model: nn.Module, start: int, lr: float, device: torch.device | None
     ) -> None: ...
@@ -184,10 +189,10 @@ def counted(
 ) -> tuple[Any, float | None]: ...
 
 class Accelerator:
-    device: torch.device
-    updates: int
-    skipped: int
-    grad_norm: float | None
+    device: Final[torch.device]
+    updates: Final[int]
+    skipped: Final[int]
+    grad_norm: Final[float | None]
     def __init__(
         self,
         model: nn.Module,
@@ -237,21 +242,21 @@ class Accelerator:
     def load_state_dict(self, state: object) -> None: ...
 
 class DataSettings:
-    rank: int
-    ranks: int
-    turbo: bool
-    keeps_own_workers: bool
-    chooses_workers: bool
-    is_read_alike: bool
-    is_probe: bool
-    prefetch_factor: int
-    pins: bool
+    rank: Final[int]
+    ranks: Final[int]
+    turbo: Final[bool]
+    keeps_own_workers: Final[bool]
+    chooses_workers: Final[bool]
+    is_read_alike: Final[bool]
+    is_probe: Final[bool]
+    prefetch_factor: Final[int]
+    pins: Final[bool]
     def workers(self, asked: int) -> int: ...
 
 class Twister:
-    words: list[int]
-    used: int
-    normal: float | None
+    words: Final[list[int]]
+    used: Final[int]
+    normal: Final[float | None]
     def __init__(self, words: Sequence[int], used: int, normal: float | None) -> None: ...
     @staticmethod
     def of(generator: torch.Generator) -> Twister: ...
@@ -276,8 +281,8 @@ class TrainerConfig(_Config):
     def __setattr__(self, option: str, value: Any) -> None: ...
 
 class Trainer:
-    epoch: int
-    stopped_early: bool
+    epoch: Final[int]
+    stopped_early: Final[bool]
     def __init__(
         self, hooks: object, accelerator: Accelerator, swa: SWA | None, config: TrainerConfig
     ) -> None: ...
@@ -305,39 +310,39 @@ class StateManager:
     def save_scheduler(self, trainer: Trainer, encode: Callable[[], bytes]) -> Path: ...
 
 class DeviceMemory:
-    device: torch.device
-    total_bytes: int
-    free_bytes: int
+    device: Final[torch.device]
+    total_bytes: Final[int]
+    free_bytes: Final[int]
 
 class MemoryProfile:
-    ram_bytes: int
-    available_ram_bytes: int
-    container_limit_bytes: int | None
-    cores: int
-    device: DeviceMemory | None
+    ram_bytes: Final[int]
+    available_ram_bytes: Final[int]
+    container_limit_bytes: Final[int | None]
+    cores: Final[int]
+    device: Final[DeviceMemory | None]
     def print_info(self) -> None: ...
 
 class MemoryTracker:
-    present_phase: str
-    is_running: bool
+    present_phase: Final[str]
+    is_running: Final[bool]
     def __init__(self, device: torch.device | None) -> None: ...
     def start(self, earlier: list[Tensor]) -> None: ...
     def phase(self, name: str) -> None: ...
     def stop(self) -> tuple[int, int, int, list[tuple[str, int, int]]]: ...
 
 class TrainingPlan:
-    batch_size: int
-    grad_accum_steps: int
-    gradient_checkpointing: bool
-    recomputed_blocks: int
-    offload_weights: bool
-    offload_optimizer: bool
-    offload_activations: bool
-    use_amp: bool
-    budget_bytes: int | None
-    peak_bytes: int
-    parts: dict[str, int]
-    reason: str
+    batch_size: Final[int]
+    grad_accum_steps: Final[int]
+    gradient_checkpointing: Final[bool]
+    recomputed_blocks: Final[int]
+    offload_weights: Final[bool]
+    offload_optimizer: Final[bool]
+    offload_activations: Final[bool]
+    use_amp: Final[bool]
+    budget_bytes: Final[int | None]
+    peak_bytes: Final[int]
+    parts: Final[dict[str, int]]
+    reason: Final[str]
 
 def plan(
     model: nn.Module,
@@ -404,8 +409,8 @@ def plan_training(
 ) -> TrainingPlan: ...
 
 class Mesh:
-    shape: dict[str, int]
-    size: int
+    shape: Final[dict[str, int]]
+    size: Final[int]
     def index(self, axis: str) -> int: ...
 
 def create_mesh(sizes: Sequence[int], names: Sequence[str]) -> Mesh: ...
@@ -452,7 +457,7 @@ class RAMVRAM:
     def report(self) -> str: ...
 
 class RAMVRAMModel:
-    device: torch.device
+    device: Final[torch.device]
     def __init__(self, model: nn.Module, options: OffloadOptions) -> None: ...
     def run(
         self, inputs: list[Tensor], forward: Callable[[list[Tensor]], list[Tensor]]
@@ -460,18 +465,18 @@ class RAMVRAMModel:
     def report(self) -> str: ...
 
 class Verification:
-    ok: bool
-    precision: str
-    memory: str
-    max_error: float
-    loss_error: float
-    gradient_error: float
-    update_error: float
-    speedup: float
-    plain_seconds: float
-    stoker_seconds: float
-    plain_peak_bytes: int
-    stoker_peak_bytes: int
+    ok: Final[bool]
+    precision: Final[str]
+    memory: Final[str]
+    max_error: Final[float]
+    loss_error: Final[float]
+    gradient_error: Final[float]
+    update_error: Final[float]
+    speedup: Final[float]
+    plain_seconds: Final[float]
+    stoker_seconds: Final[float]
+    plain_peak_bytes: Final[int]
+    stoker_peak_bytes: Final[int]
 
 def verify(
     make_copy: Callable[[], tuple[nn.Module, Optimizer, Callable[[int, list[Tensor]], Any]]],
@@ -561,14 +566,14 @@ class LentEntries:
     def __exit__(self, *error: object) -> None: ...
 
 class Replay:
-    saves_before_filling: bool
+    saves_before_filling: Final[bool]
     def __init__(self, objects: list[Any]) -> None: ...
     def run_first(self, call: Callable[[], Any]) -> Any: ...
     def run_again(self, call: Callable[[], Any]) -> None: ...
 
 class Quantized:
-    codes: Tensor
-    scales: Tensor
+    codes: Final[Tensor]
+    scales: Final[Tensor]
     def __init__(
         self, format: str, codes: Tensor, scales: Tensor, shape: Sequence[int] | None
     ) -> None: ...
@@ -603,14 +608,14 @@ def optimizer_option_names() -> list[str]: ...
 def check_optimizer_options(config: OptimizerConfig) -> None: ...
 
 class BenchmarkResult:
-    mean_ms: float
-    median_ms: float
-    std_ms: float
-    min_ms: float
-    max_ms: float
-    throughput: float
-    batch_size: int
-    n_runs: int
+    mean_ms: Final[float]
+    median_ms: Final[float]
+    std_ms: Final[float]
+    min_ms: Final[float]
+    max_ms: Final[float]
+    throughput: Final[float]
+    batch_size: Final[int]
+    n_runs: Final[int]
 
 def benchmark(
     fn: Callable[[], object], batch_size: int, n_runs: int = 100, n_warmup: int = 10
@@ -618,7 +623,7 @@ def benchmark(
 def compare_speedup(baseline: BenchmarkResult, other: BenchmarkResult) -> float: ...
 
 class Trace:
-    steps: int
+    steps: Final[int]
     def __init__(self, active_steps: int, output_path: _Path, warmup_steps: int) -> None: ...
     def step(self) -> None: ...
     def finish(self) -> None: ...
