@@ -1,4 +1,9 @@
-"""Reaches the tensors inside the containers that batches and outputs come in."""
+"""Pytrees: the tensors inside the containers that batches and outputs come in.
+
+optree and torch's pytree take any class that is not registered for a leaf, and rebuild every
+container. These functions know mappings and dataclasses by their kind, and keep a container that
+does not change. `stoker.tree` registers `entries` and `rebuilt` with optree.
+"""
 
 import contextlib
 import copy
@@ -36,15 +41,11 @@ def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return map_instances(Tensor, change, tree)
 
 
-def tensors_of(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(note, tree)
-    return found
+def tensors_of(tree: Any, depth: int = 0) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    check_depth(depth)
+    return [tensor for entry in entries(tree).values() for tensor in tensors_of(entry, depth + 1)]
 
 
 def with_tensors(tree: Any, tensors: list[Tensor]) -> Any:

@@ -3,9 +3,10 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from stoker import _C, _console
+from stoker import _C
 from stoker._version import __version__
 
 
@@ -54,7 +55,8 @@ def _run(arguments: argparse.Namespace) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        _console.write(f"{_run(arguments)}\n".encode(errors="replace"))
+        with suppress(BrokenPipeError):  # As under `| head`.
+            print(_run(arguments), flush=True)
     except (OSError, ValueError, RuntimeError) as error:
         print(
             f"stoker {arguments.command}: {getattr(error, 'strerror', None) or error}",
