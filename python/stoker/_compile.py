@@ -43,15 +43,15 @@ def _first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]
 
 
-def _functions_given_up() -> int:
-    """By Dynamo, in this process: for a fault in tracing, or for too many versions."""
+def _frames_skipped() -> int:
+    """By Dynamo, in this process: for a fault in tracing, or at the recompile limit."""
     frames = torch._dynamo.utils.counters["frames"]
     return int(frames["total"] - frames["ok"])
 
 
 @contextmanager
-def _without_atomic_sums(inputs: list[Any]) -> Iterator[None]:
-    """CPU runs must repeat. In this mode, Inductor leaves its racing sums by index to torch."""
+def _without_atomic_adds(inputs: list[Any]) -> Iterator[None]:
+    """CPU runs must repeat. In this mode, Inductor leaves its racing scatter-adds to torch."""
     on_cpu = all(each.is_cpu for each in inputs if isinstance(each, Tensor))
     if not on_cpu or torch.are_deterministic_algorithms_enabled():
         yield
@@ -66,7 +66,7 @@ def _without_atomic_sums(inputs: list[Any]) -> Iterator[None]:
         torch._C._set_deterministic_fill_uninitialized_memory(fills)
 
 
-def _for_changing_shapes(inputs: list[Any]) -> dict[str, Any]:
+def _options_for_dynamic_shapes(inputs: list[Any]) -> dict[str, Any]:
     """Tuning Inductor's C++ bmm writes the example's sizes into the graph, with no guard."""
     from torch._inductor import config
 
@@ -92,10 +92,10 @@ class Compiler:
                 "coordinate_descent_tuning": False,
                 "deterministic": True,
             }
-        self._calls, self._graphs, self._given_up = 0, 0, 0
+        self._calls, self._graphs, self._skipped_frames = 0, 0, 0
         self._failure: str | None = None
-        # torch allows each code object only a few versions, and remembers by a function's name
-        # which shapes have changed. Neither must pass from one run to another.
+        # torch allows each code object only a few recompiles, and remembers by a function's name
+        # which shapes have changed. Neither must carry over from one run to another.
         code = _forward.__code__.replace(co_name=f"forward_{next(_serials)}")
         own = FunctionType(code, _forward.__globals__)
         self._compiled = torch.compile(own, backend=self._inductor)
@@ -103,18 +103,18 @@ class Compiler:
     def call(self, forward_fn: ForwardFn, model: nn.Module, batch: Any) -> Any:
         if self._failure:
             return forward_fn(model, batch)
-        replays = self._options.get("triton.cudagraphs") and torch.cuda.is_initialized()
-        if replays:
+        uses_cuda_graphs = self._options.get("triton.cudagraphs") and torch.cuda.is_initialized()
+        if uses_cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         self._calls += 1
-        given_up = _functions_given_up()
+        skipped_frames = _frames_skipped()
         with torch._dynamo.config.patch(suppress_errors=True):
             output = self._compiled(forward_fn, model, batch)
-        self._given_up += _functions_given_up() - given_up
+        self._skipped_frames += _frames_skipped() - skipped_frames
         if self._failure:
             warnings.warn(f"torch.compile {self.state()}", stacklevel=1)
         # The next replay of a CUDA graph overwrites its outputs.
-        return _tree.map_tensors(Tensor.clone, output) if replays else output
+        return _tree.map_tensors(Tensor.clone, output) if uses_cuda_graphs else output
 
     def state(self) -> str:
         if self._calls == 0:
@@ -122,8 +122,8 @@ class Compiler:
         if self._failure:
             return f"failed, so the step runs eagerly ({self._failure})"
         state = f"{self._mode}; graphs compiled: {self._graphs}"
-        if self._graphs and self._given_up:
-            return f"{state}; functions that run eagerly: {self._given_up}"
+        if self._graphs and self._skipped_frames:
+            return f"{state}; functions that run eagerly: {self._skipped_frames}"
         return state if self._graphs else f"{state}, so the step runs eagerly"
 
     def _inductor(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -136,9 +136,9 @@ class Compiler:
         # Backward is compiled now, since a failure in the midst of it could not fall back. Stoker
         # runs it with autocast off.
         settings = config.patch(force_non_lazy_backward_lowering=True, backward_pass_autocast="off")
-        options = self._options | _for_changing_shapes(inputs)
+        options = self._options | _options_for_dynamic_shapes(inputs)
         try:
-            with settings, _without_atomic_sums(inputs):
+            with settings, _without_atomic_adds(inputs):
                 compiled = compile_fx(graph, inputs, config_patches=options)
         except (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback):
             raise  # These ask Dynamo to trace in another way.

@@ -1,4 +1,4 @@
-"""Puts Ctrl-C off until an update is whole."""
+"""Defers Ctrl-C until an optimizer update is complete."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds 10 us of enum look-ups a call.
 import threading

@@ -1,4 +1,4 @@
-"""What channels-last activations need from Python to pass for ordinary tensors."""
+"""What channels-last activations need from Python to act as ordinary tensors."""
 
 import functools
 from collections.abc import Callable

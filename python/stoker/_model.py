@@ -20,7 +20,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def _bare(name: str) -> str:
-    """Without the marks of any parts that are compiled by themselves."""
+    """Without the prefix that torch.compile gives a submodule."""
     return name.replace("_orig_mod.", "")
 
 
@@ -101,8 +101,8 @@ def wake_pretrained(model: nn.Module) -> None:
     modules: list[Any] = list(model.modules()) if model.training else []
     for module in modules:
         base = module.get_base_model() if hasattr(type(module), "get_base_model") else module
-        is_asleep = hasattr(type(base), "from_pretrained") and not base.training
-        if is_asleep and any(parameter.requires_grad for parameter in module.parameters()):
+        is_in_eval_mode = hasattr(type(base), "from_pretrained") and not base.training
+        if is_in_eval_mode and any(parameter.requires_grad for parameter in module.parameters()):
             module.train()
 
 

@@ -91,7 +91,7 @@ def check_is_optimizer(optimizer: object) -> None:
 
 
 def check_usable(optimizer: Optimizer) -> None:
-    """Refuse an optimizer that cannot be stepped once a window."""
+    """Refuse an optimizer that cannot be stepped once per accumulation window."""
     check_is_optimizer(optimizer)
     name = type(optimizer).__name__
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
@@ -106,10 +106,10 @@ def rates_of(optimizer: Optimizer) -> list[float]:
     return [float(group["lr"]) for group in optimizer.param_groups]
 
 
-def set_rates(optimizer: Optimizer, rates: list[float]) -> None:
-    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+def set_rates(optimizer: Optimizer, lrs: list[float]) -> None:
+    for group, lr in zip(optimizer.param_groups, lrs, strict=True):
         is_tensor = isinstance(group["lr"], torch.Tensor)
-        group["lr"] = group["lr"].fill_(rate) if is_tensor else rate
+        group["lr"] = group["lr"].fill_(lr) if is_tensor else lr
 
 
 def why_own_step(optimizer: Optimizer) -> str | None:

@@ -1,4 +1,4 @@
-"""The random generators of torch, Python and numpy, behind one face."""
+"""The random generators of torch, Python and numpy, behind one interface."""
 
 import ctypes
 import random
@@ -87,7 +87,7 @@ def set_states(generators: Generators, states: Mapping[str, Any]) -> None:
 
 
 def reseed(generators: Generators, seed: int) -> None:
-    """Give each a stream of its own."""
+    """Give each a different seed, derived from this one."""
     for index, generator in enumerate(generators.values()):
         own = _C.derive_seed(seed, index)
         if isinstance(generator, torch.Generator):
@@ -100,7 +100,7 @@ def reseed(generators: Generators, seed: int) -> None:
 
 @contextmanager
 def borrowed(generators: Generators) -> Iterator[None]:
-    """Whatever the block draws or seeds leaves no trace."""
+    """Restores their states on exit, as `torch.random.fork_rng` does."""
     states = states_of(generators)
     try:
         yield

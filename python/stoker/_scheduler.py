@@ -24,6 +24,7 @@ _drivers: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Driver]]" = weakref.We
 
 
 def _blank(base: type) -> Any:
+    """Pickled schedulers name this function."""
     return object.__new__(base)
 
 
@@ -55,7 +56,7 @@ def _class_of(scheduler: Any) -> Any:
 
 
 def check_usable(scheduler: Any, optimizer: Optimizer) -> None:
-    """Refuse a scheduler that would not change this optimizer's rate."""
+    """Refuse a scheduler that would not change this optimizer's learning rate."""
     if not callable(getattr(scheduler, "step", None)):
         raise TypeError(
             f"the scheduler needs a step() method, but got a {type(scheduler).__name__}"
@@ -92,7 +93,7 @@ class Driver:
             self._scheduler.__class__ = _driven(type(self._scheduler))  # type: ignore[arg-type]
 
     def can_step_for_now(self) -> bool:
-        """A rate that is a tensor is changed in place, where a shallow copy does not keep it."""
+        """A tensor learning rate is changed in place, so a shallow copy would not keep it."""
         return isinstance(self._scheduler, lr_scheduler.LRScheduler) and not any(
             isinstance(group["lr"], Tensor) for group in self._scheduler.optimizer.param_groups
         )
@@ -129,7 +130,7 @@ class Driver:
         self._scheduler.load_state_dict({**self._scheduler.state_dict(), **state})
 
     def refresh_rates(self) -> None:
-        """torch's work from the last rate, so a cosine that has reached 0 would stay there."""
+        """torch's schedulers go on from the last learning rate, so a cosine at 0 would stay."""
         active = self._scheduler
         while isinstance(active, lr_scheduler.SequentialLR):
             active = active._schedulers[bisect_right(active._milestones, active.last_epoch)]

@@ -1,4 +1,4 @@
-"""The modules and generators that a function can reach, for passes that are undone or repeated.
+"""The modules and RNGs that a function can reach, for forward passes that are undone or replayed.
 
 The engine sees what any op writes to or draws from. Python's attributes and generators it does not.
 """
@@ -60,8 +60,8 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
             yield from (vars(value)[each] for each in names & vars(value).keys())
 
 
-def _parts_of(value: Any) -> Iterable[Any]:
-    """Goes by the true type, so that no proxy or lazy object is woken."""
+def _referents_of(value: Any) -> Iterable[Any]:
+    """Goes by the true type, so that no proxy or lazy object is evaluated."""
     kind = type(value)
     if kind is FunctionType:
         return _named_by(value)
@@ -93,7 +93,7 @@ def _reachable(*roots: Any) -> list[Any]:
     while waiting:
         if id(value := waiting.pop()) not in found:
             found[id(value)] = value
-            waiting.extend(_parts_of(value))
+            waiting.extend(_referents_of(value))
     return list(found.values())
 
 

@@ -55,7 +55,7 @@ class EMA:
 
     @contextmanager
     def average_parameters(self) -> Iterator[None]:
-        """Within the block, the model holds the averages in place of its weights."""
+        """Within the `with`, the model holds the averages in place of its weights."""
         with closing(self._native.swap()):
             yield
 

@@ -67,7 +67,7 @@ class _Preempted(Exception):
 
 
 class _Rank:
-    def place(self) -> tuple[str, str, int]:
+    def address(self) -> tuple[str, str, int]:
         """The node, its address, and a port that is free there."""
         ray = _ray()
         with socket.socket() as probe:
@@ -106,11 +106,11 @@ def _attempt(fn: Callable[[], Result], config: CpuAcceleratorConfig) -> list[Res
         ray.remote(_Rank).options(**config.resources()).remote() for _ in range(config.workers)
     ]
     try:
-        places = ray.get([rank.place.remote() for rank in ranks], timeout=config.start_timeout)
-        nodes = [node for node, _, _ in places]
+        addresses = ray.get([rank.address.remote() for rank in ranks], timeout=config.start_timeout)
+        nodes = [node for node, _, _ in addresses]
         shared = {
-            "MASTER_ADDR": places[0][1],
-            "MASTER_PORT": places[0][2],
+            "MASTER_ADDR": addresses[0][1],
+            "MASTER_PORT": addresses[0][2],
             "WORLD_SIZE": len(ranks),
         }
         runs = []

@@ -77,11 +77,11 @@ class OptimizerFactory:
 
         `params` is a model, named parameters, or anything that torch's optimizers take.
         `weight_decay_mask` says where decay applies: a function of a parameter's name and the
-        parameter, or a mapping from each name. Those that it spares get a group of their own.
+        parameter, or a mapping from each name. Those without decay get a group of their own.
         """
         config = _scheduler_config(scheduler_config)
-        rate = {"lr": options["lr"]} if "lr" in options else {}
-        native = _C.OptimizerConfig(name, rate, config)
+        lr_option = {"lr": options["lr"]} if "lr" in options else {}
+        native = _C.OptimizerConfig(name, lr_option, config)
         config = config or SchedulerConfig()
         make_optimizer = _find(cls._optimizers, "optimizer", native.plain_name())
         make_scheduler = _find(cls._schedulers, "schedule", config.scheduler_type or "constant")
@@ -144,9 +144,9 @@ def _grouped(params: Parameters, mask: DecayMask | None) -> list[Any]:
         raise ValueError("weight_decay_mask needs names; pass the model or its named_parameters()")
     if isinstance(mask, Mapping) and (odd := mask.keys() ^ {name for name, _ in entries}):
         raise ValueError(f"weight_decay_mask must have each parameter's name; check {sorted(odd)}")
-    decayed: dict[str, Any] = {"params": []}
-    spared: dict[str, Any] = {"params": [], "weight_decay": 0.0}
+    decay: dict[str, Any] = {"params": []}
+    no_decay: dict[str, Any] = {"params": [], "weight_decay": 0.0}
     for name, parameter in entries:
         decays = mask[name] if isinstance(mask, Mapping) else mask(name, parameter)
-        (decayed if decays else spared)["params"].append(parameter)
-    return [group for group in (decayed, spared) if group["params"]]
+        (decay if decays else no_decay)["params"].append(parameter)
+    return [group for group in (decay, no_decay) if group["params"]]

@@ -74,7 +74,7 @@ class _RunLogger(Logger):
     def start(self, settings: Mapping[str, Any]) -> Any:
         raise NotImplementedError
 
-    def _let_go(self) -> Any:
+    def _release_run(self) -> Any:
         """The run, if it is this logger's to end."""
         run, started, self._started = self.run, self._started, None
         if run is not started:
@@ -99,14 +99,14 @@ class WandBLogger(_RunLogger):
         self._default_id: str | None = None
         self._charted: set[str] = set()
 
-    def _is_meant(self, run: Any, settings: Mapping[str, Any]) -> bool:
+    def _matches(self, run: Any, settings: Mapping[str, Any]) -> bool:
         named = (key for key in self._NAMING if settings.get(key) not in (None, self._default_id))
         is_same = all(settings[key] == getattr(run, key) for key in named)
         return is_same and not settings.get("reinit")
 
     def start(self, settings: Mapping[str, Any]) -> Any:
         self._started_with, active = settings, self._wandb.run
-        if active is not None and self._is_meant(active, settings):
+        if active is not None and self._matches(active, settings):
             if settings.get("config"):
                 active.config.update(settings["config"])
             self.run = self._active = active
@@ -134,7 +134,7 @@ class WandBLogger(_RunLogger):
         self.run.log({**values, "global_step": step})
 
     def end(self) -> None:
-        if run := self._let_go():
+        if run := self._release_run():
             run.finish(exit_code=self._EXIT_CODES[self.status])
         elif self.run is self._active:  # Another may be active by the next fit.
             self.run = self._active = None
@@ -168,7 +168,7 @@ class NeptuneLogger(_RunLogger):
         self.run.wait(disk_only=True)
 
     def end(self) -> None:
-        if (run := self._let_go()) is not None:
+        if (run := self._release_run()) is not None:
             run["sys/failed"] = self.status == "failed"
             run.stop()
 
@@ -214,8 +214,8 @@ class MLflowLogger(Logger):
             "run_name": run.info.run_name,
             "experiment_name": self.client.get_experiment(run.info.experiment_id).name,
         }
-        is_meant = all(self.settings.get(key) in (None, name) for key, name in names.items())
-        return run if is_meant else None
+        matches = all(self.settings.get(key) in (None, name) for key, name in names.items())
+        return run if matches else None
 
     def _experiment(self) -> str:
         name = self.settings.get("experiment_name")

@@ -46,12 +46,12 @@ class MemoryTracker:
         self._native.start(_cpu_tensors())
 
     def phase(self, name: str) -> AbstractContextManager[Any]:
-        """Begin a phase. It lasts until the next, or in a `with`, until the block ends."""
+        """Begin a phase. It lasts until the next, or in a `with`, until that ends."""
         outer = self._native.present_phase
         self._native.phase(name)
-        block = ExitStack()
-        block.callback(lambda: self._native.phase(outer) if self._native.is_running else None)
-        return block
+        stack = ExitStack()
+        stack.callback(lambda: self._native.phase(outer) if self._native.is_running else None)
+        return stack
 
     def stop(self) -> dict[str, Any]:
         """`peak_mb`, `delta_mb` and `utilization_pct`, and the first two for each of `phases`."""

@@ -1,4 +1,4 @@
-"""Tensors and models that wait in a slower tier: RAM for a GPU, and the disk for the CPU."""
+"""Offloading of tensors and models: from a GPU to RAM, and from the CPU to the disk."""
 
 from collections.abc import Callable
 from typing import Any
@@ -80,10 +80,10 @@ class RAMVRAM:
 
 
 class RAMVRAMModel(nn.Module):
-    """A model whose weights and gradients stay in the slower tier, and visit the device op by op.
+    """A model whose weights and gradients stay offloaded, and are copied to the device op by op.
 
-    Saved activations leave too, as the limit needs. Forward and backward raise
-    `torch.OutOfMemoryError` if they pass it. `parameters()` suits any optimizer, and the state
+    Saved activations are offloaded too, as the limit needs. Forward and backward raise
+    `torch.OutOfMemoryError` if they exceed it. `parameters()` suits any optimizer, and the state
     dict's keys are the model's own. The options are `RAMVRAM`'s.
     """
 
@@ -130,7 +130,7 @@ class RAMVRAMModel(nn.Module):
         return self._native.device
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RAMVRAMModel":
-        """`to` and its kin change only the type: the device was chosen when this was made."""
+        """`to` and the like change only the type: the device was chosen when this was made."""
         converted = fn(torch.empty(0, dtype=next(self.parameters()).dtype, device=self.device))
         if converted.device != self.device:
             raise ValueError(

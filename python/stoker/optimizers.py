@@ -104,7 +104,7 @@ class FusedAdamW(FusedOptimizer):
 
 
 class Lion(FusedOptimizer):
-    """Steps by the sign of the momentum, so wants a rate several times lower than AdamW's."""
+    """Steps by the sign of the momentum, so wants a learning rate well below AdamW's."""
 
     _stoker_rule = "lion"
 

@@ -1,4 +1,4 @@
-"""Recomputation: a block keeps only its inputs, and runs again when backward needs the rest."""
+"""Activation checkpointing: a block keeps only its inputs, and is recomputed in backward."""
 
 import functools
 import sys
@@ -73,7 +73,7 @@ def _recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> A
     given = [_without_cache(block, value) for value in (*args, *kwargs.values())]
     count, names, versions, has_run = len(args), list(kwargs), _versions(given), False
     replay = _C.Replay([block, *given])
-    draws = _random.host_replay(_surroundings.generators_of(block))
+    replay_rng = _random.host_replay(_surroundings.generators_of(block))
 
     def call(*values: Any) -> Any:
         output = forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
@@ -86,7 +86,7 @@ def _recomputed(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> A
         if not has_run:
             has_run = True
             return replay.run_first(functools.partial(call, *values))
-        with draws():
+        with replay_rng():
             return replay.run_again(functools.partial(call, *values))
 
     output = _checkpointed(run, given)
@@ -152,6 +152,7 @@ def _block_forward(
 
 
 def _blank(base: Any) -> nn.Module:
+    """Pickled models name this function."""
     return object.__new__(_as_block(base))
 
 
@@ -264,7 +265,7 @@ def blocks_for(model: object, config: _C.AcceleratorConfig) -> list[nn.Module]:
     return marked_blocks(model) if config.memory_budget is None else blocks_to_plan(model)
 
 
-def _is_lent_forward(forward: object) -> bool:
+def _is_patched_forward(forward: object) -> bool:
     return isinstance(forward, functools.partial) and forward.func is _block_forward
 
 
@@ -279,7 +280,7 @@ def _unmarked_state(block: nn.Module, own_forward: Forward | None) -> Any:
 def _marks_for(block: nn.Module, traced: bool | None) -> dict[str, Any]:
     if hasattr(type(block), "_always_recomputed"):
         return {} if traced is None else {"_recomputed_if_compiled": traced}
-    if _is_lent_forward(own_forward := vars(block).get("forward")):
+    if _is_patched_forward(own_forward := vars(block).get("forward")):
         return {}
     plain = block.forward
     if isinstance(plain, MethodType):  # torch.compile would start again for each new bound method.
@@ -303,7 +304,7 @@ def apply_activation_checkpointing(model: Model, module_types: ModuleTypes = ())
     """
     blocks = find_blocks(model, module_types)
     for block in blocks:
-        if "forward" in vars(block) and not _is_lent_forward(block.forward):
+        if "forward" in vars(block) and not _is_patched_forward(block.forward):
             raise ValueError(
                 f"a {type(block).__name__}'s forward was replaced on the instance, so it cannot "
                 "be recomputed; replace it afterwards"

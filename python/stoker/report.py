@@ -32,7 +32,7 @@ class Report(str):
     phases: dict[str, float]
     """Seconds in all."""
     step_seconds: float
-    """Of the passes and update of a mean step, among those whose ops were timed."""
+    """Of forward, backward and update in a mean step, among those whose ops were timed."""
     kernel_seconds: float
     """The part of that in Stoker's kernels."""
     torch_ops: dict[str, OpTime]

@@ -28,11 +28,11 @@ class LRSchedule(LRScheduler):
         return [*self._get_closed_form_lr()]
 
     def _get_closed_form_lr(self) -> list[float]:
-        return self.schedule.rates(self.last_epoch, [float(rate) for rate in self.base_lrs])
+        return self.schedule.rates(self.last_epoch, [float(lr) for lr in self.base_lrs])
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values only, so that `torch.load(weights_only=True)` opens them."""
-        base_lrs = [float(rate) for rate in self.base_lrs]
+        base_lrs = [float(lr) for lr in self.base_lrs]
         return {
             "schedule": self.schedule.to_dict(),
             "last_epoch": self.last_epoch,
@@ -44,16 +44,16 @@ class LRSchedule(LRScheduler):
         check_state_of("schedule", state_dict, {"schedule", "last_epoch", "base_lrs"})
         schedule = _C.Schedule.from_dict(state_dict["schedule"])
         last_epoch, base_lrs = state_dict["last_epoch"], list(state_dict["base_lrs"])
-        rates = schedule.rates(max(last_epoch, 0), base_lrs)  # -1 is a phase that has not begun.
+        lrs = schedule.rates(max(last_epoch, 0), base_lrs)  # -1 is a phase that has not begun.
         present = _optimizer.rates_of(self.optimizer)
-        if len(rates) != len(present):
+        if len(lrs) != len(present):
             raise ValueError(
-                f"the schedule has rates for {len(rates)} parameter groups, but the optimizer has "
+                f"the schedule has rates for {len(lrs)} parameter groups, but the optimizer has "
                 f"{len(present)}; the state must come from the same optimizer"
             )
-        # Other rates than this schedule's last were restored, or are a later phase's.
-        if last_epoch >= 0 and present == [float(rate) for rate in self._last_lr]:
-            _optimizer.set_rates(self.optimizer, rates)
+        # Learning rates other than this schedule's last were restored, or are a later phase's.
+        if last_epoch >= 0 and present == [float(lr) for lr in self._last_lr]:
+            _optimizer.set_rates(self.optimizer, lrs)
         self.schedule, self.last_epoch, self.base_lrs = schedule, last_epoch, base_lrs
         self._last_lr = [*_optimizer.rates_of(self.optimizer)]
         self._step_count = self.last_epoch + 1
@@ -69,8 +69,8 @@ def get_scheduler(
 ) -> LRSchedule:
     """A "cosine", "linear", "onecycle" or "constant" schedule.
 
-    The rate rises in a line from 0 over `warmup_steps`, which count within `total_steps`, to
-    `max_lr`: by default, the optimizer's rate. It then falls to `min_lr`, and stays there.
+    The learning rate rises linearly from 0 over `warmup_steps`, which count within `total_steps`,
+    to `max_lr`: by default, the optimizer's. It then falls to `min_lr`, and stays there.
     """
     return LRSchedule(optimizer, _C.Schedule(name, warmup_steps, total_steps, max_lr, min_lr))
 

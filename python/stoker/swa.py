@@ -44,12 +44,12 @@ class SWA:
         return self._native.count
 
     def attach_optimizer(self, optimizer: Optimizer) -> None:
-        """Name the optimizer whose rate `update` sets."""
+        """Name the optimizer whose learning rate `update` sets."""
         self._native.attach_optimizer(optimizer)
         self.optimizer = optimizer
 
     def update(self, epoch: int) -> None:
-        """From `swa_start_epoch` on, add the weights to the mean and set the rate to `swa_lr`."""
+        """From `swa_start_epoch` on, average the weights and set the learning rate to `swa_lr`."""
         self._native.update(epoch)
 
     def finalize(
@@ -75,8 +75,8 @@ class SWA:
         return self.model, self.optimizer, self._settings, self.state_dict()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        model, optimizer, (start, rate, device), saved = state
-        SWA.__init__(self, model, start, rate, device=device)
+        model, optimizer, (start, lr, device), saved = state
+        SWA.__init__(self, model, start, lr, device=device)
         self.load_state_dict(saved)
         if optimizer:
             self.attach_optimizer(optimizer)

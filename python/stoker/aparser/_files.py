@@ -13,7 +13,7 @@ from stoker.aparser._values import ConfigError, as_config_error, at_place
 
 MAX_WORDS = 10_000
 MAX_NESTED_FILES = 16
-EDGE = "--@"  # A hidden flag for where a file starts or ends, which no flag's values run across.
+EDGE = "--@"  # A hidden flag at each end of a file, so that no flag takes values from beyond it.
 
 _PIECE = re.compile(
     r"""(?P<gap>(?:\s|\\\n)+)

@@ -221,7 +221,7 @@ def _candidates(hint: Any, value: Any, reader: ConfigReader) -> list[Any]:
 
 
 def _rank(member: Any, value: Any) -> int:
-    """A union's narrower types go first, since nearly anything is text."""
+    """A union's more specific types go first, since nearly anything is text."""
     if choices_of(member) or member is NoneType:
         return int(member is NoneType)
     natural = guess(value) if isinstance(value, Text) else value

@@ -23,7 +23,7 @@ def _offer_nccl() -> None:
 
 
 def join_process_group() -> None:
-    """If the program has a process group, that says who the ranks are and where they meet."""
+    """If the program has a process group, take the ranks and rendezvous store from it."""
     if not dist.is_available():
         return
     _offer_nccl()

@@ -82,7 +82,7 @@ def gather(tree: Any, specs: Any, mesh: Mesh | str) -> Any:
 def shard_sequence(tree: Any, dim: int = 1) -> Any:
     """In a forward function, this rank's part along `dim` of each tensor that has that dimension.
 
-    From here on in the pass, attention takes its inputs to be such parts, and attends over the
-    whole sequence. Without "sp" in the mesh, it is the tree itself.
+    For the rest of the forward pass, attention takes its inputs to be such parts, and attends over
+    the whole sequence. Without "sp" in the mesh, it is the tree itself.
     """
     return _tree.with_tensors(tree, _C.shard_sequence(_tree.tensors_of(tree), dim))

@@ -1,4 +1,4 @@
-"""Quantised tensors as implicit values, with rules for the products that read them packed."""
+"""Quantised tensors as implicit values, with rules for the matmuls that read them packed."""
 
 import copy
 from typing import Any, ClassVar
@@ -63,8 +63,10 @@ class ArrayNF4(QuantizedArray):
     format = "nf4"
 
 
-def _product(input: Tensor, weight: QuantizedArray, bias: Tensor | None, transpose: bool) -> Any:
-    """input weight + bias. Odd shapes are left to torch, which broadcasts or words the error."""
+def _packed_matmul(
+    input: Tensor, weight: QuantizedArray, bias: Tensor | None, transpose: bool
+) -> Any:
+    """input @ weight + bias. Odd shapes are left to torch, which broadcasts or words the error."""
     shape = weight.shape[::-1] if transpose else weight.shape
     if len(shape) != 2 or input.shape[-1:] != shape[:1]:
         return NotImplemented
@@ -76,25 +78,25 @@ def _product(input: Tensor, weight: QuantizedArray, bias: Tensor | None, transpo
 
 @register(F.linear)
 def _linear(input: Tensor, weight: QuantizedArray, bias: Tensor | None = None) -> Any:
-    return _product(input, weight, bias, transpose=True)
+    return _packed_matmul(input, weight, bias, transpose=True)
 
 
 @register(torch.addmm)
 def _addmm(input: Tensor, mat1: Tensor, mat2: QuantizedArray) -> Any:
-    return _product(mat1, mat2, input, transpose=False) if mat1.dim() == 2 else NotImplemented
+    return _packed_matmul(mat1, mat2, input, transpose=False) if mat1.dim() == 2 else NotImplemented
 
 
 @register(torch.matmul)
 def _matmul_on_left(input: QuantizedArray, other: Tensor) -> Any:
     if other.dim() < 2:
-        return _product(other, input, None, transpose=True)
-    product = _product(other.mT, input, None, transpose=True)
-    return product if product is NotImplemented else product.mT.contiguous()
+        return _packed_matmul(other, input, None, transpose=True)
+    result = _packed_matmul(other.mT, input, None, transpose=True)
+    return result if result is NotImplemented else result.mT.contiguous()
 
 
 @register(torch.matmul)
 def _matmul(input: Tensor, other: QuantizedArray) -> Any:
-    return _product(input, other, None, transpose=False)
+    return _packed_matmul(input, other, None, transpose=False)
 
 
 @register(torch.mm)

@@ -52,13 +52,13 @@ def register(op: Any) -> Callable[[Function], Function]:
     values as themselves. It is tried if they fit its signature and annotations, and may still
     return `NotImplemented`. Rules that name an `ArrayValue` class go first, the latest first.
     """
-    spellings = _spellings(op)
+    aliases = _aliases(op)
 
     def add(function: Function) -> Function:
         rule = _rule_of(function, sys._getframe(1).f_locals)
-        for spelling in spellings:
-            _rules[spelling].insert(0, rule)
-            _rules[spelling].sort(key=lambda rule: not rule.is_specific)
+        for alias in aliases:
+            _rules[alias].insert(0, rule)
+            _rules[alias].sort(key=lambda rule: not rule.is_specific)
         return function
 
     return add
@@ -84,7 +84,7 @@ def _rule_of(function: Callable[..., Any], local_names: dict[str, Any]) -> Rule:
     return Rule(function, signature, kinds)
 
 
-_WIDER: dict[Any, tuple[type, ...]] = {
+_ACCEPTED: dict[Any, tuple[type, ...]] = {
     Any: (object,),
     float: (float, int),
     Tensor: (Tensor, Implicit),
@@ -95,28 +95,28 @@ def _classes_in(hint: Any) -> tuple[type, ...]:
     origin = typing.get_origin(hint) or hint
     if origin in (typing.Union, types.UnionType):
         return tuple(kind for member in typing.get_args(hint) for kind in _classes_in(member))
-    return _WIDER.get(origin) or (origin if isinstance(origin, type) else object,)
+    return _ACCEPTED.get(origin) or (origin if isinstance(origin, type) else object,)
 
 
-def _spellings(op: Any) -> set[Any]:
+def _aliases(op: Any) -> set[Any]:
     """All that may reach `__torch_function__` for a call of `op`."""
     if isinstance(op, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        return {op} | _namesakes(op.__name__.partition(".")[0])
+        return {op} | _ops_named(op.__name__.partition(".")[0])
     if isinstance(op, str):
-        return _namesakes(op) or _refuse(op)
+        return _ops_named(op) or _refuse(op)
     if not hasattr(op, "__name__"):
         raise TypeError(f"expected a function of torch's or its name, but got {op!r}")
-    namesakes = _namesakes(op.__name__)
-    return namesakes if op in namesakes else {op}
+    same_name = _ops_named(op.__name__)
+    return same_name if op in same_name else {op}
 
 
-# Functions whose namesakes order their arguments otherwise.
+# Other ops of the same name order their arguments differently.
 _REORDERED = {"where": torch.where} | {
     name: getattr(F, name) for name in ("batch_norm", "embedding", "embedding_bag", "instance_norm")
 }
 
 
-def _namesakes(name: str) -> set[Any]:
+def _ops_named(name: str) -> set[Any]:
     name = name.removeprefix("__").removesuffix("__").replace("truediv", "div")
     if name in _REORDERED:
         return {_REORDERED[name]}

@@ -1,4 +1,4 @@
-"""An implicit value, and the tensor without storage that carries it through torch."""
+"""An implicit value, and the wrapper subclass of Tensor that carries it through torch."""
 
 import copy
 import functools
@@ -47,12 +47,12 @@ class ArrayValue(Implicit, ABC):
         """The tensor that this stands for."""
 
     def as_tensor(self) -> Tensor:
-        """The stand-in that `implicit` passes on."""
+        """The tensor without storage that `implicit` passes on."""
         tracked = [tensor for tensor in tensors_in(self) if tensor.requires_grad]
         if not tracked or torch._C._are_functorch_transforms_active():
-            return _StandIn(self)
-        stand_in: Tensor = _Tracked.apply(self, *tracked)
-        return stand_in
+            return _WrapperTensor(self)
+        wrapper: Tensor = _GradientToFields.apply(self, *tracked)
+        return wrapper
 
     def _moved_to(self, device: torch.device) -> "ArrayValue | None":
         """The same on another device, if the class knows how."""
@@ -68,7 +68,7 @@ class ArrayValue(Implicit, ABC):
         return _call(op, args, kwargs or {})
 
 
-def _pass_on(name: str) -> None:
+def _forward_to_tensor(name: str) -> None:
     def method(self: ArrayValue, *args: Any) -> Any:
         return getattr(self.as_tensor(), name)(*args)
 
@@ -76,12 +76,12 @@ def _pass_on(name: str) -> None:
 
 
 for _name in _OPERATORS:
-    _pass_on(f"__{_name}__")
-    _pass_on(f"__r{_name}__")
+    _forward_to_tensor(f"__{_name}__")
+    _forward_to_tensor(f"__r{_name}__")
 for _name in ("neg", "abs", "invert", "getitem", "lt", "le", "gt", "ge", "eq", "ne"):
-    _pass_on(f"__{_name}__")
+    _forward_to_tensor(f"__{_name}__")
 for _name in ("bool", "int", "float", "len", "iter", "contains"):
-    _pass_on(f"__{_name}__")
+    _forward_to_tensor(f"__{_name}__")
 
 
 def implicit(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -92,7 +92,7 @@ def implicit(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
     @functools.wraps(function)
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        tensors, named = _with_stand_ins((args, kwargs))
+        tensors, named = _with_wrappers((args, kwargs))
         result: Result = with_values(function(*tensors, **named))
         return result
 
@@ -138,7 +138,7 @@ def _map_fields(change: Callable[[Tensor], Tensor], value: ArrayValue) -> ArrayV
 
 def _real_tensor(value: ArrayValue) -> Tensor:
     tensor = value.materialize()
-    if isinstance(tensor, (ArrayValue, _StandIn)):
+    if isinstance(tensor, (ArrayValue, _WrapperTensor)):
         return _real_tensor(with_values(tensor))
     if not isinstance(tensor, Tensor):
         raise TypeError(
@@ -181,14 +181,16 @@ def _describe(value: ArrayValue) -> tuple[tuple[int, ...], torch.dtype, torch.de
     return description
 
 
-class _StandIn(Tensor):
+class _WrapperTensor(Tensor):
     value: ArrayValue
 
-    def __new__(cls, value: ArrayValue) -> "_StandIn":
+    def __new__(cls, value: ArrayValue) -> "_WrapperTensor":
         shape, dtype, device = _describe(value)
-        stand_in: _StandIn = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        stand_in.value = value
-        return stand_in
+        wrapper: _WrapperTensor = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=dtype, device=device
+        )
+        wrapper.value = value
+        return wrapper
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self.value).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
@@ -199,21 +201,21 @@ class _StandIn(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Reached only from C++ code that is handed a stand-in."""
-        if op._schema.is_mutable and isinstance(args[0], _StandIn):
+        """Reached only from C++ code that is handed a wrapper."""
+        if op._schema.is_mutable and isinstance(args[0], _WrapperTensor):
             _refuse_write(op.__name__, args[0].value)
         args, kwargs = materialized((args, kwargs or {}))
         return op(*args, **kwargs)
 
 
-class _Tracked(torch.autograd.Function):
-    """Leads a stand-in's gradient to the fields. Ops go round it, since they are given the fields;
-    it serves what takes the stand-in as it is, such as another autograd function."""
+class _GradientToFields(torch.autograd.Function):
+    """Takes a wrapper's gradient to the fields. Ops bypass it, since they are given the fields;
+    it serves what takes the wrapper as it is, such as another autograd function."""
 
     @staticmethod
     def forward(context: Any, value: ArrayValue, *tracked: Tensor) -> Tensor:
         context.value = value
-        return _StandIn(value)
+        return _WrapperTensor(value)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
@@ -227,12 +229,12 @@ class _Tracked(torch.autograd.Function):
         )
 
 
-def _with_stand_ins(tree: Any) -> Any:
+def _with_wrappers(tree: Any) -> Any:
     return _tree.map_instances(ArrayValue, ArrayValue.as_tensor, tree)
 
 
 def with_values(tree: Any) -> Any:
-    return _tree.map_instances(_StandIn, lambda stand_in: stand_in.value, tree)
+    return _tree.map_instances(_WrapperTensor, lambda wrapper: wrapper.value, tree)
 
 
 def _refuse_write(name: str, value: ArrayValue) -> NoReturn:
@@ -269,23 +271,23 @@ def _converted(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ArrayV
 
 def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_property = getattr(op, "__name__", "") == "__get__"
-    subject = op.__self__ if is_property else op
-    name = getattr(subject, "__name__", "").partition(".")[0]
+    rule_key = op.__self__ if is_property else op
+    name = getattr(rule_key, "__name__", "").partition(".")[0]
     if name not in _PROPERTIES_WITH_VALUES if is_property else name in _METHODS_WITHOUT_VALUES:
-        stand_ins = _with_stand_ins(args)
+        wrappers = _with_wrappers(args)
         with torch._C.DisableTorchFunctionSubclass():
-            return op(*stand_ins, **kwargs)
+            return op(*wrappers, **kwargs)
 
     args, kwargs = with_values((tuple(args), kwargs))
-    for rule in rules_for(subject, args, kwargs):
+    for rule in rules_for(rule_key, args, kwargs):
         if (result := rule(*args, **kwargs)) is not NotImplemented:
-            return _with_stand_ins(result)
+            return _with_wrappers(result)
     if _freezes(op, name, args) and not any(each.requires_grad for each in tensors_in(args[0])):
         return args[0].as_tensor()
     if name in _CONVERSIONS and (kept := _converted(op, args, kwargs)) is not None:
         return kept.as_tensor()
     _check_writes(name, args, kwargs)
     if name == "data":  # It stays implicit, so that a write to it is refused.
-        return _StandIn(_map_fields(Tensor.detach, args[0]))
+        return _WrapperTensor(_map_fields(Tensor.detach, args[0]))
     args, kwargs = materialized((args, kwargs))
     return op(*args, **kwargs)

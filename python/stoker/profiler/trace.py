@@ -14,7 +14,7 @@ def profile_training(
     """Record `active_steps` steps after `warmup_steps`, in a file that Perfetto opens.
 
     Call the value's `step()` after each training step. The file is written after the last of them,
-    or when the block ends.
+    or when the `with` ends.
     """
     trace = Trace(active_steps, output_path, warmup_steps)
     try:

@@ -1,4 +1,4 @@
-"""Layers whose weight is implicit. They keep their behaviour, hooks and place in the model."""
+"""Layers with a quantised weight. They keep their behaviour, hooks and place in the model."""
 
 import functools
 import sys

@@ -41,7 +41,7 @@ def tree_norm(tree: Any, ord: float = 2) -> Tensor:
 
 
 def tree_dot(a: Any, b: Any) -> Tensor:
-    """The sum of the products of elements. It is summed in fp64, and differentiable."""
+    """The dot product of all elements as one vector. It is summed in fp64, and differentiable."""
     return _C.tree_dot(*_operands(a, b, sparse=Tensor.to_dense))
 
 
@@ -110,7 +110,7 @@ def _sparse_values(tensor: Tensor) -> Tensor:
 
 
 def _check_leaf(path: Path, leaf: Any) -> None:
-    """To pass over what holds tensors would give a wrong answer that looks right."""
+    """To skip what holds tensors would give a wrong answer that looks right."""
     if _is_array(leaf) or _is_number(leaf):
         return
     held = leaf if isinstance(leaf, (set, frozenset)) else _tree.attributes_of(leaf).values()

@@ -1,4 +1,4 @@
-"""Teaches optree the containers that Stoker's batches may come in, as it meets them."""
+"""Registers the containers of `stoker._tree` as optree's pytree nodes, on first use."""
 
 import dataclasses
 import threading
@@ -85,22 +85,22 @@ def _register(kind: type[Any]) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Shell:
-    """A container without its entries."""
+class _NodeMetadata:
+    """What rebuilds a container from new entries."""
 
     keys: tuple[Any, ...]
     static: dict[str, Any] = dataclasses.field(hash=False)
     original: Any = dataclasses.field(compare=False, repr=False)
 
 
-def _flatten(node: Any) -> tuple[list[Any], _Shell, tuple[Any, ...]]:
+def _flatten(node: Any) -> tuple[list[Any], _NodeMetadata, tuple[Any, ...]]:
     entries = _tree.entries(node)
     is_ordered = isinstance(node, (list, tuple)) or dataclasses.is_dataclass(node)
     keys = tuple(entries if is_ordered else sorted(entries, key=repr))
     fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
     static = {each.name: getattr(node, each.name, None) for each in fields if _tree.is_static(each)}
-    return [entries[key] for key in keys], _Shell(keys, static, node), keys
+    return [entries[key] for key in keys], _NodeMetadata(keys, static, node), keys
 
 
-def _unflatten(shell: Any, children: Any) -> Any:
-    return _tree.rebuilt(shell.original, dict(zip(shell.keys, children, strict=True)))
+def _unflatten(metadata: Any, children: Any) -> Any:
+    return _tree.rebuilt(metadata.original, dict(zip(metadata.keys, children, strict=True)))

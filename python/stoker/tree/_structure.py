@@ -57,14 +57,14 @@ def split(tree: Any, predicate: Callable[[Any], Any] | Any) -> tuple[Any, Any]:
     if callable(predicate):
         mask = tree_map(lambda leaf: bool(predicate(leaf)), tree)
     else:
-        mask = tree_map_with_path(_verdict, tree, predicate)
+        mask = tree_map_with_path(_mask_entry, tree, predicate)
     return (
         tree_map(lambda leaf, keep: leaf if keep else None, tree, mask),
         tree_map(lambda leaf, keep: None if keep else leaf, tree, mask),
     )
 
 
-def _verdict(path: Path, leaf: Any, keep: Any) -> bool:
+def _mask_entry(path: Path, leaf: Any, keep: Any) -> bool:
     if _tree.is_container(keep) or isinstance(keep, str):
         raise TypeError(
             f"the predicate has a {type(keep).__name__} at {path}, where the tree has a leaf; "
