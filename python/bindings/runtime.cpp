@@ -22,8 +22,7 @@ void bind_runtime(py::module_& module) {
           if (name.starts_with(kPrefix)) rehearsal.set_kernel(name.substr(kPrefix.size()));
         };
         const auto end = [&](const dispatch::ObservedOp& /*span*/) { rehearsal.set_kernel(""); };
-        const dispatch::OpObserver<kernels::Rehearsal> jobs(
-            {.begin = begin, .end = end, .of_spans = true});
+        const dispatch::OpObserver jobs(dispatch::OpObserver::Purpose::rehearse, begin, end);
         function();
         std::vector<std::pair<std::string, std::vector<double>>> loops;
         for (const auto& loop : rehearsal.loops()) loops.emplace_back(loop.kernel, loop.seconds);

@@ -3,7 +3,6 @@
 #include <ATen/record_function.h>
 
 #include <functional>
-#include <utility>
 
 namespace stoker::dispatch {
 
@@ -11,54 +10,32 @@ namespace stoker::dispatch {
 using ObservedOp = at::RecordFunction;
 
 /// While it lives, it is told as each of this thread's ops begins and ends, those within others
-/// too. Observers with one `Tag` must end in the reverse of their order.
-template <class Tag>
+/// too. Observers of one purpose must end in the reverse of their order, and only the innermost of
+/// them is told.
 class OpObserver {
  public:
-  struct Options {
-    std::function<void(const ObservedOp&)> begin;
-    std::function<void(const ObservedOp&)> end;  ///< May be null.
-    bool needs_outputs = false;
-    bool hides_outer = true;  ///< Whether earlier observers with this tag are not told meanwhile.
-    bool of_spans = false;    ///< Whether it is told of each `Span`, and not of ops.
+  enum class Purpose : std::uint8_t {
+    count,
+    measure,
+    undo,      ///< Also gets the outputs, and does not hide the outer ones.
+    rehearse,  ///< Is told of each `Span`, and not of ops.
   };
+  using Callback = std::function<void(const ObservedOp&)>;
 
-  explicit OpObserver(Options options)
-      : options_(std::move(options)), outer_(std::exchange(innermost_, this)) {
-    if (outer_) return;
-    callback_ = at::addThreadLocalCallback(
-        at::RecordFunctionCallback(&on_begin, options_.end ? &on_end : nullptr)
-            .needsInputs(!options_.of_spans)
-            .needsOutputs(options_.needs_outputs)
-            .scopes({options_.of_spans ? at::RecordScope::USER_SCOPE : at::RecordScope::FUNCTION}));
-  }
-
-  ~OpObserver() {
-    if (!outer_) at::removeCallback(callback_);
-    innermost_ = outer_;
-  }
-
+  OpObserver(Purpose purpose, Callback begin, Callback end = nullptr);
+  ~OpObserver();
   OpObserver(const OpObserver&) = delete;
   OpObserver& operator=(const OpObserver&) = delete;
 
  private:
-  const OpObserver* next() const { return options_.hides_outer ? nullptr : outer_; }
+  template <Purpose Of>
+  at::RecordFunctionCallback callback() const;
 
-  static std::unique_ptr<at::ObserverContext> on_begin(const ObservedOp& op) {
-    for (const OpObserver* each = innermost_; each; each = each->next()) each->options_.begin(op);
-    return nullptr;
-  }
-
-  static void on_end(const ObservedOp& op, at::ObserverContext* /*context*/) {
-    for (const OpObserver* each = innermost_; each; each = each->next()) each->options_.end(op);
-  }
-
-  /// torch's callbacks take no state, and it hands them on to other threads, where this is null.
-  static inline thread_local OpObserver* innermost_ = nullptr;
-
-  Options options_;
+  Purpose purpose_;
+  Callback begin_;
+  Callback end_;
   OpObserver* outer_;
-  at::CallbackHandle callback_ = 0;
+  at::CallbackHandle handle_ = 0;
 };
 
 /// While it lives, no observer or profiler is told of this thread's ops.

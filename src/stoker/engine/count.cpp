@@ -67,8 +67,8 @@ Samples Samples::in(const Tree& batch) {
 
 DefaultCount::DefaultCount(const Tree& batch, bool is_from_labels) : batch_(&batch) {
   if (!is_from_labels) return;
-  using Options = dispatch::OpObserver<DefaultCount>::Options;
-  observer_.emplace(Options{[this](const dispatch::ObservedOp& op) { observe(op); }});
+  observer_.emplace(dispatch::OpObserver::Purpose::count,
+                    [this](const dispatch::ObservedOp& op) { observe(op); });
 }
 
 void DefaultCount::observe(const dispatch::ObservedOp& op) {

@@ -48,7 +48,7 @@ class DefaultCount {
 
   const Tree* batch_;
   std::vector<Targets> seen_;
-  std::optional<dispatch::OpObserver<DefaultCount>> observer_;
+  std::optional<dispatch::OpObserver> observer_;
 };
 
 /// Warns, once, if batches that are weighed against each other differ, and their sizes are guessed.

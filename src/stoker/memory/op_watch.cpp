@@ -42,13 +42,15 @@ std::vector<at::Tensor> ordinary_inputs_of(const dispatch::ObservedOp& op) {
 }  // namespace
 
 OpWatch::OpWatch(Begin begin, std::function<void()> end)
-    : observer_({[this, begin = std::move(begin)](const dispatch::ObservedOp& op) {
-                   if (depth_++ > 0) return;
-                   const std::vector<at::Tensor> inputs = ordinary_inputs_of(op);
-                   begin({inputs, flops_of(op.name(), inputs), is_batch_norm(op)});
-                 },
-                 [this, end = std::move(end)](const dispatch::ObservedOp& /*op*/) {
-                   if (--depth_ == 0) end();
-                 }}) {}
+    : observer_(
+          dispatch::OpObserver::Purpose::measure,
+          [this, begin = std::move(begin)](const dispatch::ObservedOp& op) {
+            if (depth_++ > 0) return;
+            const std::vector<at::Tensor> inputs = ordinary_inputs_of(op);
+            begin({inputs, flops_of(op.name(), inputs), is_batch_norm(op)});
+          },
+          [this, end = std::move(end)](const dispatch::ObservedOp& /*op*/) {
+            if (--depth_ == 0) end();
+          }) {}
 
 }  // namespace stoker::memory

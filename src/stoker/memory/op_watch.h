@@ -24,7 +24,7 @@ class OpWatch {
 
  private:
   int depth_ = 0;
-  dispatch::OpObserver<OpWatch> observer_;
+  dispatch::OpObserver observer_;
 };
 
 }  // namespace stoker::memory

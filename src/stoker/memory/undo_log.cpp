@@ -152,10 +152,10 @@ void UndoLog::replay(c10::function_ref<void()> work) const {
 
 UndoLog::Watch::Watch(UndoLog& journal)
     : journal_(journal),
-      observer_({.begin = [this](const dispatch::ObservedOp& op) { begin(op); },
-                 .end = [this](const dispatch::ObservedOp& op) { end(op); },
-                 .needs_outputs = true,
-                 .hides_outer = false}) {}
+      observer_(
+          dispatch::OpObserver::Purpose::undo,
+          [this](const dispatch::ObservedOp& op) { begin(op); },
+          [this](const dispatch::ObservedOp& op) { end(op); }) {}
 
 /// An op answers for those that it is made of. A record without a schema, as that of a custom
 /// autograd function, does not.

@@ -91,7 +91,7 @@ class UndoLog::Watch {
   const dispatch::ObservedOp* op_ = nullptr;  ///< The outermost one that is running.
   std::vector<const c10::StorageImpl*> inputs_;
   std::unordered_map<const c10::StorageImpl*, WeakStorage> born_;
-  dispatch::OpObserver<Watch> observer_;
+  dispatch::OpObserver observer_;
 };
 
 }  // namespace stoker::memory
