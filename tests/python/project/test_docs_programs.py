@@ -1,0 +1,56 @@
+"""The manual's C++ compiles as it stands. test_project.py runs its Python."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT
+
+TORCH_HEADERS = Path(torch.__file__).with_name("include")
+STOKER_HEADERS = [ROOT / "include", ROOT / "src"]
+
+# Each snippet becomes a method of a module, whose fields are the variables that snippets assume.
+START = """
+#include <stoker/stoker.h>
+#include <torch/optim/adamw.h>
+
+struct Model : torch::nn::Module {
+  torch::Tensor forward(const torch::Tensor& input);
+};
+
+struct Snippets : torch::nn::Module {
+  std::shared_ptr<Model> model;
+  stoker::FusedAdamW optimizer;
+  stoker::LRSchedule schedule;
+  stoker::EMA ema;
+  torch::Tensor inputs, labels, matrix, input, bias;
+"""
+
+
+def snippets():
+    """Each has a #line, so that the compiler's errors point into the manual."""
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        text = page.read_text()
+        if page.name == "architecture.md":  # Quotes the library's own source.
+            continue
+        for match in re.finditer(r"```cpp\n(.*?)```", text, re.DOTALL):
+            line = text.count("\n", 0, match.start(1)) + 1
+            yield f'#line {line} "{page}"\n' + match[1].replace("#include <stoker/stoker.h>", "")
+
+
+@pytest.mark.slow
+def test_the_cpp_snippets_compile_against_the_public_headers():
+    methods = [
+        f"int snippet_{number}(int argc, char** argv) {{\n{snippet}return 0;\n}}\n"
+        for number, snippet in enumerate(snippets())
+    ]
+    assert len(methods) >= 5
+    command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", "-x", "c++", "-"]
+    command += [f"-I{folder}" for folder in STOKER_HEADERS]
+    command += ["-isystem", TORCH_HEADERS, "-isystem", TORCH_HEADERS / "torch/csrc/api/include"]
+    source = START + "".join(methods) + "};\n"
+    result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
