@@ -1,5 +1,6 @@
 """The demo, the docs' samples, the benchmarks and the project's own tools."""
 
+import ast
 import importlib.util
 import inspect
 import re
@@ -87,29 +88,61 @@ def test_a_pages_python_samples_run_and_its_links_lead_somewhere(page, tmp_path)
 
 
 def test_the_readmes_chart_shows_the_present_figures():
-    assert run_script("tools/speed_chart.py").stdout == (ROOT / "docs/speed.svg").read_text()
+    result = run_script("tools/speed_chart.py")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout == (ROOT / "docs/speed.svg").read_text()
 
 
 @pytest.mark.parametrize(
     "module", ["", "distributed", "tree", "quant", "implicit", "aparser", "profiler"]
 )
 def test_every_public_name_is_documented(module):
-    manual = " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    """It heads a span of code, or a sample uses it. A word of prose, or of C++, does not count."""
+    documented = set()
+    for page in set(ROOT.glob("docs/*.md")) - {ROOT / "docs/architecture.md"}:
+        parts = page.read_text().split("```")
+        for span in re.findall(r"`([^`]+)`", " ".join(parts[::2])):
+            documented.update(re.match(r"(?:@|with )?([\w.]*)", span)[1].split("."))
+        for sample in parts[1::2]:
+            language, _, source = sample.partition("\n")
+            if language in ("python", "py"):
+                documented.update(names_used_by(source))
+            elif language == "sh":
+                documented.update(re.findall(r"\bstoker\.(\w+)", source))
     names = (getattr(stoker, module) if module else stoker).__all__
-    assert [name for name in names if not re.search(rf"\b{name}\b", manual)] == []
+    assert [name for name in names if name not in documented] == []
+
+
+def names_used_by(source):
+    """Its attributes and its imports from Stoker, but not its variables, strings or comments."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("stoker"):
+            yield from [*node.module.split("."), *(alias.name for alias in node.names)]
+
+
+def table_rows(page, heading):
+    """For each row of the table under `heading`, the code in its first cell and in its second."""
+    section = (ROOT / page).read_text().split(f"\n{heading}\n")[1].split("\n#")[0]
+    rows = [line.split("|")[1:3] for line in section.splitlines() if line.startswith("|")]
+    return [[re.findall(r"`([^`]+)`", cell) for cell in row] for row in rows]
 
 
 def test_every_option_is_documented_and_typed():
-    manual, stub = (
-        (ROOT / "docs/accelerator.md").read_text(),
+    options, stub = (
+        stoker.AcceleratorConfig().to_dict(),
         (ROOT / "python/stoker/_C.pyi").read_text(),
     )
-    for name in stoker.AcceleratorConfig().to_dict():
-        assert f"`{name}`" in manual
+    assert options == {
+        name: ast.literal_eval(default)
+        for row in table_rows("docs/accelerator.md", "## Options")
+        for name, default in zip(*row, strict=True)
+    }
+    for name in options:
         assert f"    {name}: " in stub
-    manual = (ROOT / "docs/trainer.md").read_text()
-    for name in inspect.signature(stoker.Trainer).parameters:
-        assert f"`{name}`" in manual
+    arguments = [name for row in table_rows("docs/trainer.md", "## Arguments") for name in row[0]]
+    assert sorted(arguments) == sorted(inspect.signature(stoker.Trainer).parameters)
 
 
 @pytest.mark.slow
@@ -119,16 +152,20 @@ def test_every_option_is_documented_and_typed():
         (
             "steps.py",
             ["--groups", "models", "--jobs", "perceptron", "--peers", "tuned", "--rounds", "1"],
-            "geometric mean",
+            "geometric mean # #",
         ),
-        ("cores.py", ["--groups", "models", "--jobs", "perceptron", "--threads", "64"], "Gemm"),
-        ("ops.py", ["--groups", "elementwise", "--seconds", "0"], "group norm"),
-        ("tiles.py", ["--dtypes", "fp32", "--seconds", "0"], "524 x 8 to 2560"),
-        ("optimizers.py", ["--cases", "lion", "--seconds", "0"], "lion"),
-        ("precision.py", ["--jobs", "perceptron", "--seconds", "0"], "perceptron"),
-        ("convergence.py", ["--cases", "8-bit-state", "--updates", "2"], "8-bit-state"),
-        ("quantized.py", ["--jobs", "narrow-512", "--seconds", "0"], "0.266"),
-        ("scale.py", ["--shrink", "100"], "checkpoint bytes"),
+        (
+            "cores.py",
+            ["--groups", "models", "--jobs", "perceptron", "--threads", "64"],
+            "64 # #x .*Gemm",
+        ),
+        ("ops.py", ["--groups", "elementwise", "--seconds", "0"], "group norm.* # # #x"),
+        ("tiles.py", ["--dtypes", "fp32", "--seconds", "0"], "524 x 8 to 2560 # #"),
+        ("optimizers.py", ["--cases", "lion", "--seconds", "0"], "lion # # #x"),
+        ("precision.py", ["--jobs", "perceptron", "--seconds", "0"], "perceptron # #"),
+        ("convergence.py", ["--cases", "8-bit-state", "--updates", "2"], "8-bit-state # #% #%"),
+        ("quantized.py", ["--jobs", "narrow-512", "--seconds", "0"], r"narrow-512 .* 0\.266"),
+        ("scale.py", ["--shrink", "100"], "checkpoint bytes #"),
         (
             "gpu.py",
             [
@@ -142,25 +179,32 @@ def test_every_option_is_documented_and_typed():
                 "none",
                 "--small",
             ],
-            "perceptron",
+            "perceptron: # ms against #, #x",
         ),
         ("distributed.py", ["--job", "perceptron", "--seconds", "1"], "the fullest holds 25"),
-        ("memory.py", ["--small", "--jobs", "perceptron", "--seconds", "0"], "head's gradient"),
+        (
+            "memory.py",
+            ["--small", "--jobs", "perceptron", "--seconds", "0"],
+            "words: # MiB beyond the head's gradient",
+        ),
         (
             "trainer.py",
             ["--seconds", "0", "--megabytes", "1", "--steps", "50", "--steps-after-save", "1"],
-            "async_save",
+            "async_save # ms",
         ),
     ],
 )
 def test_a_benchmark_runs(script, arguments, row, tmp_path):
+    """`row` is a pattern in which # stands for a number."""
     limits = tmp_path / "limits"
     limits.write_text("#!/bin/sh\necho 100 10\n")
     limits.chmod(0o755)
     has_limits = script == "ops.py"
     result = run_script(f"benchmarks/{script}", *arguments, *["--limits", limits] * has_limits)
     assert result.returncode == 0, result.stderr
-    assert row in result.stdout
+    assert "Traceback" not in result.stderr, result.stderr  # Of a process that it started.
+    assert not re.search(r"\b(nanx?|infx?|DIFFERENT)\b", result.stdout), result.stdout
+    assert re.search(row.replace("#", r" *[-+]?\d[\d.]*"), result.stdout), result.stdout
 
 
 @pytest.mark.parametrize(
