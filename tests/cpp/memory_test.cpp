@@ -148,7 +148,10 @@ TEST(Worker, AForkedChildIsToldThatItsParentsJobsAreNotItsOwn) {
 
 TEST(Memory, AModelsBytesAndTheMachines) {
   EXPECT_EQ(estimate_model_memory(make_net()), 4 * (13 * 33 + 34 * 5 + 3));
-  EXPECT_GT(detect_memory().available_ram_bytes, 0);
+  const auto machine = detect_memory();
+  EXPECT_EQ(machine.ram_bytes, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE));
+  EXPECT_GT(machine.available_ram_bytes, 0);
+  EXPECT_LE(machine.available_ram_bytes, machine.ram_bytes);
 }
 
 /// Whose weights dominate on a few rows, and whose activations do on many.

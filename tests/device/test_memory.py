@@ -135,6 +135,7 @@ def test_little_more_is_pinned_than_is_offloaded(pin_memory):
 def test_the_devices_memory_is_known():
     memory = stoker.detect_memory().device
     assert memory.device == DEVICE
+    assert memory.total_bytes == torch.accelerator.get_memory_info()[1]
     assert 0 < memory.free_bytes <= memory.total_bytes
 
 

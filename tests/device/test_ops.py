@@ -140,4 +140,5 @@ def test_an_infinite_operand_reaches_an_fp8_layers_output():
     x, w = torch.ones(16, 16), torch.ones(16, 16).to(DEVICE).requires_grad_()
     x[3, 3] = torch.inf
     with routed("linear", taken=False, dtype="f8_e4m3"):
-        assert not F.linear(x.to(DEVICE), w).isfinite().all()
+        output = F.linear(x.to(DEVICE), w)
+    assert not output[3].isfinite().any()

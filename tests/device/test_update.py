@@ -205,10 +205,12 @@ def test_a_skip_that_is_learnt_of_late_leaves_no_trace(schedule, bad, reads_coun
         accelerator = accelerate(
             model, optimizer, scheduler=SCHEDULES[schedule](optimizer), ema=ema
         )
+        updates = 0
         for each in sequence:
             model.count = torch.tensor(-1 if each is poisoned else 1, device=DEVICE)
             step_with(accelerator, each)
-            assert not reads_counts or accelerator.updates >= 0
+            updates += each is not poisoned
+            assert not reads_counts or accelerator.updates == updates
         state = accelerator.state_dict()
         kept = [list(model.parameters()), optimizer.state_dict()["state"], ema.state_dict()]
         return accelerator, kept, (state["scheduler"], state["optimizer"]["param_groups"])

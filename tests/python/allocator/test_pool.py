@@ -112,5 +112,6 @@ def test_it_is_installed_at_first_use_and_can_be_turned_off():
         live, _, held = stoker.pool_stats()
         print(live, held > 0, accelerator.report().features["memory pool"][:3])
     """
-    assert run_python(source, STOKER_POOL="1").stdout == "4000 True on;\n"
-    assert run_python(source, STOKER_POOL="0").stdout == "4000 False off\n"
+    for setting, expected in [("1", "4000 True on;\n"), ("0", "4000 False off\n")]:
+        result = run_python(source, STOKER_POOL=setting)
+        assert (result.returncode, result.stdout) == (0, expected), result.stderr

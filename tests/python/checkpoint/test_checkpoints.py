@@ -125,12 +125,16 @@ def test_a_background_save_holds_only_the_old_values(tmp_path):
 def test_a_background_save_ends_before_the_process_does(tmp_path):
     result = run_python(f"""
         import torch, stoker
+        torch.manual_seed(1)
         model = torch.nn.Linear(3000, 3000)
         accelerator = stoker.Accelerator(model, stoker.Lion(model.parameters()))
         accelerator.save("{tmp_path}", background=True)
     """)
     assert result.returncode == 0, result.stderr
-    stoker.load_weights(nn.Linear(3000, 3000), tmp_path)
+    torch.manual_seed(1)
+    saved, other = nn.Linear(3000, 3000), nn.Linear(3000, 3000)
+    stoker.load_weights(other, tmp_path)
+    assert_identical(other.state_dict(), saved.state_dict())
 
 
 class Tied(nn.Module):
@@ -323,10 +327,12 @@ def test_a_damaged_checkpoint_is_refused_by_name_with_nothing_loaded(message, tm
 
 
 def test_a_manifest_with_a_bom_and_crlf_is_not_damaged(tmp_path):
-    make().save(tmp_path)
+    saved, other = train(make(), 4), make(seed=1)
+    saved.save(tmp_path)
     manifest = tmp_path / "manifest.json"
     manifest.write_text(manifest.read_text(), encoding="utf-8-sig", newline="\r\n")
-    make().load(tmp_path)
+    other.load(tmp_path)
+    assert_identical(whole_state(other), whole_state(saved))
 
 
 class Refusing(Holder):

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -25,7 +26,7 @@ def test_info_through_the_installed_command():
     command = Path(sys.executable).with_name("stoker")
     output = subprocess.run([command, "info"], capture_output=True, text=True, check=True).stdout
     assert torch.__version__.partition("+")[0] in output
-    assert "cores" in output
+    assert re.search(rf"cores +{stoker.detect_memory().cores} usable", output), output
 
 
 def test_inspect_lists_and_verifies(run, tmp_path, capsys):

@@ -104,9 +104,11 @@ def test_code_that_dynamo_gives_up_on_is_reported():
             loss = classify(model, batch)
         return loss
 
-    accelerator = compiled(small_mlp())
-    accelerator.step(labelled(1)[0], forward)
+    model, batches = small_mlp(), labelled(1)
+    expected, accelerator = plainly_trained(model, batches), compiled(model)
+    accelerator.step(batches[0], forward)
     assert "eagerly" in accelerator.report().features["compile"]
+    assert_close(model, expected)
 
 
 class Block(nn.Module):

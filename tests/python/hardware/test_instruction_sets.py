@@ -28,6 +28,7 @@ def test_vectors_alone_emulate_bf16(variant):
 @pytest.mark.parametrize("name", ["amx", "avx512_bf16"])
 def test_a_feature_is_pinned_only_where_the_cpu_has_it(name):
     result = run_python("import stoker; print(stoker._C.system_info())", STOKER_CPU=name)
+    assert result.returncode == (name not in stoker.cpu_variants()), result.stderr
     if name in stoker.cpu_variants():
         assert f" {name}\n" in result.stdout, result.stderr
     else:

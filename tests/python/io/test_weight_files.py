@@ -243,6 +243,7 @@ def test_files_that_would_fill_the_memory_are_refused_by_name(tmp_path):
                 print(name in str(error), "more than" in str(error))
     """
     result = run_python(source, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
     assert result.stdout.split("\n") == [
         *["True True"] * 2,
         "True False",

@@ -196,7 +196,10 @@ def test_a_derivative_that_refuses_zeros_is_measured_with_values():
         square = model(x).T @ model(x) + torch.eye(64)
         return Strict.apply(square).sum()
 
-    assert plan_of(nn.Linear(64, 64), torch.randn(4, 64), forward=forward).peak_bytes > 0
+    batches = [torch.randn(4, 64) / 8 for _ in range(2)]
+    plan = plan_of(nn.Linear(64, 64), batches[0], forward=forward)
+    measured = Run(nn.Linear(64, 64), batches, forward).peak
+    assert plan.peak_bytes == pytest.approx(measured, rel=0.03)
 
 
 class Strict(torch.autograd.Function):

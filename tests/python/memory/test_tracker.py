@@ -32,7 +32,9 @@ def test_a_tracker_gives_peaks_and_changes_by_phase():
         3,
         base + 3,
     )
-    assert 0 < result["utilization_pct"] < 100
+    machine = stoker.detect_memory()
+    capacity = machine.container_limit_bytes or machine.ram_bytes
+    assert result["utilization_pct"] == pytest.approx(100 * (base + 8) * 2**20 / capacity)
     with pytest.raises(RuntimeError, match=r"call start\(\)"):
         tracker.stop()
 
@@ -50,7 +52,8 @@ def test_tensors_from_before_stokers_first_use_are_counted_once():
         result = tracker.stop()
         print(round(result["peak_mb"], 1), result["delta_mb"])
     """)
-    assert result.stdout.split() == ["10.0", "-2.0"], result.stderr
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split() == ["10.0", "-2.0"]
 
 
 def test_a_models_bytes_count_tied_weights_once():

@@ -234,3 +234,16 @@ def test_the_weights_keep_their_layout():
     plain(x).square().mean().backward()
     torch.testing.assert_close(model.weight.view(-1), (plain.weight - plain.weight.grad).view(-1))
     assert model(x).is_contiguous()
+
+
+@pytest.mark.xfail(
+    strict=True,
+    raises=AssertionError,
+    reason="torch's worker threads slice the marked input, and its layout changes under them",
+)
+def test_a_transposed_convolution_that_onednn_declines_matches_float64(set_threads):
+    set_threads(2)
+    assert_matches_float64(
+        lambda x, weight: F.conv_transpose2d(x, weight, output_padding=1, dilation=2),
+        [torch.randn(8, 16, 12, 12), torch.randn(16, 4, 3, 3)],
+    )

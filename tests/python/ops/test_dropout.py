@@ -70,7 +70,12 @@ def test_values_and_gradients_follow_one_mask_in_any_layout(seed, variant):
 def test_a_dropped_nan_or_infinity_is_nan_as_in_torch(variant):
     with routed("dropout"):
         assert F.dropout(torch.full((99,), torch.nan)).isnan().all()
-        assert not F.dropout(torch.full((99,), torch.inf)).isfinite().any()
+        torch.manual_seed(1)
+        is_kept = F.dropout(torch.ones(99)) != 0
+        torch.manual_seed(1)
+        ours = F.dropout(torch.full((99,), torch.inf))
+    assert 0 < is_kept.sum() < 99
+    assert_identical([ours.isposinf(), ours.isnan()], [is_kept, ~is_kept])
 
 
 def test_the_edges_behave_as_in_torch():

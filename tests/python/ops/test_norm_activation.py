@@ -247,8 +247,11 @@ def test_a_pass_that_goes_on_without_gradients(mode):
 def test_nan_and_infinity_reach_the_output_and_the_gradients(activation, special):
     model, x = network(activation), images()
     x[1, 2, 3, 4] = special
+    expected = trained(model, x.double())
     with routed("norm_activation"):
-        output, _, first_weight, *_ = trained(model, x)
+        ours = trained(model, x)
+    assert_identical([each.isfinite() for each in ours], [each.isfinite() for each in expected])
+    output, _, first_weight, *_ = ours
     assert output.isnan().all()
     assert not first_weight.isfinite().all()
 

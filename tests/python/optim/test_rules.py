@@ -279,9 +279,20 @@ def test_centered_rmsprop_stays_finite_under_a_steady_gradient():
     model = Weights(torch.zeros(1000))
     model.values[0].grad = torch.randn(1000)
     optimizer = stoker.RMSProp(model.parameters(), alpha=0.5, centered=True)
-    for _ in range(60):
+    plain = Weights(torch.zeros(1000, dtype=torch.float64))
+    plain.values[0].grad = model.values[0].grad.double()
+    oracle = optim.RMSprop(plain.parameters(), alpha=0.5, centered=True)
+    for _ in range(10):
         optimizer.step()
-    assert model.values[0].isfinite().all()
+        oracle.step()
+    assert_near(model.values[0], plain.values[0], 1e-3)
+
+    # The variance halves at each step, and is soon all rounding. A step is at most lr g / eps.
+    for _ in range(50):
+        optimizer.step()
+    in_gradients = -model.values[0] / model.values[0].grad
+    assert (in_gradients >= -plain.values[0] / plain.values[0].grad).all()
+    assert (in_gradients <= 60 * 1e-2 / 1e-8).all()
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])

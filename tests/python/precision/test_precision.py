@@ -213,15 +213,38 @@ def test_whole_models_stay_near_plain_fp32(name, dtype, pinned, request):
     assert 1e-4 < result.gradient_error < (0.25 if "f8" in dtype else 0.03)
 
 
+def assert_steps_as_float64(model, batch, tolerance, **options):
+    """Turns dropout off. The learning rate is 1, so the weights move by their gradients."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0.0
+        elif isinstance(layer, nn.MultiheadAttention):
+            layer.dropout = 0.0
+    plain = copy.deepcopy(model).double()
+    expected = classify(plain, (batch[0].double(), batch[1]))
+    expected.backward()
+    assert_near(accelerate(model, **options).step(batch, classify), expected.detach(), tolerance)
+    pairs = zip(model.parameters(), plain.parameters(), strict=True)
+    trained = [(ours, start) for ours, start in pairs if start.requires_grad]
+    moves = torch.cat([(start - ours).detach().flatten() for ours, start in trained])
+    assert_near(moves, torch.cat([start.grad.flatten() for _, start in trained]), tolerance)
+
+
 def test_whole_models_train_where_onednn_has_no_16_bit_kernels():
     source = """
         import stoker, torch, test_precision
         from support import accelerate, classify, labelled
+        torch.manual_seed(0)
         stoker.pin_cpu_variant(stoker.cpu_variants()[0])
         for make, shape in test_precision.MODELS.values():
             for dtype, kernels in [("bf16", True), ("fp16", True), ("fp16", False)]:
                 accelerator = accelerate(make(), dtype=dtype, kernels=kernels)
-                assert accelerator.step(labelled(1, shape)[0], classify) > 0
+                assert accelerator.step(labelled(1, shape)[0], classify) > 0  # With dropout.
+                tolerance = {"bf16": 2e-2, "fp16": 2e-3}[dtype]
+                # Without the kernels, channels-last meets the xfail in test_channels_last.py.
+                options = {"dtype": dtype, "kernels": kernels, "channels_last": kernels}
+                batch = labelled(1, shape)[0]
+                test_precision.assert_steps_as_float64(make(), batch, tolerance, **options)
     """
     result = run_python(
         source, cwd=Path(__file__).parent, PYTHONPATH=str(HELPERS), ONEDNN_MAX_CPU_ISA="AVX2"
@@ -250,7 +273,7 @@ def test_a_policy_casts_weights_and_output_but_not_norms_tables_labels_or_the_lo
 def test_frozen_bf16_weights_do_not_decide_the_precision():
     model = small_mlp()
     model[0].bfloat16().requires_grad_(False)
-    assert accelerate(model, dtype="fp16").step(labelled(1)[0], classify) > 0
+    assert_steps_as_float64(model, labelled(1)[0], 1.5e-3, dtype="fp16")  # Too tight for bf16.
 
 
 @pytest.mark.usefixtures("variant")

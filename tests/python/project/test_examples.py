@@ -90,7 +90,8 @@ def test_digits_are_learnt_with_an_ema_and_swa(ranks, tmp_path):
         **ENVIRONMENT,
     )
     assert output.count("test accuracy") == 1
-    assert min(numbers(r"accuracy: (\S+) for SWA's mean, (\S+) for", output)) > 0.5
+    accuracies = numbers(r"accuracy: (\S+) for SWA's mean, (\S+) for", output)
+    assert all(0.5 < accuracy <= 1 for accuracy in accuracies)
 
 
 def test_weights_go_from_python_to_cpp_and_back(text, tmp_path):

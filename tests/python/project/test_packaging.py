@@ -70,7 +70,8 @@ def installed(tmp_path_factory):
     pip(python, "install", wheel)
     shutil.rmtree(repository)
     result = run_python(TRAINS, python=python, cwd=folder)
-    assert "AdamW, fused" in result.stdout, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "AdamW, fused" in result.stdout
     return python, wheel, Path(result.stdout.splitlines()[-1])
 
 

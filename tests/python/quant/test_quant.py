@@ -251,7 +251,8 @@ def test_neither_pass_holds_a_dequantised_copy(array, dtype):
     stoker.reset_pool_peak()
     before = stoker.pool_stats().live_bytes
     F.linear(x, weight).sum().backward()
-    assert 0 < stoker.pool_stats().peak_bytes - before < 2048 * 2048 * dtype.itemsize / 2
+    growth = stoker.pool_stats().peak_bytes - before
+    assert x.grad.nbytes <= growth < 2048 * 2048 * dtype.itemsize / 2
 
 
 @each_array

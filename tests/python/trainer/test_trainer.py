@@ -242,16 +242,19 @@ def test_a_model_that_returns_its_loss_needs_no_functions():
     )
     ids = torch.randint(20, (4, 8))
     tokens = [{"input_ids": ids, "labels": ids}] * 3
-    for model, loader in [
-        (GPT2LMHeadModel(config).eval(), tokens),
-        (Pair(12, 5), labelled(3)),
-        (Whole(12, 5), labelled(3)),
+    for model, loader, loss_of in [
+        (GPT2LMHeadModel(config).eval(), tokens, lambda model, batch: model(**batch).loss),
+        (Pair(12, 5), labelled(3), lambda model, batch: model(*batch)),
+        (Whole(12, 5), labelled(3), lambda model, batch: model(batch)),
     ]:
         history = make_trainer(
             model=model, train_loader=loader, val_loader=loader, forward_fn=None, epochs=3
         ).fit()
         assert history["val_loss"][-1] < history["val_loss"][0]
         assert model.training
+        model.eval()
+        losses = [loss_of(model, batch).item() for batch in loader]
+        assert history["val_loss"][-1] == pytest.approx(sum(losses) / 3, rel=1e-5)
 
 
 def test_inference_gives_each_batchs_output_in_evaluation_mode():
