@@ -9,7 +9,7 @@ namespace stoker::python {
 
 void bind_runtime(py::module_& module) {
   module.def("format_bytes", &format_bytes, py::arg("n"), "A byte count for people: '1.50 GiB'.");
-  module.def("is_marked", &dispatch::is_intercepted);
+  module.def("is_intercepted", &dispatch::is_intercepted);
 
   module.def(
       "rehearse",

@@ -39,13 +39,13 @@ class _Constructor:
         if (
             not torch.compiler.is_compiling()
             and isinstance(tensor, Tensor)
-            and _C.is_marked(tensor)
+            and _C.is_intercepted(tensor)
         ):
             tensor = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return self._method(tensor, *args, **kwargs)
 
 
 def keep_constructors() -> None:
-    """These two take a tensor's highest dispatch key for its device, and so trip over the mark."""
+    """These two take a tensor's highest dispatch key for its device, and so trip over Stoker's."""
     for name in ("new", "new_tensor"):
         setattr(Tensor, name, _Constructor(getattr(Tensor, name)))

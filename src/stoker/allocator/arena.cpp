@@ -122,9 +122,9 @@ std::optional<size_t> Arena::free(void* pointer) {
   auto block = blocks_.find(static_cast<std::byte*>(pointer));
   if (block == blocks_.end()) return std::nullopt;
   const size_t requested = std::exchange(block->second.requested, 0);
-  const size_t home = block->second.segment;
+  const size_t index = block->second.segment;
   const auto is_hole = [&](auto other) {
-    return other != blocks_.end() && other->second.requested == 0 && other->second.segment == home;
+    return other != blocks_.end() && other->second.requested == 0 && other->second.segment == index;
   };
 
   if (const auto next = std::next(block); is_hole(next)) {
@@ -139,7 +139,7 @@ std::optional<size_t> Arena::free(void* pointer) {
     blocks_.erase(block);
     block = previous;
   }
-  Segment& segment = segments_[home];
+  Segment& segment = segments_[index];
   if (block->first + block->second.size == segment.base + segment.used) {
     segment.used -= block->second.size;
     blocks_.erase(block);

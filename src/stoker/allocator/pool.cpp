@@ -79,15 +79,15 @@ class Pool final : public c10::Allocator {
     peak_ = live_;
   }
 
-  void watch(std::atomic<int64_t>& peak) {
+  void add(std::atomic<int64_t>& peak) {
     const std::scoped_lock lock(mutex_);
     peak = live_;
-    watches_.push_back(&peak);
+    peaks_.push_back(&peak);
   }
 
-  void unwatch(std::atomic<int64_t>& peak) {
+  void remove(std::atomic<int64_t>& peak) {
     const std::scoped_lock lock(mutex_);
-    std::erase(watches_, &peak);
+    std::erase(peaks_, &peak);
   }
 
   void add(Meter::Account& meter) {
@@ -127,7 +127,7 @@ class Pool final : public c10::Allocator {
     pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
                    [] {
                      instance().meters_.clear();
-                     instance().watches_.clear();
+                     instance().peaks_.clear();
                      instance().mutex_.unlock();
                    });
   }
@@ -147,7 +147,7 @@ class Pool final : public c10::Allocator {
   void count(int64_t change) {
     live_ += change;
     peak_ = std::max(peak_, live_);
-    for (std::atomic<int64_t>* peak : watches_) *peak = std::max(peak->load(), live_);
+    for (std::atomic<int64_t>* peak : peaks_) *peak = std::max(peak->load(), live_);
     if (unmetered > 0) return;
     for (Meter::Account* meter : meters_) {
       if (meter->thread != std::this_thread::get_id() && !at::in_parallel_region()) continue;
@@ -213,7 +213,7 @@ class Pool final : public c10::Allocator {
   std::unordered_map<void*, size_t> mapped_;
   int64_t live_ = 0;
   int64_t peak_ = 0;
-  std::vector<std::atomic<int64_t>*> watches_;
+  std::vector<std::atomic<int64_t>*> peaks_;
   std::vector<Meter::Account*> meters_;
 };
 
@@ -229,8 +229,8 @@ bool has_counted(const void* pointer) {
   return Pool::instance().has_counted(const_cast<void*>(pointer));
 }
 c10::DataPtr allocate_untouched(size_t bytes) { return Pool::instance().allocate_untouched(bytes); }
-PeakWatch::PeakWatch() { Pool::instance().watch(peak_); }
-PeakWatch::~PeakWatch() { Pool::instance().unwatch(peak_); }
+PeakWatch::PeakWatch() { Pool::instance().add(peak_); }
+PeakWatch::~PeakWatch() { Pool::instance().remove(peak_); }
 
 void Limit::refuse(int64_t taken_bytes) const {
   C10_THROW_ERROR(

@@ -72,7 +72,7 @@ struct Registry {
 
   /// Comes before any change, so that children keep the values of their fork. It is put off while
   /// any other code may be writing, whose work would be lost.
-  void part_from_children() {
+  void separate_from_children() {
     std::unique_lock lock(mutex);
     if (unmap_guards > 0 || forker != std::this_thread::get_id()) return;
     forker = {};
@@ -112,7 +112,7 @@ struct Registry {
   std::list<SpillFiles> files;  ///< Those of each spill.
   std::atomic<int64_t> blocks = 0;
   std::atomic<int> copiers = 0;  ///< Threads within `copy`.
-  std::thread::id forker;        ///< The latest to fork, until it has parted from the children.
+  std::thread::id forker;        ///< The latest to fork, until it has separated from the children.
   int unmap_guards = 0;
   bool is_unmapper_running = false;
   Worker unmapper;
@@ -148,7 +148,7 @@ Spill* Spill::of(const void* pointer) {
 void* Spill::take(size_t bytes) {
   if (files_->pages->is_inherited()) return in(directory()).take(bytes);
   Registry& registry = Registry::instance();
-  registry.part_from_children();
+  registry.separate_from_children();
   const std::scoped_lock lock(registry.mutex);
   void* pointer = files_->arena.allocate(bytes);
   if (!pointer) {
@@ -232,7 +232,7 @@ int64_t Spill::live_bytes() const {
 UnmapGuard::UnmapGuard() : is_needed_(current_spill || Registry::instance().blocks > 0) {
   if (!is_needed_) return;
   Registry& registry = Registry::instance();
-  registry.part_from_children();
+  registry.separate_from_children();
   const std::scoped_lock lock(registry.mutex);
   ++registry.unmap_guards;
   if (std::exchange(registry.is_unmapper_running, true)) return;

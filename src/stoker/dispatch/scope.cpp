@@ -4,7 +4,6 @@
 #include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
-#include <pthread.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
@@ -14,6 +13,7 @@
 #include <vector>
 
 #include "stoker/allocator/pool.h"
+#include "stoker/core/fork_safe_mutex.h"
 #include "stoker/dispatch/route_registry.h"
 
 namespace stoker::dispatch {
@@ -43,7 +43,7 @@ class History {
 
   void note_change(const Settings& settings) {
     const uint64_t next_node = at::sequence_number::peek();
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(fork_safe_mutex<History>());
     std::vector<Change>& changes = by_thread_[at::RecordFunction::currentThreadId()];
     // A stretch without nodes leaves no trace, so the history of a training loop does not grow.
     if (!changes.empty() && changes.back().first_node == next_node) changes.pop_back();
@@ -53,7 +53,7 @@ class History {
   }
 
   Settings settings_of(const torch::autograd::Node& node) {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(fork_safe_mutex<History>());
     const std::vector<Change>& changes = by_thread_[node.thread_id()];
     const auto later =
         std::ranges::upper_bound(changes, node.sequence_nr(), {}, &Change::first_node);
@@ -66,12 +66,6 @@ class History {
     Settings settings;
   };
 
-  History() {
-    const auto unlock = [] { instance().mutex_.unlock(); };
-    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
-  }
-
-  std::mutex mutex_;
   std::unordered_map<uint64_t, std::vector<Change>> by_thread_;
 };
 

@@ -134,8 +134,8 @@ bool may_stay(const BoxedOp& op, c10::ArrayRef<c10::IValue> arguments) {
   return usual;
 }
 
-/// A derivative that reads only its op's result, as ReLU's does, may meet no marked tensor. Its
-/// gradient would then reach hooks and custom functions channels-last.
+/// A derivative that reads only its op's result, as ReLU's does, may meet no intercepted tensor.
+/// Its gradient would then reach hooks and custom functions channels-last.
 struct DisguiseGradients final : torch::autograd::FunctionPostHook {
   using Tensors = torch::autograd::variable_list;
 

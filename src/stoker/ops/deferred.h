@@ -1,8 +1,8 @@
 #pragma once
 
 // *Deferred* logits have a shape, strides and a history, but no memory until something reads them.
-// They are marked, so that ops come to deferred_ops.cpp first. Anything else that asks for their
-// memory, as `data_ptr()` and `numpy()` do, has them stored first.
+// They are intercepted, so that ops come to deferred_ops.cpp first. Anything else that asks for
+// their memory, as `data_ptr()` and `numpy()` do, has them stored first.
 
 #include <ATen/core/Tensor.h>
 

@@ -1,12 +1,10 @@
 #include "stoker/ops/deferred_linear.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-#include <torch/csrc/autograd/function.h>
-
 #include <numeric>
 
 #include "stoker/dispatch/copy_on_write.h"
 #include "stoker/dispatch/graph.h"
+#include "stoker/hardware/device.h"
 #include "stoker/ops/deferred_tensor.h"
 #include "stoker/ops/linear_routes.h"
 #include "stoker/runtime/cuda.h"
@@ -34,7 +32,7 @@ bool defers_heads_on(c10::Device device) {
   const bool is_derivative = dispatch::is_in_derivative();
   return (device.is_cpu() ? scope.kernels : scope.cuda_kernels) && !scope.fp8 && !is_derivative &&
          !c10::InferenceMode::is_enabled() && !dispatch::NoInterceptGuard::is_active() &&
-         !is_being_captured(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+         !is_being_captured(current_stream(device));
 }
 
 /// Under a GPU's autocast a head is taken before its weight is cast, and nothing else is.

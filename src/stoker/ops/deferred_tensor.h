@@ -31,7 +31,7 @@ struct LogitMap {
 /// Deferred logits over a tensor from `unfilled`, with no history.
 at::Tensor deferred(const at::Tensor& unfilled, LogitMap map);
 
-/// Null unless the tensor is marked, and is or was deferred.
+/// Null unless the tensor is intercepted, and is or was deferred.
 LogitMap* map_of(const at::Tensor& tensor);
 
 }  // namespace stoker::ops

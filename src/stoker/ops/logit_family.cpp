@@ -13,6 +13,7 @@
 #include "stoker/dispatch/graph.h"
 #include "stoker/dispatch/modes.h"
 #include "stoker/dispatch/saved_tensors.h"
+#include "stoker/hardware/device.h"
 #include "stoker/ops/deferred.h"
 #include "stoker/runtime/work_counts.h"
 
@@ -32,10 +33,6 @@ std::vector<std::weak_ptr<LogitFamily>>& listed_families() {
   return families;
 }
 
-c10::Stream current_stream_of(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
-
 }  // namespace
 
 LogitFamily::LogitFamily(const Head& head, const at::Tensor& logits)
@@ -44,7 +41,7 @@ LogitFamily::LogitFamily(const Head& head, const at::Tensor& logits)
                head.weight.tensor_data(),
                logits}),
       awaits_loss_(c10::GradMode::is_enabled()),
-      stream_(current_stream_of(logits.device())),
+      stream_(current_stream(logits.device())),
       thread_(dispatch::autograd_thread_id()),
       node_(dispatch::next_node()),
       saved_tensor_hook_(dispatch::innermost_python_hook()) {}
@@ -100,7 +97,7 @@ void LogitFamily::store() {
   const std::scoped_lock lock(mutex_);
   if (!recipe_) return;
   const AsTheHeadRan as_then;
-  const c10::Stream readers = current_stream_of(stream_.device());
+  const c10::Stream readers = current_stream(stream_.device());
   const c10::StreamGuard heads(stream_);
 
   auto& [head, given_weight, logits, steps] = *recipe_;

@@ -19,7 +19,7 @@ at::Tensor untouched_zeros(at::IntArrayRef shape);
 /// this. A table whose gradient is always written to, or added to a dense one, is given up.
 class TableGradients {
  public:
-  /// Adds to a gradient, and marks the blocks that it writes if the map is not null.
+  /// Adds to a gradient, and flags the blocks that it writes if the map is not null.
   using Add = c10::function_ref<void(const at::Tensor& gradient, uint8_t* live_blocks)>;
 
   /// Only these are given gradients. The list may change, and must outlive this.
