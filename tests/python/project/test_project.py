@@ -224,3 +224,27 @@ def test_the_layer_check(file, header, allowed, tmp_path):
     (tmp_path / file).parent.mkdir()
     (tmp_path / file).write_text(f'#include "{header}"\n')
     assert len(list(load("tools/check_layers.py").faults(tmp_path))) == (not allowed)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_hook"),
+    [
+        ("#include <torch/library.h>", True),
+        ("#include <torch/csrc/autograd/engine.h>", True),
+        ("#include <c10/core/impl/COW.h>", True),
+        ("TORCH_LIBRARY_IMPL(aten, CPU, library) {}", True),
+        ("at::addThreadLocalCallback(callback);", True),
+        ("class Mine final : public c10::TensorImpl {};", True),
+        ("c10::SetCPUAllocator(&pool);", True),
+        ("at::globalContext().setBenchmarkCuDNN(true);", True),
+        ("#include <torch/csrc/autograd/custom_function.h>", False),
+        ("c10::impl::VirtualGuardImpl backend(type);", False),
+        ("// Unlike torch::Library, this registers nothing.", False),
+    ],
+)
+@pytest.mark.parametrize("folder", ["dispatch", "ops"])
+def test_only_dispatch_may_hook_into_torch(folder, line, is_hook, tmp_path):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "a.cpp").write_text(f"{line}\n")
+    faults = list(load("tools/check_layers.py").faults(tmp_path))
+    assert len(faults) == (is_hook and folder != "dispatch")
