@@ -4,6 +4,7 @@
 
 #include "stoker/allocator/pool.h"
 #include "stoker/core/text.h"
+#include "stoker/dispatch/route_registry.h"
 #include "stoker/distributed/parallel.h"
 #include "stoker/engine/accelerator.h"
 #include "stoker/engine/budget_keeper.h"
