@@ -2,6 +2,7 @@
 
 #include "state.h"
 #include "stoker/core/random.h"
+#include "stoker/data/digest.h"
 #include "stoker/data/draw_log.h"
 #include "stoker/data/indexed.h"
 

@@ -6,8 +6,7 @@
 #include "bindings.h"
 #include "stoker/distributed/comm/world.h"
 #include "stoker/distributed/experts.h"
-#include "stoker/distributed/sequence_parallel.h"
-#include "stoker/distributed/shards.h"
+#include "stoker/distributed/mesh.h"
 
 namespace stoker::python {
 namespace {

@@ -1,12 +1,13 @@
+#include "stoker/memory.h"
+
 #include "attributes.h"
 #include "state.h"
 #include "stoker/dispatch/saved_tensors.h"
 #include "stoker/hardware/gpu.h"
 #include "stoker/hardware/limits.h"
 #include "stoker/hardware/memory_profile.h"
+#include "stoker/memory/forward_hooks.h"
 #include "stoker/memory/forward_snapshot.h"
-#include "stoker/memory/recompute.h"
-#include "stoker/memory/tracker.h"
 
 namespace stoker::python {
 namespace {

@@ -1,8 +1,7 @@
 #include "state.h"
 
 #include "stoker/checkpoint/checkpoint.h"
-#include "stoker/checkpoint/inspect.h"
-#include "stoker/checkpoint/weights.h"
+#include "stoker/checkpoints.h"
 #include "stoker/core/overloaded.h"
 #include "stoker/io/state_file.h"
 

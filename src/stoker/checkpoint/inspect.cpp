@@ -1,11 +1,9 @@
-#include "stoker/checkpoint/inspect.h"
-
 #include <algorithm>
 #include <iomanip>
 #include <sstream>
 
 #include "stoker/checkpoint/series.h"
-#include "stoker/checkpoint/weights.h"
+#include "stoker/checkpoints.h"
 #include "stoker/core/text.h"
 #include "stoker/io/state_encoding.h"
 

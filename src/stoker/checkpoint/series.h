@@ -2,19 +2,10 @@
 
 // The checkpoints in a run's directory.
 
-#include <compare>
-
 #include "stoker/checkpoint/checkpoint.h"
+#include "stoker/checkpoints.h"
 
 namespace stoker::checkpoint {
-
-/// A point in a run. Checkpoints are ordered by it, and never by their files' times.
-struct Place {
-  int64_t updates = 0;
-  int64_t batches = 0;  ///< Since the last of those.
-
-  auto operator<=>(const Place&) const = default;
-};
 
 struct Loaded {
   Path directory;

@@ -4,6 +4,7 @@
 
 #include "stoker/core/random.h"
 #include "stoker/core/span.h"
+#include "stoker/data/digest.h"
 
 namespace stoker::data {
 namespace {
@@ -82,8 +83,6 @@ std::string Cursor::probe() const {
   whole.rank = 0;
   whole.ranks = 1;
   whole.is_read_alike = whole.is_probe = true;
-  const Stateful generators{[&] { return batches_->generators(); },
-                            [&](const State& state) { batches_->set_generators(state); }};
   std::string digests;
   const auto read_some = [&] {
     batches_->configure(whole);
@@ -94,8 +93,13 @@ std::string Cursor::probe() const {
       digests += batches_->digest(*batch);
     }
   };
-  without_trace(Stateful::of(*batches_), [&] { without_trace(generators, read_some); });
+  without_trace(Stateful::of(*batches_), [&] { without_trace(own_generators(), read_some); });
   return digests;
+}
+
+Stateful Cursor::own_generators() const {
+  return {[this] { return batches_->generators(); },
+          [this](const State& state) { batches_->set_generators(state); }};
 }
 
 std::string Cursor::describe() const {

@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "stoker/data/batches.h"
+#include "stoker/data.h"
 
 namespace stoker::data {
 
@@ -44,6 +44,9 @@ class Cursor {
   /// A digest of a pass's first few batches, were it not shared out. The batches are put back as
   /// they were, but the global generators are not.
   std::string probe() const;
+
+  /// Those of the batches, and not the global ones.
+  Stateful own_generators() const;
 
   /// Whether the pass is sure to have no more batches.
   bool is_exhausted() const { return is_started_ && batches_->is_exhausted(); }

@@ -11,6 +11,7 @@
 #include "stoker/core/alone.h"
 #include "stoker/core/random.h"
 #include "stoker/core/worker.h"
+#include "stoker/data/digest.h"
 
 namespace stoker {
 namespace {

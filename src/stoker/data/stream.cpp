@@ -1,5 +1,3 @@
-#include "stoker/data/stream.h"
-
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
@@ -7,6 +5,8 @@
 #include <limits>
 
 #include "stoker/core/random.h"
+#include "stoker/data.h"
+#include "stoker/data/digest.h"
 #include "stoker/data/draw_log.h"
 
 namespace stoker {

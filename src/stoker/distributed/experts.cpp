@@ -95,4 +95,17 @@ std::array<at::Tensor, 3> new_experts(int64_t width, int64_t hidden, int64_t exp
           uniform({experts, width, hidden})};
 }
 
+MixtureOfExpertsImpl::MixtureOfExpertsImpl(int64_t d_model, int64_t d_hidden, int64_t num_experts,
+                                           int64_t top_k)
+    : top_k_(top_k) {
+  const auto weights = new_experts(d_model, d_hidden, num_experts, top_k);
+  router = register_parameter("router", weights[0]);
+  experts_up = register_parameter("experts_up", weights[1]);
+  experts_down = register_parameter("experts_down", weights[2]);
+}
+
+Mixed MixtureOfExpertsImpl::mix(const at::Tensor& input) const {
+  return mix_experts(input, router, experts_up, experts_down, top_k_);
+}
+
 }  // namespace stoker::distributed

@@ -1,14 +1,8 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include "stoker/distributed.h"
 
 namespace stoker::distributed {
-
-struct Mixed {
-  at::Tensor output;
-  /// The Switch Transformer's, over this rank's tokens: 1 when the experts are used evenly.
-  at::Tensor balance_loss;
-};
 
 /// Sends each token to its `top_k` experts, which are GELU feed-forward layers, and adds their
 /// outputs, weighted by the router's probabilities among those. No token is dropped.

@@ -6,10 +6,21 @@
 #include <charconv>
 
 #include "stoker/core/text.h"
-#include "stoker/distributed/comm/world.h"
-#include "stoker/distributed/words.h"
 
 namespace stoker::distributed {
+
+std::vector<std::string> tokenize(std::string_view text, std::string_view separators) {
+  std::vector<std::string> words(1);
+  for (const char c : text) {
+    if (separators.find(c) != std::string_view::npos) {
+      words.emplace_back();
+    } else if (c != ' ') {
+      words.back() += c;
+    }
+  }
+  if (words.size() == 1 && words.front().empty()) words.clear();
+  return words;
+}
 
 Axis axis_named(std::string_view name) {
   const auto* found = std::ranges::find(kAxisNames, plain_name(name));
@@ -51,8 +62,8 @@ Mesh::Mesh(std::span<const int64_t> sizes, std::span<const std::string> names, i
 Mesh Mesh::parse(const std::string& text, int64_t ranks) {
   std::vector<int64_t> sizes;
   std::vector<std::string> names;
-  for (const std::string& entry : words_of(text, ",")) {
-    const std::vector<std::string> pair = words_of(entry, ":=");
+  for (const std::string& entry : tokenize(text, ",")) {
+    const std::vector<std::string> pair = tokenize(entry, ":=");
     const std::string number = pair.size() == 2 ? pair[1] : "";
     const char* const end = number.data() + number.size();
     const auto [rest, error] = std::from_chars(number.data(), end, sizes.emplace_back());

@@ -5,7 +5,6 @@
 #include <regex>
 
 #include "stoker/core/text.h"
-#include "stoker/distributed/words.h"
 
 namespace stoker::distributed {
 namespace {
@@ -28,9 +27,9 @@ std::regex compiled(const std::string& pattern) {
 
 PartitionSpec PartitionSpec::parse(std::string_view text) {
   PartitionSpec spec;
-  for (const std::string& dim : words_of(text, ",")) {
+  for (const std::string& dim : tokenize(text, ",")) {
     Axes axes;
-    for (const std::string& name : words_of(lower_case(dim) == "none" ? "" : dim, "+")) {
+    for (const std::string& name : tokenize(lower_case(dim) == "none" ? "" : dim, "+")) {
       axes.push_back(axis_named(name));
       TORCH_CHECK_VALUE(!spec.dim_of(axes.back()) && std::ranges::count(axes, axes.back()) == 1,
                         "the partition spec '", text, "' has the axis '", name, "' twice");

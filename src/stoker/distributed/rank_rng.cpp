@@ -52,8 +52,6 @@ void RankRng::share_within_tp() {
 /// does a difference between ranks mean that they have different data.
 bool RankRng::reads_the_same(const data::Cursor& cursor, const State& of_first_rank) {
   Batches& batches = *cursor.batches();
-  const Stateful own{[&] { return batches.generators(); },
-                     [&](const State& state) { batches.set_generators(state); }};
   State::List readings;
   const auto read_as_first_rank = [&] {
     generators_.load(of_first_rank["global"]);
@@ -61,7 +59,7 @@ bool RankRng::reads_the_same(const data::Cursor& cursor, const State& of_first_r
     readings.emplace_back(cursor.probe());
   };
   while (readings.size() < 2) {
-    without_trace(generators_, [&] { without_trace(own, read_as_first_rank); });
+    without_trace(generators_, [&] { without_trace(cursor.own_generators(), read_as_first_rank); });
   }
   batches.rest();
   bool is_same = true;

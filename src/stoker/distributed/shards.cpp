@@ -3,7 +3,6 @@
 #include <ATen/ops/cat.h>
 
 #include "stoker/distributed/comm/messages.h"
-#include "stoker/distributed/comm/process_group.h"
 
 namespace stoker::distributed {
 namespace {
@@ -37,11 +36,7 @@ Tree shard(const Tree& tree, std::span<const PartitionSpec> specs, const Mesh& m
 
 Tree gather(const Tree& tree, std::span<const PartitionSpec> specs, const Mesh& mesh) {
   const AllGatherObject all_gather_object = [](const State& mine) {
-    std::vector<State> all;
-    for (const std::string& message : everyone().all_gather_object(to_message(mine), "gather()")) {
-      all.push_back(from_message(message));
-    }
-    return all;
+    return all_gather_state(everyone(), mine, "gather()");
   };
   return map_with_specs(tree, specs, [&](const at::Tensor& tensor, const PartitionSpec& spec) {
     return gather_tensor(tensor, spec, mesh, rank(), all_gather_object).to(tensor.device());

@@ -19,20 +19,40 @@ class ForwardHooks {
 
   virtual dispatch::Unpack pack(const at::Tensor& tensor) = 0;
 
-  /// For the outermost blocks. Returns whether this call is to be recomputed.
-  virtual bool enter_block(std::span<const at::Tensor> inputs) = 0;
-  virtual void leave_block() noexcept {}
+  /// Returns whether this call of an outermost block is to be recomputed.
+  bool enter_block(std::span<const at::Tensor> inputs);
+  void leave_block() noexcept;
+  bool is_within_block() const { return is_within_block_; }
 
  protected:
   /// Without `packs`, autograd keeps what is saved as it always does.
   explicit ForwardHooks(bool packs);
 
  private:
-  friend class BlockCall;
+  virtual bool on_enter_block(std::span<const at::Tensor> inputs) = 0;
+  virtual void on_leave_block() noexcept {}
 
   dispatch::SavedTensors saved_;
   ForwardHooks* outer_;
   bool is_within_block_ = false;
+};
+
+/// Lasts as long as one call of a block.
+class BlockCall {
+ public:
+  explicit BlockCall(std::span<const at::Tensor> inputs);
+  ~BlockCall();
+  BlockCall(const BlockCall&) = delete;
+  BlockCall& operator=(const BlockCall&) = delete;
+
+  /// If not, there is no need to make one.
+  static bool is_wanted();
+
+  bool is_recomputed() const { return is_recomputed_; }
+
+ private:
+  bool is_recomputed_ = false;
+  ForwardHooks* passage_ = nullptr;
 };
 
 }  // namespace stoker::memory

@@ -22,11 +22,6 @@ class PlannedHooks final : public ForwardHooks {
     return activations_ ? activations_->pack(tensor) : kept(tensor);
   }
 
-  bool enter_block(std::span<const at::Tensor> /*inputs*/) override {
-    make_room();
-    return blocks_++ < recomputed_blocks_;
-  }
-
   /// Call it when the forward pass has returned.
   void make_room() {
     if (activations_) activations_->make_room();
@@ -36,6 +31,11 @@ class PlannedHooks final : public ForwardHooks {
   void count_blocks_anew() { blocks_ = 0; }
 
  private:
+  bool on_enter_block(std::span<const at::Tensor> /*inputs*/) override {
+    make_room();
+    return blocks_++ < recomputed_blocks_;
+  }
+
   std::shared_ptr<OffloadedWeights> weights_;
   std::shared_ptr<OffloadedActivations> activations_;
   int64_t recomputed_blocks_;

@@ -1,5 +1,3 @@
-#include "stoker/memory/recompute.h"
-
 #include <ATen/ThreadLocalState.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
@@ -9,6 +7,7 @@
 #include "stoker/core/random.h"
 #include "stoker/dispatch/disguise.h"
 #include "stoker/dispatch/scope.h"
+#include "stoker/memory.h"
 #include "stoker/memory/forward_hooks.h"
 #include "stoker/memory/undo_log.h"
 #include "stoker/ops/deferred.h"
@@ -130,33 +129,4 @@ Tree block(const ModelRef& module, BlockFunction forward, const Tree& inputs) {
   return call.is_recomputed() ? recomputed(module, std::move(forward), inputs) : forward(inputs);
 }
 
-namespace memory {
-
-BlockCall::BlockCall(std::span<const at::Tensor> inputs) {
-  const dispatch::ScopeSettings* scope = dispatch::current_scope();
-  if (!scope || !c10::GradMode::is_enabled()) return;
-  if (scope->recomputed_blocks) {
-    ++*scope->recomputed_blocks;
-    is_recomputed_ = true;
-  } else if (ForwardHooks* passage = ForwardHooks::current();
-             passage && !passage->is_within_block_) {
-    is_recomputed_ = passage->enter_block(inputs);
-    passage->is_within_block_ = true;
-    passage_ = passage;
-  }
-}
-
-BlockCall::~BlockCall() {
-  if (!passage_) return;
-  passage_->is_within_block_ = false;
-  passage_->leave_block();
-}
-
-bool BlockCall::is_wanted() {
-  const dispatch::ScopeSettings* scope = dispatch::current_scope();
-  return scope && c10::GradMode::is_enabled() &&
-         (scope->recomputed_blocks || ForwardHooks::current());
-}
-
-}  // namespace memory
 }  // namespace stoker

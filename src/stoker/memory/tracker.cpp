@@ -1,21 +1,66 @@
-#include "stoker/memory/tracker.h"
-
 #include <algorithm>
 #include <unordered_set>
 
 #include "stoker/core/tensors.h"
 #include "stoker/hardware/device.h"
 #include "stoker/hardware/memory_profile.h"
+#include "stoker/memory.h"
+#include "stoker/memory/gauge.h"
 
 namespace stoker {
 
 namespace pool = allocator::pool;
 
+/// Measures from when it is made: by the pool on the CPU, and by torch's counters on a GPU.
+class MemoryTracker::PhaseMeter {
+ public:
+  using Storages = std::span<const c10::weak_intrusive_ptr<c10::StorageImpl>>;
+
+  PhaseMeter(at::Device device, Storages earlier) : earlier_(earlier) {
+    device.is_cpu() ? void(watch_.emplace()) : void(gauge_.emplace(device));
+    earlier_at_start_ = earlier_bytes();
+    live_at_start_ = live_bytes();
+  }
+
+  int64_t peak_bytes() {
+    if (gauge_) return gauge_->start_bytes() + gauge_->take_peak();
+    return watch_ ? watch_->peak_bytes() + earlier_at_start_ : 0;
+  }
+
+  int64_t delta_bytes() const { return live_bytes() - live_at_start_; }
+
+ private:
+  int64_t earlier_bytes() const {
+    int64_t bytes = 0;
+    for (const auto& weak : earlier_) {
+      // A storage that was resized or copied on write has moved into the pool.
+      const auto storage = weak.lock();
+      if (storage && !pool::has_counted(storage->data()))
+        bytes += static_cast<int64_t>(storage->nbytes());
+    }
+    return bytes;
+  }
+
+  int64_t live_bytes() const {
+    return gauge_ ? gauge_->start_bytes() + gauge_->bytes()
+                  : pool::stats().live_bytes + earlier_bytes();
+  }
+
+  Storages earlier_;
+  std::optional<pool::PeakWatch> watch_;
+  std::optional<memory::Gauge> gauge_;
+  int64_t earlier_at_start_;
+  int64_t live_at_start_;
+};
+
 MemoryTracker::MemoryTracker(std::optional<at::Device> device) : device_(choose_device(device)) {
   memory::prepare_to_count(device_);
 }
 
+MemoryTracker::~MemoryTracker() = default;
+
 void MemoryTracker::start(std::span<const at::Tensor> earlier) {
+  meter_.reset();
   earlier_.clear();
   std::unordered_set<const void*> seen;
   for (const at::Tensor& tensor : earlier) {
@@ -25,54 +70,29 @@ void MemoryTracker::start(std::span<const at::Tensor> earlier) {
       earlier_.push_back(tensor.storage().getWeakStorageImpl());
   }
   result_ = {};
-  is_running_ = true;
-  begin("");
+  present_ = {};
+  meter_ = std::make_unique<PhaseMeter>(device_, earlier_);
 }
 
 void MemoryTracker::phase(std::string name) {
-  end();
-  begin(std::move(name));
+  end_phase();
+  present_ = {std::move(name)};
+  meter_ = std::make_unique<PhaseMeter>(device_, earlier_);
 }
 
 MemoryTracker::Result MemoryTracker::stop() {
-  end();
-  is_running_ = false;
-  watch_.reset();
-  gauge_.reset();
+  end_phase();
   earlier_.clear();
   present_ = {};
   result_.capacity_bytes = memory_of(device_).total_bytes;
   return result_;
 }
 
-int64_t MemoryTracker::earlier_bytes() const {
-  int64_t bytes = 0;
-  for (const auto& weak : earlier_) {
-    // A storage that was resized or copied on write has moved into the pool.
-    const auto storage = weak.lock();
-    if (storage && !pool::has_counted(storage->data()))
-      bytes += static_cast<int64_t>(storage->nbytes());
-  }
-  return bytes;
-}
-
-int64_t MemoryTracker::live_bytes() const {
-  return gauge_ ? gauge_->start_bytes() + gauge_->bytes()
-                : pool::stats().live_bytes + earlier_bytes();
-}
-
-void MemoryTracker::begin(std::string name) {
-  present_ = {std::move(name)};
-  device_.is_cpu() ? void(watch_.emplace()) : void(gauge_.emplace(device_));
-  earlier_at_begin_ = earlier_bytes();
-  live_at_begin_ = live_bytes();
-}
-
-void MemoryTracker::end() {
-  TORCH_CHECK(is_running_, "the MemoryTracker is not running; call start() first");
-  int64_t peak = watch_ ? watch_->peak_bytes() + earlier_at_begin_ : 0;
-  if (gauge_) peak = gauge_->start_bytes() + gauge_->take_peak();
-  const int64_t delta = live_bytes() - live_at_begin_;
+void MemoryTracker::end_phase() {
+  TORCH_CHECK(meter_, "the MemoryTracker is not running; call start() first");
+  const int64_t peak = meter_->peak_bytes();
+  const int64_t delta = meter_->delta_bytes();
+  meter_.reset();
   result_.peak_bytes = std::max(result_.peak_bytes, peak);
   result_.delta_bytes += delta;
   if (present_.name.empty()) return;

@@ -16,10 +16,7 @@ std::vector<at::Tensor> tensors_of(const Optimizer& optimizer) {
 
 std::vector<at::Tensor> weights_of(const TrainState& subject) {
   std::vector<at::Tensor> weights = subject.optimizer->parameters();
-  for (const NamedTensors& group :
-       {subject.model->parameters(), subject.model->buffers_and_caches()}) {
-    for (const auto& named : group) weights.push_back(named.second);
-  }
+  std::ranges::copy(weights_and_buffers(*subject.model), std::back_inserter(weights));
   return weights;
 }
 

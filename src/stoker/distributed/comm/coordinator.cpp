@@ -35,11 +35,7 @@ std::vector<State> Coordinator::all_gather_object(const char* name, const State&
 }
 
 std::vector<State> Coordinator::all_gather_now(const char* name, const State& mine) {
-  std::vector<State> all;
-  for (const std::string& message : everyone_.all_gather_object(to_message(mine), name)) {
-    all.push_back(from_message(message));
-  }
-  return all;
+  return all_gather_state(everyone_, mine, name);
 }
 
 checkpoint::RankGroup Coordinator::ranks(const char* name) {

@@ -7,7 +7,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "stoker/distributed/comm/world.h"
-#include "stoker/distributed/words.h"
+#include "stoker/distributed/mesh.h"
 
 namespace stoker::distributed {
 
@@ -16,7 +16,7 @@ c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store
   using Gloo = c10d::ProcessGroupGloo;
   const auto options = Gloo::Options::create(timeout);
   const std::string interfaces = c10::utils::get_env("GLOO_SOCKET_IFNAME").value_or("");
-  for (const std::string& name : words_of(interfaces, ",")) {
+  for (const std::string& name : tokenize(interfaces, ",")) {
     options->devices.push_back(Gloo::createDeviceForInterface(name));
   }
   if (options->devices.empty()) options->devices.push_back(Gloo::createDefaultDevice());

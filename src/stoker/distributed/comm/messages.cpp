@@ -42,4 +42,12 @@ State from_message(std::string_view message) {
   return io::decode(header.front(), tensors);
 }
 
+std::vector<State> all_gather_state(ProcessGroup& group, const State& mine, const char* doing) {
+  std::vector<State> all;
+  for (const std::string& message : group.all_gather_object(to_message(mine), doing)) {
+    all.push_back(from_message(message));
+  }
+  return all;
+}
+
 }  // namespace stoker::distributed

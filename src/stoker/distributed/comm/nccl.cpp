@@ -11,7 +11,7 @@ using Nccl = c10d::ProcessGroupNCCL;
 using Nccl = c10d::nccl2::ProcessGroupNCCL;
 #endif
 
-#include "stoker/distributed/comm/world.h"
+#include "stoker/distributed.h"
 
 extern "C" void stoker_offer_nccl() {
   stoker::distributed::use_backend(

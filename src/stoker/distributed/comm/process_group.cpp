@@ -16,26 +16,21 @@ at::Tensor as_bytes(const at::Tensor& tensor) { return tensor.view(-1).view(at::
 
 }  // namespace
 
-struct ProcessGroup::Link {
-  c10::intrusive_ptr<c10d::Backend> backend;
-};
-
-ProcessGroup::ProcessGroup(std::shared_ptr<const Session> session, std::string name,
+ProcessGroup::ProcessGroup(std::shared_ptr<const Session> session, const std::string& name,
                            const std::vector<int64_t>& members, c10::Device device)
     : session_(std::move(session)),
-      name_(std::move(name)),
       rank_(std::ranges::find(members, session_->rank()) - members.begin()),
       size_(std::ssize(members)) {
-  if (size_ > 1) link_ = std::make_unique<Link>(Link{session_->connect(name_, members, device)});
+  if (size_ > 1) backend_ = session_->connect(name, members, device);
 }
 
 /// NCCL wants to be shut down, but that waits for work which a failure may have left hanging.
 ProcessGroup::~ProcessGroup() {
-  if (!link_ || !link_->backend->getBackendName().starts_with("nccl") ||
+  if (!backend_ || !backend_->getBackendName().starts_with("nccl") ||
       std::uncaught_exceptions() > 0)
     return;
   try {
-    link_->backend->shutdown();
+    backend_->shutdown();
   } catch (const std::exception& error) {
     TORCH_WARN("NCCL did not shut down: ", message_of(error));
   }
@@ -49,8 +44,8 @@ ProcessGroup::Pending ProcessGroup::start(const char* doing, int64_t bytes, at::
   bytes_sent_ += bytes;
   // Copies of the Pending share one reference to the work.
   const auto work = std::make_shared<const c10::intrusive_ptr<c10d::Work>>(
-      link_ ? launch(*link_->backend) : nullptr);
-  const bool is_gloo = link_ && link_->backend->getBackendName() == "gloo";
+      backend_ ? launch(*backend_) : nullptr);
+  const bool is_gloo = backend_ && backend_->getBackendName() == "gloo";
   return [=, session = session_, result = std::move(result)] {
     try {
       if (*work) (*work)->wait();
@@ -93,7 +88,7 @@ ProcessGroup::Pending ProcessGroup::all_gather(const at::Tensor& tensor, const c
 
 /// Gloo's own reduce-scatter is an all-reduce, which sends twice as much.
 ProcessGroup::Pending ProcessGroup::reduce_scatter(const at::Tensor& rows, const char* doing) {
-  if (link_ && link_->backend->getBackendName() != "gloo") {
+  if (backend_ && backend_->getBackendName() != "gloo") {
     at::Tensor sum = at::empty(rows.sizes().slice(1), rows.options());
     return start(doing, bytes_in(sum) * (size_ - 1), sum, [&](c10d::Backend& backend) {
       at::Tensor input = rows;

@@ -17,7 +17,7 @@ class ProcessGroup {
   using Pending = std::function<at::Tensor()>;
 
   /// Each of the `members` must make it at the same point. One of a single rank sends nothing.
-  ProcessGroup(std::shared_ptr<const Session> session, std::string name,
+  ProcessGroup(std::shared_ptr<const Session> session, const std::string& name,
                const std::vector<int64_t>& members, c10::Device device);
   ~ProcessGroup();
   ProcessGroup(const ProcessGroup&) = delete;
@@ -47,15 +47,12 @@ class ProcessGroup {
   int64_t bytes_sent() const { return bytes_sent_; }
 
  private:
-  struct Link;
-
   Pending start(const char* doing, int64_t bytes, at::Tensor result, const auto& launch);
 
   std::shared_ptr<const Session> session_;
-  std::string name_;
   int64_t rank_;
   int64_t size_;
-  std::unique_ptr<Link> link_;
+  c10::intrusive_ptr<c10d::Backend> backend_;  ///< Null for a single rank.
   std::atomic<int64_t> bytes_sent_ = 0;
 };
 

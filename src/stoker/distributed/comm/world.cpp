@@ -171,15 +171,11 @@ int64_t local_world_size() {
   return std::max<int64_t>(number_in("LOCAL_WORLD_SIZE").value_or(task ? task->local_ranks : 1), 1);
 }
 
-struct Session::Keys {
-  StorePtr store;
-};
-
 Session::Session(Timeout timeout)
     : rank_(distributed::rank()), size_(world_size()), timeout_(timeout) {
   const StorePtr store = store_of_job(timeout);
-  keys_ = std::make_unique<Keys>(Keys{c10::make_intrusive<c10d::PrefixStore>(
-      agree_on_prefix(*store, rank_, size_, timeout), store)});
+  store_ =
+      c10::make_intrusive<c10d::PrefixStore>(agree_on_prefix(*store, rank_, size_, timeout), store);
 }
 
 Session::~Session() = default;
@@ -198,7 +194,7 @@ c10::intrusive_ptr<c10d::Backend> Session::connect(const std::string& name,
   }
   const MakeBackend make = found == job().backends.end() ? &make_gloo : found->second;
   auto backend =
-      make(c10::make_intrusive<c10d::PrefixStore>(c10::str(name, '/', members[0]), keys_->store),
+      make(c10::make_intrusive<c10d::PrefixStore>(c10::str(name, '/', members[0]), store_),
            static_cast<int>(std::ranges::find(members, rank_) - members.begin()),
            static_cast<int>(members.size()), timeout_);
   // The NCCL backend of torch 2.16 connects only when it is given its device.
@@ -210,11 +206,10 @@ c10::intrusive_ptr<c10d::Backend> Session::connect(const std::string& name,
 void Session::fail(const std::string& doing, const std::string& cause) const {
   std::string blame;
   try {
-    c10d::Store& store = *keys_->store;
-    store.set(c10::str("failed/", rank_), doing);
+    store_->set(c10::str("failed/", rank_), doing);
     const std::vector<int64_t> silent =
         await_ranks(others_than(rank_, size_), std::min(timeout_, Timeout(2000)),
-                    [&](int64_t other) { return store.check({c10::str("failed/", other)}); });
+                    [&](int64_t other) { return store_->check({c10::str("failed/", other)}); });
     blame = silent.empty() ? "Every rank was waiting, so they do not do the same things in turn"
                            : "There is no word from " + ranks_text(silent) +
                                  ", so look there for a crash or a hang";

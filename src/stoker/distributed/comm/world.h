@@ -2,43 +2,14 @@
 
 // The processes of a job, and how they find each other.
 
-#include <c10/core/Device.h>
-#include <c10/util/intrusive_ptr.h>
-
 #include <atomic>
-#include <chrono>
-#include <functional>
-#include <memory>
-#include <optional>
-#include <vector>
 
-namespace c10d {
-class Backend;
-class Store;
-}  // namespace c10d
+#include "stoker/distributed.h"
 
 namespace stoker::distributed {
 
-using Timeout = std::chrono::milliseconds;
-
-/// Makes one of c10d's back ends for a group, such as a ProcessGroupNCCL.
-using MakeBackend = std::function<c10::intrusive_ptr<c10d::Backend>(
-    const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, Timeout timeout)>;
-
-/// Has later Accelerators meet through this store, as a program's own process group does, and not
-/// as the launcher's variables say.
-void use_store(c10::intrusive_ptr<c10d::Store> store, int rank, int size);
-void forget_store();
-
-/// Has groups on this kind of device use `make`. By default, CUDA has NCCL and any other Gloo.
-void use_backend(c10::DeviceType type, MakeBackend make);
-
 /// Whether a launcher, such as torchrun or srun, has started this process as one of a job's.
 bool is_launched();
-
-/// Neither connects. Outside a job, 0 and 1.
-int64_t rank();
-int64_t world_size();
 
 /// The rank within this machine, if the launcher gave it.
 std::optional<int64_t> local_rank();
@@ -69,12 +40,10 @@ class Session {
   mutable std::atomic<int64_t> updates = 0;
 
  private:
-  struct Keys;
-
   int64_t rank_;
   int64_t size_;
   Timeout timeout_;
-  std::unique_ptr<Keys> keys_;
+  c10::intrusive_ptr<c10d::Store> store_;
 };
 
 /// torch's own Gloo back end.

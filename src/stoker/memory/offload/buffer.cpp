@@ -88,6 +88,14 @@ void move_to_device(std::span<const at::Tensor> tensors, OffloadStore& tier) {
   });
 }
 
+std::vector<at::Tensor> weights_and_buffers(const Model& model) {
+  std::vector<at::Tensor> tensors;
+  for (const NamedTensors& group : {model.parameters(), model.buffers_and_caches()}) {
+    for (const auto& named : group) tensors.push_back(named.second);
+  }
+  return tensors;
+}
+
 std::vector<at::Tensor> gradients_of(std::span<const at::Tensor> weights) {
   std::vector<at::Tensor> gradients;
   for (const at::Tensor& weight : weights) {

@@ -30,6 +30,9 @@ bool is_resident(const at::Tensor& tensor, c10::Device device);
 void move_home(std::span<const at::Tensor> tensors, OffloadStore& tier, int footprint = 1);
 void move_to_device(std::span<const at::Tensor> tensors, OffloadStore& tier);
 
+/// The parameters, and then the buffers and caches.
+std::vector<at::Tensor> weights_and_buffers(const Model& model);
+
 /// Those that the weights have.
 std::vector<at::Tensor> gradients_of(std::span<const at::Tensor> weights);
 

@@ -1,20 +1,37 @@
-#include "stoker/memory/offload/ramvram.h"
-
+#include "stoker/memory.h"
+#include "stoker/memory/offload/store.h"
 #include "stoker/memory/plan/budget.h"
+#include "stoker/memory/tensor_metadata.h"
 
 namespace stoker {
 
 using memory::in_units;
 using Way = memory::OffloadStore::Way;
 
-RAMVRAM::RAMVRAM(const OffloadOptions& options)
-    : tiers_(options, /*default_percent=*/85), stats_{.limit_bytes = tiers_.limit_bytes} {}
+struct RAMVRAM::Entry {
+  memory::TensorMetadata geometry;
+  int64_t bytes;
+  at::Tensor tensor;  ///< Undefined while it is offloaded.
+  memory::Parked parked;
+  std::list<int64_t>::iterator use;
+};
+
+RAMVRAM::RAMVRAM(const OffloadOptions& options) {
+  const memory::OffloadSetup setup(options, /*default_percent=*/85);
+  store_ = setup.store;
+  whole_bytes_ = setup.whole_bytes;
+  stats_.limit_bytes = setup.limit_bytes;
+}
+
+RAMVRAM::~RAMVRAM() = default;
+RAMVRAM::RAMVRAM(RAMVRAM&&) noexcept = default;
+RAMVRAM& RAMVRAM::operator=(RAMVRAM&&) noexcept = default;
 
 RAMVRAM::Entry& RAMVRAM::entry_of(int64_t id) {
   const auto found = entries_.find(id);
   TORCH_CHECK_INDEX(found != entries_.end(), "the store has no tensor with the id ", id,
                     "; use an id that store() gave, and that was not removed");
-  return found->second;
+  return *found->second;
 }
 
 void RAMVRAM::count(const Entry& entry, int sign) {
@@ -23,10 +40,10 @@ void RAMVRAM::count(const Entry& entry, int sign) {
   (is_here ? stats_.device_bytes : stats_.offloaded_bytes) += sign * entry.bytes;
 }
 
-memory::Parked RAMVRAM::park(const at::Tensor& dense) {
+memory::Parked RAMVRAM::copy_out(const at::Tensor& dense) {
   const at::Tensor bytes = memory::bytes_spanned_by(dense);
-  memory::Parked parked = tiers_.slow->allocate_pieces(bytes.numel());
-  tiers_.slow->copy(Way::from_device, bytes, parked);
+  memory::Parked parked = store_->allocate_pieces(bytes.numel());
+  store_->copy(Way::from_device, bytes, parked);
   ++stats_.offloads;
   return parked;
 }
@@ -41,19 +58,20 @@ int64_t RAMVRAM::store(const at::Tensor& tensor) {
   TORCH_CHECK_TYPE(memory::is_ordinary(values),
                    "only a dense tensor that has values can be stored; convert this one first");
   const auto bytes = static_cast<int64_t>(values.nbytes());
+  const auto add = [&](Entry entry) {
+    count(entry, 1);
+    entries_.emplace(next_id_, std::make_unique<Entry>(std::move(entry)));
+    return next_id_++;
+  };
   if (bytes > stats_.limit_bytes) {
     const at::Tensor dense = values.is_non_overlapping_and_dense() ? values : values.contiguous();
-    Entry entry{memory::TensorMetadata(dense), bytes, {}, park(dense)};
-    count(entries_.emplace(next_id_, std::move(entry)).first->second, 1);
-    return next_id_++;
+    return add({memory::TensorMetadata(dense), bytes, {}, copy_out(dense)});
   }
   make_room(bytes);
   const allocator::SpillGuard on_device(nullptr);
-  const at::Tensor copy = values.to(tiers_.slow->device(), values.scalar_type(),
-                                    /*non_blocking=*/false, /*copy=*/true);
-  Entry entry{memory::TensorMetadata(copy), bytes, copy, {}, uses_.insert(uses_.end(), next_id_)};
-  count(entries_.emplace(next_id_, std::move(entry)).first->second, 1);
-  return next_id_++;
+  const at::Tensor copy =
+      values.to(store_->device(), values.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+  return add({memory::TensorMetadata(copy), bytes, copy, {}, uses_.insert(uses_.end(), next_id_)});
 }
 
 at::Tensor RAMVRAM::get(int64_t id) {
@@ -67,8 +85,8 @@ at::Tensor RAMVRAM::get(int64_t id) {
                    in_units(stats_.limit_bytes), "; raise the budget, or store it in parts");
   make_room(entry.bytes);
   const allocator::SpillGuard on_device(nullptr);
-  const c10::Storage storage = memory::new_storage(entry.bytes, tiers_.slow->device());
-  tiers_.slow->copy(Way::to_device, memory::bytes_of(storage), entry.parked);
+  const c10::Storage storage = memory::new_storage(entry.bytes, store_->device());
+  store_->copy(Way::to_device, memory::bytes_of(storage), entry.parked);
   count(entry, -1);
   entry.tensor = entry.geometry.at_start_of(storage);
   entry.parked.clear();
@@ -83,7 +101,7 @@ void RAMVRAM::offload(int64_t id) {
   if (!entry.tensor.defined()) return;
   TORCH_CHECK_VALUE(memory::bytes_spanned_by(entry.tensor).numel() == entry.bytes, "tensor ", id,
                     " was resized in place; remove it, and store it again");
-  entry.parked = park(entry.tensor);
+  entry.parked = copy_out(entry.tensor);
   entry.geometry = memory::TensorMetadata(entry.tensor);
   count(entry, -1);
   entry.tensor.reset();
@@ -110,14 +128,14 @@ void RAMVRAM::clear() {
 }
 
 double RAMVRAM::usage() const {
-  return 100 * static_cast<double>(stats_.device_bytes) / static_cast<double>(tiers_.whole_bytes);
+  return 100 * static_cast<double>(stats_.device_bytes) / static_cast<double>(whole_bytes_);
 }
 
 std::string RAMVRAM::report() const {
   return c10::str("RAMVRAM: ", stats_.on_device, " tensors of ", in_units(stats_.device_bytes),
-                  " on ", tiers_.slow->device(), ", within ", in_units(stats_.limit_bytes), "; ",
+                  " on ", store_->device(), ", within ", in_units(stats_.limit_bytes), "; ",
                   stats_.offloaded, " of ", in_units(stats_.offloaded_bytes), " in ",
-                  tiers_.slow->describe(), "; ", stats_.offloads, " offloads and ", stats_.restores,
+                  store_->describe(), "; ", stats_.offloads, " offloads and ", stats_.restores,
                   " restores");
 }
 

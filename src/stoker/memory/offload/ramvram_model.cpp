@@ -1,9 +1,8 @@
-#include "stoker/memory/offload/ramvram_model.h"
-
 #include <c10/core/GradMode.h>
 
 #include "stoker/dispatch/graph.h"
 #include "stoker/dispatch/scope.h"
+#include "stoker/memory.h"
 #include "stoker/memory/gauge.h"
 #include "stoker/memory/plan/budget.h"
 #include "stoker/memory/planned_hooks.h"
@@ -33,7 +32,10 @@ void limit_backward(const Tree& outputs, c10::Device device, Limit limit) {
 }  // namespace
 
 RAMVRAMModel::RAMVRAMModel(ModelRef model, const OffloadOptions& options)
-    : model_(std::move(model)), tiers_(options, /*default_percent=*/80) {
+    : model_(std::move(model)) {
+  const memory::OffloadSetup setup(options, /*default_percent=*/80);
+  store_ = setup.store;
+  limit_bytes_ = setup.limit_bytes;
   int64_t largest = 0;
   for (const at::Tensor& weight : memory::offloadable_weights(*model_, device(), true)) {
     largest = std::max(largest, memory::bytes_spanned_by(weight).numel());
@@ -43,24 +45,20 @@ RAMVRAMModel::RAMVRAMModel(ModelRef model, const OffloadOptions& options)
                     "more than '",
                     memory::as_budget(2 * largest), "'");
   const int64_t spare = limit_bytes() - 2 * largest;
-  weights_ = std::make_shared<memory::OffloadedWeights>(model_, tiers_.slow, /*is_exclusive=*/true);
+  weights_ = std::make_shared<memory::OffloadedWeights>(model_, store_, /*is_exclusive=*/true);
   weights_->set_prefetch_bytes(std::min(spare / 4, 3 * largest));
   weights_->adopt();
-  activations_ = std::make_shared<memory::OffloadedActivations>(tiers_.slow, spare / 4);
+  activations_ = std::make_shared<memory::OffloadedActivations>(store_, spare / 4);
 }
 
-int64_t RAMVRAMModel::resident_bytes() const {
-  std::vector<at::Tensor> tensors;
-  for (const NamedTensors& group : {model_->parameters(), model_->buffers_and_caches()}) {
-    for (const auto& named : group) tensors.push_back(named.second);
-  }
-  return memory::resident_bytes(std::move(tensors), device());
-}
+c10::Device RAMVRAMModel::device() const { return store_->device(); }
+OffloadTraffic RAMVRAMModel::traffic() const { return store_->traffic(); }
 
 Tree RAMVRAMModel::run(const std::function<Tree(const Tree&)>& forward, const Tree& inputs) {
   weights_->end_pass();
   weights_->adopt();
-  Limit limit{limit_bytes() - resident_bytes(), limit_bytes()};
+  const int64_t resident = memory::resident_bytes(memory::weights_and_buffers(*model_), device());
+  Limit limit{limit_bytes() - resident, limit_bytes()};
   Gauge gauge(device(), limit);
   Tree outputs;
   {
@@ -90,7 +88,7 @@ std::string RAMVRAMModel::report() const {
       "RAMVRAMModel: ",
       in_units(memory::total_bytes(memory::offloadable_weights(*model_, device(), true))),
       " of weights visit ", device(), " within ", in_units(limit_bytes()), "; ",
-      tiers_.slow->describe_traffic());
+      store_->describe_traffic());
 }
 
 }  // namespace stoker

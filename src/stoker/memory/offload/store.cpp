@@ -12,6 +12,7 @@
 #include "stoker/dispatch/op_observer.h"
 #include "stoker/hardware/device.h"
 #include "stoker/hardware/memory_profile.h"
+#include "stoker/memory/gauge.h"
 #include "stoker/memory/plan/budget.h"
 #include "stoker/memory/tensor_metadata.h"
 
@@ -55,6 +56,9 @@ void copy_pieces(OffloadStore::Way way, const at::Tensor& on_device, const Parke
 }
 
 }  // namespace
+
+Transfer::Transfer(Worker& worker, std::function<void()> copy)
+    : copy_(std::move(copy)), process_(getpid()), done_(worker.post(copy_)) {}
 
 Transfer::~Transfer() {
   if (done_.valid()) done_.wait();
@@ -127,15 +131,12 @@ Transfer OffloadStore::start_copy(Way way, const at::Tensor& on_device, const Pa
     queued = std::make_shared<c10::Event>(device_.type());
     queued->record(current_stream(device_));
   }
-  Transfer transfer;
-  transfer.process_ = getpid();
-  transfer.copy_ = [=, stream = side_stream_] {
+  const auto copy = [=, stream = side_stream_] {
     const c10::OptionalStreamGuard aside(stream);
     if (stream) queued->block(*stream);
     copy_pieces(way, on_device, parked);
   };
-  transfer.done_ = mover_.post(transfer.copy_);
-  return transfer;
+  return {mover_, copy};
 }
 
 std::string OffloadStore::describe() const {
@@ -146,6 +147,23 @@ std::string OffloadStore::describe_traffic() const {
   return c10::str("copied ", in_units(from_device_), " to ", describe(), " and ",
                   in_units(to_device_), " back, of which ", in_units(ahead_),
                   " beside the computation");
+}
+
+OffloadSetup::OffloadSetup(const OffloadOptions& options, double default_percent) {
+  const c10::Device device = choose_device(options.device);
+  const double percent = options.max_vram_percent.value_or(default_percent);
+  TORCH_CHECK_VALUE(percent > 0 && percent <= 100,
+                    "max_vram_percent must be above 0 and at most 100, but got ", percent);
+  TORCH_CHECK_VALUE(!device.is_cpu() || options.ram_budget == OptionValue(),
+                    "ram_budget is for a GPU's second tier; on the CPU, set budget");
+  prepare_to_count(device);
+  const std::optional<int64_t> budget = budget_bytes("budget", options.budget, device);
+  whole_bytes = budget.value_or(memory_of(device).total_bytes);
+  limit_bytes =
+      budget.value_or(static_cast<int64_t>(static_cast<double>(whole_bytes) * percent / 100));
+  store = std::make_shared<OffloadStore>(
+      device, OffloadStore::Options{options.spill_dir, options.pin_memory,
+                                    budget_bytes("ram_budget", options.ram_budget, c10::kCPU)});
 }
 
 }  // namespace stoker::memory

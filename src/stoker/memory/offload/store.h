@@ -10,6 +10,7 @@
 
 #include "stoker/allocator/spill.h"
 #include "stoker/core/worker.h"
+#include "stoker/memory.h"
 
 namespace stoker::memory {
 
@@ -17,6 +18,8 @@ namespace stoker::memory {
 class Transfer {
  public:
   Transfer() = default;
+  /// Posts `copy` to the worker.
+  Transfer(Worker& worker, std::function<void()> copy);
   ~Transfer();
   Transfer(Transfer&&) = default;
   Transfer& operator=(Transfer&& other) noexcept;
@@ -25,11 +28,9 @@ class Transfer {
   void wait();
 
  private:
-  friend class OffloadStore;
-
-  std::future<void> done_;
   std::function<void()> copy_;
   pid_t process_ = 0;
+  std::future<void> done_;
 };
 
 /// Bytes that wait off the device, in order. Each piece is a flat tensor of bytes.
@@ -43,12 +44,6 @@ class OffloadStore {
     bool pin_memory = true;
     /// What a GPU may put in RAM. By default, three quarters of what is available.
     std::optional<int64_t> ram_bytes;
-  };
-
-  struct Traffic {
-    int64_t to_device_bytes = 0;
-    int64_t from_device_bytes = 0;
-    int64_t ahead_bytes = 0;  ///< Of both, what was copied beside the computation.
   };
 
   /// Throws a FileError if the spill directory cannot be used.
@@ -69,7 +64,7 @@ class OffloadStore {
 
   c10::Device device() const { return device_; }
   allocator::Spill& spill() const { return *spill_; }
-  Traffic traffic() const { return {to_device_, from_device_, ahead_}; }
+  OffloadTraffic traffic() const { return {to_device_, from_device_, ahead_}; }
 
   /// "RAM and then '/tmp'".
   std::string describe() const;
@@ -88,6 +83,15 @@ class OffloadStore {
   std::atomic<int64_t> ahead_ = 0;
   std::optional<c10::Stream> side_stream_;
   Worker mover_;
+};
+
+/// What the options of a RAMVRAM or a RAMVRAMModel come to.
+struct OffloadSetup {
+  OffloadSetup(const OffloadOptions& options, double default_percent);
+
+  std::shared_ptr<OffloadStore> store;
+  int64_t limit_bytes;
+  int64_t whole_bytes;  ///< The budget if there is one, or else the device's memory.
 };
 
 }  // namespace stoker::memory

@@ -81,12 +81,8 @@ void OffloadedWeights::adopt() {
     move_home(weights, *tier_, kFootprint);
     move_home(gradients_of(weights), *tier_, /*footprint=*/0);
     for (const at::Tensor& weight : weights) OffloadBuffer::of(weight)->weights = weak_from_this();
-    std::vector<at::Tensor> others;
-    for (const NamedTensors& group : {model_->parameters(), model_->buffers_and_caches()}) {
-      for (const auto& [name, tensor] : group) {
-        if (!OffloadBuffer::of(tensor)) others.push_back(tensor);
-      }
-    }
+    std::vector<at::Tensor> others = weights_and_buffers(*model_);
+    std::erase_if(others, &OffloadBuffer::of);
     move_to_device(others, *tier_);
     if (device().is_cpu()) allocator::pool::release_free_pages();
   }

@@ -1,7 +1,6 @@
-#include "stoker/memory/plan/formulas.h"
-
 #include <cmath>
 
+#include "stoker/memory.h"
 #include "stoker/memory/plan/budget.h"
 
 namespace stoker {

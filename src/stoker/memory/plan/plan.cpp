@@ -1,8 +1,7 @@
-#include "stoker/memory/plan/plan.h"
-
 #include <iomanip>
 #include <sstream>
 
+#include "stoker/memory.h"
 #include "stoker/memory/plan/budget.h"
 
 namespace stoker {

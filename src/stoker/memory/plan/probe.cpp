@@ -27,14 +27,14 @@ class RecordedPassage final : public ForwardHooks {
     return recorder_.pack(tensor, weights_ ? weights_->pack(tensor) : nullptr);
   }
 
-  bool enter_block(std::span<const at::Tensor> inputs) override {
+ private:
+  bool on_enter_block(std::span<const at::Tensor> inputs) override {
     recorder_.enter_block(inputs);
     return false;
   }
 
-  void leave_block() noexcept override { recorder_.leave_block(); }
+  void on_leave_block() noexcept override { recorder_.leave_block(); }
 
- private:
   Recorder& recorder_;
   OffloadedWeights* weights_;
   OpWatch ops_;
