@@ -29,7 +29,7 @@ struct Settings {
   int64_t processes = 1;  ///< On this machine, which share its cores.
   /// Other ranks, which draw other random numbers in training, must read the same.
   bool is_read_alike = false;
-  /// A pass's start is read only to be compared, and then again by the same workers.
+  /// An epoch's start is read only to be compared, and then again by the same workers.
   bool is_probe = false;
 
   /// The workers for an indexable data set whose own loader asks for `asked`.
@@ -45,7 +45,7 @@ struct Settings {
 /// A source of batches, which can be gone through many times and can resume in the middle.
 class Batches {
  public:
-  static constexpr int64_t kNoEpoch = -1;  ///< Of a pass that is not training's.
+  static constexpr int64_t kNoEpoch = -1;  ///< Of an epoch that is not training's.
 
   struct Position {
     int64_t epoch = 0;
@@ -54,14 +54,14 @@ class Batches {
 
   virtual ~Batches() = default;
 
-  /// Called before the first pass.
+  /// Called before the first epoch.
   virtual void configure(const data::Settings& /*settings*/) {}
 
-  /// At batch 0, begins a new pass. At a later one, takes up the pass that was last begun or whose
-  /// state was loaded, and leaves the global generators as they are.
+  /// At batch 0, begins a new epoch. At a later one, takes up the epoch that was last begun or
+  /// whose state was loaded, and leaves the global generators as they are.
   virtual void start(Position position) = 0;
 
-  /// Nothing at the end of the pass.
+  /// Nothing at the end of the epoch.
   virtual std::optional<Tree> next() = 0;
 
   /// Whether `next` is sure to give nothing. It may do now what `next` would to find that out.
@@ -70,10 +70,10 @@ class Batches {
   /// Whether the latest batch is the last, as far as can be told without reading on.
   virtual bool is_on_last() const { return is_exhausted(); }
 
-  /// Lets go of workers. The pass can still go on.
-  virtual void rest() {}
+  /// Lets go of workers. The epoch can still go on.
+  virtual void release_workers() {}
 
-  /// Batches in a pass. It may be an estimate.
+  /// Batches in an epoch. It may be an estimate.
   virtual std::optional<int64_t> size() const { return std::nullopt; }
 
   /// What the batches are. A saved position is used only if this has not changed.
@@ -97,12 +97,12 @@ class Batches {
   /// Of all that is in the batch that `next` has just given.
   virtual std::string digest(const Tree& latest) const;
 
-  /// Whether the batch at this place may depend on more than `state_dict` and the generators hold,
-  /// and only making it twice can tell.
+  /// Whether the batch at this position may depend on more than `state_dict` and the generators
+  /// hold, and only making it twice can tell.
   virtual bool may_hide_state(Position /*position*/) const { return false; }
 
-  /// What `start` needs to take up the present pass, apart from the generators. Reading on does not
-  /// change it.
+  /// What `start` needs to take up the present epoch, apart from the generators. Reading on does
+  /// not change it.
   virtual State state_dict() const { return {}; }
   virtual void load_state_dict(const State& /*state*/) {}
 
@@ -152,12 +152,12 @@ std::shared_ptr<Batches> sample_batches(int64_t samples, Fetch fetch, BatchOptio
 /// the same structure.
 std::shared_ptr<Batches> tensor_batches(const Tree& tensors, BatchOptions options);
 
-// Batches that can only be read in order. Resuming reads the pass again up to its position.
+// Batches that can only be read in order. Resuming reads the epoch again up to its position.
 
-/// Gives one pass's batches, and then nothing.
+/// Gives one epoch's batches, and then nothing.
 using NextBatch = std::function<std::optional<Tree>()>;
 
-/// `open` begins a pass. It draws as it would in a plain loop. Resuming is exact if its only
+/// `open` begins an epoch. It draws as it would in a plain loop. Resuming is exact if its only
 /// randomness is torch's global CPU generator, and warns if it reads anything else than before.
 std::shared_ptr<Batches> stream_batches(std::function<NextBatch()> open);
 

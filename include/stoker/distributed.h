@@ -111,15 +111,15 @@ std::vector<std::optional<PartitionSpec>> match_partition_rules(
 /// depends on nothing but its arguments, so every process gets the same.
 PartitionSpec auto_partition_spec(at::IntArrayRef sizes, const Mesh& mesh);
 
-/// This rank's part of each tensor, as a copy. `specs` has one for each, or one for all.
+/// This rank's shard of each tensor, as a copy. `specs` has one for each, or one for all.
 Tree shard(const Tree& tree, std::span<const PartitionSpec> specs, const Mesh& mesh);
 
 /// The reverse: the whole of each tensor, on every rank. Every rank must call it.
 Tree gather(const Tree& tree, std::span<const PartitionSpec> specs, const Mesh& mesh);
 
-/// In a forward function, this rank's part along `dim` of each tensor that has that dimension. From
-/// here on in the pass, attention takes its inputs to be such parts, and attends over the whole
-/// sequence. Without "sp" in the mesh, it is the tree itself.
+/// In a forward function, this rank's shard along `dim` of each tensor that has that dimension.
+/// From here on in the pass, attention takes its inputs to be such shards, and attends over the
+/// whole sequence. Without "sp" in the mesh, it is the tree itself.
 Tree shard_sequence(const Tree& tree, int64_t dim = 1);
 
 struct Mixed {
@@ -154,8 +154,8 @@ using Timeout = std::chrono::milliseconds;
 using MakeBackend = std::function<c10::intrusive_ptr<c10d::Backend>(
     const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, Timeout timeout)>;
 
-/// Has later Accelerators meet through this store, as a program's own process group does, and not
-/// as the launcher's variables say.
+/// Has later Accelerators rendezvous through this store, as a program's own process group does, and
+/// not as the launcher's variables say.
 void use_store(c10::intrusive_ptr<c10d::Store> store, int rank, int size);
 void forget_store();
 

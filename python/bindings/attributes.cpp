@@ -148,9 +148,9 @@ void Attributes::restore() const {
   }
 }
 
-void Attributes::keep_tensors_in(memory::UndoLog& journal) const {
-  for (const at::Tensor& weight : weights_) journal.keep_place(weight);
-  for (const at::Tensor& buffer : buffers_) journal.keep(buffer);
+void Attributes::keep_tensors_in(memory::UndoLog& undo_log) const {
+  for (const at::Tensor& weight : weights_) undo_log.keep_view(weight);
+  for (const at::Tensor& buffer : buffers_) undo_log.keep(buffer);
 }
 
 void Attributes::let_go_of_graphs() {

@@ -22,8 +22,8 @@ class Attributes {
 
   void restore() const;
 
-  /// The parameters' places and the buffers' values.
-  void keep_tensors_in(memory::UndoLog& journal) const;
+  /// Which memory the parameters view, and the buffers' values.
+  void keep_tensors_in(memory::UndoLog& undo_log) const;
 
   /// Holds aliases in place of results that have a graph, which may lead to earlier copies of this.
   void let_go_of_graphs();

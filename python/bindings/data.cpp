@@ -54,7 +54,7 @@ class PythonBatches final : public Batches {
   State generators() const override { return get_state("generators"); }
   void set_generators(const State& state) override { set_state("set_generators", state); }
 
-  void rest() override {
+  void release_workers() override {
     const py::gil_scoped_acquire gil;
     call("rest");
   }

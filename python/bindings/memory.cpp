@@ -62,12 +62,12 @@ py::object call_block(const Leaves& inputs, const py::function& run) {
 class Replay {
  public:
   explicit Replay(const py::iterable& objects) : first_(objects) {
-    first_.keep_tensors_in(journal_);
+    first_.keep_tensors_in(undo_log_);
     first_.let_go_of_graphs();
   }
 
   py::object run_first(const py::function& call) {
-    const memory::UndoLog::Watch effects(journal_);
+    const memory::UndoLog::Watch effects(undo_log_);
     return call();
   }
 
@@ -75,7 +75,7 @@ class Replay {
     const Attributes present = first_.now();
     try {
       first_.restore();
-      journal_.replay([&] { call(); });
+      undo_log_.replay([&] { call(); });
     } catch (...) {
       present.restore();
       throw;
@@ -83,11 +83,11 @@ class Replay {
     present.restore();
   }
 
-  bool saves_before_filling() const { return journal_.saves_before_filling(); }
+  bool saves_before_filling() const { return undo_log_.saves_before_filling(); }
 
  private:
   Attributes first_;
-  memory::UndoLog journal_;
+  memory::UndoLog undo_log_;
 };
 
 void bind_blocks(py::module_& module) {
@@ -107,26 +107,27 @@ void bind_blocks(py::module_& module) {
       .def("__exit__", [](LentEntries& lent, const py::args& /*error*/) { lent.take_back(); });
 }
 
-/// Only within a forward pass that may be undone, as `may_be_rewound` tells.
-void keep_for_rewind(const py::iterable& objects, std::function<void()> restore_more) {
-  memory::ForwardSnapshot* const rewind = memory::ForwardSnapshot::current();
-  TORCH_INTERNAL_ASSERT(rewind);
+/// Only within a forward pass that may be undone, as `has_forward_snapshot` tells.
+void add_to_forward_snapshot(const py::iterable& objects, std::function<void()> restore_more) {
+  memory::ForwardSnapshot* const snapshot = memory::ForwardSnapshot::current();
+  TORCH_INTERNAL_ASSERT(snapshot);
   Attributes attributes(objects);
-  attributes.keep_tensors_in(rewind->journal());
+  attributes.keep_tensors_in(snapshot->undo_log());
   // As a Python object, it is called and let go of with the GIL.
-  rewind->on_restore(py::cast(std::move(attributes)).attr("restore").cast<std::function<void()>>());
-  rewind->on_restore(std::move(restore_more));
+  snapshot->on_restore(
+      py::cast(std::move(attributes)).attr("restore").cast<std::function<void()>>());
+  snapshot->on_restore(std::move(restore_more));
 }
 
-void bind_rewinding(py::module_& module) {
+void bind_snapshots(py::module_& module) {
   py::class_<Attributes>(module, "Attributes")
       .def(py::init(guarded([](const py::iterable& roots) { return Attributes(roots); })))
       .def("restore", &Attributes::restore);
-  module.def("keep_for_rewind", guarded(&keep_for_rewind));
-  module.def("may_be_rewound", [] { return memory::ForwardSnapshot::current() != nullptr; });
+  module.def("add_to_forward_snapshot", guarded(&add_to_forward_snapshot));
+  module.def("has_forward_snapshot", [] { return memory::ForwardSnapshot::current() != nullptr; });
   module.def("is_measuring", [] {
-    const memory::ForwardSnapshot* rewind = memory::ForwardSnapshot::current();
-    return rewind && rewind->is_measuring();
+    const memory::ForwardSnapshot* snapshot = memory::ForwardSnapshot::current();
+    return snapshot && snapshot->is_measuring();
   });
 }
 
@@ -135,7 +136,7 @@ void bind_rewinding(py::module_& module) {
 void bind_memory(py::module_& module) {
   bind_hardware(module);
   bind_blocks(module);
-  bind_rewinding(module);
+  bind_snapshots(module);
   py::class_<MemoryTracker>(module, "MemoryTracker")
       .def(py::init(guarded([](std::optional<at::Device> device) {
         return std::make_unique<MemoryTracker>(device);

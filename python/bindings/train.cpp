@@ -203,7 +203,7 @@ void bind_accelerator(py::module_& module) {
       .def("shares_loader",
            [](Accelerator& accelerator) {
              const bool is_allowed = accelerator.config().shard_data != OptionValue(false);
-             return accelerator.cursor().is_shared_out().value_or(is_allowed);
+             return accelerator.cursor().is_sharded().value_or(is_allowed);
            })
       .def("bytes_sent", &Accelerator::bytes_sent)
       .def("ranks",

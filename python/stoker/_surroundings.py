@@ -130,7 +130,7 @@ def keep(model: nn.Module, function: Callable[..., Any], batch: Any) -> None:
 
     Searching takes milliseconds, so it is done again only when memory is measured.
     """
-    if not _C.may_be_rewound():
+    if not _C.has_forward_snapshot():
         return
     if _C.is_measuring() or model not in _of_models:
         _of_models[model] = {}
@@ -139,7 +139,7 @@ def keep(model: nn.Module, function: Callable[..., Any], batch: Any) -> None:
         known[code] = _search(model, function)
     modules, optimizers, generators = known[code]
     restore = functools.partial(_random.set_states, generators, _random.states_of(generators))
-    _C.keep_for_rewind([*modules, *(each.state for each in optimizers), batch], restore)
+    _C.add_to_forward_snapshot([*modules, *(each.state for each in optimizers), batch], restore)
 
 
 def generators_of(block: nn.Module) -> _random.Generators:

@@ -55,8 +55,8 @@ class Hooks:
         output = self._evaluate(self.trainer.predict_step, self._evaluated_batch(leaves))
         as_output = self.trainer._native.as_output
         self.outputs.append(_tree.map_tensors(lambda leaf: as_output(leaf).cpu(), output))
-        if _C.may_be_rewound():  # A GPU's budget is tested after the pass.
-            _C.keep_for_rewind([], self.outputs.pop)
+        if _C.has_forward_snapshot():  # A GPU's budget is tested after the pass.
+            _C.add_to_forward_snapshot([], self.outputs.pop)
 
     def _evaluate(self, step: Callable[[Any], Any], batch: Any) -> Any:
         _surroundings.keep(self.trainer.model, step, batch)

@@ -13,7 +13,7 @@ namespace stoker::checkpoint {
 /// A checkpoint in memory. Making one is the only time for which training must stand still.
 class Snapshot {
  public:
-  /// In a ranks, each rank copies and writes its own shards, and the leader all the rest.
+  /// With several ranks, each copies and writes its own shards, and the leader all the rest.
   explicit Snapshot(const State& parts, bool is_best = false, RankGroup ranks = {});
 
   /// Atomic and durable: a failure or a kill leaves any checkpoint that the directory held. Files

@@ -50,7 +50,7 @@ void write_even_if_removed(const Snapshot& snapshot, const Path& directory) {
   try {
     snapshot.write(directory);
   } catch (const std::system_error& error) {
-    // The other ranks of a ranks have given up by now.
+    // The other ranks have given up by now.
     if (error.code() != std::errc::no_such_file_or_directory || snapshot.ranks().size > 1) throw;
     snapshot.write(directory);
   }

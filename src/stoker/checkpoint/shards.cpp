@@ -41,11 +41,11 @@ State replaced(const State& state, const char* key, c10::function_ref<State(cons
 }
 
 /// Where a shard lies in its tensor.
-struct Box {
+struct Extent {
   std::vector<int64_t> offsets;
   at::IntArrayRef sizes;
 
-  bool overlaps(const Box& other) const {
+  bool overlaps(const Extent& other) const {
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       const int64_t end =
           std::min(offsets[dim] + sizes[dim], other.offsets[dim] + other.sizes[dim]);
@@ -64,7 +64,7 @@ at::Tensor joined(const std::vector<int64_t>& sizes, const std::vector<State>& p
                     "the shards of a tensor of shape ", at::IntArrayRef(sizes), " have ", filled,
                     " elements");
   const at::Tensor whole = at::empty(sizes, pieces.front()["values"].tensor().scalar_type());
-  std::vector<Box> taken;
+  std::vector<Extent> taken;
   for (const State& piece : pieces) {
     const at::Tensor& values = piece["values"].tensor();
     const std::vector<int64_t> offsets = counts_in(piece["offsets"]);
@@ -77,10 +77,11 @@ at::Tensor joined(const std::vector<int64_t>& sizes, const std::vector<State>& p
     TORCH_CHECK_VALUE(fits, "a shard of shape ", values.sizes(), " lies outside its tensor");
     TORCH_CHECK_VALUE(values.layout() == at::kStrided && values.dtype() == whole.dtype(),
                       "the shards of one tensor are not all dense and of one type");
-    const Box box{offsets, values.sizes()};
-    TORCH_CHECK_VALUE(std::ranges::none_of(taken, [&](const Box& b) { return b.overlaps(box); }),
-                      "the shard at ", at::IntArrayRef(offsets), " overlaps another");
-    taken.push_back(box);
+    const Extent extent{offsets, values.sizes()};
+    TORCH_CHECK_VALUE(
+        std::ranges::none_of(taken, [&](const Extent& b) { return b.overlaps(extent); }),
+        "the shard at ", at::IntArrayRef(offsets), " overlaps another");
+    taken.push_back(extent);
     place.copy_(values);
   }
   return whole;

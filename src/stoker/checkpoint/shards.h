@@ -23,7 +23,7 @@ struct RankGroup {
   void together(c10::function_ref<void()> work) const;
 };
 
-/// One rank's part of a tensor, as a State holds it.
+/// One rank's slice of a tensor, as a State holds it.
 struct Shard {
   static std::optional<Shard> in(const State& state);
   State state() const;
@@ -31,7 +31,7 @@ struct Shard {
   at::Tensor values;
   std::vector<int64_t> offsets;
   std::vector<int64_t> whole;
-  bool is_first_copy;  ///< Among the ranks that have the same part.
+  bool is_first_copy;  ///< Among the ranks that have the same slice.
 };
 
 /// A part's state with a stub in place of each shard, and the shards that this rank is to write.

@@ -25,7 +25,7 @@ void Cursor::attach(BatchesRef batches, const Settings& settings) {
   batches->configure(settings);
   settings_ = settings;
   batches_ = std::move(batches);
-  restart_pass();
+  restart_epoch();
 }
 
 std::optional<Tree> Cursor::next() {
@@ -58,12 +58,12 @@ std::optional<Tree> Cursor::read() {
   return batch;
 }
 
-bool Cursor::needs_trial() const {
+bool Cursor::needs_resume_check() const {
   return !loaded_.is_none() && !is_only_suspended_ &&
          (position_.epoch > 0 || position_.batch > 0) && batches_->may_hide_state(position_);
 }
 
-std::optional<Tree> Cursor::next_on_trial(const Stateful& surroundings) {
+std::optional<Tree> Cursor::next_with_resume_check(const Stateful& surroundings) {
   hand_over_loaded();
   const auto digest = [&](const std::optional<Tree>& batch) {
     return batch ? batches_->digest(*batch) : "";
@@ -125,11 +125,11 @@ void Cursor::finish_round() {
   if (is_started_) drop(std::exchange(left_in_round_, 0));
 }
 
-void Cursor::share_out(int64_t rank, int64_t ranks, bool is_read_alike) {
+void Cursor::set_shard(int64_t rank, int64_t ranks, bool is_read_alike) {
   settings_.is_read_alike = is_read_alike;
   settings_.rank = rank;
   settings_.ranks = ranks;
-  is_shared_out_ = ranks > 1;
+  is_sharded_ = ranks > 1;
   batches_->configure(settings_);
 }
 
@@ -156,12 +156,12 @@ void Cursor::hand_over_loaded() {
   loaded_ = {};
 }
 
-void Cursor::finish_pass() {
+void Cursor::finish_epoch() {
   position_ = {position_.epoch + 1, 0};
   is_started_ = false;
 }
 
-void Cursor::restart_pass() {
+void Cursor::restart_epoch() {
   if (loaded_.is_none()) position_.batch = 0;
   is_started_ = false;
 }
@@ -195,7 +195,7 @@ void Cursor::load_state_dict(const State& state) {
   loaded_ = state["source"];
   position_ = position;
   is_only_suspended_ = false;
-  restart_pass();
+  restart_epoch();
 }
 
 }  // namespace stoker::data

@@ -12,7 +12,7 @@ namespace stoker::data {
 namespace {
 
 constexpr int kWords = at::MERSENNE_STATE_N;
-constexpr int64_t kPlaceColumns = 5;
+constexpr int64_t kEntryColumns = 5;
 constexpr int64_t kMostTwists = int64_t{1} << 19;  // 300 million numbers between two reads.
 
 /// Tells one set of words from any other that the generator will come to.
@@ -48,7 +48,7 @@ void Twister::put_in(const at::Generator& generator) const {
   own->set_next_float_normal_sample(std::optional<float>(normals[1]));
 }
 
-struct DrawLog::Place {
+struct DrawLog::Entry {
   int64_t read;
   int64_t mark;
   int64_t used;
@@ -56,52 +56,52 @@ struct DrawLog::Place {
 };
 
 DrawLog::DrawLog(const State& state) {
-  static_assert(sizeof(Place) == kPlaceColumns * sizeof(int64_t));
+  static_assert(sizeof(Entry) == kEntryColumns * sizeof(int64_t));
   if (state.is_none()) return;
-  const at::Tensor& places = state.tensor();
+  const at::Tensor& entries = state.tensor();
   TORCH_CHECK_VALUE(
-      places.scalar_type() == at::kLong && places.dim() == 2 && places.size(1) == kPlaceColumns,
+      entries.scalar_type() == at::kLong && entries.dim() == 2 && entries.size(1) == kEntryColumns,
       "the loader's log of draws is damaged: it is ", state.describe());
-  places_ = places.cpu().contiguous();  // With no room, so that it is never written to.
-  count_ = places.size(0);
+  entries_ = entries.cpu().contiguous();  // With no room, so that it is never written to.
+  count_ = entries.size(0);
 }
 
 void DrawLog::note(int64_t read, const Twister& before, const Twister& after) {
-  if (before == after || std::exchange(left_, after) == before || count_ >= kMostPlaces) return;
-  if (!places_.defined() || count_ == places_.size(0)) {
-    const at::Tensor larger = at::empty({2 * count_ + 16, kPlaceColumns}, at::kLong);
-    if (count_ > 0) larger.narrow(0, 0, count_).copy_(places_);
-    places_ = larger;
+  if (before == after || std::exchange(left_, after) == before || count_ >= kMostEntries) return;
+  if (!entries_.defined() || count_ == entries_.size(0)) {
+    const at::Tensor larger = at::empty({2 * count_ + 16, kEntryColumns}, at::kLong);
+    if (count_ > 0) larger.narrow(0, 0, count_).copy_(entries_);
+    entries_ = larger;
   }
-  static_cast<Place*>(places_.mutable_data_ptr())[count_++] = {
+  static_cast<Entry*>(entries_.mutable_data_ptr())[count_++] = {
       read,
       mark_of(before.words),
       before.used,
       {before.normals[0].value_or(NAN), before.normals[1].value_or(NAN)}};
 }
 
-const DrawLog::Place* DrawLog::find(int64_t read) const {
+const DrawLog::Entry* DrawLog::find(int64_t read) const {
   if (count_ == 0) return nullptr;
-  const std::span places(static_cast<const Place*>(places_.const_data_ptr()), count_);
-  const auto found = std::ranges::lower_bound(places, read, {}, &Place::read);
-  return found != places.end() && found->read == read ? &*found : nullptr;
+  const std::span entries(static_cast<const Entry*>(entries_.const_data_ptr()), count_);
+  const auto found = std::ranges::lower_bound(entries, read, {}, &Entry::read);
+  return found != entries.end() && found->read == read ? &*found : nullptr;
 }
 
 bool DrawLog::has(int64_t read) const { return find(read) != nullptr; }
 
 Twister DrawLog::recall(int64_t read, const Twister& twister) {
-  const Place* const place = find(read);
-  if (!place) return twister;
-  TORCH_CHECK_VALUE(place->used >= 0 && place->used <= kWords,
-                    "the loader's log of draws is damaged: it has the position ", place->used);
+  const Entry* const entry = find(read);
+  if (!entry) return twister;
+  TORCH_CHECK_VALUE(entry->used >= 0 && entry->used <= kWords,
+                    "the loader's log of draws is damaged: it has the position ", entry->used);
   const auto kept = [](double normal) {
     return std::isnan(normal) ? std::nullopt : std::optional(normal);
   };
   at::mt19937 engine;
   Twister moved{twister.words, kWords};
   for (int64_t twists = 0; twists < kMostTwists; ++twists) {
-    if (mark_of(moved.words) == place->mark)
-      return {moved.words, place->used, {kept(place->normals[0]), kept(place->normals[1])}};
+    if (mark_of(moved.words) == entry->mark)
+      return {moved.words, entry->used, {kept(entry->normals[0]), kept(entry->normals[1])}};
     engine = engine_with(engine, moved);
     engine();
     moved.words = engine.data().state_;
@@ -110,6 +110,6 @@ Twister DrawLog::recall(int64_t read, const Twister& twister) {
   return twister;
 }
 
-State DrawLog::state_dict() const { return count_ > 0 ? places_.narrow(0, 0, count_) : State(); }
+State DrawLog::state_dict() const { return count_ > 0 ? entries_.narrow(0, 0, count_) : State(); }
 
 }  // namespace stoker::data

@@ -1,6 +1,6 @@
 #pragma once
 
-// A loader and training draw from the same global generators, in turns. To read a pass again
+// A loader and training draw from the same global generators, in turns. To read an epoch again
 // without training, one must know where training had left a generator before each read.
 
 #include <ATen/core/Generator.h>
@@ -26,11 +26,11 @@ struct Twister {
   std::array<std::optional<double>, 2> normals;
 };
 
-/// Notes one generator's place before each read that drew from it after something else had. A place
-/// takes 40 bytes, since it is found again by running the generator on.
+/// Notes one generator's position before each read that drew from it after something else had. An
+/// entry takes 40 bytes, since it is found again by running the generator on.
 class DrawLog {
  public:
-  static constexpr int64_t kMostPlaces = int64_t{1} << 20;
+  static constexpr int64_t kMostEntries = int64_t{1} << 20;
 
   DrawLog() = default;
   explicit DrawLog(const State& state);
@@ -40,19 +40,19 @@ class DrawLog {
 
   bool has(int64_t read) const;
 
-  /// Runs `twister` on to its place before the read. If it never gets there, as when it was seeded
-  /// in between, it is returned as it is, and the log forgets all.
+  /// Runs `twister` on to its position before the read. If it never gets there, as when it was
+  /// seeded in between, it is returned as it is, and the log forgets all.
   Twister recall(int64_t read, const Twister& twister);
 
   /// Takes no time, and later notes do not change it.
   State state_dict() const;
 
  private:
-  struct Place;
+  struct Entry;
 
-  const Place* find(int64_t read) const;
+  const Entry* find(int64_t read) const;
 
-  at::Tensor places_;  ///< With room for more.
+  at::Tensor entries_;  ///< With room for more.
   int64_t count_ = 0;
   std::optional<Twister> left_;  ///< By the last read that drew.
 };

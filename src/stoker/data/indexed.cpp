@@ -94,7 +94,7 @@ class IndexedBatches final : public Batches {
     return std::move(*first.batch);
   }
 
-  void rest() override {
+  void release_workers() override {
     drop_prefetched();
     workers_.clear();
   }
@@ -211,7 +211,7 @@ class IndexedBatches final : public Batches {
   data::Settings settings_;
   int64_t worker_count_ = 0;
 
-  State start_;  ///< Of the generator, before the pass was drawn.
+  State start_;  ///< Of the generator, before the epoch was drawn.
   bool draws_seed_ = true;
   uint64_t seed_ = 0;
   at::Tensor order_;

@@ -12,7 +12,7 @@ struct TensorSamples {
 };
 
 /// `tensor_batches` for samples that may change: `current` is asked for each batch. With
-/// `seeds_once` it draws as a DataLoader with persistent workers, which seeds them for one pass
+/// `seeds_once` it draws as a DataLoader with persistent workers, which seeds them for one epoch
 /// only.
 std::shared_ptr<Batches> changing_tensor_batches(std::function<TensorSamples()> current,
                                                  BatchOptions options, bool seeds_once = false);

@@ -24,19 +24,20 @@ class StreamBatches final : public Batches {
     epoch_ = position.epoch;
     read_ = {};
     if (position.batch == 0) {
-      pass_ = {.start = generator_.get_state(), .seeded_from = kNeverSeeded};
+      epoch_state_ = {.start = generator_.get_state(), .seeded_from = kNeverSeeded};
     } else {
       replay(position.batch);
     }
-    if (is_read_alike_) pass_.seeded_from = std::min(pass_.seeded_from, position.batch);
+    if (is_read_alike_)
+      epoch_state_.seeded_from = std::min(epoch_state_.seeded_from, position.batch);
   }
 
   std::optional<Tree> next() override {
     const int64_t index = read_.batches;
     const auto before = data::Twister::of(generator_);
     std::optional<Tree> batch = read();
-    if (index > 0) pass_.draws.note(index, before, data::Twister::of(generator_));
-    pass_.read = read_;
+    if (index > 0) epoch_state_.draws.note(index, before, data::Twister::of(generator_));
+    epoch_state_.read = read_;
     return batch;
   }
 
@@ -45,20 +46,20 @@ class StreamBatches final : public Batches {
   bool may_hide_state(Position position) const override { return position.batch == 0; }
 
   State state_dict() const override {
-    return State::Dict{{"start", pass_.start},
-                       {"seeded_from", pass_.seeded_from},
-                       {"draws", pass_.draws.state_dict()},
-                       {"batches", pass_.read.batches},
-                       {"checksum", int64_t{pass_.read.checksum}}};
+    return State::Dict{{"start", epoch_state_.start},
+                       {"seeded_from", epoch_state_.seeded_from},
+                       {"draws", epoch_state_.draws.state_dict()},
+                       {"batches", epoch_state_.read.batches},
+                       {"checksum", int64_t{epoch_state_.read.checksum}}};
   }
 
   void load_state_dict(const State& state) override {
     // The first format has the generator's state alone.
-    if (!state.as<State::Dict>()) return void(pass_ = {.start = state});
-    pass_ = {state["start"],
-             state["seeded_from"].integer(),
-             data::DrawLog(state["draws"]),
-             {state["batches"].count(), static_cast<uint32_t>(state["checksum"].count())}};
+    if (!state.as<State::Dict>()) return void(epoch_state_ = {.start = state});
+    epoch_state_ = {state["start"],
+                    state["seeded_from"].integer(),
+                    data::DrawLog(state["draws"]),
+                    {state["batches"].count(), static_cast<uint32_t>(state["checksum"].count())}};
   }
 
  private:
@@ -69,9 +70,9 @@ class StreamBatches final : public Batches {
     uint32_t checksum = 0;
   };
 
-  /// What it takes to read a pass again.
-  struct Pass {
-    State start;  ///< Of the generator, before the pass was opened.
+  /// What it takes to read an epoch again.
+  struct EpochState {
+    State start;  ///< Of the generator, before the epoch was opened.
     /// Ranks that read alike cannot draw in turn with training, so each batch gets a seed.
     int64_t seeded_from = 0;
     data::DrawLog draws;
@@ -80,17 +81,18 @@ class StreamBatches final : public Batches {
 
   void replay(int64_t batches) {
     const auto put_back = borrow_generator();
-    generator_.set_state(pass_.start.tensor());
+    generator_.set_state(epoch_state_.start.tensor());
     bool is_same = true;
     while (read_.batches < batches) {
-      pass_.draws.recall(read_.batches, data::Twister::of(generator_)).put_in(generator_);
+      epoch_state_.draws.recall(read_.batches, data::Twister::of(generator_)).put_in(generator_);
       if (!read()) break;
-      if (read_.batches == pass_.read.batches) is_same = read_.checksum == pass_.read.checksum;
+      if (read_.batches == epoch_state_.read.batches)
+        is_same = read_.checksum == epoch_state_.read.checksum;
     }
-    if (!is_same || read_.batches < std::min(batches, pass_.read.batches)) {
+    if (!is_same || read_.batches < std::min(batches, epoch_state_.read.batches)) {
       data::warn_of_inexact_resume("read again, the stream gave other batches than before");
     }
-    pass_.read = read_;
+    epoch_state_.read = read_;
   }
 
   std::optional<Tree> read() {
@@ -102,7 +104,7 @@ class StreamBatches final : public Batches {
     }
     // The first batch always draws as it would in a plain loop, since that is where loaders
     // shuffle.
-    if (index == 0 || index < pass_.seeded_from) return take();
+    if (index == 0 || index < epoch_state_.seeded_from) return take();
     const auto put_back = borrow_generator();
     generator_.set_current_seed(derive_seed(seed_, index + 1));
     return take();
@@ -129,7 +131,7 @@ class StreamBatches final : public Batches {
   std::function<NextBatch()> open_;
   at::Generator generator_ = at::detail::getDefaultCPUGenerator();
   bool is_read_alike_ = false;
-  Pass pass_;
+  EpochState epoch_state_;
   NextBatch next_;
   Read read_;
   uint64_t seed_ = 0;

@@ -10,7 +10,7 @@
 namespace stoker::distributed {
 namespace {
 
-/// Large enough to fill a link, and small enough that most sums are over when backward is.
+/// Large enough to fill a link, and small enough that most all-reduces end with backward.
 int64_t bucket_numel(c10::Device device) { return int64_t{device.is_cpu() ? 1 : 6} << 20; }
 
 /// What a rank says of each weight's gradient, if it has one. Summed, they still tell whether any
@@ -19,7 +19,7 @@ constexpr float kSparse = 1;
 constexpr float kDense = 1 << 20;
 
 /// Sums in 16 bits would lose the small shares.
-at::ScalarType sum_type(const at::Tensor& weight) {
+at::ScalarType reduce_type(const at::Tensor& weight) {
   return c10::promoteTypes(weight.scalar_type(), at::kFloat);
 }
 
@@ -58,7 +58,7 @@ void Buckets::lay_out(std::span<const at::Tensor> parameters) {
           !seen.insert(weight.unsafeGetTensorImpl()).second) {
         continue;
       }
-      const auto [place, is_new] = open.try_emplace({axes, sum_type(weight)}, buckets_.size());
+      const auto [place, is_new] = open.try_emplace({axes, reduce_type(weight)}, buckets_.size());
       if (is_new) buckets_.push_back({&device_mesh_.for_gradients(axes)});
       Bucket& bucket = buckets_[place->second];
       bucket.weights.push_back(weight);
@@ -93,7 +93,8 @@ void Buckets::start(Bucket& bucket) {
   const c10::NoGradGuard no_grad;
   const int64_t count = std::ssize(bucket.weights);
   const at::Tensor& first = bucket.weights.front();
-  const at::Tensor flat = at::empty({bucket.numel + count}, first.options().dtype(sum_type(first)));
+  const at::Tensor flat =
+      at::empty({bucket.numel + count}, first.options().dtype(reduce_type(first)));
   const at::Tensor flags = at::empty({count}, at::kFloat);
   bucket.sent.clear();
   int64_t offset = 0;
@@ -109,7 +110,7 @@ void Buckets::start(Bucket& bucket) {
                            memory::Version(gradient.defined() ? gradient : weight)});
   }
   flat.narrow(0, offset, count).copy_(flags, /*non_blocking=*/true);
-  bucket.sum = bucket.group->all_reduce(flat, "summing gradients");
+  bucket.reduced = bucket.group->all_reduce(flat, "summing gradients");
 }
 
 bool Buckets::is_stale() const {
@@ -125,22 +126,23 @@ bool Buckets::is_stale() const {
   return false;
 }
 
-void Buckets::hand_back(Bucket& bucket) const {
-  const at::Tensor flat = std::exchange(bucket.sum, nullptr)();
+void Buckets::write_back(Bucket& bucket) const {
+  const at::Tensor flat = std::exchange(bucket.reduced, nullptr)();
   const at::Tensor counts = flat.slice(0, bucket.numel).to(at::kCPU, at::kFloat);
   const auto* next_count = counts.const_data_ptr<float>();
   int64_t offset = 0;
   for (const at::Tensor& weight : bucket.weights) {
-    const at::Tensor sum = place_in(flat, std::exchange(offset, offset + weight.numel()), weight);
+    const at::Tensor reduced =
+        place_in(flat, std::exchange(offset, offset + weight.numel()), weight);
     at::Tensor& gradient = weight.mutable_grad();
     const float count = *next_count++;
     if (count == 0) continue;
     if (count < kDense) {
-      gradient = sum.to(weight.scalar_type()).to_sparse(1);
+      gradient = reduced.to(weight.scalar_type()).to_sparse(1);
     } else if (is_frugal_ && gradient.defined() && !gradient.is_sparse()) {
-      gradient.copy_(sum);
+      gradient.copy_(reduced);
     } else {
-      gradient = sum.to(weight.scalar_type(), /*non_blocking=*/false, /*copy=*/is_frugal_);
+      gradient = reduced.to(weight.scalar_type(), /*non_blocking=*/false, /*copy=*/is_frugal_);
     }
   }
 }
@@ -151,14 +153,14 @@ void Buckets::finish(std::span<const at::Tensor> parameters, bool again) {
   if (started == 0) lay_out(parameters);
   for (Bucket& bucket : std::span(buckets_).subspan(started)) {
     start(bucket);
-    if (is_frugal_) hand_back(bucket);
+    if (is_frugal_) write_back(bucket);
   }
   if (is_frugal_) return;
   for (Bucket& bucket : again ? std::span(buckets_) : std::span<Bucket>()) {
-    bucket.sum();
+    bucket.reduced();
     start(bucket);
   }
-  for (Bucket& bucket : buckets_) hand_back(bucket);
+  for (Bucket& bucket : buckets_) write_back(bucket);
 }
 
 }  // namespace stoker::distributed

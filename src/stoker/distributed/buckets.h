@@ -7,8 +7,8 @@
 
 namespace stoker::distributed {
 
-/// Sums gradients over the ranks that have the same weight, a bucket at a time and in one order.
-/// The last backward pass of a window starts each sum as soon as its bucket is full.
+/// All-reduces gradients over the ranks that have the same weight, a bucket at a time and in one
+/// order. The last backward pass of a window starts each all-reduce as soon as its bucket is full.
 class Buckets {
  public:
   /// With `is_frugal`, one bucket at a time is in memory, and none starts early.
@@ -17,11 +17,11 @@ class Buckets {
   /// Sums start early for as long as the result lives.
   std::shared_ptr<void> watch_backward(std::span<const at::Tensor> parameters);
 
-  /// Whether a gradient has changed since its sum started.
+  /// Whether a gradient has changed since its all-reduce started.
   bool is_stale() const;
 
   /// Leaves the sums in `grad`, for each weight that has a gradient on any rank. With `again`,
-  /// which must be the same on every rank, the early sums are not used.
+  /// which must be the same on every rank, the early all-reduces are not used.
   void finish(std::span<const at::Tensor> parameters, bool again);
 
  private:
@@ -36,12 +36,12 @@ class Buckets {
     int64_t numel = 0;
     size_t arrived = 0;
     std::vector<Sent> sent;
-    ProcessGroup::Pending sum;
+    ProcessGroup::Pending reduced;
   };
 
   void lay_out(std::span<const at::Tensor> parameters);
   static void start(Bucket& bucket);
-  void hand_back(Bucket& bucket) const;
+  void write_back(Bucket& bucket) const;
 
   DeviceMesh& device_mesh_;
   const Placement& placement_;

@@ -16,7 +16,7 @@ bool Buffers::may_have_changed(const std::string& name, const at::Tensor& buffer
          seen->second.address != buffer.const_data_ptr() || !seen->second.version.is_current();
 }
 
-void Buffers::share(const NamedTensors& buffers, int64_t from) {
+void Buffers::broadcast(const NamedTensors& buffers, int64_t from) {
   ProcessGroup& group = device_mesh_.for_gradients(gradient_axes());
   if (group.size() == 1) return;
   NamedTensors plain = buffers;

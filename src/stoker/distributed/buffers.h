@@ -15,7 +15,7 @@ class Buffers {
   /// Every rank calls it, and gets the values of its peer number `from`. A large buffer is sent
   /// only if some rank has changed it. One whose size differs among the ranks is a cache, and
   /// stays.
-  void share(const NamedTensors& buffers, int64_t from);
+  void broadcast(const NamedTensors& buffers, int64_t from);
 
  private:
   struct Seen {

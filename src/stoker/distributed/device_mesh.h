@@ -27,7 +27,7 @@ class DeviceMesh {
   /// This rank's group along the axes. The first call connects, and every rank must make it.
   ProcessGroup& along(Axis axis) { return group(std::string(name_of(axis)), {axis}); }
 
-  /// The same for gradients, whose sums must not queue with anything else.
+  /// The same for gradients, whose all-reduces must not queue with anything else.
   ProcessGroup& for_gradients(const Axes& axes);
 
   /// By this rank so far, for each group that has sent any.

@@ -8,6 +8,7 @@
 #include <ATen/ops/repeat_interleave.h>
 
 #include "stoker/core/options.h"
+#include "stoker/core/tensors.h"
 #include "stoker/distributed/comm/collectives.h"
 #include "stoker/distributed/mesh_mode.h"
 
@@ -46,9 +47,9 @@ at::Tensor run_across(const at::Tensor& tokens, const at::Tensor& counts, const 
   const at::Tensor order = stable_order(at::arange(own, counts.options())
                                             .repeat({group.size()})
                                             .repeat_interleave(incoming.flatten()));
-  const at::Tensor arrived = send_rows(tokens, sent, received, group).index_select(0, order);
+  const at::Tensor arrived = all_to_all_rows(tokens, sent, received, group).index_select(0, order);
   const at::Tensor outputs = run_experts(arrived, incoming.sum(0), up, down);
-  return send_rows(outputs.index_select(0, order.argsort()), received, sent, group);
+  return all_to_all_rows(outputs.index_select(0, order.argsort()), received, sent, group);
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ void on_any_op(const dispatch::BoxedOp& op) {
   if (!mode || !mode->take(op)) op.run();
 }
 
-/// Autograd's formulas read the parts of weights that they saved, and mean just those parts. A
+/// Autograd's formulas read the shards of weights that they saved, and mean just those shards. A
 /// forward pass that is run again within backward has gradients on, or calls layers.
 bool is_of_a_derivative(std::string_view op) {
   return dispatch::is_in_derivative() && op != "aten::linear" && op != "aten::embedding";
@@ -27,10 +27,10 @@ bool is_of_a_derivative(std::string_view op) {
 /// What autocast is about to turn a weight into. Cast here, the copy too can be dropped until
 /// backward.
 at::ScalarType type_in(std::string_view op, const at::Tensor& weight) {
-  constexpr std::array<std::string_view, 7> kProducts{
+  constexpr std::array<std::string_view, 7> kAutocastOps{
       "aten::linear", "aten::matmul", "aten::mm",    "aten::addmm",
       "aten::conv1d", "aten::conv2d", "aten::conv3d"};
-  if (weight.scalar_type() != at::kFloat || std::ranges::count(kProducts, op) == 0) {
+  if (weight.scalar_type() != at::kFloat || std::ranges::count(kAutocastOps, op) == 0) {
     return weight.scalar_type();
   }
   return dispatch::autocast_type(weight.device().type()).value_or(at::kFloat);
@@ -95,13 +95,13 @@ std::shared_ptr<void> MeshMode::enter() {
 }
 
 void MeshMode::put_in_place() {
-  parts_.clear();
+  tp_shards_.clear();
   for (const Split& split : placement_.splits()) {
     if (split.spec.dim_of(Axis::tp) && !split.spec.dim_of(Axis::fsdp)) {
-      parts_[split.weight.storage().unsafeGetStorageImpl()] = &split;
+      tp_shards_[split.weight.storage().unsafeGetStorageImpl()] = &split;
     }
   }
-  sharded_.put_stand_ins();
+  sharded_.put_placeholders();
 }
 
 std::shared_ptr<void> MeshMode::pause() {
@@ -127,8 +127,8 @@ std::shared_ptr<void> MeshMode::pause() {
 
 const Split* MeshMode::split_over_tp(const at::Tensor& tensor) const {
   if (!memory::is_ordinary(tensor)) return nullptr;
-  const auto found = parts_.find(tensor.storage().unsafeGetStorageImpl());
-  const Split* split = found == parts_.end() ? sharded_.gathered_as(tensor) : found->second;
+  const auto found = tp_shards_.find(tensor.storage().unsafeGetStorageImpl());
+  const Split* split = found == tp_shards_.end() ? sharded_.gathered_as(tensor) : found->second;
   return split && split->spec.dim_of(Axis::tp) ? split : nullptr;
 }
 
@@ -136,11 +136,11 @@ bool MeshMode::take(const dispatch::BoxedOp& call) {
   const c10::FunctionSchema& op = call.schema();
   const std::span arguments = call.arguments();
   const bool has_tp = device_mesh_.size(Axis::tp) > 1;
-  bool reads_part = false;
+  bool reads_shard = false;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const Split* split = nullptr;
     dispatch::for_each_tensor(arguments.subspan(i, 1), [&](const at::Tensor& tensor) {
-      if (!split) split = sharded_.stood_in_for(tensor);
+      if (!split) split = sharded_.behind_placeholder(tensor);
       if (!split && has_tp) split = split_over_tp(tensor);
       if (!split && op.is_mutable()) split = sharded_.gathered_as(tensor);
     });
@@ -149,18 +149,18 @@ bool MeshMode::take(const dispatch::BoxedOp& call) {
     TORCH_CHECK(!alias || !alias->isWrite(), op.name(), " would change '", split->names.front(),
                 "' within the scope, where it is split over ranks; change it outside the scope");
     dispatch::replace_tensors(arguments[i], [&](const at::Tensor& tensor) {
-      const Split* sharded = sharded_.stood_in_for(tensor);
+      const Split* sharded = sharded_.behind_placeholder(tensor);
       if (!sharded) return tensor;
       return sharded_.gathered(*sharded, type_in(op.name(), tensor), tensor.requires_grad());
     });
-    reads_part = has_tp && !is_of_a_derivative(op.name());
+    reads_shard = has_tp && !is_of_a_derivative(op.name());
   }
 
   std::optional<at::Tensor> result;
-  if (reads_part) result = tensor_parallel_.run(op.name(), arguments);
+  if (reads_shard) result = tensor_parallel_.run(op.name(), arguments);
   if (device_mesh_.size(Axis::sp) > 1 && op.name() == "aten::scaled_dot_product_attention") {
     result = attend_across(arguments, sequence != Sequence::whole, device_mesh_.along(Axis::sp));
-    if (sequence == Sequence::in_parts) sequence = Sequence::attended;
+    if (sequence == Sequence::sharded) sequence = Sequence::attended;
   }
   TORCH_CHECK_VALUE(
       sequence == Sequence::whole || (op.name() != "aten::_native_multi_head_attention" &&

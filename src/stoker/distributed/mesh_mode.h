@@ -30,7 +30,7 @@ class MeshMode {
   bool take(const dispatch::BoxedOp& call);
 
   /// Of the present batch: whether `shard_sequence` has split it, and attention has since crossed.
-  enum class Sequence : uint8_t { whole, in_parts, attended };
+  enum class Sequence : uint8_t { whole, sharded, attended };
   Sequence sequence = Sequence::whole;
 
  private:
@@ -43,7 +43,7 @@ class MeshMode {
   const Placement& placement_;
   ShardedWeights sharded_;
   TensorParallel tensor_parallel_;
-  std::unordered_map<const c10::StorageImpl*, const Split*> parts_;
+  std::unordered_map<const c10::StorageImpl*, const Split*> tp_shards_;
   int depth_ = 0;
 };
 

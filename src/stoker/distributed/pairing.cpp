@@ -15,7 +15,7 @@ namespace {
 /// The loss, under null, and the norm of each weight's gradient.
 using Norms = std::unordered_map<const c10::TensorImpl*, double>;
 
-Norms norms_of(MeshMode& mode, const memory::TrainState& subject,
+Norms norms_of(MeshMode& mode, const memory::TrainState& train_state,
                c10::function_ref<at::Tensor()> loss_of_batch) {
   Norms norms;
   const auto note = [&](const at::Tensor& weight, const at::Tensor& gradient) {
@@ -31,14 +31,14 @@ Norms norms_of(MeshMode& mode, const memory::TrainState& subject,
   const at::Tensor loss = loss_of_batch();
   dispatch::cut_off_older(loss, first_node);
   std::vector<at::Tensor> leaves = dispatch::leaves_of(loss);
-  for (const auto& named : subject.model->parameters()) leaves.push_back(named.second);
+  for (const auto& named : train_state.model->parameters()) leaves.push_back(named.second);
   const dispatch::GradientsAside aside(leaves);
   const dispatch::GradientHooks hooks(
       leaves, [](size_t /*leaf*/) { return true; },
       [&](size_t leaf) { note(leaves[leaf], std::exchange(leaves[leaf].mutable_grad(), {})); });
   if (loss.requires_grad()) loss.backward();
   std::unordered_set<const c10::TensorImpl*> weights;
-  for (const auto& named : subject.model->parameters())
+  for (const auto& named : train_state.model->parameters())
     weights.insert(named.second.unsafeGetTensorImpl());
   std::erase_if(norms, [&](const auto& entry) { return !weights.contains(entry.first); });
   norms[nullptr] = loss.item<double>();
@@ -57,19 +57,19 @@ bool are_near(const Norms& expected, Norms found, double tolerance) {
 
 }  // namespace
 
-std::string pair_layers(MeshMode& mode, const memory::TrainState& subject,
+std::string pair_layers(MeshMode& mode, const memory::TrainState& train_state,
                         c10::function_ref<at::Tensor()> loss_of_batch, double tolerance) {
   TensorParallel& layers = mode.tensor_parallel();
-  const memory::ForwardSnapshot rewind(subject);
-  const std::function<void()> restore_modes = subject.model->switch_mode(/*training=*/false);
+  const memory::ForwardSnapshot snapshot(train_state);
+  const std::function<void()> restore_modes = train_state.model->switch_mode(/*training=*/false);
   const auto measure = [&] {
     Norms norms;
-    subject.host->attempt([&] { norms = norms_of(mode, subject, loss_of_batch); });
+    train_state.host->attempt([&] { norms = norms_of(mode, train_state, loss_of_batch); });
     return norms;
   };
   const auto put_back = [&] {
     restore_modes();
-    rewind.restore();
+    snapshot.restore();
   };
 
   std::string objection;
@@ -82,7 +82,7 @@ std::string pair_layers(MeshMode& mode, const memory::TrainState& subject,
     if (!are_near(expected, measure(), tolerance)) objection = "the results changed";
   } catch (const std::exception& error) {
     objection = "the model failed: " + message_of(error).substr(0, message_of(error).find('\n'));
-    if (!has_learnt || subject.host->is_interrupt(error)) {
+    if (!has_learnt || train_state.host->is_interrupt(error)) {
       layers.forget_pairs();
       put_back();
       throw;
@@ -91,7 +91,7 @@ std::string pair_layers(MeshMode& mode, const memory::TrainState& subject,
   put_back();
   ProcessGroup& group = mode.device_mesh().along(Axis::tp);
   const at::Tensor objections =
-      at::scalar_tensor(objection.empty() ? 0 : 1, at::TensorOptions(subject.device));
+      at::scalar_tensor(objection.empty() ? 0 : 1, at::TensorOptions(train_state.device));
   if (group.all_reduce(objections, "pairing tensor-parallel layers")().item<float>() == 0) {
     return c10::str(layers.paired_layers(), " column-split layers hand their output on split");
   }

@@ -39,7 +39,7 @@ void Parallel::serve(Negotiator::Item item, double value) {
 }
 
 std::shared_ptr<void> Parallel::enter_forward() {
-  rng_.part();
+  rng_.seed_apart();
   if (!mode_) return nullptr;
   if (device_mesh_.size(Axis::ep) > 1) {
     coordinator_.barrier("a forward pass, for which under 'ep' every rank needs a batch");
@@ -50,7 +50,7 @@ std::shared_ptr<void> Parallel::enter_forward() {
 
 void Parallel::backward(c10::function_ref<void()> run) {
   if (!mode_) return run();
-  TORCH_CHECK_VALUE(mode_->sequence != MeshMode::Sequence::in_parts,
+  TORCH_CHECK_VALUE(mode_->sequence != MeshMode::Sequence::sharded,
                     "shard_sequence() split the sequence, but the model did not call "
                     "scaled_dot_product_attention, so each rank saw only its own part; use that "
                     "for attention, or leave shard_sequence() out");
@@ -63,7 +63,7 @@ void Parallel::backward(c10::function_ref<void()> run) {
 void Parallel::check_first(const Tree& batch, c10::function_ref<at::Tensor()> loss_of_batch,
                            double tolerance) {
   if (has_checked_ || !mode_) return;
-  rng_.part();
+  rng_.seed_apart();
   const auto digest = static_cast<int64_t>(std::hash<std::string>()(data::digest_of(batch)));
   for (const Axis axis : {Axis::tp, Axis::sp}) {
     const at::Tensor mine = at::empty({1}, at::kLong).fill_(digest).to(subject_.device);
@@ -111,7 +111,7 @@ double Parallel::sum_window(std::span<const at::Tensor> parameters, double count
     total += windows[peers[i]][kCount];
     if (!first_busy && windows[peers[i]][kIsBusy] > 0) first_busy = i;
   }
-  if (any(kHasBuffers)) buffers_.share(buffers, first_busy.value_or(0));
+  if (any(kHasBuffers)) buffers_.broadcast(buffers, first_busy.value_or(0));
   ++coordinator_.session()->updates;
   if (any(kDrops, windows.front()[kDrops])) {
     TORCH_WARN("Stoker left an update out, since some ranks had discarded their shards' gradients");

@@ -35,7 +35,8 @@ void check_can_split(const memory::TrainState& subject, const Placement& placeme
   TORCH_CHECK_VALUE(!subject.optimizer->state_dict().find("opaque"), "the state of ", name,
                     " cannot be saved in shards; use AdamW, SGD or RMSprop, or a mesh that has "
                     "only 'dp'");
-  for (const optim::ParamState& slot : subject.slots().value_or(std::vector<optim::ParamState>())) {
+  for (const optim::ParamState& slot :
+       subject.param_states().value_or(std::vector<optim::ParamState>())) {
     TORCH_CHECK_VALUE(
         !placement.find(slot.parameter) || (slot.is_elementwise() && !slot.packs_state()), name,
         slot.packs_state() ? " keeps 8-bit state in blocks" : " needs each whole matrix",

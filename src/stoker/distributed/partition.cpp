@@ -122,7 +122,7 @@ Box Box::of(const std::string& name, at::IntArrayRef whole, const PartitionSpec&
                         "' cannot divide ", name, ", of shape ", whole, ": dimension ", dim,
                         " does not split evenly over the ", count, " ranks of '", name_of(axis),
                         "'; change the rule or the mesh");
-      const auto [start, length] = part_of(box.sizes[dim], count, mesh.index({axis}, rank));
+      const auto [start, length] = shard_range(box.sizes[dim], count, mesh.index({axis}, rank));
       box.offsets[dim] += start;
       box.sizes[dim] = length;
     }

@@ -4,8 +4,8 @@
 
 namespace stoker::distributed {
 
-/// Part `index` of `count`, as its start and length. Parts differ in length by 1 at most.
-inline std::pair<int64_t, int64_t> part_of(int64_t length, int64_t count, int64_t index) {
+/// Shard `index` of `count`, as its start and length. Shards differ in length by 1 at most.
+inline std::pair<int64_t, int64_t> shard_range(int64_t length, int64_t count, int64_t index) {
   const int64_t start = length * index / count;
   return {start, length * (index + 1) / count - start};
 }
@@ -23,5 +23,12 @@ struct Box {
   std::vector<int64_t> offsets;
   std::vector<int64_t> sizes;
 };
+
+/// Each rank's value, in the order of the ranks.
+using AllGatherObject = std::function<std::vector<State>(const State& mine)>;
+
+/// The whole tensor, from each rank's shard.
+at::Tensor gather_tensor(const at::Tensor& shard, const PartitionSpec& spec, const Mesh& mesh,
+                         int64_t rank, const AllGatherObject& all_gather_object);
 
 }  // namespace stoker::distributed

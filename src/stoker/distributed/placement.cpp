@@ -56,10 +56,10 @@ PartitionSpec spec_for(const std::string& name, const at::Tensor& weight,
   // A rank's shards must make up its part of the other axes, so "fsdp" comes last.
   std::optional<int64_t> dim = spec.dim_of(Axis::fsdp);
   if (dim) std::erase(spec.dims[*dim], Axis::fsdp);
-  const std::vector<int64_t> part = Box::of("'" + name + "'", weight.sizes(), spec, mesh, 0).sizes;
-  if (!dim && weight.is_floating_point()) dim = auto_partition_spec(part, mesh).dim_of(Axis::fsdp);
+  const std::vector<int64_t> sizes = Box::of("'" + name + "'", weight.sizes(), spec, mesh, 0).sizes;
+  if (!dim && weight.is_floating_point()) dim = auto_partition_spec(sizes, mesh).dim_of(Axis::fsdp);
   if (dim) {
-    TORCH_CHECK_VALUE(part[*dim] >= mesh.size(Axis::fsdp), "the spec '",
+    TORCH_CHECK_VALUE(sizes[*dim] >= mesh.size(Axis::fsdp), "the spec '",
                       ruled.value_or(spec).text(), "' cannot divide '", name, "', of shape ",
                       weight.sizes(), ", over ", mesh.size(Axis::fsdp),
                       " ranks; change the rule or the mesh");

@@ -19,7 +19,7 @@ RankRng::RankRng(Coordinator& coordinator, DeviceMesh& device_mesh, at::Device d
       host_(std::move(host)),
       generators_(global_generators(device, host_)) {}
 
-void RankRng::part() {
+void RankRng::seed_apart() {
   if (std::exchange(are_apart_, true)) return;
   if (const int64_t stream = device_mesh_.index(gradient_axes()); stream > 0) {
     const at::Generator copy = at::detail::getDefaultCPUGenerator().clone();
@@ -31,10 +31,10 @@ void RankRng::part() {
     }
     host_->reseed(seed);
   }
-  if (device_mesh_.size(Axis::tp) > 1) share_within_tp();
+  if (device_mesh_.size(Axis::tp) > 1) broadcast_within_tp();
 }
 
-void RankRng::share_within_tp() {
+void RankRng::broadcast_within_tp() {
   constexpr const char* kDoing = "sharing random state";
   ProcessGroup& group = device_mesh_.along(Axis::tp);
   const std::string mine = to_message(generators_.save());
@@ -61,7 +61,7 @@ bool RankRng::reads_the_same(const data::Cursor& cursor, const State& of_first_r
   while (readings.size() < 2) {
     without_trace(generators_, [&] { without_trace(cursor.own_generators(), read_as_first_rank); });
   }
-  batches.rest();
+  batches.release_workers();
   bool is_same = true;
   for (const State& theirs : coordinator_.all_gather_object("comparing loaders", readings)) {
     TORCH_CHECK_VALUE(
@@ -74,8 +74,8 @@ bool RankRng::reads_the_same(const data::Cursor& cursor, const State& of_first_r
   return is_same;
 }
 
-bool RankRng::is_shared(const data::Cursor& cursor, const std::vector<State>& all,
-                        std::optional<bool> shards) {
+bool RankRng::should_shard(const data::Cursor& cursor, const std::vector<State>& all,
+                           std::optional<bool> shards) {
   if (shards == false) return false;
   const bool look_alike = std::ranges::all_of(
       all, [&](const State& other) { return other["data"].text() == all[0]["data"].text(); });
@@ -94,7 +94,7 @@ bool RankRng::is_shared(const data::Cursor& cursor, const std::vector<State>& al
 std::optional<Tree> RankRng::next(data::Cursor& cursor, std::optional<bool> shards,
                                   c10::function_ref<std::optional<Tree>()> read) {
   if (cursor.is_started()) return read();
-  part();
+  seed_apart();
   Batches& batches = *cursor.batches();
   const std::vector<State> all = coordinator_.all_gather_object(
       "the start of a pass over a loader",
@@ -102,17 +102,17 @@ std::optional<Tree> RankRng::next(data::Cursor& cursor, std::optional<bool> shar
                   {"own", batches.generators()},
                   {"data", batches.fingerprint()},
                   {"is_compared", batches.is_same_on_all_ranks.has_value()}});
-  const bool shares = is_shared(cursor, all, shards);
+  const bool is_sharded = should_shard(cursor, all, shards);
   const Mesh& mesh = device_mesh_.mesh();
-  const int64_t ranks = shares ? mesh.size(data_axes()) : 1;
+  const int64_t ranks = is_sharded ? mesh.size(data_axes()) : 1;
   TORCH_CHECK_VALUE(device_mesh_.size(Axis::ep) == 1 || batches.size().value_or(0) % ranks == 0,
                     "under 'ep' every rank needs a batch at every step, but a loader's ",
                     batches.size().value_or(0), " batches do not divide among ", ranks,
                     " ranks; change the batch size, or leave some samples out");
-  cursor.share_out(shares ? device_mesh_.index(data_axes()) : 0, ranks,
+  cursor.set_shard(is_sharded ? device_mesh_.index(data_axes()) : 0, ranks,
                    /*is_read_alike=*/ranks > 1 || device_mesh_.size(Axis::sp) > 1);
   const int64_t leader =
-      shares ? 0 : mesh.peers(axes_but(data_axes()), device_mesh_.rank()).front();
+      is_sharded ? 0 : mesh.peers(axes_but(data_axes()), device_mesh_.rank()).front();
   if (cursor.position().batch > 0 || leader == device_mesh_.rank()) return read();
 
   std::optional<Tree> batch;

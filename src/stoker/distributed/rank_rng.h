@@ -10,18 +10,19 @@ namespace stoker::distributed {
 /// Which ranks draw the same random numbers, and which read the same batches.
 ///
 /// Rank 0 draws as a single process would. Tensor-parallel ranks draw alike, since they repeat one
-/// computation, and all others differently. A pass over the data begins from rank 0's generators
+/// computation, and all others differently. An epoch begins from rank 0's generators
 /// on every rank, so that all shuffle alike.
 class RankRng {
  public:
   RankRng(Coordinator& coordinator, DeviceMesh& device_mesh, at::Device device,
           std::shared_ptr<Host> host);
 
-  /// Sets the ranks' generators apart, the first time. Until then a script draws as it was seeded.
-  void part();
+  /// Seeds the ranks' generators differently, the first time. Until then a script draws as it was
+  /// seeded.
+  void seed_apart();
 
   /// This rank's next batch, which `read` takes from the cursor. With nothing for `shards`, a
-  /// loader is shared out if it gives every rank the same batches, and refused if that cannot be
+  /// loader is sharded if it gives every rank the same batches, and refused if that cannot be
   /// told.
   std::optional<Tree> next(data::Cursor& cursor, std::optional<bool> shards,
                            c10::function_ref<std::optional<Tree>()> read);
@@ -30,10 +31,10 @@ class RankRng {
   Stateful saved(const Stateful& generators);
 
  private:
-  void share_within_tp();
-  /// `all` is what each rank has said at the start of the pass.
-  bool is_shared(const data::Cursor& cursor, const std::vector<State>& all,
-                 std::optional<bool> shards);
+  void broadcast_within_tp();
+  /// `all` is what each rank has said at the start of the epoch.
+  bool should_shard(const data::Cursor& cursor, const std::vector<State>& all,
+                    std::optional<bool> shards);
   bool reads_the_same(const data::Cursor& cursor, const State& of_first_rank);
 
   Coordinator& coordinator_;

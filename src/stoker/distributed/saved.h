@@ -3,7 +3,6 @@
 // How the state of a run that is split over ranks is saved, so that it loads on any mesh.
 
 #include "stoker/distributed/placement.h"
-#include "stoker/distributed/shards.h"
 
 namespace stoker::distributed {
 

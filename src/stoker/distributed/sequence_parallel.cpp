@@ -12,7 +12,7 @@ Tree shard_sequence(const Tree& tree, int64_t dim) {
   MeshMode* const mode = MeshMode::current();
   if (!mode || mode->device_mesh().size(Axis::sp) == 1) return tree;
   const ProcessGroup& group = mode->device_mesh().along(Axis::sp);
-  if (mode->sequence == MeshMode::Sequence::whole) mode->sequence = MeshMode::Sequence::in_parts;
+  if (mode->sequence == MeshMode::Sequence::whole) mode->sequence = MeshMode::Sequence::sharded;
   return tree.map([&](const at::Tensor& tensor) {
     if (dim >= tensor.dim() || dim < -tensor.dim()) return tensor;
     TORCH_CHECK_VALUE(tensor.size(dim) % group.size() == 0, "a sequence of ", tensor.size(dim),
@@ -22,7 +22,7 @@ Tree shard_sequence(const Tree& tree, int64_t dim) {
   });
 }
 
-at::Tensor attend_across(std::span<const c10::IValue> arguments, bool has_parts,
+at::Tensor attend_across(std::span<const c10::IValue> arguments, bool is_sharded,
                          ProcessGroup& group) {
   at::Tensor queries = arguments[0].toTensor();
   at::Tensor keys = arguments[1].toTensor();
@@ -35,19 +35,19 @@ at::Tensor attend_across(std::span<const c10::IValue> arguments, bool has_parts,
         arguments[4].toDouble(), from_the_start, arguments[6].toOptional<double>(),
         arguments[7].toBool());
   };
-  if (!has_parts && queries.size(-2) % group.size() != 0) return attend(is_causal);
+  if (!is_sharded && queries.size(-2) % group.size() != 0) return attend(is_causal);
 
-  const int64_t length = queries.size(-2) / (has_parts ? 1 : group.size());
+  const int64_t length = queries.size(-2) / (is_sharded ? 1 : group.size());
   const int64_t first = length * group.rank();
-  if (has_parts) {
+  if (is_sharded) {
     if (mask.defined() && mask.size(-1) == keys.size(-2)) {
       TORCH_CHECK_VALUE(mask.dim() < 2 || mask.size(-2) == 1, "a mask of shape ", mask.sizes(),
                         " covers only this rank's part of the sequence; pass is_causal=True, a "
                         "mask of the keys alone, or one with a column for every key");
-      mask = gather_shared(mask, -1, group);
+      mask = all_gather_sequence(mask, -1, group);
     }
-    keys = gather_shared(keys, -2, group);
-    values = gather_shared(values, -2, group);
+    keys = all_gather_sequence(keys, -2, group);
+    values = all_gather_sequence(values, -2, group);
   } else {
     queries = queries.narrow(-2, first, length);
   }
@@ -66,7 +66,7 @@ at::Tensor attend_across(std::span<const c10::IValue> arguments, bool has_parts,
                                              : mask.where(visible, -INFINITY);
   }
   const at::Tensor output = attend(false);
-  return has_parts ? output : gather_shared(output, -2, group);
+  return is_sharded ? output : all_gather_sequence(output, -2, group);
 }
 
 }  // namespace stoker::distributed

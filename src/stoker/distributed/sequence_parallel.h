@@ -6,9 +6,9 @@
 
 namespace stoker::distributed {
 
-/// `scaled_dot_product_attention` of this rank's queries. With `has_parts`, the arguments hold its
-/// part of the sequence and so does the result; else both hold all of it.
-at::Tensor attend_across(std::span<const c10::IValue> arguments, bool has_parts,
+/// `scaled_dot_product_attention` of this rank's queries. With `is_sharded`, the arguments hold its
+/// shard of the sequence and so does the result; else both hold all of it.
+at::Tensor attend_across(std::span<const c10::IValue> arguments, bool is_sharded,
                          ProcessGroup& group);
 
 }  // namespace stoker::distributed

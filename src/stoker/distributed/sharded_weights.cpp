@@ -18,7 +18,7 @@ using Kind = Negotiator::Kind;
 
 /// The block in use and the one before it, since an op may read from both.
 constexpr size_t kBlocksKept = 2;
-constexpr size_t kSumsUnderWay = 2;
+constexpr size_t kReductionsUnderWay = 2;
 constexpr int64_t kLargestBlock = int64_t{1} << 28;
 
 /// "layers.3" of "layers.3.mlp.weight", and "head" of "head.weight".
@@ -32,7 +32,7 @@ std::string block_of(const std::string& name) {
 }
 
 /// None of its ops is to be routed, recorded or cast.
-struct Unseen {
+struct Undispatched {
   dispatch::NoModesGuard plain;
   c10::NoGradGuard no_grad;
 };
@@ -65,19 +65,19 @@ ShardedWeights::ShardedWeights(DeviceMesh& device_mesh, const Placement& placeme
   }
 }
 
-void ShardedWeights::put_stand_ins() {
-  const Unseen unseen;
+void ShardedWeights::put_placeholders() {
+  const Undispatched undispatched;
   for (size_t i = 0; i < weights_.size(); ++i) {
     Weight& weight = weights_[i];
     const at::Tensor& object = weight.split->weight;
-    if (!weight.stand_in.defined()) {
+    if (!weight.placeholder.defined()) {
       // Whatever reads it past the dispatcher gets NaN, and not something plausible.
-      weight.stand_in = at::full({}, NAN, object.options()).expand(weight.sizes);
-      stand_ins_[weight.stand_in.storage().unsafeGetStorageImpl()] = i;
+      weight.placeholder = at::full({}, NAN, object.options()).expand(weight.sizes);
+      placeholders_[weight.placeholder.storage().unsafeGetStorageImpl()] = i;
       anchor_ = at::empty({}, object.options()).requires_grad_();
     }
     weight.shard = object.variable_data();
-    object.set_data(weight.stand_in);
+    object.set_data(weight.placeholder);
   }
 }
 
@@ -91,10 +91,10 @@ void ShardedWeights::put_shards_back() {
   copies_.clear();
 }
 
-const Split* ShardedWeights::stood_in_for(const at::Tensor& tensor) const {
+const Split* ShardedWeights::behind_placeholder(const at::Tensor& tensor) const {
   if (!memory::is_ordinary(tensor)) return nullptr;
-  const auto found = stand_ins_.find(tensor.storage().unsafeGetStorageImpl());
-  return found == stand_ins_.end() ? nullptr : weights_[found->second].split;
+  const auto found = placeholders_.find(tensor.storage().unsafeGetStorageImpl());
+  return found == placeholders_.end() ? nullptr : weights_[found->second].split;
 }
 
 const ShardedWeights::Copy* ShardedWeights::copy_under(const at::Tensor& tensor) const {
@@ -110,41 +110,41 @@ const Split* ShardedWeights::gathered_as(const at::Tensor& tensor) const {
   return copy ? weights_[copy->weight].split : nullptr;
 }
 
-at::Tensor ShardedWeights::part_of_whole(const at::Tensor& whole, const Weight& weight,
-                                         int64_t rank) const {
-  const auto [start, length] = part_of(weight.sizes[weight.dim], group_.size(), rank);
+at::Tensor ShardedWeights::shard_of_whole(const at::Tensor& whole, const Weight& weight,
+                                          int64_t rank) const {
+  const auto [start, length] = shard_range(weight.sizes[weight.dim], group_.size(), rank);
   return whole.narrow(weight.dim, start, length);
 }
 
-at::Tensor ShardedWeights::part_in(const at::Tensor& row, int64_t offset, const Weight& weight,
-                                   int64_t rank) const {
+at::Tensor ShardedWeights::shard_in_row(const at::Tensor& row, int64_t offset, const Weight& weight,
+                                        int64_t rank) const {
   std::vector<int64_t> sizes = weight.sizes;
-  sizes[weight.dim] = part_of(sizes[weight.dim], group_.size(), rank).second;
+  sizes[weight.dim] = shard_range(sizes[weight.dim], group_.size(), rank).second;
   return row.narrow(0, offset, c10::multiply_integers(sizes)).view(sizes);
 }
 
 void ShardedWeights::serve(Negotiator::Item item) {
-  const Unseen unseen;
-  item.kind == Kind::gather ? start_gather(item.subject) : start_sum(item.subject);
+  const Undispatched undispatched;
+  item.kind == Kind::gather ? start_all_gather(item.index) : start_reduce_scatter(item.index);
 }
 
-void ShardedWeights::start_gather(size_t block) {
+void ShardedWeights::start_all_gather(size_t block) {
   int64_t length = 0;
-  for (const size_t i : blocks_[block].weights) length += weights_[i].room;
+  for (const size_t i : blocks_[block].weights) length += weights_[i].padded_numel;
   const at::Tensor row =
       at::empty({length}, weights_[blocks_[block].weights.front()].split->weight.options());
   int64_t offset = 0;
   for (const size_t i : blocks_[block].weights) {
     const Weight& weight = weights_[i];
-    part_in(row, std::exchange(offset, offset + weight.room), weight, group_.rank())
+    shard_in_row(row, std::exchange(offset, offset + weight.padded_numel), weight, group_.rank())
         .copy_(weight.shard.defined() ? weight.shard : weight.split->weight);
   }
   ProcessGroup::Pending arriving = group_.all_gather(row, "gathering a block's weights");
   wanted_ == block ? void(blocks_[block].arriving = std::move(arriving)) : void(arriving());
 }
 
-void ShardedWeights::finish_gather(size_t block) {
-  const Unseen unseen;
+void ShardedWeights::finish_all_gather(size_t block) {
+  const Undispatched undispatched;
   const at::Tensor rows = std::exchange(blocks_[block].arriving, nullptr)();
   std::erase_if(copies_, [](const auto& copy) { return copy.storage.expired(); });
   int64_t offset = 0;
@@ -152,9 +152,10 @@ void ShardedWeights::finish_gather(size_t block) {
     Weight& weight = weights_[i];
     weight.whole = at::empty(weight.sizes, rows.options());
     for (int64_t rank = 0; rank < group_.size(); ++rank) {
-      part_of_whole(weight.whole, weight, rank).copy_(part_in(rows[rank], offset, weight, rank));
+      shard_of_whole(weight.whole, weight, rank)
+          .copy_(shard_in_row(rows[rank], offset, weight, rank));
     }
-    offset += weight.room;
+    offset += weight.padded_numel;
     copies_.push_back({weight.whole.storage().getWeakStorageImpl(), i, rows.scalar_type()});
   }
 }
@@ -182,7 +183,7 @@ const at::Tensor& ShardedWeights::whole_of(size_t weight) {
   if (const std::optional<size_t> next = blocks_[block].followed_by[is_backward]) {
     if (is_absent(*next)) ask_for(*next);
   }
-  if (blocks_[block].arriving) finish_gather(block);
+  if (blocks_[block].arriving) finish_all_gather(block);
   return weights_[weight].whole;
 }
 
@@ -205,12 +206,12 @@ dispatch::Unpack ShardedWeights::pack(const at::Tensor& tensor) {
   const Copy* copy = copy_under(tensor);
   if (!copy) return nullptr;
   return [this, weight = copy->weight, type = copy->type,
-          geometry = memory::TensorMetadata(tensor)] {
+          metadata = memory::TensorMetadata(tensor)] {
     TORCH_CHECK(weights_[weight].shard.defined(),
                 "a sharded model's loss must go to the Accelerator's backward(), and not its own");
     const at::Tensor& whole = whole_of(weight);
-    const Unseen unseen;
-    return geometry.within(whole.to(type).storage());
+    const Undispatched undispatched;
+    return metadata.within(whole.to(type).storage());
   };
 }
 
@@ -219,7 +220,7 @@ void ShardedWeights::take_gradient(size_t weight, const at::Tensor& gradient) {
   TORCH_CHECK(own.shard.defined(),
               "a sharded model's loss must go to the Accelerator's backward(), and not its own");
   if (divert_gradients) return divert_gradients(*own.split, gradient);
-  // A tied weight's other gradient is still to come, and one sum does for both.
+  // A tied weight's other gradient is still to come, and one reduce-scatter does for both.
   if (!blocks_[own.block].has_tied) {
     const std::optional<size_t> before = std::exchange(open_, own.block);
     if (before && before != own.block) request_({Kind::reduce, static_cast<int64_t>(*before)});
@@ -230,7 +231,7 @@ void ShardedWeights::take_gradient(size_t weight, const at::Tensor& gradient) {
 }
 
 void ShardedWeights::end_backward() {
-  // A custom autograd function takes the stand-in itself, past the dispatcher.
+  // A custom autograd function takes the placeholder itself, past the dispatcher.
   for (size_t i = 0; i < weights_.size(); ++i) {
     at::Tensor& direct = weights_[i].split->weight.mutable_grad();
     if (direct.defined() && direct.sizes() == weights_[i].sizes) {
@@ -244,12 +245,12 @@ void ShardedWeights::end_backward() {
 }
 
 /// Each row ends in a number for each weight, which says whether it has a gradient.
-void ShardedWeights::start_sum(size_t block) {
-  finish_sums(kSumsUnderWay - 1);
+void ShardedWeights::start_reduce_scatter(size_t block) {
+  finish_reduce_scatters(kReductionsUnderWay - 1);
   std::vector<size_t> trained = blocks_[block].weights;
   std::erase_if(trained, [&](size_t i) { return !weights_[i].split->weight.requires_grad(); });
   int64_t length = 0;
-  for (const size_t i : trained) length += weights_[i].room;
+  for (const size_t i : trained) length += weights_[i].padded_numel;
   const at::Tensor& first = weights_[blocks_[block].weights.front()].split->weight;
   const at::Tensor rows =
       at::empty({group_.size(), length + std::ssize(trained)},
@@ -260,49 +261,50 @@ void ShardedWeights::start_sum(size_t block) {
     const at::Tensor gradient = std::exchange(weight.gradient, {});
     rows.select(1, length++).fill_(gradient.defined() ? 1 : 0);
     for (int64_t rank = 0; rank < group_.size(); ++rank) {
-      const at::Tensor part = part_in(rows[rank], offset, weight, rank);
-      gradient.defined() ? part.copy_(part_of_whole(gradient, weight, rank)) : part.zero_();
+      const at::Tensor shard = shard_in_row(rows[rank], offset, weight, rank);
+      gradient.defined() ? shard.copy_(shard_of_whole(gradient, weight, rank)) : shard.zero_();
     }
-    offset += weight.room;
+    offset += weight.padded_numel;
   }
-  summing_.push_back({trained, group_.reduce_scatter(rows, "summing a block's gradients")});
+  reductions_.push_back({trained, group_.reduce_scatter(rows, "summing a block's gradients")});
 }
 
-void ShardedWeights::finish_sums(size_t left) {
-  while (summing_.size() > left) {
-    const Summing done = std::move(summing_.front());
-    summing_.pop_front();
-    const at::Tensor row = done.sum();
+void ShardedWeights::finish_reduce_scatters(size_t left) {
+  while (reductions_.size() > left) {
+    const Reduction done = std::move(reductions_.front());
+    reductions_.pop_front();
+    const at::Tensor row = done.reduced();
     const at::Tensor flags = row.slice(0, row.size(0) - std::ssize(done.weights)).ne(0).cpu();
     const bool* has_gradient = flags.const_data_ptr<bool>();
     int64_t offset = 0;
     for (const size_t i : done.weights) {
       Weight& weight = weights_[i];
-      const at::Tensor part =
-          part_in(row, std::exchange(offset, offset + weight.room), weight, group_.rank());
-      if (*has_gradient++) weight.sum = weight.sum.defined() ? weight.sum.add_(part) : part;
+      const at::Tensor shard = shard_in_row(
+          row, std::exchange(offset, offset + weight.padded_numel), weight, group_.rank());
+      if (*has_gradient++)
+        weight.reduced = weight.reduced.defined() ? weight.reduced.add_(shard) : shard;
     }
   }
 }
 
 void ShardedWeights::hand_over_gradients() {
-  const Unseen unseen;
-  finish_sums(0);
+  const Undispatched undispatched;
+  finish_reduce_scatters(0);
   for (Weight& weight : weights_) {
     const at::Tensor& object = weight.split->weight;
-    const at::Tensor sum = std::exchange(weight.sum, {});
-    if (sum.defined()) object.mutable_grad() = sum.to(object.scalar_type());
+    const at::Tensor reduced = std::exchange(weight.reduced, {});
+    if (reduced.defined()) object.mutable_grad() = reduced.to(object.scalar_type());
   }
 }
 
 bool ShardedWeights::drop_gradients() {
-  const bool had_sums =
-      !summing_.empty() ||
-      std::ranges::any_of(weights_, [](const Weight& weight) { return weight.sum.defined(); });
-  summing_.clear();
+  const bool had_reduced =
+      !reductions_.empty() ||
+      std::ranges::any_of(weights_, [](const Weight& weight) { return weight.reduced.defined(); });
+  reductions_.clear();
   open_.reset();
-  for (Weight& weight : weights_) weight.gradient = weight.sum = at::Tensor();
-  return had_sums;
+  for (Weight& weight : weights_) weight.gradient = weight.reduced = at::Tensor();
+  return had_reduced;
 }
 
 }  // namespace stoker::distributed

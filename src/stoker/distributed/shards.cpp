@@ -1,8 +1,7 @@
-#include "stoker/distributed/shards.h"
-
 #include <ATen/ops/cat.h>
 
 #include "stoker/distributed/comm/messages.h"
+#include "stoker/distributed/partition.h"
 
 namespace stoker::distributed {
 namespace {
@@ -43,24 +42,24 @@ Tree gather(const Tree& tree, std::span<const PartitionSpec> specs, const Mesh& 
   });
 }
 
-at::Tensor gather_tensor(const at::Tensor& part, const PartitionSpec& spec, const Mesh& mesh,
+at::Tensor gather_tensor(const at::Tensor& shard, const PartitionSpec& spec, const Mesh& mesh,
                          int64_t rank, const AllGatherObject& all_gather_object) {
-  TORCH_CHECK_VALUE(std::ssize(spec.dims) <= part.dim(), "the spec '", spec.text(),
-                    "' has more dimensions than a tensor of shape ", part.sizes());
-  if (mesh.size(spec.axes()) == 1) return part;
-  const std::vector<State> all = all_gather_object(part);
-  std::vector<at::Tensor> parts;
-  for (const int64_t peer : mesh.peers(spec.axes(), rank)) parts.push_back(all[peer].tensor());
-  // The parts of the last dimension are neighbours, so that is joined first.
+  TORCH_CHECK_VALUE(std::ssize(spec.dims) <= shard.dim(), "the spec '", spec.text(),
+                    "' has more dimensions than a tensor of shape ", shard.sizes());
+  if (mesh.size(spec.axes()) == 1) return shard;
+  const std::vector<State> all = all_gather_object(shard);
+  std::vector<at::Tensor> shards;
+  for (const int64_t peer : mesh.peers(spec.axes(), rank)) shards.push_back(all[peer].tensor());
+  // The shards of the last dimension are neighbours, so that is joined first.
   for (int64_t dim = std::ssize(spec.dims) - 1; dim >= 0; --dim) {
     const auto count = static_cast<size_t>(mesh.size(spec.dims[dim]));
     std::vector<at::Tensor> joined;
-    for (size_t first = 0; first < parts.size(); first += count) {
-      joined.push_back(at::cat(at::TensorList(parts).slice(first, count), dim));
+    for (size_t first = 0; first < shards.size(); first += count) {
+      joined.push_back(at::cat(at::TensorList(shards).slice(first, count), dim));
     }
-    parts = std::move(joined);
+    shards = std::move(joined);
   }
-  return parts.front();
+  return shards.front();
 }
 
 }  // namespace stoker::distributed

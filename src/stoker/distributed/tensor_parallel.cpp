@@ -23,7 +23,7 @@ int64_t TensorParallel::split_dim(const at::Tensor& weight) const {
 }
 
 at::Tensor TensorParallel::whole(const at::Tensor& tensor) const {
-  return find_(tensor) ? join_up(tensor, split_dim(tensor), group_) : tensor;
+  return find_(tensor) ? all_gather_from_tp(tensor, split_dim(tensor), group_) : tensor;
 }
 
 std::optional<at::Tensor> TensorParallel::run(std::string_view op,
@@ -59,15 +59,16 @@ at::Tensor TensorParallel::linear(at::Tensor input, const at::Tensor& weight,
     for (const auto& [column, width] : std::exchange(unpaired_, {})) {
       if (learnt_ && width <= weight.size(1)) learnt_->insert(column);
     }
-    if (input.size(-1) != weight.size(1)) input = split_up(input, -1, group_);
-    const at::Tensor output = sum_up(at::linear(input, weight), group_);
+    if (input.size(-1) != weight.size(1)) input = scatter_to_tp(input, -1, group_);
+    const at::Tensor output = all_reduce_from_tp(at::linear(input, weight), group_);
     return bias.defined() ? output.add(whole(bias).to(output.scalar_type())) : output;
   }
   if (learnt_) unpaired_.emplace_back(split, weight.size(0));
-  if (input.size(-1) != weight.size(1)) input = join_up(input, -1, group_);
-  const at::Tensor own_bias = !bias.defined() || find_(bias) ? bias : split_up(bias, 0, group_);
-  const at::Tensor output = at::linear(fan_out(input, group_), weight, own_bias);
-  return paired_.contains(split) ? output : join_up(output, -1, group_);
+  if (input.size(-1) != weight.size(1)) input = all_gather_from_tp(input, -1, group_);
+  const at::Tensor own_bias =
+      !bias.defined() || find_(bias) ? bias : scatter_to_tp(bias, 0, group_);
+  const at::Tensor output = at::linear(copy_to_tp(input, group_), weight, own_bias);
+  return paired_.contains(split) ? output : all_gather_from_tp(output, -1, group_);
 }
 
 at::Tensor TensorParallel::embedding(std::span<c10::IValue> arguments) const {
@@ -79,7 +80,7 @@ at::Tensor TensorParallel::embedding(std::span<c10::IValue> arguments) const {
     const bool by_columns = split_dim(table) == 1;
     const at::Tensor found =
         at::embedding(by_columns ? table : whole(table), ids, padding, by_frequency);
-    return by_columns ? join_up(found, -1, group_) : found;
+    return by_columns ? all_gather_from_tp(found, -1, group_) : found;
   }
   const int64_t rows = table.size(0);
   const int64_t first = rows * group_.rank();
@@ -92,7 +93,7 @@ at::Tensor TensorParallel::embedding(std::span<c10::IValue> arguments) const {
   const at::Tensor found =
       at::embedding(table, own.masked_fill(is_elsewhere, 0),
                     padding >= first && padding < first + rows ? padding - first : -1);
-  return sum_up(found.masked_fill(is_elsewhere.unsqueeze(-1), 0), group_);
+  return all_reduce_from_tp(found.masked_fill(is_elsewhere.unsqueeze(-1), 0), group_);
 }
 
 void TensorParallel::forget_pairs() {

@@ -11,7 +11,7 @@ namespace stoker::distributed {
 
 /// Runs the ops that read a weight which is split over "tp".
 ///
-/// A linear layer or an embedding computes on its part, and any other op gets the weight gathered.
+/// A linear layer or an embedding computes on its shard, and any other op gets the weight gathered.
 /// A column-split layer's output is gathered too, unless it has been *paired* with the row-split
 /// layer that follows; then whatever lies between them, such as attention's heads, is split as
 /// well.

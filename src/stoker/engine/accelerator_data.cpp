@@ -22,7 +22,7 @@ data::Settings Accelerator::data_settings() const {
 std::optional<Tree> Accelerator::next_of(data::Cursor& cursor) {
   const auto read = [&] {
     const profile::Lap lap(*stopwatch_, profile::Phase::wait_for_data);
-    if (!cursor.needs_trial()) return cursor.next();
+    if (!cursor.needs_resume_check()) return cursor.next();
     checkpoint::Parts parts = registered_;
     parts.push_back({"random", global_generators(device_, attachments_.host)});
     const auto save = [&] {
@@ -32,7 +32,7 @@ std::optional<Tree> Accelerator::next_of(data::Cursor& cursor) {
     const auto load = [&](const State& saved) {
       for (const checkpoint::Part& part : parts) part.object.load(saved[part.name]);
     };
-    return cursor.next_on_trial({save, load});
+    return cursor.next_with_resume_check({save, load});
   };
   if (!parallel_) return read();
   const auto* shards = std::get_if<bool>(&config_.shard_data);
@@ -47,16 +47,16 @@ void Accelerator::begin_pass() {
   // A loop that left after the last batch has had its whole pass.
   if (barrier("the start of a pass over the loader", cursor_.is_exhausted() ? 0 : 1) == 0)
     next_batch();
-  cursor_.restart_pass();
+  cursor_.restart_epoch();
 }
 
 std::optional<Tree> Accelerator::next_batch() {
   std::optional<Tree> batch = next_of(cursor_);
-  const bool others_go_on = cursor_.is_shared_out().value_or(false) &&
+  const bool others_go_on = cursor_.is_sharded().value_or(false) &&
                             cursor_.position().batch < cursor_.batches()->size().value_or(0);
   is_on_last_batch_ = batch && cursor_.is_on_last() && !others_go_on;
   if (!batch) {
-    cursor_.finish_pass();
+    cursor_.finish_epoch();
     end_epoch();
   }
   return batch;

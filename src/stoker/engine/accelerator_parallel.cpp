@@ -90,7 +90,7 @@ checkpoint::RankGroup Accelerator::writers() const {
 }
 
 void Accelerator::part_streams() {
-  if (parallel_) parallel_->rng().part();
+  if (parallel_) parallel_->rng().seed_apart();
 }
 
 void Accelerator::sit_out() {

@@ -254,7 +254,7 @@ std::optional<Tree> BudgetKeeper::try_to_evaluate(const Tree& batch, const Forwa
 Tree BudgetKeeper::evaluate_offloaded(const Tree& batch, const Forward& forward) {
   ++offloaded_evaluations_;
   if (subject_.device.is_cpu()) {
-    const allocator::SpillGuard on_disk(&residence_.tier()->spill());
+    const allocator::SpillGuard on_disk(&residence_.store()->spill());
     return forward(batch);
   }
   Tree output;
@@ -285,11 +285,11 @@ std::shared_ptr<void> BudgetKeeper::enter_update() {
   const bool is_on_disk = plan_.offload_optimizer && subject_.device.is_cpu();
   if (is_on_disk) {
     // A disk that is too full must be found before any weight has moved.
-    residence_.tier()->spill().allocate(holdings_.update_scratch + missing_state_bytes_);
+    residence_.store()->spill().allocate(holdings_.update_scratch + missing_state_bytes_);
   }
   missing_state_bytes_ = 0;
   has_updated_ = true;
-  const auto update = std::make_shared<Update>(is_on_disk ? &residence_.tier()->spill() : nullptr);
+  const auto update = std::make_shared<Update>(is_on_disk ? &residence_.store()->spill() : nullptr);
   if (plan_.offload_optimizer) update->without_visits.emplace(nullptr);
   return update;
 }
@@ -309,7 +309,7 @@ allocator::Spill* BudgetKeeper::spill_for_copies() {
                                : copies <= memory_of(at::kCPU).free_bytes) {
     return nullptr;
   }
-  return &residence_.tier()->spill();
+  return &residence_.store()->spill();
 }
 
 State BudgetKeeper::state_dict() const {
@@ -341,7 +341,7 @@ void BudgetKeeper::describe(Report& report) const {
     state += c10::str(" Offloaded ", offloaded_evaluations_, " evaluations that did not fit.");
   }
   report.features.push_back({"memory budget", std::move(state)});
-  if (const memory::OffloadStore* tier = residence_.tier_if_used(); tier && plan_.offloads()) {
+  if (const memory::OffloadStore* tier = residence_.store_if_used(); tier && plan_.offloads()) {
     report.features.push_back({"offload", tier->describe_traffic()});
   }
 }

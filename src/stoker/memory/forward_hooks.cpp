@@ -8,26 +8,26 @@
 namespace stoker::memory {
 namespace {
 
-thread_local ForwardHooks* innermost_passage = nullptr;
+thread_local ForwardHooks* innermost_hooks = nullptr;
 
 }  // namespace
 
 ForwardHooks::ForwardHooks(bool packs)
     : saved_(packs ? dispatch::Pack([this](const at::Tensor& tensor) { return pack(tensor); })
                    : nullptr),
-      outer_(std::exchange(innermost_passage, this)) {}
+      outer_(std::exchange(innermost_hooks, this)) {}
 
 ForwardHooks::~ForwardHooks() {
-  ForwardHooks** link = &innermost_passage;
+  ForwardHooks** link = &innermost_hooks;
   while (*link && *link != this) link = &(*link)->outer_;
   if (*link) *link = outer_;
 }
 
 ForwardHooks* ForwardHooks::current() {
-  const bool is_in_charge = innermost_passage &&
-                            dispatch::SavedTensors::current() == &innermost_passage->saved_ &&
+  const bool is_in_charge = innermost_hooks &&
+                            dispatch::SavedTensors::current() == &innermost_hooks->saved_ &&
                             dispatch::running_backward() < 0;
-  return is_in_charge ? innermost_passage : nullptr;
+  return is_in_charge ? innermost_hooks : nullptr;
 }
 
 bool ForwardHooks::enter_block(std::span<const at::Tensor> inputs) {
@@ -47,15 +47,14 @@ BlockCall::BlockCall(std::span<const at::Tensor> inputs) {
   if (scope->recomputed_blocks) {
     ++*scope->recomputed_blocks;
     is_recomputed_ = true;
-  } else if (ForwardHooks* passage = ForwardHooks::current();
-             passage && !passage->is_within_block()) {
-    is_recomputed_ = passage->enter_block(inputs);
-    passage_ = passage;
+  } else if (ForwardHooks* hooks = ForwardHooks::current(); hooks && !hooks->is_within_block()) {
+    is_recomputed_ = hooks->enter_block(inputs);
+    hooks_ = hooks;
   }
 }
 
 BlockCall::~BlockCall() {
-  if (passage_) passage_->leave_block();
+  if (hooks_) hooks_->leave_block();
 }
 
 bool BlockCall::is_wanted() {

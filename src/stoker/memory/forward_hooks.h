@@ -52,7 +52,7 @@ class BlockCall {
 
  private:
   bool is_recomputed_ = false;
-  ForwardHooks* passage_ = nullptr;
+  ForwardHooks* hooks_ = nullptr;
 };
 
 }  // namespace stoker::memory

@@ -9,11 +9,11 @@ namespace stoker::memory {
 /// generators, and whatever else a pass that is watched writes to or draws from.
 class ForwardSnapshot {
  public:
-  enum class Pass { real, measuring };
+  enum class Purpose { real, measuring };
 
-  explicit ForwardSnapshot(const TrainState& subject, Pass pass = Pass::real);
+  explicit ForwardSnapshot(const TrainState& train_state, Purpose purpose = Purpose::real);
 
-  /// Runs a forward pass, during which this is the thread's current rewind.
+  /// Runs a forward pass, during which this is the thread's current snapshot.
   void watch(c10::function_ref<void()> forward);
 
   /// Ctrl-C waits until everything is back.
@@ -26,14 +26,14 @@ class ForwardSnapshot {
 
   /// Null outside `watch`.
   static ForwardSnapshot* current();
-  bool is_measuring() const { return pass_ == Pass::measuring; }
-  UndoLog& journal() { return journal_; }
+  bool is_measuring() const { return purpose_ == Purpose::measuring; }
+  UndoLog& undo_log() { return undo_log_; }
   void on_restore(std::function<void()> restore) { restores_.push_back(std::move(restore)); }
 
  private:
   Host& host_;
-  Pass pass_;
-  UndoLog journal_;
+  Purpose purpose_;
+  UndoLog undo_log_;
   std::vector<std::function<void()>> restores_;
 };
 

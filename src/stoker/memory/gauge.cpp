@@ -21,7 +21,7 @@ auto allocated_on(c10::Device device) {
   return at::accelerator::getDeviceStats(device.index()).allocated_bytes[kAllSizes];
 }
 
-/// cuBLAS takes a workspace for each thread at its first product, and keeps it. That must not pass
+/// cuBLAS takes a workspace for each thread at its first matmul, and keeps it. That must not pass
 /// for part of whatever is measured first.
 void start_cublas(c10::Device device) {
   const c10::InferenceMode ordinary_tensors(false);

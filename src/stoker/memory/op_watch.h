@@ -15,7 +15,7 @@ class OpWatch {
  public:
   struct Op {
     std::span<const at::Tensor> inputs;
-    int64_t flops;       ///< Those of a product, a convolution or attention, roughly, and else 0.
+    int64_t flops;       ///< Those of a matmul, a convolution or attention, roughly, and else 0.
     bool is_batch_norm;  ///< By the batch's own statistics.
   };
   using Begin = std::function<void(const Op& op)>;

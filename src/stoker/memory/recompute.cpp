@@ -46,7 +46,7 @@ class Call : public std::enable_shared_from_this<Call> {
       : forward_(std::move(forward)),
         inputs_(inputs.map(dispatch::undisguised)),
         generators_(global_generators(device_of(module, inputs_), std::make_shared<Host>())) {
-    for (const auto& [name, buffer] : module.buffers()) journal_.keep(buffer);
+    for (const auto& [name, buffer] : module.buffers()) undo_log_.keep(buffer);
     for (const at::Tensor& input : inputs_.tensors()) {
       dispatch::store_deferred(input);  // Or a reader could do so between the two passes.
       watched_inputs_.emplace_back(input);
@@ -58,7 +58,7 @@ class Call : public std::enable_shared_from_this<Call> {
       shapes_.push_back(tensor.sizes().vec());
       return [call = shared_from_this(), index = shapes_.size() - 1] { return call->take(index); };
     });
-    const memory::UndoLog::Watch effects(journal_);
+    const memory::UndoLog::Watch effects(undo_log_);
     return call(inputs);
   }
 
@@ -87,7 +87,7 @@ class Call : public std::enable_shared_from_this<Call> {
         saved.emplace_back(tensor);
         return [tensor] { return tensor; };
       });
-      journal_.replay([&] {
+      undo_log_.replay([&] {
         call(inputs_.map(dispatch::disguised_again));
         for (const Watched& each : saved) each.check("a saved tensor");
       });
@@ -108,7 +108,7 @@ class Call : public std::enable_shared_from_this<Call> {
   std::vector<Watched> watched_inputs_;
   Stateful generators_;
   State generators_then_ = generators_.save();
-  memory::UndoLog journal_;
+  memory::UndoLog undo_log_;
   at::ThreadLocalState thread_then_;
   std::vector<std::vector<int64_t>> shapes_;
 

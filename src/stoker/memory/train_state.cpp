@@ -7,16 +7,16 @@
 namespace stoker::memory {
 namespace {
 
-/// But for its counts.
+/// Its state, without scalars such as step counts.
 std::vector<at::Tensor> tensors_of(const Optimizer& optimizer) {
   std::vector<at::Tensor> found = optim::state_tensors(optimizer);
   std::erase_if(found, [](const at::Tensor& tensor) { return tensor.dim() == 0; });
   return found;
 }
 
-std::vector<at::Tensor> weights_of(const TrainState& subject) {
-  std::vector<at::Tensor> weights = subject.optimizer->parameters();
-  std::ranges::copy(weights_and_buffers(*subject.model), std::back_inserter(weights));
+std::vector<at::Tensor> weights_of(const TrainState& train_state) {
+  std::vector<at::Tensor> weights = train_state.optimizer->parameters();
+  std::ranges::copy(weights_and_buffers(*train_state.model), std::back_inserter(weights));
   return weights;
 }
 
@@ -35,8 +35,8 @@ int64_t resident_bytes(std::vector<at::Tensor> tensors, at::Device device) {
   return total_bytes(tensors);
 }
 
-/// An optimizer offers slots only for weights that have a gradient, so each is lent itself.
-std::optional<std::vector<optim::ParamState>> TrainState::slots() const {
+/// An optimizer lists only the weights that have a gradient, so each stands in as its own.
+std::optional<std::vector<optim::ParamState>> TrainState::param_states() const {
   const std::vector<at::Tensor> parameters = optimizer->parameters();
   const dispatch::GradientsAside aside(parameters);
   for (const at::Tensor& parameter : parameters) {
@@ -70,8 +70,8 @@ int64_t TrainState::resident_bytes() const {
 StaticMemory TrainState::static_memory() const {
   std::vector<at::Tensor> weights = weights_of(*this);
   std::vector<at::Tensor> trained = optimizer->parameters();
-  const bool has_taken = std::erase_if(weights, is_taken) > 0;
-  std::erase_if(trained, is_taken);
+  const bool has_exclusive = std::erase_if(weights, is_exclusively_offloaded) > 0;
+  std::erase_if(trained, is_exclusively_offloaded);
   const std::vector<at::Tensor> movable = offloadable_weights(*model, device);
   StaticMemory held{.weights = total_bytes(weights) + ForwardSnapshot::bytes_for(*model),
                     .movable_weights = total_bytes(movable),
@@ -86,14 +86,16 @@ StaticMemory TrainState::static_memory() const {
     held.state += bytes;
     if (can_offload(like, device)) held.movable_state += bytes;
   };
-  const std::optional<std::vector<optim::ParamState>> slots = this->slots();
-  if (slots) {
-    for (const optim::ParamState& slot : *slots) {
-      if (!is_taken(slot.parameter)) add_state(slot.state_bytes(), slot.parameter);
+  const std::optional<std::vector<optim::ParamState>> states = param_states();
+  if (states) {
+    for (const optim::ParamState& state : *states) {
+      if (!is_exclusively_offloaded(state.parameter))
+        add_state(state.state_bytes(), state.parameter);
     }
   } else if (const std::vector<at::Tensor> state = tensors_of(*optimizer); !state.empty()) {
     for (const at::Tensor& tensor : state) {
-      if (!has_taken || is_resident(tensor, device)) add_state(total_bytes({&tensor, 1}), tensor);
+      if (!has_exclusive || is_resident(tensor, device))
+        add_state(total_bytes({&tensor, 1}), tensor);
     }
   } else {
     held.is_state_guessed = true;
@@ -107,8 +109,8 @@ StaticMemory TrainState::static_memory() const {
 
   // Anything but the fused pass makes a few copies of a weight, and on a GPU one of all of them.
   constexpr int64_t kCopies = 4;
-  if (!slots || !fuses_update || !device.is_cpu() ||
-      !std::ranges::all_of(*slots, &optim::ParamState::is_elementwise)) {
+  if (!states || !fuses_update || !device.is_cpu() ||
+      !std::ranges::all_of(*states, &optim::ParamState::is_elementwise)) {
     held.update_scratch = std::max(kCopies * largest_trained * int64_t{sizeof(float)},
                                    device.is_cpu() ? 0 : held.gradients);
   }

@@ -32,9 +32,9 @@ struct TrainState {
   StaticMemory static_memory() const;
 
   /// One for each trainable weight, or nothing if the optimizer must run its own step.
-  std::optional<std::vector<optim::ParamState>> slots() const;
+  std::optional<std::vector<optim::ParamState>> param_states() const;
 
-  /// Live: the optimizer's, but for single numbers, and the EMA's.
+  /// Live: the optimizer's, but for scalars, and the EMA's.
   std::vector<at::Tensor> state_tensors() const;
 
   /// The weights, gradients and state that take up the device now.

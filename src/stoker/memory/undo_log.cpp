@@ -21,7 +21,7 @@ namespace {
 constexpr int64_t kLargestCopiedAtOnce = int64_t{1} << 20;
 
 /// While it lives, no watch, mode, tracer or meter sees what the thread does.
-struct Unseen {
+struct Unobserved {
   dispatch::NoObserversGuard by_watches;
   dispatch::NoModesGuard by_modes;
   allocator::pool::Unmetered by_meters;
@@ -63,16 +63,16 @@ at::Tensor UndoLog::Range::changed() const {
   return may_differ ? bytes_of(live, first, copy.numel()) : at::Tensor();
 }
 
-void UndoLog::keep_place(const at::Tensor& tensor) {
+void UndoLog::keep_view(const at::Tensor& tensor) {
   if (!is_ordinary(tensor)) return;
   const dispatch::NoModesGuard no_modes;
-  places_.push_back({decltype(Place::tensor)(tensor.getIntrusivePtr()), tensor.variable_data(),
-                     Version(tensor), tensor.requires_grad()});
+  views_.push_back({decltype(View::tensor)(tensor.getIntrusivePtr()), tensor.variable_data(),
+                    Version(tensor), tensor.requires_grad()});
 }
 
 void UndoLog::keep(const at::Tensor& tensor) {
   if (!is_ordinary(tensor)) return;
-  keep_place(tensor);
+  keep_view(tensor);
   keep_bytes(bytes_spanned_by(tensor), is_copied_on_write(tensor));
 }
 
@@ -88,7 +88,7 @@ void UndoLog::keep_bytes(const at::Tensor& bytes, bool on_write) {
   };
   const auto [begin, end] = kept_.equal_range(storage_of(bytes));
   if (bytes.numel() == 0 || std::any_of(begin, end, covers)) return;
-  const Unseen unseen;
+  const Unobserved unobserved;
   ranges_.push_back({bytes.storage().getWeakStorageImpl(), first,
                      on_write ? bytes._lazy_clone() : bytes.clone()});
   kept_.emplace(storage_of(bytes), ranges_.size() - 1);
@@ -98,31 +98,31 @@ void UndoLog::keep_state(const at::Generator& generator) {
   const bool is_kept =
       std::ranges::any_of(generators_, [&](const auto& kept) { return kept.first == generator; });
   if (is_kept || generator == at::globalContext().defaultGenerator(generator.device())) return;
-  const Unseen unseen;
+  const Unobserved unobserved;
   generators_.emplace_back(generator, generator.get_state());
 }
 
 /// Last to first, so that the oldest entry for anything is the one that stands.
-void UndoLog::go_back() const {
-  const Unseen unseen;
+void UndoLog::roll_back() const {
+  const Unobserved unobserved;
   const allocator::UnmapGuard in_case_of_offload;
   for (const Range& range : std::views::reverse(ranges_)) {
     if (const at::Tensor bytes = range.changed(); bytes.defined()) bytes.copy_(range.copy);
   }
-  for (const Place& place : std::views::reverse(places_)) {
-    const at::Tensor live(place.tensor.lock());
+  for (const View& view : std::views::reverse(views_)) {
+    const at::Tensor live(view.tensor.lock());
     if (!is_ordinary(live)) continue;
-    if (!is_same_view(live, place.memory)) live.set_data(place.memory);
-    if (live.requires_grad() != place.requires_grad && live.is_leaf()) {
-      live.set_requires_grad(place.requires_grad);
+    if (!is_same_view(live, view.memory)) live.set_data(view.memory);
+    if (live.requires_grad() != view.requires_grad && live.is_leaf()) {
+      live.set_requires_grad(view.requires_grad);
     }
   }
   for (const auto& [generator, state] : generators_) at::Generator(generator).set_state(state);
 }
 
 void UndoLog::undo() const {
-  go_back();
-  for (const Place& place : std::views::reverse(places_)) place.version.restore();
+  roll_back();
+  for (const View& view : std::views::reverse(views_)) view.version.restore();
 }
 
 void UndoLog::replay(c10::function_ref<void()> work) const {
@@ -133,14 +133,14 @@ void UndoLog::replay(c10::function_ref<void()> work) const {
                 "backward; change a copy of it, or make it a buffer of the block");
   }
   UndoLog present;
-  for (const Place& place : places_) present.keep_place(at::Tensor(place.tensor.lock()));
+  for (const View& view : views_) present.keep_view(at::Tensor(view.tensor.lock()));
   for (const Range& range : ranges_) {
     const at::Tensor bytes = range.changed();
     if (bytes.defined()) present.keep_bytes(bytes, /*on_write=*/false);
   }
   for (const auto& kept : generators_) present.keep_state(kept.first);
   try {
-    go_back();
+    roll_back();
     const Watch watch(present);
     work();
   } catch (...) {
@@ -150,8 +150,8 @@ void UndoLog::replay(c10::function_ref<void()> work) const {
   present.undo();
 }
 
-UndoLog::Watch::Watch(UndoLog& journal)
-    : journal_(journal),
+UndoLog::Watch::Watch(UndoLog& undo_log)
+    : undo_log_(undo_log),
       observer_(
           dispatch::OpObserver::Purpose::undo,
           [this](const dispatch::ObservedOp& op) { begin(op); },
@@ -161,20 +161,20 @@ UndoLog::Watch::Watch(UndoLog& journal)
 /// autograd function, does not.
 void UndoLog::Watch::begin(const dispatch::ObservedOp& op) {
   const std::string_view name = op.name();
-  if (name.starts_with("aten::rrelu")) journal_.saves_before_filling_ = true;
+  if (name.starts_with("aten::rrelu")) undo_log_.saves_before_filling_ = true;
   const std::optional<c10::FunctionSchema> schema = op_ ? std::nullopt : op.operator_schema();
   if (!schema) return;
   op_ = &op;
   inputs_.clear();
   if (name == "aten::lift_fresh") return;  // Its input has just been made, without an op.
   for (size_t i = 0; i < std::min(op.inputs().size(), schema->arguments().size()); ++i) {
-    if (op.inputs()[i].isGenerator()) journal_.keep_state(op.inputs()[i].toGenerator());
+    if (op.inputs()[i].isGenerator()) undo_log_.keep_state(op.inputs()[i].toGenerator());
     dispatch::for_each_tensor(op.inputs().slice(i, 1), [&](const at::Tensor& given) {
       const at::Tensor tensor = dispatch::undisguised(given);
       const bool is_written = is_written_to(schema->arguments()[i]);
       if (dispatch::is_deferred(tensor)) {
         inputs_.push_back(storage_of(tensor));
-        if (is_written && !born_.contains(storage_of(tensor))) dispatch::store_deferred(tensor);
+        if (is_written && !created_.contains(storage_of(tensor))) dispatch::store_deferred(tensor);
       }
       if (is_ordinary(tensor)) note_input(tensor, is_written);
     });
@@ -183,13 +183,13 @@ void UndoLog::Watch::begin(const dispatch::ObservedOp& op) {
 
 void UndoLog::Watch::note_input(const at::Tensor& tensor, bool is_written) {
   const c10::StorageImpl* storage = inputs_.emplace_back(storage_of(tensor));
-  if (born_.contains(storage)) return;
+  if (created_.contains(storage)) return;
   if (is_written) {
-    journal_.keep_place(tensor);
-    journal_.keep_bytes(bytes_spanned_by(tensor), /*on_write=*/false);
-  } else if (tensor.numel() > 0 && !journal_.reads_.contains(storage)) {
-    journal_.reads_.emplace(storage, Read{tensor.storage().getWeakStorageImpl(), Version(tensor),
-                                          c10::DimVector(tensor.sizes())});
+    undo_log_.keep_view(tensor);
+    undo_log_.keep_bytes(bytes_spanned_by(tensor), /*on_write=*/false);
+  } else if (tensor.numel() > 0 && !undo_log_.reads_.contains(storage)) {
+    undo_log_.reads_.emplace(storage, Read{tensor.storage().getWeakStorageImpl(), Version(tensor),
+                                           c10::DimVector(tensor.sizes())});
   }
 }
 
@@ -200,8 +200,8 @@ void UndoLog::Watch::end(const dispatch::ObservedOp& op) {
     const at::Tensor output = dispatch::undisguised(result);
     if ((dispatch::is_deferred(output) || is_ordinary(output)) &&
         std::ranges::count(inputs_, storage_of(output)) == 0) {
-      born_.emplace(storage_of(output),
-                    output.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl());
+      created_.emplace(storage_of(output),
+                       output.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl());
     }
   });
   if (op_ != &op) return;

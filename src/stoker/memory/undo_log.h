@@ -22,7 +22,7 @@ class UndoLog {
   UndoLog& operator=(const UndoLog&) = delete;
 
   /// Which memory the tensor is a view of, its version, and whether it needs a gradient.
-  void keep_place(const at::Tensor& tensor);
+  void keep_view(const at::Tensor& tensor);
 
   /// Its values too, even against code that writes to them without an op.
   void keep(const at::Tensor& tensor);
@@ -42,7 +42,7 @@ class UndoLog {
  private:
   using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
-  struct Place {
+  struct View {
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
     at::Tensor memory;
     Version version;
@@ -66,9 +66,9 @@ class UndoLog {
 
   void keep_bytes(const at::Tensor& bytes, bool on_write);
   void keep_state(const at::Generator& generator);
-  void go_back() const;
+  void roll_back() const;
 
-  std::vector<Place> places_;
+  std::vector<View> views_;
   std::vector<Range> ranges_;
   std::unordered_multimap<const c10::StorageImpl*, size_t> kept_;  ///< Indices into `ranges_`.
   std::vector<std::pair<at::Generator, at::Tensor>> generators_;
@@ -76,21 +76,21 @@ class UndoLog {
   bool saves_before_filling_ = false;
 };
 
-/// While it lives, the journal keeps whatever this thread's ops are about to change: tensors from
+/// While it lives, the log keeps whatever this thread's ops are about to change: tensors from
 /// before the watch, and any generator but torch's global ones. Watches nest.
 class UndoLog::Watch {
  public:
-  explicit Watch(UndoLog& journal);
+  explicit Watch(UndoLog& undo_log);
 
  private:
   void begin(const dispatch::ObservedOp& op);
   void end(const dispatch::ObservedOp& op);
   void note_input(const at::Tensor& tensor, bool is_written);
 
-  UndoLog& journal_;
+  UndoLog& undo_log_;
   const dispatch::ObservedOp* op_ = nullptr;  ///< The outermost one that is running.
   std::vector<const c10::StorageImpl*> inputs_;
-  std::unordered_map<const c10::StorageImpl*, WeakStorage> born_;
+  std::unordered_map<const c10::StorageImpl*, WeakStorage> created_;
   dispatch::OpObserver observer_;
 };
 

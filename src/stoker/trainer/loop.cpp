@@ -145,7 +145,7 @@ void Loop::train_batch() {
               "a whole epoch made no update, so max_updates would never be reached; an override of "
               "run_batch must call the Trainer's own");
   last_epoch_size_ = cursor.position().batch;
-  cursor.finish_pass();
+  cursor.finish_epoch();
   progress_.is_epoch_over = true;
   note_updates();
 }
@@ -412,7 +412,7 @@ void Loop::finalize_swa() {
 void Loop::let_go(RunStatus status) {
   if (bar_) bar_->clear();
   for (const BatchesRef& loader : {trainer_.task_.train_loader, trainer_.task_.val_loader}) {
-    if (loader) loader->rest();
+    if (loader) loader->release_workers();
   }
   trainer_.saver_.wait();
   if (log_book_) log_book_->close(status);

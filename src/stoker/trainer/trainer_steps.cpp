@@ -66,7 +66,7 @@ void Trainer::for_each_batch(const BatchesRef& loader, c10::function_ref<void(co
       const auto tuned = accelerator_->scope();
       use(accelerator_->prepare(*batch));
     }
-    if (!is_running_) loader->rest();
+    if (!is_running_) loader->release_workers();
   };
   const Stateful own{[&] { return loader->generators(); },
                      [&](const State& state) { loader->set_generators(state); }};

@@ -11,7 +11,7 @@ namespace {
 using ops::AutogradContext;
 using ops::variable_list;
 
-struct Paired : torch::autograd::Function<Paired> {
+struct WithDerivative : torch::autograd::Function<WithDerivative> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const Transform* forward, Transform backward) {
     ops::Note<Transform>::write(context, std::move(backward));
@@ -26,59 +26,59 @@ struct Paired : torch::autograd::Function<Paired> {
   }
 };
 
-at::Tensor summed(const at::Tensor& part, ProcessGroup& group) {
-  return group.all_reduce(part.clone(at::MemoryFormat::Contiguous), "a tensor-parallel sum")();
+at::Tensor all_reduced(const at::Tensor& partial, ProcessGroup& group) {
+  return group.all_reduce(partial.clone(at::MemoryFormat::Contiguous), "a tensor-parallel sum")();
 }
 
-at::Tensor joined(const at::Tensor& part, int64_t dim, ProcessGroup& group) {
-  return at::cat(group.all_gather(part.contiguous(), "gathering activations")().unbind(), dim);
+at::Tensor all_gathered(const at::Tensor& shard, int64_t dim, ProcessGroup& group) {
+  return at::cat(group.all_gather(shard.contiguous(), "gathering activations")().unbind(), dim);
 }
 
-at::Tensor own_part(const at::Tensor& whole, int64_t dim, const ProcessGroup& group) {
+at::Tensor own_shard(const at::Tensor& whole, int64_t dim, const ProcessGroup& group) {
   return whole.chunk(group.size(), dim)[group.rank()].clone(at::MemoryFormat::Contiguous);
 }
 
 }  // namespace
 
 at::Tensor with_derivative(const at::Tensor& input, const Transform& forward, Transform backward) {
-  return Paired::apply(input, &forward, std::move(backward));
+  return WithDerivative::apply(input, &forward, std::move(backward));
 }
 
-at::Tensor fan_out(const at::Tensor& whole, ProcessGroup& group) {
+at::Tensor copy_to_tp(const at::Tensor& whole, ProcessGroup& group) {
   return with_derivative(
       whole, [](const at::Tensor& x) { return x; },
-      [&group](const at::Tensor& gradient) { return summed(gradient, group); });
+      [&group](const at::Tensor& gradient) { return all_reduced(gradient, group); });
 }
 
-at::Tensor sum_up(const at::Tensor& part, ProcessGroup& group) {
+at::Tensor all_reduce_from_tp(const at::Tensor& partial, ProcessGroup& group) {
   return with_derivative(
-      part, [&](const at::Tensor& x) { return summed(x, group); },
+      partial, [&](const at::Tensor& x) { return all_reduced(x, group); },
       [](const at::Tensor& gradient) { return gradient; });
 }
 
-at::Tensor split_up(const at::Tensor& whole, int64_t dim, ProcessGroup& group) {
+at::Tensor scatter_to_tp(const at::Tensor& whole, int64_t dim, ProcessGroup& group) {
   return with_derivative(
-      whole, [&](const at::Tensor& x) { return own_part(x, dim, group); },
-      [dim, &group](const at::Tensor& gradient) { return joined(gradient, dim, group); });
+      whole, [&](const at::Tensor& x) { return own_shard(x, dim, group); },
+      [dim, &group](const at::Tensor& gradient) { return all_gathered(gradient, dim, group); });
 }
 
-at::Tensor join_up(const at::Tensor& part, int64_t dim, ProcessGroup& group) {
+at::Tensor all_gather_from_tp(const at::Tensor& shard, int64_t dim, ProcessGroup& group) {
   return with_derivative(
-      part, [&](const at::Tensor& x) { return joined(x, dim, group); },
-      [dim, &group](const at::Tensor& gradient) { return own_part(gradient, dim, group); });
+      shard, [&](const at::Tensor& x) { return all_gathered(x, dim, group); },
+      [dim, &group](const at::Tensor& gradient) { return own_shard(gradient, dim, group); });
 }
 
-at::Tensor gather_shared(const at::Tensor& part, int64_t dim, ProcessGroup& group) {
+at::Tensor all_gather_sequence(const at::Tensor& shard, int64_t dim, ProcessGroup& group) {
   return with_derivative(
-      part, [&](const at::Tensor& x) { return joined(x, dim, group); },
+      shard, [&](const at::Tensor& x) { return all_gathered(x, dim, group); },
       [dim, &group](const at::Tensor& gradient) {
         return group.reduce_scatter(at::stack(gradient.chunk(group.size(), dim)).contiguous(),
                                     "summing a sequence's gradients")();
       });
 }
 
-at::Tensor send_rows(const at::Tensor& rows, const std::vector<int64_t>& sent,
-                     const std::vector<int64_t>& received, ProcessGroup& group) {
+at::Tensor all_to_all_rows(const at::Tensor& rows, const std::vector<int64_t>& sent,
+                           const std::vector<int64_t>& received, ProcessGroup& group) {
   constexpr const char* kDoing = "sending tokens to their experts";
   return with_derivative(
       rows,

@@ -9,17 +9,20 @@ namespace stoker::distributed {
 // Among tensor-parallel ranks, which all have the one loss, a tensor that all of them have has its
 // whole gradient on each.
 
-/// Hands a tensor that all have to work that each does a part of.
-at::Tensor fan_out(const at::Tensor& whole, ProcessGroup& group);
-at::Tensor sum_up(const at::Tensor& part, ProcessGroup& group);
-at::Tensor split_up(const at::Tensor& whole, int64_t dim, ProcessGroup& group);
-at::Tensor join_up(const at::Tensor& part, int64_t dim, ProcessGroup& group);
+/// The identity, with an all-reduce in backward; and the reverse.
+at::Tensor copy_to_tp(const at::Tensor& whole, ProcessGroup& group);
+at::Tensor all_reduce_from_tp(const at::Tensor& partial, ProcessGroup& group);
+
+/// This rank's chunk, with an all-gather in backward; and the reverse.
+at::Tensor scatter_to_tp(const at::Tensor& whole, int64_t dim, ProcessGroup& group);
+at::Tensor all_gather_from_tp(const at::Tensor& shard, int64_t dim, ProcessGroup& group);
 
 // Among ranks that each have a loss of their own, gradients add up.
 
-at::Tensor gather_shared(const at::Tensor& part, int64_t dim, ProcessGroup& group);
-at::Tensor send_rows(const at::Tensor& rows, const std::vector<int64_t>& sent,
-                     const std::vector<int64_t>& received, ProcessGroup& group);
+/// With a reduce-scatter in backward.
+at::Tensor all_gather_sequence(const at::Tensor& shard, int64_t dim, ProcessGroup& group);
+at::Tensor all_to_all_rows(const at::Tensor& rows, const std::vector<int64_t>& sent,
+                           const std::vector<int64_t>& received, ProcessGroup& group);
 
 using Transform = std::function<at::Tensor(const at::Tensor&)>;
 

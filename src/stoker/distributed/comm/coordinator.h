@@ -2,7 +2,7 @@
 
 #include "stoker/checkpoint/shards.h"
 #include "stoker/distributed/comm/negotiator.h"
-#include "stoker/distributed/shards.h"
+#include "stoker/distributed/partition.h"
 
 namespace stoker::distributed {
 
@@ -23,7 +23,7 @@ class Coordinator {
   double barrier(const char* name, double value = 0);
   std::vector<State> all_gather_object(const char* name, const State& mine);
 
-  /// For the ranks that the agenda has just brought together.
+  /// Without the barrier, for ranks that a request has just brought together.
   std::vector<State> all_gather_now(const char* name, const State& mine);
   ProcessGroup& everyone() { return everyone_; }
 

@@ -9,7 +9,7 @@
 namespace stoker::distributed {
 namespace {
 
-struct Wish {
+struct Request {
   Negotiator::Item item;
   double value;
 };
@@ -18,12 +18,12 @@ struct Wish {
 
 void Negotiator::request(Item wanted, double value, const char* doing,
                          c10::function_ref<void(Item, double)> serve) {
-  const at::Tensor mine = at::empty({sizeof(Wish)}, at::kByte);
-  *static_cast<Wish*>(mine.mutable_data_ptr()) = {wanted, value};
+  const at::Tensor mine = at::empty({sizeof(Request)}, at::kByte);
+  *static_cast<Request*>(mine.mutable_data_ptr()) = {wanted, value};
   while (true) {
     const at::Tensor all = everyone_.all_gather(mine, doing)();
-    const std::span wishes(static_cast<const Wish*>(all.const_data_ptr()), everyone_.size());
-    const auto [first, last] = std::ranges::minmax(wishes, {}, &Wish::item);
+    const std::span requests(static_cast<const Request*>(all.const_data_ptr()), everyone_.size());
+    const auto [first, last] = std::ranges::minmax(requests, {}, &Request::item);
     if (first.item.kind == Kind::barrier && first.item != last.item) {
       const std::vector<std::string> places = everyone_.all_gather_object(doing, doing);
       const auto other =
@@ -36,8 +36,8 @@ void Negotiator::request(Item wanted, double value, const char* doing,
                    "that do not divide among the ranks, some have no last turn"));
     }
     double largest = first.value;
-    for (const Wish& wish : wishes) {
-      if (wish.item == first.item) largest = std::max(largest, wish.value);
+    for (const Request& other : requests) {
+      if (other.item == first.item) largest = std::max(largest, other.value);
     }
     serve(first.item, largest);
     if (first.item == wanted) return;

@@ -18,7 +18,7 @@ class Negotiator {
 
   struct Item {
     Kind kind;
-    int64_t subject = 0;
+    int64_t index = 0;
 
     auto operator<=>(const Item&) const = default;
   };

@@ -15,7 +15,7 @@ bool is_launched();
 std::optional<int64_t> local_rank();
 int64_t local_world_size();
 
-/// One meeting of all ranks, with keys of its own in the store. Making it waits for them all.
+/// One rendezvous of all ranks, with keys of its own in the store. Making it waits for them all.
 class Session {
  public:
   explicit Session(Timeout timeout);

@@ -3,7 +3,7 @@
 namespace stoker::memory {
 namespace {
 
-using Way = OffloadStore::Way;
+using Direction = OffloadStore::Direction;
 
 /// Enough to keep the copying thread busy.
 constexpr int64_t kMostInFlight = int64_t{64} << 20;
@@ -19,14 +19,15 @@ struct OffloadedActivations::Item : SavedStorage {
   bool takes_room() const { return state == State::present ? is_idle() : state != State::away; }
 
   State state = State::present;
-  Parked parked;
+  Chunks chunks;
   Transfer transfer;
 };
 
 dispatch::Unpack OffloadedActivations::pack(const at::Tensor& tensor) {
   const std::scoped_lock lock(mutex_);
   make_room();
-  if (!SavedStorage::suits(tensor, tier_->device()) || size_of(tensor.storage()) < kSmallestBytes) {
+  if (!SavedStorage::suits(tensor, store_->device()) ||
+      size_of(tensor.storage()) < kSmallestBytes) {
     return kept(tensor);
   }
   ItemPtr item = known_.find(tensor.storage());
@@ -34,13 +35,13 @@ dispatch::Unpack OffloadedActivations::pack(const at::Tensor& tensor) {
     known_.add(item = std::make_shared<Item>(tensor.storage()));
     present_.push_back(item);
   }
-  return [self = shared_from_this(), item, geometry = TensorMetadata(tensor),
+  return [self = shared_from_this(), item, metadata = TensorMetadata(tensor),
           version = Version(tensor)] {
     version.check();
     const std::scoped_lock held(self->mutex_);
     self->bring_back(item);
-    at::Tensor unpacked = geometry.within(item->lend(item.use_count() == 1));
-    self->fetch_ahead();
+    at::Tensor unpacked = metadata.within(item->lend(item.use_count() == 1));
+    self->prefetch();
     return unpacked;
   };
 }
@@ -67,8 +68,9 @@ void OffloadedActivations::make_room() {
     if (staying <= room_bytes_ - std::min(room_bytes_ / 4, kMostInFlight)) break;
     staying -= item->size();
     if (item->state != Item::State::present) continue;
-    item->parked = tier_->allocate_pieces(item->size());
-    item->transfer = tier_->start_copy(Way::from_device, bytes_of(item->storage()), item->parked);
+    item->chunks = store_->allocate_chunks(item->size());
+    item->transfer =
+        store_->start_copy(Direction::from_device, bytes_of(item->storage()), item->chunks);
     item->state = Item::State::leaving;
   }
   for (const ItemPtr& item : idle) {
@@ -88,17 +90,17 @@ void OffloadedActivations::make_room() {
 void OffloadedActivations::bring_back(const ItemPtr& item) {
   if (item->state == Item::State::away) {
     if (!item->has_memory()) item->allocate_memory();
-    tier_->copy(Way::to_device, bytes_of(item->storage()), item->parked);
+    store_->copy(Direction::to_device, bytes_of(item->storage()), item->chunks);
     present_.push_back(item);
   } else if (item->state != Item::State::present) {
     item->state = item->state == Item::State::leaving ? Item::State::present : Item::State::away;
     item->transfer.wait();
   }
   item->state = Item::State::present;
-  item->parked.clear();
+  item->chunks.clear();
 }
 
-void OffloadedActivations::fetch_ahead() {
+void OffloadedActivations::prefetch() {
   if (away_.empty()) return;
   int64_t held = 0;
   std::erase_if(present_, [&](const auto& weak) {
@@ -112,7 +114,8 @@ void OffloadedActivations::fetch_ahead() {
     held += item->size();
     if (held > room_bytes_) return;
     if (!item->has_memory()) item->allocate_memory();
-    item->transfer = tier_->start_copy(Way::to_device, bytes_of(item->storage()), item->parked);
+    item->transfer =
+        store_->start_copy(Direction::to_device, bytes_of(item->storage()), item->chunks);
     item->state = Item::State::returning;
     present_.push_back(item);
   }

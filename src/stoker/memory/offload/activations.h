@@ -15,8 +15,8 @@ class OffloadedActivations : public std::enable_shared_from_this<OffloadedActiva
   /// Smaller ones stay where they are.
   static constexpr int64_t kSmallestBytes = int64_t{16} << 10;
 
-  OffloadedActivations(std::shared_ptr<OffloadStore> tier, int64_t room_bytes)
-      : tier_(std::move(tier)), room_bytes_(room_bytes) {}
+  OffloadedActivations(std::shared_ptr<OffloadStore> store, int64_t room_bytes)
+      : store_(std::move(store)), room_bytes_(room_bytes) {}
 
   dispatch::Unpack pack(const at::Tensor& tensor);
 
@@ -28,9 +28,9 @@ class OffloadedActivations : public std::enable_shared_from_this<OffloadedActiva
   using ItemPtr = std::shared_ptr<Item>;
 
   void bring_back(const ItemPtr& item);
-  void fetch_ahead();
+  void prefetch();
 
-  std::shared_ptr<OffloadStore> tier_;
+  std::shared_ptr<OffloadStore> store_;
   int64_t room_bytes_;
   std::recursive_mutex mutex_;
   SavedStorages<Item> known_;

@@ -12,9 +12,9 @@ namespace stoker::memory {
 namespace {
 
 using allocator::Spill;
-using Way = OffloadStore::Way;
+using Direction = OffloadStore::Direction;
 
-void delete_home(void* home) { delete static_cast<OffloadBuffer*>(home); }
+void delete_buffer(void* buffer) { delete static_cast<OffloadBuffer*>(buffer); }
 
 /// One storage at a time, so that each is freed before the next is copied.
 void move_storages(std::span<const at::Tensor> tensors,
@@ -44,7 +44,7 @@ void move_storages(std::span<const at::Tensor> tensors,
 
 OffloadBuffer* OffloadBuffer::of(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_cpu() || !is_ordinary(tensor)) return nullptr;
-  return tensor.storage().data_ptr().cast_context<OffloadBuffer>(&delete_home);
+  return tensor.storage().data_ptr().cast_context<OffloadBuffer>(&delete_buffer);
 }
 
 bool can_offload(const at::Tensor& tensor, c10::Device device) {
@@ -58,32 +58,32 @@ bool is_resident(const at::Tensor& tensor, c10::Device device) {
          !(tensor.is_cpu() && is_ordinary(tensor) && Spill::of(tensor.storage().data()));
 }
 
-void move_home(std::span<const at::Tensor> tensors, OffloadStore& tier, int footprint) {
+void move_to_store(std::span<const at::Tensor> tensors, OffloadStore& store, int footprint) {
   std::vector<at::Tensor> moving;
   std::ranges::copy_if(tensors, std::back_inserter(moving), [&](const at::Tensor& tensor) {
-    return can_offload(tensor, tier.device()) && !OffloadBuffer::of(tensor);
+    return can_offload(tensor, store.device()) && !OffloadBuffer::of(tensor);
   });
   move_storages(moving, [&](const c10::Storage& old) {
-    c10::DataPtr memory = tier.allocate(size_of(old), footprint);
+    c10::DataPtr memory = store.allocate(size_of(old), footprint);
     void* const data = memory.get();
-    c10::Storage home(
+    c10::Storage buffer(
         c10::Storage::use_byte_size_t(), old.nbytes(),
-        {data, new OffloadBuffer{std::move(memory), Spill::of(data)}, &delete_home, c10::kCPU},
+        {data, new OffloadBuffer{std::move(memory), Spill::of(data)}, &delete_buffer, c10::kCPU},
         c10::GetCPUAllocator(), /*resizable=*/true);
-    tier.copy(Way::from_device, bytes_of(old), {bytes_of(home)});
-    return home;
+    store.copy(Direction::from_device, bytes_of(old), {bytes_of(buffer)});
+    return buffer;
   });
 }
 
-void move_to_device(std::span<const at::Tensor> tensors, OffloadStore& tier) {
+void move_to_device(std::span<const at::Tensor> tensors, OffloadStore& store) {
   const allocator::SpillGuard in_memory(nullptr);
   std::vector<at::Tensor> moving;
   std::ranges::copy_if(tensors, std::back_inserter(moving), [&](const at::Tensor& tensor) {
-    return is_ordinary(tensor) && !is_resident(tensor, tier.device());
+    return is_ordinary(tensor) && !is_resident(tensor, store.device());
   });
   move_storages(moving, [&](const c10::Storage& old) {
-    c10::Storage storage = new_storage(size_of(old), tier.device());
-    tier.copy(Way::to_device, bytes_of(storage), {bytes_of(old)});
+    c10::Storage storage = new_storage(size_of(old), store.device());
+    store.copy(Direction::to_device, bytes_of(storage), {bytes_of(old)});
     return storage;
   });
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-// An offloaded tensor is an ordinary CPU tensor whose storage is a *home*: memory of a slow tier.
-// It can be read and written at any time, so state dictionaries and optimizers need not know.
+// An offloaded tensor is an ordinary CPU tensor whose storage is an OffloadBuffer, in RAM or in a
+// mapped file. It can be read and written at any time, so state dicts and optimizers need not know.
 
 #include <span>
 
@@ -27,8 +27,8 @@ bool can_offload(const at::Tensor& tensor, c10::Device device);
 bool is_resident(const at::Tensor& tensor, c10::Device device);
 
 /// Both keep each tensor object, as `Module::to` does, and tensors that share memory still do.
-void move_home(std::span<const at::Tensor> tensors, OffloadStore& tier, int footprint = 1);
-void move_to_device(std::span<const at::Tensor> tensors, OffloadStore& tier);
+void move_to_store(std::span<const at::Tensor> tensors, OffloadStore& store, int footprint = 1);
+void move_to_device(std::span<const at::Tensor> tensors, OffloadStore& store);
 
 /// The parameters, and then the buffers and caches.
 std::vector<at::Tensor> weights_and_buffers(const Model& model);

@@ -4,14 +4,14 @@
 
 namespace stoker::memory {
 
-OffloadManager::OffloadManager(const TrainState& subject, OffloadStore::Options options)
-    : subject_(subject), options_(std::move(options)) {
-  if (options_.spill_dir) tier();  // One that cannot be used is refused now.
+OffloadManager::OffloadManager(const TrainState& train_state, OffloadStore::Options options)
+    : train_state_(train_state), options_(std::move(options)) {
+  if (options_.spill_dir) store();  // One that cannot be used is refused now.
 }
 
-const std::shared_ptr<OffloadStore>& OffloadManager::tier() {
-  if (!tier_) tier_ = std::make_shared<OffloadStore>(subject_.device, options_);
-  return tier_;
+const std::shared_ptr<OffloadStore>& OffloadManager::store() {
+  if (!store_) store_ = std::make_shared<OffloadStore>(train_state_.device, options_);
+  return store_;
 }
 
 std::shared_ptr<OffloadedWeights> OffloadManager::weights() const {
@@ -19,23 +19,25 @@ std::shared_ptr<OffloadedWeights> OffloadManager::weights() const {
 }
 
 void OffloadManager::place(const TrainingPlan& plan) {
-  const at::Device device = subject_.device;
+  const at::Device device = train_state_.device;
   const auto all_resident = [&](const std::vector<at::Tensor>& tensors) {
     return std::ranges::all_of(tensors,
                                [&](const at::Tensor& each) { return is_resident(each, device); });
   };
   const auto own_weights = [&]() -> OffloadedWeights& {
-    if (!weights_) weights_ = std::make_shared<OffloadedWeights>(subject_.model, tier(), false);
+    if (!weights_)
+      weights_ = std::make_shared<OffloadedWeights>(train_state_.model, store(), false);
     return *weights_;
   };
-  const std::vector<at::Tensor> state = subject_.state_tensors();
-  const std::vector<at::Tensor> movable = offloadable_weights(*subject_.model, device);
-  const bool has_taken = std::ranges::any_of(subject_.optimizer->parameters(), is_taken);
+  const std::vector<at::Tensor> state = train_state_.state_tensors();
+  const std::vector<at::Tensor> movable = offloadable_weights(*train_state_.model, device);
+  const bool has_exclusive =
+      std::ranges::any_of(train_state_.optimizer->parameters(), is_exclusively_offloaded);
 
   // What leaves goes first, to make room for what comes.
   if (plan.offload_optimizer) {
     route_offloaded_tensors();
-    move_home(state, *tier(), /*footprint=*/0);
+    move_to_store(state, *store(), /*footprint=*/0);
   }
   if (plan.offload_weights) {
     own_weights().adopt();
@@ -43,13 +45,14 @@ void OffloadManager::place(const TrainingPlan& plan) {
   } else if (weights() || !all_resident(movable) || !all_resident(gradients_of(movable))) {
     own_weights().release();
   }
-  if (!plan.offload_optimizer && !has_taken && !all_resident(state)) move_to_device(state, *tier());
-  if (subject_.ema && !subject_.ema->averages().is_swapped_in()) {
-    subject_.ema->averages().entries_to_update();
+  if (!plan.offload_optimizer && !has_exclusive && !all_resident(state))
+    move_to_device(state, *store());
+  if (train_state_.ema && !train_state_.ema->averages().is_swapped_in()) {
+    train_state_.ema->averages().entries_to_update();
   }
 
   activations_ = plan.kept_activation_bytes
-                     ? std::make_shared<OffloadedActivations>(tier(), *plan.kept_activation_bytes)
+                     ? std::make_shared<OffloadedActivations>(store(), *plan.kept_activation_bytes)
                      : nullptr;
   if (device.is_cpu()) allocator::pool::release_free_pages();
 }

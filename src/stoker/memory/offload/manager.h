@@ -6,15 +6,15 @@
 
 namespace stoker::memory {
 
-/// Keeps a run's tensors in the tiers that a plan names.
+/// Keeps a run's tensors on the device or offloaded, as a plan says.
 class OffloadManager {
  public:
-  OffloadManager(const TrainState& subject, OffloadStore::Options options);
+  OffloadManager(const TrainState& train_state, OffloadStore::Options options);
 
-  /// Moves whatever is in the wrong tier, in either direction.
+  /// Moves whatever is on the wrong side, in either direction.
   void place(const TrainingPlan& plan);
 
-  /// For a forward pass under the plan that was last settled.
+  /// For a forward pass under the plan that was last placed.
   std::unique_ptr<PlannedHooks> begin_pass(int64_t recomputed_blocks);
   void end_pass();
 
@@ -22,13 +22,13 @@ class OffloadManager {
   std::shared_ptr<OffloadedWeights> weights() const;
 
   /// Made when it is first needed, so that a run which fits needs no disk.
-  const std::shared_ptr<OffloadStore>& tier();
-  const OffloadStore* tier_if_used() const { return tier_.get(); }
+  const std::shared_ptr<OffloadStore>& store();
+  const OffloadStore* store_if_used() const { return store_.get(); }
 
  private:
-  const TrainState& subject_;
+  const TrainState& train_state_;
   OffloadStore::Options options_;
-  std::shared_ptr<OffloadStore> tier_;
+  std::shared_ptr<OffloadStore> store_;
   std::shared_ptr<OffloadedWeights> weights_;
   std::shared_ptr<OffloadedActivations> activations_;
 };

@@ -1,4 +1,4 @@
-// What an op does when it meets an offloaded tensor.
+// What an op does with an offloaded tensor.
 
 #include "stoker/dispatch/intercept.h"
 #include "stoker/dispatch/route_registry.h"
@@ -8,23 +8,23 @@
 namespace stoker::memory {
 namespace {
 
-at::Tensor visit_if_offloaded(const at::Tensor& tensor) {
-  const OffloadBuffer* home = OffloadBuffer::of(tensor);
-  const auto owner = home ? home->weights.lock() : nullptr;
-  return owner && tensor.numel() > 0 ? owner->visit(tensor) : tensor;
+at::Tensor copy_if_offloaded(const at::Tensor& tensor) {
+  const OffloadBuffer* buffer = OffloadBuffer::of(tensor);
+  const auto owner = buffer ? buffer->weights.lock() : nullptr;
+  return owner && tensor.numel() > 0 ? owner->device_copy(tensor) : tensor;
 }
 
 /// Runs the op on the tensors where they are. Outside a scope, a tensor that is made in the
-/// likeness of one on the disk is born there too, so that any optimizer's state is.
-void run_at_home(const dispatch::BoxedOp& op, bool is_in_scope) {
+/// likeness of one on the disk is allocated there too, so that any optimizer's state is.
+void run_offloaded(const dispatch::BoxedOp& op, bool is_in_scope) {
   const c10::FunctionSchema& schema = op.schema();
   allocator::Spill* spill = nullptr;
   std::shared_ptr<OffloadedWeights> owner;
   dispatch::for_each_tensor(op.arguments(), [&](const at::Tensor& tensor) {
-    const OffloadBuffer* home = OffloadBuffer::of(tensor);
-    if (!home) return;
-    if (home->spill) spill = home->spill;
-    if (const auto weights = home->weights.lock()) owner = weights;
+    const OffloadBuffer* buffer = OffloadBuffer::of(tensor);
+    if (!buffer) return;
+    if (buffer->spill) spill = buffer->spill;
+    if (const auto weights = buffer->weights.lock()) owner = weights;
   });
   if (owner && schema.is_mutable()) owner->drop_copies();
   {
@@ -47,19 +47,19 @@ void run_at_home(const dispatch::BoxedOp& op, bool is_in_scope) {
   }
 }
 
-/// A weight that is written to, or viewed, stays at home. A view is visited in its turn.
+/// A weight that is written to, or viewed, stays offloaded. A view is copied when it is read.
 void run(const dispatch::BoxedOp& op) {
   const std::vector<c10::Argument>& declared = op.schema().arguments();
   const std::span arguments = op.arguments();
   const bool is_in_scope = dispatch::current_scope() != nullptr;
   for (size_t i = 0; i < declared.size() && is_in_scope; ++i) {
-    if (!declared[i].alias_info()) dispatch::replace_tensors(arguments[i], visit_if_offloaded);
+    if (!declared[i].alias_info()) dispatch::replace_tensors(arguments[i], copy_if_offloaded);
   }
-  bool has_home = false;
+  bool has_offloaded = false;
   dispatch::for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-    has_home = has_home || OffloadBuffer::of(tensor);
+    has_offloaded = has_offloaded || OffloadBuffer::of(tensor);
   });
-  has_home ? run_at_home(op, is_in_scope) : op.run();
+  has_offloaded ? run_offloaded(op, is_in_scope) : op.run();
 }
 
 constexpr dispatch::Interceptor kInterceptor{

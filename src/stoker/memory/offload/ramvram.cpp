@@ -6,13 +6,13 @@
 namespace stoker {
 
 using memory::in_units;
-using Way = memory::OffloadStore::Way;
+using Direction = memory::OffloadStore::Direction;
 
 struct RAMVRAM::Entry {
-  memory::TensorMetadata geometry;
+  memory::TensorMetadata metadata;
   int64_t bytes;
   at::Tensor tensor;  ///< Undefined while it is offloaded.
-  memory::Parked parked;
+  memory::Chunks chunks;
   std::list<int64_t>::iterator use;
 };
 
@@ -40,12 +40,12 @@ void RAMVRAM::count(const Entry& entry, int sign) {
   (is_here ? stats_.device_bytes : stats_.offloaded_bytes) += sign * entry.bytes;
 }
 
-memory::Parked RAMVRAM::copy_out(const at::Tensor& dense) {
+memory::Chunks RAMVRAM::copy_out(const at::Tensor& dense) {
   const at::Tensor bytes = memory::bytes_spanned_by(dense);
-  memory::Parked parked = store_->allocate_pieces(bytes.numel());
-  store_->copy(Way::from_device, bytes, parked);
+  memory::Chunks chunks = store_->allocate_chunks(bytes.numel());
+  store_->copy(Direction::from_device, bytes, chunks);
   ++stats_.offloads;
-  return parked;
+  return chunks;
 }
 
 void RAMVRAM::make_room(int64_t bytes) {
@@ -86,10 +86,10 @@ at::Tensor RAMVRAM::get(int64_t id) {
   make_room(entry.bytes);
   const allocator::SpillGuard on_device(nullptr);
   const c10::Storage storage = memory::new_storage(entry.bytes, store_->device());
-  store_->copy(Way::to_device, memory::bytes_of(storage), entry.parked);
+  store_->copy(Direction::to_device, memory::bytes_of(storage), entry.chunks);
   count(entry, -1);
-  entry.tensor = entry.geometry.at_start_of(storage);
-  entry.parked.clear();
+  entry.tensor = entry.metadata.at_start_of(storage);
+  entry.chunks.clear();
   entry.use = uses_.insert(uses_.end(), id);
   count(entry, 1);
   ++stats_.restores;
@@ -101,8 +101,8 @@ void RAMVRAM::offload(int64_t id) {
   if (!entry.tensor.defined()) return;
   TORCH_CHECK_VALUE(memory::bytes_spanned_by(entry.tensor).numel() == entry.bytes, "tensor ", id,
                     " was resized in place; remove it, and store it again");
-  entry.parked = copy_out(entry.tensor);
-  entry.geometry = memory::TensorMetadata(entry.tensor);
+  entry.chunks = copy_out(entry.tensor);
+  entry.metadata = memory::TensorMetadata(entry.tensor);
   count(entry, -1);
   entry.tensor.reset();
   uses_.erase(entry.use);

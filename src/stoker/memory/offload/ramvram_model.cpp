@@ -62,14 +62,14 @@ Tree RAMVRAMModel::run(const std::function<Tree(const Tree&)>& forward, const Tr
   Gauge gauge(device(), limit);
   Tree outputs;
   {
-    // Weights visit only within a scope. A blank one changes nothing else.
+    // Weights are copied to the device only within a scope. A blank one changes nothing else.
     std::optional<dispatch::Scope> scope;
     if (!dispatch::current_scope()) scope.emplace(dispatch::shared({.device = device().type()}));
-    memory::PlannedHooks passage(weights_, activations_, /*recomputed_blocks=*/0);
+    memory::PlannedHooks hooks(weights_, activations_, /*recomputed_blocks=*/0);
     outputs = forward(inputs.map([&](const at::Tensor& input) {
       return input.device() == device() ? input : input.to(device());
     }));
-    passage.make_room();
+    hooks.make_room();
   }
   // Logits that have no loss beside them are about to be read, and that belongs within the limit.
   const std::vector<at::Tensor> tensors = outputs.tensors();

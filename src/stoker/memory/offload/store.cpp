@@ -21,13 +21,13 @@ namespace {
 
 using allocator::Spill;
 
-/// torch rounds each pinned block up to a power of two.
+/// torch rounds each pinned allocation up to a power of two.
 bool wastes_little_if_pinned(int64_t bytes) {
   const auto waste = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes))) - bytes;
   return waste <= std::max<int64_t>(bytes / 32, int64_t{64} << 10);
 }
 
-/// A block of RAM, and its share of the tier's allowance.
+/// An allocation in RAM, and its share of the store's allowance.
 struct InRam {
   ~InRam() { *used -= charge; }
 
@@ -42,16 +42,18 @@ void copy_bytes(const at::Tensor& to, const at::Tensor& from) {
   }
   const allocator::UnmapGuard in_case_of_disk;
   const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
-  const dispatch::NoObserversGuard nor_by_journals;
+  const dispatch::NoObserversGuard nor_by_undo_logs;
   to.copy_(from);
 }
 
-void copy_pieces(OffloadStore::Way way, const at::Tensor& on_device, const Parked& parked) {
+void copy_chunks(OffloadStore::Direction direction, const at::Tensor& on_device,
+                 const Chunks& chunks) {
   int64_t first = on_device.storage_offset();
-  for (const at::Tensor& piece : parked) {
-    const at::Tensor part = bytes_of(on_device.storage(), first, piece.numel());
-    way == OffloadStore::Way::to_device ? copy_bytes(part, piece) : copy_bytes(piece, part);
-    first += piece.numel();
+  for (const at::Tensor& chunk : chunks) {
+    const at::Tensor part = bytes_of(on_device.storage(), first, chunk.numel());
+    direction == OffloadStore::Direction::to_device ? copy_bytes(part, chunk)
+                                                    : copy_bytes(chunk, part);
+    first += chunk.numel();
   }
 }
 
@@ -104,27 +106,28 @@ c10::DataPtr OffloadStore::allocate(int64_t bytes, int footprint) {
           c10::kCPU};
 }
 
-Parked OffloadStore::allocate_pieces(int64_t bytes) {
+Chunks OffloadStore::allocate_chunks(int64_t bytes) {
   const bool is_pinned = pins_ && has_ram_for(bytes);
-  Parked pieces;
+  Chunks chunks;
   while (bytes > 0) {
     const int64_t size = !is_pinned || wastes_little_if_pinned(bytes)
                              ? bytes
                              : static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)));
-    pieces.push_back(bytes_of(c10::Storage(c10::Storage::use_byte_size_t(), size, allocate(size))));
+    chunks.push_back(bytes_of(c10::Storage(c10::Storage::use_byte_size_t(), size, allocate(size))));
     bytes -= size;
   }
-  return pieces;
+  return chunks;
 }
 
-void OffloadStore::copy(Way way, const at::Tensor& on_device, const Parked& parked) {
-  (way == Way::to_device ? to_device_ : from_device_) += on_device.numel();
-  copy_pieces(way, on_device, parked);
+void OffloadStore::copy(Direction direction, const at::Tensor& on_device, const Chunks& chunks) {
+  (direction == Direction::to_device ? to_device_ : from_device_) += on_device.numel();
+  copy_chunks(direction, on_device, chunks);
 }
 
-Transfer OffloadStore::start_copy(Way way, const at::Tensor& on_device, const Parked& parked) {
-  (way == Way::to_device ? to_device_ : from_device_) += on_device.numel();
-  ahead_ += on_device.numel();
+Transfer OffloadStore::start_copy(Direction direction, const at::Tensor& on_device,
+                                  const Chunks& chunks) {
+  (direction == Direction::to_device ? to_device_ : from_device_) += on_device.numel();
+  overlapped_ += on_device.numel();
   // The device's memory may still be in use by work that is queued on the caller's stream.
   std::shared_ptr<c10::Event> queued;
   if (side_stream_) {
@@ -134,9 +137,9 @@ Transfer OffloadStore::start_copy(Way way, const at::Tensor& on_device, const Pa
   const auto copy = [=, stream = side_stream_] {
     const c10::OptionalStreamGuard aside(stream);
     if (stream) queued->block(*stream);
-    copy_pieces(way, on_device, parked);
+    copy_chunks(direction, on_device, chunks);
   };
-  return {mover_, copy};
+  return {copier_, copy};
 }
 
 std::string OffloadStore::describe() const {
@@ -145,7 +148,7 @@ std::string OffloadStore::describe() const {
 
 std::string OffloadStore::describe_traffic() const {
   return c10::str("copied ", in_units(from_device_), " to ", describe(), " and ",
-                  in_units(to_device_), " back, of which ", in_units(ahead_),
+                  in_units(to_device_), " back, of which ", in_units(overlapped_),
                   " beside the computation");
 }
 

@@ -33,8 +33,8 @@ class Transfer {
   std::future<void> done_;
 };
 
-/// Bytes that wait off the device, in order. Each piece is a flat tensor of bytes.
-using Parked = std::vector<at::Tensor>;
+/// Bytes that wait off the device, in order. Each chunk is a flat tensor of bytes.
+using Chunks = std::vector<at::Tensor>;
 
 /// Where a device's tensors wait: for a GPU, RAM and then the disk; for the CPU, the disk.
 class OffloadStore {
@@ -49,22 +49,22 @@ class OffloadStore {
   /// Throws a FileError if the spill directory cannot be used.
   OffloadStore(c10::Device device, const Options& options);
 
-  /// One piece. It counts `footprint` times against the RAM, for what will be made beside it.
+  /// One chunk. It counts `footprint` times against the RAM, for what will be made beside it.
   /// One that has been counted already goes to the disk if anything else has.
   c10::DataPtr allocate(int64_t bytes, int footprint = 1);
 
-  /// Several pieces, where pinning one would waste memory.
-  Parked allocate_pieces(int64_t bytes);
+  /// Several chunks, where pinning one would waste memory.
+  Chunks allocate_chunks(int64_t bytes);
 
-  enum class Way { to_device, from_device };
+  enum class Direction { to_device, from_device };
 
-  /// Copies between flat bytes on the device and `parked`, at once or beside the computation.
-  void copy(Way way, const at::Tensor& on_device, const Parked& parked);
-  Transfer start_copy(Way way, const at::Tensor& on_device, const Parked& parked);
+  /// Copies between flat bytes on the device and `chunks`, at once or beside the computation.
+  void copy(Direction direction, const at::Tensor& on_device, const Chunks& chunks);
+  Transfer start_copy(Direction direction, const at::Tensor& on_device, const Chunks& chunks);
 
   c10::Device device() const { return device_; }
   allocator::Spill& spill() const { return *spill_; }
-  OffloadTraffic traffic() const { return {to_device_, from_device_, ahead_}; }
+  OffloadTraffic traffic() const { return {to_device_, from_device_, overlapped_}; }
 
   /// "RAM and then '/tmp'".
   std::string describe() const;
@@ -80,9 +80,9 @@ class OffloadStore {
   std::shared_ptr<std::atomic<int64_t>> ram_used_ = std::make_shared<std::atomic<int64_t>>();
   std::atomic<int64_t> to_device_ = 0;
   std::atomic<int64_t> from_device_ = 0;
-  std::atomic<int64_t> ahead_ = 0;
+  std::atomic<int64_t> overlapped_ = 0;
   std::optional<c10::Stream> side_stream_;
-  Worker mover_;
+  Worker copier_;
 };
 
 /// What the options of a RAMVRAM or a RAMVRAMModel come to.

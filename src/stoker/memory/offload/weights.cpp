@@ -11,7 +11,7 @@ namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
-using Way = OffloadStore::Way;
+using Direction = OffloadStore::Direction;
 
 /// A gradient and two moments will be made beside each weight.
 constexpr int kFootprint = 4;
@@ -20,10 +20,10 @@ constexpr int kFootprint = 4;
 constexpr size_t kMostFetches = size_t{1} << 16;
 
 /// Bounds the work of each fetch, in a model of very many weights.
-constexpr size_t kMostAhead = 256;
+constexpr size_t kMostPrefetched = 256;
 
 /// Joins a copy that has been made already to its weight.
-struct Visiting : torch::autograd::Function<Visiting> {
+struct LinkToWeight : torch::autograd::Function<LinkToWeight> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& /*weight*/,
                             const at::Tensor* copy) {
     context->set_materialize_grads(false);
@@ -38,27 +38,27 @@ struct Visiting : torch::autograd::Function<Visiting> {
 }  // namespace
 
 at::Tensor OffloadedWeights::Source::bytes() const {
-  const auto storage = home.lock();
+  const auto storage = buffer.lock();
   return storage ? bytes_of(storage, first, count) : at::Tensor();
 }
 
-OffloadedWeights::OffloadedWeights(ModelRef model, std::shared_ptr<OffloadStore> tier,
+OffloadedWeights::OffloadedWeights(ModelRef model, std::shared_ptr<OffloadStore> store,
                                    bool is_exclusive)
-    : model_(std::move(model)), tier_(std::move(tier)), is_exclusive_(is_exclusive) {}
+    : model_(std::move(model)), store_(std::move(store)), is_exclusive_(is_exclusive) {}
 
-bool is_taken(const at::Tensor& weight) {
-  const OffloadBuffer* home = OffloadBuffer::of(weight);
-  const auto owner = home ? home->weights.lock() : nullptr;
+bool is_exclusively_offloaded(const at::Tensor& weight) {
+  const OffloadBuffer* buffer = OffloadBuffer::of(weight);
+  const auto owner = buffer ? buffer->weights.lock() : nullptr;
   return owner && owner->is_exclusive();
 }
 
 std::vector<at::Tensor> offloadable_weights(const Model& model, c10::Device device,
-                                            bool even_if_taken) {
+                                            bool include_exclusive) {
   std::vector<at::Tensor> found;
   for (const auto& [name, weight] : model.parameters()) {
     // Quantised weights are read by their kernels without an op.
     if (weight.is_floating_point() && can_offload(weight, device) &&
-        (even_if_taken || !is_taken(weight))) {
+        (include_exclusive || !is_exclusively_offloaded(weight))) {
       found.push_back(weight);
     }
   }
@@ -74,16 +74,16 @@ void OffloadedWeights::adopt() {
   std::vector<at::Tensor> weights = candidates();
   const bool is_in_order =
       is_active() && std::ranges::all_of(weights, [&](const at::Tensor& weight) {
-        const OffloadBuffer* home = OffloadBuffer::of(weight);
-        return home && home->weights.lock().get() == this;
+        const OffloadBuffer* buffer = OffloadBuffer::of(weight);
+        return buffer && buffer->weights.lock().get() == this;
       });
   if (!is_in_order) {
-    move_home(weights, *tier_, kFootprint);
-    move_home(gradients_of(weights), *tier_, /*footprint=*/0);
+    move_to_store(weights, *store_, kFootprint);
+    move_to_store(gradients_of(weights), *store_, /*footprint=*/0);
     for (const at::Tensor& weight : weights) OffloadBuffer::of(weight)->weights = weak_from_this();
     std::vector<at::Tensor> others = weights_and_buffers(*model_);
     std::erase_if(others, &OffloadBuffer::of);
-    move_to_device(others, *tier_);
+    move_to_device(others, *store_);
     if (device().is_cpu()) allocator::pool::release_free_pages();
   }
   weights_ = std::move(weights);
@@ -95,16 +95,17 @@ void OffloadedWeights::hook_gradients() {
   hooks_.emplace(
       weights_,
       [this](size_t i) {
-        if (device().is_cpu()) move_to_device(gradients_of({&weights_[i], 1}), *tier_);
+        if (device().is_cpu()) move_to_device(gradients_of({&weights_[i], 1}), *store_);
         return true;
       },
       [this](size_t i) {
-        const OffloadBuffer* home = OffloadBuffer::of(weights_[i]);
+        const OffloadBuffer* buffer = OffloadBuffer::of(weights_[i]);
         at::Tensor& gradient = weights_[i].mutable_grad();
-        if (!home || !home->spill || !can_offload(gradient, at::kCPU) || gradient.requires_grad()) {
+        if (!buffer || !buffer->spill || !can_offload(gradient, at::kCPU) ||
+            gradient.requires_grad()) {
           return;
         }
-        move_home({&gradient, 1}, *tier_, kFootprint);
+        move_to_store({&gradient, 1}, *store_, kFootprint);
       });
 }
 
@@ -114,13 +115,13 @@ void OffloadedWeights::release() {
   weights_.clear();
   expected_.clear();
   const std::vector<at::Tensor> weights = candidates();
-  move_to_device(weights, *tier_);
-  move_to_device(gradients_of(weights), *tier_);
+  move_to_device(weights, *store_);
+  move_to_device(gradients_of(weights), *store_);
 }
 
 void OffloadedWeights::drop_copies() {
   const std::scoped_lock lock(mutex_);
-  ahead_.clear();
+  prefetched_.clear();
 }
 
 void OffloadedWeights::end_pass() {
@@ -132,9 +133,9 @@ void OffloadedWeights::end_pass() {
                          &Fetch::source, &Fetch::source);
   if (!was_as_expected) expected_ = std::move(this_pass_);
   this_pass_.clear();
-  place_ = 0;
-  ahead_.clear();
-  visits_.clear();
+  position_ = 0;
+  prefetched_.clear();
+  device_copies_.clear();
 }
 
 c10::Storage OffloadedWeights::fetch(const Fetch& wanted) {
@@ -142,44 +143,45 @@ c10::Storage OffloadedWeights::fetch(const Fetch& wanted) {
   const allocator::SpillGuard on_device(nullptr);
   if (this_pass_.size() < kMostFetches) this_pass_.push_back(wanted);
   const auto found =
-      std::ranges::find(std::span(expected_).subspan(place_), wanted.source, &Fetch::source);
+      std::ranges::find(std::span(expected_).subspan(position_), wanted.source, &Fetch::source);
   c10::Storage copy;
-  if (const size_t place = std::to_address(found) - expected_.data(); place < expected_.size()) {
-    place_ = place + 1;
-    for (; !ahead_.empty() && ahead_.front().place <= place; ahead_.pop_front()) {
-      Ahead& ahead = ahead_.front();
-      if (ahead.place < place || !ahead.version.is_current()) continue;
-      ahead.transfer.wait();
-      copy = std::move(ahead.copy);
+  if (const size_t index = std::to_address(found) - expected_.data(); index < expected_.size()) {
+    position_ = index + 1;
+    for (; !prefetched_.empty() && prefetched_.front().index <= index; prefetched_.pop_front()) {
+      Prefetch& prefetched = prefetched_.front();
+      if (prefetched.index < index || !prefetched.version.is_current()) continue;
+      prefetched.transfer.wait();
+      copy = std::move(prefetched.copy);
     }
   }
   if (!copy) {
     const at::Tensor bytes = wanted.source.bytes();
     TORCH_CHECK(bytes.defined(), "an offloaded weight was replaced between forward and backward");
     copy = new_storage(bytes.numel(), device());
-    tier_->copy(Way::to_device, bytes_of(copy), {bytes});
+    store_->copy(Direction::to_device, bytes_of(copy), {bytes});
   }
-  fetch_ahead();
+  prefetch();
   return copy;
 }
 
-void OffloadedWeights::fetch_ahead() {
+void OffloadedWeights::prefetch() {
   int64_t held = 0;
-  for (const Ahead& ahead : ahead_) held += size_of(ahead.copy);
-  const size_t end = std::min(expected_.size(), place_ + kMostAhead);
-  for (size_t place = ahead_.empty() ? place_ : ahead_.back().place + 1; place < end; ++place) {
-    const Fetch& next = expected_[place];
+  for (const Prefetch& prefetched : prefetched_) held += size_of(prefetched.copy);
+  const size_t end = std::min(expected_.size(), position_ + kMostPrefetched);
+  for (size_t index = prefetched_.empty() ? position_ : prefetched_.back().index + 1; index < end;
+       ++index) {
+    const Fetch& next = expected_[index];
     if (next.source.count > prefetch_bytes_) continue;  // It never could be.
     held += next.source.count;
     const at::Tensor bytes = next.source.bytes();
     if (held > prefetch_bytes_ || !bytes.defined()) return;
     const c10::Storage copy = new_storage(bytes.numel(), device());
-    ahead_.push_back({place, next.version.renewed(), copy,
-                      tier_->start_copy(Way::to_device, bytes_of(copy), {bytes})});
+    prefetched_.push_back({index, next.version.renewed(), copy,
+                           store_->start_copy(Direction::to_device, bytes_of(copy), {bytes})});
   }
 }
 
-at::Tensor OffloadedWeights::visit(const at::Tensor& weight) {
+at::Tensor OffloadedWeights::device_copy(const at::Tensor& weight) {
   const at::Tensor bytes = bytes_spanned_by(weight);
   const Fetch wanted{{weight.storage().getWeakStorageImpl(), bytes.storage_offset(), bytes.numel()},
                      Version(weight)};
@@ -187,10 +189,10 @@ at::Tensor OffloadedWeights::visit(const at::Tensor& weight) {
   if (!c10::GradMode::is_enabled()) return copy;
 
   const std::scoped_lock lock(mutex_);
-  std::erase_if(visits_, [](const Visit& visit) { return visit.copy.expired(); });
-  visits_.push_back({copy.storage().getWeakStorageImpl(), wanted});
+  std::erase_if(device_copies_, [](const DeviceCopy& each) { return each.copy.expired(); });
+  device_copies_.push_back({copy.storage().getWeakStorageImpl(), wanted});
   if (!weight.requires_grad()) return copy;
-  copy = Visiting::apply(weight, &copy);
+  copy = LinkToWeight::apply(weight, &copy);
   dispatch::name_as_weight_copy(copy);
   return copy;
 }
@@ -198,12 +200,13 @@ at::Tensor OffloadedWeights::visit(const at::Tensor& weight) {
 dispatch::Unpack OffloadedWeights::pack(const at::Tensor& tensor) {
   if (!is_ordinary(tensor)) return nullptr;
   const std::scoped_lock lock(mutex_);
-  const auto visit = std::ranges::find(visits_, tensor.storage().unsafeGetStorageImpl(),
-                                       [](const Visit& v) { return v.copy._unsafe_get_target(); });
-  if (visit == visits_.end()) return nullptr;
-  return [self = shared_from_this(), wanted = visit->fetch, geometry = TensorMetadata(tensor)] {
+  const auto found =
+      std::ranges::find(device_copies_, tensor.storage().unsafeGetStorageImpl(),
+                        [](const DeviceCopy& v) { return v.copy._unsafe_get_target(); });
+  if (found == device_copies_.end()) return nullptr;
+  return [self = shared_from_this(), wanted = found->fetch, metadata = TensorMetadata(tensor)] {
     wanted.version.check();
-    return geometry.within(self->fetch(wanted));
+    return metadata.within(self->fetch(wanted));
   };
 }
 

@@ -34,27 +34,27 @@ int64_t Planner::with_margin(int64_t peak_bytes) {
   return peak_bytes + peak_bytes / 50 + (int64_t{32} << 10);
 }
 
-std::vector<int64_t> Planner::sizes_for(const PlanRequest& question) {
-  std::vector<int64_t> sizes{question.rows};
-  if (!question.may_split || question.has_batch_norm) return sizes;
+std::vector<int64_t> Planner::sizes_for(const PlanRequest& request) {
+  std::vector<int64_t> sizes{request.rows};
+  if (!request.may_split || request.has_batch_norm) return sizes;
   // Each size costs a measuring pass, so near neighbours are passed over.
-  for (int64_t size = question.rows / 2; size >= 1; --size) {
-    if (question.rows % size == 0 && 3 * size <= 2 * sizes.back()) sizes.push_back(size);
+  for (int64_t size = request.rows / 2; size >= 1; --size) {
+    if (request.rows % size == 0 && 3 * size <= 2 * sizes.back()) sizes.push_back(size);
   }
   return sizes;
 }
 
-Planner::Planner(const PlanRequest& question, const StaticMemory& holdings,
+Planner::Planner(const PlanRequest& request, const StaticMemory& static_memory,
                  const Profiles& profiles)
-    : question_(question), holdings_(holdings) {
+    : request_(request), static_memory_(static_memory) {
   std::optional<Profile> profile;
-  for (const int64_t size : sizes_for(question)) {
-    const int64_t pieces = question.rows / std::max<int64_t>(size, 1);
+  for (const int64_t size : sizes_for(request)) {
+    const int64_t pieces = request.rows / std::max<int64_t>(size, 1);
     if (cheapest_ && profile && lowest_cost_ <= cost_of_splitting(*profile, pieces)) return;
     profile = profiles(size);
     if (profile && profile->has_batch_norm) {
-      question_.has_batch_norm = true;
-      TORCH_CHECK_VALUE(size == question.rows,
+      request_.has_batch_norm = true;
+      TORCH_CHECK_VALUE(size == request.rows,
                         "the batch is too large for the memory budget, and splitting it would "
                         "change what a BatchNorm in the forward pass computes; use a smaller "
                         "batch, or turn split_batch off");
@@ -66,102 +66,102 @@ Planner::Planner(const PlanRequest& question, const StaticMemory& holdings,
 }
 
 void Planner::consider_all(const Profile& profile) {
-  const int64_t pieces = profile.rows < question_.rows ? question_.rows / profile.rows : 1;
+  const int64_t pieces = profile.rows < request_.rows ? request_.rows / profile.rows : 1;
   const auto first_unfit =
       std::ranges::find_if(profile.blocks, &Profile::Block::are_inputs_changed);
   const int64_t blocks =
-      question_.recomputes_all ? std::ssize(profile.blocks) : first_unfit - profile.blocks.begin();
+      request_.recomputes_all ? std::ssize(profile.blocks) : first_unfit - profile.blocks.begin();
   has_blocks_ = blocks > 0;
-  const PeakSimulator forecast(profile, holdings_, question_.batch_bytes, pieces,
-                               question_.grad_accum_steps > 1);
+  const PeakSimulator simulator(profile, static_memory_, request_.batch_bytes, pieces,
+                                request_.grad_accum_steps > 1);
   TrainingPlan plan{.batch_size = profile.rows,
-                    .grad_accum_steps = pieces * question_.grad_accum_steps,
+                    .grad_accum_steps = pieces * request_.grad_accum_steps,
                     .splits_batch = pieces > 1,
-                    .recomputed_blocks = question_.recomputes_all ? blocks : 0,
-                    .use_amp = question_.use_amp,
-                    .budget_bytes = question_.budget_bytes};
+                    .recomputed_blocks = request_.recomputes_all ? blocks : 0,
+                    .use_amp = request_.use_amp,
+                    .budget_bytes = request_.budget_bytes};
   if (pieces == 1) {
-    plan.parts = forecast.under(plan).parts;
+    plan.parts = simulator.under(plan).parts;
     plain_peak_ = plan.peak_bytes();
     const int64_t need = profile.is_exact ? *plain_peak_ : with_margin(*plain_peak_);
-    if (need <= question_.budget_bytes.value_or(need)) {
+    if (need <= request_.budget_bytes.value_or(need)) {
       plan.reason = explain(plan, profile);
       cheapest_ = smallest_ = plan;
       return;
     }
   }
-  // Each forecast goes through the whole pass, so only so many counts are tried.
+  // Each simulation goes through the whole pass, so only so many counts are tried.
   constexpr int64_t kMostCounts = 128;
   const int64_t stride = std::max<int64_t>((blocks + kMostCounts - 1) / kMostCounts, 1);
   for (int64_t count = plan.recomputed_blocks; count < blocks + stride; count += stride) {
     plan.recomputed_blocks = std::min(count, blocks);
     for (const auto& [state, weights] : {std::pair(false, false), {true, false}, {true, true}}) {
       // A GPU's update runs where the weights are, so state cannot leave without them.
-      if (state && !weights && !question_.is_on_cpu) continue;
+      if (state && !weights && !request_.is_on_cpu) continue;
       plan.offload_optimizer = state;
       plan.offload_weights = weights;
       for (const std::optional<int64_t> kept : {std::optional<int64_t>(), {int64_t{0}}}) {
         plan.kept_activation_bytes = kept;
-        consider(plan, forecast, profile);
+        consider(plan, simulator, profile);
       }
     }
   }
 }
 
-void Planner::consider(TrainingPlan plan, const PeakSimulator& forecast, const Profile& profile) {
-  plan.parts = forecast.under(plan).parts;
+void Planner::consider(TrainingPlan plan, const PeakSimulator& simulator, const Profile& profile) {
+  plan.parts = simulator.under(plan).parts;
   if (!smallest_ || plan.peak_bytes() < smallest_->peak_bytes()) {
     smallest_ = plan;
     smallest_->reason = explain(plan, profile);
   }
-  const int64_t budget = question_.budget_bytes.value_or(0);
+  const int64_t budget = request_.budget_bytes.value_or(0);
   if (with_margin(plan.peak_bytes()) > budget) return;
 
   // What is left over goes to fetching ahead, and to activations that then need not leave.
   int64_t spare = (budget - with_margin(plan.peak_bytes())) / 52 * 50;
   if (plan.offload_weights) {
     plan.prefetch_bytes =
-        std::min(plan.offload_activations() ? spare / 2 : spare, 3 * holdings_.largest_weight);
+        std::min(plan.offload_activations() ? spare / 2 : spare, 3 * static_memory_.largest_weight);
     spare -= plan.prefetch_bytes;
   }
   if (plan.offload_activations()) plan.kept_activation_bytes = spare;
-  const double cost = cost_of(plan, forecast, profile);
+  const double cost = cost_of(plan, simulator, profile);
   if (cheapest_ && cost >= lowest_cost_) return;
   lowest_cost_ = cost;
-  plan.parts = forecast.under(plan).parts;
+  plan.parts = simulator.under(plan).parts;
   plan.reason = explain(plan, profile);
   cheapest_ = std::move(plan);
 }
 
 /// Each further piece reads the weights twice, adds to the gradients, and calls every op again.
 double Planner::cost_of_splitting(const Profile& profile, int64_t pieces) const {
-  const Speeds speeds = speeds_of(question_.is_on_cpu);
-  const double traffic = as_number(2 * holdings_.weights + 4 * holdings_.gradients);
+  const Speeds speeds = speeds_of(request_.is_on_cpu);
+  const double traffic = as_number(2 * static_memory_.weights + 4 * static_memory_.gradients);
   return as_number(pieces - 1) *
          (traffic / speeds.memory_bytes +
           as_number(std::ssize(profile.moments)) * speeds.seconds_per_moment);
 }
 
 /// The seconds that the plan adds to a batch.
-double Planner::cost_of(const TrainingPlan& plan, const PeakSimulator& forecast,
+double Planner::cost_of(const TrainingPlan& plan, const PeakSimulator& simulator,
                         const Profile& profile) const {
-  const Speeds speeds = speeds_of(question_.is_on_cpu);
-  const int64_t pieces = plan.grad_accum_steps / question_.grad_accum_steps;
+  const Speeds speeds = speeds_of(request_.is_on_cpu);
+  const int64_t pieces = plan.grad_accum_steps / request_.grad_accum_steps;
   double per_piece = 0;
-  int64_t moved_per_piece = 2 * forecast.under(plan).offloaded_activation_bytes;
+  int64_t moved_per_piece = 2 * simulator.under(plan).offloaded_activation_bytes;
   for (int64_t i = 0; i < plan.recomputed_blocks; ++i) {
     const Profile::Block& block = profile.blocks[i];
     per_piece += as_number(block.flops) / speeds.flops +
-                 as_number(2 * forecast.saved_bytes(i)) / speeds.memory_bytes +
+                 as_number(2 * simulator.saved_bytes(i)) / speeds.memory_bytes +
                  (block.end - block.begin) * speeds.seconds_per_moment;
   }
-  int64_t moved_per_update = plan.offload_optimizer ? 2 * holdings_.movable_state : 0;
+  int64_t moved_per_update = plan.offload_optimizer ? 2 * static_memory_.movable_state : 0;
   if (plan.offload_weights) {
-    moved_per_piece += 2 * holdings_.movable_weights + 2 * holdings_.gradients;
-    moved_per_update += 3 * holdings_.gradients;
+    moved_per_piece += 2 * static_memory_.movable_weights + 2 * static_memory_.gradients;
+    moved_per_update += 3 * static_memory_.gradients;
   }
   const double moved = as_number(pieces * moved_per_piece) +
-                       as_number(moved_per_update) / as_number(question_.grad_accum_steps);
+                       as_number(moved_per_update) / as_number(request_.grad_accum_steps);
   return cost_of_splitting(profile, pieces) + as_number(pieces) * per_piece +
          moved / speeds.offload_bytes;
 }
@@ -192,11 +192,11 @@ std::string Planner::explain(const TrainingPlan& plan, const Profile& profile) c
                       plain_peak_ ? in_units(*plain_peak_) + ", which is " : "",
                       "too much for the budget of ", budget, ". The cheapest plan that fits ",
                       acts.empty() ? "changes nothing" : listed(acts), ", and needs ", peak, ".");
-    if (question_.may_split && question_.has_batch_norm) {
+    if (request_.may_split && request_.has_batch_norm) {
       reason += " The batch is not split, since that would change what BatchNorm computes.";
     }
   }
-  if (holdings_.is_state_guessed) {
+  if (static_memory_.is_state_guessed) {
     reason += " The optimizer is taken to keep two numbers for each weight, until it has stepped.";
   }
   return reason;
@@ -205,14 +205,14 @@ std::string Planner::explain(const TrainingPlan& plan, const Profile& profile) c
 std::string Planner::refusal() const {
   TORCH_INTERNAL_ASSERT(smallest_);
   std::vector<std::string> options;
-  if (!question_.may_split && !question_.has_batch_norm && question_.rows > 1) {
+  if (!request_.may_split && !request_.has_batch_norm && request_.rows > 1) {
     options.emplace_back("set split_batch=True");
   }
   if (smallest_->batch_size > 1) options.emplace_back("use a smaller batch with grad_accum_steps");
   options.emplace_back("use shorter or smaller inputs");
-  if (!question_.use_amp) options.emplace_back("set dtype='bf16'");
+  if (!request_.use_amp) options.emplace_back("set dtype='bf16'");
   if (!has_blocks_) options.emplace_back("give the model blocks that can be recomputed");
-  return c10::str("the memory budget of ", in_units(question_.budget_bytes.value_or(0)),
+  return c10::str("the memory budget of ", in_units(request_.budget_bytes.value_or(0)),
                   " cannot be met: the smallest that would do is '",
                   as_budget(with_margin(with_margin(smallest_->peak_bytes()))),
                   "'. To lower that, ", c10::Join(", or ", options));

@@ -26,7 +26,7 @@ class Planner {
   /// Gives nothing if a pass over so many rows is too large even to measure.
   using Profiles = std::function<std::optional<Profile>(int64_t rows)>;
 
-  Planner(const PlanRequest& question, const StaticMemory& holdings, const Profiles& profiles);
+  Planner(const PlanRequest& request, const StaticMemory& static_memory, const Profiles& profiles);
 
   const std::optional<TrainingPlan>& cheapest() const { return cheapest_; }
 
@@ -37,21 +37,21 @@ class Planner {
   std::string refusal() const;
 
   /// The whole batch, and then any pieces that divide it, largest first.
-  static std::vector<int64_t> sizes_for(const PlanRequest& question);
+  static std::vector<int64_t> sizes_for(const PlanRequest& request);
 
-  /// The least budget that is taken to hold a forecast's peak, if that is not exact.
+  /// The least budget that is taken to hold a simulated peak, if that is not exact.
   static int64_t with_margin(int64_t peak_bytes);
 
  private:
   void consider_all(const Profile& profile);
-  void consider(TrainingPlan plan, const PeakSimulator& forecast, const Profile& profile);
+  void consider(TrainingPlan plan, const PeakSimulator& simulator, const Profile& profile);
   double cost_of_splitting(const Profile& profile, int64_t pieces) const;
-  double cost_of(const TrainingPlan& plan, const PeakSimulator& forecast,
+  double cost_of(const TrainingPlan& plan, const PeakSimulator& simulator,
                  const Profile& profile) const;
   std::string explain(const TrainingPlan& plan, const Profile& profile) const;
 
-  PlanRequest question_;
-  StaticMemory holdings_;
+  PlanRequest request_;
+  StaticMemory static_memory_;
   std::optional<int64_t> plain_peak_;
   std::optional<TrainingPlan> cheapest_;
   std::optional<TrainingPlan> smallest_;

@@ -14,9 +14,9 @@
 namespace stoker::memory {
 namespace {
 
-class RecordedPassage final : public ForwardHooks {
+class RecordingHooks final : public ForwardHooks {
  public:
-  RecordedPassage(Recorder& recorder, OffloadedWeights* weights)
+  RecordingHooks(Recorder& recorder, OffloadedWeights* weights)
       : ForwardHooks(/*packs=*/true),
         recorder_(recorder),
         weights_(weights),
@@ -40,39 +40,41 @@ class RecordedPassage final : public ForwardHooks {
   OpWatch ops_;
 };
 
-ProbeTarget::Result run_forward(const ProbeTarget& trial, const Tree& batch, Recorder& recorder,
-                                ForwardSnapshot& rewind) {
-  dispatch::ScopeSettings settings = trial.scope;
+ProbeTarget::Result run_forward(const ProbeTarget& target, const Tree& batch, Recorder& recorder,
+                                ForwardSnapshot& snapshot) {
+  dispatch::ScopeSettings settings = target.scope;
   settings.tally = nullptr;
   settings.recomputed_blocks = nullptr;
   const dispatch::Scope scope(dispatch::shared(settings));
-  const RecordedPassage passage(recorder, trial.weights.get());
+  const RecordingHooks hooks(recorder, target.weights.get());
   const ops::HeadLossesAtTheirLargest for_any_labels;
   ProbeTarget::Result result;
-  rewind.watch([&] { result = trial.forward(batch); });
+  snapshot.watch([&] { result = target.forward(batch); });
   return result;
 }
 
-void run_backward(const TrainState& subject, const at::Tensor& loss, Recorder& recorder) {
+void run_backward(const TrainState& train_state, const at::Tensor& loss, Recorder& recorder) {
   if (!loss.requires_grad()) return;
   // A reentrant checkpoint hides its weights from the graph, and the graph may reach other models.
   std::vector<at::Tensor> leaves = dispatch::leaves_of(loss);
-  for (const auto& named : subject.model->parameters()) leaves.push_back(named.second);
+  for (const auto& named : train_state.model->parameters()) leaves.push_back(named.second);
   const dispatch::GradientsAside aside(leaves);
   const dispatch::GradientHooks hooks(
       leaves, [](size_t /*leaf*/) { return true; },
-      [&](size_t leaf) { recorder.take_gradient(leaves[leaf], !is_taken(leaves[leaf])); });
-  const dispatch::Autocast off(subject.device.type(), std::nullopt);
+      [&](size_t leaf) {
+        recorder.take_gradient(leaves[leaf], !is_exclusively_offloaded(leaves[leaf]));
+      });
+  const dispatch::Autocast off(train_state.device.type(), std::nullopt);
   const auto release = c10::make_scope_exit([&] { dispatch::release_graph(loss, 0); });
-  subject.host->attempt([&] { widened(loss).backward(); });
+  train_state.host->attempt([&] { widened(loss).backward(); });
 }
 
-Profile record(const ProbeTarget& trial, const Tree& batch, Limit limit, bool forgets,
+Profile record(const ProbeTarget& target, const Tree& batch, Limit limit, bool frees_idle,
                bool& has_forward_ended) {
-  const TrainState& subject = trial.subject;
-  ForwardSnapshot rewind(subject, ForwardSnapshot::Pass::measuring);
-  for (const auto& named : subject.model->parameters()) {  // It may call backward itself.
-    rewind.on_restore(
+  const TrainState& train_state = target.train_state;
+  ForwardSnapshot snapshot(train_state, ForwardSnapshot::Purpose::measuring);
+  for (const auto& named : train_state.model->parameters()) {  // It may call backward itself.
+    snapshot.on_restore(
         [weight = named.second, then = named.second.grad()] { weight.mutable_grad() = then; });
   }
   // The forward function may change its batch in place.
@@ -82,21 +84,22 @@ Profile record(const ProbeTarget& trial, const Tree& batch, Limit limit, bool fo
   });
   const uint64_t first_node = dispatch::next_node();
   const auto recorder = std::make_shared<Recorder>(
-      subject.device, limit, offloadable_weights(*subject.model, subject.device), forgets);
+      train_state.device, limit, offloadable_weights(*train_state.model, train_state.device),
+      frees_idle);
   const auto put_back = [&] {
     recorder->stop();
-    if (trial.weights) trial.weights->end_pass();
-    rewind.restore();
+    if (target.weights) target.weights->end_pass();
+    snapshot.restore();
   };
   Profile profile;
   try {
     ProbeTarget::Result result;
-    subject.host->attempt([&] { result = run_forward(trial, copy, *recorder, rewind); });
+    train_state.host->attempt([&] { result = run_forward(target, copy, *recorder, snapshot); });
     dispatch::cut_off_older(result.loss, first_node);
     dispatch::remove_hooks(result.loss, first_node);  // The gradients will be made up.
     recorder->end_forward();
     has_forward_ended = true;
-    run_backward(subject, result.loss, *recorder);
+    run_backward(train_state, result.loss, *recorder);
     ops::store_deferred_since(first_node);  // As a step within a budget does.
     profile = recorder->finish();
   } catch (...) {
@@ -105,7 +108,7 @@ Profile record(const ProbeTarget& trial, const Tree& batch, Limit limit, bool fo
   }
   put_back();
   profile.rows = static_cast<int64_t>(batch.leading_size());
-  profile.has_visits = trial.weights != nullptr;
+  profile.has_weight_copies = target.weights != nullptr;
   return profile;
 }
 
@@ -116,20 +119,20 @@ bool may_be_ours(const std::exception& error, Host& host) {
 
 }  // namespace
 
-Profile probe(const ProbeTarget& trial, const Tree& batch, Limit limit) {
+Profile probe(const ProbeTarget& target, const Tree& batch, Limit limit) {
   bool has_forward_ended = false;
   try {
-    return record(trial, batch, limit, /*forgets=*/true, has_forward_ended);
+    return record(target, batch, limit, /*frees_idle=*/true, has_forward_ended);
   } catch (const std::exception& error) {
     // Some derivatives refuse zeros, as that of a solve does.
-    if (!has_forward_ended || !may_be_ours(error, *trial.subject.host)) throw;
+    if (!has_forward_ended || !may_be_ours(error, *target.train_state.host)) throw;
   }
-  return record(trial, batch, limit, /*forgets=*/false, has_forward_ended);
+  return record(target, batch, limit, /*frees_idle=*/false, has_forward_ended);
 }
 
 const Profile& Estimator::measure(int64_t rows) {
   if (const auto known = measured_.find(rows); known != measured_.end()) return known->second;
-  Profile profile = probe(trial_, make_batch_(rows), limit_);
+  Profile profile = probe(target_, make_batch_(rows), limit_);
   profile.rows = rows;
   return measured_[rows] = std::move(profile);
 }
@@ -139,7 +142,7 @@ Profile Estimator::at(int64_t rows) {
     return climb_to(rows);
   } catch (const std::exception& error) {
     // The forward function may work only on the whole batch.
-    if (!may_be_ours(error, *trial_.subject.host)) throw;
+    if (!may_be_ours(error, *target_.train_state.host)) throw;
   }
   return measure(rows);
 }

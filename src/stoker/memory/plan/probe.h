@@ -19,7 +19,7 @@ struct ProbeTarget {
     Tree kept;  ///< What the step holds on to.
   };
 
-  const TrainState& subject;
+  const TrainState& train_state;
   const dispatch::ScopeSettings& scope;
   std::function<Result(const Tree& batch)> forward;
   std::shared_ptr<OffloadedWeights> weights;  ///< Null unless they are offloaded now.
@@ -28,13 +28,13 @@ struct ProbeTarget {
 /// Measures one forward and backward pass, with memory only for the tensors that an op is using.
 /// Every tensor and generator is left as it was, and no gradient hook is called. Past the limit,
 /// throws c10::OutOfMemoryError.
-Profile probe(const ProbeTarget& trial, const Tree& batch, Limit limit);
+Profile probe(const ProbeTarget& target, const Tree& batch, Limit limit);
 
 /// Profiles of any batch size, from passes that need far less memory than that size would.
 class Estimator {
  public:
-  Estimator(const ProbeTarget& trial, std::function<Tree(int64_t rows)> make_batch, Limit limit)
-      : trial_(trial), make_batch_(std::move(make_batch)), limit_(limit) {}
+  Estimator(const ProbeTarget& target, std::function<Tree(int64_t rows)> make_batch, Limit limit)
+      : target_(target), make_batch_(std::move(make_batch)), limit_(limit) {}
 
   Profile at(int64_t rows);
 
@@ -42,7 +42,7 @@ class Estimator {
   const Profile& measure(int64_t rows);
   Profile climb_to(int64_t rows);
 
-  const ProbeTarget& trial_;
+  const ProbeTarget& target_;
   std::function<Tree(int64_t)> make_batch_;
   Limit limit_;
   std::map<int64_t, Profile> measured_;

@@ -13,17 +13,17 @@ std::vector<int64_t*> sizes_in(Profile& profile) {
   for (Profile::Moment& moment : profile.moments) {
     sizes.insert(sizes.end(), {&moment.start_bytes, &moment.peak_bytes});
   }
-  for (Profile::Rest& rest : profile.rests) sizes.push_back(&rest.bytes);
+  for (Profile::IdleSpan& span : profile.idle_spans) sizes.push_back(&span.bytes);
   for (Profile::Block& block : profile.blocks) {
     sizes.insert(sizes.end(), {&block.input_bytes, &block.flops});
   }
   return sizes;
 }
 
-bool have_same_course(const Profile& a, const Profile& b) {
-  const auto times = [](const Profile::Rest& rest) { return std::pair(rest.begin, rest.end); };
+bool have_same_timeline(const Profile& a, const Profile& b) {
+  const auto times = [](const Profile::IdleSpan& span) { return std::pair(span.begin, span.end); };
   return a.moments.size() == b.moments.size() && a.blocks.size() == b.blocks.size() &&
-         std::ranges::equal(a.rests, b.rests, {}, times, times);
+         std::ranges::equal(a.idle_spans, b.idle_spans, {}, times, times);
 }
 
 }  // namespace
@@ -43,7 +43,7 @@ std::vector<int64_t> Timeline::totals() const {
 
 int64_t Profile::activation_peak_bytes() const {
   Timeline idle(*this);
-  for (const Rest& rest : rests) idle.add(rest.bytes, rest.begin, rest.end);
+  for (const IdleSpan& span : idle_spans) idle.add(span.bytes, span.begin, span.end);
   const std::vector<int64_t> totals = idle.totals();
   int64_t peak = 0;
   for (size_t i = 0; i < moments.size(); ++i) {
@@ -63,7 +63,7 @@ Profile extrapolate(const Profile& smaller, const Profile& larger, int64_t rows)
   result.rows = rows;
   result.is_exact = false;
   const std::vector<int64_t*> sizes = sizes_in(result);
-  if (have_same_course(smaller, larger)) {
+  if (have_same_timeline(smaller, larger)) {
     Profile low = smaller;
     const std::vector<int64_t*> lows = sizes_in(low);
     for (size_t i = 0; i < sizes.size(); ++i) *sizes[i] = std::llround(grown(*lows[i], *sizes[i]));

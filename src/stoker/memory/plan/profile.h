@@ -19,7 +19,7 @@ struct Profile {
   };
 
   /// A saved tensor's idle time, over the moments [begin, end).
-  struct Rest {
+  struct IdleSpan {
     int64_t bytes;
     int begin;
     int end;
@@ -45,13 +45,13 @@ struct Profile {
   };
 
   int64_t rows = 1;
-  int64_t output_bytes = 0;  ///< What is left when the pass is over.
-  int64_t need_bytes = 0;    ///< What measuring it took.
-  bool has_visits = false;   ///< Whether the weights were offloaded, so that the moments hold them.
+  int64_t output_bytes = 0;        ///< What is left when the pass is over.
+  int64_t need_bytes = 0;          ///< What measuring it took.
+  bool has_weight_copies = false;  ///< Of offloaded weights, which the moments then include.
   bool is_exact = true;
   bool has_batch_norm = false;  ///< In the model or beside it.
   std::vector<Moment> moments;
-  std::vector<Rest> rests;
+  std::vector<IdleSpan> idle_spans;
   std::vector<Gradient> gradients;
   std::vector<Block> blocks;
 

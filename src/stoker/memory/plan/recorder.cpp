@@ -11,16 +11,7 @@ namespace {
 constexpr int kNone = Profile::kNone;
 
 /// Keeping small tensors costs little, and they are often statistics that a backward divides by.
-constexpr int64_t kSmallestForgotten = 4096;
-
-/// Deferred logits hold on to the copy of a weight that is offloaded.
-int64_t bytes_held_by_deferred(c10::function_ref<bool(const at::Tensor&)> is_weight) {
-  int64_t bytes = 0;
-  for (const at::Tensor& weight : ops::weights_of_deferred()) {
-    if (is_weight(weight)) bytes += bytes_spanned_by(weight).numel();
-  }
-  return bytes;
-}
+constexpr int64_t kSmallestFreed = 4096;
 
 }  // namespace
 
@@ -29,13 +20,13 @@ struct Recorder::Item : SavedStorage {
       : SavedStorage(tensor.storage()),
         recorder(std::move(recorder)),
         // Masks and indices may decide the shapes of a backward pass.
-        can_forget(this->recorder->forgets_ && tensor.is_floating_point() &&
-                   size() >= kSmallestForgotten) {}
+        can_free(this->recorder->frees_idle_ && tensor.is_floating_point() &&
+                 size() >= kSmallestFreed) {}
 
   ~Item() {
     const std::scoped_lock lock(recorder->mutex_);
-    if (rest == kNone || !recorder->gauge_) return;
-    recorder->profile_.rests[rest].end = recorder->now() + 1;
+    if (idle_span == kNone || !recorder->gauge_) return;
+    recorder->profile_.idle_spans[idle_span].end = recorder->now() + 1;
     if (has_memory()) recorder->kept_bytes_ -= size();
   }
 
@@ -43,11 +34,11 @@ struct Recorder::Item : SavedStorage {
   Item& operator=(const Item&) = delete;
 
   std::shared_ptr<Recorder> recorder;
-  bool can_forget;
+  bool can_free;
   bool is_saved = false;
   int block = kNone;
   int input_of = kNone;
-  int rest = kNone;
+  int idle_span = kNone;
 };
 
 /// Lasts as long as the save, which is until its node has run.
@@ -59,13 +50,22 @@ struct Recorder::WeightInUse {
 };
 
 Recorder::Recorder(c10::Device device, Limit limit, std::span<const at::Tensor> weights,
-                   bool forgets)
-    : device_(device), gauge_(std::make_unique<Gauge>(device, limit)), forgets_(forgets) {
+                   bool frees_idle)
+    : device_(device), gauge_(std::make_unique<Gauge>(device, limit)), frees_idle_(frees_idle) {
   for (const at::Tensor& weight : weights) weights_.insert(weight.storage().unsafeGetStorageImpl());
 }
 
 bool Recorder::is_weight(const at::Tensor& tensor) const {
   return is_ordinary(tensor) && weights_.contains(tensor.storage().unsafeGetStorageImpl());
+}
+
+/// Deferred logits hold on to the copy of a weight that is offloaded.
+int64_t Recorder::bytes_held_by_deferred() const {
+  int64_t bytes = 0;
+  for (const at::Tensor& weight : ops::weights_of_deferred()) {
+    if (is_weight(weight)) bytes += bytes_spanned_by(weight).numel();
+  }
+  return bytes;
 }
 
 void Recorder::end_moment() {
@@ -76,16 +76,16 @@ void Recorder::end_moment() {
   profile_.moments.push_back(moment_);
 }
 
-void Recorder::lay_idle_to_rest() {
+void Recorder::release_idle() {
   end_moment();
   std::erase_if(in_use_, [&](const std::weak_ptr<Item>& weak) {
     const std::shared_ptr<Item> item = weak.lock();
     if (!item || !item->is_idle()) return !item;
     if (item->is_saved) {
-      item->rest = static_cast<int>(profile_.rests.size());
-      profile_.rests.push_back(
+      item->idle_span = static_cast<int>(profile_.idle_spans.size());
+      profile_.idle_spans.push_back(
           {item->size(), now(), std::numeric_limits<int>::max(), item->block, item->input_of});
-      item->can_forget ? item->free_memory() : void(kept_bytes_ += item->size());
+      item->can_free ? item->free_memory() : void(kept_bytes_ += item->size());
     } else {
       profile_.blocks[item->input_of].input_bytes += item->size();
     }
@@ -103,7 +103,7 @@ void Recorder::begin_moment(const at::Tensor& new_gradient) {
   gauge_->take_peak();
   kept_at_start_ = kept_bytes_;
   moment_ = {gauge_->bytes() - kept_bytes_, 0, op_weight_bytes_ + unpacked_weight_bytes_};
-  moment_.weight_bytes += bytes_held_by_deferred(std::bind_front(&Recorder::is_weight, this));
+  moment_.weight_bytes += bytes_held_by_deferred();
 }
 
 void Recorder::begin_op(const OpWatch::Op& op) {
@@ -116,8 +116,8 @@ void Recorder::begin_op(const OpWatch::Op& op) {
       profile_.blocks[block_].weight_bytes += size_of(input.storage());
     }
   }
-  const int64_t held = bytes_held_by_deferred(std::bind_front(&Recorder::is_weight, this));
-  moment_.weight_bytes = std::max(moment_.weight_bytes, op_weight_bytes_ + held);
+  moment_.weight_bytes =
+      std::max(moment_.weight_bytes, op_weight_bytes_ + bytes_held_by_deferred());
   if (block_ != kNone) profile_.blocks[block_].flops += op.flops;
 }
 
@@ -133,7 +133,7 @@ std::shared_ptr<Recorder::Item> Recorder::item_for(const at::Tensor& tensor) {
 
 void Recorder::enter_block(std::span<const at::Tensor> inputs) {
   const std::scoped_lock lock(mutex_);
-  lay_idle_to_rest();
+  release_idle();
   block_ = static_cast<int>(profile_.blocks.size());
   profile_.blocks.push_back({now()});
   block_weights_.clear();
@@ -153,12 +153,12 @@ void Recorder::leave_block() noexcept {
 
 dispatch::Unpack Recorder::pack(const at::Tensor& tensor, dispatch::Unpack fetch) {
   const std::scoped_lock lock(mutex_);
-  lay_idle_to_rest();
+  release_idle();
   if (const std::shared_ptr<Item> item = fetch ? nullptr : item_for(tensor)) {
     item->block = !std::exchange(item->is_saved, true) || item->block == block_ ? block_ : kNone;
-    fetch = [item, geometry = TensorMetadata(tensor)] {
-      item->recorder->wake(*item);
-      return geometry.within(item->lend(item.use_count() == 1));
+    fetch = [item, metadata = TensorMetadata(tensor)] {
+      item->recorder->restore(*item);
+      return metadata.within(item->lend(item.use_count() == 1));
     };
   } else if (!fetch) {
     const std::shared_ptr<WeightInUse> use(new WeightInUse{shared_from_this()});
@@ -166,8 +166,7 @@ dispatch::Unpack Recorder::pack(const at::Tensor& tensor, dispatch::Unpack fetch
       Recorder& recorder = *use->recorder;
       recorder.unpacked_weight_bytes_ += bytes - std::exchange(use->bytes, bytes);
       recorder.moment_.weight_bytes =
-          recorder.unpacked_weight_bytes_ +
-          bytes_held_by_deferred(std::bind_front(&Recorder::is_weight, &recorder));
+          recorder.unpacked_weight_bytes_ + recorder.bytes_held_by_deferred();
       return tensor;
     };
   }
@@ -188,9 +187,9 @@ void Recorder::note_unpack(int block) {
   owner.done = now() + 1;
 }
 
-void Recorder::wake(Item& item) {
-  if (item.rest == kNone) return;
-  profile_.rests[std::exchange(item.rest, kNone)].end = now();
+void Recorder::restore(Item& item) {
+  if (item.idle_span == kNone) return;
+  profile_.idle_spans[std::exchange(item.idle_span, kNone)].end = now();
   if (item.has_memory()) {
     kept_at_start_ = kept_bytes_ -= item.size();
     return;
@@ -202,7 +201,7 @@ void Recorder::wake(Item& item) {
 
 void Recorder::end_forward() {
   const std::scoped_lock lock(mutex_);
-  lay_idle_to_rest();
+  release_idle();
   block_inputs_.clear();
   for (const auto& [block, version] : input_versions_) {
     if (!version.is_current()) profile_.blocks[block].are_inputs_changed = true;

@@ -15,9 +15,9 @@ namespace stoker::memory {
 /// idle saved tensor is freed, and backward gets zeros in its place.
 class Recorder : public std::enable_shared_from_this<Recorder> {
  public:
-  /// `weights` are those that could be offloaded. Without `forgets`, saved tensors keep their
+  /// `weights` are those that could be offloaded. Without `frees_idle`, saved tensors keep their
   /// values.
-  Recorder(c10::Device device, Limit limit, std::span<const at::Tensor> weights, bool forgets);
+  Recorder(c10::Device device, Limit limit, std::span<const at::Tensor> weights, bool frees_idle);
 
   void begin_op(const OpWatch::Op& op);
   void end_op() { op_weight_bytes_ = 0; }
@@ -42,16 +42,17 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
 
   int now() const { return static_cast<int>(profile_.moments.size()); }
   bool is_weight(const at::Tensor& tensor) const;
+  int64_t bytes_held_by_deferred() const;
   std::shared_ptr<Item> item_for(const at::Tensor& tensor);
   void begin_moment(const at::Tensor& new_gradient = {});
   void end_moment();
-  void lay_idle_to_rest();
-  void wake(Item& item);
+  void release_idle();
+  void restore(Item& item);
   void note_unpack(int block);
 
   c10::Device device_;
   std::unique_ptr<Gauge> gauge_;
-  bool forgets_;
+  bool frees_idle_;
   std::unordered_set<const c10::StorageImpl*> weights_;
   std::recursive_mutex mutex_;
   Profile profile_;

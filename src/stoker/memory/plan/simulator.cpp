@@ -15,27 +15,29 @@ bool is_recomputed(int block, const TrainingPlan& plan) {
 
 }  // namespace
 
-TrainingPlan::Parts held_under(const TrainingPlan& plan, const StaticMemory& holdings) {
-  return {.weights = holdings.weights - (plan.offload_weights ? holdings.movable_weights : 0),
-          .optimizer = holdings.state - (plan.offload_optimizer ? holdings.movable_state : 0)};
+TrainingPlan::Parts held_under(const TrainingPlan& plan, const StaticMemory& static_memory) {
+  return {
+      .weights = static_memory.weights - (plan.offload_weights ? static_memory.movable_weights : 0),
+      .optimizer =
+          static_memory.state - (plan.offload_optimizer ? static_memory.movable_state : 0)};
 }
 
-PeakSimulator::PeakSimulator(const Profile& profile, const StaticMemory& holdings,
+PeakSimulator::PeakSimulator(const Profile& profile, const StaticMemory& static_memory,
                              int64_t batch_bytes, int64_t pieces, bool accumulates)
     : profile_(profile),
-      holdings_(holdings),
+      static_memory_(static_memory),
       batch_bytes_(batch_bytes),
       pieces_(pieces),
       accumulates_(accumulates || pieces > 1),
       replays_(profile.blocks.size()) {
   Timeline own(profile);
-  for (const Profile::Rest& rest : profile.rests) {
-    if (rest.block == Profile::kNone ||
-        (rest.input_of != Profile::kNone && rest.input_of <= rest.block))
+  for (const Profile::IdleSpan& span : profile.idle_spans) {
+    if (span.block == Profile::kNone ||
+        (span.input_of != Profile::kNone && span.input_of <= span.block))
       continue;
-    own.add(rest.bytes, rest.begin, profile.blocks[rest.block].end);
-    if (rest.end > profile.blocks[rest.block].replay)
-      replays_[rest.block].saved_bytes += rest.bytes;
+    own.add(span.bytes, span.begin, profile.blocks[span.block].end);
+    if (span.end > profile.blocks[span.block].replay)
+      replays_[span.block].saved_bytes += span.bytes;
   }
   const std::vector<int64_t> idle = own.totals();
   for (size_t i = 0; i < replays_.size(); ++i) {
@@ -63,8 +65,8 @@ std::vector<int64_t> PeakSimulator::gradients_under(const TrainingPlan& plan) co
 std::vector<int64_t> PeakSimulator::working_under(const TrainingPlan& plan) const {
   std::vector<int64_t> working;
   for (const Profile::Moment& moment : profile_.moments) {
-    const bool adds_visits = plan.offload_weights && !profile_.has_visits;
-    working.push_back(moment.peak_bytes + (adds_visits ? moment.weight_bytes : 0));
+    const bool adds_copies = plan.offload_weights && !profile_.has_weight_copies;
+    working.push_back(moment.peak_bytes + (adds_copies ? moment.weight_bytes : 0));
   }
   for (int i = 0; i < std::min(std::ssize(profile_.blocks), plan.recomputed_blocks); ++i) {
     const Profile::Block& block = profile_.blocks[i];
@@ -83,15 +85,15 @@ std::vector<int64_t> PeakSimulator::working_under(const TrainingPlan& plan) cons
 PeakSimulator::Result PeakSimulator::under(const TrainingPlan& plan) const {
   Timeline fixed(profile_);
   Timeline movable(profile_);
-  for (const Profile::Rest& rest : profile_.rests) {
-    if (is_recomputed(rest.input_of, plan)) {
-      fixed.add(rest.bytes, rest.begin, rest.end);
-    } else if (is_recomputed(rest.block, plan)) {
-      const int replay = profile_.blocks[rest.block].replay;
-      if (replay != Profile::kNone) fixed.add(rest.bytes, replay + 1, rest.end);
+  for (const Profile::IdleSpan& span : profile_.idle_spans) {
+    if (is_recomputed(span.input_of, plan)) {
+      fixed.add(span.bytes, span.begin, span.end);
+    } else if (is_recomputed(span.block, plan)) {
+      const int replay = profile_.blocks[span.block].replay;
+      if (replay != Profile::kNone) fixed.add(span.bytes, replay + 1, span.end);
     } else {
-      const bool is_small = rest.bytes < OffloadedActivations::kSmallestBytes;
-      (is_small ? fixed : movable).add(rest.bytes, rest.begin, rest.end);
+      const bool is_small = span.bytes < OffloadedActivations::kSmallestBytes;
+      (is_small ? fixed : movable).add(span.bytes, span.begin, span.end);
     }
   }
   for (int i = 0; i < std::min(std::ssize(profile_.blocks), plan.recomputed_blocks); ++i) {
@@ -104,11 +106,11 @@ PeakSimulator::Result PeakSimulator::under(const TrainingPlan& plan) const {
   const std::vector<int64_t> working = working_under(plan);
 
   // First the update, with the pieces' outputs joined. Offloaded state has its scratch beside it.
-  TrainingPlan::Parts parts = held_under(plan, holdings_);
+  TrainingPlan::Parts parts = held_under(plan, static_memory_);
   parts.batch = batch_bytes_;
   parts.gradients = gradients[working.size() - 1];
   parts.working = profile_.output_bytes * (pieces_ > 1 ? 2 * pieces_ : 1) +
-                  (plan.offload_optimizer ? 0 : holdings_.update_scratch);
+                  (plan.offload_optimizer ? 0 : static_memory_.update_scratch);
   Result result{parts};
   for (size_t at = 0; at < working.size(); ++at) {
     const int64_t kept = std::min(idle[at], plan.kept_activation_bytes.value_or(idle[at]));

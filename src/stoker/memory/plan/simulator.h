@@ -16,7 +16,7 @@ class PeakSimulator {
 
   /// The batch of `batch_bytes` is run in `pieces` of the profile's size. Both arguments that are
   /// references must outlive this.
-  PeakSimulator(const Profile& profile, const StaticMemory& holdings, int64_t batch_bytes,
+  PeakSimulator(const Profile& profile, const StaticMemory& static_memory, int64_t batch_bytes,
                 int64_t pieces, bool accumulates);
 
   /// Reads only what the plan recomputes and offloads.
@@ -35,7 +35,7 @@ class PeakSimulator {
   std::vector<int64_t> working_under(const TrainingPlan& plan) const;
 
   const Profile& profile_;
-  const StaticMemory& holdings_;
+  const StaticMemory& static_memory_;
   int64_t batch_bytes_;
   int64_t pieces_;
   bool accumulates_;
@@ -43,6 +43,6 @@ class PeakSimulator {
 };
 
 /// The weights and the optimizer's state that a plan leaves on the device.
-TrainingPlan::Parts held_under(const TrainingPlan& plan, const StaticMemory& holdings);
+TrainingPlan::Parts held_under(const TrainingPlan& plan, const StaticMemory& static_memory);
 
 }  // namespace stoker::memory
