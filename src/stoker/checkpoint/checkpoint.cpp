@@ -34,15 +34,12 @@ std::string free_name(const Path& directory, const std::string& part,
   return name;
 }
 
+/// None for a damaged one: which files were its own is not known, so they stay.
 std::vector<Path> files_of_checkpoint_in(const Path& directory) {
+  const Manifest manifest = Manifest::try_read(directory).value_or(Manifest());
   std::vector<Path> files;
-  try {
-    if (!Manifest::is_in(directory)) return files;
-    for (const Manifest::Part& part : Manifest::read(directory).parts) {
-      if (part.file) files.push_back(directory / part.file->name);
-    }
-  } catch (const Damaged&) {
-    return {};  // Which files were its own is not known, so they stay.
+  for (const Manifest::Part& part : manifest.parts) {
+    if (part.file) files.push_back(directory / part.file->name);
   }
   return files;
 }
@@ -68,13 +65,8 @@ std::optional<ShardFolder> shards_of(const Manifest& manifest) {
 }
 
 std::optional<std::string> shards_folder_in(const Path& directory) {
-  try {
-    const auto shards =
-        Manifest::is_in(directory) ? shards_of(Manifest::read(directory)) : std::nullopt;
-    return shards ? std::optional(shards->name) : std::nullopt;
-  } catch (const Damaged&) {
-    return std::nullopt;
-  }
+  const auto shards = shards_of(Manifest::try_read(directory).value_or(Manifest()));
+  return shards ? std::optional(shards->name) : std::nullopt;
 }
 
 Json::Array checksums_of_ranks(const Path& directory, const std::string& folder, int64_t ranks) {

@@ -91,6 +91,14 @@ Manifest Manifest::read(const Path& directory) {
   }
 }
 
+std::optional<Manifest> Manifest::try_read(const Path& directory) {
+  try {
+    return is_in(directory) ? std::optional(read(directory)) : std::nullopt;
+  } catch (const Damaged&) {
+    return std::nullopt;
+  }
+}
+
 std::string Manifest::text() const {
   Json::Object described;
   for (const auto& [name, state, file] : parts) {

@@ -38,6 +38,9 @@ struct Manifest {
   /// Throws Damaged, or c10::ValueError for a newer format or some other program's manifest.
   static Manifest read(const Path& directory);
 
+  /// Nothing if there is none, or it is damaged.
+  static std::optional<Manifest> try_read(const Path& directory);
+
   /// Throws c10::ValueError if `read` would not take it back.
   std::string text() const;
 

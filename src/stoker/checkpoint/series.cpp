@@ -31,11 +31,7 @@ std::optional<Place> place_named(const std::string& name) {
 }
 
 bool says_best(const Path& directory) {
-  try {
-    return Manifest::read(directory).is_best;
-  } catch (const Damaged&) {
-    return false;
-  }
+  return Manifest::try_read(directory).value_or(Manifest()).is_best;
 }
 
 Path set_aside(const Path& directory) {

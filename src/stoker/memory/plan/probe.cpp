@@ -6,7 +6,6 @@
 #include "stoker/memory/forward_hooks.h"
 #include "stoker/memory/forward_snapshot.h"
 #include "stoker/memory/offload/weights.h"
-#include "stoker/memory/op_watch.h"
 #include "stoker/memory/plan/recorder.h"
 #include "stoker/ops/deferred.h"
 #include "stoker/ops/head_loss.h"
@@ -20,8 +19,10 @@ class RecordingHooks final : public ForwardHooks {
       : ForwardHooks(/*packs=*/true),
         recorder_(recorder),
         weights_(weights),
-        ops_([&recorder](const OpWatch::Op& op) { recorder.begin_op(op); },
-             [&recorder] { recorder.end_op(); }) {}
+        ops_(
+            dispatch::OpObserver::Purpose::measure,
+            [&recorder](const dispatch::ObservedOp& op) { recorder.begin_op(op); },
+            [&recorder](const dispatch::ObservedOp& /*op*/) { recorder.end_op(); }) {}
 
   dispatch::Unpack pack(const at::Tensor& tensor) override {
     return recorder_.pack(tensor, weights_ ? weights_->pack(tensor) : nullptr);
@@ -37,7 +38,7 @@ class RecordingHooks final : public ForwardHooks {
 
   Recorder& recorder_;
   OffloadedWeights* weights_;
-  OpWatch ops_;
+  dispatch::OpObserver ops_;
 };
 
 ProbeTarget::Result run_forward(const ProbeTarget& target, const Tree& batch, Recorder& recorder,

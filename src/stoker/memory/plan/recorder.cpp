@@ -1,7 +1,7 @@
 #include "stoker/memory/plan/recorder.h"
 
 #include "stoker/dispatch/disguise.h"
-#include "stoker/dispatch/op_observer.h"
+#include "stoker/dispatch/intercept.h"
 #include "stoker/memory/offload/buffer.h"
 #include "stoker/ops/deferred.h"
 
@@ -12,6 +12,40 @@ constexpr int kNone = Profile::kNone;
 
 /// Keeping small tensors costs little, and they are often statistics that a backward divides by.
 constexpr int64_t kSmallestFreed = 4096;
+
+/// Those of a matmul, a convolution or attention, roughly, and else 0.
+int64_t flops_of(std::string_view op, std::span<const at::Tensor> inputs) {
+  if (op == "aten::addmm" || op == "aten::baddbmm") {
+    op = "aten::mm";
+    inputs = inputs.subspan(std::min<size_t>(inputs.size(), 1));
+  }
+  if (inputs.size() < 2 || inputs[0].numel() == 0 || inputs[1].dim() < 2) return 0;
+  const at::Tensor& left = inputs[0];
+  const at::Tensor& right = inputs[1];
+  if (op == "aten::linear") return 2 * left.numel() * right.size(0);
+  if (op == "aten::mm" || op == "aten::bmm" || op == "aten::matmul") {
+    return 2 * left.numel() * right.size(-1);
+  }
+  if (op == "aten::scaled_dot_product_attention") return 4 * left.numel() * right.size(-2);
+  const bool is_convolution = op.starts_with("aten::conv") && left.dim() == right.dim();
+  return is_convolution ? 2 * left.numel() / left.size(1) * right.numel() : 0;
+}
+
+/// By the batch's own statistics.
+bool is_batch_norm(const dispatch::ObservedOp& op) {
+  constexpr size_t kIsTraining = 5;
+  return std::string_view(op.name()) == "aten::batch_norm" && op.inputs()[kIsTraining].toBool();
+}
+
+std::vector<at::Tensor> ordinary_inputs_of(const dispatch::ObservedOp& op) {
+  std::vector<at::Tensor> inputs;
+  dispatch::for_each_tensor(op.inputs(), [&](const at::Tensor& input) {
+    if (at::Tensor stored = dispatch::undisguised(input); is_ordinary(stored)) {
+      inputs.push_back(std::move(stored));
+    }
+  });
+  return inputs;
+}
 
 }  // namespace
 
@@ -106,10 +140,12 @@ void Recorder::begin_moment(const at::Tensor& new_gradient) {
   moment_.weight_bytes += bytes_held_by_deferred();
 }
 
-void Recorder::begin_op(const OpWatch::Op& op) {
+void Recorder::begin_op(const dispatch::ObservedOp& op) {
+  if (op_depth_++ > 0) return;
+  const std::vector<at::Tensor> inputs = ordinary_inputs_of(op);
   const std::scoped_lock lock(mutex_);
-  if (op.is_batch_norm) profile_.has_batch_norm = true;
-  for (const at::Tensor& input : op.inputs) {
+  if (is_batch_norm(op)) profile_.has_batch_norm = true;
+  for (const at::Tensor& input : inputs) {
     if (!is_weight(input)) continue;
     op_weight_bytes_ += bytes_spanned_by(input).numel();
     if (block_ != kNone && block_weights_.insert(input.storage().unsafeGetStorageImpl()).second) {
@@ -118,7 +154,11 @@ void Recorder::begin_op(const OpWatch::Op& op) {
   }
   moment_.weight_bytes =
       std::max(moment_.weight_bytes, op_weight_bytes_ + bytes_held_by_deferred());
-  if (block_ != kNone) profile_.blocks[block_].flops += op.flops;
+  if (block_ != kNone) profile_.blocks[block_].flops += flops_of(op.name(), inputs);
+}
+
+void Recorder::end_op() {
+  if (--op_depth_ == 0) op_weight_bytes_ = 0;
 }
 
 std::shared_ptr<Recorder::Item> Recorder::item_for(const at::Tensor& tensor) {

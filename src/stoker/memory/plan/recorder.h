@@ -4,8 +4,8 @@
 #include <span>
 #include <unordered_set>
 
+#include "stoker/dispatch/op_observer.h"
 #include "stoker/memory/gauge.h"
-#include "stoker/memory/op_watch.h"
 #include "stoker/memory/plan/profile.h"
 #include "stoker/memory/saved_storages.h"
 
@@ -19,8 +19,10 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   /// values.
   Recorder(c10::Device device, Limit limit, std::span<const at::Tensor> weights, bool frees_idle);
 
-  void begin_op(const OpWatch::Op& op);
-  void end_op() { op_weight_bytes_ = 0; }
+  /// Only the ops that the program calls count, and not those that they are made of.
+  void begin_op(const dispatch::ObservedOp& op);
+  void end_op();
+
   void enter_block(std::span<const at::Tensor> inputs);
   void leave_block() noexcept;
 
@@ -59,6 +61,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   Profile::Moment moment_{};
   int64_t kept_bytes_ = 0;  ///< Of the idle tensors that are not freed, and that moments leave out.
   int64_t kept_at_start_ = 0;
+  int op_depth_ = 0;
   int64_t op_weight_bytes_ = 0;
   int64_t unpacked_weight_bytes_ = 0;
   at::Tensor last_gradient_;
