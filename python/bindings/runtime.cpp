@@ -2,7 +2,7 @@
 #include "stoker/core/text.h"
 #include "stoker/dispatch/intercept.h"
 #include "stoker/dispatch/op_observer.h"
-#include "stoker/kernels/rehearsal.h"
+#include "stoker/kernels/thread_simulator.h"
 #include "stoker/runtime/kernel_choice.h"
 
 namespace stoker::python {
@@ -14,18 +14,18 @@ void bind_runtime(py::module_& module) {
   module.def(
       "rehearse",
       [](int threads, const py::function& function) {
-        kernels::Rehearsal rehearsal(threads);
+        kernels::ThreadSimulator simulator(threads);
         // Each job names itself in a span.
         const auto begin = [&](const dispatch::ObservedOp& span) {
           constexpr std::string_view kPrefix = "stoker::kernels::";
           const std::string_view name = span.name();
-          if (name.starts_with(kPrefix)) rehearsal.set_kernel(name.substr(kPrefix.size()));
+          if (name.starts_with(kPrefix)) simulator.set_kernel(name.substr(kPrefix.size()));
         };
-        const auto end = [&](const dispatch::ObservedOp& /*span*/) { rehearsal.set_kernel(""); };
+        const auto end = [&](const dispatch::ObservedOp& /*span*/) { simulator.set_kernel(""); };
         const dispatch::OpObserver jobs(dispatch::OpObserver::Purpose::rehearse, begin, end);
         function();
         std::vector<std::pair<std::string, std::vector<double>>> loops;
-        for (const auto& loop : rehearsal.loops()) loops.emplace_back(loop.kernel, loop.seconds);
+        for (const auto& loop : simulator.loops()) loops.emplace_back(loop.kernel, loop.seconds);
         return loops;
       },
       py::arg("threads"), py::arg("function"),

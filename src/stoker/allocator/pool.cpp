@@ -61,7 +61,7 @@ class Pool final : public c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override {
     // An update ends the sharing of a head's weight with logits that are still held.
     constexpr int64_t kBytesPerTask = 1 << 18;
-    kernels::for_each_piece(bytes, kBytesPerTask, [=, this](int64_t begin, int64_t end) {
+    kernels::parallel_for(bytes, kBytesPerTask, [=, this](int64_t begin, int64_t end) {
       default_copy_data(static_cast<char*>(to) + begin, static_cast<const char*>(from) + begin,
                         end - begin);
     });

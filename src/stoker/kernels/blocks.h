@@ -37,7 +37,7 @@ inline constexpr std::array<float, 15> kNf4Bounds = [] {
 inline constexpr float kNf4Floor = 1e-38F;
 
 /// Quantised values in someone else's memory.
-struct Blocks {
+struct QuantizedBlocks {
   BlockFormat format;
   const void* codes;
   const void* scales;
@@ -57,7 +57,7 @@ struct QuantizeBlocks {
 
 /// Writes `size` values, from number `first` on.
 struct DequantizeBlocks {
-  Blocks input;
+  QuantizedBlocks input;
   int64_t first = 0;
   int64_t size = 0;
   MutableArray output;

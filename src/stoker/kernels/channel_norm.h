@@ -1,8 +1,8 @@
 #pragma once
 
-// The passes over channels-last memory that BatchNorm and GroupNorm are made of. A tensor is
-// `samples` x `rows` x `channels`, and a per-channel array is `samples` x `channels`.
-// The tensors of a pass are f32, bf16 or f16 alike.
+// The kernels on channels-last memory that BatchNorm and GroupNorm are made of. A tensor is
+// `samples` x `rows` x `channels`, and a per-channel array is `samples` x `channels`. The tensors
+// of a job are f32, bf16 or f16 alike.
 
 #include <cstdint>
 
@@ -26,7 +26,7 @@ struct ChannelShape {
   int64_t line = 1;  ///< A task takes a multiple of so many rows.
 };
 
-/// The activation f after a norm. A pass that applies it gives the bits that two passes would.
+/// The activation f after a norm. Fusing it changes no bit.
 struct Nonlinearity {
   enum class Kind : std::uint8_t { none, relu, hardtanh, leaky_relu, hardswish, silu };
 
@@ -36,7 +36,7 @@ struct Nonlinearity {
   float slope = 0;  ///< Of leaky_relu.
 };
 
-/// y = (x - centre) scale + shift. Passes work y out from x, so that it need never be stored.
+/// y = (x - centre) scale + shift. Kernels compute y from x, so that it need never be stored.
 struct Normalisation {
   ChannelShape shape;
   Array input;

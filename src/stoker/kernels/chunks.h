@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "stoker/kernels/host_device.h"
-#include "stoker/kernels/narrow_state.h"
+#include "stoker/kernels/low_precision_state.h"
 
 namespace stoker::kernels {
 

@@ -1,9 +1,9 @@
 #pragma once
 
-// Two-dimensional convolutions of channels-last images. Unless a job says otherwise, weights are
-// contiguous: output channels x input channels x kernel height x kernel width.
-// Images are f32, bf16 or f16, and weights may be in any format. Sums are fp32, and a result is
-// rounded once.
+// Convolutions of channels-last images, and of contiguous sequences. Unless a job says otherwise,
+// weights are contiguous: output channels x input channels x kernel height x kernel width. Images
+// are f32, bf16 or f16, and weights may be in any format. Sums are fp32, and a result is rounded
+// once.
 
 #include <algorithm>
 #include <bit>
@@ -69,8 +69,9 @@ struct Winograd : Convolution {
   void run() const;
 };
 
-/// Does the passes of the BatchNorms on either side as it goes, with the same bits. Each is
-/// optional. The first two work an operand out, and the others sum a result while it is in cache.
+/// Fuses the BatchNorms on either side, with the same bits. Each is optional. The first two are
+/// prologues that compute an operand, and the others epilogues that sum a result while it is in
+/// cache.
 struct ConvolutionWithNorms : Convolution {
   const Normalisation* input_norm = nullptr;     ///< In place of `input`.
   const ChannelGradient* output_norm = nullptr;  ///< In place of `output_gradient`.
@@ -80,9 +81,9 @@ struct ConvolutionWithNorms : Convolution {
 
 /// One filter for each channel.
 struct Depthwise : ConvolutionWithNorms {
-  static constexpr int64_t kMostKeptFloats = int64_t{128} * 1024;
+  static constexpr int64_t kMaxKeptFloats = int64_t{128} * 1024;
 
-  /// How many rows of an operand that is worked out or widened are kept at a time.
+  /// How many rows of an operand that is computed or widened are kept at a time.
   static int64_t rows_kept(const ConvolutionShape& shape) {
     return static_cast<int64_t>(
         std::bit_ceil<uint64_t>((shape.y.kernel - 1) * shape.y.dilation + 2));
@@ -91,10 +92,10 @@ struct Depthwise : ConvolutionWithNorms {
   /// Whether there is room for those, as 16-bit images need.
   static bool keeps_rows(const ConvolutionShape& shape) {
     return rows_kept(shape) * std::max(shape.x.input, shape.x.output) * shape.input_channels <=
-           kMostKeptFloats;
+           kMaxKeptFloats;
   }
 
-  static bool takes_norms(const ConvolutionShape& shape) {
+  static bool fuses_norms(const ConvolutionShape& shape) {
     return shape.inputs().line == shape.x.input && shape.outputs().line == shape.x.output &&
            keeps_rows(shape);
   }
@@ -103,22 +104,22 @@ struct Depthwise : ConvolutionWithNorms {
   void run() const;
 };
 
-/// For filters that stay in a core's cache, while the pixels go by once. A pixel's patch is never
-/// stored, and both gradients share one reading of the output's.
-/// The weight and its gradient are channels-last.
+/// An implicit GEMM, for filters that stay in a core's cache, while the pixels go by once. A
+/// pixel's patch is never stored, and both gradients share one reading of the output's. The weight
+/// and its gradient are channels-last.
 struct Streamed : ConvolutionWithNorms {
-  static constexpr int64_t kMostDepth = 2048;                     ///< And the most filters.
-  static constexpr int64_t kMostRowFloats = int64_t{128} * 1024;  ///< Of the patches of a row.
+  static constexpr int64_t kMaxDepth = 2048;                     ///< And the most filters.
+  static constexpr int64_t kMaxRowFloats = int64_t{128} * 1024;  ///< Of the patches of a row.
 
   /// Other layers can take `output_moments`, and `output_norm` for their weight's gradient alone.
-  static bool takes_norms(const ConvolutionShape& shape) { return shape.is_pointwise(); }
+  static bool fuses_norms(const ConvolutionShape& shape) { return shape.is_pointwise(); }
 
   template <Isa>
   void run() const;
 };
 
-/// Writes a row of taps x input channels for each of some output pixels, which makes a convolution
-/// a matmul.
+/// im2col: writes a row of taps x input channels for each of some output pixels, which makes a
+/// convolution a matmul.
 struct GatherPatches {
   ConvolutionShape shape;
   int64_t first_pixel = 0;
@@ -130,12 +131,35 @@ struct GatherPatches {
   void run() const;
 };
 
-/// The transpose of that, for all pixels: each input pixel becomes the sum of its places in the
-/// patches.
+/// col2im, the transpose of that, for all pixels: each input pixel becomes the sum of its places in
+/// the patches.
 struct SumPatches {
   ConvolutionShape shape;
   const float* patches = nullptr;
   MutableArray images;
+
+  template <Isa>
+  void run() const;
+};
+
+/// im2col of a contiguous sequence, channels x length. The patches have a row for each channel and
+/// tap, and a column for each output, so that a matmul takes torch's weights and gives its layout.
+struct GatherSequence {
+  Axis axis;
+  int64_t channels = 0;
+  Array sequence;
+  MutableArray patches;  ///< In the same format.
+
+  template <Isa>
+  void run() const;
+};
+
+/// col2im, the transpose of that: each input becomes the sum of its places in the patches.
+struct SumSequence {
+  Axis axis;
+  int64_t channels = 0;
+  const float* patches = nullptr;
+  MutableArray sequence;
 
   template <Isa>
   void run() const;

@@ -2,18 +2,17 @@
 
 #include "stoker/kernels/job.h"
 #include "stoker/kernels/matrix.h"
-#include "stoker/kernels/selection.h"
 
 namespace stoker::kernels {
 
-/// For each matrix of a batch: c = alpha a b + bias, or with `accumulate`, c += alpha a b.
+/// A batched matmul: c = alpha a b + bias, or with `accumulate`, c += alpha a b.
 ///
-/// `a` and `b` each have a stride of 1 in one direction; `c` is contiguous. No size is zero.
-/// `b` may be quantised blocks, if the batch is 1.
+/// `rows`, `columns` and `depth` are BLAS's M, N and K. `a` and `b` each have a stride of 1 in one
+/// direction; `c` is contiguous. No size is zero. `b` may be quantised blocks, if the batch is 1.
 /// Sums are fp32. `c` may be bf16 or f16, unless it accumulates, and is then rounded once.
 struct Gemm {
   /// A `c` with a side no longer than this is made without packing its large operand.
-  static constexpr int64_t kMostThin = 16;
+  static constexpr int64_t kMaxThin = 16;
 
   int64_t batch = 1;
   int64_t rows = 0;

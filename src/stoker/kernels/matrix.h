@@ -24,7 +24,7 @@ struct MatrixOf {
 
 using Matrix = MatrixOf<const float>;
 
-struct Blocks;
+struct QuantizedBlocks;
 
 /// Has fp32 values read as if they had been cast to `format`, if that has 16 bits.
 inline Array read_as(Format format, Array values) {
@@ -37,8 +37,8 @@ struct Operand {
   Array values;
   int64_t row_stride = 0;
   int64_t column_stride = 1;
-  const Blocks* blocks = nullptr;  ///< Quantised values, in place of `values`.
-  int64_t first = 0;               ///< Where in `blocks` the matrix starts.
+  const QuantizedBlocks* blocks = nullptr;  ///< Quantised values, in place of `values`.
+  int64_t first = 0;                        ///< Where in `blocks` the matrix starts.
 
   Operand from(int64_t row, int64_t column) const {
     const int64_t offset = row * row_stride + column * column_stride;
@@ -51,6 +51,17 @@ struct Operand {
   MatrixOf<const Element> as() const {
     return {values.as<Element>(), row_stride, column_stride};
   }
+};
+
+/// Which rows of a matrix take part: those that `indices` lists, or else all in turn.
+struct Selection {
+  const int64_t* indices = nullptr;
+  int64_t first = 0;
+
+  int64_t operator[](int64_t position) const {
+    return indices ? indices[first + position] : first + position;
+  }
+  Selection from(int64_t position) const { return {indices, first + position}; }
 };
 
 }  // namespace stoker::kernels

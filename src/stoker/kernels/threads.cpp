@@ -15,34 +15,34 @@
 #include <vector>
 
 #include "stoker/kernels/job.h"
-#include "stoker/kernels/rehearsal.h"
+#include "stoker/kernels/thread_simulator.h"
 
 namespace stoker::kernels {
 namespace {
 
-struct alignas(64) Share {
+struct alignas(64) TaskRange {
   std::atomic<int64_t> next;
   int64_t end = 0;
 };
 
-struct Team {
+struct ParallelLoop {
   static void run(int64_t thread, int64_t /*end*/, void* context) noexcept {
-    auto& team = *static_cast<Team*>(context);
+    auto& loop = *static_cast<ParallelLoop*>(context);
     try {
-      for (size_t turn = 0; turn < team.shares.size(); ++turn) {
-        Share& share = team.shares[(thread + turn) % team.shares.size()];
-        while (share.next.load(std::memory_order_relaxed) < share.end) {
-          const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
-          if (task < share.end) team.work(task);
+      for (size_t turn = 0; turn < loop.ranges.size(); ++turn) {
+        TaskRange& range = loop.ranges[(thread + turn) % loop.ranges.size()];
+        while (range.next.load(std::memory_order_relaxed) < range.end) {
+          const int64_t task = range.next.fetch_add(1, std::memory_order_relaxed);
+          if (task < range.end) loop.work(task);
         }
       }
     } catch (...) {
-      if (!team.failed.test_and_set()) team.error = std::current_exception();
+      if (!loop.failed.test_and_set()) loop.error = std::current_exception();
     }
   }
 
   c10::function_ref<void(int64_t)> work;
-  std::vector<Share> shares;
+  std::vector<TaskRange> ranges;
   std::atomic_flag failed;
   std::exception_ptr error;
 };
@@ -69,32 +69,32 @@ float* allocate_workspace() {
 }  // namespace
 
 int thread_count() {
-  if (const Rehearsal* rehearsal = Rehearsal::current()) return rehearsal->threads();
+  if (const ThreadSimulator* simulator = ThreadSimulator::current()) return simulator->threads();
   return at::in_parallel_region() ? 1 : at::get_num_threads();
 }
 
 void for_each_task(int64_t count, c10::function_ref<void(int64_t)> work) {
-  if (Rehearsal* rehearsal = Rehearsal::current()) return rehearsal->run(count, work);
+  if (ThreadSimulator* simulator = ThreadSimulator::current()) return simulator->run(count, work);
   const int64_t threads = count <= 1 ? 1 : std::min<int64_t>(thread_count(), count);
   if (threads == 1) {
     for (int64_t task = 0; task < count; ++task) work(task);
     return;
   }
   dismiss_threads_before_forks();
-  Team team{work, std::vector<Share>(threads)};
+  ParallelLoop loop{work, std::vector<TaskRange>(threads)};
   for (int64_t thread = 0; thread < threads; ++thread) {
-    team.shares[thread].next.store(count * thread / threads, std::memory_order_relaxed);
-    team.shares[thread].end = count * (thread + 1) / threads;
+    loop.ranges[thread].next.store(count * thread / threads, std::memory_order_relaxed);
+    loop.ranges[thread].end = count * (thread + 1) / threads;
   }
   // Unlike the inline at::parallel_for, this runs on torch's own OpenMP runtime whatever our
   // compiler.
-  torch_parallel_for(0, threads, /*grain_size=*/1, &Team::run, &team);
-  if (team.error) std::rethrow_exception(team.error);
+  torch_parallel_for(0, threads, /*grain_size=*/1, &ParallelLoop::run, &loop);
+  if (loop.error) std::rethrow_exception(loop.error);
 }
 
-void for_each_piece(int64_t size, int64_t piece, c10::function_ref<void(int64_t, int64_t)> work) {
-  for_each_task(divide_up(size, piece),
-                [&](int64_t task) { work(task * piece, std::min(size, (task + 1) * piece)); });
+void parallel_for(int64_t size, int64_t grain, c10::function_ref<void(int64_t, int64_t)> work) {
+  for_each_task(divide_up(size, grain),
+                [&](int64_t task) { work(task * grain, std::min(size, (task + 1) * grain)); });
 }
 
 float* workspace() {

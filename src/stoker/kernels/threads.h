@@ -13,11 +13,11 @@ int thread_count();
 /// Calls `work(task)` for each task below `count`, on torch's intra-op threads.
 ///
 /// A thread starts on its own contiguous share, so that successive kernels find their data in the
-/// same core's cache, and then helps the others, so that one delayed core does not hold up all.
+/// same core's cache, and then steals from the others, so that a delayed core holds up nobody.
 void for_each_task(int64_t count, c10::function_ref<void(int64_t)> work);
 
-/// Calls `work(begin, end)` on pieces of [0, size). The pieces depend on `piece` alone.
-void for_each_piece(int64_t size, int64_t piece, c10::function_ref<void(int64_t, int64_t)> work);
+/// Calls `work(begin, end)` on chunks of [0, size). The chunks depend on `grain` alone.
+void parallel_for(int64_t size, int64_t grain, c10::function_ref<void(int64_t, int64_t)> work);
 
 /// Elements per task of a loop that is bound by memory: enough to pay for waking a thread.
 inline constexpr int64_t kElementsPerTask = 16384;
@@ -29,7 +29,7 @@ constexpr int64_t rows_per_task(int64_t row_size) {
 /// Calls `work(row)` for each of `rows` rows of `row_size` > 0 elements.
 template <class Work>
 void for_each_row(int64_t rows, int64_t row_size, const Work& work) {
-  for_each_piece(rows, rows_per_task(row_size), [&](int64_t begin, int64_t end) {
+  parallel_for(rows, rows_per_task(row_size), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) work(row);
   });
 }

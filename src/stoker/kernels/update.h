@@ -15,7 +15,7 @@
 
 namespace stoker::kernels {
 
-/// The first pass of an update: the sum of squares of all gradients. It is finite exactly when
+/// The first kernel of an update: the sum of squares of all gradients. It is finite exactly when
 /// every element is.
 struct SumOfSquares {
   struct Tensor {
@@ -34,10 +34,10 @@ struct SumOfSquares {
 using Rule = std::variant<rules::Descent, rules::AdamW, rules::Lion, rules::RMSProp, rules::SGD>;
 
 /// One parameter. Its arrays are f32, bf16 or f16, and hold their elements in the same order.
-/// narrow_state.h says how those under 32 bits are written.
+/// low_precision_state.h says how those under 32 bits are written.
 struct UpdateTarget {
   Rule rule;
-  rules::Age age;
+  rules::StepCount step_count;
   int64_t number = 0;  ///< Keeps its rounding noise apart from other tensors'.
   int64_t size = 0;
   MutableArray weight;
@@ -53,18 +53,19 @@ STOKER_HOST_DEVICE double clip_factor(double norm, double max_norm) {
   return max_norm > 0 && norm + 1e-6 > max_norm ? max_norm / (norm + 1e-6) : 1.0;
 }
 
-/// Where the average would not be finite, as in a mask of infinities, it takes the weight's value.
+/// One step of an exponential moving average. Where it would not be finite, as in a mask of
+/// infinities, it takes the weight's value.
 template <class Value>
-STOKER_HOST_DEVICE Value moved_average(Value average, Value weight, float rate) {
-  const Value moved = average + rate * (weight - average);
+STOKER_HOST_DEVICE Value ema_update(Value average, Value weight, float one_minus_decay) {
+  const Value moved = average + one_minus_decay * (weight - average);
   return moved * 0.0F == 0.0F ? moved : weight;
 }
 
-/// The second pass: scales each gradient, applies the rule and moves the average.
+/// The second kernel: scales each gradient, applies the rule and updates the EMA.
 struct FusedUpdate {
   std::span<const UpdateTarget> targets;
   float gradient_scale = 1;
-  float average_rate = 0;  ///< 1 - decay.
+  float one_minus_decay = 0;  ///< Of the EMA.
 
   template <Isa>
   void run() const;

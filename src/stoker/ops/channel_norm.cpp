@@ -21,14 +21,14 @@ thread_local UnwrittenNorm* unwritten_norm = nullptr;
 void for_each_group(const ChannelGroups& groups, const auto& work) {
   constexpr int64_t kCostOfEntry = 8;  // In elements of a pass over memory.
   const int64_t width = groups.width();
-  kernels::for_each_piece(groups.total(), kernels::rows_per_task(kCostOfEntry * width),
-                          [&](int64_t begin, int64_t end) {
-                            int64_t channel = begin % groups.count * width;
-                            for (int64_t group = begin; group < end; ++group, channel += width) {
-                              if (channel == groups.shape.channels) channel = 0;
-                              work(group, group * width, channel);
-                            }
-                          });
+  kernels::parallel_for(groups.total(), kernels::rows_per_task(kCostOfEntry * width),
+                        [&](int64_t begin, int64_t end) {
+                          int64_t channel = begin % groups.count * width;
+                          for (int64_t group = begin; group < end; ++group, channel += width) {
+                            if (channel == groups.shape.channels) channel = 0;
+                            work(group, group * width, channel);
+                          }
+                        });
 }
 
 /// Takes the statistics of `x`, and leaves each group's variance in `variances`.

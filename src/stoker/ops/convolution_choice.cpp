@@ -31,13 +31,13 @@ bool is_strided(const ConvolutionShape& shape) { return shape.y.stride * shape.x
 bool suits_streaming(const ConvolutionShape& shape) {
   using kernels::Streamed;
   const int64_t weights = shape.depth() * shape.output_channels;
-  if (std::max(shape.depth(), shape.output_channels) > Streamed::kMostDepth ||
+  if (std::max(shape.depth(), shape.output_channels) > Streamed::kMaxDepth ||
       shape.output_pixels() < 1024)
     return false;
   if (shape.is_pointwise()) return weights <= 32 * 1024;
   const int64_t run = shape.x.kernel * shape.input_channels;
   return weights <= 96 * 1024 && run >= 8 &&
-         shape.x.output * (run + 16) <= Streamed::kMostRowFloats &&
+         shape.x.output * (run + 16) <= Streamed::kMaxRowFloats &&
          (is_strided(shape) || std::min(shape.input_channels, shape.output_channels) < 32);
 }
 

@@ -53,7 +53,7 @@ template <class Job>
 bool with_norms(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors& tensors,
                 const Convolved& results) {
   Job job{{job_of(shape, tensors, results)}};
-  const bool takes_input = Job::takes_norms(shape);
+  const bool takes_input = Job::fuses_norms(shape);
   const bool takes_output =
       takes_input || (std::is_same_v<Job, kernels::Streamed> && !job.input_gradient);
   const auto is_batch_norm = [&](const NormOutput& y, const kernels::ChannelShape& own) {

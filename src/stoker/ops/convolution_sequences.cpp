@@ -5,7 +5,7 @@
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/from_blob.h>
 
-#include "stoker/kernels/sequence_patches.h"
+#include "stoker/kernels/convolution.h"
 #include "stoker/ops/convolution_methods.h"
 #include "stoker/ops/matmul.h"
 #include "stoker/ops/route.h"

@@ -67,7 +67,7 @@ at::Tensor gradient_of_type(at::ScalarType type, std::optional<Isa> isa, Matmul 
 /// Whether the weight's matmul can sum the bias's gradient as it packs. A thin one packs nothing.
 bool can_sum_bias(const at::Tensor& upstream, const at::Tensor& input) {
   return upstream.size(0) > 1 && upstream.is_contiguous() &&
-         std::min(upstream.size(1), input.size(-1)) > kernels::Gemm::kMostThin;
+         std::min(upstream.size(1), input.size(-1)) > kernels::Gemm::kMaxThin;
 }
 
 struct NarrowLinear : torch::autograd::Function<NarrowLinear> {

@@ -29,7 +29,7 @@ struct Operand {
                                   : at::constant_pad_nd(matrix, {0, margin(1), 0, margin(0)});
     const at::Tensor top = at::linalg_vector_norm(matrix, INFINITY).to(at::kFloat);
     const at::Tensor scale =
-        kernels::fp8_scale(runtime::format_of(type), 1) / top.clamp_min(kernels::kSmallestFp8Top);
+        kernels::fp8_scale(runtime::format_of(type), 1) / top.clamp_min(kernels::kMinFp8Amax);
     // A scale of one element and two dimensions makes the product fp32.
     return {(padded * scale.view({1, 1})).to(type), scale.reciprocal()};
   }

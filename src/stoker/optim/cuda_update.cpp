@@ -36,11 +36,11 @@ cuda::Target without_rule(const UpdateTarget& target) {
 template <class Rule>
 void launch_alike(c10::Device device, const Rule& rule, std::span<const UpdateTarget*> targets,
                   const kernels::FusedUpdate& job, const at::Tensor& verdict) {
-  const rules::Age age = targets.front()->age;
+  const rules::StepCount age = targets.front()->step_count;
   cuda::Update<Rule> update{rule.template step<cuda::ScalarMath>(age), age.steps,
-                            job.gradient_scale, job.average_rate};
+                            job.gradient_scale, job.one_minus_decay};
   if (verdict.defined())
-    update.verdict = static_cast<const cuda::Verdict*>(verdict.const_data_ptr());
+    update.clip_result = static_cast<const cuda::ClipResult*>(verdict.const_data_ptr());
   for (const UpdateTarget* target : targets) {
     update.list.add(without_rule(*target), target->size);
     if (!update.list.is_full() && target != targets.back()) continue;
@@ -52,7 +52,7 @@ void launch_alike(c10::Device device, const Rule& rule, std::span<const UpdateTa
 }  // namespace
 
 Verdict Verdict::from(const at::Tensor& on_cpu) {
-  const auto& found = *static_cast<const cuda::Verdict*>(on_cpu.const_data_ptr());
+  const auto& found = *static_cast<const cuda::ClipResult*>(on_cpu.const_data_ptr());
   return {found.norm,
           found.not_finite == cuda::kAllFinite ? std::nullopt : std::optional(found.not_finite)};
 }
@@ -69,14 +69,15 @@ at::Tensor judge_on_cuda(std::span<const at::Tensor> gradients, double gradient_
   for (const cuda::SumOfSquares& each : launches) count += each.blocks();
 
   const at::Tensor room = room_for<cuda::PartialSum>(count, device);
-  at::Tensor verdict = room_for<cuda::Verdict>(1, device);
+  at::Tensor verdict = room_for<cuda::ClipResult>(1, device);
   auto* const sums = static_cast<cuda::PartialSum*>(room.mutable_data_ptr());
   for (cuda::PartialSum* next = sums; cuda::SumOfSquares& each : launches) {
     each.sums = std::exchange(next, next + each.blocks());
     runtime::launch(device, {each});
   }
-  runtime::launch(device, {cuda::Judge{sums, count, gradient_scale, max_norm,
-                                       static_cast<cuda::Verdict*>(verdict.mutable_data_ptr())}});
+  runtime::launch(device,
+                  {cuda::FinishNorm{sums, count, gradient_scale, max_norm,
+                                    static_cast<cuda::ClipResult*>(verdict.mutable_data_ptr())}});
   return verdict;
 }
 
@@ -92,7 +93,8 @@ void update_on_cuda(c10::Device device, const kernels::FusedUpdate& job,
     alike.clear();
   };
   for (const UpdateTarget& target : job.targets) {
-    if (!alike.empty() && (alike.front()->rule != target.rule || alike.front()->age != target.age))
+    if (!alike.empty() &&
+        (alike.front()->rule != target.rule || alike.front()->step_count != target.step_count))
       finish();
     alike.push_back(&target);
   }
@@ -100,7 +102,7 @@ void update_on_cuda(c10::Device device, const kernels::FusedUpdate& job,
 }
 
 at::Tensor allows_step(const at::Tensor& verdict) {
-  return verdict[offsetof(cuda::Verdict, not_finite) / sizeof(int64_t)].eq(cuda::kAllFinite);
+  return verdict[offsetof(cuda::ClipResult, not_finite) / sizeof(int64_t)].eq(cuda::kAllFinite);
 }
 
 }  // namespace stoker::optim

@@ -7,7 +7,7 @@
 #include <unordered_map>
 
 #include "stoker/allocator/spill.h"
-#include "stoker/kernels/narrow_state.h"
+#include "stoker/kernels/low_precision_state.h"
 #include "stoker/optim/cuda_update.h"
 #include "stoker/optim/narrow_state.h"
 #include "stoker/optim/step_by_torch.h"

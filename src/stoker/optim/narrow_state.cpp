@@ -8,7 +8,7 @@
 
 #include "stoker/core/tensors.h"
 #include "stoker/kernels/job.h"
-#include "stoker/kernels/narrow_state.h"
+#include "stoker/kernels/low_precision_state.h"
 
 namespace stoker::optim {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-// What kernels/narrow_state.h describes, by torch's ops on any device.
+// What kernels/low_precision_state.h describes, by torch's ops on any device.
 
 #include <ATen/core/Tensor.h>
 

@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "stoker/kernels/narrow_state.h"
+#include "stoker/kernels/low_precision_state.h"
 #include "stoker/optim/narrow_state.h"
 #include "stoker/runtime/table_gradients.h"
 

@@ -4,7 +4,7 @@
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/view_as_real.h>
 
-#include "stoker/kernels/narrow_state.h"
+#include "stoker/kernels/low_precision_state.h"
 #include "stoker/optim/narrow_state.h"
 
 namespace stoker::optim {

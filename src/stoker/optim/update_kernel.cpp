@@ -66,7 +66,7 @@ bool steps_alike(c10::Device device, const Rule& rule, at::ScalarType type, doub
     kernels::UpdateTarget target = target_of(ours, rule, on_gpu, 0);
     target.average = mutable_floats(average);
     const at::Tensor verdict = judge_on_cuda({&on_gpu, 1}, 0.5, 16);
-    update_on_cuda(device, {.targets = {&target, 1}, .average_rate = 0.25}, verdict);
+    update_on_cuda(device, {.targets = {&target, 1}, .one_minus_decay = 0.25}, verdict);
     if (!(std::abs(Verdict::from(verdict.cpu()).norm - 0.5 * norm) <= 1e-5 * norm)) return false;
     ours.steps = ++torchs.steps;
   }

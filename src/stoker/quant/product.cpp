@@ -2,7 +2,6 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
 #include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -45,8 +44,8 @@ at::Tensor as_rows(const at::Tensor& tensor) {
 }
 
 /// The kernel dequantises each piece of the matrix as it packs it into the cache.
-at::Tensor by_kernel(Isa isa, const at::Tensor& input, Factor factor, const kernels::Blocks& blocks,
-                     const at::Tensor& bias) {
+at::Tensor by_kernel(Isa isa, const at::Tensor& input, Factor factor,
+                     const kernels::QuantizedBlocks& blocks, const at::Tensor& bias) {
   const at::Tensor rows = as_rows(input).contiguous();
   const at::Tensor addend = bias.defined() ? bias.to(at::kFloat).contiguous() : bias;
   at::Tensor result = at::empty(factor.result_shape(input), factor.result_type);
@@ -91,8 +90,8 @@ bool product_agrees(Isa isa) {
   const at::Tensor input = runtime::sample({13, 37});
   return std::ranges::all_of(std::array{Format::q8_0, Format::nf4}, [&](Format format) {
     const Quantized matrix = quantize(runtime::sample({37, 37}, 1), format);
-    const kernels::Blocks blocks{format, matrix.codes().const_data_ptr(),
-                                 matrix.scales().const_data_ptr()};
+    const kernels::QuantizedBlocks blocks{format, matrix.codes().const_data_ptr(),
+                                          matrix.scales().const_data_ptr()};
     return std::ranges::all_of(std::array{false, true}, [&](bool is_transposed) {
       const Factor factor{matrix, is_transposed};
       return runtime::nearly_equal(by_kernel(isa, input, factor, blocks, {}),
@@ -123,7 +122,7 @@ struct Product : torch::autograd::Function<Product> {
     context->saved_data["has_bias"] = given_bias.has_value();
 
     const at::Tensor bias = given_bias.value_or(at::Tensor());
-    const std::optional<kernels::Blocks> blocks = matrix.blocks();
+    const std::optional<kernels::QuantizedBlocks> blocks = matrix.blocks();
     const std::optional<Isa> isa = kProductChoice.get();
     // Autograd lets no one change a view in place that a function of this kind has returned.
     if (!blocks || !isa || !is_plain_float_or_half(input) || input.numel() == 0 ||

@@ -60,8 +60,8 @@ CodesAndScales quantize_by_kernel(Isa isa, const at::Tensor& values, Format form
   return {codes, scales};
 }
 
-at::Tensor dequantize_by_kernel(Isa isa, const kernels::Blocks& blocks, int64_t first, int64_t size,
-                                at::ScalarType type) {
+at::Tensor dequantize_by_kernel(Isa isa, const kernels::QuantizedBlocks& blocks, int64_t first,
+                                int64_t size, at::ScalarType type) {
   at::Tensor values = at::empty({size}, type);
   kernels::run(isa,
                kernels::DequantizeBlocks{blocks, first, size, runtime::mutable_array_of(values)});
@@ -73,7 +73,7 @@ bool packing_agrees(Isa isa) {
   return std::ranges::all_of(std::array{Format::q8_0, Format::nf4}, [&](Format format) {
     const auto [codes, scales] = quantize_by_kernel(isa, values, format);
     const Quantized torchs = shaped(format, quantize_by_torch(values, format), values.sizes());
-    const kernels::Blocks ours{format, codes.const_data_ptr(), scales.const_data_ptr()};
+    const kernels::QuantizedBlocks ours{format, codes.const_data_ptr(), scales.const_data_ptr()};
     return codes.equal(torchs.codes().flatten()) &&
            dequantize_by_kernel(isa, ours, 3, 162, at::kFloat)
                .equal(dequantize_by_torch(torchs, 3, 162));
@@ -113,9 +113,9 @@ Quantized::Quantized(Format format, const at::Tensor& codes, const at::Tensor& s
       ", but got ", codes.numel(), " and ", scales.numel(), "; are they of the same tensor?");
 }
 
-std::optional<kernels::Blocks> Quantized::blocks() const {
+std::optional<kernels::QuantizedBlocks> Quantized::blocks() const {
   if (!is_plain_cpu(codes_) || !is_plain_cpu(scales_) || dispatch::is_traced()) return std::nullopt;
-  return kernels::Blocks{format_, codes_.const_data_ptr(), scales_.const_data_ptr()};
+  return kernels::QuantizedBlocks{format_, codes_.const_data_ptr(), scales_.const_data_ptr()};
 }
 
 at::Tensor Quantized::dequantize(at::ScalarType type) const {
@@ -130,7 +130,7 @@ at::Tensor Quantized::dequantize_range(int64_t first, int64_t size, at::ScalarTy
   TORCH_CHECK(!dispatch::is_jit_tracing(),
               "torch.jit.trace cannot record how a quantised weight is read; call "
               "dequantize_frozen(model) first");
-  const std::optional<kernels::Blocks> memory = blocks();
+  const std::optional<kernels::QuantizedBlocks> memory = blocks();
   const std::optional<Isa> isa = kPackingChoice.get();
   if (!memory || !isa) return dequantize_by_torch(*this, first, size).to(type);
   return dequantize_by_kernel(*isa, *memory, first, size, is_half(type) ? type : at::kFloat)

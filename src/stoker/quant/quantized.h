@@ -43,7 +43,7 @@ class Quantized {
   at::Tensor dequantize_range(int64_t first, int64_t size, at::ScalarType type) const;
 
   /// The memory, if a CPU kernel can read it.
-  std::optional<kernels::Blocks> blocks() const;
+  std::optional<kernels::QuantizedBlocks> blocks() const;
 
  private:
   Format format_;

@@ -48,7 +48,7 @@ bool TableGradients::Table::is_memory_of(const at::Tensor& gradient) const {
 void TableGradients::Table::clear_live_blocks() {
   float* const values = mutable_floats(kept);
   const int64_t size = kept.numel();
-  kernels::for_each_piece(std::ssize(live_blocks), 1024, [&](int64_t begin, int64_t end) {
+  kernels::parallel_for(std::ssize(live_blocks), 1024, [&](int64_t begin, int64_t end) {
     for (int64_t block = begin; block < end; ++block) {
       if (live_blocks[block] == 0) continue;
       live_blocks[block] = 0;

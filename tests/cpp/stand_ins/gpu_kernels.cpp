@@ -13,12 +13,12 @@ namespace {
 namespace cuda = stoker::kernels::cuda;
 
 template <int Threads>
-struct Loop {
+struct LoopThreadBlock {
   template <class Value>
-  using Each = std::array<Value, Threads>;
+  using PerThread = std::array<Value, Threads>;
 
   /// Last to first, so that a job cannot count on thread 0 going first.
-  void each(const auto& work) const {
+  void for_each_thread(const auto& work) const {
     for (int thread = Threads - 1; thread >= 0; --thread) work(thread);
   }
 
@@ -37,7 +37,7 @@ const char* run(const cuda::Job& job, c10::Stream /*stream*/) {
   std::visit(
       []<class OneJob>(const OneJob& one) {
         for (int64_t block = one.blocks() - 1; block >= 0; --block)
-          one.run(Loop<OneJob::kThreads>{}, block);
+          one.run(LoopThreadBlock<OneJob::kThreads>{}, block);
       },
       job.which);
   return nullptr;

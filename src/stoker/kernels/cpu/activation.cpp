@@ -2,8 +2,8 @@
 
 #include <numbers>
 
-#include "stoker/kernels/cpu/logistic.h"
 #include "stoker/kernels/cpu/map.h"
+#include "stoker/kernels/cpu/math.h"
 #include "stoker/kernels/cpu/scan.h"
 #include "stoker/kernels/threads.h"
 
@@ -54,8 +54,8 @@ void Activate::run<kIsa>() const {
     const auto apply = function == Activation::gelu   ? &apply_gate<normal_gate, Element>
                        : function == Activation::silu ? &apply_gate<logistic_gate, Element>
                                                       : &apply_gate<tanh_gate, Element>;
-    for_each_piece(size, kElementsPerTask,
-                   [&](int64_t begin, int64_t end) { apply(*this, begin, end); });
+    parallel_for(size, kElementsPerTask,
+                 [&](int64_t begin, int64_t end) { apply(*this, begin, end); });
   });
 }
 

@@ -96,7 +96,7 @@ class AmxEpilogue {
   template <class Element>
   static void fetch_next(const Element* row) {
 #pragma GCC unroll 2
-    for (size_t i = 0; i < kSide; i += Lookahead::kLine / sizeof(Element)) {
+    for (size_t i = 0; i < kSide; i += PrefetchQueue::kLine / sizeof(Element)) {
       __builtin_prefetch(row + kSide + i, 0, 2);
     }
   }

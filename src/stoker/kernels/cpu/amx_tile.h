@@ -18,27 +18,27 @@ class AmxTile final : public Tile {
               .values_per_word = 2,
               .depth_unit = 2 * kAmxSide,
               .parts = kParts,
-              .most_depth = kParts == 1 ? 512 : 192,
+              .max_depth = kParts == 1 ? 512 : 192,
               .speed = kParts == 1 ? 8 : 2,
-              .least_side = kParts == 1 ? 4 : 64,
-              .least_depth = kParts == 1 ? 16 : 64}) {}
+              .min_side = kParts == 1 ? 4 : 64,
+              .min_depth = kParts == 1 ? 16 : 64}) {}
 
   void pack(const Runs& from, Interval rows, Interval columns, const Panels& to) const override {
     pack_pairs<Encoding>(from, rows, columns, to);
   }
 
-  void multiply(const Product& product) const override {
-    const Band all{.rows = product.rows,
-                   .depth = product.depth,
-                   .a = {product.a.data, product.a.row_stride},
-                   .b = product.b,
-                   .c = {product.c, product.c_stride},
-                   .alpha = product.alpha,
-                   .addend = {product.addend, product.addend_stride}};
-    run(all, {0, product.columns}, product.b_stride, 1, [] {});
+  void multiply(const TileMatmul& matmul) const override {
+    const Band all{.rows = matmul.rows,
+                   .depth = matmul.depth,
+                   .a = {matmul.a.data, matmul.a.row_stride},
+                   .b = matmul.b,
+                   .c = {matmul.c, matmul.c_stride},
+                   .alpha = matmul.alpha,
+                   .addend = {matmul.addend, matmul.addend_stride}};
+    run(all, {0, matmul.columns}, matmul.b_stride, 1, [] {});
   }
 
-  void multiply(const Band& band, Interval columns, Lookahead& ahead) const override {
+  void multiply(const Band& band, Interval columns, PrefetchQueue& ahead) const override {
     const int64_t lines = ahead.size();
     const int64_t per_turn = divide_up(lines, divide_up(columns.size(), kSide) * turns(band.depth));
     run(band, columns, kSide, kParts * band.depth,
@@ -106,11 +106,11 @@ class AmxTile final : public Tile {
   }
 
   /// The registers are not renamed, so a load waits for all that read the last. Each comes as late
-  /// as it can, and runs beside a product that does not need it.
+  /// as it can, and runs beside a multiply that does not need it.
   template <size_t Number>
   [[gnu::always_inline]] static void add_term(const Operands& operands, int64_t k) {
-    constexpr Term kTerm = Encoding::kTerms[Number];
-    constexpr Term kLoaded = Number == 0 ? Term{-1, -1} : Encoding::kTerms[Number - 1];
+    constexpr SplitTerm kTerm = Encoding::kTerms[Number];
+    constexpr SplitTerm kLoaded = Number == 0 ? SplitTerm{-1, -1} : Encoding::kTerms[Number - 1];
     constexpr bool kLoadsA = kTerm.a != kLoaded.a;
     constexpr bool kLoadsB = kTerm.b != kLoaded.b;
     const Matrix a = operands.a.from(0, kTerm.a * operands.depth + k);

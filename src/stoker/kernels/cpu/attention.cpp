@@ -77,7 +77,7 @@ void Attention::run<kIsa>() const {
   // A task is a whole head if there are plenty, since its blocks then share their packed keys.
   const int64_t heads = input.samples * input.heads;
   const int64_t together = heads >= 8 * thread_count() ? blocks : 1;
-  for_each_piece(heads * blocks, together, [&](int64_t begin, int64_t end) {
+  parallel_for(heads * blocks, together, [&](int64_t begin, int64_t end) {
     const int64_t sample = begin / blocks / input.heads;
     const int64_t head = begin / blocks % input.heads;
     const Tile::Use use(tile_for(input));

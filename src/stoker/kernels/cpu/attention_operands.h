@@ -78,7 +78,7 @@ class PackedKeys {
 
  private:
   static constexpr int64_t kSizeUnit = 32;
-  static constexpr int64_t kMostBlocks = kMaxHeadSize / kSizeUnit;
+  static constexpr int64_t kMaxBlocks = kMaxHeadSize / kSizeUnit;
 
   struct Entry {
     Interval range;
@@ -105,7 +105,7 @@ class PackedKeys {
   std::array<ValueRows<const void>, 2> rows_;
   std::array<int64_t, 2> sizes_;
   bool all_fit_;
-  std::array<std::array<std::array<Entry, 2>, 2>, kMostBlocks> entries_{};
+  std::array<std::array<std::array<Entry, 2>, 2>, kMaxBlocks> entries_{};
 };
 
 }  // namespace stoker::kernels::inline STOKER_ISA

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "stoker/kernels/cpu/block_cursor.h"
+#include "stoker/kernels/cpu/dequantize.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
@@ -12,11 +12,11 @@ namespace {
 
 /// One block's values in registers, padded with zeros.
 template <BlockFormat Kind>
-struct Block {
+struct BlockValues {
   static constexpr int64_t kSize = block_size(Kind);
 
   template <class Element>
-  Block(const Element* from, int64_t count) : size(count) {
+  BlockValues(const Element* from, int64_t count) : size(count) {
     for_each_vector(0, size,
                     [&](int64_t i, int64_t lanes) { values[i / kLanes] = load(from + i, lanes); });
   }
@@ -41,7 +41,7 @@ Words q8_0_codes(Vec scaled) {
   return std::bit_cast<Words>(scaled < 0.0F ? -rounded : rounded) & 0xffU;
 }
 
-void encode(const Block<BlockFormat::q8_0>& block, uint8_t* codes, void* scale) {
+void encode(const BlockValues<BlockFormat::q8_0>& block, uint8_t* codes, void* scale) {
   const float unit = block.largest_magnitude() / 127;
   const uint16_t rounded_unit = F16::encode(splat(unit))[0];
   std::memcpy(scale, &rounded_unit, sizeof rounded_unit);
@@ -58,7 +58,7 @@ Words nf4_codes(Vec scaled) {
   return codes;
 }
 
-void encode(const Block<BlockFormat::nf4>& block, uint8_t* codes, void* scale) {
+void encode(const BlockValues<BlockFormat::nf4>& block, uint8_t* codes, void* scale) {
   using Pairs [[gnu::vector_size(kLanes * 4)]] = uint64_t;
   using Bytes [[gnu::vector_size(kLanes / 2)]] = uint8_t;
   const bool is_whole = block.size == block.kSize;
@@ -78,7 +78,7 @@ template <BlockFormat Kind, class Element>
 [[gnu::flatten]] void quantize(const QuantizeBlocks& job, int64_t begin, int64_t end) {
   constexpr int64_t kSize = block_size(Kind);
   const auto encode_block = [&](int64_t i, int64_t count) {
-    encode(Block<Kind>(job.input.as<Element>() + i, count),
+    encode(BlockValues<Kind>(job.input.as<Element>() + i, count),
            static_cast<uint8_t*>(job.codes) + i / codes_per_byte(Kind),
            static_cast<char*>(job.scales) + i / kSize * scale_bytes(Kind));
   };
@@ -86,8 +86,8 @@ template <BlockFormat Kind, class Element>
   if (begin < end) encode_block(begin, end - begin);
 }
 
-template <class Cursor, class Element>
-[[gnu::flatten]] void dequantize(Cursor from, int64_t size, Element* to) {
+template <class Pointer, class Element>
+[[gnu::flatten]] void dequantize(Pointer from, int64_t size, Element* to) {
   for_each_vector(0, size,
                   [=](int64_t i, int64_t count) { store(to + i, load(from + i, count), count); });
 }
@@ -97,7 +97,7 @@ template <class Cursor, class Element>
 template <>
 void QuantizeBlocks::run<kIsa>() const {
   static_assert(kElementsPerTask % block_size(BlockFormat::nf4) == 0);
-  for_each_piece(size, kElementsPerTask, [&](int64_t begin, int64_t end) {
+  parallel_for(size, kElementsPerTask, [&](int64_t begin, int64_t end) {
     with_float_or_half(input.format, [&]<class Element> {
       format == BlockFormat::q8_0 ? quantize<BlockFormat::q8_0, Element>(*this, begin, end)
                                   : quantize<BlockFormat::nf4, Element>(*this, begin, end);
@@ -107,8 +107,8 @@ void QuantizeBlocks::run<kIsa>() const {
 
 template <>
 void DequantizeBlocks::run<kIsa>() const {
-  for_each_piece(size, kElementsPerTask, [&](int64_t begin, int64_t end) {
-    with_cursor(input, first + begin, [&](auto from) {
+  parallel_for(size, kElementsPerTask, [&](int64_t begin, int64_t end) {
+    with_dequantizer(input, first + begin, [&](auto from) {
       with_float_or_half(output.format, [&]<class Element> {
         dequantize(from, end - begin, output.as<Element>() + begin);
       });

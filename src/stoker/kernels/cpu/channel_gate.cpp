@@ -1,15 +1,15 @@
 #include "stoker/kernels/channel_gate.h"
 
-#include "stoker/kernels/cpu/channel_pieces.h"
+#include "stoker/kernels/cpu/channel_chunks.h"
 
 namespace stoker::kernels {
 namespace {
 
 template <class Element>
-[[gnu::flatten]] void sum_rows(const ChannelTotals job, const ChannelPiece piece, float* sums) {
+[[gnu::flatten]] void sum_rows(const ChannelTotals job, const ChannelChunk chunk, float* sums) {
   const Element* const x = job.input.as<Element>();
   const Element* const factor = job.factor.as<Element>();
-  piece.for_each_strip([&](const Strip strip) {
+  chunk.for_each_strip([&](const Strip strip) {
     Vec sum{};
     const auto add_value = [&](int64_t at) { sum += load(x + at, strip.count); };
     const auto add_product = [&](int64_t at) {
@@ -21,11 +21,11 @@ template <class Element>
 }
 
 template <class Element>
-[[gnu::flatten]] void gate_rows(const ChannelGate job, const ChannelPiece piece) {
+[[gnu::flatten]] void gate_rows(const ChannelGate job, const ChannelChunk chunk) {
   const Element* const x = job.input.as<Element>();
   Element* const output = job.output.as<Element>();
-  piece.for_each_strip([&](const Strip strip) {
-    const int64_t entry = piece.entry + strip.column;
+  chunk.for_each_strip([&](const Strip strip) {
+    const int64_t entry = chunk.entry + strip.column;
     const Vec gate = load(job.gates.as<Element>() + entry, strip.count);
     const Vec offset = job.offsets ? load(job.offsets.as<Element>() + entry, strip.count) : Vec{};
     strip.for_each_row(
@@ -42,19 +42,19 @@ template <class Element>
 
 template <>
 void ChannelTotals::run<kIsa>() const {
-  const auto fill = [&](const ChannelPiece& piece, ChannelPieces::Sums* sums) {
+  const auto fill = [&](const ChannelChunk& chunk, ChannelChunks::Sums* sums) {
     with_float_or_half(input.format,
-                       [&]<class Element> { sum_rows<Element>(*this, piece, sums[0]); });
+                       [&]<class Element> { sum_rows<Element>(*this, chunk, sums[0]); });
   };
-  const PieceSums parts(shape, 1);
-  for_each_task(parts.pieces().count(), [&](int64_t index) { parts.fill(index, fill); });
+  const ChunkSums parts(shape, 1);
+  for_each_task(parts.chunks().count(), [&](int64_t index) { parts.fill(index, fill); });
   parts.merge(adding_into(totals));
 }
 
 template <>
 void ChannelGate::run<kIsa>() const {
-  ChannelPieces(shape).for_each([&](const ChannelPiece& piece) {
-    with_float_or_half(input.format, [&]<class Element> { gate_rows<Element>(*this, piece); });
+  ChannelChunks(shape).for_each([&](const ChannelChunk& chunk) {
+    with_float_or_half(input.format, [&]<class Element> { gate_rows<Element>(*this, chunk); });
   });
 }
 

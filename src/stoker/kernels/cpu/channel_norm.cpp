@@ -1,19 +1,19 @@
 #include "stoker/kernels/channel_norm.h"
 
-#include "stoker/kernels/cpu/channel_pieces.h"
+#include "stoker/kernels/cpu/channel_chunks.h"
 #include "stoker/kernels/cpu/image_source.h"
 #include "stoker/kernels/cpu/nonlinearity.h"
 
 namespace stoker::kernels {
 namespace {
 
-using Sums = ChannelPieces::Sums;
+using Sums = ChannelChunks::Sums;
 
 /// Given a centre in `sums[0]`, makes the next two the sums of deviations from it and of their
 /// squares.
 template <class Element>
-[[gnu::flatten]] void sum_deviations(const Element* x, const ChannelPiece piece, Sums* sums) {
-  piece.for_each_strip([&](const Strip strip) {
+[[gnu::flatten]] void sum_deviations(const Element* x, const ChannelChunk chunk, Sums* sums) {
+  chunk.for_each_strip([&](const Strip strip) {
     const Vec centre = load(sums[0] + strip.column);
     Vec sum{};
     Vec squares{};
@@ -30,43 +30,43 @@ template <class Element>
 }
 
 /// The centre is the mean of a few rows. Measured from the first, that of a constant channel is
-/// exact. If it proves so far from the piece's mean that digits were lost, the sums are taken
+/// exact. If it proves so far from the chunk's mean that digits were lost, the sums are taken
 /// again.
 template <class Element>
-void sum_moments(const Element* x, const ChannelPiece piece, Sums* sums) {
+void sum_moments(const Element* x, const ChannelChunk chunk, Sums* sums) {
   constexpr int64_t kSamples = 8;
-  const Element* const corner = x + piece.start;
-  for_each_vector(0, piece.columns, [&](int64_t c, int64_t count) {
+  const Element* const corner = x + chunk.start;
+  for_each_vector(0, chunk.columns, [&](int64_t c, int64_t count) {
     const Vec first = load(corner + c, count);
     Vec sum{};
     for (int64_t i = 1; i < kSamples; ++i) {
-      sum += load(corner + i * piece.rows / kSamples * piece.stride + c, count) - first;
+      sum += load(corner + i * chunk.rows / kSamples * chunk.stride + c, count) - first;
     }
     store(sums[0] + c, first + sum * (1.0F / kSamples));
   });
-  sum_deviations(x, piece, sums);
+  sum_deviations(x, chunk, sums);
 
-  const float share = 1.0F / static_cast<float>(piece.rows);
+  const float share = 1.0F / static_cast<float>(chunk.rows);
   Vec excess{};
-  for (int64_t c = 0; c < piece.columns; c += kLanes) {
+  for (int64_t c = 0; c < chunk.columns; c += kLanes) {
     const Vec sum = load(sums[1] + c);
     excess = max(sum * sum * share - 0.75F * load(sums[2] + c), excess);
   }
   if (max_of_lanes(excess) == 0) return;
-  for (int64_t c = 0; c < piece.columns; c += kLanes) {
+  for (int64_t c = 0; c < chunk.columns; c += kLanes) {
     add_to(sums[0] + c, load(sums[1] + c) * share);
     store(sums[1] + c, Vec{});
     store(sums[2] + c, Vec{});
   }
-  sum_deviations(x, piece, sums);
+  sum_deviations(x, chunk, sums);
 }
 
 /// Each band's sums are moved to the first band's centre, in float64.
-void merge_moments(const ChannelMoments& job, const PieceSums& parts) {
+void merge_moments(const ChannelMoments& job, const ChunkSums& parts) {
   parts.merge([&](int64_t entry, int64_t count, const auto& for_each_band) {
     const Vec* origin = nullptr;
-    Doubles total{};
-    Doubles square{};
+    DoubleSums total{};
+    DoubleSums square{};
     for_each_band([&](int64_t rows, const Vec* sums) {
       if (!origin) origin = sums;
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -101,11 +101,11 @@ Vec to_be_stored(Vec value) {
 template <class Element, class Activation>
 class Normaliser {
  public:
-  Normaliser(const Normalisation& norm, Activation activation, const ChannelPiece& piece,
+  Normaliser(const Normalisation& norm, Activation activation, const ChannelChunk& chunk,
              const Strip& strip)
       : activation_(activation),
         x_(norm.input.as<Element>()),
-        entry_(piece.entry + strip.column),
+        entry_(chunk.entry + strip.column),
         count_(strip.count),
         centre_(of_channel(norm.centres)),
         scale_(of_channel(norm.scales)),
@@ -151,10 +151,10 @@ class Normaliser {
 // Jobs are passed by value, since a store might otherwise change them as far as a compiler knows.
 
 template <class Element, class Activation, class Output>
-[[gnu::flatten]] void pass_over(const ChannelAffine job, Activation activation,
-                                const ChannelPiece piece, Output* output) {
-  piece.for_each_strip([&](const Strip strip) {
-    const Normaliser<Element, Activation> norm(job.norm, activation, piece, strip);
+[[gnu::flatten]] void apply_to_chunk(const ChannelAffine job, Activation activation,
+                                     const ChannelChunk chunk, Output* output) {
+  chunk.for_each_strip([&](const Strip strip) {
+    const Normaliser<Element, Activation> norm(job.norm, activation, chunk, strip);
     strip.for_each_row(
         [&](int64_t at) {
           store(output + at, norm.template value<Output>(norm.centred(at)), strip.count);
@@ -164,11 +164,11 @@ template <class Element, class Activation, class Output>
 }
 
 template <class Element, class Activation>
-[[gnu::flatten]] void pass_over(const ChannelGradientSums job, Activation activation,
-                                const ChannelPiece piece, Sums* sums) {
+[[gnu::flatten]] void apply_to_chunk(const ChannelGradientSums job, Activation activation,
+                                     const ChannelChunk chunk, Sums* sums) {
   const Element* const upstream = job.gradient.as<Element>();
-  piece.for_each_strip([&](const Strip strip) {
-    const Normaliser<Element, Activation> norm(job.norm, activation, piece, strip);
+  chunk.for_each_strip([&](const Strip strip) {
+    const Normaliser<Element, Activation> norm(job.norm, activation, chunk, strip);
     Vec sum{};
     Vec products{};
     strip.for_each_row(
@@ -185,11 +185,11 @@ template <class Element, class Activation>
 }
 
 template <class Element, class Activation, class Output>
-[[gnu::flatten]] void pass_over(const ChannelGradient job, Activation activation,
-                                const ChannelPiece piece, Output* output) {
+[[gnu::flatten]] void apply_to_chunk(const ChannelGradient job, Activation activation,
+                                     const ChannelChunk chunk, Output* output) {
   const Element* const upstream = job.gradient.as<Element>();
-  piece.for_each_strip([&](const Strip strip) {
-    const Normaliser<Element, Activation> norm(job.norm, activation, piece, strip);
+  chunk.for_each_strip([&](const Strip strip) {
+    const Normaliser<Element, Activation> norm(job.norm, activation, chunk, strip);
     const bool is_g_alone = !job.offsets;
     const auto factor = [&](const float* array) { return array ? norm.of_channel(array) : Vec{}; };
     const Vec gradient_scale = factor(job.gradient_scales);
@@ -206,22 +206,22 @@ template <class Element, class Activation, class Output>
   });
 }
 
-/// `result` is the piece's sums, or floats in place of the job's output. If absent, it is that
+/// `result` is the chunk's sums, or floats in place of the job's output. If absent, it is that
 /// output.
-void run_piece(const auto& job, const ChannelPiece& piece, auto*... result) {
+void run_chunk(const auto& job, const ChannelChunk& chunk, auto*... result) {
   with_float_or_half(job.norm.input.format, [&]<class Element> {
     nonlinearity::visit(job.norm.activation, [&](auto activation) {
       if constexpr (sizeof...(result) > 0) {
-        pass_over<Element>(job, activation, piece, result...);
+        apply_to_chunk<Element>(job, activation, chunk, result...);
       } else {
-        pass_over<Element>(job, activation, piece, job.output.template as<Element>());
+        apply_to_chunk<Element>(job, activation, chunk, job.output.template as<Element>());
       }
     });
   });
 }
 
 void sum_all(const NormSums& sums) {
-  for_each_task(sums.pieces().count(), [&](int64_t piece) { sums.add(piece); });
+  for_each_task(sums.chunks().count(), [&](int64_t chunk) { sums.add(chunk); });
   sums.finish();
 }
 
@@ -231,18 +231,18 @@ inline namespace STOKER_ISA {
 
 void ImageSource::make(Range pixels, Range channels, float* to) const {
   const int64_t start = pixels.first * stride_;
-  const ChannelPiece piece{start + channels.first, channels.first, pixels.count, channels.count,
+  const ChannelChunk chunk{start + channels.first, channels.first, pixels.count, channels.count,
                            stride_};
-  if (norm_) return run_piece(ChannelAffine{*norm_}, piece, to - start);
-  if (gradient_) return run_piece(*gradient_, piece, to - start);
+  if (norm_) return run_chunk(ChannelAffine{*norm_}, chunk, to - start);
+  if (gradient_) return run_chunk(*gradient_, chunk, to - start);
   with_float_or_half(stored_.format, [&]<class Element> {
     convert_pixels(stored_.as<Element>() + start, pixels.count, channels, stride_, to);
   });
 }
 
-void NormSums::add(int64_t piece) const {
-  sums_.fill(piece, [&](const ChannelPiece& own, Sums* sums) {
-    if (gradient_) return run_piece(*gradient_, own, sums);
+void NormSums::add(int64_t chunk) const {
+  sums_.fill(chunk, [&](const ChannelChunk& own, Sums* sums) {
+    if (gradient_) return run_chunk(*gradient_, own, sums);
     with_float_or_half(moments_->input.format, [&]<class Element> {
       sum_moments(moments_->input.as<Element>(), own, sums);
     });
@@ -263,7 +263,7 @@ void ChannelMoments::run<kIsa>() const {
 
 template <>
 void ChannelAffine::run<kIsa>() const {
-  ChannelPieces(norm.shape).for_each([&](const ChannelPiece& piece) { run_piece(*this, piece); });
+  ChannelChunks(norm.shape).for_each([&](const ChannelChunk& chunk) { run_chunk(*this, chunk); });
 }
 
 template <>
@@ -273,7 +273,7 @@ void ChannelGradientSums::run<kIsa>() const {
 
 template <>
 void ChannelGradient::run<kIsa>() const {
-  ChannelPieces(norm.shape).for_each([&](const ChannelPiece& piece) { run_piece(*this, piece); });
+  ChannelChunks(norm.shape).for_each([&](const ChannelChunk& chunk) { run_chunk(*this, chunk); });
 }
 
 }  // namespace stoker::kernels

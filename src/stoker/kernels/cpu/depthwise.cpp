@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "stoker/kernels/convolution.h"
-#include "stoker/kernels/cpu/channel_pieces.h"
+#include "stoker/kernels/cpu/channel_chunks.h"
 #include "stoker/kernels/cpu/depthwise_rows.h"
 #include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/image_source.h"
@@ -18,45 +18,45 @@ namespace {
 using namespace depthwise;
 
 // A workspace holds the input's ring, the gradient's, and a row of results.
-constexpr int64_t kGradientRing = Depthwise::kMostKeptFloats;
-constexpr int64_t kResultRow = 2 * Depthwise::kMostKeptFloats;
-static_assert(kResultRow + Depthwise::kMostKeptFloats <= kWorkspaceFloats);
+constexpr int64_t kGradientRing = Depthwise::kMaxKeptFloats;
+constexpr int64_t kResultRow = 2 * Depthwise::kMaxKeptFloats;
+static_assert(kResultRow + Depthwise::kMaxKeptFloats <= kWorkspaceFloats);
 
 /// A task is one block of channels in a share of the rows, which is whole bands of the result. It
 /// depends on the shape alone, since each share has its own part of the weight's gradient.
-struct Grid {
-  Grid(const ChannelShape& result, const ConvolutionShape& shape)
-      : pieces(result), shares(std::min(pieces.bands(), kMostShares)) {
-    // Each share works the rows around it out again.
+struct TaskSplit {
+  TaskSplit(const ChannelShape& result, const ConvolutionShape& shape)
+      : chunks(result), shares(std::min(chunks.bands(), kMaxShares)) {
+    // Each share computes the rows around it again.
     while (shares > 1 && shares * shape.y.kernel > 2 * shape.samples * shape.y.output) shares /= 2;
   }
 
-  int64_t tasks() const { return shares * pieces.blocks(); }
-  int64_t share_of(int64_t task) const { return task / pieces.blocks(); }
-  Range channels_of(int64_t task) const { return pieces.channels_of(task % pieces.blocks()); }
+  int64_t tasks() const { return shares * chunks.blocks(); }
+  int64_t share_of(int64_t task) const { return task / chunks.blocks(); }
+  Range channels_of(int64_t task) const { return chunks.channels_of(task % chunks.blocks()); }
   Range rows_of(int64_t task, int64_t rows) const {
     return Range::share(share_of(task), shares, rows);
   }
 
-  static constexpr int64_t kMostShares = 64;
+  static constexpr int64_t kMaxShares = 64;
 
-  ChannelPieces pieces;
+  ChannelChunks chunks;
   int64_t shares;
 };
 
-/// Hands a task's pieces to a norm's sums, if there are any, as their rows are finished.
+/// Hands a task's chunks to a norm's sums, if there are any, as their rows are finished.
 class FinishedRows {
  public:
-  FinishedRows(const std::optional<NormSums>& sums, const Grid& grid, int64_t task)
+  FinishedRows(const std::optional<NormSums>& sums, const TaskSplit& split, int64_t task)
       : sums_(sums),
-        block_(task % grid.pieces.blocks()),
-        band_(grid.rows_of(task, grid.pieces.bands()).first) {}
+        block_(task % split.chunks.blocks()),
+        band_(split.rows_of(task, split.chunks.bands()).first) {}
 
   void add(int64_t row) {
     if (!sums_) return;
-    const ChannelPieces& pieces = sums_->pieces();
-    if ((row + 1) * pieces.shape().line == pieces.rows_of(band_).end())
-      sums_->add(band_++ * pieces.blocks() + block_);
+    const ChannelChunks& chunks = sums_->chunks();
+    if ((row + 1) * chunks.shape().line == chunks.rows_of(band_).end())
+      sums_->add(band_++ * chunks.blocks() + block_);
   }
 
  private:
@@ -64,11 +64,11 @@ class FinishedRows {
   int64_t block_, band_;
 };
 
-/// One task's view of an operand. Rows that must be worked out or widened go into a ring.
-class Window {
+/// One task's view of an operand. Rows that must be computed or widened go into a ring.
+class LineBuffer {
  public:
-  Window(const ImageSource& source, const ConvolutionShape& shape, int64_t width, Range channels,
-         float* ring)
+  LineBuffer(const ImageSource& source, const ConvolutionShape& shape, int64_t width,
+             Range channels, float* ring)
       : source_(source),
         channels_(channels),
         width_(width),
@@ -103,9 +103,9 @@ class Window {
 };
 
 template <class Filter>
-class Passes {
+class DepthwiseRunner {
  public:
-  explicit Passes(const Depthwise& job)
+  explicit DepthwiseRunner(const Depthwise& job)
       : job_(job),
         y_(job.shape.y),
         x_(job.shape.x),
@@ -113,7 +113,7 @@ class Passes {
         padded_(round_up(channels_, 16)),
         size_(job.shape.taps() * padded_),
         taps_(allocate_floats(size_)),
-        down_(Links::of_outputs(y_)) {
+        down_(TapTable::of_outputs(y_)) {
     if (job.output || job.input_gradient) {
       const int64_t taps = job.shape.taps();
       pack(Operand{job.weight, 1, taps}, taps, channels_, taps_.get(), padded_);
@@ -121,15 +121,15 @@ class Passes {
   }
 
   void forward() const {
-    const Grid grid(job_.shape.outputs(), job_.shape);
-    const Links across = Links::of_outputs(x_);
+    const TaskSplit split(job_.shape.outputs(), job_.shape);
+    const TapTable across = TapTable::of_outputs(x_);
     const std::optional<NormSums> moments = sums_for(job_.output_moments);
     const ImageTarget output{job_.output, channels_};
-    for_each_task(grid.tasks(), [&](int64_t task) {
-      const Range channels = grid.channels_of(task);
-      const Range rows = grid.rows_of(task, job_.shape.samples * y_.output);
-      Window input = input_window(channels);
-      FinishedRows finished(moments, grid, task);
+    for_each_task(split.tasks(), [&](int64_t task) {
+      const Range channels = split.channels_of(task);
+      const Range rows = split.rows_of(task, job_.shape.samples * y_.output);
+      LineBuffer input = input_lines(channels);
+      FinishedRows finished(moments, split, task);
       for (int64_t row = rows.first; row < rows.end(); ++row) {
         Row from = from_input(input, row, channels);
         const Range pixels{row * x_.output, x_.output};
@@ -144,23 +144,23 @@ class Passes {
   }
 
   void backward() const {
-    const Grid grid(job_.shape.inputs(), job_.shape);
-    const Links up = Links::of_inputs(y_);
-    const Links across = Links::of_inputs(x_);
-    const auto parts = allocate_floats(job_.weight_gradient ? grid.shares * size_ : 0);
+    const TaskSplit split(job_.shape.inputs(), job_.shape);
+    const TapTable up = TapTable::of_inputs(y_);
+    const TapTable across = TapTable::of_inputs(x_);
+    const auto parts = allocate_floats(job_.weight_gradient ? split.shares * size_ : 0);
     const std::optional<NormSums> sums = sums_for(job_.input_sums);
     const ImageTarget input_gradient{job_.input_gradient, channels_};
-    for_each_task(grid.tasks(), [&](int64_t task) {
-      const Range channels = grid.channels_of(task);
-      const Range outputs = grid.rows_of(task, job_.shape.samples * y_.output);
+    for_each_task(split.tasks(), [&](int64_t task) {
+      const Range channels = split.channels_of(task);
+      const Range outputs = split.rows_of(task, job_.shape.samples * y_.output);
       const Range inputs =
-          grid.rows_of(task, job_.input_gradient ? job_.shape.samples * y_.input : 0);
-      Window input = input_window(channels);
-      Window gradient(ImageSource::gradient_of(job_), job_.shape, x_.output, channels,
-                      workspace() + kGradientRing);
-      FinishedRows finished(sums, grid, task);
+          split.rows_of(task, job_.input_gradient ? job_.shape.samples * y_.input : 0);
+      LineBuffer input = input_lines(channels);
+      LineBuffer gradient(ImageSource::gradient_of(job_), job_.shape, x_.output, channels,
+                          workspace() + kGradientRing);
+      FinishedRows finished(sums, split, task);
       float* const part =
-          job_.weight_gradient ? parts.get() + grid.share_of(task) * size_ : nullptr;
+          job_.weight_gradient ? parts.get() + split.share_of(task) * size_ : nullptr;
       for (int64_t start = 0; part && start < size_; start += padded_) {
         std::fill_n(part + start + channels.first, round_up(channels.count, kLanes), 0.0F);
       }
@@ -177,34 +177,34 @@ class Passes {
         for (int64_t i = beside.first; i < beside.end(); ++i) {
           const int64_t row = inputs.first + i;
           const Range pixels{row * x_.input, x_.input};
-          Row linked =
+          Row from_gradient =
               from(gradient, row / y_.input * y_.output, x_.output, up[row % y_.input], channels);
-          linked.upcoming[0] = {input_gradient.memory(pixels.end()), pixels.count};
-          if (i + 1 == beside.end()) linked.upcoming[1] = gradient.upcoming(0, 1);
+          from_gradient.upcoming[0] = {input_gradient.memory(pixels.end()), pixels.count};
+          if (i + 1 == beside.end()) from_gradient.upcoming[1] = gradient.upcoming(0, 1);
           input_gradient.write(pixels, channels, workspace() + kResultRow, [&](float* result) {
-            Filter::template filter<true>(linked, across, taps_.get(), nullptr, result);
+            Filter::template filter<true>(from_gradient, across, taps_.get(), nullptr, result);
           });
           finished.add(row);
         }
       }
     });
     if (sums) sums->finish();
-    if (job_.weight_gradient) add_shares(parts.get(), grid.shares);
+    if (job_.weight_gradient) add_shares(parts.get(), split.shares);
   }
 
  private:
-  Window input_window(Range channels) const {
+  LineBuffer input_lines(Range channels) const {
     return {ImageSource::input_of(job_), job_.shape, x_.input, channels, workspace()};
   }
 
-  Row from(Window& window, int64_t top, int64_t width, std::span<const Links::Link> links,
+  Row from(LineBuffer& lines, int64_t top, int64_t width, std::span<const TapTable::Entry> entries,
            Range channels) const {
-    for (const Links::Link link : links) window.row(top + link.position);
-    return {x_,    channels, channels_, window.images(), top, window.row_mask(),
-            width, links,    padded_};
+    for (const TapTable::Entry entry : entries) lines.row(top + entry.position);
+    return {x_,    channels, channels_, lines.images(), top, lines.row_mask(),
+            width, entries,  padded_};
   }
 
-  Row from_input(Window& input, int64_t row, Range channels) const {
+  Row from_input(LineBuffer& input, int64_t row, Range channels) const {
     Row result =
         from(input, row / y_.output * y_.input, x_.input, down_[row % y_.output], channels);
     result.upcoming[0] = input.upcoming(0, y_.stride);
@@ -214,7 +214,7 @@ class Passes {
   void add_shares(float* parts, int64_t shares) const {
     const int64_t taps = job_.shape.taps();
     for_each_row(divide_up(channels_, kLanes), shares * taps * kLanes, [&](int64_t i) {
-      const Range channels = Range::piece(i, kLanes, channels_);
+      const Range channels = Range::chunk(i, kLanes, channels_);
       float* const first = parts + channels.first;
       for (int64_t share = 1; share < shares; ++share) {
         for (int64_t at = 0; at < size_; at += padded_) {
@@ -230,14 +230,14 @@ class Passes {
   Axis y_, x_;
   int64_t channels_, padded_, size_;
   std::shared_ptr<float> taps_;
-  Links down_;
+  TapTable down_;
 };
 
 template <class Filter>
 void run_with(const Depthwise& job) {
-  const Passes<Filter> passes(job);
-  if (job.output) passes.forward();
-  if (job.input_gradient || job.weight_gradient) passes.backward();
+  const DepthwiseRunner<Filter> runner(job);
+  if (job.output) runner.forward();
+  if (job.input_gradient || job.weight_gradient) runner.backward();
 }
 
 /// The zeros that fill a short block would turn an infinite input into NaN at taps that it misses.
@@ -249,7 +249,7 @@ void confine_infinities(Depthwise job) {
   if (sum_of_lanes(zeros) == 0) return;
   job.input_gradient = {};
   job.input_sums = nullptr;
-  Passes<AnyFilter>(job).backward();
+  DepthwiseRunner<AnyFilter>(job).backward();
 }
 
 template <int Width>

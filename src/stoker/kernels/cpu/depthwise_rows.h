@@ -1,11 +1,11 @@
 #pragma once
 
 // One row of a depthwise convolution's results. Usual filters have their width and stride as
-// constants, so that a pixel is loaded once for all the taps that meet it. Others follow links.
+// constants, so that a pixel is loaded once for all the taps that meet it. Others read a TapTable.
 
 #include <array>
 
-#include "stoker/kernels/cpu/links.h"
+#include "stoker/kernels/cpu/tap_table.h"
 
 namespace stoker::kernels::inline STOKER_ISA::depthwise {
 
@@ -28,19 +28,20 @@ struct Row {
   int64_t top;       ///< The image's first row among those of all.
   int64_t row_mask;  ///< All ones, unless `images` is a ring of a few rows.
   int64_t image_width;
-  std::span<const Links::Link> rows;
+  std::span<const TapTable::Entry> rows;
   int64_t tap_stride;  ///< Taps are kernel height x kernel width x whole vectors of channels.
   std::array<Upcoming, 2> upcoming;
 };
 
-/// For any filter. `across` links the results to the image's columns.
+/// For any filter. `across` maps the results to the image's columns.
 struct AnyFilter {
-  /// `Pixels` neighbours whose links are the same but for a shift of `step` each. They share the
+  /// `Pixels` neighbours whose entries are the same but for a shift of `step` each. They share the
   /// loads of the taps.
   template <int Pixels>
   static void filter_pixels(const Row row, const float* taps, const float* bias,
-                            std::span<const Links::Link> columns, int64_t step, float* result) {
-    for_each_run(row.channels, [&]<int Vectors>(int64_t first, Run<Vectors>, int64_t count) {
+                            std::span<const TapTable::Entry> columns, int64_t step, float* result) {
+    for_each_run(row.channels, [&]<int Vectors>(int64_t first, VectorCount<Vectors>,
+                                                int64_t count) {
       std::array<Vec, size_t{Pixels} * Vectors> sums;
 #pragma GCC unroll 16
       for (int i = 0; i < Pixels * Vectors; ++i) {
@@ -66,7 +67,7 @@ struct AnyFilter {
   }
 
   template <bool Backward>
-  static void filter(const Row& row, const Links& across, const float* taps, const float* bias,
+  static void filter(const Row& row, const TapTable& across, const float* taps, const float* bias,
                      float* result) {
     constexpr int kTogether = kIsa == Isa::avx512 ? 4 : 2;
     const int64_t width = Backward ? row.x.input : row.x.output;
@@ -92,21 +93,22 @@ struct AnyFilter {
         const int64_t offset = tap * x.dilation - x.padding;
         const Range outputs = outputs_reading(x, tap);
         float* const totals = taps + (y_tap * x.kernel + tap) * row.tap_stride;
-        for_each_run(row.channels, [&]<int Vectors>(int64_t first, Run<Vectors>, int64_t count) {
-          std::array<Vec, Vectors> sums{};
-          for (int64_t output = outputs.first; output < outputs.end(); ++output) {
-            const float* const input = inputs + (output * x.stride + offset) * stride + first;
+        for_each_run(
+            row.channels, [&]<int Vectors>(int64_t first, VectorCount<Vectors>, int64_t count) {
+              std::array<Vec, Vectors> sums{};
+              for (int64_t output = outputs.first; output < outputs.end(); ++output) {
+                const float* const input = inputs + (output * x.stride + offset) * stride + first;
 #pragma GCC unroll 4
-            for (int v = 0; v < Vectors; ++v) {
-              sums[v] += load(input + v * kLanes, count) *
-                         load(upstream + output * stride + first + v * kLanes, count);
-            }
-          }
+                for (int v = 0; v < Vectors; ++v) {
+                  sums[v] += load(input + v * kLanes, count) *
+                             load(upstream + output * stride + first + v * kLanes, count);
+                }
+              }
 #pragma GCC unroll 4
-          for (int v = 0; v < Vectors; ++v) {
-            store(totals + first + v * kLanes, load(totals + first + v * kLanes) + sums[v]);
-          }
-        });
+              for (int v = 0; v < Vectors; ++v) {
+                store(totals + first + v * kLanes, load(totals + first + v * kLanes) + sums[v]);
+              }
+            });
       }
     }
   }
@@ -154,9 +156,9 @@ struct FixedFilter {
   }
 
   /// A block's share of what is upcoming, in a row that is `width` wide.
-  class Fetcher {
+  class UpcomingPrefetcher {
    public:
-    Fetcher(const Row& row, int64_t width) : stride_(row.stride) {
+    UpcomingPrefetcher(const Row& row, int64_t width) : stride_(row.stride) {
       for (size_t i = 0; i < shares_.size(); ++i) {
         const auto [first, pixels] = row.upcoming[i];
         shares_[i] = {first.template as<char>(), bytes_of(first.format),
@@ -187,10 +189,10 @@ struct FixedFilter {
   };
 
   template <bool Backward>
-  static void filter(const Row row, const Links& /*across*/, const float* taps, const float* bias,
-                     float* result) {
+  static void filter(const Row row, const TapTable& /*across*/, const float* taps,
+                     const float* bias, float* result) {
     const int64_t width = Backward ? row.x.input : row.x.output;
-    Fetcher fetcher(row, width);
+    UpcomingPrefetcher prefetcher(row, width);
     // A block of inputs starts where a filter does.
     for (int64_t x = Backward ? -(row.x.padding % Stride) : 0; x < width; x += kBlock) {
       const int64_t origin =
@@ -223,15 +225,15 @@ struct FixedFilter {
         for (int i = 0; i < kBlock; ++i, pixel += row.stride) {
           if (targets >> i & 1U) store(pixel, sums[i], count);
         }
-        fetcher.fetch(c);
+        prefetcher.fetch(c);
       };
       for_each_vector(row.channels.first, row.channels.end(), block);
-      fetcher.next_block();
+      prefetcher.next_block();
     }
   }
 
   static void correlate(const Row row, const float* upstream, float* taps) {
-    Fetcher fetcher(row, row.x.output);
+    UpcomingPrefetcher prefetcher(row, row.x.output);
     for (int64_t x = 0; x < row.x.output; x += kBlock) {
       // A block that is cut short takes its missing outputs for zeros.
       const int64_t outputs = std::min<int64_t>(kBlock, row.x.output - x);
@@ -260,10 +262,10 @@ struct FixedFilter {
             store(total, load(total) + sums[tap]);
           }
         }
-        fetcher.fetch(c);
+        prefetcher.fetch(c);
       };
       for_each_vector(row.channels.first, row.channels.end(), block);
-      fetcher.next_block();
+      prefetcher.next_block();
     }
   }
 };

@@ -23,11 +23,8 @@ constexpr int64_t tile_height(int64_t rows) {
   return rows <= kTileRows ? rows : std::min(kTileRows, divide_up(rows, 2));
 }
 
-/// Needs at most `kTileRows` rows and `kTileColumns` columns.
-void multiply_tile(const Product& product);
-
 /// Any size, on the calling thread and with no packing: for operands that are in cache.
-void multiply(const Product& product);
+void multiply(const TileMatmul& matmul);
 
 /// c = a b, for at most 32 rows and columns, which are packed on the stack.
 void multiply_unpacked(const Runs& a, const Runs& b, float* c, int64_t c_stride);

@@ -1,6 +1,6 @@
 #pragma once
 
-// `load` and `store` for the formats that are narrower than fp32. A store rounds to nearest even.
+// `load` and `store` for the low-precision formats. A store rounds to nearest even.
 
 #include "stoker/kernels/cpu/simd.h"
 #include "stoker/kernels/format.h"
@@ -139,40 +139,40 @@ struct F16 : SmallFloat<uint16_t, 10, 0x7c00> {
   static Vec round(Vec value) { return unpack(pack(value)); }
 };
 
-template <class Narrow>
+template <class LowPrecision>
 struct RoundedTo {
   float value;
 };
 
-template <class Narrow>
-  requires requires { typename Narrow::Code; }
-[[gnu::always_inline]] inline Vec load(const Narrow* from, int64_t count) {
-  if constexpr (std::is_same_v<Narrow, F16>) {
+template <class LowPrecision>
+  requires requires { typename LowPrecision::Code; }
+[[gnu::always_inline]] inline Vec load(const LowPrecision* from, int64_t count) {
+  if constexpr (std::is_same_v<LowPrecision, F16>) {
     if (count == kLanes) {
       F16::Packed codes;
       std::memcpy(&codes, from, sizeof codes);
       return F16::unpack(codes);
     }
   }
-  return Narrow::decode(load_codes(&from->code, count));
+  return LowPrecision::decode(load_codes(&from->code, count));
 }
 
-template <class Narrow>
-[[gnu::always_inline]] inline Vec load(const RoundedTo<Narrow>* from, int64_t count) {
-  return Narrow::round(load(&from->value, count));
+template <class LowPrecision>
+[[gnu::always_inline]] inline Vec load(const RoundedTo<LowPrecision>* from, int64_t count) {
+  return LowPrecision::round(load(&from->value, count));
 }
 
-template <class Narrow>
-  requires requires { typename Narrow::Code; }
-[[gnu::always_inline]] inline void store(Narrow* to, Vec value, int64_t count) {
-  if constexpr (std::is_same_v<Narrow, F16>) {
+template <class LowPrecision>
+  requires requires { typename LowPrecision::Code; }
+[[gnu::always_inline]] inline void store(LowPrecision* to, Vec value, int64_t count) {
+  if constexpr (std::is_same_v<LowPrecision, F16>) {
     if (count == kLanes) {
       const F16::Packed codes = F16::pack(value);
       std::memcpy(&to->code, &codes, sizeof codes);
       return;
     }
   }
-  store_codes(&to->code, Narrow::encode(value), count);
+  store_codes(&to->code, LowPrecision::encode(value), count);
 }
 
 /// Calls `work.template operator()<Element>()` for a format that is f32, bf16 or f16.

@@ -1,4 +1,4 @@
-// Threads share c out as a grid of blocks. None waits for another, but one that is done helps.
+// Threads share c out as a grid of blocks. None waits for another, but a free one steals work.
 
 #include "stoker/kernels/gemm.h"
 
@@ -11,7 +11,6 @@
 
 #include "stoker/kernels/cpu/formats.h"
 #include "stoker/kernels/cpu/gemm_block.h"
-#include "stoker/kernels/cpu/thin_gemm.h"
 #include "stoker/kernels/cpu/tile.h"
 #include "stoker/kernels/threads.h"
 
@@ -33,11 +32,11 @@ const Tile& tile_for_formats(const Gemm& job) {
 const Tile& tile_for(const Gemm& job) {
   const Tile& tile = tile_for_formats(job);
   const int64_t side = std::min(job.rows + job.skipped_rows, job.columns);
-  return side >= tile.least_side && job.depth >= tile.least_depth ? tile : fma_tile();
+  return side >= tile.min_side && job.depth >= tile.min_depth ? tile : fma_tile();
 }
 
 /// Cuts `size` into `parts` runs of whole units, which differ by one unit at most.
-struct Cut {
+struct EvenSplit {
   int64_t size, unit, parts;
 
   int64_t units() const { return divide_up(size, unit); }
@@ -46,15 +45,15 @@ struct Cut {
   int64_t longest() const { return std::min(size, divide_up(units(), parts) * unit); }
 };
 
-struct Grid {
+struct BlockGrid {
   const Tile* tile;
-  Cut down, across;
+  EvenSplit down, across;
 
   int64_t blocks() const { return down.parts * across.parts; }
 };
 
 /// The grid whose slowest thread finishes first, when it is laid over each of `matrices`.
-Grid choose_grid(const Gemm& job, int64_t matrices, bool rounds_c) {
+BlockGrid choose_grid(const Gemm& job, int64_t matrices, bool rounds_c) {
   constexpr double kMultipliesPerThread = 1 << 18;
   const Tile& tile = tile_for(job);
   // What it costs to fetch an element of each operand, in units of one multiplication.
@@ -63,16 +62,16 @@ Grid choose_grid(const Gemm& job, int64_t matrices, bool rounds_c) {
   const double multiplies = static_cast<double>(job.batch * job.rows * job.columns) * job.depth;
   const auto threads = static_cast<int64_t>(
       std::clamp<double>(multiplies / (kMultipliesPerThread * tile.speed), 1, thread_count()));
-  const int64_t fewest_down = rounds_c ? divide_up(job.rows, kMostRoundedRows) : 1;
+  const int64_t min_down = rounds_c ? divide_up(job.rows, kMaxRoundedRows) : 1;
 
-  Grid best{};
+  BlockGrid best{};
   double best_cost = std::numeric_limits<double>::infinity();
-  for (Cut across{job.columns, tile.column_unit, 1};
+  for (EvenSplit across{job.columns, tile.column_unit, 1};
        across.parts <= std::min(threads, across.units()); ++across.parts) {
-    Cut down{job.rows, tile.rows, fewest_down};
-    const int64_t most_down = std::min(down.units(), fewest_down - 1 + threads / across.parts);
-    for (; down.parts <= most_down; ++down.parts) {
-      const Grid grid{&tile, down, across};
+    EvenSplit down{job.rows, tile.rows, min_down};
+    const int64_t max_down = std::min(down.units(), min_down - 1 + threads / across.parts);
+    for (; down.parts <= max_down; ++down.parts) {
+      const BlockGrid grid{&tile, down, across};
       const double cost = divide_up(matrices * grid.blocks(), threads) *
                           (down.longest() + fetch_b) * (across.longest() + fetch_a);
       if (cost < best_cost) {
@@ -84,7 +83,7 @@ Grid choose_grid(const Gemm& job, int64_t matrices, bool rounds_c) {
   return best;
 }
 
-GemmBlock block_of(const Gemm& job, const Grid& grid, int64_t number) {
+GemmBlock block_of(const Gemm& job, const BlockGrid& grid, int64_t number) {
   const int64_t down = number / grid.across.parts;
   const int64_t across = number % grid.across.parts;
   const int64_t left = grid.across.start(across);
@@ -110,17 +109,18 @@ GemmBlock block_of(const Gemm& job, const Grid& grid, int64_t number) {
 
 /// Once every block has a thread, those that finish help the others.
 void multiply_each(const Tile& tile, int64_t count, const auto& block_number) {
-  constexpr int64_t kMostShared = 256;
-  std::vector<Progress> progress(count <= kMostShared ? count : 0);
+  constexpr int64_t kMaxShared = 256;
+  std::vector<WorkStealing> stealing(count <= kMaxShared ? count : 0);
   std::atomic<int64_t> started = 0;
   for_each_task(count, [&](int64_t number) {
-    Progress unshared;
-    if (progress.empty()) return multiply(block_number(number), unshared);
+    WorkStealing unshared;
+    if (stealing.empty()) return multiply(block_number(number), unshared);
     ++started;
-    multiply(block_number(number), progress[number]);
+    multiply(block_number(number), stealing[number]);
     if (started < count) return;
     for (int64_t other = (number + 1) % count; other != number; other = (other + 1) % count) {
-      while (const auto rest = progress[other].take(tile)) multiply(block_number(other), *rest);
+      while (const auto stolen = stealing[other].steal(tile))
+        multiply(block_number(other), *stolen);
     }
   });
 }
@@ -132,7 +132,7 @@ int64_t count_of_sums(const Gemm& job) {
 
 void multiply_by_blocks(const Gemm& job) {
   std::fill_n(job.sums, count_of_sums(job), 0.0F);
-  const Grid grid = choose_grid(job, job.batch, job.c.format != Format::f32);
+  const BlockGrid grid = choose_grid(job, job.batch, job.c.format != Format::f32);
   multiply_each(*grid.tile, job.batch * grid.blocks(), [&](int64_t task) {
     const int64_t matrix = task / grid.blocks();
     GemmBlock block = block_of(job, grid, task % grid.blocks());
@@ -144,17 +144,17 @@ void multiply_by_blocks(const Gemm& job) {
 }
 
 /// A small c with a great depth, such as the gradient of a narrow layer's weight, is shared out by
-/// depth too. With a grid alone, every thread would read much of both operands.
+/// depth too (split-K). With a grid alone, every thread would read much of both operands.
 int64_t depth_parts(const Gemm& job) {
-  constexpr int64_t kMostSums = int64_t{1} << 21;
+  constexpr int64_t kMaxSums = int64_t{1} << 21;
   const int64_t size = job.rows * job.columns;
-  const auto least_depth = std::max<int64_t>(768, 4 * std::llround(std::sqrt(size)));
+  const auto min_depth = std::max<int64_t>(768, 4 * std::llround(std::sqrt(size)));
   if (job.batch > 1) return 1;
   return std::bit_floor<uint64_t>(
-      std::clamp<int64_t>(std::min(job.depth / least_depth, kMostSums / size), 1, 64));
+      std::clamp<int64_t>(std::min(job.depth / min_depth, kMaxSums / size), 1, 64));
 }
 
-void multiply_by_parts(const Gemm& job, int64_t parts) {
+void multiply_split_k(const Gemm& job, int64_t parts) {
   // Each part has a c of its own, and after that its sums of an operand.
   const int64_t size = job.rows * job.columns;
   const int64_t stride = round_up(size + count_of_sums(job), 16);
@@ -162,11 +162,11 @@ void multiply_by_parts(const Gemm& job, int64_t parts) {
   for (int64_t part = 0; part < parts; ++part) {
     std::fill_n(sums.get() + part * stride + size, count_of_sums(job), 0.0F);
   }
-  const Cut depths{job.depth, 1, parts};
+  const EvenSplit depths{job.depth, 1, parts};
   Gemm partial = job;
   partial.bias = nullptr;
   partial.accumulate = false;
-  const Grid grid = choose_grid(job, parts, false);
+  const BlockGrid grid = choose_grid(job, parts, false);
   multiply_each(*grid.tile, parts * grid.blocks(), [&](int64_t task) {
     const int64_t part = task / grid.blocks();
     Gemm own = partial;
@@ -208,7 +208,7 @@ template <>
 void Gemm::run<kIsa>() const {
   if (multiply_if_thin(*this)) return;
   const int64_t parts = depth_parts(*this);
-  parts > 1 ? multiply_by_parts(*this, parts) : multiply_by_blocks(*this);
+  parts > 1 ? multiply_split_k(*this, parts) : multiply_by_blocks(*this);
 }
 
 }  // namespace stoker::kernels

@@ -1,4 +1,4 @@
-// A thread goes through its block in stages. A stage is a piece of b, packed into the thread's L2
+// A thread goes through its block in stages. A stage is a part of b, packed into the thread's L2
 // cache, with all the block's rows of a run past it in bands. Whatever the next band and the next
 // stage need is fetched meanwhile.
 
@@ -17,7 +17,7 @@ namespace {
 // Two stages fit the smallest L2 cache that is usual with this instruction set.
 constexpr int64_t kStageWords = (kIsa == Isa::avx512 ? 384 : 192) * 1024 / sizeof(float);
 constexpr int64_t kWordsPerStep = 32 * 1024;
-constexpr int64_t kLeastStripRows = 48;
+constexpr int64_t kMinStripRows = 48;
 constexpr int64_t kStripWords = 24 * 1024;
 constexpr int64_t kSumsOffset = 2 * (kStageWords + kStripWords);
 constexpr int64_t kSumsFloats = kWorkspaceFloats - kSumsOffset;
@@ -28,12 +28,12 @@ class Stages {
       : block_(block),
         tile_(*block.tile),
         use_(tile_),
-        slice_(round_up(divide_up(block.depth, divide_up(block.depth, tile_.most_depth)),
+        slice_(round_up(divide_up(block.depth, divide_up(block.depth, tile_.max_depth)),
                         tile_.depth_unit)),
         slices_(divide_up(block.depth, slice_)),
-        strip_rows_(round_up(kLeastStripRows, tile_.rows)),
+        strip_rows_(round_up(kMinStripRows, tile_.rows)),
         // The extra line spreads a band's rows over the cache's sets.
-        strip_stride_(tile_.parts * tile_.words(tile_.most_depth) + 16) {
+        strip_stride_(tile_.parts * tile_.words(tile_.max_depth) + 16) {
     const int64_t words = tile_.parts * tile_.words(slice_);
     int64_t most = kStageWords / words;
     if (rounds_c()) most = std::min(most, kSumsFloats / (slices_ == 1 ? tile_.rows : block.rows));
@@ -44,16 +44,16 @@ class Stages {
   }
 
   /// Sums that wait in this thread's workspace are out of the others' reach.
-  void run_shared(Progress& progress) {
-    if (!rounds_c() || slices_ == 1) progress.open(count_, strip_rows_, block_.rows);
-    run_last(count_, progress);
+  void run_shared(WorkStealing& stealing) {
+    if (!rounds_c() || slices_ == 1) stealing.open(count_, strip_rows_, block_.rows);
+    run_last(count_, stealing);
   }
 
-  void run_last(int64_t stages, Progress& progress) {
+  void run_last(int64_t stages, WorkStealing& stealing) {
     next_b_ = b_packer(stage(count_ - stages), 1);
     if (packs_a()) next_a_ = a_packer(stage(count_ - stages), 0, 1);
     for (; stages > 0; --stages) {
-      block_.rows = progress.claim(stages, strip_rows_, block_.rows);
+      block_.rows = stealing.claim(stages, strip_rows_, block_.rows);
       next_b_.finish(ahead_);
       std::swap(panels_, next_panels_);
       const Stage now = stage(count_ - stages);
@@ -63,7 +63,7 @@ class Stages {
       Band band = first_band(now);
       for (int64_t top = 0; top < block_.rows; top += strip_rows_) {
         // With the next strip, if that is packed meanwhile.
-        block_.rows = progress.claim(stages, top + (packs_a() ? 2 : 1) * strip_rows_, block_.rows);
+        block_.rows = stealing.claim(stages, top + (packs_a() ? 2 : 1) * strip_rows_, block_.rows);
         const int64_t end = std::min(top + strip_rows_, block_.rows);
         if (packs_a()) {
           next_a_.finish(ahead_);
@@ -219,21 +219,23 @@ class Stages {
   float* sums_ = panels_ + kSumsOffset;
   Packer next_a_;
   Packer next_b_;
-  Lookahead ahead_;
+  PrefetchQueue ahead_;
 };
 
 }  // namespace
 
-void multiply(const GemmBlock& block, Progress& progress) { Stages(block).run_shared(progress); }
+void multiply(const GemmBlock& block, WorkStealing& stealing) {
+  Stages(block).run_shared(stealing);
+}
 
-void multiply(GemmBlock block, Progress::Rest rest) {
-  block.rows = rest.rows;
-  block.a_rows = block.a_rows.from(rest.top);
-  block.c_rows = block.c_rows.from(rest.top);
-  if (block.a_sums) block.a_sums += rest.top;
+void multiply(GemmBlock block, WorkStealing::Stolen stolen) {
+  block.rows = stolen.rows;
+  block.a_rows = block.a_rows.from(stolen.top);
+  block.c_rows = block.c_rows.from(stolen.top);
+  if (block.a_sums) block.a_sums += stolen.top;
   block.b_sums = nullptr;
-  Progress unshared;
-  Stages(block).run_last(rest.stages, unshared);
+  WorkStealing unshared;
+  Stages(block).run_last(stolen.stages, unshared);
 }
 
 }  // namespace stoker::kernels::inline STOKER_ISA

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "stoker/kernels/cpu/progress.h"
+#include "stoker/kernels/cpu/simd.h"
+#include "stoker/kernels/cpu/work_stealing.h"
 #include "stoker/kernels/gemm.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
@@ -25,12 +26,15 @@ struct GemmBlock {
 
 /// The most rows that a block should have if `c` is not fp32: its sums wait in the thread's
 /// workspace, so that a taller block has narrower stages.
-inline constexpr int64_t kMostRoundedRows = 1056;
+inline constexpr int64_t kMaxRoundedRows = 1056;
 
-/// All of the block, but for what other threads take through `progress`.
-void multiply(const GemmBlock& block, Progress& progress);
+/// All of the block, but for what other threads take through `stealing`.
+void multiply(const GemmBlock& block, WorkStealing& stealing);
 
-/// What was taken.
-void multiply(GemmBlock block, Progress::Rest rest);
+/// What was stolen.
+void multiply(GemmBlock block, WorkStealing::Stolen stolen);
+
+/// Does a matmul whose result has only a few rows or columns. False, with nothing done, for others.
+bool multiply_if_thin(const Gemm& job);
 
 }  // namespace stoker::kernels::inline STOKER_ISA

@@ -5,7 +5,7 @@
 #include <array>
 
 #include "stoker/kernels/cpu/formats.h"
-#include "stoker/kernels/cpu/links.h"
+#include "stoker/kernels/cpu/tap_table.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 
@@ -18,7 +18,7 @@ void convert_pixels(const From* from, int64_t pixels, Range channels, int64_t st
   }
 }
 
-/// An operand of a convolution: images that are stored, or that a norm works out.
+/// An operand of a convolution: images that are stored, or that a fused norm computes.
 class ImageSource {
  public:
   static ImageSource input_of(const ConvolutionWithNorms& job) {
@@ -38,7 +38,7 @@ class ImageSource {
     return {gradient_->gradient.from(at), gradient_->norm.input.from(at)};
   }
 
-  /// Widens some channels of some pixels, or works them out and rounds them as if they had been
+  /// Widens some channels of some pixels, or computes them and rounds them as if they had been
   /// stored. `to` is the first pixel's first channel of all.
   void make(Range pixels, Range channels, float* to) const;
 
@@ -79,5 +79,9 @@ struct ImageTarget {
   MutableArray images;
   int64_t stride;  ///< Between pixels.
 };
+
+/// im2col: writes the patches of some output pixels, in fp32 and `stride` apart, on this thread.
+void gather_patches(const ConvolutionShape& shape, Array images, Range pixels, float* patches,
+                    int64_t stride);
 
 }  // namespace stoker::kernels::inline STOKER_ISA

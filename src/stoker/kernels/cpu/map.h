@@ -12,7 +12,7 @@ template <class Output, class... Inputs>
 [[gnu::always_inline]] inline void map_lanes(int64_t begin, int64_t end, const auto& function,
                                              Output* output, const Inputs*... inputs) {
   if constexpr (std::is_same_v<Output, Bf16> && (std::is_same_v<Inputs, Bf16> && ...)) {
-    // Each half of a word is the top of a float, so pairs widen and narrow without leaving a lane.
+    // Each half of a word is the top of a float, so pairs are converted without leaving a lane.
     const auto pairs_at = [](const Bf16* from) {
       Words pairs;
       std::memcpy(&pairs, from, sizeof pairs);

@@ -1,5 +1,7 @@
 #pragma once
 
+// Elementary functions on vectors, and reductions over a row.
+
 #include <algorithm>
 #include <limits>
 #include <numbers>
@@ -59,6 +61,31 @@ template <class Term>
     total += block;
   }
   return sum_of_lanes(total);
+}
+
+/// A smooth activation is x times a gate, so its derivative is gate + x slope.
+struct Gate {
+  Vec value;
+  Vec slope;
+};
+
+[[gnu::always_inline]] inline Gate logistic_gate(Vec x) {
+  const Vec small = exp(-abs(x));
+  const Vec upper = 1.0F / (1.0F + small);
+  const Vec lower = small * upper;
+  return {x < 0.0F ? lower : upper, lower * upper};
+}
+
+/// Near zero the quotient would cancel, so a series takes over (Moshier's, from Cephes).
+inline Vec tanh(Vec x) {
+  const Vec size = abs(x);
+  const Vec small = exp(-2.0F * size);
+  const Vec far = (1.0F - small) / (1.0F + small);
+  const Vec square = x * x;
+  const Vec near = size + size * square *
+                              polynomial(square, -3.33332819422e-1F, 1.33314422036e-1F,
+                                         -5.37397155531e-2F, 2.06390887954e-2F, -5.70498872745e-3F);
+  return from_bits(bits_of(square < 0.39F ? near : far) | (bits_of(x) & 0x80000000U));
 }
 
 }  // namespace stoker::kernels::inline STOKER_ISA

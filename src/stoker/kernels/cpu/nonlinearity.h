@@ -1,10 +1,10 @@
 #pragma once
 
 // Activations on vectors. Each rounds as the op that it stands for does, so that a result is the
-// same whether or not a norm's pass applied it.
+// same whether or not it was fused into a norm.
 
 #include "stoker/kernels/channel_norm.h"
-#include "stoker/kernels/cpu/logistic.h"
+#include "stoker/kernels/cpu/math.h"
 
 namespace stoker::kernels::inline STOKER_ISA::nonlinearity {
 

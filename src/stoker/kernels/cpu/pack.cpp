@@ -2,7 +2,7 @@
 #include <array>
 #include <utility>
 
-#include "stoker/kernels/cpu/block_cursor.h"
+#include "stoker/kernels/cpu/dequantize.h"
 #include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/shuffle.h"
 
@@ -25,7 +25,7 @@ void copy_rows(Pointer from, int64_t from_stride, int64_t rows, int64_t columns,
   }
 }
 
-/// `Pointer` is a pointer to elements of any format, or a BlockCursor.
+/// `Pointer` is a pointer to elements of any format, or a DequantizingPointer.
 template <class Pointer>
 void pack_from(Pointer from, int64_t row_stride, int64_t column_stride, int64_t rows,
                int64_t columns, float* to, int64_t to_stride) {
@@ -40,9 +40,9 @@ void pack_from(Pointer from, int64_t row_stride, int64_t column_stride, int64_t 
   }
 }
 
-/// Deals a row out to panels of whole vectors, which lie `stride` apart.
+/// Scatters a row to panels of whole vectors, which lie `stride` apart.
 template <class Pointer>
-void deal_vectors(Pointer row, int64_t columns, int64_t width, float* to, int64_t stride) {
+void scatter_vectors(Pointer row, int64_t columns, int64_t width, float* to, int64_t stride) {
   int64_t left = 0;
   for (; width == kTileColumns && left + width <= columns; left += width, to += stride) {
 #pragma GCC unroll 4
@@ -53,10 +53,10 @@ void deal_vectors(Pointer row, int64_t columns, int64_t width, float* to, int64_
 }
 
 template <class Pointer>
-void deal_rows(Pointer start, const Runs from, Interval rows, const Panels to) {
+void scatter_rows(Pointer start, const Runs from, Interval rows, const Panels to) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    deal_vectors(start + from.offset(row), from.length, to.width, to.words + row * to.width,
-                 to.panel_stride);
+    scatter_vectors(start + from.offset(row), from.length, to.width, to.words + row * to.width,
+                    to.panel_stride);
   }
 }
 
@@ -109,7 +109,7 @@ void pack_floats(const Runs& from, Interval rows, Interval columns, const Panels
   }
   with_reader(from.matrix, [&](auto start) {
     if (to.width == kTileRows) return interleave(start, from, rows, to.words);
-    deal_rows(start, from, rows, to);
+    scatter_rows(start, from, rows, to);
   });
 }
 

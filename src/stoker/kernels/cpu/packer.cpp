@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <utility>
 
-#include "stoker/kernels/cpu/block_cursor.h"
+#include "stoker/kernels/cpu/dequantize.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 namespace {
 
-/// A piece is one row of words or, to be transposed, this many words of `kLanes` rows.
-constexpr int64_t kPieceWidth = 64;
+/// A chunk is one row of words or, to be transposed, this many words of `kLanes` rows.
+constexpr int64_t kChunkWidth = 64;
 
-[[gnu::always_inline]] inline void look_ahead_to(const Runs runs, Lookahead& ahead) {
+[[gnu::always_inline]] inline void queue_prefetches(const Runs runs, PrefetchQueue& ahead) {
   const Operand& matrix = runs.matrix;
   if (!matrix.blocks) {
     const int64_t size = bytes_of(matrix.values.format);
@@ -19,19 +19,20 @@ constexpr int64_t kPieceWidth = 64;
     return ahead.add(runs.count, lines_of(start, matrix.row_stride * size, runs.length * size),
                      [&](int64_t run) { return start + runs.offset(run) * size; });
   }
-  const Blocks blocks = *matrix.blocks;
+  const QuantizedBlocks blocks = *matrix.blocks;
   const auto first_of = [&](int64_t run) { return matrix.first + runs.offset(run); };
   const int64_t per_byte = codes_per_byte(blocks.format);
-  ahead.add(runs.count, divide_up(runs.length / per_byte, Lookahead::kLine) + 1, [&](int64_t run) {
-    return static_cast<const char*>(blocks.codes) + first_of(run) / per_byte;
-  });
+  ahead.add(runs.count, divide_up(runs.length / per_byte, PrefetchQueue::kLine) + 1,
+            [&](int64_t run) {
+              return static_cast<const char*>(blocks.codes) + first_of(run) / per_byte;
+            });
   ahead.add(runs.count, 1, [&](int64_t run) {
     return static_cast<const char*>(blocks.scales) +
            first_of(run) / block_size(blocks.format) * scale_bytes(blocks.format);
   });
 }
 
-/// One after another, so that the bits do not depend on how the runs were cut into pieces.
+/// One after another, so that the bits do not depend on how the runs were cut into chunks.
 void add_runs(const Runs runs, float* sums) {
   with_any_element(runs.matrix.values.format, [&]<class Element> {
     for (int64_t run = 0; run < runs.count; ++run) {
@@ -52,27 +53,27 @@ Packer::Packer(const Tile& tile, const Runs& from, const Panels& to, int64_t cal
       sums_(sums),
       height_(tile.height_of(from)),
       width_(tile.width_of(from)),
-      pieces_(transposes() ? divide_up(height_, kLanes) * divide_up(width_, kPieceWidth) : height_),
-      pace_(divide_up(pieces_ << 16, std::max<int64_t>(calls - 1, 1))) {}
+      chunks_(transposes() ? divide_up(height_, kLanes) * divide_up(width_, kChunkWidth) : height_),
+      pace_(divide_up(chunks_ << 16, std::max<int64_t>(calls - 1, 1))) {}
 
-void Packer::finish(Lookahead& ahead) {
+void Packer::finish(PrefetchQueue& ahead) {
   const int64_t lead = transposes() ? 2 : 8;
-  while (copied_ < pieces_) {
+  while (copied_ < chunks_) {
     fetch_up_to(copied_ + 2 * lead, ahead);
     ahead.fetch_down_to(0);
-    copy_up_to(std::min(pieces_, copied_ + lead));
+    copy_up_to(std::min(chunks_, copied_ + lead));
   }
 }
 
-void Packer::for_each_rectangle(Interval pieces, const auto& work) const {
-  if (pieces.size() == 0) return;
-  if (!transposes()) return work(pieces, Interval{0, width_});
-  const int64_t across = divide_up(width_, kPieceWidth);
-  for (int64_t piece = pieces.begin; piece < pieces.end; ++piece) {
-    const int64_t top = piece / across * kLanes;
-    const int64_t left = piece % across * kPieceWidth;
+void Packer::for_each_rectangle(Interval chunks, const auto& work) const {
+  if (chunks.size() == 0) return;
+  if (!transposes()) return work(chunks, Interval{0, width_});
+  const int64_t across = divide_up(width_, kChunkWidth);
+  for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
+    const int64_t top = chunk / across * kLanes;
+    const int64_t left = chunk % across * kChunkWidth;
     work(Interval{top, std::min(top + kLanes, height_)},
-         Interval{left, std::min(left + kPieceWidth, width_)});
+         Interval{left, std::min(left + kChunkWidth, width_)});
   }
 }
 
@@ -90,10 +91,10 @@ void Packer::for_each_rectangle(Interval pieces, const auto& work) const {
           columns.size()};
 }
 
-void Packer::fetch_up_to(int64_t end, Lookahead& ahead) {
-  end = std::clamp(end, fetched_, pieces_);
+void Packer::fetch_up_to(int64_t end, PrefetchQueue& ahead) {
+  end = std::clamp(end, fetched_, chunks_);
   for_each_rectangle({std::exchange(fetched_, end), end}, [&](Interval rows, Interval columns) {
-    look_ahead_to(runs_of(rows, columns), ahead);
+    queue_prefetches(runs_of(rows, columns), ahead);
   });
 }
 

@@ -16,24 +16,24 @@ class Packer {
   /// while it is at hand.
   Packer(const Tile& tile, const Runs& from, const Panels& to, int64_t calls, float* sums);
 
-  void advance(Lookahead& ahead) {
-    if (copied_ == pieces_) return;
+  void advance(PrefetchQueue& ahead) {
+    if (copied_ == chunks_) return;
     copy_up_to(fetched_);
     fetch_up_to(++calls_ * pace_ >> 16, ahead);
   }
 
-  void finish(Lookahead& ahead);
+  void finish(PrefetchQueue& ahead);
 
  private:
   bool transposes() const { return from_.is_along_depth != to_.is_along_depth; }
 
-  /// Calls `work(rows, columns)` for the rectangles of words that these pieces make up.
-  void for_each_rectangle(Interval pieces, const auto& work) const;
+  /// Calls `work(rows, columns)` for the rectangles of words that these chunks make up.
+  void for_each_rectangle(Interval chunks, const auto& work) const;
 
   /// The values that a rectangle of words is made from.
   Runs runs_of(Interval rows, Interval columns) const;
 
-  void fetch_up_to(int64_t end, Lookahead& ahead);
+  void fetch_up_to(int64_t end, PrefetchQueue& ahead);
   void copy_up_to(int64_t end);
 
   const Tile* tile_ = nullptr;
@@ -42,8 +42,8 @@ class Packer {
   float* sums_ = nullptr;
   int64_t height_ = 0;
   int64_t width_ = 0;
-  int64_t pieces_ = 0;
-  int64_t pace_ = 0;  ///< Pieces for each call, with 16 binary places.
+  int64_t chunks_ = 0;
+  int64_t pace_ = 0;  ///< Chunks for each call, with 16 binary places.
   int64_t calls_ = 0;
   int64_t fetched_ = 0;
   int64_t copied_ = 0;

@@ -8,14 +8,14 @@
 #include <array>
 #include <utility>
 
-#include "stoker/kernels/cpu/block_cursor.h"
+#include "stoker/kernels/cpu/dequantize.h"
 #include "stoker/kernels/cpu/shuffle.h"
 #include "stoker/kernels/cpu/tile.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 
 /// The parts of a and of b in one of the products that make up a b.
-struct Term {
+struct SplitTerm {
   int a, b;
 };
 
@@ -23,7 +23,7 @@ struct Term {
 template <class Instructions>
 struct RoundedPairs {
   using Parts = std::array<Vec, 1>;
-  static constexpr std::array kTerms{Term{0, 0}};
+  static constexpr std::array kTerms{SplitTerm{0, 0}};
 
   static Parts along(Vec first, Vec second) { return {Instructions::round(first, second)}; }
 
@@ -48,8 +48,8 @@ struct SplitPairs {
   static constexpr float kScale = 0x1p24F;
 
   /// Each shares an operand with the one before.
-  static constexpr std::array kTerms{Term{0, 2}, Term{0, 1}, Term{1, 1},
-                                     Term{1, 0}, Term{2, 0}, Term{0, 0}};
+  static constexpr std::array kTerms{SplitTerm{0, 2}, SplitTerm{0, 1}, SplitTerm{1, 1},
+                                     SplitTerm{1, 0}, SplitTerm{2, 0}, SplitTerm{0, 0}};
 
   static Parts along(Vec first, Vec second) {
     const auto [even, odd] = unzip(first, second);
@@ -113,7 +113,7 @@ template <class Encoding, class Pointer>
   };
 
   const auto encode_two_runs = [&](int64_t first, float* panel) {
-    const auto deal = [&](const auto& words_at) {
+    const auto scatter = [&](const auto& words_at) {
       int64_t in_panel = 0;
       for_each_vector(columns.begin, columns.end, [&](int64_t i, int64_t count) {
         write(panel + in_panel, words_at(i, count));
@@ -123,11 +123,11 @@ template <class Encoding, class Pointer>
         panel += to.panel_stride;
       });
     };
-    if (first >= from.count) return deal([](auto... /*place*/) { return Parts{}; });
+    if (first >= from.count) return scatter([](auto... /*place*/) { return Parts{}; });
     const bool has_odd = first + 1 < from.count;
     const Pointer even = start + from.offset(first);
     const Pointer odd = has_odd ? start + from.offset(first + 1) : even;
-    deal([&](int64_t i, int64_t count) {
+    scatter([&](int64_t i, int64_t count) {
       if constexpr (kIsCopy<Encoding, Pointer>) {
         const Words high = has_odd ? load_codes(&odd[i].code, count) << 16 : Words{};
         return Parts{from_bits(load_codes(&even[i].code, count) | high)};

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <algorithm>
-
 #include "stoker/kernels/cpu/formats.h"
 #include "stoker/kernels/threads.h"
 
@@ -12,8 +10,8 @@ namespace stoker::kernels::inline STOKER_ISA {
 template <class Element>
 void add_parts(const float* first, int64_t parts, int64_t stride, int64_t size, Element* total) {
   // The threads are awake, so the tasks may be small.
-  const int64_t piece = round_up(divide_up(kElementsPerTask / 4, parts), 16);
-  for_each_piece(size, piece, [=](int64_t begin, int64_t end) {
+  const int64_t grain = round_up(divide_up(kElementsPerTask / 4, parts), 16);
+  parallel_for(size, grain, [=](int64_t begin, int64_t end) {
     for_each_vector(begin, end, [=](int64_t i, int64_t count) {
       Vec sum{};
       for (int64_t part = 0; part < parts; ++part) sum += load(first + part * stride + i, count);

@@ -1,8 +1,7 @@
-#include "stoker/kernels/cpu/patches.h"
-
 #include <algorithm>
 
 #include "stoker/kernels/cpu/formats.h"
+#include "stoker/kernels/cpu/image_source.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
@@ -85,7 +84,7 @@ void gather_patches(const ConvolutionShape& shape, Array images, Range pixels, f
 template <>
 void GatherPatches::run<kIsa>() const {
   const int64_t depth = shape.depth();
-  for_each_piece(pixels, rows_per_task(depth), [&](int64_t begin, int64_t end) {
+  parallel_for(pixels, rows_per_task(depth), [&](int64_t begin, int64_t end) {
     const Range own{first_pixel + begin, end - begin};
     const MutableArray to = patches.from(begin * depth);
     if (to.format == Format::f32) return gather_patches(shape, images, own, to.as<float>(), depth);
@@ -99,8 +98,8 @@ void SumPatches::run<kIsa>() const {
   const int64_t depth = shape.depth();
   const Axis y = shape.y;
   const Axis x = shape.x;
-  const Links down = Links::of_inputs(y);
-  const Links across = Links::of_inputs(x);
+  const TapTable down = TapTable::of_inputs(y);
+  const TapTable across = TapTable::of_inputs(x);
   with_float_or_half(images.format, [&]<class Element> {
     for_each_row(shape.samples * y.input * x.input, channels, [&](int64_t pixel) {
       const int64_t row = pixel / x.input;

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "stoker/kernels/cpu/map.h"
-#include "stoker/kernels/cpu/tanh.h"
+#include "stoker/kernels/cpu/math.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
@@ -27,7 +27,7 @@ void combine_run(const Pointwise& job, int64_t size, Left* output, const Left* l
 
 /// Does elements [begin, end), a run of the innermost dimension at a time.
 template <class Left, class Right>
-[[gnu::flatten]] void combine_piece(const Pointwise job, int64_t begin, int64_t end) {
+[[gnu::flatten]] void combine_chunk(const Pointwise job, int64_t begin, int64_t end) {
   const auto [columns, rows, planes, volumes] = job.sizes;
   while (begin < end) {
     const int64_t column = begin % columns;
@@ -48,11 +48,11 @@ template <class Left, class Right>
 
 template <class Right>
 void combine_with(const Pointwise& job) {
-  const auto combine = job.output.values.format == Format::f32 ? &combine_piece<float, Right>
-                                                               : &combine_piece<Right, Right>;
+  const auto combine = job.output.values.format == Format::f32 ? &combine_chunk<float, Right>
+                                                               : &combine_chunk<Right, Right>;
   const auto [columns, rows, planes, volumes] = job.sizes;
-  for_each_piece(columns * rows * planes * volumes, kElementsPerTask,
-                 [&](int64_t begin, int64_t end) { combine(job, begin, end); });
+  parallel_for(columns * rows * planes * volumes, kElementsPerTask,
+               [&](int64_t begin, int64_t end) { combine(job, begin, end); });
 }
 
 }  // namespace

@@ -57,14 +57,14 @@ class QueryBlock {
     while (keys > 0 && seen_by(left + keys - 1) == 0) --keys;
     if (keys <= 0) return false;
 
-    Product product = by_queries(PackedKeys::keys, q_columns_, scores);
-    product.alpha = in.scale;
+    TileMatmul matmul = by_queries(PackedKeys::keys, q_columns_, scores);
+    matmul.alpha = in.scale;
     if (bias_.data) {
       pack(bias_.from(0, left).transposed(), keys, queries, memory.bias.data(), kQueryBlock);
-      product.addend = memory.bias.data();
-      product.addend_stride = kQueryBlock;
+      matmul.addend = memory.bias.data();
+      matmul.addend_stride = kQueryBlock;
     }
-    tile.multiply(product);
+    tile.multiply(matmul);
     hide_keys();
     if (drops()) draw_words(in.kept, 2 * (number * in.keys + left), 2 * keys, kept_.data());
     return true;
@@ -79,7 +79,7 @@ class QueryBlock {
   }
 
   /// to = rows x columns: keys by queries.
-  Product by_queries(PackedKeys::Which rows, Matrix columns, float* to) const {
+  TileMatmul by_queries(PackedKeys::Which rows, Matrix columns, float* to) const {
     return {.rows = keys,
             .columns = lanes,
             .depth = tile.words(size_of(rows)),
@@ -125,8 +125,8 @@ class QueryBlock {
     const Operand in_place = weights.is_along_depth ? weights.matrix : weights.matrix.transposed();
     const Matrix a = tile.takes_floats() ? in_place.as<float>()
                                          : pack_left(tile, weights, memory.packed_scores.data());
-    tile.multiply(Product{weights.breadth(), size, tile.words(weights.depth()), a, rows.data,
-                          rows.row_stride, to.data, to.row_stride, alpha}
+    tile.multiply(TileMatmul{weights.breadth(), size, tile.words(weights.depth()), a, rows.data,
+                             rows.row_stride, to.data, to.row_stride, alpha}
                       .accumulate());
   }
 

@@ -1,5 +1,6 @@
-// The recurrent weight is packed once, into panels that each serve a few hidden units. A patch is a
-// tile's rows at one step by one panel: a matmul, and then the gates while its sums are in cache.
+// The recurrent weight is packed once, into panels that each serve a few hidden units. A CellTile
+// is a few sequences at one step by one panel: a matmul, with the gates as its epilogue while its
+// sums are in cache.
 
 #include "stoker/kernels/recurrent.h"
 
@@ -8,7 +9,6 @@
 
 #include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/math.h"
-#include "stoker/kernels/cpu/tanh.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
@@ -23,19 +23,19 @@ Vec sigmoid(Vec x) {
   return (x < 0.0F ? small : splat(1)) / (1.0F + small);
 }
 
-struct Patch {
+struct CellTile {
   int64_t direction;
   int64_t panel;
   int64_t first;  ///< The first of its sequences.
   int64_t count;
   int64_t row;         ///< The first sequence's, at this step.
   int64_t next_row;    ///< And at the direction's next step,
-  int64_t continuing;  ///< which so many of the patch's sequences reach.
+  int64_t continuing;  ///< which so many of the tile's sequences reach.
 };
 
-/// Calls `work(patch)` for every patch, each after those that it depends on.
-void for_each_patch(const Sequences& sequences, int64_t directions, int64_t panels,
-                    bool is_backward, const auto& work) {
+/// Calls `work(tile)` for every tile, each after those that it depends on.
+void for_each_cell_tile(const Sequences& sequences, int64_t directions, int64_t panels,
+                        bool is_backward, const auto& work) {
   const int64_t steps = sequences.steps();
   const auto step_at = [&](int64_t direction, int64_t turn) {
     return (direction == 1) == is_backward ? turn : steps - 1 - turn;
@@ -45,9 +45,9 @@ void for_each_patch(const Sequences& sequences, int64_t directions, int64_t pane
     if (count <= 0) return;
     const int64_t next = direction == 0 ? step + 1 : step - 1;
     const bool is_last = next < 0 || next == steps;
-    work(Patch{direction, panel, first, count, sequences.starts[step] + first,
-               is_last ? 0 : sequences.starts[next] + first,
-               is_last ? 0 : std::clamp<int64_t>(sequences.rows_at(next) - first, 0, count)});
+    work(CellTile{direction, panel, first, count, sequences.starts[step] + first,
+                  is_last ? 0 : sequences.starts[next] + first,
+                  is_last ? 0 : std::clamp<int64_t>(sequences.rows_at(next) - first, 0, count)});
   };
 
   // While each thread can keep the whole weight in its L2 cache, none need wait for another.
@@ -68,12 +68,12 @@ void for_each_patch(const Sequences& sequences, int64_t directions, int64_t pane
     });
   }
 
-  // Else threads meet after each step, and each goes back to the same panels.
+  // Else there is a barrier after each step, and each thread goes back to the same panels.
   for (int64_t turn = 0; turn < steps; ++turn) {
     const int64_t most = std::max(sequences.rows_at(step_at(0, turn)),
                                   sequences.rows_at(step_at(directions - 1, turn)));
-    const int64_t least_tasks = directions * panels * divide_up(most, kTileRows);
-    const int64_t groups = std::clamp(round_up(least_tasks, thread_count()) / (directions * panels),
+    const int64_t min_tasks = directions * panels * divide_up(most, kTileRows);
+    const int64_t groups = std::clamp(round_up(min_tasks, thread_count()) / (directions * panels),
                                       divide_up(most, kTileRows), divide_up(most, 2));
     for_each_task(directions * panels * groups, [&](int64_t task) {
       const int64_t direction = task / (panels * groups);
@@ -110,8 +110,8 @@ void store_gates(float* first, int64_t stride, const Gates<Kind>& gates, int64_t
     store(first + gate * stride, gates[gate], count);
 }
 
-/// Asks for a patch's part of arrays that it will want once its matmul is done.
-struct PatchFetcher {
+/// Asks for a tile's part of arrays that it will want once its matmul is done.
+struct CellTilePrefetcher {
   /// The array's rows are `parts` x `hidden` wide.
   void operator()(const float* array, int64_t row, int64_t parts = 1) const {
     prefetch(array + row * parts * hidden + unit, hidden, rows * parts, units);
@@ -121,35 +121,36 @@ struct PatchFetcher {
 };
 
 template <Cell Kind>
-[[gnu::flatten]] void step_forward(const Recurrence& job, const Patch& patch, const float* panel) {
+[[gnu::flatten]] void step_forward(const Recurrence& job, const CellTile& tile,
+                                   const float* panel) {
   constexpr int64_t kGates = gates_of(Kind);
   constexpr int64_t kWidth = kGates * kForwardUnits;
-  const Recurrence::Direction own = job.directions[patch.direction];
+  const Recurrence::Direction own = job.directions[tile.direction];
   const int64_t hidden = job.sequences.hidden;
-  const int64_t first_unit = patch.panel * kForwardUnits;
+  const int64_t first_unit = tile.panel * kForwardUnits;
   const int64_t units = std::min(kForwardUnits, hidden - first_unit);
-  const PatchFetcher fetch{hidden, patch.count, first_unit, units};
-  fetch(own.gates, patch.row, kGates);
-  fetch(own.previous, patch.next_row);
-  fetch(own.memory, Kind == Cell::lstm ? patch.next_row : patch.row);
+  const CellTilePrefetcher fetch{hidden, tile.count, first_unit, units};
+  fetch(own.gates, tile.row, kGates);
+  fetch(own.previous, tile.next_row);
+  fetch(own.memory, Kind == Cell::lstm ? tile.next_row : tile.row);
   const int64_t output_width = std::ssize(job.directions) * hidden;
-  float* const outputs = job.output + patch.row * output_width + patch.direction * hidden;
-  prefetch(outputs + first_unit, output_width, patch.count, units);
+  float* const outputs = job.output + tile.row * output_width + tile.direction * hidden;
+  prefetch(outputs + first_unit, output_width, tile.count, units);
   alignas(64) std::array<float, kTileRows * kWidth> sums;
-  multiply({.rows = patch.count,
+  multiply({.rows = tile.count,
             .columns = kWidth,
             .depth = hidden,
-            .a = {own.previous + patch.row * hidden, hidden},
+            .a = {own.previous + tile.row * hidden, hidden},
             .b = panel,
             .b_stride = kWidth,
             .c = sums.data(),
             .c_stride = kWidth,
             .addend = panel + hidden * kWidth});
 
-  for (int64_t k = 0; k < patch.count; ++k) {
-    const int64_t row = patch.row + k;
-    const bool continues = k < patch.continuing;
-    const int64_t next = (continues ? patch.next_row + k : patch.first + k) * hidden;
+  for (int64_t k = 0; k < tile.count; ++k) {
+    const int64_t row = tile.row + k;
+    const bool continues = k < tile.continuing;
+    const int64_t next = (continues ? tile.next_row + k : tile.first + k) * hidden;
     float* const next_hidden = (continues ? own.previous : own.last_hidden) + next;
     for_each_vector(first_unit, first_unit + units, [&](int64_t unit, int64_t count) {
       float* const gates = own.gates + row * kGates * hidden + unit;
@@ -181,32 +182,32 @@ template <Cell Kind>
 }
 
 template <Cell Kind>
-[[gnu::flatten]] void step_backward(const RecurrenceBackward& job, const Patch& patch,
+[[gnu::flatten]] void step_backward(const RecurrenceBackward& job, const CellTile& tile,
                                     const float* panel) {
-  const RecurrenceBackward::Direction own = job.directions[patch.direction];
+  const RecurrenceBackward::Direction own = job.directions[tile.direction];
   const int64_t hidden = job.sequences.hidden;
   const int64_t width = gates_of(Kind) * hidden;
-  const int64_t first_unit = patch.panel * kBackwardUnits;
+  const int64_t first_unit = tile.panel * kBackwardUnits;
   const int64_t units = std::min(kBackwardUnits, hidden - first_unit);
-  const PatchFetcher fetch{hidden, patch.count, first_unit, units};
-  fetch(own.gates, patch.row, gates_of(Kind));
-  fetch(own.memory, patch.row);
-  fetch(own.of_state_share, patch.row, gates_of(Kind));
-  Product from_next{.rows = patch.continuing,
-                    .columns = units,
-                    .depth = width,
-                    .a = {own.of_state_share + patch.next_row * width, width},
-                    .b = panel,
-                    .b_stride = kBackwardUnits,
-                    .c = own.hidden_gradient + patch.first * hidden + first_unit,
-                    .c_stride = hidden};
-  if (patch.continuing > 0) multiply(from_next.accumulate());
+  const CellTilePrefetcher fetch{hidden, tile.count, first_unit, units};
+  fetch(own.gates, tile.row, gates_of(Kind));
+  fetch(own.memory, tile.row);
+  fetch(own.of_state_share, tile.row, gates_of(Kind));
+  TileMatmul from_next{.rows = tile.continuing,
+                       .columns = units,
+                       .depth = width,
+                       .a = {own.of_state_share + tile.next_row * width, width},
+                       .b = panel,
+                       .b_stride = kBackwardUnits,
+                       .c = own.hidden_gradient + tile.first * hidden + first_unit,
+                       .c_stride = hidden};
+  if (tile.continuing > 0) multiply(from_next.accumulate());
 
-  for (int64_t k = 0; k < patch.count; ++k) {
-    const int64_t row = patch.row + k;
-    const int64_t in_output = (row * std::ssize(job.directions) + patch.direction) * hidden;
+  for (int64_t k = 0; k < tile.count; ++k) {
+    const int64_t row = tile.row + k;
+    const int64_t in_output = (row * std::ssize(job.directions) + tile.direction) * hidden;
     for_each_vector(first_unit, first_unit + units, [&](int64_t unit, int64_t count) {
-      const int64_t in_state = (patch.first + k) * hidden + unit;
+      const int64_t in_state = (tile.first + k) * hidden + unit;
       const int64_t in_gates = row * width + unit;
       const Vec memory = load(own.memory + row * hidden + unit, count);
       Vec of_state = load(own.hidden_gradient + in_state, count);
@@ -267,9 +268,9 @@ void Recurrence::run<kIsa>() const {
 
   const auto step =
       sequences.cell == Cell::lstm ? step_forward<Cell::lstm> : step_forward<Cell::gru>;
-  for_each_patch(
-      sequences, std::ssize(directions), panels, /*is_backward=*/false, [&](const Patch& patch) {
-        step(*this, patch, packed.get() + (patch.direction * panels + patch.panel) * panel_size);
+  for_each_cell_tile(
+      sequences, std::ssize(directions), panels, /*is_backward=*/false, [&](const CellTile& tile) {
+        step(*this, tile, packed.get() + (tile.direction * panels + tile.panel) * panel_size);
       });
 }
 
@@ -293,9 +294,9 @@ void RecurrenceBackward::run<kIsa>() const {
 
   const auto step =
       sequences.cell == Cell::lstm ? step_backward<Cell::lstm> : step_backward<Cell::gru>;
-  for_each_patch(
-      sequences, std::ssize(directions), panels, /*is_backward=*/true, [&](const Patch& patch) {
-        step(*this, patch, packed.get() + (patch.direction * panels + patch.panel) * panel_size);
+  for_each_cell_tile(
+      sequences, std::ssize(directions), panels, /*is_backward=*/true, [&](const CellTile& tile) {
+        step(*this, tile, packed.get() + (tile.direction * panels + tile.panel) * panel_size);
       });
 }
 

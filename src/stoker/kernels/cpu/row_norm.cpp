@@ -2,7 +2,7 @@
 
 #include "stoker/kernels/cpu/math.h"
 #include "stoker/kernels/cpu/partial_sums.h"
-#include "stoker/kernels/cpu/row_prefetch.h"
+#include "stoker/kernels/cpu/prefetch.h"
 #include "stoker/kernels/cpu/scan.h"
 
 namespace stoker::kernels {
@@ -129,16 +129,16 @@ void RowNorm::run<kIsa>() const {
 
 template <>
 void RowNormBackward::run<kIsa>() const {
-  constexpr int64_t kMostParts = 256;
-  const int64_t piece =
-      std::max({rows_per_task(2 * columns), divide_up(rows, kMostParts), int64_t{8}});
-  const ColumnSums of_weight(weight_gradient, divide_up(rows, piece), columns);
-  const ColumnSums of_bias(bias_gradient, divide_up(rows, piece), columns);
+  constexpr int64_t kMaxParts = 256;
+  const int64_t grain =
+      std::max({rows_per_task(2 * columns), divide_up(rows, kMaxParts), int64_t{8}});
+  const ColumnSums of_weight(weight_gradient, divide_up(rows, grain), columns);
+  const ColumnSums of_bias(bias_gradient, divide_up(rows, grain), columns);
   const bool may_skip = !weight || all_finite(weight, columns);
   with_float_or_half(input.format, [&]<class Element> {
-    for_each_piece(rows, piece, [&](int64_t begin, int64_t end) {
-      float* weight_sums = of_weight.zeroed(begin / piece);
-      float* bias_sums = of_bias.zeroed(begin / piece);
+    parallel_for(rows, grain, [&](int64_t begin, int64_t end) {
+      float* weight_sums = of_weight.zeroed(begin / grain);
+      float* bias_sums = of_bias.zeroed(begin / grain);
       for (int64_t row = begin; row < end; ++row) {
         if (!may_skip || !has_zero_gradient<Element>(*this, row)) {
           backward_row<Element>(*this, row, weight_sums, bias_sums);

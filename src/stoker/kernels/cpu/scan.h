@@ -1,6 +1,6 @@
 #pragma once
 
-// Questions about a run of values, which stop at the first that answers them.
+// Tests of a run of values, which stop at the first that fails.
 
 #include <array>
 

@@ -1,9 +1,8 @@
-#include "stoker/kernels/sequence_patches.h"
-
 #include <algorithm>
 
+#include "stoker/kernels/convolution.h"
 #include "stoker/kernels/cpu/formats.h"
-#include "stoker/kernels/cpu/links.h"
+#include "stoker/kernels/cpu/tap_table.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
@@ -11,7 +10,7 @@ namespace {
 
 /// Calls `work(output, input)` wherever a tap is inside the sequence. Usual strides are constants,
 /// for the compiler to vectorise.
-void for_each_link(const Axis& axis, int64_t tap, const auto& work) {
+void for_each_inside(const Axis& axis, int64_t tap, const auto& work) {
   const int64_t offset = tap * axis.dilation - axis.padding;
   const Range outputs = outputs_reading(axis, tap);
   const auto loop = [&](auto stride) {
@@ -31,8 +30,8 @@ void gather_taps(const GatherSequence& job) {
     const Range inside = outputs_reading(axis, row % axis.kernel);
     std::fill(to, to + inside.first, Element{});
     std::fill(to + inside.end(), to + axis.output, Element{});
-    for_each_link(axis, row % axis.kernel,
-                  [=](int64_t output, int64_t input) { to[output] = from[input]; });
+    for_each_inside(axis, row % axis.kernel,
+                    [=](int64_t output, int64_t input) { to[output] = from[input]; });
   });
 }
 
@@ -43,7 +42,7 @@ void sum_taps(Axis axis, Range inputs, const float* patches, float* to) {
   std::fill_n(to, axis.input, 0.0F);
   for (int64_t tap = 0; tap < axis.kernel; ++tap) {
     const float* const from = patches + tap * axis.output;
-    for_each_link(axis, tap, [=](int64_t output, int64_t input) { to[input] += from[output]; });
+    for_each_inside(axis, tap, [=](int64_t output, int64_t input) { to[input] += from[output]; });
   }
 }
 
@@ -56,13 +55,13 @@ void GatherSequence::run<kIsa>() const {
 
 template <>
 void SumSequence::run<kIsa>() const {
-  constexpr int64_t kPiece = 4096;
+  constexpr int64_t kChunk = 4096;
   for_each_row(channels, axis.kernel * axis.output, [&](int64_t channel) {
     const float* const from = patches + channel * axis.kernel * axis.output;
     const MutableArray to = sequence.from(channel * axis.input);
     if (to.format == Format::f32) return sum_taps(axis, {0, axis.input}, from, to.as<float>());
-    for (int64_t index = 0; index * kPiece < axis.input; ++index) {
-      const Range inputs = Range::piece(index, kPiece, axis.input);
+    for (int64_t index = 0; index * kChunk < axis.input; ++index) {
+      const Range inputs = Range::chunk(index, kChunk, axis.input);
       sum_taps(axis, inputs, from, workspace());
       with_float_or_half(to.format, [&]<class Element> {
         convert(workspace(), inputs.count, to.as<Element>() + inputs.first);

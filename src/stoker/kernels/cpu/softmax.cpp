@@ -1,7 +1,7 @@
 #include "stoker/kernels/softmax.h"
 
 #include "stoker/kernels/cpu/math.h"
-#include "stoker/kernels/cpu/row_prefetch.h"
+#include "stoker/kernels/cpu/prefetch.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
@@ -9,7 +9,7 @@ namespace {
 
 /// Where a row's powers wait in fp32 for their sum, so that the result is rounded only once.
 float* room_for_powers(float* output) { return output; }
-float* room_for_powers(const void* /*narrow_output*/) { return workspace(); }
+float* room_for_powers(const void* /*half_output*/) { return workspace(); }
 
 template <class Element>
 [[gnu::flatten]] void forward(const Softmax job, int64_t row) {

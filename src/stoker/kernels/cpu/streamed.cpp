@@ -6,10 +6,9 @@
 #include <optional>
 
 #include "stoker/kernels/convolution.h"
-#include "stoker/kernels/cpu/channel_pieces.h"
+#include "stoker/kernels/cpu/channel_chunks.h"
 #include "stoker/kernels/cpu/image_source.h"
 #include "stoker/kernels/cpu/partial_sums.h"
-#include "stoker/kernels/cpu/patches.h"
 #include "stoker/kernels/cpu/streamed_tile.h"
 
 namespace stoker::kernels {
@@ -18,7 +17,7 @@ namespace {
 using namespace streamed;
 
 constexpr int64_t kChunk = 64;
-static_assert(3 * kChunk * Streamed::kMostDepth + Streamed::kMostRowFloats <= kWorkspaceFloats);
+static_assert(3 * kChunk * Streamed::kMaxDepth + Streamed::kMaxRowFloats <= kWorkspaceFloats);
 
 /// A chunk's patches start the workspace. Its outputs or their gradient come next.
 float* scratch_for_outputs(const ConvolutionShape& shape) {
@@ -30,9 +29,9 @@ float* scratch_for_input_gradient(const ConvolutionShape& shape) {
 }
 
 /// A matmul's right operand, in panels as wide as a tile.
-class Panels {
+class PackedWeights {
  public:
-  Panels(const Operand& from, int64_t depth, int64_t columns)
+  PackedWeights(const Operand& from, int64_t depth, int64_t columns)
       : depth_(depth),
         columns_(columns),
         memory_(allocate_floats(depth * round_up(columns, kLanes))) {
@@ -44,7 +43,7 @@ class Panels {
   }
 
   /// Runs `whole`, which lacks what this knows of b.
-  void multiply_into(Product whole, Prefetcher& prefetcher) const {
+  void multiply_into(TileMatmul whole, Prefetcher& prefetcher) const {
     whole.depth = depth_;
     for (int64_t index = 0; index < panels_in(columns_); ++index) {
       const Range panel = panel_of(index, columns_);
@@ -79,7 +78,7 @@ void expect_next(Prefetcher& prefetcher, const ImageSource& source, Range chunk,
 }
 
 /// Calls `work(chunk)` for near-equal chunks of the pixels.
-void for_each_chunk(Range pixels, const auto& work) {
+void for_each_pixel_chunk(Range pixels, const auto& work) {
   const int64_t chunks = divide_up(pixels.count, kChunk);
   const int64_t size = round_up(divide_up(pixels.count, chunks), kRows);
   for (int64_t first = pixels.first; first < pixels.end(); first += size) {
@@ -91,11 +90,11 @@ void make_output(const Streamed& job) {
   const ConvolutionShape& shape = job.shape;
   const int64_t depth = shape.depth();
   const int64_t filters = shape.output_channels;
-  const Panels weights(Operand{job.weight, 1, depth}, depth, filters);
+  const PackedWeights weights(Operand{job.weight, 1, depth}, depth, filters);
   const ImageSource input = ImageSource::input_of(job);
   const ImageTarget output{job.output, filters};
   const auto make = [&](Range pixels) {
-    for_each_chunk(pixels, [&](Range chunk) {
+    for_each_pixel_chunk(pixels, [&](Range chunk) {
       Prefetcher prefetcher(steps_in(chunk.count, filters, depth));
       if (shape.is_pointwise()) expect_next(prefetcher, input, chunk, depth);
       prefetcher.expect(output.memory(chunk.end()), chunk.count * filters);
@@ -109,16 +108,16 @@ void make_output(const Streamed& job) {
     });
   };
   if (const std::optional<NormSums> moments = sums_for(job.output_moments)) {
-    for_each_task(moments->pieces().bands(), [&](int64_t band) {
-      make(moments->pieces().rows_of(band));
+    for_each_task(moments->chunks().bands(), [&](int64_t band) {
+      make(moments->chunks().rows_of(band));
       moments->add_band(band);
     });
     return moments->finish();
   }
   const int64_t pixels = shape.output_pixels();
-  const int64_t piece = std::min(round_up(rows_per_task(depth + filters), kChunk),
+  const int64_t grain = std::min(round_up(rows_per_task(depth + filters), kChunk),
                                  round_up(divide_up(pixels, 4 * thread_count()), kRows));
-  for_each_piece(pixels, piece, [&](int64_t begin, int64_t end) { make({begin, end - begin}); });
+  parallel_for(pixels, grain, [&](int64_t begin, int64_t end) { make({begin, end - begin}); });
 }
 
 /// A row of the input's gradient at a time. Rows of taps are summed by the matmul, and then columns
@@ -126,29 +125,29 @@ void make_output(const Streamed& job) {
 void spread_gradient(const Streamed& job) {
   const auto& [samples, channels, filters, y, x] = job.shape;
   const int64_t run = x.kernel * channels;
-  std::vector<Panels> weights;
+  std::vector<PackedWeights> weights;
   weights.reserve(y.kernel);
   for (int64_t tap = 0; tap < y.kernel; ++tap) {
     weights.emplace_back(Operand{job.weight.from(tap * run), job.shape.depth()}, filters, run);
   }
-  const Links up = Links::of_inputs(y);
-  const Links across = Links::of_inputs(x);
+  const TapTable up = TapTable::of_inputs(y);
+  const TapTable across = TapTable::of_inputs(x);
   const ConvolutionShape shape = job.shape;
   const ImageSource gradient = ImageSource::gradient_of(job);
-  const int64_t piece = gradient.is_read_in_place() ? x.output : kChunk;
+  const int64_t grain = gradient.is_read_in_place() ? x.output : kChunk;
   for_each_row(samples * y.input, x.output * (run + filters), [&](int64_t row) {
     const int64_t width = shape.x.output;
     const int64_t inputs = shape.input_channels;
     const MutableArray result = job.input_gradient.from(row * shape.x.input * inputs);
-    Product sums{.c = workspace(), .c_stride = round_up(run, kLanes)};
+    TileMatmul sums{.c = workspace(), .c_stride = round_up(run, kLanes)};
     float* const scratch = sums.c + width * sums.c_stride;
-    const auto links = up[row % shape.y.input];
-    Prefetcher prefetcher(steps_in(width, run, shape.output_channels) * std::ssize(links) + 1);
+    const auto entries = up[row % shape.y.input];
+    Prefetcher prefetcher(steps_in(width, run, shape.output_channels) * std::ssize(entries) + 1);
     prefetcher.expect(result, shape.x.input * inputs);
-    for (const auto [y_from, y_tap] : links) {
+    for (const auto [y_from, y_tap] : entries) {
       const int64_t first = (row / shape.y.input * shape.y.output + y_from) * width;
-      for (int64_t left = 0; left < width; left += piece) {
-        Product part = sums.rows_from(left, std::min(piece, width - left));
+      for (int64_t left = 0; left < width; left += grain) {
+        TileMatmul part = sums.rows_from(left, std::min(grain, width - left));
         part.a = {gradient.pixels({first + left, part.rows}, scratch), shape.output_channels};
         weights[y_tap].multiply_into(part, prefetcher);
       }
@@ -156,7 +155,7 @@ void spread_gradient(const Streamed& job) {
     }
     with_float_or_half(result.format, [&]<class Element> {
       Element* const to = result.as<Element>();
-      if (links.empty()) return void(std::fill_n(to, shape.x.input * inputs, Element{}));
+      if (entries.empty()) return void(std::fill_n(to, shape.x.input * inputs, Element{}));
       for (int64_t column = 0; column < shape.x.input; ++column) {
         const auto columns = across[column];
         for_each_vector(0, inputs, [&](int64_t c, int64_t count) {
@@ -174,28 +173,28 @@ void spread_gradient(const Streamed& job) {
 /// The weight's gradient, and that of a pointwise layer's input. The pixels are cut into parts by
 /// the shape alone, and the parts' sums are added afterwards.
 void differentiate_by_parts(const Streamed& job) {
-  constexpr int64_t kMostParts = 64;
+  constexpr int64_t kMaxParts = 64;
   const ConvolutionShape& shape = job.shape;
   const int64_t depth = shape.depth();
   const int64_t filters = shape.output_channels;
   const int64_t size = filters * depth;
   const int64_t stride = round_up(size, 16);
   // A part's sums are to cost little beside its pixels.
-  const int64_t least_pixels = std::max(2 * kChunk, 2 * size / (filters + shape.input_channels));
-  const ChannelPieces pieces(shape.is_pointwise() ? shape.inputs() : shape.outputs());
+  const int64_t min_pixels = std::max(2 * kChunk, 2 * size / (filters + shape.input_channels));
+  const ChannelChunks channel_chunks(shape.is_pointwise() ? shape.inputs() : shape.outputs());
   const auto parts = static_cast<int64_t>(std::bit_floor<uint64_t>(std::clamp<int64_t>(
-      shape.output_pixels() / least_pixels, 1, std::min(kMostParts, pieces.bands()))));
+      shape.output_pixels() / min_pixels, 1, std::min(kMaxParts, channel_chunks.bands()))));
   const auto sums = allocate_floats(job.weight_gradient ? parts * stride : 0);
   const ImageSource input = ImageSource::input_of(job);
   const ImageSource gradient = ImageSource::gradient_of(job);
   const ImageTarget input_gradient{job.input_gradient, depth};
-  std::optional<Panels> weights;
+  std::optional<PackedWeights> weights;
   if (job.input_gradient && shape.is_pointwise()) {
     weights.emplace(Operand{job.weight, depth}, filters, depth);
   }
 
   const auto differentiate = [&](Range pixels, float* part, bool is_first) {
-    for_each_chunk(pixels, [&](Range chunk) {
+    for_each_pixel_chunk(pixels, [&](Range chunk) {
       const Matrix upstream{gradient.pixels(chunk, scratch_for_outputs(shape)), filters};
       Prefetcher prefetcher((weights ? steps_in(chunk.count, depth, filters) : 0) +
                             (job.weight_gradient ? steps_in(filters, depth, chunk.count) : 0));
@@ -215,12 +214,12 @@ void differentiate_by_parts(const Streamed& job) {
       const Matrix patches = shape.is_pointwise() && is_readable
                                  ? Matrix{input.pixels(chunk, workspace()), depth}
                                  : gathered(job, chunk);
-      Product own{.rows = filters,
-                  .depth = chunk.count,
-                  .a = upstream.transposed(),
-                  .b_stride = patches.row_stride,
-                  .c = part,
-                  .c_stride = depth};
+      TileMatmul own{.rows = filters,
+                     .depth = chunk.count,
+                     .a = upstream.transposed(),
+                     .b_stride = patches.row_stride,
+                     .c = part,
+                     .c_stride = depth};
       if (!is_first || chunk.first > pixels.first) own.accumulate();
       for (int64_t index = 0; index < panels_in(depth); ++index) {
         const Range panel = panel_of(index, depth);
@@ -231,9 +230,9 @@ void differentiate_by_parts(const Streamed& job) {
   };
   const std::optional<NormSums> input_sums = sums_for(job.input_sums);
   for_each_task(parts, [&](int64_t part) {
-    const Range bands = Range::share(part, parts, pieces.bands());
+    const Range bands = Range::share(part, parts, channel_chunks.bands());
     for (int64_t band = bands.first; band < bands.end(); ++band) {
-      differentiate(pieces.rows_of(band), sums.get() + part * stride, band == bands.first);
+      differentiate(channel_chunks.rows_of(band), sums.get() + part * stride, band == bands.first);
       if (input_sums) input_sums->add_band(band);
     }
   });

@@ -1,20 +1,18 @@
 // A matmul with a thin result, as in a low-rank adapter, costs little more than reading its wide
 // operand. So that is read once, in place, with the vectors along whichever side is contiguous.
 
-#include "stoker/kernels/cpu/thin_gemm.h"
-
 #include <algorithm>
 #include <array>
-#include <utility>
 
 #include "stoker/kernels/cpu/fma_tile.h"
+#include "stoker/kernels/cpu/gemm_block.h"
 #include "stoker/kernels/cpu/shuffle.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 namespace {
 
-constexpr int64_t kMostThin = Gemm::kMostThin;
+constexpr int64_t kMaxThin = Gemm::kMaxThin;
 constexpr int64_t kThinGroup = kIsa == Isa::avx512 ? 8 : 4;  // How many share a tile's registers.
 constexpr int64_t kWideGroup = 3;                            // The same of wide rows or vectors.
 constexpr int64_t kThinSlice = 256;  // Sums start again at this depth, to keep their error small.
@@ -103,11 +101,11 @@ void multiply_by_dots(const ThinMatmul& call) {
 
   const auto wide = call.wide.as<Element>();
   constexpr int64_t kRows = kLanes / kWideGroup * kWideGroup;
-  const int64_t piece = round_up(rows_per_task(4 * depth), kRows);
-  for_each_piece(call.length, piece, [&](int64_t begin, int64_t end) {
+  const int64_t grain = round_up(rows_per_task(4 * depth), kRows);
+  parallel_for(call.length, grain, [&](int64_t begin, int64_t end) {
     for (int64_t top = begin; top < end; top += kRows) {
       const int64_t count = std::min(kRows, end - top);
-      std::array<Square, kMostThin> totals;
+      std::array<Square, kMaxThin> totals;
       std::fill_n(totals.begin(), call.padded_width, Square{});
       for (int64_t first = 0; first < count; first += kWideGroup) {
         std::array<const Element*, kWideGroup> rows{};
@@ -138,7 +136,7 @@ template <class Element>
                                          const float* thin, int64_t depth, float* to,
                                          int64_t to_stride) {
   Vec sums[kThinGroup][kWideGroup] = {};
-  const auto sweep = [&](int64_t count) {
+  const auto accumulate = [&](int64_t count) {
     for (int64_t k = 0; k < depth; ++k) {
       Vec values[kWideGroup];
 #pragma GCC unroll 3
@@ -150,11 +148,11 @@ template <class Element>
 #pragma GCC unroll 8
       for (int t = 0; t < kThinGroup; ++t) {
 #pragma GCC unroll 3
-        for (int v = 0; v < kWideGroup; ++v) sums[t][v] += thin[k * kMostThin + t] * values[v];
+        for (int v = 0; v < kWideGroup; ++v) sums[t][v] += thin[k * kMaxThin + t] * values[v];
       }
     }
   };
-  columns >= kWideGroup* kLanes ? sweep(kWideGroup * kLanes) : sweep(columns);
+  columns >= kWideGroup* kLanes ? accumulate(kWideGroup * kLanes) : accumulate(columns);
 #pragma GCC unroll 8
   for (int t = 0; t < kThinGroup; ++t) {
 #pragma GCC unroll 3
@@ -185,10 +183,10 @@ void multiply_by_outer_products(const ThinMatmul& call) {
     const int64_t end = std::min(depth, (task / across + 1) * part_depth);
     float* const own = sums.get() + task * size;
     std::fill_n(own, size, 0.0F);
-    std::array<float, kStreams * kMostThin> thin{};
+    std::array<float, kStreams * kMaxThin> thin{};
     for (int64_t k = task / across * part_depth; k < end; k += kStreams) {
       const int64_t count = std::min(kStreams, end - k);
-      pack(call.thin.transposed().from(k, 0), count, call.width, thin.data(), kMostThin);
+      pack(call.thin.transposed().from(k, 0), count, call.width, thin.data(), kMaxThin);
       for (int64_t i = 0; i < columns; i += kColumns) {
         for (int64_t t = 0; t < call.width; t += kThinGroup) {
           add_outer_products(wide.at(left + i, k), wide.column_stride, columns - i, &thin[t], count,
@@ -216,10 +214,10 @@ void multiply_by_outer_products(const ThinMatmul& call) {
 }  // namespace
 
 bool multiply_if_thin(const Gemm& job) {
-  constexpr int64_t kLeastSide = 128;
+  constexpr int64_t kMinSide = 128;
   const ThinMatmul call{job, job.rows >= job.columns};
   const Format format = call.wide.values.format;
-  if (call.width > kMostThin || std::min(call.length, job.depth) < kLeastSide || job.batch > 1 ||
+  if (call.width > kMaxThin || std::min(call.length, job.depth) < kMinSide || job.batch > 1 ||
       job.taken_rows.indices || job.taken_depths.indices || job.sums || call.wide.blocks ||
       bytes_of(format) == 1) {
     return false;

@@ -20,18 +20,18 @@ class DotTile final : public Tile {
               .columns = kTileColumns,
               .values_per_word = 2,
               .depth_unit = 2,
-              .most_depth = 2 * kMostVectorDepth,
+              .max_depth = 2 * kMaxVectorDepth,
               .speed = 2,
-              .least_side = 2,
-              .least_depth = 16}) {}
+              .min_side = 2,
+              .min_depth = 16}) {}
 
   void pack(const Runs& from, Interval rows, Interval columns, const Panels& to) const override {
     pack_pairs<RoundedPairs<Instructions>>(from, rows, columns, to);
   }
-  void multiply(const Product& product) const override {
-    multiply_by_vectors<Instructions>(product);
+  void multiply(const TileMatmul& matmul) const override {
+    multiply_by_vectors<Instructions>(matmul);
   }
-  void multiply(const Band& band, Interval columns, Lookahead& ahead) const override {
+  void multiply(const Band& band, Interval columns, PrefetchQueue& ahead) const override {
     multiply_by_vectors<Instructions, false>(band, columns, ahead);
   }
 };

@@ -1,13 +1,13 @@
 #pragma once
 
-// A tile is a policy: the instructions that multiply, and the way that their operands are packed.
-// Matmuls, and so convolutions, and attention are written once, against this class.
+// A tile is a matmul microkernel: the instructions that multiply, and the way that their operands
+// are packed. Matmuls, and so convolutions, and attention are written once, against this class.
 //
 // Packed operands are 32-bit words, which are moved about as floats. A word holds one value, or two
 // bf16 values that are neighbours in depth.
 
-#include "stoker/kernels/cpu/lookahead.h"
-#include "stoker/kernels/cpu/product.h"
+#include "stoker/kernels/cpu/prefetch.h"
+#include "stoker/kernels/cpu/tile_matmul.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 
@@ -58,11 +58,11 @@ struct TileTraits {
   int64_t values_per_word = 1;
   int64_t depth_unit = 1;  ///< How many values one instruction takes in depth.
   int64_t parts = 1;       ///< A value is the sum of so many, which follow each other in depth.
-  int64_t most_depth = 0;  ///< For a band's a to stay in the L1 cache.
+  int64_t max_depth = 0;   ///< For a band's a to stay in the L1 cache.
   int64_t speed = 1;       ///< Roughly, in times that of fp32 multiply-adds.
   // Under these, padding and packing cost more than the tile gains over multiply-adds.
-  int64_t least_side = 0;
-  int64_t least_depth = 0;
+  int64_t min_side = 0;
+  int64_t min_depth = 0;
 
   /// The packed depth of one part.
   constexpr int64_t words(int64_t depth) const {
@@ -113,10 +113,10 @@ class Tile : public TileTraits {
     pack(from, {0, height_of(from)}, {0, width_of(from)}, to);
   }
 
-  virtual void multiply(const Product& product) const = 0;
+  virtual void multiply(const TileMatmul& matmul) const = 0;
 
   /// Does these columns, which begin where a panel does, and empties `ahead` meanwhile.
-  virtual void multiply(const Band& band, Interval columns, Lookahead& ahead) const = 0;
+  virtual void multiply(const Band& band, Interval columns, PrefetchQueue& ahead) const = 0;
 
  protected:
   constexpr explicit Tile(const TileTraits& traits) : TileTraits(traits) {}

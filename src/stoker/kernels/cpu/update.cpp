@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "stoker/kernels/chunks.h"
+#include "stoker/kernels/cpu/low_precision_state.h"
 #include "stoker/kernels/cpu/math.h"
-#include "stoker/kernels/cpu/narrow_state.h"
 #include "stoker/kernels/cpu/update_run.h"
 #include "stoker/kernels/threads.h"
 
@@ -73,19 +73,20 @@ double sum_of_squares(const Element* values, int64_t size, const uint8_t* live_b
   return wide;
 }
 
-void only_average(const UpdateTarget& target, float rate, int64_t begin, int64_t end) {
+void update_average_only(const UpdateTarget& target, float one_minus_decay, int64_t begin,
+                         int64_t end) {
   with_float_or_half(target.weight.format, [&]<class Element> {
     for_each_vector(begin, end,
                     [=, weight = target.weight.as<Element>(), average = target.average](
                         int64_t i, int64_t count) {
-                      move_average(average + i, load(weight + i, count), rate, count);
+                      update_average(average + i, load(weight + i, count), one_minus_decay, count);
                     });
   });
 }
 
-bool is_narrow(Array array) { return array && array.format != Format::f32; }
+bool is_low_precision(Array array) { return array && array.format != Format::f32; }
 
-struct Fetcher {
+struct PairPrefetcher {
   void operator()(int64_t index) const {
     __builtin_prefetch(first.from(index).data, 0, 2);
     __builtin_prefetch(second.from(index).data, 0, 2);
@@ -94,15 +95,16 @@ struct Fetcher {
   Array first, second;
 };
 
-/// Takes a target that has narrow arrays through the L1 cache, a block at a time.
-class Stage {
+/// Takes a target that has low-precision arrays through the L1 cache, a block at a time.
+class Fp32Staging {
  public:
-  explicit Stage(const UpdateTarget& target) : target_(target) {}
+  explicit Fp32Staging(const UpdateTarget& target) : target_(target) {}
 
-  Run open(int64_t first, int64_t size) {
+  UpdateRun open(int64_t first, int64_t size) {
     first_ = first;
-    Run run{size, widened(target_.weight, size, weight_),
-            widened(target_.gradient, size, gradient_), blocks_from(target_.live_blocks, first)};
+    UpdateRun run{size, widened(target_.weight, size, weight_),
+                  widened(target_.gradient, size, gradient_),
+                  blocks_from(target_.live_blocks, first)};
     for (int s = 0; s < rules::kMaxStates; ++s) {
       if (!target_.state[s]) continue;
       run.state[s] =
@@ -112,49 +114,49 @@ class Stage {
       (s == 0 ? unpack_block<true> : unpack_block<false>)(packed_block(s), run.state[s]);
       std::fill(state_[s].begin() + size, state_[s].end(), 0.0F);
     }
-    if (target_.average && !is_narrow(target_.weight)) run.average = target_.average + first;
+    if (target_.average && !is_low_precision(target_.weight)) run.average = target_.average + first;
     return run;
   }
 
-  void close(const Run& run, float average_rate) {
+  void close(const UpdateRun& run, float one_minus_decay) {
     for (int s = 0; s < rules::kMaxStates; ++s) {
       if (!run.state[s]) continue;
-      const auto fetch = fetcher(s);
+      const auto fetch = prefetcher(s);
       if (!target_.state_is_packed) {
-        narrow(run.state[s], run.size, s + 1, target_.state[s]);
+        store_rounded(run.state[s], run.size, s + 1, target_.state[s]);
       } else if (s == 0) {
         pack_block<true>(run.state[s], noise(s + 1), packed_block(s), fetch);
       } else {
         pack_block<false>(run.state[s], noise(s + 1), packed_block(s), fetch);
       }
     }
-    narrow(run.weight, run.size, 0, target_.weight);
+    store_rounded(run.weight, run.size, 0, target_.weight);
     if (target_.average && !run.average)
-      only_average(target_, average_rate, first_, first_ + run.size);
+      update_average_only(target_, one_minus_decay, first_, first_ + run.size);
   }
 
  private:
-  using Block = std::array<float, kPackedBlock>;
+  using Buffer = std::array<float, kPackedBlock>;
 
   template <class Void>
-  auto widened(ArrayOf<Void> array, int64_t size, Block& block) const
+  auto widened(ArrayOf<Void> array, int64_t size, Buffer& block) const
       -> decltype(array.template as<float>()) {
-    if (!is_narrow(array)) return array.template as<float>() + first_;
+    if (!is_low_precision(array)) return array.template as<float>() + first_;
     with_float_or_half(array.format, [&]<class Half> {
       convert(array.template as<Half>() + first_, size, block.data());
     });
     return block.data();
   }
 
-  void narrow(const float* values, int64_t size, int array, MutableArray to) const {
+  void store_rounded(const float* values, int64_t size, int array, MutableArray to) const {
     if (to.format == Format::bf16)
-      store_at_random(values, size, noise(array), to.as<Bf16>() + first_);
+      store_stochastic(values, size, noise(array), to.as<Bf16>() + first_);
     if (to.format == Format::f16)
-      store_at_random(values, size, noise(array), to.as<F16>() + first_);
+      store_stochastic(values, size, noise(array), to.as<F16>() + first_);
   }
 
   Noise noise(int array) const {
-    return {noise_key(target_.age.steps, target_.number, array), first_};
+    return {noise_key(target_.step_count.steps, target_.number, array), first_};
   }
 
   uint8_t* packed_block(int state) const {
@@ -162,7 +164,7 @@ class Stage {
   }
 
   /// Packing is arithmetic alone, and would leave the memory idle.
-  Fetcher fetcher(int state) const {
+  PairPrefetcher prefetcher(int state) const {
     const int64_t ahead = first_ + 2 * kPackedBlock;
     if (state == 0) return {target_.weight.from(ahead), target_.gradient.from(ahead)};
     const Array other = target_.average ? Array(target_.average) : target_.gradient;
@@ -171,24 +173,25 @@ class Stage {
 
   const UpdateTarget target_;
   int64_t first_ = 0;
-  alignas(64) Block weight_;
-  Block gradient_;
-  std::array<Block, rules::kMaxStates> state_;
+  alignas(64) Buffer weight_;
+  Buffer gradient_;
+  std::array<Buffer, rules::kMaxStates> state_;
 };
 
 template <class Rule>
 void step_part(const Rule& rule, const UpdateTarget& target, const FusedUpdate& job, int64_t begin,
                int64_t end) {
-  const auto step = rule.template step<VectorMath>(target.age);
-  const auto wide_step = rule.template step<WideMath>(target.age);
-  const bool staged = target.state_is_packed || is_narrow(target.weight) ||
-                      is_narrow(target.gradient) || std::ranges::any_of(target.state, is_narrow);
+  const auto step = rule.template step<VectorMath>(target.step_count);
+  const auto wide_step = rule.template step<WideMath>(target.step_count);
+  const bool staged = target.state_is_packed || is_low_precision(target.weight) ||
+                      is_low_precision(target.gradient) ||
+                      std::ranges::any_of(target.state, is_low_precision);
   const int64_t length = staged ? kPackedBlock : end - begin;
-  Stage stage(target);
+  Fp32Staging staging(target);
   for (int64_t first = begin; first < end; first += length) {
-    const Run run = stage.open(first, std::min(length, end - first));
+    const UpdateRun run = staging.open(first, std::min(length, end - first));
     step_run(step, wide_step, run, job);
-    if (staged) stage.close(run, job.average_rate);
+    if (staged) staging.close(run, job.one_minus_decay);
   }
 }
 
@@ -216,7 +219,7 @@ void FusedUpdate::run<kIsa>() const {
   for_each_task(chunks.count(), [&](int64_t chunk) {
     chunks.for_each_part(chunk, [&](size_t index, int64_t begin, int64_t end) {
       const UpdateTarget& target = targets[index];
-      if (!target.gradient) return only_average(target, average_rate, begin, end);
+      if (!target.gradient) return update_average_only(target, one_minus_decay, begin, end);
       std::visit([&](const auto& rule) { step_part(rule, target, *this, begin, end); },
                  target.rule);
     });

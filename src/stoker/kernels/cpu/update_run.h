@@ -12,7 +12,7 @@
 namespace stoker::kernels::inline STOKER_ISA {
 
 /// A run of a target's elements, all in fp32. Absent arrays are null.
-struct Run {
+struct UpdateRun {
   int64_t size = 0;
   float* weight = nullptr;
   const float* gradient = nullptr;
@@ -62,9 +62,9 @@ inline void store_if_changed(float* to, Vec old, Vec value, int64_t count) {
   if (has_any_bit(std::bit_cast<Words>(old) ^ std::bit_cast<Words>(value))) store(to, value, count);
 }
 
-inline void move_average(float* average, Vec weight, float rate, int64_t count) {
+inline void update_average(float* average, Vec weight, float one_minus_decay, int64_t count) {
   const Vec old = load(average, count);
-  store_if_changed(average, old, moved_average(old, weight, rate), count);
+  store_if_changed(average, old, ema_update(old, weight, one_minus_decay), count);
 }
 
 /// The lanes that are not zero but under 2^-110, which times a learning rate may be subnormal.
@@ -100,11 +100,11 @@ void step_in_doubles(const Step& step, Vec& weight, Vec gradient, States& state)
 
 template <class Step, class WideStep>
 [[gnu::flatten]] void step_run(const Step& given_step, const WideStep& wide_step,
-                               const Run& given_run, const FusedUpdate& given_job) {
+                               const UpdateRun& given_run, const FusedUpdate& given_job) {
   constexpr int64_t kAhead = 256;
   // Stores through the pointers cannot alias copies, which therefore stay in registers.
   const Step step = given_step;
-  const Run run = given_run;
+  const UpdateRun run = given_run;
   const FusedUpdate job = given_job;
   for_each_vector(0, run.size, [&](int64_t i, int64_t count) {
     const auto stream = [=](const float* array) {
@@ -138,7 +138,7 @@ template <class Step, class WideStep>
     store_if_changed(run.weight + i, old_weight, weight, count);
     if (!run.average) return;
     __builtin_prefetch(run.average + i + kAhead);
-    move_average(run.average + i, weight, job.average_rate, count);
+    update_average(run.average + i, weight, job.one_minus_decay, count);
   });
 }
 

@@ -12,7 +12,7 @@
 namespace stoker::kernels::inline STOKER_ISA {
 
 /// In words.
-inline constexpr int64_t kMostVectorDepth = kIsa == Isa::avx512 ? 384 : 256;
+inline constexpr int64_t kMaxVectorDepth = kIsa == Isa::avx512 ? 384 : 256;
 
 template <class Instructions, int Rows, int Vectors>
 class VectorSums {
@@ -73,43 +73,43 @@ constexpr int64_t size_number(int64_t rows, int64_t columns) {
 }
 
 template <class Instructions, int Rows, int Vectors>
-void product_tile(const Product& product) {
-  const auto c = [c = product.c, stride = product.c_stride](int row) { return c + row * stride; };
+void matmul_tile(const TileMatmul& matmul) {
+  const auto c = [c = matmul.c, stride = matmul.c_stride](int row) { return c + row * stride; };
   VectorSums<Instructions, Rows, Vectors> sums(c);
-  const float* a = product.a.data;
-  const float* b = product.b;
-  const int64_t a_row_stride = product.a.row_stride;
-  const int64_t a_step = product.a.column_stride;
-  const int64_t b_step = product.b_stride;
+  const float* a = matmul.a.data;
+  const float* b = matmul.b;
+  const int64_t a_row_stride = matmul.a.row_stride;
+  const int64_t a_step = matmul.a.column_stride;
+  const int64_t b_step = matmul.b_stride;
 #pragma GCC unroll 2
-  for (int64_t left = product.depth; left > 0; --left, a += a_step, b += b_step) {
+  for (int64_t left = matmul.depth; left > 0; --left, a += a_step, b += b_step) {
     sums.add([&](int row) { return a[row * a_row_stride]; }, b);
   }
-  sums.finish(product.columns, product.alpha, c, product.addend != nullptr,
-              [addend = product.addend, stride = product.addend_stride](int row) {
+  sums.finish(matmul.columns, matmul.alpha, c, matmul.addend != nullptr,
+              [addend = matmul.addend, stride = matmul.addend_stride](int row) {
                 return addend + row * stride;
               });
 }
 
-/// The product is no larger than one tile.
+/// The matmul is no larger than one tile.
 template <class Instructions>
-void multiply_one_tile(const Product& product) {
+void multiply_one_tile(const TileMatmul& matmul) {
   static constexpr auto kTiles = for_each_size(
-      []<int Rows, int Vectors> { return &product_tile<Instructions, Rows, Vectors>; });
-  kTiles[size_number(product.rows, product.columns)](product);
+      []<int Rows, int Vectors> { return &matmul_tile<Instructions, Rows, Vectors>; });
+  kTiles[size_number(matmul.rows, matmul.columns)](matmul);
 }
 
 template <class Instructions>
-void multiply_by_vectors(const Product& product) {
-  Product part = product;
-  for (int64_t column = 0; column < product.columns; column += kTileColumns) {
-    part.columns = std::min(kTileColumns, product.columns - column);
-    part.b = product.b + column;
-    for (int64_t row = 0; row < product.rows; row += part.rows) {
-      part.rows = tile_height(product.rows - row);
-      part.a.data = product.a.at(row, 0);
-      part.c = product.c + row * product.c_stride + column;
-      if (product.addend) part.addend = product.addend + row * product.addend_stride + column;
+void multiply_by_vectors(const TileMatmul& matmul) {
+  TileMatmul part = matmul;
+  for (int64_t column = 0; column < matmul.columns; column += kTileColumns) {
+    part.columns = std::min(kTileColumns, matmul.columns - column);
+    part.b = matmul.b + column;
+    for (int64_t row = 0; row < matmul.rows; row += part.rows) {
+      part.rows = tile_height(matmul.rows - row);
+      part.a.data = matmul.a.at(row, 0);
+      part.c = matmul.c + row * matmul.c_stride + column;
+      if (matmul.addend) part.addend = matmul.addend + row * matmul.addend_stride + column;
       multiply_one_tile<Instructions>(part);
     }
   }
@@ -117,7 +117,7 @@ void multiply_by_vectors(const Product& product) {
 
 /// The columns are whole panels, or else one of `Vectors` vectors.
 template <class Instructions, bool Interleaved, int Rows, int Vectors>
-void band_tiles(const Band& band, Interval columns, Lookahead& ahead) {
+void band_tiles(const Band& band, Interval columns, PrefetchQueue& ahead) {
   constexpr int64_t kStepsPerFetch = 4;
   const float* a[Rows];
   float* c[Rows];
@@ -157,7 +157,7 @@ void band_tiles(const Band& band, Interval columns, Lookahead& ahead) {
 }
 
 template <class Instructions, bool Interleaved>
-void multiply_by_vectors(const Band& band, Interval columns, Lookahead& ahead) {
+void multiply_by_vectors(const Band& band, Interval columns, PrefetchQueue& ahead) {
   static constexpr auto kTiles = for_each_size(
       []<int Rows, int Vectors> { return &band_tiles<Instructions, Interleaved, Rows, Vectors>; });
   const auto [begin, end] = columns;

@@ -1,6 +1,6 @@
 // Winograd convolution, F(4 x 4, 3 x 3). An image is cut into tiles of 4 x 4 outputs. After the
-// transforms, each of a tile's 36 points is a matrix product over channels, and of its own.
-// A task takes a few tiles from pixels to pixels while they are in its cache.
+// transforms, each of a tile's 36 points is a separate matmul over channels. A task takes a few
+// tiles from pixels to pixels while they are in its cache.
 
 #include <algorithm>
 #include <atomic>
@@ -147,8 +147,8 @@ class SharedFilters {
     constexpr int64_t kInputsPerTask = 16;
     const int64_t groups = divide_up(filters.inputs, kInputsPerTask);
     for_each_task(divide_up(filters.outputs, kPanel) * groups, [&](int64_t task) {
-      const Range inputs = Range::piece(task % groups, kInputsPerTask, filters.inputs);
-      if (!filters.transform(inputs, Range::piece(task / groups, kPanel, filters.outputs),
+      const Range inputs = Range::chunk(task % groups, kInputsPerTask, filters.inputs);
+      if (!filters.transform(inputs, Range::chunk(task / groups, kPanel, filters.outputs),
                              of(task / groups, inputs.first / kSlice), inputs.first % kSlice)) {
         has_zero_ = true;
       }
@@ -159,8 +159,8 @@ class SharedFilters {
 
   Planes of(int64_t panel, int64_t slice) const {
     return {memory_.get() + (panel * slices_ + slice) * block_floats_,
-            Range::piece(slice, kSlice, filters_.inputs).count,
-            Range::piece(panel, kPanel, filters_.outputs).count};
+            Range::chunk(slice, kSlice, filters_.inputs).count,
+            Range::chunk(panel, kPanel, filters_.outputs).count};
   }
 
  private:
@@ -189,11 +189,11 @@ bool convolve(const Tiled<Array>& from, const Filters& filters, const float* bia
 
   std::atomic<bool> usable = true;
   for_each_task(panels * chunks, [&](int64_t task) {
-    const Range outputs = Range::piece(task / chunks, kPanel, to.channels);
+    const Range outputs = Range::chunk(task / chunks, kPanel, to.channels);
     const Range own = Range::share(task % chunks, chunks, tiles);
     const Planes sums(workspace(), own.count, outputs.count);
     for (int64_t slice = 0; slice * slice_size < from.channels; ++slice) {
-      const Range inputs = Range::piece(slice, slice_size, from.channels);
+      const Range inputs = Range::chunk(slice, slice_size, from.channels);
       const Planes points(sums.end(), own.count, inputs.count);
       const Planes weights = shared ? shared->of(task / chunks, slice)
                                     : Planes(points.end(), inputs.count, outputs.count);
@@ -203,11 +203,11 @@ bool convolve(const Tiled<Array>& from, const Filters& filters, const float* bia
       for (int64_t point = 0; point < kPoints; ++point) {
         if (point < own.count) to.prefetch_tile(own.first + point, 0);
         if (own.end() + point < tiles && point < chunk) from.prefetch_tile(own.end() + point, 2);
-        Product product{own.count,         sums.row_stride,
-                        inputs.count,      {points.at(point), points.row_stride},
-                        weights.at(point), weights.row_stride,
-                        sums.at(point),    sums.row_stride};
-        multiply(slice == 0 ? product : product.accumulate());
+        TileMatmul matmul{own.count,         sums.row_stride,
+                          inputs.count,      {points.at(point), points.row_stride},
+                          weights.at(point), weights.row_stride,
+                          sums.at(point),    sums.row_stride};
+        multiply(slice == 0 ? matmul : matmul.accumulate());
       }
     }
     with_float_or_half(to.data.format, [&]<class Element> {
@@ -237,7 +237,7 @@ bool write_filters(const Planes sums, int64_t inputs, int64_t outputs, Overlaps&
                    float* gradient, int64_t output_stride, float* scratch) {
   // Of the largest point. It is hundreds of times the rounding error, and few true sums are below
   // it.
-  constexpr float kMostNoise = 0x1p-14F;
+  constexpr float kMaxNoise = 0x1p-14F;
   Vec check{};
   for (int64_t input = 0; input < inputs; ++input) {
     for (int64_t c = 0; c < outputs; c += kLanes) {
@@ -256,7 +256,7 @@ bool write_filters(const Planes sums, int64_t inputs, int64_t outputs, Overlaps&
             smallest = min(abs(value), smallest);
             store(taps + tap * kPanel, value);
           });
-      const float noise = kMostNoise * max_of_lanes(max(largest[0], max(largest[1], largest[2])));
+      const float noise = kMaxNoise * max_of_lanes(max(largest[0], max(largest[1], largest[2])));
       if (any_lane(smallest < noise)) clear_noise(taps, noise, overlaps, input, c);
     }
   }
@@ -268,20 +268,20 @@ bool differentiate_filters(const Tiled<Array>& input, const Tiled<Array>& upstre
                            float* result) {
   // Small layers are also split by tiles, into parts that are added afterwards.
   constexpr int64_t kEnoughTasks = 64;
-  constexpr int64_t kMostTiles = 32;
+  constexpr int64_t kMaxTiles = 32;
   const int64_t across = divide_up(input.channels, kPanel);
   const int64_t blocks = across * divide_up(upstream.channels, kPanel);
   const int64_t parts =
-      std::clamp<int64_t>(kEnoughTasks / blocks, 1, divide_up(tiles, 4 * kMostTiles));
+      std::clamp<int64_t>(kEnoughTasks / blocks, 1, divide_up(tiles, 4 * kMaxTiles));
   const int64_t size = upstream.channels * input.channels * kTaps;
   const auto part_results = allocate_floats(parts > 1 ? parts * size : 0);
 
   std::atomic<bool> finite = true;
   for_each_task(parts * blocks, [&](int64_t task) {
     const Range own = Range::share(task / blocks, parts, tiles);
-    const Range outputs = Range::piece(task % blocks / across, kPanel, upstream.channels);
-    const Range inputs = Range::piece(task % across, kPanel, input.channels);
-    const int64_t chunk = divide_up(own.count, divide_up(own.count, kMostTiles));
+    const Range outputs = Range::chunk(task % blocks / across, kPanel, upstream.channels);
+    const Range inputs = Range::chunk(task % across, kPanel, input.channels);
+    const int64_t chunk = divide_up(own.count, divide_up(own.count, kMaxTiles));
     const Planes sums(workspace(), inputs.count, outputs.count);
     const Planes left(sums.end(), chunk, inputs.count);
     const Planes right(left.end(), chunk, outputs.count);
@@ -294,10 +294,10 @@ bool differentiate_filters(const Tiled<Array>& input, const Tiled<Array>& upstre
           input.prefetch_tile(now.end() + point, 2);
           upstream.prefetch_tile(now.end() + point, 0);
         }
-        Product product{
+        TileMatmul matmul{
             inputs.count,    sums.row_stride,  now.count,      {left.at(point), 1, left.row_stride},
             right.at(point), right.row_stride, sums.at(point), sums.row_stride};
-        multiply(done == 0 ? product : product.accumulate());
+        multiply(done == 0 ? matmul : matmul.accumulate());
       }
     }
     float* const target = parts > 1 ? part_results.get() + task / blocks * size : result;

@@ -6,7 +6,7 @@
 #include <array>
 
 #include "stoker/kernels/cpu/formats.h"
-#include "stoker/kernels/cpu/links.h"
+#include "stoker/kernels/cpu/tap_table.h"
 
 namespace stoker::kernels::inline STOKER_ISA::winograd {
 

@@ -54,7 +54,7 @@ void clear_blank_windows(const Tiled<Array>& from, const Tiled<MutableArray>& to
 }
 
 /// Where inputs and output gradients are both other than zero, within the tiles and channels of one
-/// task. A tile is read when first needed, and dense values settle a question in the first few.
+/// task. A tile is read when first needed, and dense values give the answer in the first few.
 class Overlaps {
  public:
   Overlaps(const Tiled<Array>& input, const Tiled<Array>& upstream, Range tiles, Range inputs,
@@ -76,7 +76,7 @@ class Overlaps {
   /// For each channel, bit 6 y + x tells of a pixel in four rows of a tile.
   using Bits = std::array<Words, kPanel / kLanes>;
 
-  struct Tile {
+  struct TileBits {
     std::array<Bits, 3> inputs;  ///< By the first of the rows.
     Bits outputs;
   };
@@ -97,7 +97,7 @@ class Overlaps {
   }
 
   void read(int64_t tile) {
-    Tile& bits = known_.emplace_back();
+    TileBits& bits = known_.emplace_back();
     with_float_or_half(input_.data.format, [&]<class Element> {
       for (int top = 0; top < 3; ++top) {
         bits.inputs[top] = bits_of<6, Element>(input_, tiles_.first + tile, inputs_, top);
@@ -108,7 +108,7 @@ class Overlaps {
 
   Tiled<Array> input_, upstream_;
   Range tiles_, inputs_, outputs_;
-  std::vector<Tile> known_;
+  std::vector<TileBits> known_;
 };
 
 }  // namespace stoker::kernels::inline STOKER_ISA::winograd

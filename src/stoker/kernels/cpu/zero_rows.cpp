@@ -20,7 +20,7 @@ template <>
 void FindZeroRows::run<kIsa>() const {
   const auto zero = [](const auto* values, int64_t size) { return all_zero(values, size); };
   const auto finite = [](const auto* values, int64_t size) { return all_finite(values, size); };
-  // Most rows are settled by their first vector, so a task takes more than its share of elements.
+  // Most rows are decided by their first vector, so a task takes more than its share of elements.
   for_each_row(rows, divide_up(first.columns, 4), [&](int64_t row) {
     is_zero[row] = holds_for_row(first, row, zero)
                        ? !second.values || holds_for_row(second, row, finite)

@@ -7,17 +7,18 @@
 
 #include "stoker/kernels/cross_entropy.h"
 #include "stoker/kernels/cuda/quads.h"
-#include "stoker/kernels/cuda/team.h"
+#include "stoker/kernels/cuda/thread_block.h"
 
 namespace stoker::kernels::cuda {
 
 inline constexpr int kRowThreads = 512;
 
 /// Combines `term(class, logit)` over a row, starting from `none`.
-template <class Team, class Element, class Combine, class Term>
-STOKER_HOST_DEVICE float reduce_row(const Team& team, const Element* logits, int64_t classes,
-                                    float none, Combine combine, const Term& term) {
-  return team.reduce(combine, [&](int thread) {
+template <class ThreadBlock, class Element, class Combine, class Term>
+STOKER_HOST_DEVICE float reduce_row(const ThreadBlock& block, const Element* logits,
+                                    int64_t classes, float none, Combine combine,
+                                    const Term& term) {
+  return block.reduce(combine, [&](int thread) {
     float own = none;
     for_each_quad<kRowThreads>(logits, classes, thread, [&](int64_t i, int count) {
       const Quad quad = load(logits + i, count);
@@ -39,13 +40,13 @@ struct CrossEntropy {
 
   int64_t blocks() const { return input.rows; }
 
-  template <class Team>
-  STOKER_HOST_DEVICE void run(const Team& team, int64_t row) const {
+  template <class ThreadBlock>
+  STOKER_HOST_DEVICE void run(const ThreadBlock& block, int64_t row) const {
     with_elements(input.logits.from(row * input.classes), [&](const auto* logits) {
       const auto sum = [&](const auto& term) {
-        return reduce_row(team, logits, input.classes, 0, Sum{}, term);
+        return reduce_row(block, logits, input.classes, 0, Sum{}, term);
       };
-      const float top = reduce_row(team, logits, input.classes, -INFINITY, Larger{},
+      const float top = reduce_row(block, logits, input.classes, -INFINITY, Max{},
                                    [](int64_t /*c*/, float logit) { return logit; });
       const RowNormaliser normaliser{
           top, std::log(sum([=](int64_t /*c*/, float logit) { return std::exp(logit - top); }))};
@@ -62,7 +63,7 @@ struct CrossEntropy {
                   return input.weight_of(c) * normaliser.log_p(logit);
                 });
       }
-      team.each([&](int thread) {
+      block.for_each_thread([&](int thread) {
         if (thread != 0) return;
         losses[row] = loss;
         counts[row] = count;
@@ -82,10 +83,10 @@ struct CrossEntropyBackward {
 
   int64_t blocks() const { return input.rows; }
 
-  template <class Team>
-  STOKER_HOST_DEVICE void run(const Team& team, int64_t row) const {
+  template <class ThreadBlock>
+  STOKER_HOST_DEVICE void run(const ThreadBlock& block, int64_t row) const {
     const float total_weight = input.class_weights && input.smoothing != 0
-                                   ? reduce_row(team, input.class_weights, input.classes, 0, Sum{},
+                                   ? reduce_row(block, input.class_weights, input.classes, 0, Sum{},
                                                 [](int64_t /*c*/, float weight) { return weight; })
                                    : static_cast<float>(input.classes);
     const int64_t target = target_of(input, row);
@@ -93,7 +94,7 @@ struct CrossEntropyBackward {
     const RowNormaliser normaliser = normalisers[row];
     with_elements(logit_gradients.from(row * input.classes), [&]<class Element>(Element* results) {
       const Element* logits = input.logits.as<Element>() + row * input.classes;
-      team.each([&](int thread) {
+      block.for_each_thread([&](int thread) {
         for_each_quad<kThreads>(logits, input.classes, thread, [&](int64_t i, int count) {
           Quad quad = load(logits + i, count);
           for (int lane = 0; lane < kQuad; ++lane) {

@@ -1,4 +1,4 @@
-// The one file that nvcc compiles: the team of team.h, and a kernel for each job.
+// The one file that nvcc compiles: the ThreadBlock of thread_block.h, and a kernel for each job.
 
 #include <cuda_runtime.h>
 
@@ -11,18 +11,18 @@ constexpr int kWarp = 32;
 constexpr size_t kLargestArguments = 4096;
 
 template <int Threads>
-struct Block {
+struct GpuThreadBlock {
   static_assert(Threads % kWarp == 0);
 
   template <class Value>
-  struct Each {
+  struct PerThread {
     __device__ Value& operator[](int /*thread*/) { return own; }
 
     Value own;
   };
 
   template <class Work>
-  __device__ __forceinline__ void each(const Work& work) const {
+  __device__ __forceinline__ void for_each_thread(const Work& work) const {
     work(static_cast<int>(threadIdx.x));
   }
 
@@ -44,7 +44,7 @@ struct Block {
 
 template <class OneJob>
 __global__ void __launch_bounds__(OneJob::kThreads) kernel(const __grid_constant__ OneJob job) {
-  job.run(Block<OneJob::kThreads>{}, blockIdx.x);
+  job.run(GpuThreadBlock<OneJob::kThreads>{}, blockIdx.x);
 }
 
 template <class OneJob>

@@ -9,8 +9,8 @@
 namespace stoker::kernels::cuda {
 
 template <class... Rules>
-std::variant<SumOfSquares, Judge, CrossEntropy, CrossEntropyBackward, Update<Rules>...> jobs_for(
-    std::variant<Rules...> rules);
+std::variant<SumOfSquares, FinishNorm, CrossEntropy, CrossEntropyBackward, Update<Rules>...>
+jobs_for(std::variant<Rules...> rules);
 
 /// Any job. A rule gets its kernel by being listed in kernels::Rule.
 struct Job {

@@ -1,12 +1,12 @@
 #pragma once
 
-// The first pass of an update. Its result stays on the GPU, where the second pass reads it.
+// The gradients' norm. Its result stays on the GPU, where the update's kernel reads it.
 
 #include <cmath>
 
 #include "stoker/kernels/cuda/quads.h"
-#include "stoker/kernels/cuda/team.h"
 #include "stoker/kernels/cuda/tensor_list.h"
+#include "stoker/kernels/cuda/thread_block.h"
 #include "stoker/kernels/update.h"
 
 namespace stoker::kernels::cuda {
@@ -18,7 +18,7 @@ struct PartialSum {
   int64_t not_finite = kAllFinite;  ///< The number of the last tensor that is not.
 };
 
-struct Verdict {
+struct ClipResult {
   double norm = 0;
   double gradient_scale = 1;  ///< With clipping.
   int64_t not_finite = kAllFinite;
@@ -42,12 +42,12 @@ struct SumOfSquares {
     });
   }
 
-  template <class Team>
-  STOKER_HOST_DEVICE void run(const Team& team, int64_t block) const {
+  template <class ThreadBlock>
+  STOKER_HOST_DEVICE void run(const ThreadBlock& block, int64_t index) const {
     PartialSum total;
-    list.for_each_part(block, [&](int tensor, int64_t begin, int64_t end) {
+    list.for_each_part(index, [&](int tensor, int64_t begin, int64_t end) {
       const Array values = list.tensors[tensor].from(begin);
-      const double part = team.reduce(Sum{}, [&](int thread) -> double {
+      const double part = block.reduce(Sum{}, [&](int thread) -> double {
         // Huge but finite gradients overflow a float, and should be clipped rather than skipped.
         const auto quick = share_of<float>(thread, values, end - begin);
         return std::isfinite(quick) ? quick : share_of<double>(thread, values, end - begin);
@@ -55,8 +55,8 @@ struct SumOfSquares {
       total.sum += part;
       if (!std::isfinite(part)) total.not_finite = first_number + tensor;
     });
-    team.each([&](int thread) {
-      if (thread == 0) sums[block] = total;
+    block.for_each_thread([&](int thread) {
+      if (thread == 0) sums[index] = total;
     });
   }
 
@@ -65,27 +65,28 @@ struct SumOfSquares {
   PartialSum* sums = nullptr;
 };
 
-/// Adds up the partial sums, and works out what the second pass is to do.
-struct Judge {
+/// Adds up the partial sums, and derives the clipping factor and whether to skip the update.
+struct FinishNorm {
   static constexpr int kThreads = 1024;
 
   static int64_t blocks() { return 1; }
 
-  template <class Team>
-  STOKER_HOST_DEVICE void run(const Team& team, int64_t /*block*/) const {
-    const double sum = team.reduce(Sum{}, [&](int thread) {
+  template <class ThreadBlock>
+  STOKER_HOST_DEVICE void run(const ThreadBlock& block, int64_t /*index*/) const {
+    const double sum = block.reduce(Sum{}, [&](int thread) {
       double own = 0;
       for (int64_t i = thread; i < count; i += kThreads) own += sums[i].sum;
       return own;
     });
-    const int64_t not_finite = team.reduce(Larger{}, [&](int thread) {
+    const int64_t not_finite = block.reduce(Max{}, [&](int thread) {
       int64_t own = kAllFinite;
-      for (int64_t i = thread; i < count; i += kThreads) own = Larger{}(own, sums[i].not_finite);
+      for (int64_t i = thread; i < count; i += kThreads) own = Max{}(own, sums[i].not_finite);
       return own;
     });
-    team.each([&](int thread) {
+    block.for_each_thread([&](int thread) {
       const double norm = std::sqrt(sum) * gradient_scale;
-      if (thread == 0) *verdict = {norm, gradient_scale * clip_factor(norm, max_norm), not_finite};
+      if (thread == 0)
+        *clip_result = {norm, gradient_scale * clip_factor(norm, max_norm), not_finite};
     });
   }
 
@@ -93,7 +94,7 @@ struct Judge {
   int64_t count = 0;
   double gradient_scale = 1;
   double max_norm = 0;
-  Verdict* verdict = nullptr;
+  ClipResult* clip_result = nullptr;
 };
 
 }  // namespace stoker::kernels::cuda

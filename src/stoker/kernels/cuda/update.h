@@ -1,6 +1,6 @@
 #pragma once
 
-// The second pass of an update.
+// The fused update, which follows the norm.
 
 #include <bit>
 #include <cmath>
@@ -14,7 +14,7 @@ struct ScalarMath {
   using Value = float;
 
   STOKER_HOST_DEVICE static float root(float value) { return std::sqrt(value); }
-  STOKER_HOST_DEVICE static float max(float a, float b) { return Larger{}(a, b); }
+  STOKER_HOST_DEVICE static float max(float a, float b) { return Max{}(a, b); }
   STOKER_HOST_DEVICE static float sign(float value) {
     return value > 0 ? 1 : value < 0 ? -1 : value;
   }
@@ -44,27 +44,28 @@ struct Elements {
   Quad weight, gradient, state[rules::kMaxStates], average;
 };
 
-/// Steps tensors that share a rule's settings and their age. A block of threads covers one block
-/// of packed state at a time.
+/// Steps tensors that share a rule's settings and their step count. A block of threads covers one
+/// block of packed state at a time.
 template <class Rule>
 struct Update {
   static constexpr int kThreads = kPackedBlock / kQuad;
 
   int64_t blocks() const { return list.chunks(); }
 
-  template <class Team>
-  STOKER_HOST_DEVICE void run(const Team& team, int64_t block) const {
-    if (verdict && verdict->not_finite != kAllFinite) return;
-    const float scale = verdict ? static_cast<float>(verdict->gradient_scale) : gradient_scale;
-    list.for_each_part(block, [&](int tensor, int64_t begin, int64_t end) {
+  template <class ThreadBlock>
+  STOKER_HOST_DEVICE void run(const ThreadBlock& block, int64_t index) const {
+    if (clip_result && clip_result->not_finite != kAllFinite) return;
+    const float scale =
+        clip_result ? static_cast<float>(clip_result->gradient_scale) : gradient_scale;
+    list.for_each_part(index, [&](int tensor, int64_t begin, int64_t end) {
       const Target target = list.tensors[tensor];
       const int64_t whole = target.is_aligned_fp32() ? end - (end - begin) % kPackedBlock : begin;
-      team.each([&](int thread) {
+      block.for_each_thread([&](int thread) {
         for (int64_t i = begin + thread * kQuad; i < whole; i += kPackedBlock)
           step_fp32(target, i, scale);
       });
       for (int64_t first = whole; first < end; first += kPackedBlock)
-        step_any(team, target, first, end, scale);
+        step_any(block, target, first, end, scale);
     });
   }
 
@@ -77,9 +78,9 @@ struct Update {
     }
   }
 
-  STOKER_HOST_DEVICE void move_average(Elements& own) const {
+  STOKER_HOST_DEVICE void update_average(Elements& own) const {
     for (int lane = 0; lane < kQuad; ++lane) {
-      own.average[lane] = moved_average(own.average[lane], own.weight[lane], average_rate);
+      own.average[lane] = ema_update(own.average[lane], own.weight[lane], one_minus_decay);
     }
   }
 
@@ -93,7 +94,7 @@ struct Update {
     }
     if (target.average) own.average = in(target.average);
     apply_rule(own, scale);
-    move_average(own);
+    update_average(own);
     in(target.weight) = own.weight;
     for (int s = 0; s < rules::kMaxStates; ++s) {
       if (target.state[s]) in(target.state[s]) = own.state[s];
@@ -102,29 +103,29 @@ struct Update {
   }
 
   /// One packed block's worth of elements, in any format and at any address.
-  template <class Team>
-  STOKER_HOST_DEVICE void step_any(const Team& team, const Target& target, int64_t first,
+  template <class ThreadBlock>
+  STOKER_HOST_DEVICE void step_any(const ThreadBlock& block, const Target& target, int64_t first,
                                    int64_t end, float scale) const {
-    typename Team::template Each<Elements> elements;
-    team.each([&](int thread) {
+    typename ThreadBlock::template PerThread<Elements> elements;
+    block.for_each_thread([&](int thread) {
       const int64_t index = first + thread * kQuad;
       const int count = lanes_before(index, end);
       Elements& own =
           elements[thread] = {load({target.weight, target.weight_format}, index, count)};
       if (target.average) own.average = load(target.average + index, count);
       if (target.gradient) step_and_store(target, own, index, count, scale);
-      move_average(own);
+      update_average(own);
       if (target.average) store(target.average + index, own.average, count);
     });
     for (int s = 0; s < rules::kMaxStates; ++s) {
       if (!target.state_is_packed || !target.state[s]) continue;
-      const int32_t top = team.reduce(Larger{}, [&](int thread) {
+      const int32_t top = block.reduce(Max{}, [&](int thread) {
         int32_t own = 0;
         for (const float value : elements[thread].state[s].lanes)
-          own = Larger{}(own, std::bit_cast<int32_t>(value) & INT32_MAX);
+          own = Max{}(own, std::bit_cast<int32_t>(value) & INT32_MAX);
         return own;
       });
-      team.each([&](int thread) {
+      block.for_each_thread([&](int thread) {
         pack(target, s, first + thread * kQuad, elements[thread].state[s],
              packed_base(top, s == 0));
       });
@@ -148,8 +149,8 @@ struct Update {
         const uint32_t noise = noise_at(static_cast<uint32_t>(index + lane), key);
         float& value = values[lane];
         if (array.format == Format::bf16)
-          value = std::bit_cast<float>(bf16_code_at_random(value, noise) << 16);
-        if (array.format == Format::f16) value = f16_at_random(value, noise);
+          value = std::bit_cast<float>(stochastic_bf16_code(value, noise) << 16);
+        if (array.format == Format::f16) value = stochastic_f16(value, noise);
       }
       store(array, index, values, count);
     };
@@ -195,8 +196,9 @@ struct Update {
   typename Rule::template Step<ScalarMath> step;
   int64_t steps = 0;
   float gradient_scale = 1;
-  float average_rate = 0;
-  const Verdict* verdict = nullptr;  ///< If there is one, it gives the scale, or forbids the step.
+  float one_minus_decay = 0;
+  /// If there is one, it gives the scale, or forbids the step.
+  const ClipResult* clip_result = nullptr;
   TensorList<Target, 54, 2048> list;
 };
 

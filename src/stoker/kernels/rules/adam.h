@@ -50,27 +50,28 @@ struct AdamW {
       Value& largest_v = state[2];
       g = direction * g;
       if (coupled_decay != 0) g = g + coupled_decay * w;
-      m = m + share1 * (g - m);
-      v = beta2 * v + share2 * g * g;
+      m = m + one_minus_beta1 * (g - m);
+      v = beta2 * v + one_minus_beta2 * g * g;
       if (amsgrad) largest_v = Math::max(largest_v, v);
       w = weight_factor * w -
-          rate * m / (Math::root(amsgrad ? largest_v : v) * root_correction + eps);
+          step_size * m / (Math::root(amsgrad ? largest_v : v) * root_correction + eps);
     }
 
-    Real direction, coupled_decay, weight_factor, share1, share2, beta2, rate, root_correction, eps;
+    Real direction, coupled_decay, weight_factor, one_minus_beta1, one_minus_beta2, beta2,
+        step_size, root_correction, eps;
     bool amsgrad;
   };
 
   template <class Math, class Real = typename Math::Real>
-  Step<Math> step(Age age) const {
-    const auto count = static_cast<double>(age.steps + 1);
+  Step<Math> step(StepCount step_count) const {
+    const auto count = static_cast<double>(step_count.steps + 1);
     return {.direction = Real(maximize ? -1 : 1),
             .coupled_decay = Real(decoupled_weight_decay ? 0 : weight_decay),
             .weight_factor = Real(decoupled_weight_decay ? 1 - lr * weight_decay : 1),
-            .share1 = Real(1 - betas[0]),
-            .share2 = Real(1 - betas[1]),
+            .one_minus_beta1 = Real(1 - betas[0]),
+            .one_minus_beta2 = Real(1 - betas[1]),
             .beta2 = Real(betas[1]),
-            .rate = Real(lr / (1 - std::pow(betas[0], count))),
+            .step_size = Real(lr / (1 - std::pow(betas[0], count))),
             .root_correction = Real(1 / std::sqrt(1 - std::pow(betas[1], count))),
             .eps = Real(eps),
             .amsgrad = amsgrad};

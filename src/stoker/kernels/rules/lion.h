@@ -33,19 +33,19 @@ struct Lion {
     STOKER_HOST_DEVICE void operator()(Value& w, const Value& g, Value* state) const {
       Value& m = state[0];
       const Value change = direction * g - m;
-      w = weight_factor * w - lr * Math::sign(m + share1 * change);
-      m = m + share2 * change;
+      w = weight_factor * w - lr * Math::sign(m + one_minus_beta1 * change);
+      m = m + one_minus_beta2 * change;
     }
 
-    Real direction, weight_factor, share1, share2, lr;
+    Real direction, weight_factor, one_minus_beta1, one_minus_beta2, lr;
   };
 
   template <class Math, class Real = typename Math::Real>
-  Step<Math> step(Age /*age*/) const {
+  Step<Math> step(StepCount /*step_count*/) const {
     return {.direction = Real(maximize ? -1 : 1),
             .weight_factor = Real(1 - lr * weight_decay),
-            .share1 = Real(1 - betas[0]),
-            .share2 = Real(1 - betas[1]),
+            .one_minus_beta1 = Real(1 - betas[0]),
+            .one_minus_beta2 = Real(1 - betas[1]),
             .lr = Real(lr)};
   }
 };

@@ -46,24 +46,24 @@ struct RMSProp {
       Value& mean = state[2];
       g = direction * g;
       if (decay != 0) g = g + decay * w;
-      v = alpha * v + share * g * g;
-      if (centered) mean = mean + share * (g - mean);
+      v = alpha * v + one_minus_alpha * g * g;
+      if (centered) mean = mean + one_minus_alpha * (g - mean);
       // Under a steady gradient, rounding can take the centred variance below zero.
       g = g / (Math::root(centered ? Math::max(Real(0) * v, v - mean * mean) : v) + eps);
       if (momentum > 0) g = b = momentum * b + g;
       w = w - lr * g;
     }
 
-    Real direction, decay, alpha, share, eps, momentum, lr;
+    Real direction, decay, alpha, one_minus_alpha, eps, momentum, lr;
     bool centered;
   };
 
   template <class Math, class Real = typename Math::Real>
-  Step<Math> step(Age /*age*/) const {
+  Step<Math> step(StepCount /*step_count*/) const {
     return {.direction = Real(maximize ? -1 : 1),
             .decay = Real(weight_decay),
             .alpha = Real(alpha),
-            .share = Real(1 - alpha),
+            .one_minus_alpha = Real(1 - alpha),
             .eps = Real(eps),
             .momentum = Real(momentum),
             .lr = Real(lr),

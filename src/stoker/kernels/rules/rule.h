@@ -25,12 +25,12 @@ inline constexpr int kMaxStates = 3;
 
 using StateNames = std::array<const char*, kMaxStates>;
 
-/// How far a parameter's training has come.
-struct Age {
+/// How many optimizer steps a parameter has had.
+struct StepCount {
   int64_t steps = 0;   ///< Before this one.
   bool is_new = true;  ///< Whether its state was made for this step.
 
-  bool operator==(const Age&) const = default;
+  bool operator==(const StepCount&) const = default;
 };
 
 }  // namespace stoker::rules

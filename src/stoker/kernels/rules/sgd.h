@@ -45,22 +45,22 @@ struct SGD {
       g = direction * g;
       if (decay != 0) g = g + decay * w;
       if (momentum != 0) {
-        state[0] = momentum * state[0] + share * g;
+        state[0] = momentum * state[0] + one_minus_dampening * g;
         g = nesterov ? g + momentum * state[0] : state[0];
       }
       w = w - lr * g;
     }
 
-    Real direction, decay, momentum, share, lr;
+    Real direction, decay, momentum, one_minus_dampening, lr;
     bool nesterov;
   };
 
   template <class Math, class Real = typename Math::Real>
-  Step<Math> step(Age age) const {
+  Step<Math> step(StepCount step_count) const {
     return {.direction = Real(maximize ? -1 : 1),
             .decay = Real(weight_decay),
             .momentum = Real(momentum),
-            .share = Real(age.is_new ? 1 : 1 - dampening),
+            .one_minus_dampening = Real(step_count.is_new ? 1 : 1 - dampening),
             .lr = Real(lr),
             .nesterov = nesterov};
   }

@@ -8,20 +8,20 @@
 
 namespace stoker::kernels::inline STOKER_ISA {
 
-/// How far a thread is through its block of a matmul, so that one which has finished can take the
-/// last rows off it. Cores that others share may differ in speed by half. Nobody ever waits.
+/// How far a thread is through its block of a matmul, so that one which has finished can steal the
+/// last rows. Cores that others share may differ in speed by half. Nobody ever waits.
 ///
 /// The owner goes through the rows once for each stage, and claims them before it starts on them.
 /// So unclaimed rows have had every earlier stage, and are summed in the same order whoever goes
 /// on.
-class alignas(64) Progress {
+class alignas(64) WorkStealing {
  public:
-  struct Rest {
+  struct Stolen {
     int64_t stages;  ///< The last so many.
     int64_t top, rows;
   };
 
-  /// Lets others take rows. Without this, the owner's calls change nothing.
+  /// Lets others steal rows. Without this, the owner's calls change nothing.
   void open(int64_t stages, int64_t claimed, int64_t rows) {
     is_open_ = stages < (1 << 24) && rows < (1 << 20);
     if (is_open_) state_ = state_of(stages, claimed, rows);
@@ -38,7 +38,7 @@ class alignas(64) Progress {
   }
 
   /// About half of what is left, if that repays packing b again.
-  std::optional<Rest> take(const Tile& tile) {
+  std::optional<Stolen> steal(const Tile& tile) {
     const int64_t rows_per_packing = 24 * tile.speed;
     for (State now = state_; now.stages > 0;) {
       const int64_t stages = now.stages;
@@ -48,7 +48,7 @@ class alignas(64) Progress {
       const int64_t top = round_up(std::max(claimed, rows - half), tile.rows);
       if (rows - top < rows_per_packing) break;
       if (state_.compare_exchange_weak(now, state_of(stages, claimed, top))) {
-        return Rest{stages, top, rows - top};
+        return Stolen{stages, top, rows - top};
       }
     }
     return std::nullopt;

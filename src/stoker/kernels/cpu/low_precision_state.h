@@ -1,7 +1,7 @@
 #pragma once
 
 #include "stoker/kernels/cpu/formats.h"
-#include "stoker/kernels/narrow_state.h"
+#include "stoker/kernels/low_precision_state.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 
@@ -16,15 +16,15 @@ struct Noise {
   int64_t first;
 };
 
-/// Stores `size` values in 16 bits, rounded at random.
+/// Stores `size` values in 16 bits, with stochastic rounding.
 template <class Half>
-void store_at_random(const float* values, int64_t size, Noise noise, Half* to) {
+void store_stochastic(const float* values, int64_t size, Noise noise, Half* to) {
   for_each_vector(0, size, [=](int64_t i, int64_t count) {
     const Vec value = load(values + i, count);
     if constexpr (std::is_same_v<Half, Bf16>) {
-      store_codes(&to[i].code, bf16_code_at_random(value, noise.at(i)), count);
+      store_codes(&to[i].code, stochastic_bf16_code(value, noise.at(i)), count);
     } else {
-      store(to + i, f16_at_random(value, noise.at(i)), count);
+      store(to + i, stochastic_f16(value, noise.at(i)), count);
     }
   });
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// How a pass over channels-last memory is cut into tasks, and how their sums are put together.
+// How a kernel on channels-last memory is cut into tasks, and how their sums are put together.
 
 #include <algorithm>
 #include <array>
@@ -9,7 +9,7 @@
 
 #include "stoker/kernels/channel_norm.h"
 #include "stoker/kernels/cpu/formats.h"
-#include "stoker/kernels/cpu/links.h"
+#include "stoker/kernels/cpu/tap_table.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
@@ -25,12 +25,12 @@ struct Strip {
   }
 
   int64_t begin, end, stride, lead;
-  int64_t column;  ///< Within the piece.
+  int64_t column;  ///< Within the chunk.
   int64_t count;   ///< Of lanes.
 };
 
 /// Some rows and some channels of one sample.
-struct ChannelPiece {
+struct ChannelChunk {
   static constexpr int64_t kStripRows = 8;
 
   /// Goes through memory in nearly its own order, a few rows at a time.
@@ -54,19 +54,18 @@ struct ChannelPiece {
 /// A sample is cut into bands of rows, low enough for sums in fp32, and blocks of channels. The
 /// cuts depend on the shape alone. There are 2^n bands, so each of 2^m equal shares of the rows is
 /// whole bands.
-class ChannelPieces {
+class ChannelChunks {
  public:
   static constexpr int64_t kWidest = 256;
   using Sums = float[kWidest];
 
-  explicit ChannelPieces(const ChannelShape& shape)
+  explicit ChannelChunks(const ChannelShape& shape)
       : shape_(shape),
         width_(round_up(divide_up(shape.channels, divide_up(shape.channels, kWidest)), 16)),
         blocks_(divide_up(shape.channels, width_)) {
-    const int64_t most_rows = std::clamp<int64_t>(2 * kElementsPerTask / width_, 128, 384);
-    bands_ =
-        static_cast<int64_t>(std::min(std::bit_ceil<uint64_t>(divide_up(shape.rows, most_rows)),
-                                      std::bit_floor<uint64_t>(shape.rows / shape.line)));
+    const int64_t max_rows = std::clamp<int64_t>(2 * kElementsPerTask / width_, 128, 384);
+    bands_ = static_cast<int64_t>(std::min(std::bit_ceil<uint64_t>(divide_up(shape.rows, max_rows)),
+                                           std::bit_floor<uint64_t>(shape.rows / shape.line)));
   }
 
   const ChannelShape& shape() const { return shape_; }
@@ -75,14 +74,14 @@ class ChannelPieces {
   int64_t bands() const { return bands_; }
   int64_t count() const { return shape_.samples * bands_ * blocks_; }
 
-  Range channels_of(int64_t block) const { return Range::piece(block, width_, shape_.channels); }
+  Range channels_of(int64_t block) const { return Range::chunk(block, width_, shape_.channels); }
 
   Range rows_of(int64_t band) const {
     const Range lines = Range::share(band, bands_, shape_.rows / shape_.line);
     return {lines.first * shape_.line, lines.count * shape_.line};
   }
 
-  ChannelPiece operator[](int64_t index) const {
+  ChannelChunk operator[](int64_t index) const {
     const int64_t sample = index / (bands_ * blocks_);
     const Range rows = rows_of(index / blocks_ % bands_);
     const Range channels = channels_of(index % blocks_);
@@ -99,25 +98,25 @@ class ChannelPieces {
   int64_t width_, blocks_, bands_;
 };
 
-/// A few sums for each channel of each piece.
-class PieceSums {
+/// A few sums for each channel of each chunk.
+class ChunkSums {
  public:
-  static constexpr int kMostArrays = 3;
+  static constexpr int kMaxArrays = 3;
 
-  PieceSums(const ChannelShape& shape, int arrays)
-      : pieces_(shape),
+  ChunkSums(const ChannelShape& shape, int arrays)
+      : chunks_(shape),
         arrays_(arrays),
-        parts_(allocate_floats(pieces_.count() * pieces_.width() * arrays)) {}
+        parts_(allocate_floats(chunks_.count() * chunks_.width() * arrays)) {}
 
-  const ChannelPieces& pieces() const { return pieces_; }
+  const ChannelChunks& chunks() const { return chunks_; }
 
-  /// `work(piece, sums)` adds to zeroed arrays with an entry for each of the piece's channels.
+  /// `work(chunk, sums)` adds to zeroed arrays with an entry for each of the chunk's channels.
   void fill(int64_t index, const auto& work) const {
-    alignas(64) ChannelPieces::Sums sums[kMostArrays];
-    for (int array = 0; array < arrays_; ++array) std::fill_n(sums[array], pieces_.width(), 0.0F);
-    work(pieces_[index], sums);
-    Vec* part = vectors(index * pieces_.width());
-    for (int64_t c = 0; c < pieces_.width(); c += kLanes) {
+    alignas(64) ChannelChunks::Sums sums[kMaxArrays];
+    for (int array = 0; array < arrays_; ++array) std::fill_n(sums[array], chunks_.width(), 0.0F);
+    work(chunks_[index], sums);
+    Vec* part = vectors(index * chunks_.width());
+    for (int64_t c = 0; c < chunks_.width(); c += kLanes) {
       for (int array = 0; array < arrays_; ++array) *part++ = load(sums[array] + c);
     }
   }
@@ -125,16 +124,16 @@ class PieceSums {
   /// Calls `work(entry, count, for_each_band)` for each vector of channels. `for_each_band(add)`
   /// calls `add(rows, sums)` for its bands in order.
   void merge(const auto& work) const {
-    const ChannelShape& shape = pieces_.shape();
-    const int64_t bands = pieces_.bands();
+    const ChannelShape& shape = chunks_.shape();
+    const int64_t bands = chunks_.bands();
     const int64_t per_sample = divide_up(shape.channels, kLanes);
-    const int64_t padded = pieces_.blocks() * pieces_.width();
+    const int64_t padded = chunks_.blocks() * chunks_.width();
     for_each_row(shape.samples * per_sample, bands * arrays_ * kLanes, [&](int64_t task) {
       const int64_t sample = task / per_sample;
       const int64_t c = task % per_sample * kLanes;
       work(sample * shape.channels + c, std::min(kLanes, shape.channels - c), [&](const auto& add) {
         for (int64_t band = 0; band < bands; ++band) {
-          add(pieces_.rows_of(band).count, vectors((sample * bands + band) * padded + c));
+          add(chunks_.rows_of(band).count, vectors((sample * bands + band) * padded + c));
         }
       });
     });
@@ -145,30 +144,30 @@ class PieceSums {
     return reinterpret_cast<Vec*>(parts_.get() + column * arrays_);
   }
 
-  ChannelPieces pieces_;
+  ChannelChunks chunks_;
   int arrays_;
   std::shared_ptr<float> parts_;
 };
 
-/// A norm's pass that sums, for a caller that says when each piece is ready.
+/// A norm's reduction, for a caller that says when each chunk is ready.
 class NormSums {
  public:
   explicit NormSums(const ChannelMoments& job) : sums_(job.shape, 3), moments_(&job) {}
   explicit NormSums(const ChannelGradientSums& job) : sums_(job.norm.shape, 2), gradient_(&job) {}
 
-  const ChannelPieces& pieces() const { return sums_.pieces(); }
+  const ChannelChunks& chunks() const { return sums_.chunks(); }
 
-  void add(int64_t piece) const;
+  void add(int64_t chunk) const;
   void add_band(int64_t band) const {
-    for (int64_t block = 0; block < pieces().blocks(); ++block)
-      add(band * pieces().blocks() + block);
+    for (int64_t block = 0; block < chunks().blocks(); ++block)
+      add(band * chunks().blocks() + block);
   }
 
-  /// Writes the job's results, once every piece has been added.
+  /// Writes the job's results, once every chunk has been added.
   void finish() const;
 
  private:
-  PieceSums sums_;
+  ChunkSums sums_;
   const ChannelMoments* moments_ = nullptr;
   const ChannelGradientSums* gradient_ = nullptr;
 };
@@ -178,22 +177,22 @@ std::optional<NormSums> sums_for(const Job* job) {
   return job ? std::optional<NormSums>(*job) : std::nullopt;
 }
 
-using Doubles = std::array<double, kLanes>;
+using DoubleSums = std::array<double, kLanes>;
 
 inline void add_to(float* sums, Vec value) { store(sums, load(sums) + value); }
 
-/// Stores each of the sums that `PieceSums::merge` hands over.
+/// Stores each of the sums that `ChunkSums::merge` hands over.
 template <class... Targets>
 auto adding_into(Targets... targets) {
   return [=](int64_t entry, int64_t count, const auto& for_each_band) {
-    std::array<Doubles, sizeof...(Targets)> totals{};
+    std::array<DoubleSums, sizeof...(Targets)> totals{};
     for_each_band([&](int64_t /*rows*/, const Vec* sums) {
-      for (Doubles& total : totals) {
+      for (DoubleSums& total : totals) {
         const Vec sum = *sums++;
         for (int lane = 0; lane < kLanes; ++lane) total[lane] += sum[lane];
       }
     });
-    const Doubles* total = totals.data();
+    const DoubleSums* total = totals.data();
     (std::copy_n((total++)->data(), count, targets + entry), ...);
   };
 }

@@ -13,20 +13,20 @@ namespace stoker::kernels {
 ///
 /// While it lives, the calling thread's kernels plan for `threads` threads, but run their tasks one
 /// after another and time each.
-class Rehearsal {
+class ThreadSimulator {
  public:
   struct Loop {
     std::string kernel;           ///< Empty for a loop outside any job.
     std::vector<double> seconds;  ///< Of each task.
   };
 
-  explicit Rehearsal(int threads);
-  ~Rehearsal();
-  Rehearsal(const Rehearsal&) = delete;
-  Rehearsal& operator=(const Rehearsal&) = delete;
+  explicit ThreadSimulator(int threads);
+  ~ThreadSimulator();
+  ThreadSimulator(const ThreadSimulator&) = delete;
+  ThreadSimulator& operator=(const ThreadSimulator&) = delete;
 
   /// The calling thread's, or null.
-  static Rehearsal* current();
+  static ThreadSimulator* current();
 
   int threads() const { return is_in_task_ ? 1 : threads_; }
   const std::vector<Loop>& loops() const { return loops_; }
@@ -38,7 +38,7 @@ class Rehearsal {
 
  private:
   int threads_;
-  Rehearsal* outer_;
+  ThreadSimulator* outer_;
   bool is_in_task_ = false;
   std::string kernel_;
   std::vector<Loop> loops_;

@@ -1,9 +1,9 @@
 #pragma once
 
-// How an update keeps weights and state in fewer than 32 bits.
+// How an update keeps weights and state in low precision.
 //
-// Values are rounded up or down at random, with the odds that make the mean exact. A change far
-// below the spacing of the stored values then still takes effect over many steps.
+// Rounding is stochastic: up or down at random, with the odds that make the mean exact. A change
+// far below the spacing of the stored values then still takes effect over many steps.
 //
 // 8-bit state is packed in blocks of 256 codes and then a 16-bit base. A code plus the base is the
 // exponent and the top three mantissa bits of an fp32 magnitude, and the base puts the block's
@@ -45,13 +45,13 @@ STOKER_HOST_DEVICE Word noise_at(Word index, uint32_t key) {
 }
 
 template <class Float, class Word>
-STOKER_HOST_DEVICE Word bf16_code_at_random(Float value, Word noise) {
+STOKER_HOST_DEVICE Word stochastic_bf16_code(Float value, Word noise) {
   return (std::bit_cast<Word>(value) + (noise >> 16)) >> 16;
 }
 
 /// A neighbouring value that fp16 holds exactly.
 template <class Float, class Word>
-STOKER_HOST_DEVICE Float f16_at_random(Float value, Word noise) {
+STOKER_HOST_DEVICE Float stochastic_f16(Float value, Word noise) {
   // fp16's subnormals have the spacing of its smallest normal numbers, so are moved there.
   constexpr uint32_t kSmallestNormal = (127 - 14) << 23;
   const auto bits = std::bit_cast<Word>(value);

@@ -4,16 +4,16 @@
 //
 //   kThreads           the threads of a block
 //   blocks()           how many blocks it needs
-//   run(team, block)   the work of one block
+//   run(block, index)  the work of one block
 //
-// `run` is written for the block as a whole, and reaches its threads through `team`:
+// `run` is written for the block as a whole, and reaches its threads through a ThreadBlock:
 //
-//   team.each(work)              calls work(thread) on every thread
-//   team.reduce(combine, term)   combines every term(thread) in a fixed order, for all to read.
-//                                No thread goes on until all have given their term.
-//   Team::Each<T>                a value that each thread keeps between those, as [thread]
+//   block.for_each_thread(work)   calls work(thread) on every thread
+//   block.reduce(combine, term)   combines every term(thread) in a fixed order, for all to read.
+//                                 It is a barrier too.
+//   ThreadBlock::PerThread<T>     a value that each thread keeps between those, as [thread]
 //
-// launch.cu has the team of a GPU. The tests have one that is a loop, and so run the same jobs.
+// launch.cu has the GPU's ThreadBlock. The tests have one that is a loop, and so run the same jobs.
 
 #include "stoker/kernels/host_device.h"
 
@@ -27,7 +27,7 @@ struct Sum {
 };
 
 /// Gives `b` if either is NaN.
-struct Larger {
+struct Max {
   template <class Number>
   STOKER_HOST_DEVICE Number operator()(Number a, Number b) const {
     return a > b ? a : b;

@@ -1,4 +1,4 @@
-#include "stoker/kernels/rehearsal.h"
+#include "stoker/kernels/thread_simulator.h"
 
 #include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
@@ -9,20 +9,20 @@
 namespace stoker::kernels {
 namespace {
 
-thread_local Rehearsal* innermost_rehearsal = nullptr;
+thread_local ThreadSimulator* innermost_simulator = nullptr;
 
 }  // namespace
 
-Rehearsal::Rehearsal(int threads) : threads_(threads), outer_(innermost_rehearsal) {
-  TORCH_CHECK_VALUE(threads > 0, "a rehearsal needs at least 1 thread, but got ", threads);
-  innermost_rehearsal = this;
+ThreadSimulator::ThreadSimulator(int threads) : threads_(threads), outer_(innermost_simulator) {
+  TORCH_CHECK_VALUE(threads > 0, "a simulation needs at least 1 thread, but got ", threads);
+  innermost_simulator = this;
 }
 
-Rehearsal::~Rehearsal() { innermost_rehearsal = outer_; }
+ThreadSimulator::~ThreadSimulator() { innermost_simulator = outer_; }
 
-Rehearsal* Rehearsal::current() { return innermost_rehearsal; }
+ThreadSimulator* ThreadSimulator::current() { return innermost_simulator; }
 
-void Rehearsal::run(int64_t tasks, c10::function_ref<void(int64_t)> work) {
+void ThreadSimulator::run(int64_t tasks, c10::function_ref<void(int64_t)> work) {
   using Clock = std::chrono::steady_clock;
   const bool is_nested = std::exchange(is_in_task_, true);
   const auto leave = c10::make_scope_exit([&] { is_in_task_ = is_nested; });

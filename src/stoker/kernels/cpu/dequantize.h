@@ -9,31 +9,31 @@
 namespace stoker::kernels::inline STOKER_ISA {
 
 template <BlockFormat Kind>
-struct BlockCursor {
-  BlockCursor operator+(int64_t count) const { return {codes, scales, index + count}; }
+struct DequantizingPointer {
+  DequantizingPointer operator+(int64_t count) const { return {codes, scales, index + count}; }
 
   const uint8_t* codes;
   const void* scales;
   uint64_t index;
 };
 
-inline Vec splat_scale(BlockCursor<BlockFormat::q8_0> at) {
+inline Vec splat_scale(DequantizingPointer<BlockFormat::q8_0> at) {
   const uint16_t code = static_cast<const uint16_t*>(at.scales)[at.index / 32];
   using Halves [[gnu::vector_size(kLanes * 2)]] = uint16_t;
   return F16::unpack(std::bit_cast<F16::Packed>(Halves{} + code));
 }
 
-inline Vec splat_scale(BlockCursor<BlockFormat::nf4> at) {
+inline Vec splat_scale(DequantizingPointer<BlockFormat::nf4> at) {
   return splat(static_cast<const float*>(at.scales)[at.index / 64]);
 }
 
-inline Vec load_unscaled(BlockCursor<BlockFormat::q8_0> from, int64_t count) {
+inline Vec load_unscaled(DequantizingPointer<BlockFormat::q8_0> from, int64_t count) {
   const Ints codes = std::bit_cast<Ints>(load_codes(from.codes + from.index, count) << 24) >> 24;
   return __builtin_convertvector(codes, Vec);
 }
 
 /// `count` <= 16 codes, the first in the top four bits. No byte beyond the last of them is read.
-inline uint64_t load_nibbles(BlockCursor<BlockFormat::nf4> from, int64_t count) {
+inline uint64_t load_nibbles(DequantizingPointer<BlockFormat::nf4> from, int64_t count) {
   const uint8_t* bytes = from.codes + from.index / 2;
   const bool starts_low = from.index % 2 != 0;
   const int64_t pairs = divide_up(count - starts_low, 2);
@@ -64,7 +64,7 @@ inline Vec nf4_levels(Words codes) {
 #endif
 }
 
-inline Vec load_unscaled(BlockCursor<BlockFormat::nf4> from, int64_t count) {
+inline Vec load_unscaled(DequantizingPointer<BlockFormat::nf4> from, int64_t count) {
   const uint64_t nibbles = load_nibbles(from, count);
   const Words eights = first_lanes(8) ? Words{} + static_cast<uint32_t>(nibbles >> 32)
                                       : Words{} + static_cast<uint32_t>(nibbles);
@@ -73,26 +73,26 @@ inline Vec load_unscaled(BlockCursor<BlockFormat::nf4> from, int64_t count) {
 
 /// Loads `count` <= kLanes values, of one block or two, and zeroes the other lanes.
 template <BlockFormat Kind>
-[[gnu::always_inline]] inline Vec load(BlockCursor<Kind> from, int64_t count) {
+[[gnu::always_inline]] inline Vec load(DequantizingPointer<Kind> from, int64_t count) {
   const int64_t in_first = block_size(Kind) - from.index % block_size(Kind);
   Vec scales = splat_scale(from);
   if (in_first < count) scales = first_lanes(in_first) ? scales : splat_scale(from + in_first);
   return pad(load_unscaled(from, count) * scales, count, 0);
 }
 
-/// Calls `work(cursor)` with a cursor at value number `index`.
+/// Calls `work(pointer)` with such a pointer at value number `index`.
 template <class Work>
-void with_cursor(const Blocks& blocks, uint64_t index, const Work& work) {
+void with_dequantizer(const QuantizedBlocks& blocks, uint64_t index, const Work& work) {
   const auto* codes = static_cast<const uint8_t*>(blocks.codes);
   blocks.format == BlockFormat::q8_0
-      ? work(BlockCursor<BlockFormat::q8_0>{codes, blocks.scales, index})
-      : work(BlockCursor<BlockFormat::nf4>{codes, blocks.scales, index});
+      ? work(DequantizingPointer<BlockFormat::q8_0>{codes, blocks.scales, index})
+      : work(DequantizingPointer<BlockFormat::nf4>{codes, blocks.scales, index});
 }
 
-/// Calls `work(start)` with a pointer or a cursor at the matrix's first value.
+/// Calls `work(start)` with a plain or a dequantizing pointer to the matrix's first value.
 template <class Work>
 void with_reader(const Operand& matrix, const Work& work) {
-  if (matrix.blocks) return with_cursor(*matrix.blocks, matrix.first, work);
+  if (matrix.blocks) return with_dequantizer(*matrix.blocks, matrix.first, work);
   with_any_element(matrix.values.format, [&]<class Element> { work(matrix.values.as<Element>()); });
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Software prefetch, spread over the arithmetic that it is to overlap.
+
 #include <algorithm>
 #include <array>
 #include <cstddef>
@@ -10,7 +12,7 @@ namespace stoker::kernels::inline STOKER_ISA {
 
 /// Cache lines that later tiles will need. A tile asks for them one at a time as it multiplies.
 /// In a burst, they would take all of the core's fill buffers, and its own loads would wait.
-class Lookahead {
+class PrefetchQueue {
  public:
   static constexpr int64_t kLine = 64;
 
@@ -55,8 +57,32 @@ class Lookahead {
 
 /// How many lines hold each of the runs of `bytes` that lie `stride` bytes apart from `start` on.
 inline int64_t lines_of(const void* start, int64_t stride, int64_t bytes) {
-  const bool is_aligned = (std::bit_cast<uintptr_t>(start) | stride) % Lookahead::kLine == 0;
-  return divide_up(bytes, Lookahead::kLine) + (is_aligned ? 0 : 1);
+  const bool is_aligned = (std::bit_cast<uintptr_t>(start) | stride) % PrefetchQueue::kLine == 0;
+  return divide_up(bytes, PrefetchQueue::kLine) + (is_aligned ? 0 : 1);
+}
+
+/// A kernel that passes over a row several times would leave memory idle through most of them. So
+/// a pass over cached values asks for those of a later pass.
+template <class Element>
+class RowPrefetch {
+ public:
+  /// Asks for nothing if `row` is null, or is too long to stay in the cache.
+  RowPrefetch(const Element* row, int64_t size) : row_(size <= kLongestRow ? row : nullptr) {}
+
+  [[gnu::always_inline]] void operator()(int64_t index) const {
+    if (row_) __builtin_prefetch(row_ + index);
+  }
+
+ private:
+  static constexpr int64_t kLongestRow = 16384;
+
+  const Element* row_;
+};
+
+/// For the row after the one at `values`, which is number `row` of `job`.
+template <class Element>
+RowPrefetch<Element> prefetch_after(const Element* values, const auto& job, int64_t row) {
+  return {row + 1 < job.rows ? values + job.columns : nullptr, job.columns};
 }
 
 }  // namespace stoker::kernels::inline STOKER_ISA

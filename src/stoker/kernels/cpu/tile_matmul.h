@@ -6,12 +6,11 @@
 
 #include "stoker/kernels/cpu/simd.h"
 #include "stoker/kernels/matrix.h"
-#include "stoker/kernels/selection.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 
 /// c = alpha a b + addend, on operands that are in cache.
-struct Product {
+struct TileMatmul {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;
@@ -25,14 +24,14 @@ struct Product {
   int64_t addend_stride = 0;
 
   /// Makes it c += alpha a b.
-  Product& accumulate() {
+  TileMatmul& accumulate() {
     addend = c;
     addend_stride = c_stride;
     return *this;
   }
 
-  Product rows_from(int64_t row, int64_t count) const {
-    Product part = *this;
+  TileMatmul rows_from(int64_t row, int64_t count) const {
+    TileMatmul part = *this;
     part.rows = count;
     part.a.data = a.at(row, 0);
     part.c += row * c_stride;
@@ -59,7 +58,7 @@ struct Band {
   const float* b = nullptr;     ///< In panels of one tile's width.
   RowsOf<float> c;
   float alpha = 1;
-  RowsOf<const float> addend;  ///< As a Product's.
+  RowsOf<const float> addend;  ///< As a TileMatmul's.
 
   /// If it is not null, the result goes here in 16 bits, and `c` is only scratch.
   RowsOf<uint16_t> rounded;
