@@ -1,6 +1,6 @@
 #include "bindings.h"
 #include "stoker/quant/frozen.h"
-#include "stoker/quant/product.h"
+#include "stoker/quantization.h"
 
 namespace stoker::python {
 namespace {
@@ -41,11 +41,11 @@ void bind_frozen(py::module_& module) {
              guarded([](const std::string& name) { return quant::name_of(format_named(name)); }));
   module.def("plan_conversions", unlocked([](const Modules& modules, const std::string& format,
                                              const std::vector<std::string>& skip) {
-               std::vector<quant::ModuleFacts> facts;
+               std::vector<quant::ModuleInfo> infos;
                for (const auto& [name, tensors, weight] : modules) {
-                 facts.push_back({name, tensors, weight.value_or(at::Tensor())});
+                 infos.push_back({name, tensors, weight.value_or(at::Tensor())});
                }
-               return quant::plan_conversions(facts, format_named(format), skip);
+               return quant::plan_conversions(infos, format_named(format), skip);
              }));
   module.def("weight_in", guarded([](const std::string& format, const at::Tensor& codes,
                                      const at::Tensor& scale_bits, const Shape& shape) {

@@ -19,9 +19,9 @@ NamedTensors buffers_for(std::string_view layer, const at::Tensor& weight, Forma
           {name + "_scales", packed.scales().view(format == Format::q8_0 ? at::kShort : at::kInt)}};
 }
 
-void check_skip(const std::vector<ModuleFacts>& modules, const std::string& part) {
+void check_skip(const std::vector<ModuleInfo>& modules, const std::string& part) {
   std::vector<std::string_view> names;
-  for (const ModuleFacts& module : modules) {
+  for (const ModuleInfo& module : modules) {
     if (is_in_name(part, module.name)) return;
     const std::string_view name = module.name;
     names.insert(names.end(), {name, name.substr(name.rfind('.') + 1)});
@@ -37,11 +37,11 @@ bool is_in_name(std::string_view part, std::string_view name) {
   return c10::str(".", name, ".").find(c10::str(".", part, ".")) != std::string::npos;
 }
 
-Conversions plan_conversions(const std::vector<ModuleFacts>& modules, Format format,
+Conversions plan_conversions(const std::vector<ModuleInfo>& modules, Format format,
                              const std::vector<std::string>& skip) {
   for (const std::string& part : skip) check_skip(modules, part);
   std::unordered_set<const c10::TensorImpl*> kept;
-  for (const ModuleFacts& module : modules) {
+  for (const ModuleInfo& module : modules) {
     const bool is_skipped =
         std::ranges::any_of(skip, [&](const auto& part) { return is_in_name(part, module.name); });
     for (const at::Tensor& tensor : module.tensors) {

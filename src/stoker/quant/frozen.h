@@ -5,14 +5,12 @@
 #include <string>
 #include <vector>
 
-#include "stoker/core/state.h"
-#include "stoker/core/tensors.h"
-#include "stoker/quant/quantized.h"
+#include "stoker/quantization.h"
 
 namespace stoker::quant {
 
 /// A module of a model, under one of its names.
-struct ModuleFacts {
+struct ModuleInfo {
   std::string name;
   std::vector<at::Tensor> tensors;  ///< Its own parameters and buffers.
   at::Tensor weight;                ///< Defined if it is a linear layer that can be converted.
@@ -27,7 +25,7 @@ using Conversions = std::vector<std::pair<size_t, NamedTensors>>;
 ///
 /// The buffers are "nf4_codes" and "nf4_scales", say. The scales are integers of the same bits, so
 /// that casting the model cannot round them.
-Conversions plan_conversions(const std::vector<ModuleFacts>& modules, Format format,
+Conversions plan_conversions(const std::vector<ModuleInfo>& modules, Format format,
                              const std::vector<std::string>& skip);
 
 /// Whether `part` is whole words of `name`, as "mlp" and "0.mlp" are of "layers.0.mlp.up".

@@ -1,10 +1,8 @@
-#include "stoker/quant/linear.h"
-
 #include <torch/nn/modules/linear.h>
 
 #include <algorithm>
 
-#include "stoker/quant/product.h"
+#include "stoker/quant/frozen.h"
 
 namespace stoker::quant {
 
@@ -53,7 +51,7 @@ void LinearImpl::replace_weight(Format format, const NamedTensors& buffers) {
 void quantize_frozen(torch::nn::Module& model, std::string_view format_name,
                      const std::vector<std::string>& skip) {
   const Format format = format_named(format_name);
-  std::vector<ModuleFacts> modules;
+  std::vector<ModuleInfo> modules;
   std::vector<LinearImpl*> layers;
   const auto note = [&](const std::string& name, torch::nn::Module& module) {
     const auto* fixed = module.as<torch::nn::Linear>();
@@ -62,10 +60,10 @@ void quantize_frozen(torch::nn::Module& model, std::string_view format_name,
             std::ranges::any_of(skip, [&](auto& part) { return is_in_name(part, name); }),
         "layer '", name, "' is a torch::nn::Linear, which cannot be converted; ",
         "declare it a stoker::quant::Linear, or list it in skip");
-    ModuleFacts& facts = modules.emplace_back(name, module.parameters(/*recurse=*/false));
-    std::ranges::copy(module.buffers(/*recurse=*/false), std::back_inserter(facts.tensors));
+    ModuleInfo& info = modules.emplace_back(name, module.parameters(/*recurse=*/false));
+    std::ranges::copy(module.buffers(/*recurse=*/false), std::back_inserter(info.tensors));
     const LinearImpl* layer = layers.emplace_back(module.as<LinearImpl>());
-    if (layer) facts.weight = layer->weight;
+    if (layer) info.weight = layer->weight;
   };
   model.apply(torch::nn::Module::NamedModuleApplyFunction(note));
   for (const auto& [index, buffers] : plan_conversions(modules, format, skip)) {

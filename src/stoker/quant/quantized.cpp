@@ -1,5 +1,3 @@
-#include "stoker/quant/quantized.h"
-
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 
@@ -8,7 +6,7 @@
 
 #include "stoker/core/text.h"
 #include "stoker/dispatch/modes.h"
-#include "stoker/quant/by_torch.h"
+#include "stoker/quant/blocks.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
 
@@ -23,11 +21,11 @@ at::ScalarType code_type(Format format) { return format == Format::q8_0 ? at::kC
 at::ScalarType scale_type(Format format) { return format == Format::q8_0 ? at::kHalf : at::kFloat; }
 
 int64_t code_count(Format format, int64_t size) {
-  return divide_up(size, kernels::codes_per_byte(format));
+  return divide_up(size, kernels::codes_per_byte(block_format(format)));
 }
 
 int64_t scale_count(Format format, int64_t size) {
-  return divide_up(size, kernels::block_size(format));
+  return divide_up(size, kernels::block_size(block_format(format)));
 }
 
 std::vector<int64_t> shape_in(Format format, const at::Tensor& codes, const at::Tensor& scales) {
@@ -55,7 +53,7 @@ CodesAndScales quantize_by_kernel(Isa isa, const at::Tensor& values, Format form
   const int64_t size = values.numel();
   const at::Tensor codes = at::empty({code_count(format, size)}, code_type(format));
   const at::Tensor scales = at::empty({scale_count(format, size)}, scale_type(format));
-  kernels::run(isa, kernels::QuantizeBlocks{size, runtime::array_of(values), format,
+  kernels::run(isa, kernels::QuantizeBlocks{size, runtime::array_of(values), block_format(format),
                                             codes.mutable_data_ptr(), scales.mutable_data_ptr()});
   return {codes, scales};
 }
@@ -68,19 +66,20 @@ at::Tensor dequantize_by_kernel(Isa isa, const kernels::QuantizedBlocks& blocks,
   return values;
 }
 
-bool packing_agrees(Isa isa) {
+bool quantization_agrees(Isa isa) {
   const at::Tensor values = runtime::sample({165}).pow(3);
   return std::ranges::all_of(std::array{Format::q8_0, Format::nf4}, [&](Format format) {
     const auto [codes, scales] = quantize_by_kernel(isa, values, format);
     const Quantized torchs = shaped(format, quantize_by_torch(values, format), values.sizes());
-    const kernels::QuantizedBlocks ours{format, codes.const_data_ptr(), scales.const_data_ptr()};
+    const kernels::QuantizedBlocks ours{block_format(format), codes.const_data_ptr(),
+                                        scales.const_data_ptr()};
     return codes.equal(torchs.codes().flatten()) &&
            dequantize_by_kernel(isa, ours, 3, 162, at::kFloat)
                .equal(dequantize_by_torch(torchs, 3, 162));
   });
 }
 
-constinit const runtime::KernelChoice kPackingChoice("quantisation", &packing_agrees);
+constinit const runtime::KernelChoice kQuantizationChoice("quantisation", &quantization_agrees);
 
 }  // namespace
 
@@ -113,9 +112,11 @@ Quantized::Quantized(Format format, const at::Tensor& codes, const at::Tensor& s
       ", but got ", codes.numel(), " and ", scales.numel(), "; are they of the same tensor?");
 }
 
-std::optional<kernels::QuantizedBlocks> Quantized::blocks() const {
-  if (!is_plain_cpu(codes_) || !is_plain_cpu(scales_) || dispatch::is_traced()) return std::nullopt;
-  return kernels::QuantizedBlocks{format_, codes_.const_data_ptr(), scales_.const_data_ptr()};
+std::optional<kernels::QuantizedBlocks> blocks_of(const Quantized& tensor) {
+  const at::Tensor& codes = tensor.codes();
+  const at::Tensor& scales = tensor.scales();
+  if (!is_plain_cpu(codes) || !is_plain_cpu(scales) || dispatch::is_traced()) return std::nullopt;
+  return {{block_format(tensor.format()), codes.const_data_ptr(), scales.const_data_ptr()}};
 }
 
 at::Tensor Quantized::dequantize(at::ScalarType type) const {
@@ -130,8 +131,8 @@ at::Tensor Quantized::dequantize_range(int64_t first, int64_t size, at::ScalarTy
   TORCH_CHECK(!dispatch::is_jit_tracing(),
               "torch.jit.trace cannot record how a quantised weight is read; call "
               "dequantize_frozen(model) first");
-  const std::optional<kernels::QuantizedBlocks> memory = blocks();
-  const std::optional<Isa> isa = kPackingChoice.get();
+  const std::optional<kernels::QuantizedBlocks> memory = blocks_of(*this);
+  const std::optional<Isa> isa = kQuantizationChoice.get();
   if (!memory || !isa) return dequantize_by_torch(*this, first, size).to(type);
   return dequantize_by_kernel(*isa, *memory, first, size, is_half(type) ? type : at::kFloat)
       .to(type);
@@ -143,7 +144,7 @@ Quantized quantize(const at::Tensor& tensor, Format format) {
                    tensor.toString(), "; convert it first");
   const at::Tensor values =
       tensor.detach().to(is_half(tensor) ? tensor.scalar_type() : at::kFloat).contiguous();
-  const std::optional<Isa> isa = kPackingChoice.get();
+  const std::optional<Isa> isa = kQuantizationChoice.get();
   return shaped(format,
                 isa && is_plain_cpu(values) && !dispatch::is_traced()
                     ? quantize_by_kernel(*isa, values, format)

@@ -1,17 +1,23 @@
 #pragma once
 
+// Q8_0 and NF4 tensors, matmuls with them, and layers whose frozen weights are quantised.
+
 #include <ATen/core/Tensor.h>
+#include <torch/nn/cloneable.h>
+#include <torch/nn/options/linear.h>
+#include <torch/nn/pimpl.h>
 
 #include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "stoker/kernels/blocks.h"
+#include "stoker/core/state.h"
 
 namespace stoker::quant {
 
-using Format = kernels::BlockFormat;
+enum class Format : std::uint8_t { q8_0, nf4 };
 
 /// "q8_0" or "nf4", in any letter case. Throws c10::ValueError for any other name.
 Format format_named(std::string_view name);
@@ -41,9 +47,6 @@ class Quantized {
 
   /// `size` values in row-major order, from number `first` on.
   at::Tensor dequantize_range(int64_t first, int64_t size, at::ScalarType type) const;
-
-  /// The memory, if a CPU kernel can read it.
-  std::optional<kernels::QuantizedBlocks> blocks() const;
 
  private:
   Format format_;
@@ -81,5 +84,52 @@ inline at::Tensor dequantize_row_nf4(const at::Tensor& codes, const at::Tensor& 
                                      at::OptionalIntArrayRef shape = {}) {
   return Quantized(Format::nf4, codes, scales, shape).dequantize();
 }
+
+/// input weight^T + bias, as torch's `linear`. Neither it nor its backward pass makes a dequantised
+/// copy of the weight. The result has the input's type, or autocast's.
+at::Tensor linear(const at::Tensor& input, const Quantized& weight, const at::Tensor& bias = {});
+
+/// The same for input weight + bias.
+at::Tensor matmul(const at::Tensor& input, const Quantized& weight, const at::Tensor& bias = {});
+
+/// torch::nn::Linear, with a weight that `quantize_frozen` can replace. LibTorch's own cannot be
+/// converted, since a model calls it by its type.
+class LinearImpl : public torch::nn::Cloneable<LinearImpl> {
+ public:
+  LinearImpl(int64_t in_features, int64_t out_features)
+      : LinearImpl(torch::nn::LinearOptions(in_features, out_features)) {}
+  explicit LinearImpl(const torch::nn::LinearOptions& options);
+
+  at::Tensor forward(const at::Tensor& input);
+
+  /// Nothing until the weight is quantised.
+  std::optional<Quantized> quantized_weight() const;
+
+  /// Takes the buffers that `quantize_frozen` has made in place of the weight, unless it has some.
+  void replace_weight(Format format, const NamedTensors& buffers);
+
+  void reset() override;
+
+  // LibTorch would cast the integer buffers too.
+  void to(at::Device device, at::ScalarType type, bool non_blocking = false) override;
+  void to(at::ScalarType type, bool non_blocking = false) override;
+  using Cloneable::to;
+
+  torch::nn::LinearOptions options;
+  at::Tensor weight;  ///< Undefined once it is quantised.
+  at::Tensor bias;
+
+ private:
+  Format format_ = Format::nf4;
+  NamedTensors packed_;
+};
+
+TORCH_MODULE(Linear);
+
+/// Quantises each `Linear` whose weight needs no gradient and is not tied to another kind of
+/// module's, but for those in the modules that `skip` names. Throws, and changes nothing, if there
+/// is none, or if a frozen torch::nn::Linear is not skipped.
+void quantize_frozen(torch::nn::Module& model, std::string_view format,
+                     const std::vector<std::string>& skip = {});
 
 }  // namespace stoker::quant

@@ -1,4 +1,4 @@
-#include "stoker/quant/by_torch.h"
+#include "stoker/quant/blocks.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/bucketize.h>
@@ -24,25 +24,25 @@ at::Tensor table(at::ArrayRef<float> values, at::Device device) {
       .to(device);
 }
 
-CodesAndScales to_q8_0(const at::Tensor& blocks, const at::Tensor& tops, int64_t size) {
+CodesAndScales to_q8_0(const at::Tensor& blocks, const at::Tensor& absmax, int64_t size) {
   // A GPU divides by a number through its reciprocal, and by a tensor exactly.
-  const at::Tensor units = tops / tops.new_full({1}, 127);
-  const at::Tensor scaled = (blocks * units.reciprocal()).nan_to_num(0, 0, 0);
+  const at::Tensor scales = absmax / absmax.new_full({1}, 127);
+  const at::Tensor scaled = (blocks * scales.reciprocal()).nan_to_num(0, 0, 0);
   const at::Tensor rounded = scaled.trunc() + (2 * scaled.frac()).trunc();  // Ties away from zero.
-  return {rounded.flatten().slice(0, 0, size).to(at::kChar), units.flatten().to(at::kHalf)};
+  return {rounded.flatten().slice(0, 0, size).to(at::kChar), scales.flatten().to(at::kHalf)};
 }
 
-CodesAndScales to_nf4(const at::Tensor& blocks, const at::Tensor& tops, int64_t size) {
-  const at::Tensor divisors = tops.clamp_min(kernels::kNf4Floor);
+CodesAndScales to_nf4(const at::Tensor& blocks, const at::Tensor& absmax, int64_t size) {
+  const at::Tensor divisors = absmax.clamp_min(kernels::kNf4Floor);
   const at::Tensor scaled = blocks * divisors.reciprocal();
   if (size % blocks.size(1) != 0) {  // bitsandbytes rounds a short block in another way.
     scaled[-1] = blocks[-1] / divisors[-1];
-    tops[-1] = divisors[-1];
+    absmax[-1] = divisors[-1];
   }
   const at::Tensor codes =
       at::bucketize(scaled, table(kernels::kNf4Bounds, blocks.device()), /*out_int32=*/true);
   const at::Tensor pairs = codes.view({codes.numel() / 2, 2}).slice(0, 0, divide_up(size, 2));
-  return {(pairs.select(1, 0) * 16 + pairs.select(1, 1)).to(at::kByte), tops.flatten()};
+  return {(pairs.select(1, 0) * 16 + pairs.select(1, 1)).to(at::kByte), absmax.flatten()};
 }
 
 at::Tensor nf4_levels(const at::Tensor& bytes) {
@@ -53,14 +53,14 @@ at::Tensor nf4_levels(const at::Tensor& bytes) {
 }  // namespace
 
 CodesAndScales quantize_by_torch(const at::Tensor& values, Format format) {
-  const at::Tensor blocks = in_blocks(values, block_size(format));
-  const at::Tensor tops = blocks.abs().amax(1, /*keepdim=*/true);
-  return (format == Format::q8_0 ? to_q8_0 : to_nf4)(blocks, tops, values.numel());
+  const at::Tensor blocks = in_blocks(values, block_size(block_format(format)));
+  const at::Tensor absmax = blocks.abs().amax(1, /*keepdim=*/true);
+  return (format == Format::q8_0 ? to_q8_0 : to_nf4)(blocks, absmax, values.numel());
 }
 
 at::Tensor dequantize_by_torch(const Quantized& tensor, int64_t first, int64_t size) {
-  const int64_t block = block_size(tensor.format());
-  const int64_t block_bytes = block / kernels::codes_per_byte(tensor.format());
+  const int64_t block = block_size(block_format(tensor.format()));
+  const int64_t block_bytes = block / kernels::codes_per_byte(block_format(tensor.format()));
   const int64_t begin = first / block;
   const int64_t end = divide_up(first + size, block);
   const at::Tensor bytes =
