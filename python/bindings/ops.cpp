@@ -1,7 +1,7 @@
 #include "bindings.h"
 #include "stoker/dispatch/disguise.h"
+#include "stoker/kernels.h"
 #include "stoker/ops/deferred.h"
-#include "stoker/ops/linear_cross_entropy.h"
 
 namespace stoker::python {
 

@@ -3,14 +3,13 @@
 #include "stoker/quantization.h"
 
 namespace stoker::python {
-namespace {
 
-using quant::format_named;
-using quant::Quantized;
-using Shape = std::vector<int64_t>;
-using Optional = std::optional<at::Tensor>;
+void bind_quant(py::module_& module) {
+  using quant::format_named;
+  using quant::Quantized;
+  using Shape = std::vector<int64_t>;
+  using Optional = std::optional<at::Tensor>;
 
-void bind_quantized(py::module_& module) {
   py::class_<Quantized>(module, "Quantized")
       .def(py::init(guarded([](const std::string& format, const at::Tensor& codes,
                                const at::Tensor& scales, const std::optional<Shape>& shape) {
@@ -33,9 +32,7 @@ void bind_quantized(py::module_& module) {
   module.def("straight_through", unlocked([](const at::Tensor& tensor, const std::string& format) {
                return quant::straight_through(tensor, format_named(format));
              }));
-}
 
-void bind_frozen(py::module_& module) {
   using Modules = std::vector<std::tuple<std::string, Leaves, Optional>>;
   module.def("quantized_format",
              guarded([](const std::string& name) { return quant::name_of(format_named(name)); }));
@@ -51,13 +48,6 @@ void bind_frozen(py::module_& module) {
                                      const at::Tensor& scale_bits, const Shape& shape) {
                return quant::weight_in(format_named(format), codes, scale_bits, shape);
              }));
-}
-
-}  // namespace
-
-void bind_quant(py::module_& module) {
-  bind_quantized(module);
-  bind_frozen(module);
 }
 
 }  // namespace stoker::python

@@ -2,8 +2,8 @@
 #include "stoker/core/text.h"
 #include "stoker/dispatch/intercept.h"
 #include "stoker/dispatch/op_observer.h"
+#include "stoker/kernels.h"
 #include "stoker/kernels/thread_simulator.h"
-#include "stoker/runtime/kernel_choice.h"
 
 namespace stoker::python {
 
@@ -31,19 +31,10 @@ void bind_runtime(py::module_& module) {
       py::arg("threads"), py::arg("function"),
       "The kernel of each parallel loop, and its tasks' seconds, as if on that many threads.");
 
-  module.def(
-      "cpu_variants",
-      [] {
-        std::vector<std::string> names;
-        for (const Isa isa : usable_isas()) names.push_back(name_of(isa));
-        return names;
-      },
-      "The instruction sets that this CPU can run the kernels with, fastest first.");
-  module.def(
-      "pin_cpu_variant", guarded([](const std::optional<std::string>& name) {
-        runtime::pin_isa(name ? std::optional(isa_named(*name, "the variant")) : std::nullopt);
-      }),
-      py::arg("name"), "Makes every kernel use one instruction set; None chooses freely again.");
+  module.def("cpu_variants", &cpu_variants,
+             "The instruction sets that this CPU can run the kernels with, fastest first.");
+  module.def("pin_cpu_variant", guarded(&pin_cpu_variant), py::arg("name"),
+             "Makes every kernel use one instruction set; None chooses freely again.");
 }
 
 }  // namespace stoker::python

@@ -19,7 +19,7 @@ namespace stoker::ops {
 namespace {
 
 struct Attention : torch::autograd::Function<Attention> {
-  struct Facts {
+  struct Info {
     Isa isa;
     AttentionSettings settings;
     std::optional<at::ScalarType> learned_bias_type;
@@ -27,27 +27,27 @@ struct Attention : torch::autograd::Function<Attention> {
 
   /// `learned_bias` is what `mask` was read from, if that needs a gradient.
   static at::Tensor forward(AutogradContext* context, const at::Tensor& q, const at::Tensor& k,
-                            const at::Tensor& v, const std::optional<at::Tensor>& learned_bias,
-                            const AttentionMask& mask, const Facts& facts, bool in_layout_of_q) {
+                            const at::Tensor& v, const Optional& learned_bias,
+                            const AttentionMask& mask, const Info& info, bool in_layout_of_q) {
     at::Tensor output = in_layout_of_q ? at::empty_like(q) : at::Tensor();
     if (!output.defined() || output.stride(3) != 1) {
       output = q.new_empty({q.size(0), q.size(1), q.size(2), v.size(3)});
     }
-    const AttentionCall call{q, k, v, mask, facts.settings};
-    const at::Tensor normalisers = call.forward(facts.isa, output);
+    const AttentionCall call{q, k, v, mask, info.settings};
+    const at::Tensor normalisers = call.forward(info.isa, output);
     if (q.requires_grad() || k.requires_grad() || v.requires_grad() || learned_bias) {
       // A second derivative needs a learned bias even while it is all zero.
       const at::Tensor bias = learned_bias && !mask.bias.defined()
                                   ? at::zeros({}, at::kFloat).expand(learned_bias->sizes())
                                   : mask.bias;
       context->save_for_backward({q, k, v, mask.visible, bias, snapshot(output), normalisers});
-      Note<Facts>::write(context, facts);
+      SavedInfo<Info>::write(context, info);
     }
     return output;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const Facts& facts = Note<Facts>::read(context);
+    const Info& info = SavedInfo<Info>::read(context);
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& upstream = gradients[0];
     const bool by_torch = needs_torch_ops(upstream);
@@ -57,15 +57,14 @@ struct Attention : torch::autograd::Function<Attention> {
                        saved[1].to(type),
                        saved[2].to(type),
                        {saved[3], saved[4]},
-                       facts.settings};
-    if (by_torch && facts.learned_bias_type) {
-      call.mask.bias = widened(as_input(saved[4].to(*facts.learned_bias_type), 3));
+                       info.settings};
+    if (by_torch && info.learned_bias_type) {
+      call.mask.bias = widened(as_input(saved[4].to(*info.learned_bias_type), 3));
     }
-    const bool wants_bias = facts.learned_bias_type && context->needs_input_grad(3);
-    const auto [dq, dk, dv, dbias] = by_torch
-                                         ? call.backward_by_torch(facts.isa, widened(upstream))
-                                         : call.backward(facts.isa, upstream, saved[5].to(type),
-                                                         saved[6].contiguous(), wants_bias);
+    const bool wants_bias = info.learned_bias_type && context->needs_input_grad(3);
+    const auto [dq, dk, dv, dbias] = by_torch ? call.backward_by_torch(info.isa, widened(upstream))
+                                              : call.backward(info.isa, upstream, saved[5].to(type),
+                                                              saved[6].contiguous(), wants_bias);
     return {dq, dk, dv, wants_bias ? dbias : at::Tensor(), {}, {}, {}};
   }
 };
@@ -118,20 +117,20 @@ Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Te
   const bool in_layout_of_q = torch_would_fuse && q.size(3) == v.size(3) && q.stride(3) == 1 &&
                               k.stride(3) == 1 && v.stride(3) == 1 &&
                               (!mask.defined() || mask.dim() != 3);
-  Attention::Facts facts{*isa, settings};
+  Attention::Info info{*isa, settings};
   std::optional<at::Tensor> learned_bias;
   if (is_learned) {
     learned_bias = mask.expand(scores);
-    facts.learned_bias_type = mask.scalar_type();
+    info.learned_bias_type = mask.scalar_type();
   }
   return Attention::apply(
       q, k, v, learned_bias,
-      mask.defined() ? AttentionMask::from(*isa, mask.expand(scores)) : AttentionMask{}, facts,
+      mask.defined() ? AttentionMask::from(*isa, mask.expand(scores)) : AttentionMask{}, info,
       in_layout_of_q);
 }
 
 Routed<at::Tensor> attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                             const std::optional<at::Tensor>& mask, double drop, bool causal,
+                             const Optional& mask, double drop, bool causal,
                              std::optional<double> scale, bool grouped) {
   const dispatch::ScopeSettings& scope = *dispatch::current_scope();
   if (drop != 0 && scope.without_dropout) {
@@ -144,7 +143,7 @@ Routed<at::Tensor> attention(const at::Tensor& q, const at::Tensor& k, const at:
 }
 
 void watched_attention(const at::Tensor& q, const at::Tensor& /*k*/, const at::Tensor& /*v*/,
-                       const std::optional<at::Tensor>& /*mask*/, double drop, bool /*causal*/,
+                       const Optional& /*mask*/, double drop, bool /*causal*/,
                        std::optional<double> /*scale*/, bool /*grouped*/) {
   if (can_drop_with(drop)) note_torchs_mask(q);
 }

@@ -22,22 +22,22 @@ inline bool needs_torch_ops(const at::Tensor& gradient) {
 
 /// What a forward pass tells its backward pass, other than tensors. Those go through
 /// `save_for_backward`, so that hooks and checkpoints see them.
-template <class Facts>
-class Note final : public torch::CustomClassHolder {
+template <class Info>
+class SavedInfo final : public torch::CustomClassHolder {
  public:
-  explicit Note(Facts facts) : facts_(std::move(facts)) {}
+  explicit SavedInfo(Info info) : info_(std::move(info)) {}
 
-  static void write(AutogradContext* context, Facts facts) {
-    context->saved_data["note"] =
-        c10::IValue::make_capsule(c10::make_intrusive<Note>(std::move(facts)));
+  static void write(AutogradContext* context, Info info) {
+    context->saved_data["info"] =
+        c10::IValue::make_capsule(c10::make_intrusive<SavedInfo>(std::move(info)));
   }
 
-  static const Facts& read(AutogradContext* context) {
-    return static_cast<const Note&>(*context->saved_data["note"].toCapsule()).facts_;
+  static const Info& read(AutogradContext* context) {
+    return static_cast<const SavedInfo&>(*context->saved_data["info"].toCapsule()).info_;
   }
 
  private:
-  Facts facts_;
+  Info info_;
 };
 
 /// Makes `values` stand for tensor input number `input` of the running backward node, so that what

@@ -46,12 +46,6 @@ struct GatedImages final : Recipe {
                                       array_of(offsets), mutable_array_of(memory)});
   }
 
-  at::Tensor written() const {
-    at::Tensor memory = at::empty(images.sizes(), images.options(), kChannelsLast);
-    write(memory);
-    return memory;
-  }
-
   Isa isa;
   at::Tensor images, gates, offsets;
 };
@@ -70,7 +64,7 @@ bool channel_gate_agrees(Isa isa) {
   const at::Tensor x = runtime::sample({3, 19, 3, 3}).contiguous(kChannelsLast);
   const at::Tensor gates = runtime::sample({3, 19, 1, 1}, 1);
   const kernels::ChannelShape shape = by_sample(x.sizes());
-  return nearly_equal(GatedImages(isa, x, gates, gates).written(), x * gates + gates) &&
+  return nearly_equal(written(GatedImages(isa, x, gates, gates), x), x * gates + gates) &&
          nearly_equal(totals_of(isa, shape, x, {}, 1, {3, 19}), x.sum({2, 3})) &&
          nearly_equal(totals_of(isa, shape, x, x, 1, {3, 19}), (x * x).sum({2, 3}));
 }
@@ -109,13 +103,13 @@ Routed<at::Tensor> pool_pixels(const at::Tensor& x, at::OptionalIntArrayRef dims
 /// torch's derivative is contiguous, and so is slow to add to a channels-last one.
 struct PixelMean : torch::autograd::Function<PixelMean> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, bool keeps_dims) {
-    Note<c10::DimVector>::write(context, c10::DimVector(x.sizes()));
+    SavedInfo<c10::DimVector>::write(context, c10::DimVector(x.sizes()));
     const dispatch::NoInterceptGuard inside;
     return at::mean(undisguised(x), {2, 3}, keeps_dims);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const c10::DimVector& sizes = Note<c10::DimVector>::read(context);
+    const c10::DimVector& sizes = SavedInfo<c10::DimVector>::read(context);
     const int64_t pixels = by_sample(sizes).rows;
     const at::Tensor gradient = gradients[0].reshape(of_one_pixel(sizes));
     if (needs_torch_ops(gradient) || dispatch::is_under_mode())
@@ -127,22 +121,21 @@ struct PixelMean : torch::autograd::Function<PixelMean> {
 
 /// Saves what torch's `mul` does and in the same order, so that a checkpoint may use either.
 struct GateImages : torch::autograd::Function<GateImages> {
-  struct Facts {
+  struct Info {
     Isa isa;
     int images;  ///< Which of the two factors they are.
   };
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& first,
-                            const at::Tensor& second, Facts facts) {
+                            const at::Tensor& second, Info info) {
     context->save_for_backward({second, first});
-    Note<Facts>::write(context, facts);
-    return (facts.images == 0 ? GatedImages(facts.isa, first, second)
-                              : GatedImages(facts.isa, second, first))
-        .written();
+    SavedInfo<Info>::write(context, info);
+    const at::Tensor& images = info.images == 0 ? first : second;
+    return written(GatedImages(info.isa, images, info.images == 0 ? second : first), images);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const auto [isa, index] = Note<Facts>::read(context);
+    const auto [isa, index] = SavedInfo<Info>::read(context);
     const variable_list saved = context->get_saved_variables();
     if (needs_torch_ops(gradients[0]) || dispatch::is_under_mode()) {
       return {gradients[0] * saved[0], gradients[0] * saved[1], {}};
@@ -195,7 +188,7 @@ bool gate_images(const BoxedOp& op) {
   const at::Tensor stored = undisguised(images);
   if (!stored.is_contiguous(kChannelsLast)) return false;
   return op.set_results(disguised(GateImages::apply(
-      index == 0 ? stored : gates, index == 0 ? gates : stored, GateImages::Facts{*isa, index})));
+      index == 0 ? stored : gates, index == 0 ? gates : stored, GateImages::Info{*isa, index})));
 }
 
 /// As autograd does with the gradients of a squeeze-and-excite block's input.
@@ -210,7 +203,7 @@ bool add_mean_to_gate(const BoxedOp& op) {
     return false;
   }
   const GatedImages sum(gated->isa, gated->images, gated->gates, mean->values);
-  return op.set_results(disguised(sum.written()));
+  return op.set_results(disguised(written(sum, sum.images)));
 }
 
 const Route<at::_ops::mean_dim, &pool_pixels<true>> kMeanOfPixels;

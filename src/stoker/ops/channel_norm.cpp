@@ -13,9 +13,7 @@
 namespace stoker::ops {
 namespace {
 
-using Optional = std::optional<at::Tensor>;
-
-thread_local UnwrittenNorm* unwritten_norm = nullptr;
+thread_local UnwrittenNormGuard* unwritten_norm = nullptr;
 
 /// Calls `work(group, entry, channel)` with each group's first entry and first channel.
 void for_each_group(const ChannelGroups& groups, const auto& work) {
@@ -87,12 +85,6 @@ ChannelNorm from_statistics(Isa isa, const ChannelGroups& groups, const at::Tens
 
 NormOutput output_by(ChannelNorm norm, const at::Tensor& x) {
   return {std::make_shared<ChannelNorm>(std::move(norm)), x};
-}
-
-at::Tensor written(const Recipe& recipe, const at::Tensor& x) {
-  at::Tensor memory = at::empty(x.sizes(), x.options(), kChannelsLast);
-  recipe.write(memory);
-  return memory;
 }
 
 Three differentiate(const NormOutput& output, const at::Tensor& upstream, const at::Tensor& weight,
@@ -333,7 +325,7 @@ std::pair<at::Tensor, at::Tensor> NormGradient::pass_through_norm(const at::Tens
   return {over_samples(products), over_samples(sums)};
 }
 
-UnwrittenNorm::UnwrittenNorm() { unwritten_norm = this; }
-UnwrittenNorm::~UnwrittenNorm() { unwritten_norm = nullptr; }
+UnwrittenNormGuard::UnwrittenNormGuard() { unwritten_norm = this; }
+UnwrittenNormGuard::~UnwrittenNormGuard() { unwritten_norm = nullptr; }
 
 }  // namespace stoker::ops

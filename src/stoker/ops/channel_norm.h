@@ -73,11 +73,11 @@ struct NormGradient final : Recipe {
 };
 
 /// While it lives, a norm on this thread leaves its output unwritten, and its recipe here.
-struct UnwrittenNorm {
-  UnwrittenNorm();
-  ~UnwrittenNorm();
-  UnwrittenNorm(const UnwrittenNorm&) = delete;
-  UnwrittenNorm& operator=(const UnwrittenNorm&) = delete;
+struct UnwrittenNormGuard {
+  UnwrittenNormGuard();
+  ~UnwrittenNormGuard();
+  UnwrittenNormGuard(const UnwrittenNormGuard&) = delete;
+  UnwrittenNormGuard& operator=(const UnwrittenNormGuard&) = delete;
 
   std::shared_ptr<const ChannelSums> moments;  ///< Of the norm's input, if they are known.
   std::shared_ptr<const NormOutput> recipe;    ///< Null if the output was written after all.

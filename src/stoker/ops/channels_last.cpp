@@ -19,7 +19,6 @@
 #include <torch/version.h>
 
 #include <algorithm>
-#include <span>
 #include <string_view>
 #include <unordered_map>
 #include <unordered_set>

@@ -3,6 +3,7 @@
 // How an op on channels-last activations is given a better way than to run on their memory as it
 // is.
 
+#include <ATen/ops/empty.h>
 #include <c10/util/FunctionRef.h>
 
 #include <initializer_list>
@@ -20,6 +21,13 @@ using dispatch::disguised, dispatch::is_disguised, dispatch::undisguised;
 using dispatch::Exposure, dispatch::exposure_of;
 using dispatch::ingredient, dispatch::postpone, dispatch::unwritten;
 using dispatch::Recipe, dispatch::recipe_as, dispatch::recipe_of;
+
+/// A recipe's values, in new channels-last memory of the shape and type of `like`.
+inline at::Tensor written(const Recipe& recipe, const at::Tensor& like) {
+  at::Tensor memory = at::empty(like.sizes(), like.options(), at::MemoryFormat::ChannelsLast);
+  recipe.write(memory);
+  return memory;
+}
 
 /// Runs an op that is indifferent to layout, and disguises its results. If `keeps_recipes`,
 /// unwritten arguments are passed on, and saved, as they are.

@@ -10,7 +10,6 @@
 #include "stoker/dispatch/saved_tensors.h"
 #include "stoker/ops/channel_gate.h"
 #include "stoker/ops/channels_last.h"
-#include "stoker/ops/convolution_autocast.h"
 #include "stoker/ops/convolution_methods.h"
 #include "stoker/ops/layout.h"
 #include "stoker/ops/route.h"
@@ -32,10 +31,6 @@ const char* reason_for_torch(const at::Tensor& input, bool has_usual_shape) {
 bool are_images_or_sequences(const at::Tensor& first, const auto&... others) {
   return (first.dim() == 3 || first.dim() == 4) && first.numel() > 0 &&
          ((others.dim() == first.dim() && others.numel() > 0) && ...);
-}
-
-at::Tensor in_type(at::ScalarType type, const at::Tensor& tensor) {
-  return tensor.defined() && tensor.scalar_type() != type ? tensor.to(type) : tensor;
 }
 
 /// Of the weight's and the bias's.
@@ -197,9 +192,8 @@ class ConvolutionCall {
 };
 
 Routed<at::Tensor> convolution(const at::Tensor& input, const at::Tensor& weight,
-                               const std::optional<at::Tensor>& bias, Ints stride, Ints padding,
-                               Ints dilation, bool transposed, Ints output_padding,
-                               const c10::SymInt& groups) {
+                               const Optional& bias, Ints stride, Ints padding, Ints dilation,
+                               bool transposed, Ints output_padding, const c10::SymInt& groups) {
   if (!plain_and_alike(input, weight, or_undefined(bias))) return kUnusualTensor;
   const bool has_usual_shape = are_images_or_sequences(input, weight);
   if (has_usual_shape) {
@@ -280,7 +274,7 @@ bool convolve_between_norms(const BoxedOp& op) {
   const bool keeps_recipes = weight.size(1) == 1 || weight.size(2) * weight.size(3) == 1;
   // A layer that trains without a bias is nearly always followed by a norm.
   const bool has_bias = or_undefined(arguments[2].toOptional<at::Tensor>()).defined();
-  std::optional<SumsOnTheWay> moments;
+  std::optional<FusedSumsGuard> moments;
   if (!has_bias && c10::GradMode::is_enabled()) moments.emplace();
   run_on_stored(op, keeps_recipes);
   if (moments) attach(op.results().back().toTensor(), moments->sums);
@@ -293,7 +287,7 @@ bool differentiate_between_norms(const BoxedOp& op) {
   if (c10::GradMode::is_enabled() || !are_plain_images(arguments.slice(0, 3)) ||
       arguments[kIsTransposed].toBool())
     return false;
-  SumsOnTheWay of_input;
+  FusedSumsGuard of_input;
   run_on_stored(op, /*keeps_recipes=*/true);
   attach(op.results().front().toTensor(), of_input.sums);
   return true;

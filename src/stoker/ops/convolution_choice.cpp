@@ -1,7 +1,8 @@
-#include "stoker/ops/convolution_choice.h"
+// Which way of convolving is fastest for a shape and a type on this CPU.
 
 #include <algorithm>
 
+#include "stoker/ops/convolution_methods.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/tiles.h"
 
@@ -41,11 +42,11 @@ bool suits_streaming(const ConvolutionShape& shape) {
          (is_strided(shape) || std::min(shape.input_channels, shape.output_channels) < 32);
 }
 
-/// Whether the patches fit in cache: all at once, or with `many_slabs`, an image's at a time. A
+/// Whether the patches fit in cache: all at once, or with `many_chunks`, an image's at a time. A
 /// pointwise layer stores none.
-bool patches_fit(const ConvolutionShape& shape, bool many_slabs) {
+bool patches_fit(const ConvolutionShape& shape, bool many_chunks) {
   return shape.is_pointwise() || shape.output_pixels() * shape.depth() <=
-                                     (many_slabs ? 2 * shape.samples : 1) * kSlabElements;
+                                     (many_chunks ? 2 * shape.samples : 1) * kPatchChunkElements;
 }
 
 /// Patches pay where each is used for many filters, and either they overlap little or all fit in
@@ -61,8 +62,7 @@ Isa multipliers_for(at::ScalarType type) {
 }
 
 /// Whether a bf16 tile beats the methods that multiply in fp32. A narrow layer is bound by memory,
-/// and streaming spares it the passes of its norms. AVX-512 BF16 only doubles the speed, as
-/// Winograd does.
+/// and streaming fuses its norms. AVX-512 BF16 only doubles the speed, as Winograd does.
 bool suits_bf16_tile(const ConvolutionShape& shape, Isa tile) {
   const int64_t narrowest = std::min(shape.depth(), shape.output_channels);
   if (has_amx(tile)) return narrowest >= 32;
@@ -99,11 +99,11 @@ std::optional<ConvolutionMethod> method_for_images(const ConvolutionShape& shape
 
 std::optional<ConvolutionMethod> method_for_sequences(const ConvolutionShape& shape, int64_t groups,
                                                       at::ScalarType type) {
-  constexpr int64_t kMostPatchElements = int64_t{32} << 20;
+  constexpr int64_t kMaxPatchElements = int64_t{32} << 20;
   if (runtime::leaves_matmuls_to_torch(type) && groups == 1) return std::nullopt;
   const int64_t depth = shape.depth() / groups;
   if (shape.output_channels % groups == 0 && shape.output_channels / groups >= 48 && depth >= 32 &&
-      shape.x.output >= 96 && depth * shape.x.output <= kMostPatchElements) {
+      shape.x.output >= 96 && depth * shape.x.output <= kMaxPatchElements) {
     return ConvolutionMethod::sequences;
   }
   // Short or narrow ones go as channels-last images, so that all samples share a matmul.

@@ -25,7 +25,7 @@ using Convolved = ConvolutionResults<at::Tensor>;
 /// cannot.
 using Method = bool (*)(Isa, const ConvolutionShape&, const ConvolutionTensors&, const Convolved&);
 
-thread_local SumsOnTheWay* sums_on_the_way = nullptr;
+thread_local FusedSumsGuard* fused_sums = nullptr;
 
 /// Without the operands that may be unwritten.
 kernels::Convolution job_of(const ConvolutionShape& shape, const ConvolutionTensors& tensors,
@@ -48,7 +48,7 @@ bool by_winograd(Isa isa, const ConvolutionShape& shape, const ConvolutionTensor
   return usable;
 }
 
-/// A method whose kernel can do the passes of the BatchNorms on either side.
+/// A method whose kernel can fuse the BatchNorms on either side.
 template <class Job>
 bool with_norms(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors& tensors,
                 const Convolved& results) {
@@ -75,17 +75,17 @@ bool with_norms(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors
   }
 
   const auto new_sums = [](int64_t channels) -> ChannelSums& {
-    sums_on_the_way->sums = std::make_shared<ChannelSums>(
+    fused_sums->sums = std::make_shared<ChannelSums>(
         ChannelSums{std::vector<double>(channels), std::vector<double>(channels)});
-    return *sums_on_the_way->sums;
+    return *fused_sums->sums;
   };
   kernels::ChannelMoments moments;
   kernels::ChannelGradientSums gradient_sums;
-  if (sums_on_the_way && job.output && takes_output) {
+  if (fused_sums && job.output && takes_output) {
     ChannelSums& sums = new_sums(shape.output_channels);
     moments = {shape.outputs(), job.output, sums.first.data(), sums.second.data()};
     job.output_moments = &moments;
-  } else if (sums_on_the_way && job.input_gradient && input_norm &&
+  } else if (fused_sums && job.input_gradient && input_norm &&
              input->activation.kind != kernels::Nonlinearity::Kind::none) {
     ChannelSums& sums = new_sums(shape.input_channels);
     sums.input = input;
@@ -102,9 +102,9 @@ at::Tensor some_rows(const at::Tensor& tensor, int64_t first, int64_t count, int
   return at::from_blob(const_cast<void*>(start.data), {count, columns}, tensor.scalar_type());
 }
 
-int64_t slabs_in(const ConvolutionShape& shape) {
+int64_t patch_chunks_in(const ConvolutionShape& shape) {
   if (shape.is_pointwise()) return 1;
-  return kernels::divide_up(shape.output_pixels() * shape.depth(), kSlabElements);
+  return kernels::divide_up(shape.output_pixels() * shape.depth(), kPatchChunkElements);
 }
 
 constexpr auto kAsTorchHasIt = at::MemoryFormat::Contiguous;
@@ -117,8 +117,8 @@ at::Tensor with_rows_transposed(Isa isa, const at::Tensor& from, int64_t rows, i
   return to;
 }
 
-/// Matmuls with the input's patches, whose elements are put in the order of a filter's. A pointwise
-/// convolution's input is its own patches.
+/// Matmuls with the input's patches (im2col), whose elements are put in the order of a filter's. A
+/// pointwise convolution's input is its own patches.
 template <at::MemoryFormat WeightFormat>
 bool by_patches(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors& tensors,
                 const Convolved& results) {
@@ -128,14 +128,14 @@ bool by_patches(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors
   const bool pointwise = shape.is_pointwise();
   // Patches are summed into whole images.
   const int64_t unit = results.input_gradient.defined() ? pixels / shape.samples : 1;
-  const int64_t slab = kernels::round_up(kernels::divide_up(pixels, slabs_in(shape)), unit);
-  // A slab's patches, and after them their gradient, which stays fp32 until it has been summed.
+  const int64_t chunk = kernels::round_up(kernels::divide_up(pixels, patch_chunks_in(shape)), unit);
+  // A chunk's patches, and after them their gradient, which stays fp32 until it has been summed.
   const at::ScalarType widest =
       results.input_gradient.defined() ? at::kFloat : tensors.weight.scalar_type();
-  const at::Tensor scratch = pointwise ? at::Tensor() : at::empty({slab, depth}, widest);
+  const at::Tensor scratch = pointwise ? at::Tensor() : at::empty({chunk, depth}, widest);
 
-  for (int64_t first = 0; first < pixels; first += slab) {
-    const int64_t count = std::min(slab, pixels - first);
+  for (int64_t first = 0; first < pixels; first += chunk) {
+    const int64_t count = std::min(chunk, pixels - first);
     const auto patches_of = [&](const at::Tensor& images, at::ScalarType type) {
       return pointwise ? some_rows(images, 0, count, depth)
                        : at::from_blob(scratch.mutable_data_ptr(), {count, depth}, type);
@@ -156,16 +156,16 @@ bool by_patches(Isa isa, const ConvolutionShape& shape, const ConvolutionTensors
         patches = with_rows_transposed(isa, patches, shape.taps(), shape.input_channels);
     }
     if (results.output.defined()) {
-      multiply_into(isa, outputs(results.output), patches, weights(tensors.weight).t(), 1,
-                    tensors.bias);
+      matmul_into(isa, outputs(results.output), patches, weights(tensors.weight).t(), 1,
+                  tensors.bias);
     }
     if (results.weight_gradient.defined()) {
-      multiply_into(isa, weights(results.weight_gradient), outputs(tensors.output_gradient).t(),
-                    patches, 1, {}, /*accumulate=*/first > 0);
+      matmul_into(isa, weights(results.weight_gradient), outputs(tensors.output_gradient).t(),
+                  patches, 1, {}, /*accumulate=*/first > 0);
     }
     if (!results.input_gradient.defined()) continue;
     patches = patches_of(results.input_gradient, at::kFloat);
-    multiply_into(isa, patches, outputs(tensors.output_gradient), weights(tensors.weight));
+    matmul_into(isa, patches, outputs(tensors.output_gradient), weights(tensors.weight));
     if (pointwise) continue;
     if constexpr (WeightFormat == kAsTorchHasIt)
       patches = with_rows_transposed(isa, patches, shape.input_channels, shape.taps());
@@ -186,7 +186,7 @@ std::optional<Convolved> run_method(Isa isa, const ConvolutionShape& s, Convolut
     return is_wanted ? at::empty(sizes, type, format) : at::Tensor();
   };
   const at::ScalarType type = tensors.result_type();
-  const bool is_one_matmul = Convolve == &by_patches<WeightFormat> && slabs_in(s) == 1;
+  const bool is_one_matmul = Convolve == &by_patches<WeightFormat> && patch_chunks_in(s) == 1;
   const Convolved results{
       made(wanted.output, {s.samples, s.output_channels, s.y.output, s.x.output}, type,
            kChannelsLast),
@@ -249,9 +249,9 @@ struct CheckedMethod {
                                       const ConvolutionTensors& tensors,
                                       ConvolutionResults<bool> wanted) const {
     // The check at first use runs the method too, and its sums are not to be kept.
-    SumsOnTheWay* const wanted_sums = std::exchange(sums_on_the_way, nullptr);
+    FusedSumsGuard* const wanted_sums = std::exchange(fused_sums, nullptr);
     const std::optional<Isa> isa = choice.get();
-    sums_on_the_way = wanted_sums;
+    fused_sums = wanted_sums;
     return isa ? kRun(*isa, shape, tensors, wanted) : std::nullopt;
   }
 
@@ -269,8 +269,8 @@ constinit const CheckedMethod<&by_patches<kAsTorchHasIt>, kAsTorchHasIt, 2> kFew
 
 }  // namespace
 
-SumsOnTheWay::SumsOnTheWay() { sums_on_the_way = this; }
-SumsOnTheWay::~SumsOnTheWay() { sums_on_the_way = nullptr; }
+FusedSumsGuard::FusedSumsGuard() { fused_sums = this; }
+FusedSumsGuard::~FusedSumsGuard() { fused_sums = nullptr; }
 
 std::optional<Convolved> convolve(ConvolutionMethod method, const ConvolutionShape& shape,
                                   int64_t groups, const ConvolutionTensors& tensors,

@@ -8,9 +8,21 @@
 
 #include "stoker/kernels/convolution.h"
 #include "stoker/ops/channels_last.h"
-#include "stoker/ops/convolution_choice.h"
 
 namespace stoker::ops {
+
+enum class ConvolutionMethod : std::uint8_t { depthwise, winograd, streamed, patches, sequences };
+
+/// Patches are made for so many elements' worth of pixels at a time, which the last cache holds.
+inline constexpr int64_t kPatchChunkElements = int64_t{2} << 20;
+
+/// Nothing where torch's op is faster, or the images must be widened first.
+std::optional<ConvolutionMethod> method_for_images(const kernels::ConvolutionShape& shape,
+                                                   int64_t groups, at::ScalarType type);
+
+/// The same for sequences, which are images of one row.
+std::optional<ConvolutionMethod> method_for_sequences(const kernels::ConvolutionShape& shape,
+                                                      int64_t groups, at::ScalarType type);
 
 /// The operands of a convolution. A result needs two of them, and the output may have a bias.
 /// The bias is fp32, and the others are fp32, bf16 or f16 alike.
@@ -32,11 +44,11 @@ struct ConvolutionResults {
 
 /// While it lives, a method on this thread may take the sums that a BatchNorm will want of its
 /// result: the output's moments, or the sums of the gradient of an unwritten input.
-struct SumsOnTheWay {
-  SumsOnTheWay();
-  ~SumsOnTheWay();
-  SumsOnTheWay(const SumsOnTheWay&) = delete;
-  SumsOnTheWay& operator=(const SumsOnTheWay&) = delete;
+struct FusedSumsGuard {
+  FusedSumsGuard();
+  ~FusedSumsGuard();
+  FusedSumsGuard(const FusedSumsGuard&) = delete;
+  FusedSumsGuard& operator=(const FusedSumsGuard&) = delete;
 
   std::shared_ptr<ChannelSums> sums;  ///< Null if it took none.
 };
@@ -54,5 +66,9 @@ std::optional<ConvolutionResults<at::Tensor>> convolve(ConvolutionMethod method,
 std::optional<ConvolutionResults<at::Tensor>> convolve_sequences(
     const kernels::ConvolutionShape& shape, int64_t groups, const ConvolutionTensors& tensors,
     ConvolutionResults<bool> wanted);
+
+/// Whether the 16-bit convolution that this thread is differentiating has its weight and bias from
+/// fp32 ones, so that their gradients are to be fp32.
+bool has_cast_weights();
 
 }  // namespace stoker::ops

@@ -16,9 +16,9 @@ namespace {
 /// c = a b + bias, rounded once. The bias is a column, or undefined.
 void multiply_with_bias_by_row(Isa isa, const at::Tensor& c, const at::Tensor& a,
                                const at::Tensor& b, const at::Tensor& bias) {
-  if (!bias.defined()) return multiply_into(isa, c, a, b);
+  if (!bias.defined()) return matmul_into(isa, c, a, b);
   const at::Tensor sums = is_half(c) ? new_floats(c.sizes()) : c;
-  multiply_into(isa, sums.copy_(bias), a, b, 1, {}, /*accumulate=*/true);
+  matmul_into(isa, sums.copy_(bias), a, b, 1, {}, /*accumulate=*/true);
   if (is_half(c)) c.copy_(sums);
 }
 
@@ -64,11 +64,11 @@ ConvolutionResults<at::Tensor> multiply_sequences(Isa isa, const kernels::Convol
       multiply_with_bias_by_row(isa, outputs(results.output), weights(weight), patches, bias);
     }
     if (wanted.weight_gradient) {
-      multiply_into(isa, weights(results.weight_gradient), outputs(tensors.output_gradient),
-                    patches.t(), 1, {}, /*accumulate=*/part >= groups);
+      matmul_into(isa, weights(results.weight_gradient), outputs(tensors.output_gradient),
+                  patches.t(), 1, {}, /*accumulate=*/part >= groups);
     }
     if (wanted.input_gradient) {
-      multiply_into(isa, scratch, weights(weight).t(), outputs(tensors.output_gradient));
+      matmul_into(isa, scratch, weights(weight).t(), outputs(tensors.output_gradient));
       kernels::run(isa, kernels::SumSequence{axis, channels, floats(scratch),
                                              mutable_array_of(results.input_gradient).from(start)});
     }

@@ -13,7 +13,7 @@ namespace stoker::ops {
 namespace {
 
 struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
-  struct Facts {
+  struct Info {
     Isa isa;
     int64_t ignore_index;
     double smoothing;
@@ -28,35 +28,35 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     if (logits.requires_grad()) {
       context->save_for_backward(
           {snapshot(logits), labels.targets, labels.class_weights, rows.normalisers});
-      Note<Facts>::write(context, {isa, labels.ignore_index, labels.smoothing, divisor.value_or(1),
-                                   logits.storage().getWeakStorageImpl()});
+      SavedInfo<Info>::write(context, {isa, labels.ignore_index, labels.smoothing,
+                                       divisor.value_or(1), logits.storage().getWeakStorageImpl()});
     }
     return divisor ? rows.losses.sum().div_(*divisor) : rows.losses;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const Facts& facts = Note<Facts>::read(context);
+    const Info& info = SavedInfo<Info>::read(context);
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& logits = saved[0];
-    const Labels labels{saved[1], saved[2], facts.ignore_index, facts.smoothing};
-    const at::Tensor per_row = (gradients[0] / facts.divisor).expand({logits.size(0)});
+    const Labels labels{saved[1], saved[2], info.ignore_index, info.smoothing};
+    const at::Tensor per_row = (gradients[0] / info.divisor).expand({logits.size(0)});
     if (needs_torch_ops(gradients[0])) {
       return {logit_gradients_by_torch(widened(as_input(logits, 0)), labels, per_row), {}, {}, {}};
     }
 
     // The gradient takes the logits' place if nothing else will read them.
-    const bool is_last_use = facts.users_logits.expired() && logits.storage().use_count() == 1 &&
+    const bool is_last_use = info.users_logits.expired() && logits.storage().use_count() == 1 &&
                              !dispatch::backward_keeps_graph();
     const at::Tensor values = logits.contiguous();
     const at::Tensor result = is_last_use ? values : new_like(values);
-    logit_gradients(facts.isa, values, labels, saved[3].contiguous(), per_row.contiguous(), result);
+    logit_gradients(info.isa, values, labels, saved[3].contiguous(), per_row.contiguous(), result);
     return {result, {}, {}, {}};
   }
 };
 
 /// The loss is fp32, whatever the logits are.
 Routed<at::Tensor> in_fp32(const at::Tensor& logits, const at::Tensor& targets,
-                           const std::optional<at::Tensor>& class_weights, int64_t reduction,
+                           const Optional& class_weights, int64_t reduction,
                            const c10::SymInt& ignore_index, double smoothing) {
   if (!is_plain_float_or_half(logits) || !is_plain_cpu(targets)) return kUnusualTensor;
   if (targets.scalar_type() != at::kLong) return Declined{"the targets are not class indices"};
@@ -72,8 +72,7 @@ Routed<at::Tensor> in_fp32(const at::Tensor& logits, const at::Tensor& targets,
     return Declined{"unusual class weights"};
   }
   const std::optional<double> total_weight = labels.total_weight(logits.size(1));
-  if (!total_weight || smoothing < 0 || smoothing > 1 || std::isnan(smoothing))
-    return Declined{"a value out of range"};
+  if (!total_weight || !is_valid_smoothing(smoothing)) return Declined{"a value out of range"};
   if (*total_weight == 0) return Declined{"no target has any weight"};
   const std::optional<Isa> isa = cross_entropy_isa();
   if (!isa) return kNoKernel;
@@ -85,7 +84,7 @@ Routed<at::Tensor> in_fp32(const at::Tensor& logits, const at::Tensor& targets,
 }
 
 Routed<at::Tensor> cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
-                                 const std::optional<at::Tensor>& class_weights, int64_t reduction,
+                                 const Optional& class_weights, int64_t reduction,
                                  const c10::SymInt& ignore_index, double smoothing) {
   if (!plain_and_alike(logits, or_undefined(class_weights))) return kUnusualTensor;
   Routed<at::Tensor> routed =

@@ -72,7 +72,7 @@ constinit const runtime::CudaKernel kKernel("cross-entropy", [](c10::Device devi
 });
 
 struct GpuCrossEntropy : torch::autograd::Function<GpuCrossEntropy> {
-  struct Facts {
+  struct Info {
     int64_t ignore_index;
     double smoothing;
   };
@@ -85,16 +85,16 @@ struct GpuCrossEntropy : torch::autograd::Function<GpuCrossEntropy> {
     const at::Tensor divisor = reduction == at::Reduction::Mean ? total : at::Tensor();
     context->save_for_backward(
         {logits, labels.targets, labels.class_weights, rows.normalisers, divisor});
-    Note<Facts>::write(context, {labels.ignore_index, labels.smoothing});
+    SavedInfo<Info>::write(context, {labels.ignore_index, labels.smoothing});
     if (reduction == at::Reduction::None) return rows.losses;
     return divisor.defined() ? rows.losses.sum().div_(divisor) : rows.losses.sum();
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const Facts& facts = Note<Facts>::read(context);
+    const Info& info = SavedInfo<Info>::read(context);
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& logits = saved[0];
-    const Labels labels{saved[1], saved[2], facts.ignore_index, facts.smoothing};
+    const Labels labels{saved[1], saved[2], info.ignore_index, info.smoothing};
     const at::Tensor per_row =
         (saved[4].defined() ? gradients[0] / saved[4] : gradients[0]).expand({logits.size(0)});
     if (c10::GradMode::is_enabled() || !is_plain_gpu(gradients[0]) ||
@@ -109,9 +109,8 @@ struct GpuCrossEntropy : torch::autograd::Function<GpuCrossEntropy> {
 };
 
 Routed<at::Tensor> cross_entropy_on_gpu(const at::Tensor& logits, const at::Tensor& targets,
-                                        const std::optional<at::Tensor>& class_weights,
-                                        int64_t reduction, const c10::SymInt& ignore_index,
-                                        double smoothing) {
+                                        const Optional& class_weights, int64_t reduction,
+                                        const c10::SymInt& ignore_index, double smoothing) {
   const at::Tensor weights = or_undefined(class_weights);
   const auto is_beside_logits = [&](const at::Tensor& tensor, at::ScalarType type, int dim) {
     return is_plain_gpu(tensor) && tensor.device() == logits.device() &&
@@ -127,8 +126,7 @@ Routed<at::Tensor> cross_entropy_on_gpu(const at::Tensor& logits, const at::Tens
   if (weights.defined() && (!is_beside_logits(weights, at::kFloat, 1) || weights.requires_grad())) {
     return Declined{"unusual class weights"};
   }
-  if (smoothing < 0 || smoothing > 1 || std::isnan(smoothing))
-    return Declined{"a value out of range"};
+  if (!is_valid_smoothing(smoothing)) return Declined{"a value out of range"};
   if (!kKernel.runs_on(logits.device())) return Declined{"the kernel failed its check"};
 
   const Labels labels{targets.contiguous(), weights.defined() ? weights.contiguous() : weights,

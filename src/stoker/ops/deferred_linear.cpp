@@ -1,5 +1,3 @@
-#include "stoker/ops/deferred_linear.h"
-
 #include <numeric>
 
 #include "stoker/dispatch/copy_on_write.h"
@@ -46,8 +44,7 @@ struct BeforeGpuAutocast {
 };
 
 Routed<at::Tensor> no_other_layer(at::ScalarType /*type*/, const at::Tensor& /*input*/,
-                                  const at::Tensor& /*weight*/,
-                                  const std::optional<at::Tensor>& /*bias*/) {
+                                  const at::Tensor& /*weight*/, const Optional& /*bias*/) {
   return kNothingToDo;
 }
 
@@ -90,7 +87,7 @@ Routed<at::Tensor> deferred_linear(const at::Tensor& input, const at::Tensor& ma
   c10::DimVector shape(input.sizes());
   shape.back() = classes;
   const at::Tensor memory = unfilled(shape, c10::contiguous_strides(shape), rounded.options());
-  LogitMap map{.family = LogitFamily::of(head, memory),
+  LogitMap map{.group = DeferredGroup::of(head, memory),
                .classes = classes,
                .rows = std::vector<int64_t>(rows.size(0)),
                .has_bias = bias.defined()};

@@ -7,7 +7,6 @@
 #include <ATen/ops/tensor.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include <string_view>
 #include <unordered_map>
 
 #include "stoker/dispatch/copy_on_write.h"
@@ -45,9 +44,9 @@ at::Tensor view_of_logits(const CallOnLogits& call) {
 /// The ops that it is made of come here in their turn.
 at::Tensor composite_on_logits(const CallOnLogits& call) { return call.op.result_of_composite(); }
 
-using MakeMember = decltype(LogitFamily::Step::run);
+using MakeMember = decltype(DeferredGroup::PendingOp::run);
 
-/// A new member of the family, with no history.
+/// A new member of the group, with no history.
 at::Tensor member_from(const CallOnLogits& call, at::ScalarType type, at::IntArrayRef strides,
                        MakeMember make) {
   const at::Tensor& source = call.logits;
@@ -56,7 +55,7 @@ at::Tensor member_from(const CallOnLogits& call, at::ScalarType type, at::IntArr
   std::optional<LogitMap> map = call.map.of_copy(source, strides);
   if (!map) return {};
   const at::Tensor memory = unfilled(source.sizes(), strides, source.options().dtype(type));
-  call.map.family->add({memory, as_unfilled(source), std::move(make)});
+  call.map.group->add({memory, as_unfilled(source), std::move(make)});
   return deferred(memory, std::move(*map));
 }
 
@@ -110,7 +109,7 @@ at::Tensor logits_plus_bias(const CallOnLogits& call) {
   const bool is_bias = call.is_beside_logits(bias) && bias.dim() > 0 &&
                        bias.dim() <= logits.dim() && bias.size(-1) == call.map.classes &&
                        bias.numel() == call.map.classes && call.arguments[2].toScalar().equal(1);
-  // The loss adds it in the head's type, and fp16 may be too narrow.
+  // The loss adds it in the head's type, and fp16 may lack the range.
   const bool fits = bias.dtype() == logits.dtype() ||
                     (bias.scalar_type() == at::kFloat && logits.scalar_type() == at::kBFloat16);
   if (!is_bias || !fits || call.map.has_bias || call.map.is_log_softmax ||
@@ -129,7 +128,7 @@ at::Tensor logits_plus_bias(const CallOnLogits& call) {
   at::Tensor sum = logits;
   if (is_in_place) {
     const at::Tensor memory = as_unfilled(logits);
-    call.map.family->add({memory, memory, std::move(add)});
+    call.map.group->add({memory, memory, std::move(add)});
   } else {
     sum = member_from(call, bias.scalar_type(), c10::contiguous_strides(logits.sizes()),
                       std::move(add));
@@ -147,7 +146,7 @@ at::Tensor log_softmax_of_logits(const CallOnLogits& call) {
   if (!type && logits.is_cuda() && dispatch::autocast_type(at::kCUDA)) type = at::kFloat;
   const int64_t dim = at::maybe_wrap_dim(call.arguments[1].toInt(), logits.dim());
   if (logits.dim() == 0 || !call.map.rows_of(logits, dim) ||
-      call.map.family->is_in_later_checkpoint()) {
+      call.map.group->is_in_later_checkpoint()) {
     return {};
   }
   const at::Tensor result = member_from(
@@ -178,8 +177,7 @@ std::optional<Labels> labels_of(const CallOnLogits& call) {
   std::vector<int64_t> shape = call.logits.sizes().vec();
   shape.erase(shape.begin() + 1);
   if (!call.is_beside_logits(targets) || targets.scalar_type() != at::kLong ||
-      targets.sizes() != shape || !given[4].isInt() || smoothing < 0 || smoothing > 1 ||
-      std::isnan(smoothing)) {
+      targets.sizes() != shape || !given[4].isInt() || !is_valid_smoothing(smoothing)) {
     return std::nullopt;
   }
   if (weights.defined()) {
@@ -204,7 +202,7 @@ at::Tensor loss_of_logits(const CallOnLogits& call) {
   const dispatch::ScopeSettings* scope = dispatch::current_scope();
   if (!scope || !(logits.is_cpu() ? scope->kernels : scope->cuda_kernels) || logits.dim() < 2 ||
       is_nll != call.map.is_log_softmax || (needs_gradient && !has_known_history(logits)) ||
-      call.map.family->is_in_later_checkpoint()) {
+      call.map.group->is_in_later_checkpoint()) {
     return {};
   }
   const std::optional<std::vector<int64_t>> rows = call.map.rows_of(logits, 1);
@@ -213,12 +211,12 @@ at::Tensor loss_of_logits(const CallOnLogits& call) {
   const at::Tensor matrix =
       logits.dim() == 2 ? logits : logits.movedim(1, -1).reshape({-1, call.map.classes});
   std::optional<Head> head =
-      call.map.family->head_for_loss(static_cast<int64_t>(logits.nbytes()), needs_gradient);
+      call.map.group->head_for_loss(static_cast<int64_t>(logits.nbytes()), needs_gradient);
   if (!head) return {};
   if (call.map.added_bias.defined()) head->bias = call.map.added_bias;
   // What packs saved tensors knows an offloaded or sharded weight by its storage. If autograd has
   // saved that for the input's gradient, nobody may change it before backward anyway.
-  const at::Tensor given = call.map.family->weight();
+  const at::Tensor given = call.map.group->weight();
   if (needs_gradient && given.defined() &&
       given.storage().data() == head->weight.storage().data() &&
       edges_of_operands(torch::autograd::impl::gradient_edge(matrix))[0].is_valid()) {
@@ -268,7 +266,7 @@ void on_deferred_logits(const dispatch::BoxedOp& op) {
   const auto arguments = op.arguments();
   const RuleForLogits rule = rule_for_logits(op.schema());
   LogitMap* const map = rule ? map_of(arguments[0].toTensor()) : nullptr;
-  if (map && !map->family->is_stored() && !dispatch::is_under_mode() &&
+  if (map && !map->group->is_stored() && !dispatch::is_under_mode() &&
       !c10::InferenceMode::is_enabled()) {
     if (at::Tensor result = rule({op, arguments, arguments[0].toTensor(), *map});
         result.defined()) {

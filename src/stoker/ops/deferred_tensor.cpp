@@ -8,8 +8,8 @@ namespace {
 struct Logits final : dispatch::DeferredValues {
   explicit Logits(LogitMap map) : map(std::move(map)) {}
 
-  bool is_stored() const override { return map.family->is_stored(); }
-  void store() const override { map.family->store(); }
+  bool is_stored() const override { return map.group->is_stored(); }
+  void store() const override { map.group->store(); }
 
   LogitMap map;
 };

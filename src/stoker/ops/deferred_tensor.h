@@ -3,7 +3,7 @@
 // How deferred logits are made, viewed and copied. See deferred.h for what they are.
 
 #include "stoker/dispatch/deferred_tensor.h"
-#include "stoker/ops/logit_family.h"
+#include "stoker/ops/deferred_group.h"
 
 namespace stoker::ops {
 
@@ -19,7 +19,7 @@ struct LogitMap {
   /// The map of a dense copy of the tensor that has these strides.
   std::optional<LogitMap> of_copy(const at::Tensor& tensor, at::IntArrayRef strides) const;
 
-  std::shared_ptr<LogitFamily> family;
+  std::shared_ptr<DeferredGroup> group;
   int64_t classes = 0;
   int64_t class_stride = 1;
   std::vector<int64_t> rows;

@@ -13,7 +13,7 @@ namespace stoker::ops {
 namespace {
 
 struct Dropout : torch::autograd::Function<Dropout> {
-  struct Facts {
+  struct Info {
     Isa isa;
     float scale;
     c10::DimVector strides;  ///< The bits follow the order of the output's memory.
@@ -25,23 +25,23 @@ struct Dropout : torch::autograd::Function<Dropout> {
     const at::Tensor words = draw_mask(isa, next_mask(drop), input.numel());
     const auto scale = static_cast<float>(1 / (1 - drop));
     context->save_for_backward({words});
-    Note<Facts>::write(context, {isa, scale, c10::DimVector(output.strides())});
+    SavedInfo<Info>::write(context, {isa, scale, c10::DimVector(output.strides())});
     return apply_mask(isa, laid_out_like(input, output), words, scale, output);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const Facts& facts = Note<Facts>::read(context);
+    const Info& info = SavedInfo<Info>::read(context);
     const at::Tensor& gradient = gradients[0];
     const at::Tensor words = context->get_saved_variables()[0];
     const auto masked = [&](const at::Tensor& values) {
-      return apply_mask(facts.isa, values, words, facts.scale);
+      return apply_mask(info.isa, values, words, info.scale);
     };
     const auto new_in_order = [&] {
-      return at::empty_strided(gradient.sizes(), facts.strides, gradient.scalar_type());
+      return at::empty_strided(gradient.sizes(), info.strides, gradient.scalar_type());
     };
 
     if (needs_torch_ops(gradient)) return {gradient * masked(new_in_order().fill_(1)), {}, {}};
-    const bool in_order = gradient.strides() == at::IntArrayRef(facts.strides);
+    const bool in_order = gradient.strides() == at::IntArrayRef(info.strides);
     if (in_order) return {masked(gradient), {}, {}};
     const at::Tensor result = masked(new_in_order().copy_(gradient));
     return {laid_out_like(result, new_pointwise_result(gradient, result)), {}, {}};

@@ -22,7 +22,7 @@ namespace {
 
 using runtime::TableGradients;
 
-struct TableFacts {
+struct TableInfo {
   int64_t rows() const { return shape[0]; }
   int64_t width() const { return c10::multiply_integers(shape) / rows(); }
 
@@ -33,7 +33,7 @@ struct TableFacts {
 };
 
 /// What the running node gives for the table, its first input.
-at::Tensor table_gradient(const TableFacts& table, const IndexedTerms& terms) {
+at::Tensor table_gradient(const TableInfo& table, const IndexedTerms& terms) {
   TORCH_CHECK_INDEX(are_in_range(terms.indices, table.rows()),
                     "an index was changed after the forward pass, and is out of range");
   const auto add = [&](const at::Tensor& sum, uint8_t* live_blocks) {
@@ -63,17 +63,17 @@ at::Tensor table_gradient(const TableFacts& table, const IndexedTerms& terms) {
 /// `embedding`, and indexing of the first dimension.
 struct Lookup : torch::autograd::Function<Lookup> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& /*table*/,
-                            const at::Tensor& indices, const TableFacts& facts,
+                            const at::Tensor& indices, const TableInfo& info,
                             c10::function_ref<at::Tensor()> look_up) {
     context->save_for_backward({indices});
     context->set_materialize_grads(false);
-    Note<TableFacts>::write(context, facts);
+    SavedInfo<TableInfo>::write(context, info);
     return look_up();
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     if (!gradients[0].defined()) return variable_list(4);
-    const TableFacts& table = Note<TableFacts>::read(context);
+    const TableInfo& table = SavedInfo<TableInfo>::read(context);
     const at::Tensor indices = context->get_saved_variables()[0];
     const at::Tensor values = gradients[0].reshape({indices.numel(), table.width()});
     if (needs_torch_ops(values) || dispatch::is_under_mode()) {
@@ -106,22 +106,22 @@ at::Tensor bag_numbers(const at::Tensor& offsets, int64_t bags, int64_t terms) {
 enum BagMode : std::uint8_t { kBagSum, kBagMean };
 
 struct BagLookup : torch::autograd::Function<BagLookup> {
-  struct Facts {
-    TableFacts table;
+  struct Info {
+    TableInfo table;
     int64_t mode;
     bool has_last_offset;
   };
 
   static variable_list forward(AutogradContext* context, const at::Tensor& table,
                                const at::Tensor& indices, const at::Tensor& offsets,
-                               const std::optional<at::Tensor>& weights, const Facts& facts) {
+                               const Optional& weights, const Info& info) {
     const auto [output, bag_of, sizes, maxima] =
-        at::_embedding_bag(table, indices, offsets, false, facts.mode, false, weights,
-                           facts.has_last_offset, facts.table.padding_row);
+        at::_embedding_bag(table, indices, offsets, false, info.mode, false, weights,
+                           info.has_last_offset, info.table.padding_row);
     context->mark_non_differentiable({bag_of, sizes, maxima});
     context->save_for_backward({indices, offsets, or_undefined(weights), bag_of, sizes, maxima});
     context->set_materialize_grads(false);
-    Note<Facts>::write(context, facts);
+    SavedInfo<Info>::write(context, info);
     return {output, bag_of, sizes, maxima};
   }
 
@@ -129,7 +129,7 @@ struct BagLookup : torch::autograd::Function<BagLookup> {
     variable_list results(5);
     const at::Tensor& gradient = gradients[0];
     if (!gradient.defined()) return results;
-    const auto& [table, mode, has_last_offset] = Note<Facts>::read(context);
+    const auto& [table, mode, has_last_offset] = SavedInfo<Info>::read(context);
     const variable_list saved = context->get_saved_variables();
     const auto [indices, offsets, weights, bag_of, sizes, maxima] =
         std::tie(saved[0], saved[1], saved[2], saved[3], saved[4], saved[5]);
@@ -159,24 +159,24 @@ bool holds_indices(const at::Tensor& tensor) {
          (tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kInt);
 }
 
-/// Calls `take(facts)`, unless the lookup must be left to torch.
+/// Calls `take(info)`, unless the lookup must be left to torch.
 template <class Result = at::Tensor>
 Routed<Result> with_table(const at::Tensor& table, const at::Tensor& indices, const auto& take) {
   if (!is_plain_float(table) || !holds_indices(indices)) return kNotPlainFloat;
   if (table.numel() == 0 || indices.numel() == 0) return kUnusualShape;
   const std::optional<Isa> isa = sum_by_index_isa(indices.numel(), table.size(0));
   if (!isa) return kNoKernel;
-  return take(TableFacts{*isa, c10::DimVector(table.sizes())});
+  return take(TableInfo{*isa, c10::DimVector(table.sizes())});
 }
 
 Routed<at::Tensor> embedding(at::ScalarType /*type*/, const at::Tensor& table,
                              const at::Tensor& indices, const c10::SymInt& padding_row,
                              bool by_frequency, bool is_sparse) {
   if (!is_trained(table) || is_sparse || table.dim() != 2) return kNothingToDo;
-  return with_table(table, indices, [&](TableFacts facts) {
-    facts.padding_row = padding_row.expect_int();
-    facts.takes_mean = by_frequency;
-    return Lookup::apply(table, indices, facts, [&] { return at::embedding(table, indices); });
+  return with_table(table, indices, [&](TableInfo info) {
+    info.padding_row = padding_row.expect_int();
+    info.takes_mean = by_frequency;
+    return Lookup::apply(table, indices, info, [&] { return at::embedding(table, indices); });
   });
 }
 
@@ -190,17 +190,16 @@ Routed<at::Tensor> index_rows(at::ScalarType /*type*/, const at::Tensor& table,
                               const c10::List<std::optional<at::Tensor>>& list) {
   const at::Tensor indices = list.size() == 1 ? or_undefined(list[0]) : at::Tensor();
   if (!is_table_lookup(table, indices)) return kNothingToDo;
-  return with_table(table, indices, [&](const TableFacts& facts) {
-    return Lookup::apply(table, indices, facts, [&] { return at::index(table, list); });
+  return with_table(table, indices, [&](const TableInfo& info) {
+    return Lookup::apply(table, indices, info, [&] { return at::index(table, list); });
   });
 }
 
 Routed<at::Tensor> select_rows(at::ScalarType /*type*/, const at::Tensor& table, int64_t dim,
                                const at::Tensor& indices) {
   if (!is_table_lookup(table, indices) || (dim != 0 && dim != -table.dim())) return kNothingToDo;
-  return with_table(table, indices, [&](const TableFacts& facts) {
-    return Lookup::apply(table, indices, facts,
-                         [&] { return at::index_select(table, 0, indices); });
+  return with_table(table, indices, [&](const TableInfo& info) {
+    return Lookup::apply(table, indices, info, [&] { return at::index_select(table, 0, indices); });
   });
 }
 
@@ -211,7 +210,7 @@ using BagResults = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
                                                    const at::Tensor& indices,
                                                    const at::Tensor& offsets, bool by_frequency,
                                                    int64_t mode, bool is_sparse,
-                                                   const std::optional<at::Tensor>& given_weights,
+                                                   const Optional& given_weights,
                                                    bool has_last_offset, int64_t padding_row) {
   if (!is_trained(table) || is_sparse || table.dim() != 2) return kNothingToDo;
   const at::Tensor weights = or_undefined(given_weights);
@@ -224,10 +223,10 @@ using BagResults = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
       (has_last_offset && offsets[-1].item<int64_t>() != indices.numel())) {
     return kUnusualShape;
   }
-  return with_table<BagResults>(table, indices, [&](TableFacts facts) {
-    facts.padding_row = padding_row;
+  return with_table<BagResults>(table, indices, [&](TableInfo info) {
+    info.padding_row = padding_row;
     const variable_list results = BagLookup::apply(table, indices, offsets, given_weights,
-                                                   BagLookup::Facts{facts, mode, has_last_offset});
+                                                   BagLookup::Info{info, mode, has_last_offset});
     return BagResults{results[0], results[1], results[2], results[3]};
   });
 }

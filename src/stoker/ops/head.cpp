@@ -8,7 +8,7 @@
 #include "stoker/dispatch/graph.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/matmul.h"
-#include "stoker/runtime/kernel_choice.h"
+#include "stoker/ops/route.h"
 
 namespace stoker::ops {
 namespace {
@@ -21,18 +21,15 @@ std::optional<Isa> head_matmul_isa(const at::Tensor& a, const at::Tensor& b) {
       (b.scalar_type() != at::kFloat && b.dtype() != a.dtype())) {
     return std::nullopt;
   }
-  if (!is_half(a)) return product_isa();
-  return runtime::leaves_matmuls_to_torch(a.scalar_type()) ? std::nullopt : narrow_product_isa();
-}
-
-std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
-  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+  if (!is_half(a)) return matmul_isa();
+  return runtime::leaves_matmuls_to_torch(a.scalar_type()) ? std::nullopt
+                                                           : low_precision_matmul_isa();
 }
 
 // The results come by pointer, so that autograd does not take them for inputs.
 
 struct DeferredLinear : torch::autograd::Function<DeferredLinear> {
-  struct Facts {
+  struct Info {
     at::ScalarType input_type;
     at::ScalarType weight_type;
     bool has_bias;
@@ -40,13 +37,13 @@ struct DeferredLinear : torch::autograd::Function<DeferredLinear> {
   };
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
-                            const at::Tensor& weight, const std::optional<at::Tensor>& bias,
+                            const at::Tensor& weight, const Optional& bias,
                             const at::Tensor* rounded, const at::Tensor* result) {
     context->set_materialize_grads(false);
     context->save_for_backward({weight.requires_grad() ? *rounded : at::Tensor(),
                                 input.requires_grad() ? weight : at::Tensor()});
-    Note<Facts>::write(context, {input.scalar_type(), weight.scalar_type(), bias.has_value(),
-                                 weight.stride(0) < weight.stride(1)});
+    SavedInfo<Info>::write(context, {input.scalar_type(), weight.scalar_type(), bias.has_value(),
+                                     weight.stride(0) < weight.stride(1)});
     return *result;
   }
 
@@ -54,7 +51,7 @@ struct DeferredLinear : torch::autograd::Function<DeferredLinear> {
     variable_list results(5);
     if (!gradients[0].defined()) return results;
     const dispatch::NoAutocastGuard no_autocast;
-    const Facts& facts = Note<Facts>::read(context);
+    const Info& info = SavedInfo<Info>::read(context);
     const variable_list saved = context->get_saved_variables();
     const at::Tensor upstream = gradients[0].reshape({-1, gradients[0].size(-1)});
     const auto matmul = [&](const at::Tensor& a, const at::Tensor& b, at::ScalarType type) {
@@ -64,16 +61,16 @@ struct DeferredLinear : torch::autograd::Function<DeferredLinear> {
       head_matmul(c, a, b);
       return c;
     };
-    if (context->needs_input_grad(0)) results[0] = matmul(upstream, saved[1], facts.input_type);
+    if (context->needs_input_grad(0)) results[0] = matmul(upstream, saved[1], info.input_type);
     if (context->needs_input_grad(1)) {
       at::Tensor x = saved[0];
-      if (c10::GradMode::is_enabled() && x.scalar_type() != facts.input_type) {
-        x = as_input(x.to(facts.input_type), 0).to(x.scalar_type());
+      if (c10::GradMode::is_enabled() && x.scalar_type() != info.input_type) {
+        x = as_input(x.to(info.input_type), 0).to(x.scalar_type());
       }
-      results[1] = facts.weight_is_transposed ? matmul(x.t(), upstream, facts.weight_type).t()
-                                              : matmul(upstream.t(), x, facts.weight_type);
+      results[1] = info.weight_is_transposed ? matmul(x.t(), upstream, info.weight_type).t()
+                                             : matmul(upstream.t(), x, info.weight_type);
     }
-    if (facts.has_bias && context->needs_input_grad(2)) results[2] = upstream.sum(0);
+    if (info.has_bias && context->needs_input_grad(2)) results[2] = upstream.sum(0);
     return results;
   }
 };
@@ -81,7 +78,7 @@ struct DeferredLinear : torch::autograd::Function<DeferredLinear> {
 /// The engine casts each gradient to its input's type, and sums it to its shape.
 struct DeferredCopy : torch::autograd::Function<DeferredCopy> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& source,
-                            const std::optional<at::Tensor>& bias, const at::Tensor* result) {
+                            const Optional& bias, const at::Tensor* result) {
     context->set_materialize_grads(false);
     context->saved_data["has_bias"] = bias.has_value();
     if (result->is_same(source)) context->mark_dirty({source});
@@ -129,7 +126,7 @@ void Head::logits_into(const at::Tensor& logits, const at::Tensor& rows, int64_t
   if (!bias.defined()) return head_matmul(logits, rows, matrix);
   const at::Tensor addend = bias.flatten().narrow(0, first, logits.size(1)).to(type);
   if (const std::optional<Isa> isa = head_matmul_isa(rows, matrix)) {
-    return multiply_into(*isa, logits, rows, matrix, 1, widened(addend).contiguous());
+    return matmul_into(*isa, logits, rows, matrix, 1, widened(addend).contiguous());
   }
   at::Tensor result = logits;
   at::addmm_out(result, addend, rows, matrix.to(type));
@@ -137,7 +134,7 @@ void Head::logits_into(const at::Tensor& logits, const at::Tensor& rows, int64_t
 
 void head_matmul(const at::Tensor& c, const at::Tensor& a, const at::Tensor& b, bool accumulate) {
   if (const std::optional<Isa> isa = head_matmul_isa(a, b)) {
-    return multiply_into(*isa, c, a, b, 1, {}, accumulate);
+    return matmul_into(*isa, c, a, b, 1, {}, accumulate);
   }
   const at::Tensor rounded = b.to(a.scalar_type());
   at::Tensor result = c;

@@ -10,14 +10,14 @@
 #include "stoker/dispatch/autocast.h"
 #include "stoker/dispatch/graph.h"
 #include "stoker/ops/backward.h"
-#include "stoker/ops/head_sweep.h"
-#include "stoker/ops/running_softmax.h"
+#include "stoker/ops/chunked_loss.h"
+#include "stoker/ops/online_softmax.h"
 #include "stoker/runtime/work_counts.h"
 
 namespace stoker::ops {
 namespace {
 
-thread_local bool are_losses_at_their_largest = false;
+thread_local bool are_losses_worst_case = false;
 
 /// The places of the rows to compute. To leave the ignored ones out, the host must wait for a GPU,
 /// which pays only if the matmuls take milliseconds.
@@ -65,11 +65,11 @@ struct HeadProblem {
     return {labels.targets.index_select(0, places), labels.class_weights, -1, labels.smoothing};
   }
 
-  HeadSweep sweep(bool trains_weight) const {
+  ChunkedLoss chunked(bool trains_weight) const {
     return {head, rows.index_select(0, places), computed_labels(), trains_weight};
   }
 
-  /// `fill(gradients)` sweeps, if any row is computed.
+  /// `fill(gradients)` runs the ChunkedLoss, if any row is computed.
   HeadGradients gradients(WantedOfHead wanted, const auto& fill) const {
     HeadGradients result;
     auto& [dx, dw, db] = result;
@@ -79,8 +79,8 @@ struct HeadProblem {
       if (wanted.db) db = zeros.sum().expand({head.classes()}).contiguous();
     }
     if (wanted.dw) dw = head.input.new_empty(head.weight.sizes(), head.weight.scalar_type());
-    if (is_at_its_largest) {
-      const int64_t bytes = sweep(wanted.dw).most_bytes(rows.numel(), wanted.dw || wanted.db);
+    if (is_worst_case) {
+      const int64_t bytes = chunked(wanted.dw).max_bytes(rows.numel(), wanted.dw || wanted.db);
       const at::Tensor measured = rows.new_empty({bytes}, at::kByte);
     }
     if (places.numel() > 0) {
@@ -101,17 +101,17 @@ struct HeadProblem {
   at::Tensor rows;
   Labels labels;
   at::Tensor places;  ///< Among `rows`, of those that are computed.
-  bool is_at_its_largest = are_losses_at_their_largest;
+  bool is_worst_case = are_losses_worst_case;
 };
 
 struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
-  struct Facts {
+  struct Info {
     HeadLossOptions options;
     double smoothing;
     at::ScalarType logit_type;
-    bool is_at_its_largest = are_losses_at_their_largest;
+    bool is_worst_case = are_losses_worst_case;
     WantedOfHead wanted;
-    bool is_one_pass = false;
+    bool keeps_whole_rows = false;
     /// Not among the saved tensors, as a checkpoint must find those the same in each pass.
     std::shared_ptr<HeadGradients> early;
   };
@@ -121,40 +121,40 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& /*logits*/,
                             const at::Tensor& input, const at::Tensor& weight,
                             const std::optional<at::Tensor>& bias, const HeadProblem& problem,
-                            Facts facts) {
-    const auto& [head, rows, labels, places, is_at_its_largest] = problem;
-    const int64_t reduction = facts.options.reduction;
+                            Info info) {
+    const auto& [head, rows, labels, places, is_worst_case] = problem;
+    const int64_t reduction = info.options.reduction;
     const WantedOfHead wanted{input.requires_grad(), weight.requires_grad(),
                               bias && bias->requires_grad()};
     const Labels computed = problem.computed_labels();
     const at::Tensor divisor = reduction == at::Reduction::Mean
                                    ? target_weights(computed, problem.wide()).sum()
                                    : head.input.new_ones({}, problem.wide());
-    const HeadSweep sweep = problem.sweep(wanted.dw);
-    facts.wanted = wanted;
+    const ChunkedLoss chunked = problem.chunked(wanted.dw);
+    info.wanted = wanted;
     // In fp16, the logits' gradient would vanish without the loss scale that backward brings.
-    facts.is_one_pass = (wanted.dw || wanted.db) && reduction != at::Reduction::None &&
-                        head.input.scalar_type() != at::kHalf && places.numel() > 0 &&
-                        sweep.suits_one_pass();
-    if (facts.is_one_pass) facts.early = room_for_gradients(head);
+    info.keeps_whole_rows = (wanted.dw || wanted.db) && reduction != at::Reduction::None &&
+                            head.input.scalar_type() != at::kHalf && places.numel() > 0 &&
+                            chunked.suits_whole_rows();
+    if (info.keeps_whole_rows) info.early = room_for_gradients(head);
 
     at::Tensor totals = divisor.new_empty({0, 4});
     at::Tensor dx;
-    if (facts.early) {
-      *facts.early = problem.gradients(wanted, [&](const HeadGradients& gradients) {
-        totals = sweep.in_one_pass(divisor.reciprocal(), gradients);
+    if (info.early) {
+      *info.early = problem.gradients(wanted, [&](const HeadGradients& gradients) {
+        totals = chunked.by_whole_rows(divisor.reciprocal(), gradients);
       });
-    } else if (facts.is_one_pass) {
-      totals = sweep.in_one_pass(divisor.reciprocal(), {});
+    } else if (info.keeps_whole_rows) {
+      totals = chunked.by_whole_rows(divisor.reciprocal(), {});
     } else {
       const auto online = [&](const HeadGradients& gradients) {
-        totals = sweep.online(divisor.reciprocal(), gradients.dx);
+        totals = chunked.online(divisor.reciprocal(), gradients.dx);
       };
       dx = problem.gradients({.dx = wanted.dx}, online).dx;
     }
     context->save_for_backward({head.input, head.weight, head.bias, rows, labels.targets,
                                 labels.class_weights, places, divisor, totals, dx});
-    Note<Facts>::write(context, std::move(facts));
+    SavedInfo<Info>::write(context, std::move(info));
     runtime::count_work(runtime::Work::ignored_logits,
                         static_cast<double>((rows.numel() - places.numel()) * head.weight.numel()) *
                             (1 + int{wanted.dx} + int{wanted.dw}));
@@ -166,41 +166,41 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const dispatch::NoAutocastGuard no_autocast;
-    const Facts& facts = Note<Facts>::read(context);
+    const Info& info = SavedInfo<Info>::read(context);
     const variable_list saved = context->get_saved_variables();
     const HeadProblem problem{{saved[0], saved[1], saved[2]},
                               saved[3],
-                              {saved[4], saved[5], -1, facts.smoothing},
+                              {saved[4], saved[5], -1, info.smoothing},
                               saved[6],
-                              facts.is_at_its_largest};
+                              info.is_worst_case};
     const at::Tensor& upstream = gradients[0];
     const at::Tensor& divisor = saved[7];
-    HeadGradients made = facts.early ? std::exchange(*facts.early, {}) : HeadGradients();
+    HeadGradients made = info.early ? std::exchange(*info.early, {}) : HeadGradients();
     if (is_transformed(upstream) ||
         is_gradient_observed(torch::autograd::get_current_node()->next_edge(0))) {
       made = {};
-      return {logit_gradient(problem, facts, upstream / divisor), {}, {}, {}, {}, {}};
+      return {logit_gradient(problem, info, upstream / divisor), {}, {}, {}, {}, {}};
     }
 
-    if (facts.is_one_pass) {
+    if (info.keeps_whole_rows) {
       // The same arithmetic, whether or not the forward pass had room.
       if (!made.dw.defined() && !made.db.defined()) {
-        made = problem.gradients(facts.wanted, [&](const HeadGradients& each) {
-          problem.sweep(facts.wanted.dw).in_one_pass(divisor.reciprocal(), each);
+        made = problem.gradients(info.wanted, [&](const HeadGradients& each) {
+          problem.chunked(info.wanted.dw).by_whole_rows(divisor.reciprocal(), each);
         });
       }
       for (const at::Tensor& gradient : {made.dx, made.dw, made.db}) scale(gradient, upstream);
     } else {
-      const bool is_by_row = facts.options.reduction == at::Reduction::None;
+      const bool is_by_row = info.options.reduction == at::Reduction::None;
       const at::Tensor computed = is_by_row
                                       ? upstream.index_select(0, problem.places)
                                             .masked_fill_(problem.computed_labels().targets < 0, 0)
                                       : upstream;
       const WantedOfHead wanted{.dw = context->needs_input_grad(2),
-                                .db = facts.wanted.db && context->needs_input_grad(3)};
+                                .db = info.wanted.db && context->needs_input_grad(3)};
       if (wanted.dw || wanted.db) {
         made = problem.gradients(wanted, [&](const HeadGradients& each) {
-          problem.sweep(wanted.dw).by_classes(saved[8], computed / divisor, each);
+          problem.chunked(wanted.dw).by_classes(saved[8], computed / divisor, each);
         });
       }
       if (context->needs_input_grad(1)) {
@@ -220,26 +220,26 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
   }
 
   /// The whole gradient of what the loss was given.
-  static at::Tensor logit_gradient(const HeadProblem& problem, const Facts& facts,
+  static at::Tensor logit_gradient(const HeadProblem& problem, const Info& info,
                                    const at::Tensor& upstream) {
-    const auto& [head, rows, labels, places, is_at_its_largest] = problem;
+    const auto& [head, rows, labels, places, is_worst_case] = problem;
     const at::Tensor per_row = upstream.expand({rows.numel()});
-    if (facts.options.is_of_log_softmax) {
+    if (info.options.is_of_log_softmax) {
       const at::Tensor shares =
           at::where(labels.targets < 0, 0, -per_row * target_weights(labels, problem.wide()));
       return shares.new_zeros({rows.numel(), head.classes()})
           .scatter(1, labels.targets.clamp_min(0).unsqueeze(1), shares.unsqueeze(1));
     }
-    LogitBlock logits{head.input.new_empty({rows.numel(), head.classes()})};
+    LogitTile logits{head.input.new_empty({rows.numel(), head.classes()})};
     if (rows.numel() > 0) {
       const c10::NoGradGuard no_grad;
       head.logits_into(logits.values, head.input.index_select(0, rows));
     }
-    logits.values = logits.values.to(facts.logit_type);
+    logits.values = logits.values.to(info.logit_type);
     if (is_transformed(upstream)) {
       return logit_gradients_by_torch(widened(as_input(logits.values, 0)), labels, per_row);
     }
-    RunningSoftmax softmax(labels);
+    OnlineSoftmax softmax(labels);
     softmax.add(logits);
     apply_slopes(logits, labels, slopes_from(softmax.totals(), labels, head.classes(), per_row));
     return logits.values;
@@ -255,10 +255,10 @@ at::Tensor operand_at(const torch::autograd::Edge& edge, const at::Tensor& like)
 
 }  // namespace
 
-HeadLossesAtTheirLargest::HeadLossesAtTheirLargest()
-    : outer_(std::exchange(are_losses_at_their_largest, true)) {}
+WorstCaseHeadLossGuard::WorstCaseHeadLossGuard()
+    : outer_(std::exchange(are_losses_worst_case, true)) {}
 
-HeadLossesAtTheirLargest::~HeadLossesAtTheirLargest() { are_losses_at_their_largest = outer_; }
+WorstCaseHeadLossGuard::~WorstCaseHeadLossGuard() { are_losses_worst_case = outer_; }
 
 at::Tensor head_loss(const at::Tensor& logits, const Head& head, const at::Tensor& rows,
                      const Labels& labels, const HeadLossOptions& options) {
@@ -283,7 +283,7 @@ at::Tensor head_loss(const at::Tensor& logits, const Head& head, const at::Tenso
   return LinearCrossEntropy::apply(
       logits, operand_at(to_input, head.input), operand_at(to_weight, head.input),
       head.bias.defined() ? std::optional(operand_at(to_bias, head.input)) : std::nullopt, problem,
-      LinearCrossEntropy::Facts{options, labels.smoothing, logits.scalar_type()});
+      LinearCrossEntropy::Info{options, labels.smoothing, logits.scalar_type()});
 }
 
 }  // namespace stoker::ops

@@ -21,12 +21,12 @@ at::Tensor head_loss(const at::Tensor& logits, const Head& head, const at::Tenso
 
 /// What such a loss takes depends on how many rows count. While this lives, those that the thread
 /// makes briefly take the most that their shape could, so that a measurement holds for any batch.
-class HeadLossesAtTheirLargest {
+class WorstCaseHeadLossGuard {
  public:
-  HeadLossesAtTheirLargest();
-  ~HeadLossesAtTheirLargest();
-  HeadLossesAtTheirLargest(const HeadLossesAtTheirLargest&) = delete;
-  HeadLossesAtTheirLargest& operator=(const HeadLossesAtTheirLargest&) = delete;
+  WorstCaseHeadLossGuard();
+  ~WorstCaseHeadLossGuard();
+  WorstCaseHeadLossGuard(const WorstCaseHeadLossGuard&) = delete;
+  WorstCaseHeadLossGuard& operator=(const WorstCaseHeadLossGuard&) = delete;
 
  private:
   bool outer_;

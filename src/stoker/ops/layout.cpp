@@ -24,9 +24,9 @@ at::Tensor transposed(Isa isa, const at::Tensor& tensor, at::MemoryFormat format
 
 bool transpose_agrees(Isa isa) {
   const at::Tensor images = runtime::sample({2, 19, 5, 7});
-  const at::Tensor narrow = images.to(at::kBFloat16);
+  const at::Tensor half = images.to(at::kBFloat16);
   return transposed(isa, images, kChannelsLast).equal(images) &&
-         transposed(isa, narrow, kChannelsLast).equal(narrow);
+         transposed(isa, half, kChannelsLast).equal(half);
 }
 
 constinit const runtime::KernelChoice kTransposeChoice("transpose", &transpose_agrees, Isa::avx2);

@@ -1,5 +1,3 @@
-#include "stoker/ops/linear_cross_entropy.h"
-
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cross_entropy_loss.h>
@@ -9,6 +7,7 @@
 #include "stoker/core/tensors.h"
 #include "stoker/dispatch/autocast.h"
 #include "stoker/dispatch/modes.h"
+#include "stoker/kernels.h"
 #include "stoker/ops/head_loss.h"
 #include "stoker/runtime/work_counts.h"
 
@@ -28,7 +27,7 @@ at::Reduction::Reduction reduction_in(const CrossEntropyOptions& options) {
 
 void check_arguments(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,
                      const at::Tensor& bias, const CrossEntropyOptions& options) {
-  TORCH_CHECK_VALUE(options.label_smoothing >= 0 && options.label_smoothing <= 1,
+  TORCH_CHECK_VALUE(ops::is_valid_smoothing(options.label_smoothing),
                     "label_smoothing must be from 0 to 1, but got ", options.label_smoothing);
   TORCH_CHECK_VALUE(input.dim() >= 1 && weight.dim() == 2 && weight.numel() > 0 &&
                         weight.size(1) == input.size(-1),

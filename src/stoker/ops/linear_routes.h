@@ -7,10 +7,15 @@
 #include <ATen/ops/matmul_ops.h>
 
 #include "stoker/dispatch/graph.h"
-#include "stoker/ops/deferred_linear.h"
 #include "stoker/ops/route.h"
 
 namespace stoker::ops {
+
+/// input matrix + bias as deferred logits, if the layer may be a head. The bias may be undefined.
+/// `is_weight` says that `matrix` is transposed, as the weight of `linear` is. `is_before_autocast`
+/// says that autocast has yet to see the operands.
+Routed<at::Tensor> deferred_linear(const at::Tensor& input, const at::Tensor& matrix,
+                                   bool is_weight, const at::Tensor& bias, bool is_before_autocast);
 
 inline at::Tensor as_rows(const at::Tensor& tensor) {
   return tensor.reshape({-1, tensor.size(-1)});
@@ -51,7 +56,7 @@ class LinearRoutes {
   }
 
   static Routed<at::Tensor> linear_head(const at::Tensor& input, const at::Tensor& weight,
-                                        const std::optional<at::Tensor>& bias) {
+                                        const Optional& bias) {
     return deferred_linear(input, weight, true, or_undefined(bias),
                            dispatch::kIsBeforeAutocast<Place>);
   }

@@ -22,6 +22,8 @@ struct Labels {
   std::optional<double> total_weight(int64_t classes) const;
 };
 
+inline bool is_valid_smoothing(double smoothing) { return smoothing >= 0 && smoothing <= 1; }
+
 kernels::LogitRows rows_of(const at::Tensor& logits, const Labels& labels);
 
 struct RowLosses {

@@ -8,11 +8,11 @@
 
 namespace stoker::ops {
 
-/// The build that matrix products use, or nothing if they are left to torch's BLAS.
-std::optional<Isa> product_isa();
+/// The build that matmuls use, or nothing if they are left to torch's BLAS.
+std::optional<Isa> matmul_isa();
 
 /// The same for operands of 16 or 8 bits, on which torch is far slower than any build.
-std::optional<Isa> narrow_product_isa();
+std::optional<Isa> low_precision_matmul_isa();
 
 /// c = alpha a b + bias, or with `accumulate`, c += alpha a b. Takes plain, non-empty matrices or
 /// batches of them, and a contiguous `c`. Autograd sees nothing of it.
@@ -32,7 +32,7 @@ struct Matmul {
 };
 
 /// A Matmul in the type of `a`.
-void multiply_into(Isa isa, const at::Tensor& c, const at::Tensor& a, const at::Tensor& b,
-                   float alpha = 1, const at::Tensor& bias = {}, bool accumulate = false);
+void matmul_into(Isa isa, const at::Tensor& c, const at::Tensor& a, const at::Tensor& b,
+                 float alpha = 1, const at::Tensor& bias = {}, bool accumulate = false);
 
 }  // namespace stoker::ops

@@ -19,7 +19,7 @@
 namespace stoker::ops {
 namespace {
 
-bool are_narrow_factors(const at::Tensor& a, const auto&... others) {
+bool are_16_bit_operands(const at::Tensor& a, const auto&... others) {
   return is_half(a) && (others.defined() && ...) && plain_and_alike(a, others...) &&
          !runtime::leaves_matmuls_to_torch(a.scalar_type());
 }
@@ -30,33 +30,33 @@ bool would_reach_onednn(const at::Tensor& a) {
 }
 
 /// The report counts the op that `multiply` calls.
-Routed<at::Tensor> respelt(const auto& multiply) {
+Routed<at::Tensor> redirected(const auto& multiply) {
   const dispatch::NoAutocastGuard no_autocast(c10::DispatchKey::AutocastCPU);
   return ByTorch<at::Tensor>{multiply(), nullptr};
 }
 
 template <class Op>
 Routed<at::Tensor> usual_form(const at::Tensor& a, const at::Tensor& b) {
-  if (!are_narrow_factors(a, b)) return kNothingToDo;
-  return respelt([&] { return Op::call(a, b); });
+  if (!are_16_bit_operands(a, b)) return kNothingToDo;
+  return redirected([&] { return Op::call(a, b); });
 }
 
 template <class Op>
 Routed<at::Tensor> usual_sum(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
                              const at::Scalar& beta, const at::Scalar& alpha) {
-  if (!are_narrow_factors(a, b, addend)) return kNothingToDo;
-  return respelt([&] { return Op::call(addend, a, b, beta, alpha); });
+  if (!are_16_bit_operands(a, b, addend)) return kNothingToDo;
+  return redirected([&] { return Op::call(addend, a, b, beta, alpha); });
 }
 
 Routed<at::Tensor> addmv_as_addmm(const at::Tensor& addend, const at::Tensor& matrix,
                                   const at::Tensor& vector, const at::Scalar& beta,
                                   const at::Scalar& alpha) {
-  if (!are_narrow_factors(matrix, vector, addend) || !would_reach_onednn(matrix) ||
+  if (!are_16_bit_operands(matrix, vector, addend) || !would_reach_onednn(matrix) ||
       matrix.dim() != 2 || vector.sizes() != matrix.sizes().slice(1) ||
       !at::is_expandable_to(addend.sizes(), {matrix.size(0)})) {
     return kNothingToDo;
   }
-  return respelt(
+  return redirected(
       [&] { return at::addmm(addend, vector.unsqueeze(0), matrix.t(), beta, alpha).view(-1); });
 }
 
@@ -64,18 +64,18 @@ Routed<at::Tensor> addmv_as_addmm(const at::Tensor& addend, const at::Tensor& ma
 Routed<at::Tensor> addbmm_as_addmm(const at::Tensor& addend, const at::Tensor& a,
                                    const at::Tensor& b, const at::Scalar& beta,
                                    const at::Scalar& alpha) {
-  if (!are_narrow_factors(a, b, addend) || a.dim() != 3 || b.dim() != 3 || a.size(0) != b.size(0) ||
-      a.size(2) != b.size(1)) {
+  if (!are_16_bit_operands(a, b, addend) || a.dim() != 3 || b.dim() != 3 ||
+      a.size(0) != b.size(0) || a.size(2) != b.size(1)) {
     return kNothingToDo;
   }
-  return respelt([&] {
+  return redirected([&] {
     return at::addmm(addend, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta, alpha);
   });
 }
 
 Routed<at::Tensor> dot_in_fp32(const at::Tensor& a, const at::Tensor& b) {
-  if (!are_narrow_factors(a, b) || !would_reach_onednn(a)) return kNothingToDo;
-  return respelt([&] { return at::dot(widened(a), widened(b)).to(a.scalar_type()); });
+  if (!are_16_bit_operands(a, b) || !would_reach_onednn(a)) return kNothingToDo;
+  return redirected([&] { return at::dot(widened(a), widened(b)).to(a.scalar_type()); });
 }
 
 template <auto Form>

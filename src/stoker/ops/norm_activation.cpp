@@ -1,9 +1,9 @@
-// A norm and the activation after it, without passes over memory of their own.
+// Fuses a norm with the activation after it, which spares reading and writing the tensor between.
 //
 // A norm takes its statistics, and leaves its output y unwritten until someone reads it. An
 // activation that comes first only adds itself to the recipe, and saves the norm's input. Both
-// derivatives are left unwritten in turn, so that a convolution can work each out as it reads.
-// Each op still has its own autograd node, and whoever reads a tensor gets the same bits.
+// derivatives are left unwritten in turn, so that a convolution can compute each as it reads. Each
+// op still has its own autograd node, and whoever reads a tensor gets the same bits.
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/hardswish.h>
@@ -28,15 +28,15 @@ namespace stoker::ops {
 namespace {
 
 using kernels::Nonlinearity;
-using Curve = Nonlinearity::Kind;
+using ActivationKind = Nonlinearity::Kind;
 
 at::Tensor torchs_derivative(const Nonlinearity& f, const at::Tensor& gradient,
                              const at::Tensor& y) {
   switch (f.kind) {
-    case Curve::relu: return at::threshold_backward(gradient, y, 0);
-    case Curve::hardtanh: return at::hardtanh_backward(gradient, y, f.low, f.high);
-    case Curve::leaky_relu: return at::leaky_relu_backward(gradient, y, f.slope, false);
-    case Curve::hardswish: return at::hardswish_backward(gradient, y);
+    case ActivationKind::relu: return at::threshold_backward(gradient, y, 0);
+    case ActivationKind::hardtanh: return at::hardtanh_backward(gradient, y, f.low, f.high);
+    case ActivationKind::leaky_relu: return at::leaky_relu_backward(gradient, y, f.slope, false);
+    case ActivationKind::hardswish: return at::hardswish_backward(gradient, y);
     default: break;
   }
   if (!c10::GradMode::is_enabled()) return at::silu_backward(gradient, y);
@@ -60,10 +60,11 @@ bool norm_activation_agrees(Isa isa) {
     return runtime::nearly_equal(value, expected) &&
            runtime::nearly_equal(slope, torchs_derivative(f, upstream.to(at::kDouble), wide));
   };
-  return matches({Curve::relu}, wide.relu()) &&
-         matches({Curve::hardtanh, -1, 2}, at::hardtanh(wide, -1, 2)) &&
-         matches({.kind = Curve::leaky_relu, .slope = 0.25}, at::leaky_relu(wide, 0.25)) &&
-         matches({Curve::hardswish}, at::hardswish(wide)) && matches({Curve::silu}, at::silu(wide));
+  return matches({ActivationKind::relu}, wide.relu()) &&
+         matches({ActivationKind::hardtanh, -1, 2}, at::hardtanh(wide, -1, 2)) &&
+         matches({.kind = ActivationKind::leaky_relu, .slope = 0.25}, at::leaky_relu(wide, 0.25)) &&
+         matches({ActivationKind::hardswish}, at::hardswish(wide)) &&
+         matches({ActivationKind::silu}, at::silu(wide));
 }
 
 // As for SiLU on its own, which must round alike.
@@ -71,7 +72,7 @@ constinit const runtime::KernelChoice kNormActivationChoice("norm with activatio
                                                             &norm_activation_agrees, Isa::avx2);
 
 struct NormActivation : torch::autograd::Function<NormActivation> {
-  struct Facts {
+  struct Info {
     std::shared_ptr<const ChannelNorm> norm;
     Nonlinearity activation;
     std::weak_ptr<const Recipe> result;
@@ -85,34 +86,33 @@ struct NormActivation : torch::autograd::Function<NormActivation> {
                             const std::shared_ptr<const Exposure>& exposure) {
     const auto recipe = recipe_as<NormOutput>(*result);
     context->save_for_backward({recipe->input});
-    Note<Facts>::write(context, {recipe->norm, recipe->activation, recipe, exposure});
+    SavedInfo<Info>::write(context, {recipe->norm, recipe->activation, recipe, exposure});
     return *result;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const Facts& facts = Note<Facts>::read(context);
+    const Info& info = SavedInfo<Info>::read(context);
     const at::Tensor& gradient = gradients[0];
     const at::Tensor x = context->get_saved_variables()[0];
-    at::Tensor y = facts.exposure ? facts.exposure->values() : at::Tensor();
-    if (y.defined()) return {torchs_derivative(facts.activation, gradient, as_input(y, 0)), {}, {}};
+    at::Tensor y = info.exposure ? info.exposure->values() : at::Tensor();
+    if (y.defined()) return {torchs_derivative(info.activation, gradient, as_input(y, 0)), {}, {}};
     if (needs_torch_ops(gradient) || dispatch::is_under_mode()) {
-      y = at::empty(x.sizes(), x.options(), kChannelsLast);
-      NormOutput(facts.norm, x).write(y);
-      return {torchs_derivative(facts.activation, gradient, disguised(as_input(y, 0))), {}, {}};
+      y = written(NormOutput(info.norm, x), x);
+      return {torchs_derivative(info.activation, gradient, disguised(as_input(y, 0))), {}, {}};
     }
     std::shared_ptr<const ChannelSums> sums = sums_of(gradient);
     const dispatch::NoInterceptGuard inside;
     const auto recipe =
-        std::make_shared<NormGradient>(NormOutput(facts.norm, x, facts.activation),
+        std::make_shared<NormGradient>(NormOutput(info.norm, x, info.activation),
                                        ingredient(in_format(undisguised(gradient), kChannelsLast)));
-    if (sums && sums->were_taken_against(facts.result)) recipe->known_sums = std::move(sums);
+    if (sums && sums->were_taken_against(info.result)) recipe->known_sums = std::move(sums);
     return {unwritten(x.sizes(), x.scalar_type(), recipe), {}, {}};
   }
 };
 
-bool hold_norm_back(const BoxedOp& op) {
+bool defer_norm(const BoxedOp& op) {
   if (!kNormActivationChoice.get() || dispatch::has_saved_tensor_hooks()) return false;
-  UnwrittenNorm output;
+  UnwrittenNormGuard output;
   output.moments = sums_of(op.arguments()[0].toTensor());
   if (output.moments && !output.moments->were_taken_against({})) output.moments.reset();
   run_on_stored(op);
@@ -123,10 +123,10 @@ bool hold_norm_back(const BoxedOp& op) {
 /// Nothing for arguments that torch would refuse, or would round to 16 bits first.
 std::optional<Nonlinearity> nonlinearity_of(std::string_view name,
                                             c10::ArrayRef<c10::IValue> arguments) {
-  if (name.starts_with("aten::relu6")) return Nonlinearity{Curve::hardtanh, 0, 6};
-  if (name.starts_with("aten::relu")) return Nonlinearity{Curve::relu};
-  if (name.starts_with("aten::hardswish")) return Nonlinearity{Curve::hardswish};
-  if (name.starts_with("aten::silu")) return Nonlinearity{Curve::silu};
+  if (name.starts_with("aten::relu6")) return Nonlinearity{ActivationKind::hardtanh, 0, 6};
+  if (name.starts_with("aten::relu")) return Nonlinearity{ActivationKind::relu};
+  if (name.starts_with("aten::hardswish")) return Nonlinearity{ActivationKind::hardswish};
+  if (name.starts_with("aten::silu")) return Nonlinearity{ActivationKind::silu};
   const auto number = [&](size_t index) {
     const c10::IValue& value = arguments[index];
     return value.isDouble() || value.isInt() ? static_cast<float>(value.toScalar().toDouble())
@@ -134,7 +134,7 @@ std::optional<Nonlinearity> nonlinearity_of(std::string_view name,
   };
   if (name.starts_with("aten::leaky_relu")) {
     if (number(1) >= 0 && number(1) <= 1) {
-      return Nonlinearity{.kind = Curve::leaky_relu, .slope = number(1)};
+      return Nonlinearity{.kind = ActivationKind::leaky_relu, .slope = number(1)};
     }
     return std::nullopt;
   }
@@ -142,7 +142,7 @@ std::optional<Nonlinearity> nonlinearity_of(std::string_view name,
     return bound == std::trunc(bound) && std::abs(bound) <= 256;
   };
   if (is_small_whole(number(1)) && is_small_whole(number(2)) && number(1) < number(2)) {
-    return Nonlinearity{Curve::hardtanh, number(1), number(2)};
+    return Nonlinearity{ActivationKind::hardtanh, number(1), number(2)};
   }
   return std::nullopt;
 }
@@ -151,7 +151,7 @@ bool activate_norm(const BoxedOp& op) {
   const c10::ArrayRef<c10::IValue> arguments = op.arguments();
   const at::Tensor y = arguments[0].toTensor();
   const auto plain = recipe_as<NormOutput>(y);
-  if (!plain || plain->activation.kind != Curve::none ||
+  if (!plain || plain->activation.kind != ActivationKind::none ||
       y.is_inference() != c10::InferenceMode::is_enabled())
     return false;
   const std::optional<Nonlinearity> f = nonlinearity_of(op.schema().name(), arguments);
@@ -161,12 +161,13 @@ bool activate_norm(const BoxedOp& op) {
   const at::Tensor result = unwritten(y.sizes(), y.scalar_type(), recipe);
   // torch saves the input of most, or a copy if that is overwritten. Of others it saves the result.
   if (!op.schema().is_mutable()) {
-    const auto exposure = exposure_of(f->kind == Curve::relu ? result : y);
+    const auto exposure = exposure_of(f->kind == ActivationKind::relu ? result : y);
     return op.set_results(NormActivation::apply(y, &result, exposure));
   }
   postpone(y, recipe);
   torch::autograd::impl::bump_version(y);
-  const bool saves_result = f->kind == Curve::relu || f->kind == Curve::leaky_relu;
+  const bool saves_result =
+      f->kind == ActivationKind::relu || f->kind == ActivationKind::leaky_relu;
   if (NormActivation::apply(y, &result, saves_result ? exposure_of(y) : nullptr).grad_fn()) {
     torch::autograd::impl::rebase_history(y, torch::autograd::impl::gradient_edge(result));
   }
@@ -198,7 +199,7 @@ bool differentiate_norm(const BoxedOp& op) {
       wanted[1] ? dw : at::Tensor(), wanted[2] ? db : at::Tensor());
 }
 
-/// So that SiLU in place rounds as it does within a norm's pass.
+/// So that SiLU in place rounds as it does when fused with a norm.
 at::Tensor& silu_in_place(c10::DispatchKeySet keys, at::Tensor& x) {
   const dispatch::ScopeSettings* scope = dispatch::current_scope();
   const bool suits = scope && scope->kernels && is_plain_float_or_half(x) && x.dim() == 4 &&
@@ -212,7 +213,7 @@ at::Tensor& silu_in_place(c10::DispatchKeySet keys, at::Tensor& x) {
 
 const RawRoute<at::_ops::silu_, &silu_in_place> kSiluInPlace;
 
-const Shortcut kHeldNorms({"batch_norm", "group_norm"}, &hold_norm_back);
+const Shortcut kDeferredNorms({"batch_norm", "group_norm"}, &defer_norm);
 const Shortcut kNormActivations({"relu", "relu_", "relu6", "relu6_", "hardtanh", "hardtanh_",
                                  "leaky_relu", "leaky_relu_", "hardswish", "hardswish_", "silu",
                                  "silu_"},

@@ -19,9 +19,9 @@ namespace {
 using kernels::Pointwise;
 
 /// Less than this is not worth a look at the operands.
-constexpr int64_t kLeastPointwiseSize = 4096;
+constexpr int64_t kMinPointwiseSize = 4096;
 /// Nor are runs of contiguous elements that are shorter than this.
-constexpr int64_t kLeastPointwiseRun = 32;
+constexpr int64_t kMinPointwiseRun = 32;
 
 struct PointwiseCall {
   Pointwise::Operation operation;
@@ -44,8 +44,7 @@ at::Tensor run_pointwise(Isa isa, const PointwiseCall& call) {
   const at::TensorIterator iterator = config.build();
 
   Pointwise job{.operation = call.operation};
-  if (iterator.ndim() > std::ssize(job.sizes) || iterator.shape()[0] < kLeastPointwiseRun)
-    return {};
+  if (iterator.ndim() > std::ssize(job.sizes) || iterator.shape()[0] < kMinPointwiseRun) return {};
   std::ranges::copy(iterator.shape(), job.sizes.begin());
   bool has_runs = true;
   const auto describe = [&](auto& operand, int index) {
@@ -86,60 +85,59 @@ Routed<at::Tensor> route_pointwise(const PointwiseCall& call) {
   return result;
 }
 
-bool is_large_and_narrow(const at::Tensor& tensor) {
-  return is_half(tensor) && is_plain_cpu(tensor) && tensor.numel() >= kLeastPointwiseSize;
+bool is_large_half(const at::Tensor& tensor) {
+  return is_half(tensor) && is_plain_cpu(tensor) && tensor.numel() >= kMinPointwiseSize;
 }
 
 /// The strides of torch's result follow its fp32 copy, whose own are the operand's if that is
 /// dense.
-bool go_together(const at::Tensor& narrow, const at::Tensor& other) {
-  return is_large_and_narrow(narrow) && is_plain_cpu(other) && other.dim() > 0 &&
-         (other.dtype() == narrow.dtype() ||
-          (other.scalar_type() == at::kFloat && narrow.is_non_overlapping_and_dense()));
+bool go_together(const at::Tensor& half, const at::Tensor& other) {
+  return is_large_half(half) && is_plain_cpu(other) && other.dim() > 0 &&
+         (other.dtype() == half.dtype() ||
+          (other.scalar_type() == at::kFloat && half.is_non_overlapping_and_dense()));
 }
 
 bool is_one(const at::Scalar& factor) {
   return (factor.isIntegral(/*includeBool=*/false) || factor.isFloatingPoint()) && factor.equal(1);
 }
 
-Routed<at::Tensor> narrow_add(const at::Tensor& a, const at::Tensor& b, const at::Scalar& alpha) {
+Routed<at::Tensor> half_add(const at::Tensor& a, const at::Tensor& b, const at::Scalar& alpha) {
   if (!(go_together(a, b) || go_together(b, a)) || !is_one(alpha)) return kNothingToDo;
   return route_pointwise({Pointwise::Operation::add, a, b});
 }
 
-Routed<at::Tensor> narrow_add_in_place(at::Tensor& a, const at::Tensor& b,
-                                       const at::Scalar& alpha) {
+Routed<at::Tensor> half_add_in_place(at::Tensor& a, const at::Tensor& b, const at::Scalar& alpha) {
   if (!go_together(b, a) || !is_one(alpha)) return kNothingToDo;
   return route_pointwise({Pointwise::Operation::add, a, b, /*output=*/a});
 }
 
-Routed<at::Tensor> narrow_mul(const at::Tensor& a, const at::Tensor& b) {
+Routed<at::Tensor> half_mul(const at::Tensor& a, const at::Tensor& b) {
   // A Python float comes as a tensor, and torch rounds it no further than to fp32.
   const bool by_number =
-      is_large_and_narrow(a) && is_plain_cpu(b) && b.dim() == 0 && b.scalar_type() == at::kDouble;
+      is_large_half(a) && is_plain_cpu(b) && b.dim() == 0 && b.scalar_type() == at::kDouble;
   if (!by_number && !go_together(a, b) && !go_together(b, a)) return kNothingToDo;
   return route_pointwise({Pointwise::Operation::multiply, a, b});
 }
 
-Routed<at::Tensor> narrow_tanh(const at::Tensor& x) {
-  if (!is_large_and_narrow(x)) return kNothingToDo;
+Routed<at::Tensor> half_tanh(const at::Tensor& x) {
+  if (!is_large_half(x)) return kNothingToDo;
   return route_pointwise({Pointwise::Operation::tanh, x});
 }
 
 /// The gradient of a mean over rows, as in a norm that is written out by hand. torch would divide
 /// each copy of a row's value, and without vectors.
 Routed<at::Tensor> divide_repeated(const at::Tensor& x, const at::Scalar& divisor) {
-  if (!is_plain_float(x) || x.numel() < kLeastPointwiseSize || x.stride(-1) != 0 ||
-      x.size(-1) < kLeastPointwiseRun || divisor.isComplex()) {
+  if (!is_plain_float(x) || x.numel() < kMinPointwiseSize || x.stride(-1) != 0 ||
+      x.size(-1) < kMinPointwiseRun || divisor.isComplex()) {
     return kNothingToDo;
   }
   return ByTorch{new_pointwise_result(x).copy_(x.narrow(-1, 0, 1).div(divisor)), nullptr};
 }
 
-const Route<at::_ops::add_Tensor, &narrow_add> kAdd;
-const WritingRoute<at::_ops::add__Tensor, &narrow_add_in_place> kAddInPlace;
-const Route<at::_ops::mul_Tensor, &narrow_mul> kMul;
-const Route<at::_ops::tanh, &narrow_tanh> kTanh;
+const Route<at::_ops::add_Tensor, &half_add> kAdd;
+const WritingRoute<at::_ops::add__Tensor, &half_add_in_place> kAddInPlace;
+const Route<at::_ops::mul_Tensor, &half_mul> kMul;
+const Route<at::_ops::tanh, &half_tanh> kTanh;
 const Route<at::_ops::div_Scalar, &divide_repeated> kDivide;
 
 }  // namespace

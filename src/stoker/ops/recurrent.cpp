@@ -108,10 +108,10 @@ Three run_layers(Isa isa, const RecurrentCall& call, const RecurrentLayer& layer
           call.cell == Cell::lstm ? at::cat(last_states[1]) : at::Tensor()};
 }
 
-/// The type of torch's results under autocast to `narrow`.
-at::ScalarType autocast_result_type(at::ScalarType narrow, const RecurrentCall& call,
+/// The type of torch's results when autocast has this type.
+at::ScalarType autocast_result_type(at::ScalarType autocast, const RecurrentCall& call,
                                     const RecurrentLayer& layer) {
-  const at::ScalarType of_loop = c10::promoteTypes(narrow, call.states.back().scalar_type());
+  const at::ScalarType of_loop = c10::promoteTypes(autocast, call.states.back().scalar_type());
   if (call.cell == Cell::gru) return of_loop;
   const bool is_packed = call.batch_sizes.defined();
   // oneDNN's LSTM rounds all of its results. torch gives it packed sequences of one length too.
@@ -119,15 +119,15 @@ at::ScalarType autocast_result_type(at::ScalarType narrow, const RecurrentCall& 
                             layer.starts.back() == layer.starts[1] * (std::ssize(layer.starts) - 1);
   if (is_half(layer.matmul_type) && (!is_packed || is_as_padded) &&
       call.input.scalar_type() != at::kHalf && at::globalContext().userEnabledMkldnn()) {
-    return narrow;
+    return autocast;
   }
   return is_packed ? of_loop : at::kFloat;  // As in lstm.cpp, where oneDNN lacks the type.
 }
 
 Routed<Three> recurrent(const RecurrentCall& call) {
-  const std::optional<at::ScalarType> narrow = dispatch::autocast_type(at::kCPU);
+  const std::optional<at::ScalarType> autocast = dispatch::autocast_type(at::kCPU);
   const auto is_usual = [&](const at::Tensor& operand) {
-    return is_plain_float_or_half(operand) && (narrow || operand.dtype() == call.input.dtype());
+    return is_plain_float_or_half(operand) && (autocast || operand.dtype() == call.input.dtype());
   };
   if (!all_operands(call, is_usual)) return kUnusualTensor;
   if (!all_operands(call,
@@ -135,17 +135,17 @@ Routed<Three> recurrent(const RecurrentCall& call) {
     return Declined{"under forward-mode AD"};
   }
   const bool in_bf16 =
-      narrow.value_or(call.input.scalar_type()) == at::kBFloat16 && has_bf16(runtime::tile_isa());
+      autocast.value_or(call.input.scalar_type()) == at::kBFloat16 && has_bf16(runtime::tile_isa());
   const RecurrentLayer layer{
       call.cell,         call.is_bidirectional ? 2 : 1,        call.has_biases,
-      step_starts(call), in_bf16 ? at::kBFloat16 : at::kFloat, narrow.has_value()};
+      step_starts(call), in_bf16 ? at::kBFloat16 : at::kFloat, autocast.has_value()};
   if (!shapes_fit(call, layer)) return Declined{"a projection, or an empty or unusual shape"};
   if (call.cell == Cell::gru && layer.starts.back() == 1) return Declined{"a single row"};
   const dispatch::Autocast off(at::kCPU, std::nullopt);
   const std::optional<Isa> isa = recurrence_isa();
   if (!isa) return kNoKernel;
   const at::ScalarType type =
-      narrow ? autocast_result_type(*narrow, call, layer) : call.input.scalar_type();
+      autocast ? autocast_result_type(*autocast, call, layer) : call.input.scalar_type();
   const auto [output, hidden, cell] = run_layers(*isa, call, layer);
   return Three{output.to(type), hidden.to(type), cell.defined() ? cell.to(type) : cell};
 }

@@ -78,7 +78,7 @@ variable_list layer_gradients_by_torch(AutogradContext* context, const Recurrent
 at::Tensor new_matmul(Isa isa, const at::Tensor& a, const at::Tensor& b,
                       const at::Tensor& bias = {}) {
   at::Tensor c = new_floats({a.size(0), b.size(1)});
-  multiply_into(isa, c, a, b, 1, bias);
+  matmul_into(isa, c, a, b, 1, bias);
   return c;
 }
 
@@ -93,8 +93,8 @@ struct LayerRunner {
 
   RecurrentLayer layer;
   Isa isa;
-  Isa matmul_isa =
-      (is_half(layer.matmul_type) ? narrow_product_isa() : product_isa()).value_or(isa);
+  Isa gemm_isa =
+      (is_half(layer.matmul_type) ? low_precision_matmul_isa() : matmul_isa()).value_or(isa);
 };
 
 variable_list LayerRunner::forward(at::TensorList operands, variable_list& kept) const {
@@ -112,7 +112,7 @@ variable_list LayerRunner::forward(at::TensorList operands, variable_list& kept)
       return weight < layer.weights_per_direction() ? operands[place_of(layer, d, weight)]
                                                     : at::Tensor();
     };
-    const at::Tensor gates = new_matmul(matmul_isa, input, own(kInputWeight).t(), own(kInputBias));
+    const at::Tensor gates = new_matmul(gemm_isa, input, own(kInputWeight).t(), own(kInputBias));
     const at::Tensor firsts = first_rows(sequences, d);
     const at::Tensor previous = new_floats({rows, hidden}).index_copy_(0, firsts, operands[1][d]);
     const at::Tensor memory = new_floats({rows, hidden});
@@ -161,17 +161,17 @@ variable_list LayerRunner::backward(at::TensorList operands, at::TensorList kept
     const at::Tensor state_factor =
         layer.cell == Cell::lstm ? input_factor : of_state_share[d].to(layer.matmul_type);
     if (is_wanted(0)) {
-      multiply_into(matmul_isa, gradients[0], input_factor, operands[place(kInputWeight)], 1, {},
-                    /*accumulate=*/d > 0);
+      matmul_into(gemm_isa, gradients[0], input_factor, operands[place(kInputWeight)], 1, {},
+                  /*accumulate=*/d > 0);
     }
     if (is_wanted(1)) {
-      multiply_into(matmul_isa, gradients[1][d],
-                    of_state_share[d].index_select(0, first_rows(sequences, d)),
-                    operands[place(kStateWeight)], 1, {}, /*accumulate=*/true);
+      matmul_into(gemm_isa, gradients[1][d],
+                  of_state_share[d].index_select(0, first_rows(sequences, d)),
+                  operands[place(kStateWeight)], 1, {}, /*accumulate=*/true);
     }
     const at::Tensor& previous = kept[d * kKeptPerDirection + 1];
-    if_wanted(kInputWeight, [&] { return new_matmul(matmul_isa, input_factor.t(), operands[0]); });
-    if_wanted(kStateWeight, [&] { return new_matmul(matmul_isa, state_factor.t(), previous); });
+    if_wanted(kInputWeight, [&] { return new_matmul(gemm_isa, input_factor.t(), operands[0]); });
+    if_wanted(kStateWeight, [&] { return new_matmul(gemm_isa, state_factor.t(), previous); });
     if (!layer.has_biases) continue;
     if_wanted(kInputBias, [&] { return of_input_share[d].sum(0); });
     if_wanted(kStateBias, [&] {
@@ -194,12 +194,12 @@ struct Recurrent : torch::autograd::Function<Recurrent> {
     variable_list results = runner.forward(operands, saved);
     context->save_for_backward(std::move(saved));
     context->set_materialize_grads(false);
-    Note<LayerRunner>::write(context, runner);
+    SavedInfo<LayerRunner>::write(context, runner);
     return results;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& upstream) {
-    const LayerRunner& runner = Note<LayerRunner>::read(context);
+    const LayerRunner& runner = SavedInfo<LayerRunner>::read(context);
     const variable_list saved = context->get_saved_variables();
     const size_t count = saved.size() - runner.layer.directions * LayerRunner::kKeptPerDirection;
     const at::TensorList operands = at::TensorList(saved).slice(0, count);
@@ -258,7 +258,7 @@ constinit const runtime::KernelChoice kRecurrenceChoice("recurrence", &recurrenc
 }  // namespace
 
 std::optional<Isa> recurrence_isa() {
-  return product_isa() ? kRecurrenceChoice.get() : std::nullopt;
+  return matmul_isa() ? kRecurrenceChoice.get() : std::nullopt;
 }
 
 std::vector<at::Tensor> run_recurrent_layer(Isa isa, const RecurrentLayer& layer,

@@ -6,7 +6,6 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 
-#include <algorithm>
 #include <array>
 #include <optional>
 #include <tuple>
@@ -33,6 +32,8 @@ inline constexpr Declined kNative{"the CPU has instructions for the type"};
 inline constexpr Declined kUnusualShape{"an empty or unusual shape"};
 inline constexpr Declined kNoKernel{"no faster kernel for this CPU"};
 
+using Optional = std::optional<at::Tensor>;
+
 /// What norms and convolutions return, and which of those their backward is asked for.
 using Three = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 inline constexpr std::array<bool, 3> kAllWanted{true, true, true};
@@ -54,6 +55,15 @@ inline bool plain_and_alike(const at::Tensor& first, const auto&... others) {
 /// torch passes an absent operand either as nothing or as an undefined tensor.
 inline at::Tensor or_undefined(const std::optional<at::Tensor>& tensor) {
   return tensor.value_or(at::Tensor());
+}
+
+/// The reverse, since an autograd function takes no undefined tensor for an input.
+inline Optional if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? Optional(tensor) : std::nullopt;
+}
+
+inline at::Tensor in_type(at::ScalarType type, const at::Tensor& tensor) {
+  return tensor.defined() && tensor.scalar_type() != type ? tensor.to(type) : tensor;
 }
 
 /// Whether an optional operand is absent or is `size` contiguous floats.

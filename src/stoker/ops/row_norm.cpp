@@ -16,8 +16,6 @@
 namespace stoker::ops {
 namespace {
 
-using Optional = std::optional<at::Tensor>;
-
 /// The type that torch gives a layer norm's statistics and the gradients of its parameters.
 at::ScalarType parameter_type(const at::Tensor& input, const at::Tensor& weight,
                               const at::Tensor& bias) {
@@ -26,10 +24,8 @@ at::ScalarType parameter_type(const at::Tensor& input, const at::Tensor& weight,
 
 /// Rounds the two small results of either pass, which the kernels give in fp32.
 Three with_vectors_in(at::ScalarType type, const Three& results) {
-  const auto rounded = [&](const at::Tensor& vector) {
-    return vector.defined() ? vector.to(type) : vector;
-  };
-  return {std::get<0>(results), rounded(std::get<1>(results)), rounded(std::get<2>(results))};
+  const auto& [large, first, second] = results;
+  return {large, in_type(type, first), in_type(type, second)};
 }
 
 /// The output, the means (undefined unless `centred`) and the inverse deviations.
@@ -88,8 +84,8 @@ bool is_vector_of(at::ScalarType type, const at::Tensor& tensor, int64_t size) {
 }
 
 /// The parameters are alike: fp32, or of the input's type.
-std::optional<Declined> obstacle(const at::Tensor& input, c10::SymIntArrayRef normalised,
-                                 const at::Tensor& weight, const at::Tensor& bias) {
+std::optional<Declined> reason_to_decline(const at::Tensor& input, c10::SymIntArrayRef normalised,
+                                          const at::Tensor& weight, const at::Tensor& bias) {
   const at::ScalarType type = parameter_type(input, weight, bias);
   if (!is_plain_float_or_half(input) || (type != at::kFloat && type != input.scalar_type())) {
     return kUnusualTensor;
@@ -110,7 +106,8 @@ std::optional<Declined> obstacle(const at::Tensor& input, c10::SymIntArrayRef no
 
 Routed<Three> layer_norm(const at::Tensor& input, c10::SymIntArrayRef row, const Optional& weight,
                          const Optional& bias, double eps) {
-  if (const auto declined = obstacle(input, row, or_undefined(weight), or_undefined(bias))) {
+  if (const auto declined =
+          reason_to_decline(input, row, or_undefined(weight), or_undefined(bias))) {
     return *declined;
   }
   const std::optional<Isa> isa = kRowNormChoice.get();
@@ -124,7 +121,8 @@ Routed<Three> layer_norm_backward(const at::Tensor& gradient, const at::Tensor& 
                                   c10::SymIntArrayRef row, const at::Tensor& means,
                                   const at::Tensor& inverses, const Optional& weight,
                                   const Optional& bias, std::array<bool, 3> wanted) {
-  if (const auto declined = obstacle(input, row, or_undefined(weight), or_undefined(bias))) {
+  if (const auto declined =
+          reason_to_decline(input, row, or_undefined(weight), or_undefined(bias))) {
     return *declined;
   }
   const int64_t rows = input.numel() / c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(row));
@@ -140,45 +138,45 @@ Routed<Three> layer_norm_backward(const at::Tensor& gradient, const at::Tensor& 
 }
 
 struct RmsNorm : torch::autograd::Function<RmsNorm> {
-  struct Facts {
+  struct Info {
     Isa isa;
     int64_t dims;
     double eps;
   };
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
-                            const Optional& weight, Facts facts) {
+                            const Optional& weight, Info info) {
     const auto [output, means, inverses] =
-        normalise_rows(facts.isa, input, facts.dims, or_undefined(weight), {}, facts.eps, false);
+        normalise_rows(info.isa, input, info.dims, or_undefined(weight), {}, info.eps, false);
     // torch saves an fp32 copy of a 16-bit input, which the user may therefore change in place.
     context->save_for_backward(
         {is_half(input) ? snapshot(input) : input, or_undefined(weight), inverses});
-    Note<Facts>::write(context, facts);
+    SavedInfo<Info>::write(context, info);
     return output;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const Facts& facts = Note<Facts>::read(context);
+    const Info& info = SavedInfo<Info>::read(context);
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& weight = saved[1];
     // Autograd rounds each gradient to the type of what it belongs to.
     if (needs_torch_ops(gradients[0])) {
-      return by_torch(widened(gradients[0]), widened(as_input(saved[0], 0)), weight, facts);
+      return by_torch(widened(gradients[0]), widened(as_input(saved[0], 0)), weight, info);
     }
     const auto [dx, dw, db] = differentiate_rows(
-        facts.isa, gradients[0], saved[0], facts.dims, weight, {}, saved[2],
+        info.isa, gradients[0], saved[0], info.dims, weight, {}, saved[2],
         {context->needs_input_grad(0), weight.defined() && context->needs_input_grad(1), false});
     return {dx, dw, {}};
   }
 
   static variable_list by_torch(const at::Tensor& gradient, const at::Tensor& input,
-                                const at::Tensor& weight, const Facts& facts) {
+                                const at::Tensor& weight, const Info& info) {
     const auto row_mean = [&](const at::Tensor& values) {
       at::Tensor mean = values;
-      for (int64_t dim = 1; dim <= facts.dims; ++dim) mean = mean.mean(-dim, /*keepdim=*/true);
+      for (int64_t dim = 1; dim <= info.dims; ++dim) mean = mean.mean(-dim, /*keepdim=*/true);
       return mean;
     };
-    const at::Tensor inverse = (row_mean(input.square()) + facts.eps).rsqrt();
+    const at::Tensor inverse = (row_mean(input.square()) + info.eps).rsqrt();
     const at::Tensor normal = input * inverse;
     const at::Tensor g = weight.defined() ? gradient * weight : gradient;
     return {(g - normal * row_mean(g * normal)) * inverse,
@@ -190,15 +188,15 @@ struct RmsNorm : torch::autograd::Function<RmsNorm> {
 Routed<at::Tensor> rms_norm(const at::Tensor& input, c10::SymIntArrayRef row,
                             const Optional& weight, std::optional<double> eps) {
   const at::Tensor scale = or_undefined(weight);
-  if (const auto declined = obstacle(input, row, scale, {})) return *declined;
+  if (const auto declined = reason_to_decline(input, row, scale, {})) return *declined;
   if (!input.is_contiguous() || input.suggest_memory_format() != at::MemoryFormat::Contiguous) {
     return Declined{"the input is not contiguous"};
   }
   const std::optional<Isa> isa = kRowNormChoice.get();
   if (!isa) return kNoKernel;
   return RmsNorm::apply(
-      input, scale.defined() ? weight : std::nullopt,
-      RmsNorm::Facts{*isa, std::ssize(row), eps.value_or(std::numeric_limits<float>::epsilon())});
+      input, if_defined(scale),
+      RmsNorm::Info{*isa, std::ssize(row), eps.value_or(std::numeric_limits<float>::epsilon())});
 }
 
 const Route<at::_ops::native_layer_norm, &layer_norm> kLayerNorm;

@@ -14,7 +14,7 @@ using ops::variable_list;
 struct WithDerivative : torch::autograd::Function<WithDerivative> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const Transform* forward, Transform backward) {
-    ops::Note<Transform>::write(context, std::move(backward));
+    ops::SavedInfo<Transform>::write(context, std::move(backward));
     return (*forward)(input);
   }
 
@@ -22,7 +22,7 @@ struct WithDerivative : torch::autograd::Function<WithDerivative> {
     TORCH_CHECK(!c10::GradMode::is_enabled(),
                 "create_graph cannot go through a model that is split over ranks; use a mesh that "
                 "has only 'dp'");
-    return {ops::Note<Transform>::read(context)(gradients[0]), {}, {}};
+    return {ops::SavedInfo<Transform>::read(context)(gradients[0]), {}, {}};
   }
 };
 

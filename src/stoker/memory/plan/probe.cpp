@@ -48,7 +48,7 @@ ProbeTarget::Result run_forward(const ProbeTarget& target, const Tree& batch, Re
   settings.recomputed_blocks = nullptr;
   const dispatch::Scope scope(dispatch::shared(settings));
   const RecordingHooks hooks(recorder, target.weights.get());
-  const ops::HeadLossesAtTheirLargest for_any_labels;
+  const ops::WorstCaseHeadLossGuard for_any_labels;
   ProbeTarget::Result result;
   snapshot.watch([&] { result = target.forward(batch); });
   return result;

@@ -1,24 +1,24 @@
 #pragma once
 
-// Cross-entropy of logits that come one block of classes at a time, on any device. In all of this,
-// a row that is ignored has the target -1. Autograd sees nothing of it.
+// Cross-entropy of logits that come one tile of classes at a time, on any device. In all of this, a
+// row that is ignored has the target -1. Autograd sees nothing of it.
 
 #include "stoker/ops/logit_rows.h"
 
 namespace stoker::ops {
 
 /// Contiguous rows of the logits of the classes from `first` on.
-struct LogitBlock {
+struct LogitTile {
   at::Tensor values;
   int64_t first = 0;
 };
 
 /// Gathers what the loss needs of each row, as rows x 4 `totals` like `kernels::LogitTotals`.
-class RunningSoftmax {
+class OnlineSoftmax {
  public:
-  explicit RunningSoftmax(Labels labels) : labels_(std::move(labels)) {}
+  explicit OnlineSoftmax(Labels labels) : labels_(std::move(labels)) {}
 
-  void add(const LogitBlock& block);
+  void add(const LogitTile& tile);
 
   /// Of the logits so far.
   at::Tensor largest() const;
@@ -39,7 +39,7 @@ at::Tensor slopes_from(const at::Tensor& totals, const Labels& labels, int64_t c
                        const at::Tensor& upstream);
 
 /// Overwrites the logits with their gradient.
-void apply_slopes(const LogitBlock& block, const Labels& labels, const at::Tensor& slopes);
+void apply_slopes(const LogitTile& tile, const Labels& labels, const at::Tensor& slopes);
 
 /// Whether a kernel takes logits of this type and device.
 bool has_softmax_kernel(const at::Tensor& like);

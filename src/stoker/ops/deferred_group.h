@@ -15,27 +15,27 @@ namespace stoker::ops {
 
 /// A head's deferred logits with the copies that have been made of them. They are all stored at
 /// once, as they would have been, so none can be written to while another still depends on it.
-class LogitFamily {
+class DeferredGroup {
  public:
   /// How a member is made from an earlier one, or changed in place. No tensor has a history.
-  struct Step {
+  struct PendingOp {
     at::Tensor result;
     at::Tensor source;
     std::function<void(at::Tensor& result, const at::Tensor& source)> run;
   };
 
-  /// `logits` is contiguous and without memory. The family keeps the operands' present values.
-  static std::shared_ptr<LogitFamily> of(const Head& head, const at::Tensor& logits);
+  /// `logits` is contiguous and without memory. The group keeps the operands' present values.
+  static std::shared_ptr<DeferredGroup> of(const Head& head, const at::Tensor& logits);
 
   /// Those that are not stored, from the oldest on.
-  static std::vector<std::shared_ptr<LogitFamily>> all_deferred();
+  static std::vector<std::shared_ptr<DeferredGroup>> all_deferred();
 
   bool is_stored() const { return is_stored_; }
 
   /// Any thread may call this, at any time.
   void store();
 
-  void add(Step step);
+  void add(PendingOp op);
 
   /// The operands as the head saw them, for a loss that spares `bytes`. Nothing once stored.
   /// Only one loss gets them for training, since each would make a whole gradient of the weight.
@@ -51,26 +51,26 @@ class LogitFamily {
   bool is_in_later_checkpoint() const;
 
  private:
-  struct Recipe {
+  struct Pending {
     Head head;
     at::Tensor given_weight;
     at::Tensor logits;
-    std::vector<Step> steps;
+    std::vector<PendingOp> later_ops;
   };
 
-  /// A weight that nothing but the family needs any more, and that is larger than the logits.
-  struct Burden {
+  /// A weight that nothing but the group needs any more, and that is larger than the logits.
+  struct StaleWeight {
     const void* data;
     const void* successor;  ///< The storage that has its newer values, if any has.
   };
 
-  LogitFamily(const Head& head, const at::Tensor& logits);
+  DeferredGroup(const Head& head, const at::Tensor& logits);
 
   static void shed_old_weights();
-  std::optional<Burden> burden() const;
+  std::optional<StaleWeight> stale_weight() const;
 
   mutable std::mutex mutex_;
-  std::optional<Recipe> recipe_;
+  std::optional<Pending> pending_;
   std::atomic<bool> is_stored_ = false;
   bool awaits_loss_;
   bool has_trained_ = false;

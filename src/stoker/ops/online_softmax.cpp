@@ -1,4 +1,4 @@
-#include "stoker/ops/running_softmax.h"
+#include "stoker/ops/online_softmax.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
@@ -32,80 +32,80 @@ at::Tensor totals_of_nothing(const at::Tensor& logits, int64_t segments) {
   return totals;
 }
 
-kernels::LogitBlock kernel_block(const LogitBlock& block, const Labels& labels, int64_t segments) {
-  return {.rows = block.values.size(0),
-          .first = block.first,
-          .width = block.values.size(1),
+kernels::LogitBlock for_kernel(const LogitTile& tile, const Labels& labels, int64_t segments) {
+  return {.rows = tile.values.size(0),
+          .first = tile.first,
+          .width = tile.values.size(1),
           .segments = segments,
-          .logits = runtime::mutable_array_of(block.values),
+          .logits = runtime::mutable_array_of(tile.values),
           .targets = labels.targets.const_data_ptr<int64_t>(),
           .class_weights = floats(labels.class_weights)};
 }
 
-void fold_by_kernel(Isa isa, const LogitBlock& block, const Labels& labels,
+void fold_by_kernel(Isa isa, const LogitTile& tile, const Labels& labels,
                     const at::Tensor& totals) {
-  kernels::run(
-      isa, kernels::FoldLogits{kernel_block(block, labels, totals.size(1)), labels.smoothing != 0,
-                               static_cast<kernels::LogitTotals*>(totals.mutable_data_ptr())});
+  kernels::run(isa,
+               kernels::FoldLogits{for_kernel(tile, labels, totals.size(1)), labels.smoothing != 0,
+                                   static_cast<kernels::LogitTotals*>(totals.mutable_data_ptr())});
 }
 
-void slopes_by_kernel(Isa isa, const LogitBlock& block, const Labels& labels,
+void slopes_by_kernel(Isa isa, const LogitTile& tile, const Labels& labels,
                       const at::Tensor& slopes) {
   kernels::run(
-      isa, kernels::LogitSlopes{kernel_block(block, labels, segments_of(block.values)),
+      isa, kernels::LogitSlopes{for_kernel(tile, labels, segments_of(tile.values)),
                                 static_cast<const kernels::RowSlope*>(slopes.const_data_ptr())});
 }
 
-/// Where each row's target is in a block, as columns.
-struct TargetsInBlock {
-  TargetsInBlock(const LogitBlock& block, const Labels& labels) {
-    const at::Tensor offsets = (labels.targets - block.first).unsqueeze(1);
-    places = offsets.clamp(0, block.values.size(1) - 1);
+/// Where each row's target is in a tile, as columns.
+struct TargetsInTile {
+  TargetsInTile(const LogitTile& tile, const Labels& labels) {
+    const at::Tensor offsets = (labels.targets - tile.first).unsqueeze(1);
+    places = offsets.clamp(0, tile.values.size(1) - 1);
     are_inside = places == offsets;
   }
 
   at::Tensor places, are_inside;
 };
 
-at::Tensor class_weights_in(const LogitBlock& block, const Labels& labels) {
-  return labels.class_weights.narrow(0, block.first, block.values.size(1));
+at::Tensor class_weights_in(const LogitTile& tile, const Labels& labels) {
+  return labels.class_weights.narrow(0, tile.first, tile.values.size(1));
 }
 
-void fold_by_torch(const LogitBlock& block, const Labels& labels, const at::Tensor& totals) {
-  const at::Tensor& logits = block.values;
+void fold_by_torch(const LogitTile& tile, const Labels& labels, const at::Tensor& totals) {
+  const at::Tensor& logits = tile.values;
   const at::ScalarType wide = totals.scalar_type();
   const auto column = [&](int index) { return totals.select(2, index); };
   const at::Tensor top = at::maximum(column(0), logits.amax(1, /*keepdim=*/true));
   column(1).mul_((column(0) - top).exp_()).add_((logits - top).exp_().sum(1, /*keepdim=*/true));
   column(0).copy_(top);
-  const TargetsInBlock targets(block, labels);
+  const TargetsInTile targets(tile, labels);
   column(2).add_(at::where(targets.are_inside, logits.gather(1, targets.places), 0));
   if (labels.smoothing == 0) return;
   const at::Tensor terms =
-      labels.class_weights.defined() ? logits * class_weights_in(block, labels) : logits;
+      labels.class_weights.defined() ? logits * class_weights_in(tile, labels) : logits;
   column(3).add_(terms.sum(1, /*keepdim=*/true, wide));
 }
 
-void slopes_by_torch(const LogitBlock& block, const Labels& labels, const at::Tensor& slopes) {
+void slopes_by_torch(const LogitTile& tile, const Labels& labels, const at::Tensor& slopes) {
   const auto column = [&](int index) { return slopes.narrow(1, index, 1); };
-  const at::Tensor gradient = block.values.to(slopes.scalar_type());
+  const at::Tensor gradient = tile.values.to(slopes.scalar_type());
   gradient.sub_(column(0)).exp_().mul_(column(1));
   if (labels.smoothing != 0) {
     labels.class_weights.defined()
-        ? gradient.addcmul_(column(2), class_weights_in(block, labels), -1)
+        ? gradient.addcmul_(column(2), class_weights_in(tile, labels), -1)
         : gradient.sub_(column(2));
   }
-  const TargetsInBlock targets(block, labels);
+  const TargetsInTile targets(tile, labels);
   gradient.scatter_(1, targets.places,
                     at::where(targets.are_inside, column(3), gradient.gather(1, targets.places)));
-  block.values.copy_(gradient);
+  tile.values.copy_(gradient);
 }
 
-bool running_softmax_agrees(Isa isa) {
+bool online_softmax_agrees(Isa isa) {
   const Labels labels{at::arange(-1, 49, 10, at::kLong), runtime::sample({42}, 1) + 2, -1, 0.25};
   const at::Tensor slopes = runtime::sample({5, 4}, 2);
-  const LogitBlock ours{runtime::sample({5, 37}) * 4, 5};
-  const LogitBlock torchs{ours.values.clone(), 5};
+  const LogitTile ours{runtime::sample({5, 37}) * 4, 5};
+  const LogitTile torchs{ours.values.clone(), 5};
   const at::Tensor our_totals = totals_of_nothing(ours.values, 1);
   const at::Tensor torch_totals = our_totals.clone();
   fold_by_kernel(isa, ours, labels, our_totals);
@@ -116,11 +116,11 @@ bool running_softmax_agrees(Isa isa) {
          runtime::nearly_equal(ours.values, torchs.values);
 }
 
-constinit const runtime::KernelChoice kRunningSoftmaxChoice("running softmax",
-                                                            &running_softmax_agrees);
+constinit const runtime::KernelChoice kOnlineSoftmaxChoice("online softmax",
+                                                           &online_softmax_agrees);
 
-std::optional<Isa> running_softmax_isa(const at::Tensor& logits) {
-  return is_plain_float_or_half(logits) ? kRunningSoftmaxChoice.get() : std::nullopt;
+std::optional<Isa> online_softmax_isa(const at::Tensor& logits) {
+  return is_plain_float_or_half(logits) ? kOnlineSoftmaxChoice.get() : std::nullopt;
 }
 
 /// Each of the four, for all rows.
@@ -143,19 +143,19 @@ at::Tensor weight_of_all_classes(const Labels& labels, int64_t classes, const at
 
 }  // namespace
 
-bool has_softmax_kernel(const at::Tensor& like) { return running_softmax_isa(like).has_value(); }
+bool has_softmax_kernel(const at::Tensor& like) { return online_softmax_isa(like).has_value(); }
 
-void RunningSoftmax::add(const LogitBlock& block) {
-  const std::optional<Isa> isa = running_softmax_isa(block.values);
+void OnlineSoftmax::add(const LogitTile& tile) {
+  const std::optional<Isa> isa = online_softmax_isa(tile.values);
   if (!segments_.defined()) {
-    segments_ = totals_of_nothing(block.values, isa ? segments_of(block.values) : 1);
+    segments_ = totals_of_nothing(tile.values, isa ? segments_of(tile.values) : 1);
   }
-  isa ? fold_by_kernel(*isa, block, labels_, segments_) : fold_by_torch(block, labels_, segments_);
+  isa ? fold_by_kernel(*isa, tile, labels_, segments_) : fold_by_torch(tile, labels_, segments_);
 }
 
-at::Tensor RunningSoftmax::largest() const { return segments_.select(2, 0).amax(1); }
+at::Tensor OnlineSoftmax::largest() const { return segments_.select(2, 0).amax(1); }
 
-at::Tensor RunningSoftmax::totals() const {
+at::Tensor OnlineSoftmax::totals() const {
   const TotalsByRow parts(segments_);
   const at::Tensor top = largest();
   return at::stack({top, (parts.exp_sum * (parts.largest - top.unsqueeze(1)).exp()).sum(1),
@@ -197,9 +197,9 @@ at::Tensor slopes_from(const at::Tensor& totals, const Labels& labels, int64_t c
                    1);
 }
 
-void apply_slopes(const LogitBlock& block, const Labels& labels, const at::Tensor& slopes) {
-  const std::optional<Isa> isa = running_softmax_isa(block.values);
-  isa ? slopes_by_kernel(*isa, block, labels, slopes) : slopes_by_torch(block, labels, slopes);
+void apply_slopes(const LogitTile& tile, const Labels& labels, const at::Tensor& slopes) {
+  const std::optional<Isa> isa = online_softmax_isa(tile.values);
+  isa ? slopes_by_kernel(*isa, tile, labels, slopes) : slopes_by_torch(tile, labels, slopes);
 }
 
 }  // namespace stoker::ops
