@@ -27,6 +27,7 @@ FOLDER_OF_HEADER = {
     "averages": "optim",
     "checkpoints": "checkpoint",
     "kernels": "ops",
+    "optimizer_options": "core",
     "optimizers": "optim",
     "profiling": "profile",
     "quantization": "quant",

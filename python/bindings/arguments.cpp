@@ -3,6 +3,7 @@
 #include "options.h"
 #include "stoker/core/option_text.h"
 #include "stoker/core/overloaded.h"
+#include "stoker/core/text.h"
 #include "stoker/optim/optimizer_arguments.h"
 
 namespace stoker::python {

@@ -1,7 +1,7 @@
 #include "stoker/engine/config.h"
 
 #include "options.h"
-#include "stoker/precision/policy.h"
+#include "stoker/precision.h"
 
 namespace stoker::python {
 namespace {

@@ -1,7 +1,8 @@
+#include "stoker/logging.h"
+
 #include "state.h"
-#include "stoker/logging/report_page.h"
+#include "stoker/logging.h"
 #include "stoker/logging/secrets.h"
-#include "stoker/logging/tensorboard.h"
 
 namespace stoker::python {
 namespace {

@@ -23,10 +23,7 @@ class PythonModel final : public Model {
  public:
   explicit PythonModel(py::handle module) : module_(module) {}
 
-  NamedTensors parameters() const override {
-    const py::gil_scoped_acquire gil;
-    return helper("parameters").cast<NamedTensors>();
-  }
+  NamedTensors parameters() const override { return call<NamedTensors>("parameters"); }
 
   NamedTensors buffers() const override {
     const py::gil_scoped_acquire gil;
@@ -34,10 +31,7 @@ class PythonModel final : public Model {
     return helper("persistent_buffers").cast<NamedTensors>();
   }
 
-  NamedTensors buffers_and_caches() const override {
-    const py::gil_scoped_acquire gil;
-    return helper("all_buffers").cast<NamedTensors>();
-  }
+  NamedTensors buffers_and_caches() const override { return call<NamedTensors>("all_buffers"); }
 
   State state_dict() const override {
     const py::gil_scoped_acquire gil;
@@ -61,25 +55,17 @@ class PythonModel final : public Model {
   }
 
   std::function<void()> switch_mode(bool training) override {
-    const py::gil_scoped_acquire gil;
-    return [restore = helper("switch_mode", training).cast<std::function<void()>>()] {
+    return [restore = call<std::function<void()>>("switch_mode", training)] {
       despite_interrupts(restore);
     };
   }
 
-  Modes modes() const override {
-    const py::gil_scoped_acquire gil;
-    return helper("modes").cast<Modes>();
-  }
+  Modes modes() const override { return call<Modes>("modes"); }
 
-  void set_modes(const Modes& modes) override {
-    const py::gil_scoped_acquire gil;
-    helper("set_modes", modes);
-  }
+  void set_modes(const Modes& modes) override { call<void>("set_modes", modes); }
 
   std::function<void()> keep_attributes() override {
-    const py::gil_scoped_acquire gil;
-    return helper("keep_attributes").cast<std::function<void()>>();
+    return call<std::function<void()>>("keep_attributes");
   }
 
   std::vector<BatchNormLayer> batch_norms() const override {
@@ -103,6 +89,12 @@ class PythonModel final : public Model {
 
   py::object helper(const char* name, const auto&... arguments) const {
     return helper_of(module_.get(), name, arguments...);
+  }
+
+  template <class Result>
+  Result call(const char* name, const auto&... arguments) const {
+    const py::gil_scoped_acquire gil;
+    return helper(name, arguments...).template cast<Result>();
   }
 
   WeakObject module_;

@@ -1,9 +1,8 @@
 // Averages and schedules.
 
 #include "options.h"
-#include "stoker/optim/ema.h"
-#include "stoker/optim/optimizer_config.h"
-#include "stoker/optim/swa.h"
+#include "stoker/averages.h"
+#include "stoker/core/text.h"
 
 namespace stoker::python {
 namespace {
@@ -16,8 +15,7 @@ void bind_ema(py::module_& module) {
         return std::make_unique<EMA>(adapt_model(model), decay, device, warmup);
       })))
       .def("update", unlocked([](EMA& ema) { ema.update(); }))
-      .def("swap",
-           guarded([](EMA& ema) { return Held::of<optim::Averages::Swap>(ema.averages()); }),
+      .def("swap", guarded([](EMA& ema) { return Held::of<AveragedWeights>(ema.averages()); }),
            py::keep_alive<0, 1>())
       .def("averages", [](const EMA& ema) { return ema.state_dict().averages; })
       .def("load",
@@ -82,8 +80,8 @@ void bind_optimizer_config(py::module_& module) {
       .def_property_readonly("scheduler",
                              [](const OptimizerConfig& config) { return config.scheduler; })
       .def("options", [](const OptimizerConfig& config) { return from_options(config.options); })
-      .def("options_with_rate", guarded([](const OptimizerConfig& config) {
-             return from_options(config.options_with_rate());
+      .def("options_with_learning_rate", guarded([](const OptimizerConfig& config) {
+             return from_options(config.options_with_learning_rate());
            }))
       .def("plain_name", &OptimizerConfig::plain_name)
       .def("to_json", guarded([](const OptimizerConfig& config) { return config.to_json(); }))

@@ -53,58 +53,59 @@ at::Tensor step_tensor(const py::dict& state) {
   return found && THPVariable_Check(found) ? THPVariable_Unpack(found) : at::Tensor();
 }
 
-void read_state(const py::dict& state, ParamState& slot, StepCounts& on_gpu) {
-  const rules::StateNames names = slot.state_names();
+void read_state(const py::dict& state, ParamState& param, StepCounts& on_gpu) {
+  const rules::StateNames names = param.state_names();
   for (size_t i = 0; i < names.size(); ++i) {
-    if (names[i]) slot.state[i] = entry(state, names[i]);
+    if (names[i]) param.state[i] = entry(state, names[i]);
   }
-  if (!slot.counts_steps()) return;
+  if (!param.counts_steps()) return;
   const at::Tensor step = step_tensor(state);
-  slot.steps = step.defined() && !step.is_cpu() ? on_gpu.read(step) : steps_in(state);
+  param.steps = step.defined() && !step.is_cpu() ? on_gpu.read(step) : steps_in(state);
 }
 
-void write_state(const ParamState& slot, const py::dict& state, bool is_step_with_weight,
+void write_state(const ParamState& param, const py::dict& state, bool is_step_with_weight,
                  StepCounts& on_gpu) {
-  if (const at::Tensor step = step_tensor(state); slot.counts_steps() && step.defined()) {
-    step.is_cpu() ? void(step.fill_(slot.steps)) : on_gpu.write(step, slot.steps);
-  } else if (slot.counts_steps()) {
+  if (const at::Tensor step = step_tensor(state); param.counts_steps() && step.defined()) {
+    step.is_cpu() ? void(step.fill_(param.steps)) : on_gpu.write(step, param.steps);
+  } else if (param.counts_steps()) {
     state["step"] = at::scalar_tensor(
-        slot.steps,
-        at::device(is_step_with_weight ? slot.parameter.device() : at::kCPU).dtype(at::kFloat));
+        param.steps,
+        at::device(is_step_with_weight ? param.parameter.device() : at::kCPU).dtype(at::kFloat));
   }
-  const rules::StateNames names = slot.state_names();
+  const rules::StateNames names = param.state_names();
   for (size_t i = 0; i < names.size(); ++i) {
-    if (names[i]) state[names[i]] = slot.state[i];
+    if (names[i]) state[names[i]] = param.state[i];
   }
 }
 
-/// A slot for each parameter that has a gradient. torch's optimizers have their own limits.
-std::vector<ParamState> read_slots(py::handle optimizer, const Algorithm& defaults, bool is_torchs,
-                                   StepCounts& on_gpu) {
+/// The state of each parameter that has a gradient. torch's optimizers have their own limits.
+std::vector<ParamState> read_param_states(py::handle optimizer, const Algorithm& defaults,
+                                          bool is_torchs, StepCounts& on_gpu) {
   const py::object find_state = optimizer.attr("state").attr("get");
-  std::vector<ParamState> slots;
+  std::vector<ParamState> params;
   for (const py::handle group : optimizer.attr("param_groups")) {
     const Algorithm algorithm = read_group(defaults, group.cast<py::dict>(), is_torchs);
     if (!is_torchs) optim::validate(algorithm);
     for (const py::handle parameter : group["params"]) {
       auto tensor = parameter.cast<at::Tensor>();
       if (!tensor.grad().defined()) continue;
-      ParamState& slot = slots.emplace_back(std::move(tensor), algorithm, is_torchs);
+      ParamState& param = params.emplace_back(std::move(tensor), algorithm, is_torchs);
       if (const py::object state = find_state(parameter); !state.is_none())
-        read_state(state, slot, on_gpu);
+        read_state(state, param, on_gpu);
     }
   }
-  return slots;
+  return params;
 }
 
-void write_slots(py::handle optimizer, std::span<const ParamState> slots, StepCounts& on_gpu) {
+void write_param_states(py::handle optimizer, std::span<const ParamState> params,
+                        StepCounts& on_gpu) {
   const py::object states = optimizer.attr("state");
   const bool is_step_with_weight =
-      !slots.empty() && !slots.front().parameter.is_cpu() &&
+      !params.empty() && !params.front().parameter.is_cpu() &&
       optimizer_helper("keeps_steps_on_device")(optimizer).cast<bool>();
-  for (const ParamState& slot : slots) {
-    if (slot.counts_steps() || slot.state[0].defined())
-      write_state(slot, states[py::cast(slot.parameter)], is_step_with_weight, on_gpu);
+  for (const ParamState& param : params) {
+    if (param.counts_steps() || param.state[0].defined())
+      write_state(param, states[py::cast(param.parameter)], is_step_with_weight, on_gpu);
   }
   on_gpu.flush();
 }
@@ -155,22 +156,22 @@ class PythonOptimizer final : public Optimizer {
   }
   void remove_last_group() override { call("remove_last_group"); }
 
-  std::variant<std::vector<ParamState>, optim::NotAdopted> slots() const override {
+  std::variant<std::vector<ParamState>, optim::NotAdopted> param_states() const override {
     if (!defaults_) return optim::NotAdopted{"it has no fused form"};
     const py::gil_scoped_acquire gil;
     const py::object why = optimizer_helper("why_own_step")(optimizer_.get());
     if (!why.is_none()) return optim::NotAdopted{why.cast<std::string>()};
     try {
-      return read_slots(optimizer_.get(), *defaults_, !is_stokers_, steps_on_gpu_);
+      return read_param_states(optimizer_.get(), *defaults_, !is_stokers_, steps_on_gpu_);
     } catch (const c10::TypeError& error) {
       if (is_stokers_) throw;
       return optim::NotAdopted{c10::str("for the fused one, ", error.what_without_backtrace())};
     }
   }
 
-  void store(std::span<const ParamState> slots) override {
+  void store(std::span<const ParamState> params) override {
     const py::gil_scoped_acquire gil;
-    write_slots(optimizer_.get(), slots, steps_on_gpu_);
+    write_param_states(optimizer_.get(), params, steps_on_gpu_);
     optimizer_.get().attr("_opt_called") = true;  // How torch's schedulers know of a step.
   }
 
@@ -179,10 +180,7 @@ class PythonOptimizer final : public Optimizer {
     return optimizer_helper("rates_of")(optimizer_.get()).cast<std::vector<double>>();
   }
 
-  void set_learning_rates(const std::vector<double>& rates) override {
-    const py::gil_scoped_acquire gil;
-    optimizer_helper("set_rates")(optimizer_.get(), rates);
-  }
+  void set_learning_rates(const std::vector<double>& lrs) override { call("set_rates", lrs); }
 
   State state_dict() const override {
     const py::gil_scoped_acquire gil;
@@ -221,19 +219,19 @@ class PythonOptimizer final : public Optimizer {
 
 void step_alone(const py::object& optimizer, std::string_view rule) {
   StepCounts on_gpu;
-  std::vector<ParamState> slots =
-      read_slots(optimizer, optim::algorithm_named(rule), /*is_torchs=*/false, on_gpu);
+  std::vector<ParamState> params =
+      read_param_states(optimizer, optim::algorithm_named(rule), /*is_torchs=*/false, on_gpu);
   {
     const py::gil_scoped_release no_gil;
-    optim::fused_update(slots, 1);
+    optim::fused_update(params, 1);
   }
-  write_slots(optimizer, slots, on_gpu);
+  write_param_states(optimizer, params, on_gpu);
 }
 
 void check_saved_state(std::string_view rule, const py::dict& group, const at::Tensor& parameter,
                        const py::dict& state) {
-  ParamState slot(parameter, read_group(optim::algorithm_named(rule), group));
-  slot.steps = steps_in(state);
+  ParamState param(parameter, read_group(optim::algorithm_named(rule), group));
+  param.steps = steps_in(state);
   NamedTensors tensors;
   for (const auto& [key, value] : state) {
     const std::string name = py::str(key);
@@ -243,7 +241,7 @@ void check_saved_state(std::string_view rule, const py::dict& group, const at::T
                      "' must be a tensor, but is ", Py_TYPE(value.ptr())->tp_name);
     tensors.emplace_back(name, leaf);
   }
-  slot.load_state(tensors);
+  param.load_state(tensors);
 }
 
 }  // namespace

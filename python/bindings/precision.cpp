@@ -1,5 +1,6 @@
+#include "stoker/precision.h"
+
 #include "options.h"
-#include "stoker/precision/handler.h"
 
 namespace stoker::python {
 namespace {
@@ -78,7 +79,7 @@ void bind_handler(py::module_& module) {
              return std::pair(loss, finite);
            }));
   module.def("cast_float", guarded([](const at::Tensor& tensor, at::ScalarType type) {
-               return cast_floats(tensor, type).tensor();
+               return tree::tree_cast(tensor, type).tensor();
              }));
   module.def("cast_weights", guarded([](const py::object& model, at::ScalarType type) {
                cast_weights(*adapt_model(model), type);

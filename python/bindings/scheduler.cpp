@@ -21,15 +21,15 @@ class PythonScheduler final : public Scheduler {
   }
   void step() override { call("step"); }
   void step_on(double value) override { call("step", value); }
-  void refresh_rates() override { call("refresh_rates"); }
+  void refresh_learning_rates() override { call("refresh_learning_rates"); }
 
-  bool can_step_for_now() const override {
+  bool can_step_tentatively() const override {
     const py::gil_scoped_acquire gil;
-    return driver_.get().attr("can_step_for_now")().cast<bool>();
+    return driver_.get().attr("can_step_tentatively")().cast<bool>();
   }
 
-  std::function<void()> step_for_now(Optimizer& /*optimizer*/) override {
-    call("step_for_now");
+  std::function<void()> step_tentatively(Optimizer& /*optimizer*/) override {
+    call("step_tentatively");
     return [this] { call("take_back"); };
   }
 

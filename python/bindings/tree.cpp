@@ -1,7 +1,7 @@
 // Python keeps a tree's structure, and the maths gets its leaves by their paths.
 
 #include "bindings.h"
-#include "stoker/core/tree_math.h"
+#include "stoker/trees.h"
 
 namespace stoker::python {
 namespace {

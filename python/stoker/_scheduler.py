@@ -92,19 +92,19 @@ class Driver:
         if not hasattr(self._scheduler, "_undriven"):
             self._scheduler.__class__ = _driven(type(self._scheduler))  # type: ignore[arg-type]
 
-    def can_step_for_now(self) -> bool:
+    def can_step_tentatively(self) -> bool:
         """A tensor learning rate is changed in place, so a shallow copy would not keep it."""
         return isinstance(self._scheduler, lr_scheduler.LRScheduler) and not any(
             isinstance(group["lr"], Tensor) for group in self._scheduler.optimizer.param_groups
         )
 
-    def step_for_now(self) -> None:
+    def step_tentatively(self) -> None:
         state, before = self._scheduler.state_dict(), self._options()
         self.step()
         self._latest_step = state, before, self._options(), self._position()
 
     def take_back(self) -> None:
-        """Undo `step_for_now`, but for whatever the user has set or loaded since."""
+        """Undo `step_tentatively`, but for whatever the user has set or loaded since."""
         state, before, after, position = self._latest_step
         groups = self._scheduler.optimizer.param_groups
         for group, old, new in zip(groups, before, after, strict=False):
@@ -129,7 +129,7 @@ class Driver:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._scheduler.load_state_dict({**self._scheduler.state_dict(), **state})
 
-    def refresh_rates(self) -> None:
+    def refresh_learning_rates(self) -> None:
         """torch's schedulers go on from the last learning rate, so a cosine at 0 would stay."""
         active = self._scheduler
         while isinstance(active, lr_scheduler.SequentialLR):

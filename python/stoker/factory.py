@@ -86,7 +86,7 @@ class OptimizerFactory:
         make_optimizer = _find(cls._optimizers, "optimizer", native.plain_name())
         make_scheduler = _find(cls._schedulers, "schedule", config.scheduler_type or "constant")
         groups = _grouped(params, weight_decay_mask)
-        optimizer = make_optimizer(groups, **native.options_with_rate() | options)
+        optimizer = make_optimizer(groups, **native.options_with_learning_rate() | options)
         return optimizer, make_scheduler(optimizer, config)
 
     @classmethod

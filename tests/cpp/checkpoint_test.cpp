@@ -148,7 +148,7 @@ TEST(Data, AStreamDrawsInTurnWithTrainingAndIsTakenUpAgain) {
   const auto next = [&] { return cursor.next(); };
   EXPECT_TRUE(read(next, 5).equal(plain.narrow(0, 0, 5)));
   const State place = cursor.state_dict();
-  without_trace(global_generators(at::kCPU, std::make_shared<Host>()), [&] { read(next, 2); });
+  run_and_restore(global_generators(at::kCPU, std::make_shared<Host>()), [&] { read(next, 2); });
   cursor.load_state_dict(place);
   EXPECT_TRUE(read(next, 4).equal(plain.narrow(0, 5, 4)));
 }

@@ -1,5 +1,3 @@
-#include "stoker/core/argument_parser.h"
-
 #include <algorithm>
 #include <fstream>
 #include <iomanip>
@@ -8,6 +6,7 @@
 #include <set>
 #include <sstream>
 
+#include "stoker/arguments.h"
 #include "stoker/core/errors.h"
 #include "stoker/core/option_json.h"
 #include "stoker/core/option_text.h"

@@ -7,7 +7,7 @@
 
 namespace stoker {
 
-/// "torch::optim::AdamW" and "stoker::OptimizerOf<stoker::rules::AdamW>" are both "AdamW".
+/// "torch::optim::AdamW" and "stoker::OptimizerOf<stoker::options::AdamW>" are both "AdamW".
 template <class Object>
 std::string class_name(const Object& object) {
   const std::string qualified = c10::demangle(typeid(object).name());

@@ -92,4 +92,12 @@ Json::Object options_to_json(const OptionValues& values) {
   return entries;
 }
 
+std::string options_to_json_text(const OptionValues& values) {
+  return Json(options_to_json(values)).dump(2);
+}
+
+OptionValues options_from_json_text(std::string_view text) {
+  return options_from_json(parse_config(text));
+}
+
 }  // namespace stoker

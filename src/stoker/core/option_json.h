@@ -2,8 +2,8 @@
 
 // Options to and from JSON.
 
+#include "stoker/arguments.h"
 #include "stoker/core/json.h"
-#include "stoker/core/options.h"
 
 namespace stoker {
 
@@ -18,15 +18,5 @@ Json::Object config_entries(const Json& json);
 OptionValue option_from_json(std::string_view name, const Json& json);
 OptionValues options_from_json(const Json& json);
 Json::Object options_to_json(const OptionValues& values);
-
-template <class Config>
-std::string config_to_json(const Config& config) {
-  return Json(options_to_json(Config::options().values_of(config))).dump(2);
-}
-
-template <class Config>
-Config config_from_json(std::string_view text) {
-  return Config::options().with({}, options_from_json(parse_config(text)));
-}
 
 }  // namespace stoker

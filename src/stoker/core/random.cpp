@@ -29,7 +29,7 @@ Stateful global_generators(at::Device device, const std::shared_ptr<Host>& host)
           }};
 }
 
-void without_trace(const Stateful& object, c10::function_ref<void()> work) {
+void run_and_restore(const Stateful& object, c10::function_ref<void()> work) {
   const State before = object.save();
   try {
     work();

@@ -13,7 +13,7 @@ namespace stoker {
 Stateful global_generators(at::Device device, const std::shared_ptr<Host>& host);
 
 /// Runs `work`, and then puts `object` back as it was, even if that throws.
-void without_trace(const Stateful& object, c10::function_ref<void()> work);
+void run_and_restore(const Stateful& object, c10::function_ref<void()> work);
 
 /// A seed that differs for each `seed` and `index`, even neighbouring ones.
 uint64_t derive_seed(uint64_t seed, uint64_t index);

@@ -1,35 +1,16 @@
 #include "stoker/core/text.h"
 
 #include <c10/util/Exception.h>
+#include <torch/csrc/jit/frontend/edit_distance.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <cmath>
 #include <iomanip>
-#include <numeric>
 #include <sstream>
-#include <utility>
-#include <vector>
 
 namespace stoker {
-namespace {
-
-size_t edit_distance(std::string_view from, std::string_view to) {
-  std::vector<size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), size_t{0});
-  for (const char letter : from) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j < row.size(); ++j) {
-      const size_t replaced = diagonal + (letter == to[j - 1] ? 0 : 1);
-      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
-    }
-  }
-  return row.back();
-}
-
-}  // namespace
-
 std::string lower_case(std::string_view text) {
   std::string lower(text);
   for (char& letter : lower) {
@@ -53,8 +34,10 @@ void refuse_name(std::string_view kind, std::string_view name,
 
 std::string_view nearest(std::string_view word, std::span<const std::string_view> candidates) {
   const std::string lower = lower_case(word);
-  const auto best = std::ranges::min_element(
-      candidates, {}, [&](std::string_view candidate) { return edit_distance(lower, candidate); });
+  const auto best = std::ranges::min_element(candidates, {}, [&](std::string_view candidate) {
+    return torch::jit::ComputeEditDistance(lower.c_str(), std::string(candidate).c_str(),
+                                           /*maxEditDistance=*/0);
+  });
   return best == candidates.end() ? std::string_view{} : *best;
 }
 

@@ -1,5 +1,3 @@
-#include "stoker/core/tree_math.h"
-
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -10,6 +8,8 @@
 #include <array>
 
 #include "stoker/core/tensors.h"
+#include "stoker/core/tree_structure.h"
+#include "stoker/trees.h"
 
 namespace stoker::tree {
 namespace {
@@ -62,7 +62,7 @@ at::Tensor gathered(Tensors scalars) {
   return at::stack(scalars);
 }
 
-at::Tensor narrowed_for(const Tree& tree, const at::Tensor& result) {
+at::Tensor in_result_type_of(const Tree& tree, const at::Tensor& result) {
   const bool is_wide = std::ranges::any_of(tree.tensors(), [](const at::Tensor& tensor) {
     return c10::toRealValueType(tensor.scalar_type()) == at::kDouble;
   });
@@ -97,7 +97,7 @@ at::Tensor tree_norm(const Tree& tree, double order) {
     if (tensor.numel() > 0) norms.push_back(at::linalg_vector_norm(widest(tensor), order));
   }
   // The norm of order 0 counts the elements that are not zero.
-  return narrowed_for(tree, at::linalg_vector_norm(gathered(norms), order == 0 ? 1 : order));
+  return in_result_type_of(tree, at::linalg_vector_norm(gathered(norms), order == 0 ? 1 : order));
 }
 
 at::Tensor tree_dot(const Tree& first, const Tree& second) {
@@ -105,7 +105,7 @@ at::Tensor tree_dot(const Tree& first, const Tree& second) {
   zip_tensors(std::array{&first, &second}, [&](const Tensors& pair) {
     return sums.emplace_back((widest(pair[0]) * widest(pair[1])).sum());
   });
-  return narrowed_for({first, second}, gathered(sums).sum());
+  return in_result_type_of({first, second}, gathered(sums).sum());
 }
 
 Tree tree_add(const Tree& first, const Tree& second, double alpha) {
@@ -127,11 +127,11 @@ Tree tree_zeros_like(const Tree& tree) {
 }
 
 bool tree_isfinite(const Tree& tree) {
-  Tensors verdicts;
+  Tensors flags;
   for (const at::Tensor& tensor : tensors_of(tree)) {
-    verdicts.push_back((is_fp8(tensor.scalar_type()) ? widened(tensor) : tensor).isfinite().all());
+    flags.push_back((is_fp8(tensor.scalar_type()) ? widened(tensor) : tensor).isfinite().all());
   }
-  return gathered(verdicts).sum().item<double>() == static_cast<double>(verdicts.size());
+  return gathered(flags).sum().item<double>() == static_cast<double>(flags.size());
 }
 
 bool tree_equal(const Tree& first, const Tree& second, double rtol, double atol) {

@@ -69,8 +69,8 @@ std::optional<Tree> Cursor::next_with_resume_check(const Stateful& surroundings)
     return batch ? batches_->digest(*batch) : "";
   };
   std::string tried;
-  without_trace(Stateful::of(*this),
-                [&] { without_trace(surroundings, [&] { tried = digest(next()); }); });
+  run_and_restore(Stateful::of(*this),
+                  [&] { run_and_restore(surroundings, [&] { tried = digest(next()); }); });
   std::optional<Tree> batch = next();
   if (digest(batch) != tried) {
     warn_of_inexact_resume("from the same saved state, the loader gave two different batches");
@@ -93,7 +93,7 @@ std::string Cursor::probe() const {
       digests += batches_->digest(*batch);
     }
   };
-  without_trace(Stateful::of(*batches_), [&] { without_trace(own_generators(), read_some); });
+  run_and_restore(Stateful::of(*batches_), [&] { run_and_restore(own_generators(), read_some); });
   return digests;
 }
 

@@ -8,8 +8,8 @@
 
 #include <deque>
 
-#include "stoker/core/alone.h"
 #include "stoker/core/random.h"
+#include "stoker/core/single_thread.h"
 #include "stoker/core/worker.h"
 #include "stoker/data/digest.h"
 
@@ -191,7 +191,7 @@ class IndexedBatches final : public Batches {
     for (int64_t batch = next_ + std::ssize(prefetched_) * stride; batch < end; batch += stride) {
       const auto made = std::make_shared<Tree>();
       const auto job = [this, made, batch] {
-        const WorkAlone alone;
+        const SingleThreadGuard alone;
         *made = make(batch);
       };
       prefetched_.push_back({made, workers_[batch / stride % worker_count_].post(job)});

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include "stoker/distributed/parallel.h"
+#include "stoker/optim/averages.h"
 #include "stoker/optim/saved.h"
 
 namespace stoker::distributed {

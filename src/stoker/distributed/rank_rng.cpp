@@ -59,7 +59,8 @@ bool RankRng::reads_the_same(const data::Cursor& cursor, const State& of_first_r
     readings.emplace_back(cursor.probe());
   };
   while (readings.size() < 2) {
-    without_trace(generators_, [&] { without_trace(cursor.own_generators(), read_as_first_rank); });
+    run_and_restore(generators_,
+                    [&] { run_and_restore(cursor.own_generators(), read_as_first_rank); });
   }
   batches.release_workers();
   bool is_same = true;
@@ -123,7 +124,7 @@ std::optional<Tree> RankRng::next(data::Cursor& cursor, std::optional<bool> shar
   };
   const bool draws_alike =
       mesh.index(gradient_axes(), leader) == device_mesh_.index(gradient_axes());
-  draws_alike ? start_as_leader() : without_trace(generators_, start_as_leader);
+  draws_alike ? start_as_leader() : run_and_restore(generators_, start_as_leader);
   return batch;
 }
 

@@ -19,6 +19,7 @@
 #include "stoker/engine/setting.h"
 #include "stoker/engine/window.h"
 #include "stoker/hardware/device.h"
+#include "stoker/optim/averages.h"
 #include "stoker/optim/swa.h"
 #include "stoker/optim/trainable.h"
 #include "stoker/precision/casts.h"

@@ -343,7 +343,7 @@ class Accelerator {
   Stateful added_groups_;
   std::shared_ptr<BudgetKeeper> keeper_;             ///< Null without a `memory_budget`.
   std::shared_ptr<distributed::Parallel> parallel_;  ///< Null for a single process.
-  std::shared_ptr<void> hold_on_ema_;
+  TakeoverGuard hold_on_ema_;
   data::Cursor cursor_;
   bool is_on_last_batch_ = false;
   bool is_scheduler_held_ = false;

@@ -8,6 +8,7 @@
 #include "stoker/engine/accelerator.h"
 #include "stoker/engine/budgeted_step.h"
 #include "stoker/engine/setting.h"
+#include "stoker/optim/averages.h"
 #include "stoker/profile/stopwatch.h"
 
 namespace stoker {

@@ -138,13 +138,13 @@ void Accelerator::apply_window(double gradient_scale) {
 bool Accelerator::queue_update(const optim::UpdateSettings& settings) {
   if (device_.is_cpu() || keeper_ || update_method_.empty() || !other_leaves_.empty()) return false;
   const bool has_schedule = steps_scheduler("update");
-  if (has_schedule && !attachments_.scheduler->can_step_for_now()) return false;
+  if (has_schedule && !attachments_.scheduler->can_step_tentatively()) return false;
   std::unique_ptr<optim::QueuedUpdate> queued = optim::QueuedUpdate::start(optimizer_, settings);
   if (!queued) return false;
   update_method_ = "fused";
   if (!buffers_.is_empty()) buffers_.restore_unless(queued->is_made());
   ledger_->leave_open(std::move(queued));
-  if (has_schedule) ledger_->if_skipped(attachments_.scheduler->step_for_now(*optimizer_));
+  if (has_schedule) ledger_->if_skipped(attachments_.scheduler->step_tentatively(*optimizer_));
   return true;
 }
 

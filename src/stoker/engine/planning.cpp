@@ -127,7 +127,7 @@ int64_t find_batch_size(const ModelRef& model, const OptimizerRef& optimizer,
   int64_t found = 0;
   int64_t need = 0;
 
-  without_trace(global_generators(run.subject.device, options.host), [&] {
+  run_and_restore(global_generators(run.subject.device, options.host), [&] {
     const Tree one = make_batch(1);
     const bool leads_with_rows = rows_of(one) == 1;
     memory::Estimator estimator(

@@ -47,7 +47,7 @@ dispatch::AppliedGpuSettings apply_gpu_settings(const AcceleratorConfig& config,
 
 Tree prepared(const Tree& batch, at::Device device, const Precision& precision) {
   const Tree moved = data::HostToDeviceCopy(batch, device).batch();
-  return precision.inputs ? cast_floats(moved, *precision.inputs) : moved;
+  return precision.inputs ? tree::tree_cast(moved, *precision.inputs) : moved;
 }
 
 Outcome outcome_of(const Forward& forward, const Tree& batch, const Precision& precision) {

@@ -323,7 +323,7 @@ Verification verify(const std::function<Trainee()>& make_copy, std::span<const T
   }
 
   Verification result;
-  without_trace(global_generators(choose_device({}), host), [&] {
+  run_and_restore(global_generators(choose_device({}), host), [&] {
     measure_errors(Pair(make_copy, config, host), batches, windows, result);
     measure_costs(Pair(make_copy, config, host), batches, windows, result);
   });

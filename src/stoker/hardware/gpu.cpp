@@ -101,18 +101,18 @@ std::optional<int64_t> cores_by_architecture(int index) {
   return cores > 0 && capability >= 50 ? std::optional(cores) : std::nullopt;
 }
 
-}  // namespace
+/// What the driver will not tell, as of a MIG instance's clocks, is nothing.
+struct Gpu {
+  std::string name;
+  std::string cuda_version;  ///< The newest that the driver runs.
+  std::optional<int64_t> cores;
+  std::optional<int64_t> clock_mhz;
+  std::optional<int64_t> highest_clock_mhz;
+  std::optional<int64_t> total_bytes;
+  std::optional<int64_t> free_bytes;
+};
 
-int gpu_count() {
-  if (driver().call("cuInit", 0U) != kSuccess) return 0;
-  return static_cast<int>(driver().ask<int>("cuDeviceGetCount").value_or(0));
-}
-
-std::optional<int> compute_capability(int device_num) {
-  if (device_num < 0 || device_num >= gpu_count()) return std::nullopt;
-  return 10 * attribute(device_num, kMajor) + attribute(device_num, kMinor);
-}
-
+/// `device_num` is CUDA's index, which CUDA_VISIBLE_DEVICES changes. NVML's own may differ.
 Gpu describe_gpu(int device_num) {
   TORCH_CHECK_VALUE(device_num >= 0 && device_num < gpu_count(), "there is no GPU ", device_num,
                     ": CUDA finds ", gpu_count(), ", numbered from 0");
@@ -120,8 +120,7 @@ Gpu describe_gpu(int device_num) {
   std::array<char, 96> name{};
   nvml().call("nvmlDeviceGetName", handle, name.data(), static_cast<unsigned>(name.size() - 1));
   const int64_t version = driver().ask<int>("cuDriverGetVersion").value_or(0);
-  Gpu gpu{.index = device_num,
-          .name = name.data(),
+  Gpu gpu{.name = name.data(),
           .cuda_version = c10::str(version / 1000, '.', version % 1000 / 10),
           .cores = nvml().ask<unsigned>("nvmlDeviceGetNumGpuCores", handle),
           .clock_mhz = nvml().ask<unsigned>("nvmlDeviceGetClockInfo", handle, kMultiprocessorClock),
@@ -134,6 +133,18 @@ Gpu describe_gpu(int device_num) {
     gpu.free_bytes = total_free_used[1];
   }
   return gpu;
+}
+
+}  // namespace
+
+int gpu_count() {
+  if (driver().call("cuInit", 0U) != kSuccess) return 0;
+  return static_cast<int>(driver().ask<int>("cuDeviceGetCount").value_or(0));
+}
+
+std::optional<int> compute_capability(int device_num) {
+  if (device_num < 0 || device_num >= gpu_count()) return std::nullopt;
+  return 10 * attribute(device_num, kMajor) + attribute(device_num, kMinor);
 }
 
 std::optional<double> get_tflops(int device_num, bool highest_clock) {
@@ -151,7 +162,7 @@ std::string get_gpu_stats(int device_num) {
   try {
     const Gpu gpu = describe_gpu(device_num);
     text +=
-        c10::str("Name: ", gpu.name, "\nIndex: ", gpu.index, "\nCUDA version: ", gpu.cuda_version);
+        c10::str("Name: ", gpu.name, "\nIndex: ", device_num, "\nCUDA version: ", gpu.cuda_version);
     if (!gpu.total_bytes || !gpu.free_bytes) return text + "\nVRAM: not told by the driver";
     const auto total = static_cast<double>(*gpu.total_bytes);
     const auto free = static_cast<double>(*gpu.free_bytes);

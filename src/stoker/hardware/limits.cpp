@@ -10,10 +10,10 @@
 #include <thread>
 #include <vector>
 
+#include "stoker/core/errors.h"
+
 namespace stoker {
 namespace {
-
-using Path = std::filesystem::path;
 
 bool lists(const std::string& commas, const std::string& word) {
   return ("," + commas + ",").find("," + word + ",") != std::string::npos;

@@ -1,9 +1,8 @@
-#include "stoker/hardware/memory_profile.h"
-
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/detail/MPSHooksInterface.h>
 
 #include "stoker/core/text.h"
+#include "stoker/hardware.h"
 #include "stoker/hardware/device.h"
 #include "stoker/hardware/limits.h"
 

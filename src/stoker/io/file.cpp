@@ -1,13 +1,10 @@
 #include "stoker/io/file.h"
 
-#include <c10/util/Exception.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
-
-#include "stoker/io/kept_file.h"
 
 namespace stoker::io {
 namespace {
@@ -110,6 +107,13 @@ void File::sync() {
   if (fsync(descriptor_) != 0 && errno != EINVAL && errno != ENOTSUP) {
     throw FileError(errno, "write", path_);
   }
+}
+
+bool is_at(const File& file, const Path& path) {
+  struct stat opened{};
+  struct stat named{};
+  return fstat(file.descriptor(), &opened) == 0 && stat(path.c_str(), &named) == 0 &&
+         opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
 }
 
 std::string read_file(const Path& path, int64_t limit) {

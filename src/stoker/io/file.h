@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <new>
 #include <span>
 #include <string>
 #include <string_view>
@@ -43,6 +44,9 @@ class File {
   int descriptor_;
 };
 
+/// Whether `path` still leads to the open file.
+bool is_at(const File& file, const Path& path);
+
 inline constexpr size_t kPageBytes = 4096;
 
 /// Throws c10::ValueError, without reading it, if the file has more than `limit` bytes.
@@ -78,5 +82,22 @@ class PendingFile {
 inline void check_writable(const Path& path) { const PendingFile probe(path); }
 
 void write_atomically(const Path& path, std::string_view bytes);
+
+[[noreturn]] inline void refuse_for_memory(const Path& path) {
+  C10_THROW_ERROR(ValueError,
+                  "cannot read " + quoted(path) +
+                      ": what it describes does not fit in memory; it is damaged, or needs more");
+}
+
+/// Runs `work`, which reads the file. If the file is not what it should be, or describes more than
+/// the memory can hold, throws a c10::ValueError that names it.
+template <class Work>
+auto reading(const Path& path, const Work& work) {
+  try {
+    return in_context("cannot read " + quoted(path), work);
+  } catch (const std::bad_alloc&) {
+    refuse_for_memory(path);
+  }
+}
 
 }  // namespace stoker::io

@@ -26,13 +26,6 @@ bool is_start_of(const File& start, const File& whole) {
 
 }  // namespace
 
-bool is_at(const File& file, const Path& path) {
-  struct stat opened{};
-  struct stat named{};
-  return fstat(file.descriptor(), &opened) == 0 && stat(path.c_str(), &named) == 0 &&
-         opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
-}
-
 KeptFile::KeptFile(const Path& path) : path_(absolute(path)), file_(open_to_append(path_)) {}
 
 void KeptFile::append(std::string_view bytes) {

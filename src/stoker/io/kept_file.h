@@ -6,9 +6,6 @@
 
 namespace stoker::io {
 
-/// Whether `path` still leads to the open file.
-bool is_at(const File& file, const Path& path);
-
 /// A file that is added to for a long time, and follows its path: an editor, a sync tool or a
 /// clean-up may replace or remove it, or its directory, meanwhile.
 class KeptFile {

@@ -11,7 +11,6 @@
 #include <set>
 
 #include "stoker/io/checksum.h"
-#include "stoker/io/kept_file.h"
 
 namespace stoker::io {
 namespace {
@@ -44,15 +43,15 @@ void check_is_free(bool is_free, const Path& directory) {
 
 /// Its locks belong to the open file. POSIX's own belong to the process, and are dropped when
 /// anything in it closes that file, as making a copy does.
-class DirectoryLock::Hold {
+class DirectoryLock::LockedFile {
  public:
-  Hold(Path path, File::Mode mode) : path_(std::move(path)) {
+  LockedFile(Path path, File::Mode mode) : path_(std::move(path)) {
     const std::scoped_lock guard(holders().mutex);
     file_.emplace(path_, mode);
     holders().files.insert(&file_);
   }
 
-  ~Hold() {
+  ~LockedFile() {
     const std::scoped_lock guard(holders().mutex);
     // Outright, since a child that has only just been started still has its copy.
     flock whole{.l_type = F_UNLCK};
@@ -61,8 +60,8 @@ class DirectoryLock::Hold {
     file_.reset();
   }
 
-  Hold(const Hold&) = delete;
-  Hold& operator=(const Hold&) = delete;
+  LockedFile(const LockedFile&) = delete;
+  LockedFile& operator=(const LockedFile&) = delete;
 
   bool is_in_place() const { return file_ && is_at(*file_, path_); }
 
@@ -95,26 +94,26 @@ class DirectoryLock::Hold {
 
 DirectoryLock::DirectoryLock(const Path& directory) : directory_(absolute(directory)) {
   make_directories(directory_);
-  hold_ = std::make_unique<Hold>(directory_ / ".lock", File::Mode::append);
-  check_is_free(hold_->take_whole(), directory);
+  lock_file_ = std::make_unique<LockedFile>(directory_ / ".lock", File::Mode::append);
+  check_is_free(lock_file_->take_whole(), directory);
   // A byte of the parent stands for the name, and outlasts all that is in the directory.
   const Path real = canonical(directory_);
   if (access(real.parent_path().c_str(), R_OK) != 0) return;
-  hold_on_name_ = std::make_unique<Hold>(real.parent_path(), File::Mode::read);
-  check_is_free(hold_on_name_->take_byte(crc32c(real.filename().native())), directory);
+  parent_ = std::make_unique<LockedFile>(real.parent_path(), File::Mode::read);
+  check_is_free(parent_->take_byte(crc32c(real.filename().native())), directory);
 }
 
 DirectoryLock::~DirectoryLock() = default;
 
 void DirectoryLock::renew() {
-  if (hold_->is_in_place()) return;
+  if (lock_file_->is_in_place()) return;
   try {
     make_directories(directory_);
-    auto hold = std::make_unique<Hold>(directory_ / ".lock", File::Mode::append);
-    TORCH_CHECK(hold->take_whole(), quoted(directory_),
+    auto fresh = std::make_unique<LockedFile>(directory_ / ".lock", File::Mode::append);
+    TORCH_CHECK(fresh->take_whole(), quoted(directory_),
                 " was replaced or removed, and another run has taken it since; give this one "
                 "another directory");
-    hold_ = std::move(hold);
+    lock_file_ = std::move(fresh);
   } catch (const FileError&) {
     return;
   }

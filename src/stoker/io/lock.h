@@ -24,11 +24,11 @@ class DirectoryLock {
   void renew();
 
  private:
-  class Hold;
+  class LockedFile;
 
   Path directory_;
-  std::unique_ptr<Hold> hold_;
-  std::unique_ptr<Hold> hold_on_name_;  ///< Null where the parent directory cannot be read.
+  std::unique_ptr<LockedFile> lock_file_;
+  std::unique_ptr<LockedFile> parent_;  ///< Null where the parent directory cannot be read.
 };
 
 }  // namespace stoker::io

@@ -10,8 +10,8 @@
 #include "stoker/core/errors.h"
 #include "stoker/io/bytes.h"
 #include "stoker/io/checksum.h"
+#include "stoker/io/file.h"
 #include "stoker/io/json_fields.h"
-#include "stoker/io/reading.h"
 
 namespace stoker::io {
 namespace {

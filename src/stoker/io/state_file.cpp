@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "stoker/core/text.h"
-#include "stoker/io/reading.h"
+#include "stoker/io/file.h"
 #include "stoker/io/state_encoding.h"
 #include "stoker/io/torch_file.h"
 

@@ -5,8 +5,8 @@
 #include <unordered_map>
 
 #include "stoker/io/bytes.h"
+#include "stoker/io/file.h"
 #include "stoker/io/pickle.h"
-#include "stoker/io/reading.h"
 #include "stoker/io/safetensors.h"
 #include "stoker/io/torch_file.h"
 #include "stoker/io/torch_types.h"

@@ -1,8 +1,7 @@
-#include "stoker/io/tree_file.h"
-
 #include "stoker/core/overloaded.h"
-#include "stoker/io/reading.h"
+#include "stoker/io/file.h"
 #include "stoker/io/state_file.h"
+#include "stoker/trees.h"
 
 namespace stoker::tree {
 namespace {

@@ -59,8 +59,8 @@ void ZipReader::read_directory(std::string_view directory) {
     const std::string_view wide = zip64_numbers(directory.substr(46 + name_bytes, extra_bytes));
     size_t wide_offset = 0;
     const auto number = [&](size_t offset) {
-      const int64_t narrow = number_at<uint32_t>(directory, offset);
-      if (narrow != kSeeZip64) return narrow;
+      const int64_t value32 = number_at<uint32_t>(directory, offset);
+      if (value32 != kSeeZip64) return value32;
       return number_at<int64_t>(wide, std::exchange(wide_offset, wide_offset + 8));
     };
     const int64_t size = number(24);

@@ -14,7 +14,7 @@ constexpr std::chrono::seconds kLongestPause{300};
 
 std::string fit_to_show(const std::exception& error) { return without_secrets(message_of(error)); }
 
-Path ledger_for(const Path& run_dir, const std::string& logger) {
+Path sent_log_for(const Path& run_dir, const std::string& logger) {
   std::string name = plain_name(logger);
   std::ranges::replace(name, '/', '_');
   return run_dir / "trackers" / (name + ".sent");
@@ -38,8 +38,8 @@ Channel::Channel(std::shared_ptr<Logger> logger, const RunInfo& run)
     if (std::optional<LastSteps> held = logger_->begin(run)) {
       sent_ = std::move(*held);
     } else if (run.directory) {
-      const Path path = ledger_for(*run.directory, name_);
-      if (ledger_.emplace(path).ends_within_a_line()) ledger_->append("\n");
+      const Path path = sent_log_for(*run.directory, name_);
+      if (sent_log_.emplace(path).ends_within_a_line()) sent_log_->append("\n");
       read_records(path, [&](const Record& record) { take_new(record, sent_); });
     }
     is_open_ = true;
@@ -73,7 +73,7 @@ void Channel::drain() {
     try {
       logger_->log(record);
       const std::string line = line_of(std::exchange(record, {}));
-      if (ledger_) ledger_->append(line);
+      if (sent_log_) sent_log_->append(line);
     } catch (const std::exception& error) {
       failure = ": " + fit_to_show(error);
     }
@@ -106,7 +106,7 @@ void Channel::close(RunStatus status) {
   std::string failure = failure_;
   try {
     logger_->end_as(status);
-    if (ledger_) ledger_->restore();
+    if (sent_log_) sent_log_->restore();
   } catch (const std::exception& error) {
     failure = ": " + fit_to_show(error);
   }

@@ -9,7 +9,7 @@
 
 #include "stoker/core/worker.h"
 #include "stoker/io/kept_file.h"
-#include "stoker/logging/logger.h"
+#include "stoker/logging.h"
 
 namespace stoker::logging {
 
@@ -43,7 +43,7 @@ class Channel {
   bool is_open_ = false;
   bool has_warned_ = false;
   LastSteps sent_;
-  std::optional<io::KeptFile> ledger_;  ///< What a logger that cannot tell has accepted.
+  std::optional<io::KeptFile> sent_log_;  ///< What a logger that cannot tell has accepted.
 
   std::mutex mutex_;  ///< For what follows.
   std::deque<Record> backlog_;

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "stoker/io/file.h"
 #include "stoker/io/json_fields.h"
-#include "stoker/io/reading.h"
 
 namespace stoker::logging {
 namespace {

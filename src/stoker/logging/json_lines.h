@@ -4,7 +4,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "stoker/logging/logger.h"
+#include "stoker/logging.h"
 
 namespace stoker::logging {
 

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "stoker/io/checksum.h"
-#include "stoker/io/reading.h"
+#include "stoker/io/file.h"
 #include "stoker/logging/json_lines.h"
 
 namespace stoker::logging {

@@ -1,6 +1,6 @@
-#include "stoker/logging/logger.h"
-
 #include <algorithm>
+
+#include "stoker/logging.h"
 
 namespace stoker {
 

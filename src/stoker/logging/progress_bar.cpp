@@ -23,7 +23,7 @@ std::string clock_text(double seconds) {
   return text.str();
 }
 
-std::string rate_text(double per_second) {
+std::string throughput_text(double per_second) {
   std::ostringstream text;
   const bool in_thousands = per_second >= 10'000;
   text << std::fixed << std::setprecision(in_thousands || per_second < 100 ? 1 : 0)
@@ -53,11 +53,11 @@ void ProgressBar::show(const Status& status) {
   const std::chrono::duration<double> since = now - std::exchange(shown_at_, now);
   const double fraction = std::clamp(status.fraction.value_or(0), 0.0, 1.0);
   std::string line = status.place + "  " + text_of(status.values) + "  " +
-                     rate_text(std::exchange(samples_, 0) / since.count()) +
+                     throughput_text(std::exchange(samples_, 0) / since.count()) +
                      time_left(fraction, now);
   if (columns_ == 0) return host_->print(line);
 
-  columns_ = std::max(host_->terminal_columns(), 2);  // The window may have been resized.
+  columns_ = std::max(host_->terminal_columns(), 2);  // The terminal may have been resized.
   const int room = std::min(columns_ - static_cast<int>(line.size()) - 4, kLongestBar);
   if (status.fraction && room >= kShortestBar) {
     const auto done = static_cast<int>(fraction * room);

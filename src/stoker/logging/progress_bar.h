@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "stoker/core/host.h"
-#include "stoker/logging/logger.h"
+#include "stoker/logging.h"
 
 namespace stoker::logging {
 
@@ -43,8 +43,8 @@ class ProgressBar {
   bool is_drawn_ = false;
   Clock::time_point shown_at_ = Clock::now();
   double samples_ = 0;
-  std::optional<std::pair<Clock::time_point, double>>
-      first_;  ///< The first time and fraction shown.
+  /// The first time and fraction shown.
+  std::optional<std::pair<Clock::time_point, double>> first_;
 };
 
 }  // namespace stoker::logging

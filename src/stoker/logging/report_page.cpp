@@ -1,5 +1,3 @@
-#include "stoker/logging/report_page.h"
-
 #include <c10/util/Exception.h>
 
 #include <algorithm>
@@ -8,6 +6,8 @@
 #include <sstream>
 #include <unordered_map>
 
+#include "stoker/io/file.h"
+#include "stoker/logging.h"
 #include "stoker/logging/chart.h"
 #include "stoker/logging/json_lines.h"
 

@@ -1,11 +1,11 @@
-#include "stoker/logging/tensorboard.h"
-
 #include <c10/util/Exception.h>
 
 #include <chrono>
 
 #include "stoker/io/bytes.h"
 #include "stoker/io/checksum.h"
+#include "stoker/io/kept_file.h"
+#include "stoker/logging.h"
 
 namespace stoker {
 namespace {
@@ -38,6 +38,9 @@ std::string with_checksum(const std::string& bytes) {
 
 }  // namespace
 
+TensorBoardLogger::TensorBoardLogger(std::optional<Path> log_dir) : log_dir_(std::move(log_dir)) {}
+TensorBoardLogger::~TensorBoardLogger() = default;
+
 std::optional<LastSteps> TensorBoardLogger::begin(const RunInfo& run) {
   const Path folder =
       log_dir_.value_or(run.directory ? *run.directory / "tensorboard" : Path("runs") / run.id);
@@ -53,8 +56,9 @@ std::optional<LastSteps> TensorBoardLogger::begin(const RunInfo& run) {
   // read. So the name is new each time.
   const int64_t microseconds = std::chrono::duration_cast<std::chrono::microseconds>(now).count();
   const std::string stamp = std::to_string(microseconds);
-  file_.emplace(folder / c10::str("events.out.tfevents.", stamp.substr(0, stamp.size() - 6), '.',
-                                  stamp.substr(stamp.size() - 6), ending));
+  file_ = std::make_unique<io::KeptFile>(folder / c10::str("events.out.tfevents.",
+                                                           stamp.substr(0, stamp.size() - 6), '.',
+                                                           stamp.substr(stamp.size() - 6), ending));
   write_event(field(kWallTime, static_cast<double>(microseconds) * 1e-6) +
               field(kFileVersion, "brain.Event:2"));
   return LastSteps();
@@ -69,7 +73,7 @@ void TensorBoardLogger::log(const Record& record) {
 }
 
 void TensorBoardLogger::end() {
-  if (std::optional<io::KeptFile> file = std::exchange(file_, std::nullopt)) file->restore();
+  if (const auto file = std::move(file_)) file->restore();
 }
 
 void TensorBoardLogger::write_event(const std::string& event) {

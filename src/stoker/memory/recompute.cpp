@@ -92,7 +92,7 @@ class Call : public std::enable_shared_from_this<Call> {
         for (const Watched& each : saved) each.check("a saved tensor");
       });
     };
-    without_trace(generators_, replay);
+    run_and_restore(generators_, replay);
     for (Watched& each : saved) each = Watched(each.tensor);  // A buffer's version was put back.
     const auto is_same = [](const Watched& again, const std::vector<int64_t>& shape) {
       return again.tensor.sizes() == shape;

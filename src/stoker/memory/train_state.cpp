@@ -3,6 +3,7 @@
 #include "stoker/dispatch/graph.h"
 #include "stoker/memory/forward_snapshot.h"
 #include "stoker/memory/offload/weights.h"
+#include "stoker/optim/averages.h"
 
 namespace stoker::memory {
 namespace {
@@ -42,7 +43,7 @@ std::optional<std::vector<optim::ParamState>> TrainState::param_states() const {
   for (const at::Tensor& parameter : parameters) {
     if (parameter.requires_grad()) parameter.mutable_grad() = parameter.variable_data();
   }
-  auto offered = optimizer->slots();
+  auto offered = optimizer->param_states();
   auto* found = std::get_if<std::vector<optim::ParamState>>(&offered);
   return found ? std::optional(std::move(*found)) : std::nullopt;
 }

@@ -9,7 +9,7 @@
 
 #include <utility>
 
-#include "stoker/core/alone.h"
+#include "stoker/core/single_thread.h"
 #include "stoker/kernels/sum_by_index.h"
 #include "stoker/kernels/threads.h"
 #include "stoker/ops/route.h"
@@ -67,7 +67,7 @@ bool put_by_kernel(const at::Tensor& table, const IndexList& indices, const at::
 
 at::Tensor& put_in_one_order(c10::DispatchKeySet keys, at::Tensor& table, const IndexList& indices,
                              const at::Tensor& values, bool accumulates, bool unsafe) {
-  std::optional<WorkAlone> alone;
+  std::optional<SingleThreadGuard> alone;
   const dispatch::ScopeSettings* scope = dispatch::current_scope();
   if (accumulates && table.is_cpu() && scope) {
     if (scope->kernels && !dispatch::is_jit_tracing() && put_by_kernel(table, indices, values)) {

@@ -18,20 +18,6 @@ double root_mean_square(const at::Tensor& tensor) {
 
 }  // namespace
 
-const OptionTable<Adafactor>& Adafactor::options() {
-  static const OptionTable<Adafactor> table{{"lr", &Adafactor::lr, at_least(0)},
-                                            {"beta2_decay", &Adafactor::beta2_decay, at_most(0)},
-                                            {"eps", &Adafactor::eps, at_least(0)},
-                                            {"d", &Adafactor::d, at_least(1)},
-                                            {"weight_decay", &Adafactor::weight_decay, at_least(0)},
-                                            {"maximize", &Adafactor::maximize}};
-  return table;
-}
-
-void Adafactor::check_together() const {
-  TORCH_CHECK_VALUE(eps[1], "the second entry of eps must be a number, but got None");
-}
-
 std::optional<Shape> Adafactor::state_shape(int state, at::IntArrayRef weight) const {
   const bool factored = weight.size() > 1;
   if (factored == (state == 2)) return std::nullopt;

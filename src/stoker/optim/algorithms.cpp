@@ -29,7 +29,10 @@ OptionValues options_of(const Algorithm& algorithm) {
 
 Algorithm with_options(const Algorithm& algorithm, const OptionValues& values) {
   return std::visit(
-      [&](const auto& rule) -> Algorithm { return rule.options().with(rule, values); }, algorithm);
+      [&]<class Rule>(const Rule& rule) -> Algorithm {
+        return Rule{rule.options().with(rule, values)};
+      },
+      algorithm);
 }
 
 void validate(const Algorithm& algorithm) {

@@ -101,9 +101,9 @@ void Averages::stop_sharing() {
 
 at::Tensor Averages::copy_for(const at::Tensor& weight, const at::Tensor& values) const {
   const c10::NoGradGuard no_grad;
-  const bool is_narrow = weight.is_floating_point() && weight.element_size() < 4;
+  const bool is_low_precision = weight.is_floating_point() && weight.element_size() < 4;
   return at::empty_like(weight, weight.options()
-                                    .dtype(is_narrow ? at::kFloat : weight.scalar_type())
+                                    .dtype(is_low_precision ? at::kFloat : weight.scalar_type())
                                     .device(device_.value_or(weight.device())))
       .copy_(values);
 }
@@ -141,7 +141,7 @@ std::span<const Averages::Entry> Averages::entries_to_update() {
   return entries_;
 }
 
-std::span<const Averages::Entry> Averages::entries_to_blend() {
+std::span<const Averages::Entry> Averages::entries_to_average() {
   const c10::NoGradGuard no_grad;
   for (const auto& [name, buffer, average] : entries_to_update().subspan(parameters_)) {
     const bool is_statistic = name.ends_with("running_mean") || name.ends_with("running_var");
@@ -151,37 +151,34 @@ std::span<const Averages::Entry> Averages::entries_to_blend() {
   return entries_;
 }
 
-void Averages::blend(double rate) { fused_update({}, 1, {entries_to_blend(), rate}); }
+void Averages::update(double one_minus_decay) {
+  fused_update({}, 1, {entries_to_average(), one_minus_decay});
+}
 
-Averages::Swap::Swap(Averages& averages) : averages_(&averages) {
+AveragedWeights::Originals Averages::swap_in() {
   const c10::NoGradGuard no_grad;
   const allocator::UnmapGuard in_case_of_offload;
-  averages.follow_buffers();
+  follow_buffers();
+  AveragedWeights::Originals originals;
   // The weights wait where the averages are kept.
-  for (const Entry& entry : averages.entries_) {
+  for (const Entry& entry : entries_) {
     allocator::Spill* const spill = allocator::Spill::of(entry.average.storage().data());
     const allocator::SpillGuard beside_it(spill ? spill : allocator::SpillGuard::current());
-    weights_and_copies_.emplace_back(
-        entry.weight, entry.is_shared()
-                          ? dispatch::values_now(entry.weight)
-                          : entry.weight.to(entry.average.device(), entry.weight.scalar_type(),
-                                            /*non_blocking=*/false, /*copy=*/true));
+    originals.emplace_back(entry.weight,
+                           entry.is_shared()
+                               ? dispatch::values_now(entry.weight)
+                               : entry.weight.to(entry.average.device(), entry.weight.scalar_type(),
+                                                 /*non_blocking=*/false, /*copy=*/true));
   }
-  for (const Entry& entry : averages.entries_) overwrite(entry.weight, entry.average);
-  ++averages.swaps_;
+  for (const Entry& entry : entries_) overwrite(entry.weight, entry.average);
+  ++swaps_;
+  return originals;
 }
 
-Averages::Swap::~Swap() {
+void Averages::swap_out(const AveragedWeights::Originals& originals) {
   const allocator::UnmapGuard in_case_of_offload;
-  for (const auto& [weight, copy] : weights_and_copies_) overwrite(weight, copy);
-  --averages_->swaps_;
-}
-
-void Averages::Swap::keep() {
-  for (const auto& [weight, copy] : weights_and_copies_) {
-    if (!weight.is_inference()) weight.unsafeGetTensorImpl()->bump_version();
-  }
-  weights_and_copies_.clear();
+  for (const auto& [weight, copy] : originals) overwrite(weight, copy);
+  --swaps_;
 }
 
 NamedTensors Averages::tensors() const {
@@ -211,3 +208,19 @@ void Averages::load(const NamedTensors& saved) {
 }
 
 }  // namespace stoker::optim
+
+namespace stoker {
+
+AveragedWeights::AveragedWeights(optim::Averages& averages)
+    : averages_(&averages), originals_(averages.swap_in()) {}
+
+AveragedWeights::~AveragedWeights() { averages_->swap_out(originals_); }
+
+void AveragedWeights::keep() {
+  for (const auto& [weight, copy] : originals_) {
+    if (!weight.is_inference()) weight.unsafeGetTensorImpl()->bump_version();
+  }
+  originals_.clear();
+}
+
+}  // namespace stoker

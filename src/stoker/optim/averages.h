@@ -5,15 +5,12 @@
 #include <string>
 #include <vector>
 
-#include "stoker/core/model.h"
+#include "stoker/averages.h"
 
 namespace stoker::optim {
 
-/// Running averages of a model's parameters and buffers: what EMA and SWA share.
-///
-/// They start as a copy, and are kept in fp32 or in the weights' own type if that is wider. Integer
-/// tensors and masks are copied and not averaged. On a CPU, a frozen weight's average shares the
-/// weight's memory until either is written to, so that an adapter's base costs nothing.
+/// What EMA and SWA share. On a CPU, a frozen weight's average shares the weight's memory until
+/// either is written to, so that an adapter's base costs nothing.
 class Averages {
  public:
   struct Entry {
@@ -31,27 +28,15 @@ class Averages {
   /// Throws while the averages are swapped in.
   std::span<const Entry> entries_to_update();
 
-  /// The same, with each mask's average set to the mask, so that a blend leaves it one.
-  std::span<const Entry> entries_to_blend();
+  /// The same, with each mask's average set to the mask, so that averaging leaves it one.
+  std::span<const Entry> entries_to_average();
 
-  /// average += rate (weight - average).
-  void blend(double rate);
+  /// average += one_minus_decay (weight - average).
+  void update(double one_minus_decay);
 
-  /// While it lives, the model holds the averages in place of its weights.
-  class [[nodiscard]] Swap {
-   public:
-    explicit Swap(Averages& averages);
-    ~Swap();
-    Swap(const Swap&) = delete;
-    Swap& operator=(const Swap&) = delete;
-
-    /// Leaves the model as it now is.
-    void keep();
-
-   private:
-    Averages* averages_;
-    std::vector<std::pair<at::Tensor, at::Tensor>> weights_and_copies_;
-  };
+  /// Puts the averages in the model, and returns each weight with a copy of what it held.
+  AveragedWeights::Originals swap_in();
+  void swap_out(const AveragedWeights::Originals& originals);
 
   /// The live tensors, not copies.
   NamedTensors tensors() const;

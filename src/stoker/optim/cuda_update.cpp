@@ -35,12 +35,12 @@ cuda::Target without_rule(const UpdateTarget& target) {
 
 template <class Rule>
 void launch_alike(c10::Device device, const Rule& rule, std::span<const UpdateTarget*> targets,
-                  const kernels::FusedUpdate& job, const at::Tensor& verdict) {
-  const rules::StepCount age = targets.front()->step_count;
-  cuda::Update<Rule> update{rule.template step<cuda::ScalarMath>(age), age.steps,
+                  const kernels::FusedUpdate& job, const at::Tensor& clip_result) {
+  const rules::StepCount step_count = targets.front()->step_count;
+  cuda::Update<Rule> update{rule.template step<cuda::ScalarMath>(step_count), step_count.steps,
                             job.gradient_scale, job.one_minus_decay};
-  if (verdict.defined())
-    update.clip_result = static_cast<const cuda::ClipResult*>(verdict.const_data_ptr());
+  if (clip_result.defined())
+    update.clip_result = static_cast<const cuda::ClipResult*>(clip_result.const_data_ptr());
   for (const UpdateTarget* target : targets) {
     update.list.add(without_rule(*target), target->size);
     if (!update.list.is_full() && target != targets.back()) continue;
@@ -51,14 +51,14 @@ void launch_alike(c10::Device device, const Rule& rule, std::span<const UpdateTa
 
 }  // namespace
 
-Verdict Verdict::from(const at::Tensor& on_cpu) {
+ClipResult ClipResult::from(const at::Tensor& on_cpu) {
   const auto& found = *static_cast<const cuda::ClipResult*>(on_cpu.const_data_ptr());
   return {found.norm,
           found.not_finite == cuda::kAllFinite ? std::nullopt : std::optional(found.not_finite)};
 }
 
-at::Tensor judge_on_cuda(std::span<const at::Tensor> gradients, double gradient_scale,
-                         double max_norm) {
+at::Tensor grad_norm_on_cuda(std::span<const at::Tensor> gradients, double gradient_scale,
+                             double max_norm) {
   const c10::Device device = gradients.front().device();
   std::vector<cuda::SumOfSquares> launches;
   for (int64_t i = 0; i < std::ssize(gradients); ++i) {
@@ -69,26 +69,26 @@ at::Tensor judge_on_cuda(std::span<const at::Tensor> gradients, double gradient_
   for (const cuda::SumOfSquares& each : launches) count += each.blocks();
 
   const at::Tensor room = room_for<cuda::PartialSum>(count, device);
-  at::Tensor verdict = room_for<cuda::ClipResult>(1, device);
+  at::Tensor clip_result = room_for<cuda::ClipResult>(1, device);
   auto* const sums = static_cast<cuda::PartialSum*>(room.mutable_data_ptr());
   for (cuda::PartialSum* next = sums; cuda::SumOfSquares& each : launches) {
     each.sums = std::exchange(next, next + each.blocks());
     runtime::launch(device, {each});
   }
-  runtime::launch(device,
-                  {cuda::FinishNorm{sums, count, gradient_scale, max_norm,
-                                    static_cast<cuda::ClipResult*>(verdict.mutable_data_ptr())}});
-  return verdict;
+  runtime::launch(
+      device, {cuda::FinishNorm{sums, count, gradient_scale, max_norm,
+                                static_cast<cuda::ClipResult*>(clip_result.mutable_data_ptr())}});
+  return clip_result;
 }
 
 void update_on_cuda(c10::Device device, const kernels::FusedUpdate& job,
-                    const at::Tensor& verdict) {
-  // Tensors share a launch if they follow each other with the same settings and age, as a
+                    const at::Tensor& clip_result) {
+  // Tensors share a launch if they follow each other with the same settings and step count, as a
   // parameter group's do.
   std::vector<const UpdateTarget*> alike;
   const auto finish = [&] {
     if (alike.empty()) return;
-    std::visit([&](const auto& rule) { launch_alike(device, rule, alike, job, verdict); },
+    std::visit([&](const auto& rule) { launch_alike(device, rule, alike, job, clip_result); },
                alike.front()->rule);
     alike.clear();
   };
@@ -101,8 +101,8 @@ void update_on_cuda(c10::Device device, const kernels::FusedUpdate& job,
   finish();
 }
 
-at::Tensor allows_step(const at::Tensor& verdict) {
-  return verdict[offsetof(cuda::ClipResult, not_finite) / sizeof(int64_t)].eq(cuda::kAllFinite);
+at::Tensor allows_step(const at::Tensor& clip_result) {
+  return clip_result[offsetof(cuda::ClipResult, not_finite) / sizeof(int64_t)].eq(cuda::kAllFinite);
 }
 
 }  // namespace stoker::optim

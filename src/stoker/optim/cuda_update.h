@@ -10,24 +10,25 @@
 
 namespace stoker::optim {
 
-/// What the first pass has found.
-struct Verdict {
-  /// Reads a copy on the CPU of what `judge_on_cuda` gave.
-  static Verdict from(const at::Tensor& on_cpu);
+/// What the first pass of an update finds: the gradient norm, and whether to step at all.
+struct ClipResult {
+  /// Reads a copy on the CPU of what `grad_norm_on_cuda` gave.
+  static ClipResult from(const at::Tensor& on_cpu);
 
   double norm = 0;
   std::optional<int64_t> not_finite;  ///< The number of a tensor that is not.
 };
 
 /// The first pass, over tensors of one GPU that suit the kernel. The result is on that GPU.
-at::Tensor judge_on_cuda(std::span<const at::Tensor> gradients, double gradient_scale = 1,
-                         double max_norm = 0);
+at::Tensor grad_norm_on_cuda(std::span<const at::Tensor> gradients, double gradient_scale = 1,
+                             double max_norm = 0);
 
-/// The second pass. A `verdict` takes the place of the job's scale, and may forbid the whole step.
+/// The second pass. A `clip_result` takes the place of the job's scale, and may forbid the whole
+/// step.
 void update_on_cuda(c10::Device device, const kernels::FusedUpdate& job,
-                    const at::Tensor& verdict = {});
+                    const at::Tensor& clip_result = {});
 
-/// Whether a verdict allows the step, as a flag on its GPU.
-at::Tensor allows_step(const at::Tensor& verdict);
+/// Whether a clip result allows the step, as a flag on its GPU.
+at::Tensor allows_step(const at::Tensor& clip_result);
 
 }  // namespace stoker::optim

@@ -1,6 +1,4 @@
-#include "stoker/optim/ema.h"
-
-#include "stoker/core/options.h"
+#include "stoker/optim/averages.h"
 
 namespace stoker {
 namespace {
@@ -14,34 +12,34 @@ double checked(double decay) {
 }  // namespace
 
 EMA::EMA(const ModelRef& model, double decay, std::optional<at::Device> device, bool warmup)
-    : decay_(checked(decay)), warmup_(warmup), averages_(model, "EMA", device) {}
+    : decay_(checked(decay)),
+      warmup_(warmup),
+      averages_(std::make_unique<optim::Averages>(model, "EMA", device)) {}
+
+EMA::~EMA() = default;
 
 void EMA::set_decay(double decay) { decay_ = checked(decay); }
 
-double EMA::next_rate() const {
+double EMA::one_minus_decay() const {
   const auto number = static_cast<double>(updates_ + 1);
   return 1 - (warmup_ ? std::min(decay_, (1 + number) / (10 + number)) : decay_);
 }
 
 void EMA::update() {
   if (!driver_.expired()) return;
-  averages_.blend(next_rate());
+  averages_->update(one_minus_decay());
   count_update();
 }
 
-void EMA::load_state_dict(const State& state) {
+EMA::StateDict EMA::state_dict() const { return {decay_, updates_, averages_->tensors(), warmup_}; }
+
+void EMA::load_state_dict(const StateDict& state) {
   checked(state.decay);
   at_least(0).check("updates", state.updates);
-  averages_.load(state.averages);
+  averages_->load(state.averages);
   decay_ = state.decay;
   updates_ = state.updates;
   warmup_ = state.warmup;
-}
-
-std::shared_ptr<void> EMA::take_over() {
-  std::shared_ptr<void> token = driver_.lock();
-  if (!token) driver_ = token = std::make_shared<int>();
-  return token;
 }
 
 }  // namespace stoker

@@ -1,10 +1,9 @@
-#include "stoker/optim/factory.h"
-
 #include <map>
 #include <mutex>
 
-#include "stoker/optim/lr_schedule.h"
-#include "stoker/optim/optimizers.h"
+#include "stoker/core/text.h"
+#include "stoker/optim/algorithms.h"
+#include "stoker/optimizers.h"
 
 namespace stoker {
 namespace {
@@ -45,12 +44,10 @@ Registry<Factory::MakeOptimizer>& optimizers() {
   static Registry<Factory::MakeOptimizer> registry("optimizer", [] {
     std::map<std::string, Factory::MakeOptimizer> makers;
     for (const optim::Algorithm& defaults : optim::all_algorithms()) {
-      makers.emplace(optim::name_of(defaults), [&defaults](std::span<const Factory::Group> groups) {
-        auto made =
-            std::make_unique<FusedOptimizer>(optim::with_options(defaults, groups[0].options));
-        for (const auto& [parameters, options] : groups) {
-          made->add_group(parameters, optim::with_options(defaults, options));
-        }
+      const std::string_view name = optim::name_of(defaults);
+      makers.emplace(name, [name](std::span<const Factory::Group> groups) {
+        auto made = std::make_unique<FusedOptimizer>(name, groups[0].options);
+        for (const auto& [parameters, options] : groups) made->add_group(parameters, options);
         return made;
       });
     }
@@ -84,7 +81,7 @@ Factory::Made Factory::create(const OptimizerConfig& config, const NamedTensors&
   TORCH_CHECK_VALUE(!parameters.empty(),
                     "there are no parameters to optimize; register some first");
 
-  std::vector<Group> groups(2, {{}, config.options_with_rate()});
+  std::vector<Group> groups(2, {{}, config.options_with_learning_rate()});
   std::erase_if(groups[1].options,
                 [](const auto& option) { return option.first == "weight_decay"; });
   groups[1].options.emplace_back("weight_decay", 0.0);

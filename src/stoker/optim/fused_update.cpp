@@ -9,7 +9,7 @@
 #include "stoker/allocator/spill.h"
 #include "stoker/kernels/low_precision_state.h"
 #include "stoker/optim/cuda_update.h"
-#include "stoker/optim/narrow_state.h"
+#include "stoker/optim/low_precision_state.h"
 #include "stoker/optim/step_by_torch.h"
 #include "stoker/optim/torch_fused.h"
 #include "stoker/optim/update_kernel.h"
@@ -20,13 +20,13 @@ namespace {
 
 using Entry = Averages::Entry;
 
-/// Whether any memory belongs to two slots, which two threads would then update at once.
-bool overlap(std::span<const ParamState> slots) {
+/// Whether any memory belongs to two parameters, which two threads would then update at once.
+bool overlap(std::span<const ParamState> params) {
   std::vector<std::span<const char>> ranges;
-  ranges.reserve(slots.size());
-  for (const ParamState& slot : slots) {
-    const at::Tensor& weight = slot.parameter;
-    if ((suits_kernel(weight) || TorchFusedStep::takes(slot)) && weight.numel() > 0) {
+  ranges.reserve(params.size());
+  for (const ParamState& param : params) {
+    const at::Tensor& weight = param.parameter;
+    if ((suits_kernel(weight) || TorchFusedStep::takes(param)) && weight.numel() > 0) {
       ranges.emplace_back(static_cast<const char*>(weight.const_data_ptr()), weight.nbytes());
     }
   }
@@ -36,17 +36,17 @@ bool overlap(std::span<const ParamState> slots) {
          }) != ranges.end();
 }
 
-void check(const ParamState& slot) {
-  const at::Tensor& weight = slot.parameter;
-  slot.check_state();
+void check(const ParamState& param) {
+  const at::Tensor& weight = param.parameter;
+  param.check_state();
   TORCH_CHECK_VALUE(weight.grad().sizes() == weight.sizes(), "a gradient has shape ",
                     weight.grad().sizes(), ", but its parameter has ", weight.sizes());
   TORCH_CHECK_VALUE(
-      !weight.is_complex() || !std::holds_alternative<rules::Adafactor>(slot.algorithm),
+      !weight.is_complex() || !std::holds_alternative<rules::Adafactor>(param.algorithm),
       "Adafactor cannot step a complex parameter; use FusedAdamW");
 }
 
-/// The slot's gradient, dense and if possible in its weight's layout.
+/// The parameter's gradient, dense and if possible in its weight's layout.
 at::Tensor in_layout_of(const at::Tensor& weight, const at::Tensor& gradient) {
   const at::Tensor dense = gradient.layout() == at::kStrided ? gradient : gradient.to_dense();
   return same_layout(dense, weight) || !weight.is_non_overlapping_and_dense()
@@ -54,10 +54,10 @@ at::Tensor in_layout_of(const at::Tensor& weight, const at::Tensor& gradient) {
              : at::empty_like(weight, dense.options()).copy_(dense);
 }
 
-bool slot_suits_kernel(const ParamState& slot, const at::Tensor& gradient) {
-  const at::Tensor& weight = slot.parameter;
+bool param_suits_kernel(const ParamState& param, const at::Tensor& gradient) {
+  const at::Tensor& weight = param.parameter;
   return suits_kernel(weight) && suits_kernel(gradient) && gradient.device() == weight.device() &&
-         (!slot.packs_state() || weight.is_contiguous());
+         (!param.packs_state() || weight.is_contiguous());
 }
 
 bool average_suits_kernel(const Entry& entry) {
@@ -65,25 +65,26 @@ bool average_suits_kernel(const Entry& entry) {
          entry.average.device() == entry.weight.device();
 }
 
-/// Hands slots to the kernels, each with its average.
-class Pass {
+/// Hands parameters to the kernels, each with its average.
+class Launcher {
  public:
-  Pass(const Blend& blend, bool shares_memory, at::Tensor verdict)
-      : blend_(blend), shares_memory_(shares_memory), verdict_(std::move(verdict)) {
-    for (const Entry& entry : blend.entries) unmoved_[entry.weight.unsafeGetTensorImpl()] = &entry;
+  Launcher(const AverageUpdate& averaging, bool shares_memory, at::Tensor clip_result)
+      : averaging_(averaging), shares_memory_(shares_memory), clip_result_(std::move(clip_result)) {
+    for (const Entry& entry : averaging.entries)
+      unmoved_[entry.weight.unsafeGetTensorImpl()] = &entry;
   }
 
-  /// Steps the slot by the next `run` at the latest. The gradient must live until then.
-  void add(const ParamState& slot, const kernels::Rule& rule, const at::Tensor& gradient,
+  /// Steps the parameter by the next `run` at the latest. The gradient must live until then.
+  void add(const ParamState& param, const kernels::Rule& rule, const at::Tensor& gradient,
            double scale, int64_t number) {
-    const at::Tensor& weight = slot.parameter;
-    if (!slot_suits_kernel(slot, gradient)) {
-      const bool is_fused = !shares_memory_ && TorchFusedStep::takes(slot);
+    const at::Tensor& weight = param.parameter;
+    if (!param_suits_kernel(param, gradient)) {
+      const bool is_fused = !shares_memory_ && TorchFusedStep::takes(param);
       ++(is_fused ? fallbacks_.to_fused_ops : fallbacks_.to_plain_ops);
-      return is_fused ? torchs_.add(slot, gradient)
-                      : step_by_torch(slot, rule, gradient, scale, number);
+      return is_fused ? torchs_.add(param, gradient)
+                      : step_by_torch(param, rule, gradient, scale, number);
     }
-    auto& target = targets_[weight.device()].emplace_back(target_of(slot, rule, gradient, number));
+    auto& target = targets_[weight.device()].emplace_back(target_of(param, rule, gradient, number));
     if (shares_memory_) return run(scale);
     const auto found = unmoved_.find(weight.unsafeGetTensorImpl());
     if (found != unmoved_.end() && average_suits_kernel(*found->second)) {
@@ -95,9 +96,9 @@ class Pass {
   void run(double scale) {
     for (const auto& [device, targets] : std::exchange(targets_, {})) {
       const kernels::FusedUpdate job{targets, static_cast<float>(scale),
-                                     static_cast<float>(blend_.rate)};
+                                     static_cast<float>(averaging_.one_minus_decay)};
       device.is_cpu() ? kernels::run(update_isa().value_or(Isa::portable), job)
-                      : update_on_cuda(device, job, verdict_);
+                      : update_on_cuda(device, job, clip_result_);
     }
     torchs_.run(scale);
   }
@@ -105,7 +106,7 @@ class Pass {
   /// Comes last, since a weight that is not stepped may share the memory of one that is.
   void move_other_averages() {
     std::vector<const Entry*> others;
-    for (const Entry& entry : blend_.entries) {
+    for (const Entry& entry : averaging_.entries) {
       if (unmoved_.erase(entry.weight.unsafeGetTensorImpl()) == 0 || entry.is_shared()) continue;
       if (!average_suits_kernel(entry)) {
         others.push_back(&entry);
@@ -120,15 +121,16 @@ class Pass {
     }
     run(1);
     if (others.empty()) return;
-    blend_by_torch(others, blend_.rate, verdict_.defined() ? allows_step(verdict_) : at::Tensor());
+    average_by_torch(others, averaging_.one_minus_decay,
+                     clip_result_.defined() ? allows_step(clip_result_) : at::Tensor());
   }
 
   Fallbacks fallbacks() const { return fallbacks_; }
 
  private:
-  Blend blend_;
+  AverageUpdate averaging_;
   bool shares_memory_;
-  at::Tensor verdict_;
+  at::Tensor clip_result_;
   std::unordered_map<const c10::TensorImpl*, const Entry*> unmoved_;
   std::unordered_map<c10::Device, std::vector<kernels::UpdateTarget>> targets_;
   TorchFusedStep torchs_;
@@ -137,97 +139,98 @@ class Pass {
 
 /// One matrix at a time, so that only one direction is in memory.
 template <class Rule>
-void step_matrix(Pass& pass, const ParamState& slot, const Rule& rule, const at::Tensor& gradient,
-                 double scale, int64_t number) {
-  if (slot.parameter.numel() == 0) return;
-  rules::DirectionInput input{slot.parameter, widened(gradient), scale, {}, slot.steps};
-  std::ranges::transform(slot.state, input.state.begin(), widened);
+void step_matrix(Launcher& launcher, const ParamState& param, const Rule& rule,
+                 const at::Tensor& gradient, double scale, int64_t number) {
+  if (param.parameter.numel() == 0) return;
+  rules::DirectionInput input{param.parameter, widened(gradient), scale, {}, param.steps};
+  std::ranges::transform(param.state, input.state.begin(), widened);
   const rules::Direction direction = rule.direction(input);
   for (int i = 0; i < rules::kMaxStates; ++i) {
-    if (input.state[i].is_same(slot.state[i])) continue;
-    store_rounded(slot.state[i], input.state[i], kernels::noise_key(slot.steps, number, i + 1));
+    if (input.state[i].is_same(param.state[i])) continue;
+    store_rounded(param.state[i], input.state[i], kernels::noise_key(param.steps, number, i + 1));
   }
-  const at::Tensor values = in_layout_of(slot.parameter, direction.values);
-  pass.add(slot, direction.descent, values, 1, number);
-  pass.run(1);
+  const at::Tensor values = in_layout_of(param.parameter, direction.values);
+  launcher.add(param, direction.descent, values, 1, number);
+  launcher.run(1);
 }
 
 }  // namespace
 
-Blend Blend::of(EMA* ema) {
-  return ema ? Blend{ema->averages().entries_to_blend(), ema->next_rate()} : Blend{};
+AverageUpdate AverageUpdate::of(EMA* ema) {
+  return ema ? AverageUpdate{ema->averages().entries_to_average(), ema->one_minus_decay()}
+             : AverageUpdate{};
 }
 
-bool can_follow_verdict(std::span<const ParamState> slots, const Blend& blend) {
-  if (slots.empty() || slots.front().parameter.is_cpu()) return false;
-  const c10::Device device = slots.front().parameter.device();
-  const auto follows = [&](const ParamState& slot) {
+bool can_skip_on_gpu(std::span<const ParamState> params, const AverageUpdate& averaging) {
+  if (params.empty() || params.front().parameter.is_cpu()) return false;
+  const c10::Device device = params.front().parameter.device();
+  const auto follows = [&](const ParamState& param) {
     // A skip would have to take new state away again.
-    const bool has_state = slot.state[0].defined() || !slot.state_names()[0];
-    return slot.parameter.device() == device && slot.is_elementwise() && has_state &&
-           slot_suits_kernel(slot, slot.parameter.grad());
+    const bool has_state = param.state[0].defined() || !param.state_names()[0];
+    return param.parameter.device() == device && param.is_elementwise() && has_state &&
+           param_suits_kernel(param, param.parameter.grad());
   };
   const auto is_there = [&](const Entry& entry) {
     return entry.weight.device() == device && entry.average.device() == device;
   };
-  return std::ranges::all_of(slots, follows) && std::ranges::all_of(blend.entries, is_there) &&
-         !overlap(slots);
+  return std::ranges::all_of(params, follows) && std::ranges::all_of(averaging.entries, is_there) &&
+         !overlap(params);
 }
 
-std::optional<std::string> reason_for_own_step(std::span<const ParamState> slots) {
-  if (slots.empty() || !slots.front().is_torchs) return std::nullopt;
+std::optional<std::string> reason_for_own_step(std::span<const ParamState> params) {
+  if (params.empty() || !params.front().is_torchs) return std::nullopt;
   const auto any = [&](const auto& test) {
-    return std::ranges::any_of(slots, test, &ParamState::parameter);
+    return std::ranges::any_of(params, test, &ParamState::parameter);
   };
   if (any([](const at::Tensor& weight) { return weight.grad().is_sparse(); })) {
     return "a gradient is sparse";
   }
   // torch would round most changes to a 16-bit weight away.
   if (any([](const at::Tensor& weight) { return is_half(weight); })) return std::nullopt;
-  for (const ParamState& slot : slots) {
-    const at::Tensor& weight = slot.parameter;
-    if (slot_suits_kernel(slot, weight.grad()) || TorchFusedStep::takes(slot)) continue;
+  for (const ParamState& param : params) {
+    const at::Tensor& weight = param.parameter;
+    if (param_suits_kernel(param, weight.grad()) || TorchFusedStep::takes(param)) continue;
     if (!weight.is_cpu()) return c10::str("no fused kernel takes its weights on ", weight.device());
     if (!update_isa()) return "the kernel failed its check";
     if (!suits_kernel(weight)) return "a parameter is not a plain, dense fp32 tensor";
     if (!is_plain_float(weight.grad())) return "a gradient is not a plain fp32 tensor";
   }
-  if (overlap(slots)) return "two parameters share memory";
+  if (overlap(params)) return "two parameters share memory";
   return std::nullopt;
 }
 
-Fallbacks fused_update(std::span<ParamState> slots, double gradient_scale, const Blend& blend,
-                       const at::Tensor& verdict) {
+Fallbacks fused_update(std::span<ParamState> params, double gradient_scale,
+                       const AverageUpdate& averaging, const at::Tensor& clip_result) {
   const c10::NoGradGuard no_grad;
   const allocator::UnmapGuard in_case_of_offload;
-  std::ranges::for_each(slots, check);
+  std::ranges::for_each(params, check);
   std::vector<at::Tensor> gradients;
-  for (ParamState& slot : slots) {
-    slot.prepare_state();
-    gradients.push_back(in_layout_of(slot.parameter, slot.parameter.grad()));
+  for (ParamState& param : params) {
+    param.prepare_state();
+    gradients.push_back(in_layout_of(param.parameter, param.parameter.grad()));
   }
 
-  Pass pass(blend, overlap(slots), verdict);
+  Launcher launcher(averaging, overlap(params), clip_result);
   const auto for_each_rule = [&](const auto& work) {
-    for (int64_t i = 0; i < std::ssize(slots); ++i) {
-      std::visit([&](const auto& rule) { work(rule, i); }, slots[i].algorithm);
+    for (int64_t i = 0; i < std::ssize(params); ++i) {
+      std::visit([&](const auto& rule) { work(rule, i); }, params[i].algorithm);
     }
   };
   for_each_rule([&]<class Rule>(const Rule& rule, int64_t i) {
-    if constexpr (Elementwise<Rule>) pass.add(slots[i], rule, gradients[i], gradient_scale, i);
+    if constexpr (Elementwise<Rule>) launcher.add(params[i], rule, gradients[i], gradient_scale, i);
   });
-  pass.run(gradient_scale);
+  launcher.run(gradient_scale);
   for_each_rule([&]<class Rule>(const Rule& rule, int64_t i) {
     if constexpr (!Elementwise<Rule>)
-      step_matrix(pass, slots[i], rule, gradients[i], gradient_scale, i);
+      step_matrix(launcher, params[i], rule, gradients[i], gradient_scale, i);
   });
-  pass.move_other_averages();
+  launcher.move_other_averages();
 
-  for (ParamState& slot : slots) {
-    ++slot.steps;
-    slot.parameter.unsafeGetTensorImpl()->bump_version();  // Stale graphs must notice.
+  for (ParamState& param : params) {
+    ++param.steps;
+    param.parameter.unsafeGetTensorImpl()->bump_version();  // Stale graphs must notice.
   }
-  return pass.fallbacks();
+  return launcher.fallbacks();
 }
 
 }  // namespace stoker::optim

@@ -6,37 +6,37 @@
 #include <span>
 #include <string>
 
-#include "stoker/optim/ema.h"
+#include "stoker/optim/averages.h"
 #include "stoker/optim/param_state.h"
 
 namespace stoker::optim {
 
-/// Averages that are to move towards their weights by `rate`.
-struct Blend {
+/// Averages that are to move towards their weights by `one_minus_decay`.
+struct AverageUpdate {
   /// Whatever the EMA refuses, it refuses here, before any weight moves. It may be null.
-  static Blend of(EMA* ema);
+  static AverageUpdate of(EMA* ema);
 
   std::span<const Averages::Entry> entries;
-  double rate = 0;
+  double one_minus_decay = 0;
 };
 
-/// Why one of torch's optimizers had better step these slots itself, if it had.
-std::optional<std::string> reason_for_own_step(std::span<const ParamState> slots);
+/// Why one of torch's optimizers had better step these parameters itself, if it had.
+std::optional<std::string> reason_for_own_step(std::span<const ParamState> params);
 
 /// Whether all of this is work for one GPU that can be skipped there, with nothing to undo on the
 /// host but counts.
-bool can_follow_verdict(std::span<const ParamState> slots, const Blend& blend);
+bool can_skip_on_gpu(std::span<const ParamState> params, const AverageUpdate& averaging);
 
-/// How many slots did not suit Stoker's kernel.
+/// How many parameters did not suit Stoker's kernel.
 struct Fallbacks {
   size_t to_fused_ops = 0;
   size_t to_plain_ops = 0;
 };
 
-/// Steps each slot with its gradient times `gradient_scale` and moves the averages, in one pass
-/// over memory. State is checked and made first, so that a failure of either changes nothing.
-/// A `verdict` from `judge_on_cuda` takes the place of the scale.
-Fallbacks fused_update(std::span<ParamState> slots, double gradient_scale, const Blend& blend = {},
-                       const at::Tensor& verdict = {});
+/// Steps each parameter with its gradient times `gradient_scale` and moves the averages, in one
+/// pass over memory. State is checked and made first, so that a failure of either changes nothing.
+/// A `clip_result` from `grad_norm_on_cuda` takes the place of the scale.
+Fallbacks fused_update(std::span<ParamState> params, double gradient_scale,
+                       const AverageUpdate& averaging = {}, const at::Tensor& clip_result = {});
 
 }  // namespace stoker::optim

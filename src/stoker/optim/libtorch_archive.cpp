@@ -1,7 +1,5 @@
 #include "stoker/optim/libtorch_archive.h"
 
-#include <ATen/core/ivalue.h>
-#include <torch/optim/optimizer.h>
 #include <torch/serialize/archive.h>
 
 #include <sstream>
@@ -14,36 +12,6 @@ namespace {
 using torch::serialize::InputArchive;
 using torch::serialize::OutputArchive;
 
-State from_value(const std::string& key, const c10::IValue& value) {
-  if (value.isNone()) return {};
-  if (value.isBool()) return value.toBool();
-  if (value.isInt()) return value.toInt();
-  if (value.isDouble()) return value.toDouble();
-  if (value.isString()) return value.toStringRef();
-  if (value.isTensor()) return value.toTensor();
-  TORCH_CHECK_VALUE(value.isTuple(), "the optimizer saves '", key, "' as a ", value.tagKind(),
-                    ", which a checkpoint cannot hold; save it as a tensor or a tuple");
-  State::List entries;
-  for (const c10::IValue& entry : value.toTupleRef().elements()) {
-    entries.push_back(from_value(key, entry));
-  }
-  return entries;
-}
-
-c10::IValue to_value(const State& state) {
-  return std::visit(
-      Overloaded{[](const auto& plain) { return c10::IValue(plain); },
-                 [](std::monostate /*none*/) { return c10::IValue(); },
-                 [&](const State::Dict& /*dict*/) { return c10::IValue(state.number()); },
-                 [](const State::List& list) -> c10::IValue {
-                   std::vector<c10::IValue> entries;
-                   entries.reserve(list.size());
-                   for (const State& entry : list) entries.push_back(to_value(entry));
-                   return c10::ivalue::Tuple::create(std::move(entries));
-                 }},
-      state.value());
-}
-
 State read(InputArchive& archive) {
   State::Dict entries;
   for (const std::string& key : archive.keys()) {
@@ -52,7 +20,7 @@ State read(InputArchive& archive) {
     if (archive.try_read(key, inner)) {
       entries.emplace_back(key, read(inner));
     } else if (archive.try_read(key, value)) {
-      entries.emplace_back(key, from_value(key, value));
+      entries.emplace_back(key, from_ivalue(key, value));
     }
   }
   return entries;
@@ -61,7 +29,7 @@ State read(InputArchive& archive) {
 void write(const State& state, OutputArchive& archive) {
   for (const auto& [key, entry] : state.dict()) {
     if (!entry.as<State::Dict>()) {
-      archive.write(key, to_value(entry));
+      archive.write(key, to_ivalue(entry));
       continue;
     }
     OutputArchive inner(archive.compilation_unit());
@@ -79,6 +47,36 @@ InputArchive reopened(OutputArchive& written, std::optional<at::Device> device) 
 }
 
 }  // namespace
+
+State from_ivalue(const std::string& key, const c10::IValue& value) {
+  if (value.isNone()) return {};
+  if (value.isBool()) return value.toBool();
+  if (value.isInt()) return value.toInt();
+  if (value.isDouble()) return value.toDouble();
+  if (value.isString()) return value.toStringRef();
+  if (value.isTensor()) return value.toTensor();
+  TORCH_CHECK_VALUE(value.isTuple(), "the optimizer saves '", key, "' as a ", value.tagKind(),
+                    ", which a checkpoint cannot hold; save it as a tensor or a tuple");
+  State::List entries;
+  for (const c10::IValue& entry : value.toTupleRef().elements()) {
+    entries.push_back(from_ivalue(key, entry));
+  }
+  return entries;
+}
+
+c10::IValue to_ivalue(const State& state) {
+  return std::visit(
+      Overloaded{[](const auto& plain) { return c10::IValue(plain); },
+                 [](std::monostate /*none*/) { return c10::IValue(); },
+                 [&](const State::Dict& /*dict*/) { return c10::IValue(state.number()); },
+                 [](const State::List& list) -> c10::IValue {
+                   std::vector<c10::IValue> entries;
+                   entries.reserve(list.size());
+                   for (const State& entry : list) entries.push_back(to_ivalue(entry));
+                   return c10::ivalue::Tuple::create(std::move(entries));
+                 }},
+      state.value());
+}
 
 State archived_state(const torch::optim::Optimizer& optimizer) {
   OutputArchive written(std::make_shared<torch::jit::CompilationUnit>());

@@ -10,16 +10,48 @@
 #include <typeinfo>
 
 #include "stoker/core/class_name.h"
+#include "stoker/optim/fused_optimizer.h"
 #include "stoker/optim/libtorch_archive.h"
 #include "stoker/optim/optimizer.h"
-#include "stoker/optim/optimizers.h"
-#include "stoker/optim/rule_state.h"
 
 namespace stoker {
 namespace {
 
 using optim::ParamState;
-using Slots = std::variant<std::vector<ParamState>, optim::NotAdopted>;
+using ParamStates = std::variant<std::vector<ParamState>, optim::NotAdopted>;
+
+/// With the names that torch uses. None if the parameter has never been stepped.
+State state_dict_of(const ParamState& param) {
+  State::Dict entries;
+  if (param.counts_steps() && param.steps > 0) entries.emplace_back("step", param.steps);
+  const rules::StateNames names = param.state_names();
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (names[i] && param.state[i].defined()) entries.emplace_back(names[i], param.state[i]);
+  }
+  return entries.empty() ? State() : State(std::move(entries));
+}
+
+void load_param_state(ParamState& param, const State& state) {
+  NamedTensors tensors;
+  for (const auto& [name, entry] : state.dict()) {
+    if (name == "step") {
+      param.steps = entry.count();
+    } else if (!entry.is_none()) {
+      tensors.emplace_back(name, entry.tensor());
+    }
+  }
+  param.load_state(tensors);
+  if (!tensors.empty()) param.prepare_state();
+}
+
+/// `algorithm` with those of the group's entries that are its options.
+optim::Algorithm with_saved_options(const optim::Algorithm& algorithm, const State& group) {
+  OptionValues values = optim::options_of(algorithm);
+  for (auto& [name, value] : values) {
+    if (const State* saved = group.find(name)) value = saved->option();
+  }
+  return optim::with_options(algorithm, values);
+}
 
 /// Any optimizer: it runs its own step.
 class AnyOptimizer : public Optimizer {
@@ -60,19 +92,19 @@ class AnyOptimizer : public Optimizer {
     optimizer_->param_groups().pop_back();
   }
 
-  Slots slots() const override { return optim::NotAdopted{"it has no fused form"}; }
-  void store(std::span<const ParamState> /*slots*/) override {}
+  ParamStates param_states() const override { return optim::NotAdopted{"it has no fused form"}; }
+  void store(std::span<const ParamState> /*params*/) override {}
   void step() override { optimizer_->step({}); }
 
   std::vector<double> learning_rates() const override {
-    std::vector<double> rates;
-    for (const auto& group : optimizer_->param_groups()) rates.push_back(group.options().get_lr());
-    return rates;
+    std::vector<double> lrs;
+    for (const auto& group : optimizer_->param_groups()) lrs.push_back(group.options().get_lr());
+    return lrs;
   }
 
-  void set_learning_rates(const std::vector<double>& rates) override {
-    auto rate = rates.begin();
-    for (auto& group : optimizer_->param_groups()) group.options().set_lr(*rate++);
+  void set_learning_rates(const std::vector<double>& lrs) override {
+    auto lr = lrs.begin();
+    for (auto& group : optimizer_->param_groups()) group.options().set_lr(*lr++);
   }
 
   State state_dict() const override {
@@ -89,9 +121,9 @@ class AnyOptimizer : public Optimizer {
 
   void load_state_dict(const State& state) override {
     optim::load_archived_state(*optimizer_, state["opaque"], parameters().front().device());
-    std::vector<double> rates;
-    for (const State& group : state["param_groups"].list()) rates.push_back(group["lr"].number());
-    set_learning_rates(rates);
+    std::vector<double> lrs;
+    for (const State& group : state["param_groups"].list()) lrs.push_back(group["lr"].number());
+    set_learning_rates(lrs);
   }
 
   torch::optim::Optimizer& wrapped() const { return *optimizer_; }
@@ -106,7 +138,7 @@ class RuledOptimizer : public AnyOptimizer {
   using AnyOptimizer::AnyOptimizer;
 
   bool normalises_step() const final { return !std::holds_alternative<rules::SGD>(algorithm(0)); }
-  Slots slots() const final { return slots_of(/*all=*/false); }
+  ParamStates param_states() const final { return param_states_of(/*all=*/false); }
 
   State state_dict() const final {
     State::List groups;
@@ -116,7 +148,8 @@ class RuledOptimizer : public AnyOptimizer {
       groups.push_back(std::move(options));
     }
     State::List states;
-    for (const ParamState& slot : slots_of(/*all=*/true)) states.push_back(optim::state_of(slot));
+    for (const ParamState& param : param_states_of(/*all=*/true))
+      states.push_back(state_dict_of(param));
     return State::Dict{{"kind", std::string(optim::name_of(algorithm(0)))},
                        {"param_groups", std::move(groups)},
                        {"state", std::move(states)}};
@@ -125,14 +158,14 @@ class RuledOptimizer : public AnyOptimizer {
   void load_state_dict(const State& state) override {
     const State::List& groups = state["param_groups"].list();
     for (size_t i = 0; i < groups.size(); ++i) {
-      set_algorithm(i, optim::with_saved_options(algorithm(i), groups[i]));
+      set_algorithm(i, with_saved_options(algorithm(i), groups[i]));
     }
     wrapped().state().clear();
     std::vector<ParamState> stepped;
     auto saved = state["state"].list().begin();
-    for (ParamState& slot : slots_of(/*all=*/true)) {
+    for (ParamState& param : param_states_of(/*all=*/true)) {
       if (const State& own = *saved++; !own.is_none()) {
-        optim::load_slot(stepped.emplace_back(std::move(slot)), own);
+        load_param_state(stepped.emplace_back(std::move(param)), own);
       }
     }
     store(stepped);
@@ -141,7 +174,7 @@ class RuledOptimizer : public AnyOptimizer {
  private:
   virtual optim::Algorithm algorithm(size_t group) const = 0;
   virtual void set_algorithm(size_t group, const optim::Algorithm& algorithm) = 0;
-  virtual std::vector<ParamState> slots_of(bool all) const = 0;
+  virtual std::vector<ParamState> param_states_of(bool all) const = 0;
 };
 
 class OwnOptimizer final : public RuledOptimizer {
@@ -149,20 +182,27 @@ class OwnOptimizer final : public RuledOptimizer {
   explicit OwnOptimizer(FusedOptimizer& optimizer) : RuledOptimizer(optimizer), own_(&optimizer) {}
 
   bool is_stokers() const override { return true; }
-  void store(std::span<const ParamState> slots) override { own_->store(slots); }
+  void store(std::span<const ParamState> params) override { optim::store_in(*own_, params); }
 
  private:
-  optim::Algorithm algorithm(size_t group) const override { return own_->algorithm(group); }
-  std::vector<ParamState> slots_of(bool all) const override { return own_->slots(all); }
+  optim::Algorithm algorithm(size_t group) const override {
+    return optim::algorithm_of(*own_, group);
+  }
+  std::vector<ParamState> param_states_of(bool all) const override {
+    return optim::param_states_in(*own_, all);
+  }
 
   void set_algorithm(size_t group, const optim::Algorithm& algorithm) override {
-    own_->algorithm(group) = algorithm;
+    optim::algorithm_of(*own_, group) = algorithm;
   }
 
   FusedOptimizer* own_;
 };
 
-template <class Options, class TorchState>
+constexpr auto kToTorch = [](auto& torchs, const auto& ours) { torchs = ours; };
+constexpr auto kFromTorch = [](const auto& torchs, auto& ours) { ours = torchs; };
+
+template <class Rule, class Options, class TorchState>
 class AdoptedOptimizer final : public RuledOptimizer {
  public:
   using RuledOptimizer::RuledOptimizer;
@@ -175,54 +215,42 @@ class AdoptedOptimizer final : public RuledOptimizer {
     }
   }
 
-  void store(std::span<const ParamState> slots) override {
-    if (!slots.empty()) updates_ = slots.front().steps;
-    for (const ParamState& slot : slots) {
-      if (!slot.state[0].defined()) continue;
-      auto& state = wrapped().state()[slot.parameter.unsafeGetTensorImpl()];
+  void store(std::span<const ParamState> params) override {
+    if (!params.empty()) updates_ = params.front().steps;
+    for (const ParamState& param : params) {
+      if (!param.state[0].defined()) continue;
+      auto& state = wrapped().state()[param.parameter.unsafeGetTensorImpl()];
       if (!state) state = std::make_unique<TorchState>();
-      write(slot, dynamic_cast<TorchState&>(*state));
+      pair_state(dynamic_cast<TorchState&>(*state), param, kToTorch);
     }
   }
 
  private:
-  static constexpr bool kIsSgd = std::is_same_v<Options, torch::optim::SGDOptions>;
-  static constexpr bool kIsRmsProp = std::is_same_v<Options, torch::optim::RMSpropOptions>;
+  static constexpr bool kIsSgd = std::is_same_v<Rule, rules::SGD>;
+  static constexpr bool kIsAdam = std::is_same_v<Rule, rules::AdamW>;
 
   Options& options_of(size_t group) const {
     return dynamic_cast<Options&>(wrapped().param_groups()[group].options());
   }
 
-  std::vector<ParamState> slots_of(bool all) const override {
-    std::vector<ParamState> slots;
+  std::vector<ParamState> param_states_of(bool all) const override {
+    std::vector<ParamState> params;
     for (size_t i = 0; i < wrapped().param_groups().size(); ++i) {
       const optim::Algorithm settings = algorithm(i);
       for (const at::Tensor& parameter : wrapped().param_groups()[i].params()) {
         if (!all && !parameter.grad().defined()) continue;
-        ParamState& slot = slots.emplace_back(parameter, settings, /*is_torchs=*/true);
-        if constexpr (kIsSgd) slot.steps = updates_;
+        ParamState& param = params.emplace_back(parameter, settings, /*is_torchs=*/true);
+        if constexpr (kIsSgd) param.steps = updates_;
         const auto found = wrapped().state().find(parameter.unsafeGetTensorImpl());
-        if (found != wrapped().state().end()) read(dynamic_cast<TorchState&>(*found->second), slot);
+        if (found != wrapped().state().end())
+          pair_state(dynamic_cast<TorchState&>(*found->second), param, kFromTorch);
       }
     }
-    return slots;
+    return params;
   }
 
   void set_algorithm(size_t group, const optim::Algorithm& wanted) override {
-    Options& options = options_of(group);
-    if constexpr (kIsSgd) {
-      const auto& rule = std::get<rules::SGD>(wanted);
-      options.lr(rule.lr).momentum(rule.momentum).dampening(rule.dampening);
-      options.weight_decay(rule.weight_decay).nesterov(rule.nesterov);
-    } else if constexpr (kIsRmsProp) {
-      const auto& rule = std::get<rules::RMSProp>(wanted);
-      options.lr(rule.lr).alpha(rule.alpha).eps(rule.eps).weight_decay(rule.weight_decay);
-      options.momentum(rule.momentum).centered(rule.centered);
-    } else {
-      const auto& rule = std::get<rules::AdamW>(wanted);
-      options.lr(rule.lr).betas({rule.betas[0], rule.betas[1]}).eps(rule.eps);
-      options.weight_decay(rule.weight_decay).amsgrad(rule.amsgrad);
-    }
+    pair_options(options_of(group), std::get<Rule>(wanted), kToTorch);
     const OptionValues taken = optim::options_of(algorithm(group));
     for (const auto& option : optim::options_of(wanted)) {
       TORCH_CHECK_VALUE(option.first == "state_bits" || std::ranges::count(taken, option) > 0,
@@ -232,52 +260,45 @@ class AdoptedOptimizer final : public RuledOptimizer {
   }
 
   optim::Algorithm algorithm(size_t group) const override {
-    const Options& options = options_of(group);
+    Rule rule;
+    if constexpr (kIsAdam)
+      rule.decoupled_weight_decay = std::is_same_v<Options, torch::optim::AdamWOptions>;
+    pair_options(options_of(group), rule, kFromTorch);
+    return rule;
+  }
+
+  /// Calls `copy` on each of LibTorch's options and the rule's option of the same meaning.
+  static void pair_options(Options& torchs, auto& ours, const auto& copy) {
+    copy(torchs.lr(), ours.lr);
+    copy(torchs.weight_decay(), ours.weight_decay);
+    if constexpr (!kIsSgd) copy(torchs.eps(), ours.eps);
+    if constexpr (!kIsAdam) copy(torchs.momentum(), ours.momentum);
     if constexpr (kIsSgd) {
-      return rules::SGD{.lr = options.lr(),
-                        .momentum = options.momentum(),
-                        .dampening = options.dampening(),
-                        .weight_decay = options.weight_decay(),
-                        .nesterov = options.nesterov()};
-    } else if constexpr (kIsRmsProp) {
-      return rules::RMSProp{.lr = options.lr(),
-                            .alpha = options.alpha(),
-                            .eps = options.eps(),
-                            .weight_decay = options.weight_decay(),
-                            .momentum = options.momentum(),
-                            .centered = options.centered()};
+      copy(torchs.dampening(), ours.dampening);
+      copy(torchs.nesterov(), ours.nesterov);
+    } else if constexpr (kIsAdam) {
+      copy(std::get<0>(torchs.betas()), ours.betas[0]);
+      copy(std::get<1>(torchs.betas()), ours.betas[1]);
+      copy(torchs.amsgrad(), ours.amsgrad);
     } else {
-      return rules::AdamW{
-          .lr = options.lr(),
-          .betas = {std::get<0>(options.betas()), std::get<1>(options.betas())},
-          .eps = options.eps(),
-          .weight_decay = options.weight_decay(),
-          .amsgrad = options.amsgrad(),
-          .decoupled_weight_decay = std::is_same_v<Options, torch::optim::AdamWOptions>};
+      copy(torchs.alpha(), ours.alpha);
+      copy(torchs.centered(), ours.centered);
     }
   }
 
-  static void read(const TorchState& state, ParamState& slot) {
-    if constexpr (kIsSgd) {
-      slot.state = {state.momentum_buffer()};
-    } else if constexpr (kIsRmsProp) {
-      slot.steps = state.step();
-      slot.state = {state.square_avg(), state.momentum_buffer(), state.grad_avg()};
+  /// The same for a parameter's state.
+  static void pair_state(TorchState& torchs, auto& ours, const auto& copy) {
+    if constexpr (!kIsSgd) copy(torchs.step(), ours.steps);
+    if constexpr (kIsAdam) {
+      copy(torchs.exp_avg(), ours.state[0]);
+      copy(torchs.exp_avg_sq(), ours.state[1]);
+      copy(torchs.max_exp_avg_sq(), ours.state[2]);
+    } else if constexpr (kIsSgd) {
+      copy(torchs.momentum_buffer(), ours.state[0]);
     } else {
-      slot.steps = state.step();
-      slot.state = {state.exp_avg(), state.exp_avg_sq(), state.max_exp_avg_sq()};
-    }
-  }
-
-  static void write(const ParamState& slot, TorchState& state) {
-    if constexpr (kIsSgd) {
-      state.momentum_buffer(slot.state[0]);
-    } else if constexpr (kIsRmsProp) {
-      state.step(slot.steps).square_avg(slot.state[0]).momentum_buffer(slot.state[1]);
-      state.grad_avg(slot.state[2]);
-    } else {
-      state.step(slot.steps).exp_avg(slot.state[0]).exp_avg_sq(slot.state[1]);
-      state.max_exp_avg_sq(slot.state[2]);
+      copy(torchs.square_avg(), ours.state[0]);
+      copy(torchs.momentum_buffer(), ours.state[1]);
+      copy(torchs.grad_avg(), ours.state[2]);
     }
   }
 
@@ -290,19 +311,15 @@ std::shared_ptr<Optimizer> adapt(torch::optim::Optimizer& optimizer) {
   TORCH_CHECK_VALUE(!dynamic_cast<LBFGS*>(&optimizer),
                     "LBFGS evaluates the loss again within its step, which an Accelerator cannot "
                     "do; use another optimizer");
+  using AdoptedAdamW = AdoptedOptimizer<rules::AdamW, AdamWOptions, AdamWParamState>;
+  using AdoptedAdam = AdoptedOptimizer<rules::AdamW, AdamOptions, AdamParamState>;
+  using AdoptedSGD = AdoptedOptimizer<rules::SGD, SGDOptions, SGDParamState>;
+  using AdoptedRMSprop = AdoptedOptimizer<rules::RMSProp, RMSpropOptions, RMSpropParamState>;
   const std::type_info& type = typeid(optimizer);
-  if (type == typeid(AdamW)) {
-    return std::make_shared<AdoptedOptimizer<AdamWOptions, AdamWParamState>>(optimizer);
-  }
-  if (type == typeid(Adam)) {
-    return std::make_shared<AdoptedOptimizer<AdamOptions, AdamParamState>>(optimizer);
-  }
-  if (type == typeid(torch::optim::SGD)) {
-    return std::make_shared<AdoptedOptimizer<SGDOptions, SGDParamState>>(optimizer);
-  }
-  if (type == typeid(RMSprop)) {
-    return std::make_shared<AdoptedOptimizer<RMSpropOptions, RMSpropParamState>>(optimizer);
-  }
+  if (type == typeid(AdamW)) return std::make_shared<AdoptedAdamW>(optimizer);
+  if (type == typeid(Adam)) return std::make_shared<AdoptedAdam>(optimizer);
+  if (type == typeid(torch::optim::SGD)) return std::make_shared<AdoptedSGD>(optimizer);
+  if (type == typeid(RMSprop)) return std::make_shared<AdoptedRMSprop>(optimizer);
   if (auto* own = dynamic_cast<FusedOptimizer*>(&optimizer))
     return std::make_shared<OwnOptimizer>(*own);
   return std::make_shared<AnyOptimizer>(optimizer);

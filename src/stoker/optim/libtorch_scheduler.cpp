@@ -5,28 +5,28 @@
 #include <torch/optim/schedulers/step_lr.h>
 
 #include "stoker/core/class_name.h"
-#include "stoker/optim/lr_schedule.h"
 #include "stoker/optim/optimizer.h"
-#include "stoker/optim/scheduler.h"
+#include "stoker/optimizers.h"
 
 namespace stoker {
 namespace {
 
 using Plateau = torch::optim::ReduceLROnPlateauScheduler;
 
-/// Steps, and returns what restores the scheduler and those rates that nobody has set since.
-std::function<void()> step_revocably(Scheduler& scheduler, Optimizer& optimizer) {
+/// Steps, and returns what restores the scheduler and those learning rates that nobody has set
+/// since.
+std::function<void()> step_with_undo(Scheduler& scheduler, Optimizer& optimizer) {
   const State before = scheduler.state_dict();
-  const std::vector<double> old_rates = optimizer.learning_rates();
+  const std::vector<double> old_lrs = optimizer.learning_rates();
   scheduler.step();
-  return [=, &scheduler, &optimizer, new_rates = optimizer.learning_rates()] {
+  return [=, &scheduler, &optimizer, new_lrs = optimizer.learning_rates()] {
     scheduler.undo_manual_steps(optimizer);
-    std::vector<double> rates = optimizer.learning_rates();
-    for (size_t i = 0; i < std::min(rates.size(), new_rates.size()); ++i) {
-      if (rates[i] == new_rates[i]) rates[i] = old_rates[i];
+    std::vector<double> lrs = optimizer.learning_rates();
+    for (size_t i = 0; i < std::min(lrs.size(), new_lrs.size()); ++i) {
+      if (lrs[i] == new_lrs[i]) lrs[i] = old_lrs[i];
     }
     scheduler.load_state_dict(before);
-    optimizer.set_learning_rates(rates);
+    optimizer.set_learning_rates(lrs);
   };
 }
 
@@ -47,45 +47,45 @@ class LibTorchScheduler final : public Scheduler {
     note_position();
   }
 
-  bool can_step_for_now() const override { return true; }
-  std::function<void()> step_for_now(Optimizer& optimizer) override {
-    return [this, take_back = step_revocably(*this, optimizer)] {
+  bool can_step_tentatively() const override { return true; }
+  std::function<void()> step_tentatively(Optimizer& optimizer) override {
+    return [this, take_back = step_with_undo(*this, optimizer)] {
       take_back();
       note_position();
     };
   }
 
   void undo_manual_steps(Optimizer& optimizer) override {
-    if (rates_.empty() || count() == count_) return;
+    if (lrs_.empty() || count() == count_) return;
     count() = count_;
-    std::vector<double> rates = optimizer.learning_rates();
-    std::copy_n(rates_.begin(), std::min(rates.size(), rates_.size()), rates.begin());
-    optimizer.set_learning_rates(rates);
+    std::vector<double> lrs = optimizer.learning_rates();
+    std::copy_n(lrs_.begin(), std::min(lrs.size(), lrs_.size()), lrs.begin());
+    optimizer.set_learning_rates(lrs);
   }
 
   State state_dict() const override { return State::Dict{{"last_epoch", int64_t{count()}}}; }
 
   void load_state_dict(const State& state) override {
     count() = state["last_epoch"].count();
-    rates_.clear();
+    lrs_.clear();
   }
 
  private:
   struct Protected : torch::optim::LRScheduler {
     static constexpr auto kCount = &Protected::step_count_;
-    static constexpr auto kRates = &Protected::get_current_lrs;
+    static constexpr auto kLrs = &Protected::get_current_lrs;
   };
 
   unsigned& count() const { return scheduler_->*Protected::kCount; }
 
   void note_position() {
     count_ = count();
-    rates_ = (scheduler_->*Protected::kRates)();
+    lrs_ = (scheduler_->*Protected::kLrs)();
   }
 
   torch::optim::LRScheduler* scheduler_;
   unsigned count_ = 0;
-  std::vector<double> rates_;
+  std::vector<double> lrs_;
 };
 
 /// A plateau scheduler's mode is private, and only an explicit instantiation may name it.
@@ -133,18 +133,19 @@ class PlateauScheduler final : public Scheduler {
 
 class OwnScheduler final : public Scheduler {
  public:
-  explicit OwnScheduler(LRSchedule& schedule) : schedule_(&schedule), hold_(schedule.take_over()) {}
+  explicit OwnScheduler(LRSchedule& schedule)
+      : schedule_(&schedule), takeover_(schedule.take_over()) {}
 
   std::string name() const override { return "LRSchedule"; }
   void step() override { schedule_->advance(); }
-  bool can_step_for_now() const override { return true; }
-  std::function<void()> step_for_now(Optimizer& optimizer) override {
-    return step_revocably(*this, optimizer);
+  bool can_step_tentatively() const override { return true; }
+  std::function<void()> step_tentatively(Optimizer& optimizer) override {
+    return step_with_undo(*this, optimizer);
   }
-  void refresh_rates() override { schedule_->load_state_dict(schedule_->state_dict()); }
+  void refresh_learning_rates() override { schedule_->load_state_dict(schedule_->state_dict()); }
 
   State state_dict() const override {
-    const LRSchedule::State& state = schedule_->state_dict();
+    const LRSchedule::StateDict& state = schedule_->state_dict();
     return State::Dict{{"schedule", State::of(Schedule::options().values_of(state.schedule))},
                        {"last_epoch", state.steps},
                        {"base_lrs", State::of(state.base_rates)}};
@@ -160,7 +161,7 @@ class OwnScheduler final : public Scheduler {
 
  private:
   LRSchedule* schedule_;
-  std::shared_ptr<void> hold_;
+  TakeoverGuard takeover_;
 };
 
 std::shared_ptr<Scheduler> adapt(torch::optim::LRScheduler& scheduler) {

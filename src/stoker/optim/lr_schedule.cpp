@@ -1,4 +1,4 @@
-#include "stoker/optim/lr_schedule.h"
+#include "stoker/optimizers.h"
 
 namespace stoker {
 
@@ -7,22 +7,16 @@ LRSchedule::LRSchedule(torch::optim::Optimizer& optimizer, Schedule schedule)
   load_state_dict({std::move(schedule), 0, get_current_lrs()});
 }
 
-void LRSchedule::load_state_dict(State state) {
+void LRSchedule::load_state_dict(StateDict state) {
   auto& groups = scheduled_->param_groups();
   Schedule::options().validate(state.schedule);
   at_least(0).check("steps", state.steps);
   TORCH_CHECK_VALUE(state.base_rates.size() == groups.size(), "the schedule has rates for ",
                     state.base_rates.size(), " parameter groups, but the optimizer has ",
                     groups.size(), "; make the schedule after adding every group");
-  const std::vector<double> rates = state.schedule.rates(state.steps, state.base_rates);
-  for (size_t i = 0; i < rates.size(); ++i) groups[i].options().set_lr(rates[i]);
+  const std::vector<double> lrs = state.schedule.rates(state.steps, state.base_rates);
+  for (size_t i = 0; i < lrs.size(); ++i) groups[i].options().set_lr(lrs[i]);
   state_ = std::move(state);
-}
-
-std::shared_ptr<void> LRSchedule::take_over() {
-  std::shared_ptr<void> token = driver_.lock();
-  if (!token) driver_ = token = std::make_shared<int>();
-  return token;
 }
 
 void LRSchedule::advance() {

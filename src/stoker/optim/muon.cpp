@@ -13,7 +13,7 @@ namespace {
 
 /// Newton-Schulz iterations, in bf16 as in torch, take the singular values of `x` close to 1.
 at::Tensor orthogonalised(const Muon& muon, const at::Tensor& matrix) {
-  // Stoker's products, since torch's are many times slower on a CPU without bf16.
+  // Stoker's matmuls, since torch's are many times slower on a CPU without bf16.
   const dispatch::Scope scope(dispatch::shared({.kernels = true}));
   const dispatch::Autocast off(matrix.device().type(), std::nullopt);
 
@@ -35,26 +35,9 @@ double shape_factor(const std::optional<std::string>& kind, double rows, double 
 
 }  // namespace
 
-const OptionTable<Muon>& Muon::options() {
-  static const OptionTable<Muon> table{
-      {"lr", &Muon::lr, at_least(0)},
-      {"weight_decay", &Muon::weight_decay, at_least(0)},
-      {"momentum", &Muon::momentum, below_one()},
-      {"nesterov", &Muon::nesterov},
-      {"ns_coefficients", &Muon::ns_coefficients, between(-100, 100)},
-      {"eps", &Muon::eps, above(0)},
-      {"ns_steps", &Muon::ns_steps, between(0, 99)},
-      {"adjust_lr_fn", &Muon::adjust_lr_fn,
-       one_of({std::monostate(), "original", "match_rms_adamw", "spectral_unclamped"})},
-      {"use_muon", &Muon::use_muon},
-      {"adamw_betas", &Muon::adamw_betas, below_one()},
-      {"adamw_eps", &Muon::adamw_eps, at_least(0)}};
-  return table;
-}
-
 std::optional<AdamW> Muon::delegate_for(const at::Tensor& weight) const {
   if (use_muon && weight.dim() == 2 && !weight.is_complex()) return std::nullopt;
-  return AdamW{.lr = lr, .betas = adamw_betas, .eps = adamw_eps, .weight_decay = weight_decay};
+  return AdamW{{.lr = lr, .betas = adamw_betas, .eps = adamw_eps, .weight_decay = weight_decay}};
 }
 
 std::optional<Shape> Muon::state_shape(int /*state*/, at::IntArrayRef weight) const {

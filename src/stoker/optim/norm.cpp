@@ -28,7 +28,7 @@ double sum_of_squares(const Tensors& norms) {
 
 double squares_by_kernel(const Tensors& tensors) {
   if (!tensors.front().is_cpu())
-    return std::pow(Verdict::from(judge_on_cuda(tensors).cpu()).norm, 2);
+    return std::pow(ClipResult::from(grad_norm_on_cuda(tensors).cpu()).norm, 2);
   std::vector<kernels::SumOfSquares::Tensor> arrays;
   arrays.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) {

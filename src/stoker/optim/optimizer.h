@@ -2,19 +2,13 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <concepts>
-#include <memory>
 #include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
-#include "stoker/core/state.h"
 #include "stoker/optim/param_state.h"
-
-namespace torch::optim {
-class Optimizer;
-}
+#include "stoker/optimizers.h"
 
 namespace stoker {
 namespace optim {
@@ -50,15 +44,15 @@ class Optimizer {
   virtual void add_group(const std::vector<at::Tensor>& parameters) = 0;
   virtual void remove_last_group() = 0;
 
-  /// A slot for each parameter that has a gradient.
-  virtual std::variant<std::vector<optim::ParamState>, optim::NotAdopted> slots() const = 0;
+  /// The state of each parameter that has a gradient.
+  virtual std::variant<std::vector<optim::ParamState>, optim::NotAdopted> param_states() const = 0;
 
-  /// Takes back the slots of an update, leaving what the optimizer's own step would have left.
-  virtual void store(std::span<const optim::ParamState> slots) = 0;
+  /// Stores the states after an update, leaving what the optimizer's own step would have left.
+  virtual void store(std::span<const optim::ParamState> params) = 0;
 
   /// One for each group.
   virtual std::vector<double> learning_rates() const = 0;
-  virtual void set_learning_rates(const std::vector<double>& rates) = 0;
+  virtual void set_learning_rates(const std::vector<double>& lrs) = 0;
 
   /// A dict of "kind"; "param_groups", each with its options and its number of "params"; and
   /// "state", with a dict or None for each parameter. An optimizer whose state has another shape
@@ -88,19 +82,5 @@ bool names_normalising_rule(std::string_view class_name);
 std::vector<at::Tensor> state_tensors(const Optimizer& optimizer);
 
 }  // namespace optim
-
-/// Takes a LibTorch optimizer, which must outlive whatever it is handed to, or an adapter.
-class OptimizerRef {
- public:
-  template <std::derived_from<Optimizer> Adapter>
-  OptimizerRef(std::shared_ptr<Adapter> optimizer) : optimizer_(std::move(optimizer)) {}
-  OptimizerRef(torch::optim::Optimizer& optimizer);
-
-  Optimizer* operator->() const { return optimizer_.get(); }
-  Optimizer& operator*() const { return *optimizer_; }
-
- private:
-  std::shared_ptr<Optimizer> optimizer_;
-};
 
 }  // namespace stoker

@@ -39,7 +39,7 @@ std::vector<std::string> optimizer_option_names() {
 }
 
 void check_options(const OptimizerConfig& config) {
-  const OptionValues options = config.options_with_rate();
+  const OptionValues options = config.options_with_learning_rate();
   for (const optim::Algorithm& algorithm : optim::all_algorithms()) {
     if (optim::name_of(algorithm) == config.plain_name()) optim::with_options(algorithm, options);
   }

@@ -1,8 +1,8 @@
-#include "stoker/optim/optimizer_config.h"
-
 #include <algorithm>
 
 #include "stoker/core/option_json.h"
+#include "stoker/core/text.h"
+#include "stoker/optimizers.h"
 
 namespace stoker {
 
@@ -35,7 +35,7 @@ std::string OptimizerConfig::plain_name() const {
   return plain == "fusedadamw" ? "adamw" : plain;
 }
 
-OptionValues OptimizerConfig::options_with_rate() const {
+OptionValues OptimizerConfig::options_with_learning_rate() const {
   OptionValues all = options;
   if (!scheduler) return all;
   const auto given = std::ranges::find(all, "lr", &OptionValues::value_type::first);
@@ -43,9 +43,9 @@ OptionValues OptimizerConfig::options_with_rate() const {
     all.emplace_back("lr", scheduler->learning_rate);
     return all;
   }
-  double rate = 0;
-  assign("lr", given->second, rate);
-  TORCH_CHECK_VALUE(rate == scheduler->learning_rate, "lr is ", rate,
+  double lr = 0;
+  assign("lr", given->second, lr);
+  TORCH_CHECK_VALUE(lr == scheduler->learning_rate, "lr is ", lr,
                     ", but the SchedulerConfig's learning_rate is ", scheduler->learning_rate,
                     "; give the rate there alone");
   return all;

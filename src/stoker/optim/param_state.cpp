@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "stoker/kernels/low_precision_state.h"
-#include "stoker/optim/narrow_state.h"
+#include "stoker/optim/low_precision_state.h"
 #include "stoker/runtime/table_gradients.h"
 
 namespace stoker::optim {
@@ -26,40 +26,40 @@ const rules::StateNames& possible_names(const Algorithm& algorithm) {
   return *std::visit([](const auto& rule) { return &rule.kStateNames; }, algorithm);
 }
 
-std::optional<rules::Shape> shape_of(const ParamState& slot, int state) {
-  if (!possible_names(slot.algorithm)[state]) return std::nullopt;
+std::optional<rules::Shape> shape_of(const ParamState& param, int state) {
+  if (!possible_names(param.algorithm)[state]) return std::nullopt;
   return std::visit(
       [&]<class Rule>(const Rule& rule) -> std::optional<rules::Shape> {
         if constexpr (Elementwise<Rule>) {
-          return rule.keeps(state) ? std::optional(slot.parameter.sizes().vec()) : std::nullopt;
+          return rule.keeps(state) ? std::optional(param.parameter.sizes().vec()) : std::nullopt;
         } else {
-          return rule.state_shape(state, slot.parameter.sizes());
+          return rule.state_shape(state, param.parameter.sizes());
         }
       },
-      slot.algorithm);
+      param.algorithm);
 }
 
 std::array<int64_t, 2> packed_shape(const at::Tensor& parameter) {
   return {kernels::divide_up(parameter.numel(), kernels::kPackedBlock), kernels::kPackedBytes};
 }
 
-at::ScalarType state_type(const ParamState& slot) {
-  const at::ScalarType type = slot.parameter.scalar_type();
-  return is_half(type) && !slot.is_torchs ? at::kFloat : type;
+at::ScalarType state_type(const ParamState& param) {
+  const at::ScalarType type = param.parameter.scalar_type();
+  return is_half(type) && !param.is_torchs ? at::kFloat : type;
 }
 
-at::Tensor prepared(const ParamState& slot, int index, at::IntArrayRef shape) {
-  const at::Tensor& weight = slot.parameter;
-  at::Tensor state = slot.state[index];
+at::Tensor prepared(const ParamState& param, int index, at::IntArrayRef shape) {
+  const at::Tensor& weight = param.parameter;
+  at::Tensor state = param.state[index];
   const bool is_signed = index == 0;
   if (state.defined()) state = state.to(weight.device());
-  if (slot.packs_state()) {
+  if (param.packs_state()) {
     if (!state.defined()) return at::zeros(packed_shape(weight), weight.options().dtype(at::kByte));
     return is_packed(state) ? state.contiguous() : pack(state.to(at::kFloat), is_signed, /*key=*/0);
   }
   if (is_packed(state)) state = unpack(state, is_signed, shape);
 
-  const at::TensorOptions options = weight.options().dtype(state_type(slot));
+  const at::TensorOptions options = weight.options().dtype(state_type(param));
   if (shape != weight.sizes())
     return state.defined() ? state.to(options) : at::zeros(shape, options);
   if (!state.defined()) {

@@ -40,7 +40,7 @@ struct ParamState {
   /// Of the state that `prepare_state` would leave.
   int64_t state_bytes() const;
 
-  rules::StepCount age() const { return {steps, is_new}; }
+  rules::StepCount step_count() const { return {steps, is_new}; }
 
   at::Tensor parameter;
   Algorithm algorithm;

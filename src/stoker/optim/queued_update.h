@@ -21,15 +21,15 @@ class QueuedUpdate {
   UpdateResult finish();
 
  private:
-  QueuedUpdate(OptimizerRef optimizer, std::vector<ParamState> slots, EMA* ema);
+  QueuedUpdate(OptimizerRef optimizer, std::vector<ParamState> params, EMA* ema);
   void take_counts_back();
 
   OptimizerRef optimizer_;
-  std::vector<ParamState> slots_;
+  std::vector<ParamState> params_;
   EMA* ema_;
   int64_t ema_updates_ = 0;  ///< With this one.
-  at::Tensor verdict_;       ///< In pinned memory.
-  at::Tensor verdict_on_gpu_;
+  at::Tensor clip_result_;   ///< In pinned memory.
+  at::Tensor clip_result_on_gpu_;
   c10::Event arrived_;
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "stoker/optim/averages.h"
+
 namespace stoker::optim {
 namespace {
 
@@ -114,7 +116,7 @@ Stateful saved(EMA& ema) {
             TORCH_CHECK(!ema.averages().is_swapped_in(),
                         "cannot save or load while the model holds the EMA's averages; leave "
                         "average_parameters() first");
-            const EMA::State state = ema.state_dict();
+            const EMA::StateDict state = ema.state_dict();
             return State::Dict{{"decay", state.decay},
                                {"updates", state.updates},
                                {"averages", State::of(state.averages)},
@@ -130,7 +132,7 @@ Stateful saved(EMA& ema) {
 Stateful saved(SWA& swa) {
   return {[&swa] {
             // Until it has begun, its averages are only the first weights.
-            const SWA::State state = swa.count() > 0 ? swa.state_dict() : SWA::State();
+            const SWA::StateDict state = swa.count() > 0 ? swa.state_dict() : SWA::StateDict();
             return State::Dict{{"count", state.count}, {"averages", State::of(state.averages)}};
           },
           [&swa](const State& state) {

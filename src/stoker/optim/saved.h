@@ -3,11 +3,8 @@
 // Optimizers, schedulers and averages as parts of a checkpoint. The objects must outlive the
 // results.
 
-#include "stoker/core/model.h"
-#include "stoker/optim/ema.h"
+#include "stoker/averages.h"
 #include "stoker/optim/optimizer.h"
-#include "stoker/optim/scheduler.h"
-#include "stoker/optim/swa.h"
 
 namespace stoker::optim {
 
@@ -20,10 +17,22 @@ NamedTensors outside_parameters(const Optimizer& optimizer, const Model& model);
 /// State goes by parameters' names, so their order within a group does not matter.
 Stateful saved(const OptimizerRef& optimizer, const ModelRef& model);
 
-/// Loading it may change the optimizer's rates, so the optimizer is loaded afterwards.
+/// Loading it may change the optimizer's learning rates, so the optimizer is loaded afterwards.
 Stateful saved(const SchedulerRef& scheduler);
 
 Stateful saved(EMA& ema);
 Stateful saved(SWA& swa);
+
+// What a script can change about a run as it goes, and no state dictionary holds.
+
+/// Each parameter's `requires_grad`, by name.
+Stateful saved_requires_grad(const OptimizerRef& optimizer, const ModelRef& model);
+
+/// Whether each module is in training mode, by name.
+Stateful saved_modes(const ModelRef& model);
+
+/// The parameter groups that the optimizer gains from now on. Loading adds those that it lacks, if
+/// it began as the saved one did. Their options and state come with the optimizer's own.
+Stateful saved_added_groups(const OptimizerRef& optimizer, const ModelRef& model);
 
 }  // namespace stoker::optim

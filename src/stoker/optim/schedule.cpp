@@ -1,8 +1,9 @@
-#include "stoker/optim/schedule.h"
-
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+
+#include "stoker/core/text.h"
+#include "stoker/optimizers.h"
 
 namespace stoker {
 namespace {
@@ -10,7 +11,7 @@ namespace {
 /// From 1 at a `progress` of 0, to 0 at 1.
 double half_cosine(double progress) { return (1 + std::cos(std::numbers::pi * progress)) / 2; }
 
-double rate_at(const Schedule& schedule, double step, double peak) {
+double learning_rate_at(const Schedule& schedule, double step, double peak) {
   const std::string kind = plain_name(schedule.name);
   auto top = static_cast<double>(schedule.warmup_steps);
   auto end = static_cast<double>(schedule.total_steps.value_or(0));
@@ -56,18 +57,22 @@ void Schedule::check_together() const {
                     " steps; lower it");
 }
 
+bool Schedule::rests_at(int64_t steps) const {
+  return steps > warmup_steps && plain_name(name) == "constant";
+}
+
 std::vector<double> Schedule::rates(int64_t steps, const std::vector<double>& base_rates) const {
   const double highest = base_rates.empty() ? 0 : std::ranges::max(base_rates);
   const double peak = max_lr.value_or(highest);
   TORCH_CHECK_VALUE(min_lr <= peak, "min_lr (in a SchedulerConfig, learning_rate_end) is ", min_lr,
                     ", but the highest rate is ", peak, "; lower it");
-  std::vector<double> rates;
-  rates.reserve(base_rates.size());
+  std::vector<double> lrs;
+  lrs.reserve(base_rates.size());
   for (const double base : base_rates) {
     const double own_peak = !max_lr ? base : base == highest ? peak : peak * base / highest;
-    rates.push_back(rate_at(*this, static_cast<double>(steps), own_peak));
+    lrs.push_back(learning_rate_at(*this, static_cast<double>(steps), own_peak));
   }
-  return rates;
+  return lrs;
 }
 
 const OptionTable<SchedulerConfig>& SchedulerConfig::options() {

@@ -5,7 +5,7 @@
 #include <ATen/ops/view_as_real.h>
 
 #include "stoker/kernels/low_precision_state.h"
-#include "stoker/optim/narrow_state.h"
+#include "stoker/optim/low_precision_state.h"
 
 namespace stoker::optim {
 namespace {
@@ -26,33 +26,33 @@ at::Tensor as_real(const at::Tensor& tensor) {
 
 }  // namespace
 
-void step_by_torch(const ParamState& slot, const kernels::Rule& rule, const at::Tensor& gradient,
+void step_by_torch(const ParamState& param, const kernels::Rule& rule, const at::Tensor& gradient,
                    double gradient_scale, int64_t number) {
   const bool is_stateless = std::holds_alternative<rules::Descent>(rule);
-  const auto has_state = [&](int i) { return !is_stateless && slot.state[i].defined(); };
-  at::Tensor weight = widened(as_real(slot.parameter));
+  const auto has_state = [&](int i) { return !is_stateless && param.state[i].defined(); };
+  at::Tensor weight = widened(as_real(param.parameter));
   std::array<at::Tensor, rules::kMaxStates> state;
   for (int i = 0; i < rules::kMaxStates; ++i) {
     if (!has_state(i)) continue;
-    state[i] = is_packed(slot.state[i]) ? unpack(slot.state[i], i == 0, weight.sizes())
-                                        : widened(as_real(slot.state[i]));
+    state[i] = is_packed(param.state[i]) ? unpack(param.state[i], i == 0, weight.sizes())
+                                         : widened(as_real(param.state[i]));
   }
 
   const at::Tensor scaled = as_real(gradient).to(weight.scalar_type()) * gradient_scale;
   std::visit(
       [&](const auto& any) {
-        any.template step<TensorMath>(slot.age())(weight, scaled, state.data());
+        any.template step<TensorMath>(param.step_count())(weight, scaled, state.data());
       },
       rule);
 
-  const auto key = [&](int array) { return kernels::noise_key(slot.steps, number, array); };
+  const auto key = [&](int array) { return kernels::noise_key(param.steps, number, array); };
   for (int i = 0; i < rules::kMaxStates; ++i) {
     if (!has_state(i)) continue;
-    store_rounded(as_real(slot.state[i]),
-                  is_packed(slot.state[i]) ? pack(state[i], i == 0, key(i + 1)) : state[i],
+    store_rounded(as_real(param.state[i]),
+                  is_packed(param.state[i]) ? pack(state[i], i == 0, key(i + 1)) : state[i],
                   key(i + 1));
   }
-  store_rounded(as_real(slot.parameter), weight, key(0));
+  store_rounded(as_real(param.parameter), weight, key(0));
 }
 
 }  // namespace stoker::optim

@@ -1,58 +1,67 @@
-#include "stoker/optim/swa.h"
-
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
 #include <list>
 
+#include "stoker/optim/averages.h"
+#include "stoker/optim/optimizer.h"
+
 namespace stoker {
 namespace {
 
-/// Lends a layer to a measurement: in fp32, where a long mean would stall in 16 bits.
-class Measured {
+/// Keeps a layer in fp32 while its statistics are measured, since a long mean stalls in 16 bits.
+class BatchNormGuard {
  public:
-  explicit Measured(BatchNormLayer layer)
+  explicit BatchNormGuard(BatchNormLayer layer)
       : layer_(std::move(layer)), count_(layer_.num_batches_tracked.clone()) {
     for (const at::Tensor& tensor : layer_.floats) {
-      if (is_half(tensor)) narrow_.emplace_back(tensor, tensor.variable_data());
+      if (is_half(tensor)) low_precision_.emplace_back(tensor, tensor.variable_data());
     }
-    for (const auto& [tensor, data] : narrow_) tensor.set_data(widened(data));
+    for (const auto& [tensor, data] : low_precision_) tensor.set_data(widened(data));
   }
 
-  ~Measured() {
-    for (const auto& [tensor, data] : narrow_) tensor.set_data(data.copy_(tensor));
+  ~BatchNormGuard() {
+    for (const auto& [tensor, data] : low_precision_) tensor.set_data(data.copy_(tensor));
     layer_.set_momentum(layer_.momentum);
     layer_.num_batches_tracked.copy_(count_);
   }
 
-  Measured(const Measured&) = delete;
-  Measured& operator=(const Measured&) = delete;
+  BatchNormGuard(const BatchNormGuard&) = delete;
+  BatchNormGuard& operator=(const BatchNormGuard&) = delete;
 
   void set_momentum(double momentum) const { layer_.set_momentum(momentum); }
 
  private:
   BatchNormLayer layer_;
   at::Tensor count_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> narrow_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> low_precision_;
 };
 
 }  // namespace
 
 SWA::SWA(const ModelRef& model, int64_t swa_start_epoch, double swa_lr,
          std::optional<at::Device> device)
-    : start_epoch_(swa_start_epoch), lr_(swa_lr), averages_(model, "SWA", device) {
+    : start_epoch_(swa_start_epoch),
+      lr_(swa_lr),
+      averages_(std::make_unique<optim::Averages>(model, "SWA", device)) {
   at_least(0).check("swa_start_epoch", swa_start_epoch);
   at_least(0).check("swa_lr", swa_lr);
 }
 
+SWA::~SWA() = default;
+SWA::SWA(SWA&&) noexcept = default;
+SWA& SWA::operator=(SWA&&) noexcept = default;
+
+Model& SWA::model() const { return averages_->model(); }
+
 void SWA::update(int64_t epoch) {
   if (epoch < start_epoch_) return;
   if (count_ == 0) {
-    // A blend at rate 1 would leave the rounding of the copy that the averages began as.
+    // An update with no decay would leave the rounding of the copy that the averages began as.
     const c10::NoGradGuard no_grad;
-    for (const auto& entry : averages_.entries_to_update()) entry.average.copy_(entry.weight);
+    for (const auto& entry : averages_->entries_to_update()) entry.average.copy_(entry.weight);
   } else {
-    averages_.blend(1 / static_cast<double>(count_ + 1));
+    averages_->update(1 / static_cast<double>(count_ + 1));
   }
   ++count_;
   if (!optimizer_) return;
@@ -67,16 +76,16 @@ void SWA::check_started() const {
 
 void SWA::finalize() {
   check_started();
-  optim::Averages::Swap(averages_).keep();
+  AveragedWeights(*averages_).keep();
 }
 
 void SWA::finalize_with(c10::function_ref<void(c10::function_ref<void(const Tree&)>)> run) {
   check_started();
   const c10::NoGradGuard no_grad;
-  optim::Averages::Swap swap(averages_);
-  const auto restore_modes = c10::make_scope_exit(averages_.model().switch_mode(true));
-  std::list<Measured> layers;
-  for (BatchNormLayer& layer : averages_.model().batch_norms())
+  AveragedWeights swap(*averages_);
+  const auto restore_modes = c10::make_scope_exit(averages_->model().switch_mode(true));
+  std::list<BatchNormGuard> layers;
+  for (BatchNormLayer& layer : averages_->model().batch_norms())
     layers.emplace_back(std::move(layer));
   if (layers.empty()) return swap.keep();
 
@@ -85,7 +94,7 @@ void SWA::finalize_with(c10::function_ref<void(c10::function_ref<void(const Tree
   run([&](const Tree& batch) {
     const double samples = batch.leading_size();
     seen += samples;
-    for (const Measured& layer : layers) layer.set_momentum(seen > 0 ? samples / seen : 0);
+    for (const BatchNormGuard& layer : layers) layer.set_momentum(seen > 0 ? samples / seen : 0);
   });
   TORCH_CHECK_VALUE(seen > 0,
                     "the loader gave no samples to measure BatchNorm's statistics on; pass the "
@@ -93,9 +102,11 @@ void SWA::finalize_with(c10::function_ref<void(c10::function_ref<void(const Tree
   swap.keep();
 }
 
-void SWA::load_state_dict(const State& state) {
+SWA::StateDict SWA::state_dict() const { return {count_, averages_->tensors()}; }
+
+void SWA::load_state_dict(const StateDict& state) {
   at_least(0).check("count", state.count);
-  averages_.load(state.averages);
+  averages_->load(state.averages);
   count_ = state.count;
 }
 

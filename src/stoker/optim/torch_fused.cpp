@@ -23,26 +23,26 @@ bool is_dense_fp32_on_gpu(const at::Tensor& tensor) {
 }
 
 /// A rule's settings, for comparing.
-kernels::Rule rule_of(const ParamState& slot) {
-  if (const auto* adam = std::get_if<rules::AdamW>(&slot.algorithm)) return *adam;
-  return std::get<rules::SGD>(slot.algorithm);
+kernels::Rule rule_of(const ParamState& param) {
+  if (const auto* adam = std::get_if<rules::AdamW>(&param.algorithm)) return *adam;
+  return std::get<rules::SGD>(param.algorithm);
 }
 
-void blend_one(const Entry& entry, double rate, const at::Tensor& allowed) {
+void average_one(const Entry& entry, double one_minus_decay, const at::Tensor& allowed) {
   at::Tensor average = entry.average;
   at::Tensor moved = entry.weight.to(average.options());
   if (average.is_floating_point() || average.is_complex()) {
-    const at::Tensor blend =
-        allowed.defined() ? average.lerp(moved, rate) : average.lerp_(moved, rate);
-    moved = at::where(blend.isfinite(), blend, moved);
+    const at::Tensor mixed = allowed.defined() ? average.lerp(moved, one_minus_decay)
+                                               : average.lerp_(moved, one_minus_decay);
+    moved = at::where(mixed.isfinite(), mixed, moved);
   }
   allowed.defined() ? at::where_out(average, allowed, moved, average) : average.copy_(moved);
 }
 
 /// Two launches for all, and a second look at any that came out infinite.
-void blend_together(const std::vector<at::Tensor>& averages, const std::vector<at::Tensor>& weights,
-                    double rate) {
-  at::_foreach_lerp_(averages, weights, rate);
+void average_together(const std::vector<at::Tensor>& averages,
+                      const std::vector<at::Tensor>& weights, double one_minus_decay) {
+  at::_foreach_lerp_(averages, weights, one_minus_decay);
   const at::Tensor are_finite = at::stack(at::_foreach_norm(averages)).isfinite().cpu();
   for (size_t i = 0; i < averages.size(); ++i) {
     if (are_finite.const_data_ptr<bool>()[i]) continue;
@@ -52,30 +52,30 @@ void blend_together(const std::vector<at::Tensor>& averages, const std::vector<a
 
 }  // namespace
 
-bool TorchFusedStep::takes(const ParamState& slot) {
-  const at::Tensor& weight = slot.parameter;
+bool TorchFusedStep::takes(const ParamState& param) {
+  const at::Tensor& weight = param.parameter;
   if (!is_dense_fp32_on_gpu(weight) || !is_dense_fp32_on_gpu(weight.grad())) return false;
-  if (std::holds_alternative<rules::SGD>(slot.algorithm))
+  if (std::holds_alternative<rules::SGD>(param.algorithm))
     return dispatch::has_kernel("aten::_fused_sgd_", weight);
-  return std::holds_alternative<rules::AdamW>(slot.algorithm) && !slot.packs_state() &&
+  return std::holds_alternative<rules::AdamW>(param.algorithm) && !param.packs_state() &&
          dispatch::has_kernel("aten::_fused_adamw_", weight);
 }
 
-void TorchFusedStep::add(const ParamState& slot, const at::Tensor& gradient) {
+void TorchFusedStep::add(const ParamState& param, const at::Tensor& gradient) {
   const ParamState* other = groups_.empty() ? nullptr : groups_.back().first;
-  if (!other || rule_of(*other) != rule_of(slot) || other->age() != slot.age() ||
-      other->parameter.device() != slot.parameter.device()) {
-    groups_.push_back({&slot});
+  if (!other || rule_of(*other) != rule_of(param) || other->step_count() != param.step_count() ||
+      other->parameter.device() != param.parameter.device()) {
+    groups_.push_back({&param});
   }
   // torch wants equal strides even where a dimension's size is 1.
   const auto flat = [](const at::Tensor& tensor) {
     return tensor.as_strided({tensor.numel()}, {1});
   };
   Group& group = groups_.back();
-  group.weights.push_back(flat(slot.parameter));
+  group.weights.push_back(flat(param.parameter));
   group.gradients.push_back(flat(gradient));
   for (int i = 0; i < rules::kMaxStates; ++i) {
-    if (slot.state[i].defined()) group.state[i].push_back(flat(slot.state[i]));
+    if (param.state[i].defined()) group.state[i].push_back(flat(param.state[i]));
   }
 }
 
@@ -105,7 +105,8 @@ void TorchFusedStep::step(const Group& group, double gradient_scale) {
      divisor, std::nullopt);
 }
 
-void blend_by_torch(std::span<const Entry* const> entries, double rate, const at::Tensor& allowed) {
+void average_by_torch(std::span<const Entry* const> entries, double one_minus_decay,
+                      const at::Tensor& allowed) {
   std::vector<at::Tensor> averages;
   std::vector<at::Tensor> weights;
   for (const Entry* entry : entries) {
@@ -117,10 +118,10 @@ void blend_by_torch(std::span<const Entry* const> entries, double rate, const at
       averages.push_back(entry->average);
       weights.push_back(entry->weight);
     } else {
-      blend_one(*entry, rate, allowed);
+      average_one(*entry, one_minus_decay, allowed);
     }
   }
-  if (!averages.empty()) blend_together(averages, weights, rate);
+  if (!averages.empty()) average_together(averages, weights, one_minus_decay);
 }
 
 }  // namespace stoker::optim

@@ -12,17 +12,17 @@ namespace stoker::optim {
 
 class TorchFusedStep {
  public:
-  /// Whether torch has a fused op for the slot's rule, type and device.
-  static bool takes(const ParamState& slot);
+  /// Whether torch has a fused op for the parameter's rule, type and device.
+  static bool takes(const ParamState& param);
 
   /// Both must live until `run`, and have one layout.
-  void add(const ParamState& slot, const at::Tensor& gradient);
+  void add(const ParamState& param, const at::Tensor& gradient);
 
   /// The gradients may be overwritten, unless the scale is 1.
   void run(double gradient_scale);
 
  private:
-  /// Slots with the same settings, age and device.
+  /// Parameters with the same settings, step count and device.
   struct Group {
     const ParamState* first;
     std::vector<at::Tensor> weights, gradients;
@@ -36,7 +36,7 @@ class TorchFusedStep {
 
 /// Moves averages of any type on any device. Waits for a GPU, unless `allowed` is a flag there,
 /// which may forbid the move.
-void blend_by_torch(std::span<const Averages::Entry* const> entries, double rate,
-                    const at::Tensor& allowed = {});
+void average_by_torch(std::span<const Averages::Entry* const> entries, double one_minus_decay,
+                      const at::Tensor& allowed = {});
 
 }  // namespace stoker::optim

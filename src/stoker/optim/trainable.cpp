@@ -1,4 +1,3 @@
-#include "stoker/optim/trainable.h"
 
 #include <unordered_map>
 

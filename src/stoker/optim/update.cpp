@@ -25,28 +25,28 @@ std::vector<at::Tensor> with_gradients(std::span<const at::Tensor> parameters) {
   return found;
 }
 
-std::string method_of(Fallbacks fallbacks, size_t slots) {
+std::string method_of(Fallbacks fallbacks, size_t count) {
   if (fallbacks.to_plain_ops > 0) {
-    return c10::str("with ", fallbacks.to_plain_ops, " of ", slots,
+    return c10::str("with ", fallbacks.to_plain_ops, " of ", count,
                     " tensors on torch's ops, for their device, type or layout");
   }
   return fallbacks.to_fused_ops > 0 ? "by torch's fused op" : "fused";
 }
 
 /// Why the optimizer must run its own step, or nothing if the fused update has stood in for it.
-std::optional<std::string> try_fused(Optimizer& optimizer, double scale, const Blend& blend,
-                                     UpdateResult& result) {
-  auto offered = optimizer.slots();
+std::optional<std::string> try_fused(Optimizer& optimizer, double scale,
+                                     const AverageUpdate& averaging, UpdateResult& result) {
+  auto offered = optimizer.param_states();
   if (auto* refusal = std::get_if<NotAdopted>(&offered)) return std::move(refusal->reason);
-  auto& slots = std::get<std::vector<ParamState>>(offered);
-  if (auto reason = reason_for_own_step(slots)) return reason;
-  result.method = method_of(fused_update(slots, scale, blend), slots.size());
-  optimizer.store(slots);
+  auto& params = std::get<std::vector<ParamState>>(offered);
+  if (auto reason = reason_for_own_step(params)) return reason;
+  result.method = method_of(fused_update(params, scale, averaging), params.size());
+  optimizer.store(params);
   return std::nullopt;
 }
 
 void own_step(Optimizer& optimizer, std::span<const at::Tensor> parameters, double scale,
-              const Blend& blend) {
+              const AverageUpdate& averaging) {
   if (scale != 1) {
     const c10::NoGradGuard no_grad;
     std::vector<at::Tensor> gradients;
@@ -58,7 +58,7 @@ void own_step(Optimizer& optimizer, std::span<const at::Tensor> parameters, doub
     if (!gradients.empty()) at::_foreach_mul_(gradients, scale);
   }
   optimizer.step();
-  fused_update({}, 1, blend);
+  fused_update({}, 1, averaging);
 }
 
 }  // namespace
@@ -82,11 +82,11 @@ UpdateResult update(Optimizer& optimizer, std::span<const at::Tensor> parameters
 
   const double scale =
       settings.gradient_scale * kernels::clip_factor(result.grad_norm, settings.max_grad_norm);
-  const Blend blend = Blend::of(settings.ema);
+  const AverageUpdate averaging = AverageUpdate::of(settings.ema);
   const std::optional<std::string> obstacle =
-      settings.fused ? try_fused(optimizer, scale, blend, result) : "fused_optimizer is off";
+      settings.fused ? try_fused(optimizer, scale, averaging, result) : "fused_optimizer is off";
   if (obstacle) {
-    own_step(optimizer, live, scale, blend);
+    own_step(optimizer, live, scale, averaging);
     result.method = "by its own step() as " + *obstacle;
     result.rounds_to_nearest =
         !optimizer.is_stokers() &&

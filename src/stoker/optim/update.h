@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "stoker/optim/ema.h"
+#include "stoker/averages.h"
 #include "stoker/optim/optimizer.h"
 
 namespace stoker::optim {

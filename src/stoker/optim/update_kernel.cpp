@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "stoker/optim/cuda_update.h"
-#include "stoker/optim/narrow_state.h"
+#include "stoker/optim/low_precision_state.h"
 #include "stoker/optim/step_by_torch.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/cuda.h"
@@ -28,7 +28,7 @@ bool agrees(Isa isa) {
   const at::Tensor mean = at::zeros_like(start);
   const at::Tensor square = at::zeros_like(start);
   const kernels::UpdateTarget target{
-      .rule = rules::AdamW{.lr = 0.5, .eps = 0.25, .weight_decay = 0},
+      .rule = rules::AdamW{{.lr = 0.5, .eps = 0.25, .weight_decay = 0}},
       .size = kSize,
       .weight = mutable_floats(weight),
       .gradient = floats(gradient),
@@ -45,8 +45,8 @@ bool agrees(Isa isa) {
          std::abs(sum - (gradient * gradient).sum().item<double>()) < 1e-4;
 }
 
-/// Two clipped steps on the GPU, beside torch's ops on the CPU. A narrow value may round the other
-/// way, which the `tolerance` allows for.
+/// Two clipped steps on the GPU, beside torch's ops on the CPU. A low-precision value may round the
+/// other way, which the `tolerance` allows for.
 template <class Rule>
 bool steps_alike(c10::Device device, const Rule& rule, at::ScalarType type, double tolerance) {
   constexpr int64_t kSize = 4096 + 259;
@@ -65,9 +65,10 @@ bool steps_alike(c10::Device device, const Rule& rule, at::ScalarType type, doub
     ours.prepare_state();
     kernels::UpdateTarget target = target_of(ours, rule, on_gpu, 0);
     target.average = mutable_floats(average);
-    const at::Tensor verdict = judge_on_cuda({&on_gpu, 1}, 0.5, 16);
-    update_on_cuda(device, {.targets = {&target, 1}, .one_minus_decay = 0.25}, verdict);
-    if (!(std::abs(Verdict::from(verdict.cpu()).norm - 0.5 * norm) <= 1e-5 * norm)) return false;
+    const at::Tensor clip_result = grad_norm_on_cuda({&on_gpu, 1}, 0.5, 16);
+    update_on_cuda(device, {.targets = {&target, 1}, .one_minus_decay = 0.25}, clip_result);
+    if (!(std::abs(ClipResult::from(clip_result.cpu()).norm - 0.5 * norm) <= 1e-5 * norm))
+      return false;
     ours.steps = ++torchs.steps;
   }
   return widened(ours.parameter.cpu()).allclose(widened(torchs.parameter), 0, tolerance) &&
@@ -76,17 +77,17 @@ bool steps_alike(c10::Device device, const Rule& rule, at::ScalarType type, doub
 
 bool agrees_on_gpu(c10::Device device) {
   const at::Tensor infinite = (sample({37}) / 0).to(device);
-  constexpr rules::AdamW kAdamW{.lr = 0.25, .eps = 0.25};
-  return Verdict::from(judge_on_cuda({&infinite, 1}).cpu()).not_finite == 0 &&
+  constexpr rules::AdamW kAdamW{{.lr = 0.25, .eps = 0.25}};
+  return ClipResult::from(grad_norm_on_cuda({&infinite, 1}).cpu()).not_finite == 0 &&
          steps_alike(device, kAdamW, at::kFloat, 1e-5) &&
          steps_alike(device, kAdamW, at::kBFloat16, 2e-2) &&
          steps_alike(device, kAdamW, at::kHalf, 3e-3) &&
-         steps_alike(device, rules::AdamW{.lr = 0.25, .eps = 0.25, .state_bits = 8}, at::kFloat,
+         steps_alike(device, rules::AdamW{{.lr = 0.25, .eps = 0.25, .state_bits = 8}}, at::kFloat,
                      2e-2) &&
-         steps_alike(device, rules::Lion{.lr = 0.25}, at::kFloat, 1e-5) &&
-         steps_alike(device, rules::RMSProp{.lr = 0.25, .eps = 0.25, .momentum = 0.5}, at::kFloat,
+         steps_alike(device, rules::Lion{{.lr = 0.25}}, at::kFloat, 1e-5) &&
+         steps_alike(device, rules::RMSProp{{.lr = 0.25, .eps = 0.25, .momentum = 0.5}}, at::kFloat,
                      1e-5) &&
-         steps_alike(device, rules::SGD{.lr = 0.25, .momentum = 0.5}, at::kFloat, 1e-5);
+         steps_alike(device, rules::SGD{{.lr = 0.25, .momentum = 0.5}}, at::kFloat, 1e-5);
 }
 
 constinit const runtime::KernelChoice kChoice("update", &agrees);
@@ -104,18 +105,18 @@ bool suits_kernel(const at::Tensor& tensor) {
   return has_kernel && tensor.is_non_overlapping_and_dense();
 }
 
-kernels::UpdateTarget target_of(const ParamState& slot, const kernels::Rule& rule,
+kernels::UpdateTarget target_of(const ParamState& param, const kernels::Rule& rule,
                                 const at::Tensor& gradient, int64_t number) {
   kernels::UpdateTarget target{rule,
-                               slot.age(),
+                               param.step_count(),
                                number,
-                               slot.parameter.numel(),
-                               runtime::mutable_array_of(slot.parameter),
+                               param.parameter.numel(),
+                               runtime::mutable_array_of(param.parameter),
                                runtime::array_of(gradient)};
-  target.state_is_packed = slot.packs_state();
+  target.state_is_packed = param.packs_state();
   target.live_blocks = runtime::TableGradients::live_blocks(gradient);
   for (int i = 0; i < rules::kMaxStates && !std::holds_alternative<rules::Descent>(rule); ++i) {
-    const at::Tensor& state = slot.state[i];
+    const at::Tensor& state = param.state[i];
     target.state[i] = is_packed(state) ? kernels::MutableArray(state.mutable_data_ptr(), {})
                                        : runtime::mutable_array_of(state);
   }

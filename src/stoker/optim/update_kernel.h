@@ -14,8 +14,8 @@ std::optional<Isa> update_isa();
 /// Whether the tensor is plain, dense and fp32 or 16-bit, on a device whose kernels have passed.
 bool suits_kernel(const at::Tensor& tensor);
 
-/// A slot whose state is prepared, as the kernels take it.
-kernels::UpdateTarget target_of(const ParamState& slot, const kernels::Rule& rule,
+/// A parameter whose state is prepared, as the kernels take it.
+kernels::UpdateTarget target_of(const ParamState& param, const kernels::Rule& rule,
                                 const at::Tensor& gradient, int64_t number);
 
 }  // namespace stoker::optim

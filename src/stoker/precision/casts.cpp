@@ -1,11 +1,10 @@
-#include "stoker/precision/casts.h"
-
 #include <ATen/ops/where.h>
 
 #include <cmath>
 #include <unordered_set>
 
 #include "stoker/core/tensors.h"
+#include "stoker/precision.h"
 
 namespace stoker {
 namespace {
@@ -23,7 +22,7 @@ std::string module_of(const std::string& name) { return name.substr(0, name.rfin
 
 }  // namespace
 
-Tree cast_floats(const Tree& tree, at::ScalarType type) {
+Tree tree::tree_cast(const Tree& tree, at::ScalarType type) {
   return tree.map([=](const at::Tensor& tensor) { return cast(tensor, type); });
 }
 
@@ -33,17 +32,18 @@ void cast_weights(const Model& model, at::ScalarType type) {
     tensor.mutable_grad().reset();
     tensor.set_data(cast(tensor.detach(), type));
   };
-  const bool narrows = c10::elementSize(type) < 4;
+  const bool is_low_precision = c10::elementSize(type) < 4;
   const NamedTensors parameters = model.parameters();
   std::unordered_set<std::string> norms;
   for (const auto& [name, parameter] : parameters) {
-    if (narrows && name == module_of(name) + "weight" && parameter.dim() == 1)
+    if (is_low_precision && name == module_of(name) + "weight" && parameter.dim() == 1)
       norms.insert(module_of(name));
   }
   for (const auto& [name, parameter] : parameters) {
     if (!norms.contains(module_of(name))) convert(parameter);
   }
-  for (const auto& named : narrows ? NamedTensors() : model.buffers()) convert(named.second);
+  for (const auto& named : is_low_precision ? NamedTensors() : model.buffers())
+    convert(named.second);
 }
 
 }  // namespace stoker

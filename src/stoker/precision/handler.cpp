@@ -1,5 +1,3 @@
-#include "stoker/precision/handler.h"
-
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
@@ -9,6 +7,7 @@
 #include "stoker/core/tensors.h"
 #include "stoker/dispatch/scope.h"
 #include "stoker/hardware/device.h"
+#include "stoker/precision.h"
 
 namespace stoker {
 namespace {
@@ -63,13 +62,13 @@ Tree PrecisionHandler::compute(const Function& function, const Tree& inputs) con
     settings.fp8 = policy_.compute_dtype;
   }
   const dispatch::Scope scope(dispatch::shared(settings));
-  return function(cast_floats(inputs, working));
+  return function(tree::tree_cast(inputs, working));
 }
 
 PrecisionHandler::Function PrecisionHandler::inference_wrapper(Function function) const {
   return [this, function = std::move(function)](const Tree& inputs) {
     const c10::NoGradGuard no_grad;
-    return cast_floats(compute(function, inputs), policy_.result_dtype());
+    return tree::tree_cast(compute(function, inputs), policy_.result_dtype());
   };
 }
 

@@ -1,10 +1,9 @@
-#include "stoker/precision/loss_scale.h"
-
 #include <ATen/TensorOperators.h>
 
 #include <algorithm>
 
 #include "stoker/core/tensors.h"
+#include "stoker/precision.h"
 
 namespace stoker {
 namespace {
@@ -54,7 +53,7 @@ void DynamicLossScale::adjust(bool gradients_are_finite) {
   }
 }
 
-void DynamicLossScale::load_state_dict(const State& state) {
+void DynamicLossScale::load_state_dict(const StateDict& state) {
   check_scale("loss_scale", state.loss_scale, config_.min_scale);
   at_least(0).check("clean_updates", state.clean_updates);
   state_ = state;

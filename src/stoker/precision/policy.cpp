@@ -1,5 +1,3 @@
-#include "stoker/precision/policy.h"
-
 #include <algorithm>
 #include <array>
 #include <optional>
@@ -7,6 +5,7 @@
 
 #include "stoker/core/tensors.h"
 #include "stoker/core/text.h"
+#include "stoker/precision.h"
 
 namespace stoker {
 namespace {

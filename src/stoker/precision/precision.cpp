@@ -1,11 +1,11 @@
-#include "stoker/precision/precision.h"
+#include "stoker/precision.h"
 
 #include <algorithm>
 #include <map>
 
 #include "stoker/core/tensors.h"
 #include "stoker/core/text.h"
-#include "stoker/precision/policy.h"
+#include "stoker/precision.h"
 #include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/tiles.h"
@@ -41,7 +41,7 @@ bool has_instructions(at::Device device, at::ScalarType type) {
   return type == at::kHalf || runtime::cuda_capability(device).value_or(kAmpere) >= kAmpere;
 }
 
-/// Whether 16-bit products would gain more than their casts cost. A small model's never do. Without
+/// Whether 16-bit matmuls would gain more than their casts cost. A small model's never do. Without
 /// AMX, nor do convolutions, where fp32 has Winograd.
 bool gains_from_bf16_on_cpu(const Model& model) {
   constexpr int64_t kFewestWeights = int64_t{1} << 20;

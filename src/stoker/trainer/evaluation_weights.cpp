@@ -8,7 +8,7 @@ namespace stoker::trainer {
 
 void EvaluationWeights::with_all(Work work) {
   with_optimizers([&] {
-    std::optional<optim::Averages::Swap> averages;
+    std::optional<AveragedWeights> averages;
     if (EMA* const ema = accelerator_->attachments().ema; ema && !is_final_) {
       const auto on_disk = accelerator_->copies_within_budget();
       averages.emplace(ema->averages());
@@ -35,7 +35,7 @@ void EvaluationWeights::with_optimizers(Work work) {
                            weights[i].variable_data().copy_(copies.list()[i].tensor());
                          }
                        }};
-  without_trace(exact, [&] {
+  run_and_restore(exact, [&] {
     stop_training();
     work();
   });

@@ -40,7 +40,7 @@ RunStatus status_after_exception(Host& host) {
 
 void Loop::run() {
   if (run_dir_) signals_.emplace();
-  without_trace(trainer_.global_generators(), [&] {
+  run_and_restore(trainer_.global_generators(), [&] {
     accelerator_.ranks("opening the log").together([&] {
       if (!accelerator_.is_main_process()) return;
       log_book_ = std::make_unique<logging::LogBook>(RunInfo{trainer_.run_id_, run_dir_},
@@ -79,7 +79,7 @@ void Loop::train() {
   trainer_.evaluated_.start_training();
   // What the hooks draw, the run that is being resumed has drawn already.
   progress_.place == checkpoint::Place() ? start()
-                                         : without_trace(trainer_.global_generators(), start);
+                                         : run_and_restore(trainer_.global_generators(), start);
   note_updates();
   if (is_beyond_limit()) return say("The run is past its limit, at " + place_text() + ".");
   if (trainer_.has_run_ && trainer_.has_stopped_early()) {

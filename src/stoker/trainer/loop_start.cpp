@@ -136,7 +136,7 @@ void Loop::resume(const Path& run_dir) {
   trainer_.saver_.set_has_best(true);
   const SWA* swa = trainer_.task_.swa;
   if (changes.touch_scheduler && (!swa || swa->count() == 0)) {
-    accelerator_.attachments().scheduler->refresh_rates();
+    accelerator_.attachments().scheduler->refresh_learning_rates();
   }
   say(c10::str("Resuming from ", loaded->directory.string(),
                changes.descriptions.empty() ? "" : " with ",

@@ -71,7 +71,7 @@ void Trainer::for_each_batch(const BatchesRef& loader, c10::function_ref<void(co
   const Stateful own{[&] { return loader->generators(); },
                      [&](const State& state) { loader->set_generators(state); }};
   accelerator_->part_streams();  // Or that would be undone with the rest.
-  without_trace(global_generators(), [&] { without_trace(own, go_through); });
+  run_and_restore(global_generators(), [&] { run_and_restore(own, go_through); });
 }
 
 Stateful Trainer::global_generators() const {
@@ -106,7 +106,7 @@ Metrics Trainer::validate(const BatchesRef& loader) {
          accelerator_->all_gather_object("the end of validation", means.state_dict())) {
       of_all.add_sums(sums);
     }
-    without_trace(global_generators(), [&] { of_whole_set = test_end(); });
+    run_and_restore(global_generators(), [&] { of_whole_set = test_end(); });
   });
   Metrics values = of_all.values("val_");
   // The first rank's, so that all decide alike.

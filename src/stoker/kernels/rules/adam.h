@@ -6,41 +6,11 @@
 
 namespace stoker::rules {
 
-///     m += (1 - beta1) (g - m)
-///     v  = beta2 v + (1 - beta2) g^2
-///     w  = (1 - lr weight_decay) w - lr m' / (sqrt(v') + eps)
-///
-/// m' and v' are corrected for their start at zero. AMSGrad takes the largest v so far.
-struct AdamW {
-  static constexpr const char* kName = "adamw";
+struct AdamW : options::AdamW {
   static constexpr bool kCountsSteps = true;
   static constexpr StateNames kStateNames{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
 
-  double lr = 1e-3;
-  std::array<double, 2> betas{0.9, 0.999};
-  double eps = 1e-8;
-  double weight_decay = 0.01;
-  int64_t state_bits = 32;
-  bool amsgrad = false;
-  bool maximize = false;
-  bool decoupled_weight_decay = true;  ///< False makes it Adam, whose decay joins the gradient.
-
   bool keeps(int state) const { return state < 2 || amsgrad; }
-
-  static const OptionTable<AdamW>& options() {
-    static const OptionTable<AdamW> table{
-        {"lr", &AdamW::lr, at_least(0)},
-        {"betas", &AdamW::betas, below_one()},
-        {"eps", &AdamW::eps, at_least(0)},
-        {"weight_decay", &AdamW::weight_decay, at_least(0)},
-        {"state_bits", &AdamW::state_bits, one_of({int64_t{32}, int64_t{8}})},
-        {"amsgrad", &AdamW::amsgrad},
-        {"maximize", &AdamW::maximize},
-        {"decoupled_weight_decay", &AdamW::decoupled_weight_decay}};
-    return table;
-  }
-
-  bool operator==(const AdamW&) const = default;
 
   template <class Math, class Real = typename Math::Real, class Value = typename Math::Value>
   struct Step {

@@ -4,29 +4,11 @@
 
 namespace stoker::rules {
 
-///     w  = (1 - lr weight_decay) w - lr sign(beta1 m + (1 - beta1) g)
-///     m += (1 - beta2) (g - m)
-struct Lion {
-  static constexpr const char* kName = "lion";
+struct Lion : options::Lion {
   static constexpr bool kCountsSteps = false;
   static constexpr StateNames kStateNames{"exp_avg"};
 
-  double lr = 1e-4;
-  std::array<double, 2> betas{0.9, 0.99};
-  double weight_decay = 0;
-  bool maximize = false;
-
   bool keeps(int /*state*/) const { return true; }
-
-  static const OptionTable<Lion>& options() {
-    static const OptionTable<Lion> table{{"lr", &Lion::lr, at_least(0)},
-                                         {"betas", &Lion::betas, below_one()},
-                                         {"weight_decay", &Lion::weight_decay, at_least(0)},
-                                         {"maximize", &Lion::maximize}};
-    return table;
-  }
-
-  bool operator==(const Lion&) const = default;
 
   template <class Math, class Real = typename Math::Real, class Value = typename Math::Value>
   struct Step {

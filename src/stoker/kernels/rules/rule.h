@@ -1,12 +1,10 @@
 #pragma once
 
 // An element-wise optimizer is one struct in this folder, listed in kernels::Rule and
-// optim::Algorithm. Its fields are its settings, named as torch names them, and it has:
+// optim::Algorithm. It derives from its options, whose equation it follows, and has:
 //
-//   kName          what the factory calls it
 //   kCountsSteps   whether its state has a "step"
 //   kStateNames    the arrays that it may keep for a parameter, and `keeps(i)`, whether it does
-//   options()      the table that checks its settings and serves every language
 //   step<Math>()   a `Step`, which updates a weight and its state from a gradient
 //
 // `Math` has the types `Real` and `Value`, and `root`, `max` and `sign`. A Value is a vector in the
@@ -16,8 +14,8 @@
 #include <array>
 #include <cstdint>
 
-#include "stoker/core/options.h"
 #include "stoker/kernels/host_device.h"
+#include "stoker/optimizer_options.h"
 
 namespace stoker::rules {
 

@@ -1,6 +1,7 @@
 #include "stoker/memory/offload/manager.h"
 
 #include "stoker/allocator/pool.h"
+#include "stoker/optim/averages.h"
 
 namespace stoker::memory {
 

@@ -1,4 +1,4 @@
-#include "stoker/core/alone.h"
+#include "stoker/core/single_thread.h"
 
 #include <ATen/Parallel.h>
 #include <dlfcn.h>
@@ -15,8 +15,8 @@ void set_own_threads(int count) {
 }  // namespace
 
 // Asking comes first: torch sets a thread up at its first use, which would undo the change.
-WorkAlone::WorkAlone() : threads_(at::get_num_threads()) { set_own_threads(1); }
+SingleThreadGuard::SingleThreadGuard() : threads_(at::get_num_threads()) { set_own_threads(1); }
 
-WorkAlone::~WorkAlone() { set_own_threads(threads_); }
+SingleThreadGuard::~SingleThreadGuard() { set_own_threads(threads_); }
 
 }  // namespace stoker

@@ -1,4 +1,4 @@
-#include "stoker/optim/narrow_state.h"
+#include "stoker/optim/low_precision_state.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
