@@ -13,10 +13,10 @@
 #include "stoker/dispatch/scope.h"
 #include "stoker/distributed/parallel.h"
 #include "stoker/engine/budget_keeper.h"
-#include "stoker/engine/habits.h"
-#include "stoker/engine/ledger.h"
+#include "stoker/engine/loop_checker.h"
 #include "stoker/engine/other_gradients.h"
-#include "stoker/engine/setting.h"
+#include "stoker/engine/pass_settings.h"
+#include "stoker/engine/update_tracker.h"
 #include "stoker/engine/window.h"
 #include "stoker/hardware/device.h"
 #include "stoker/optim/averages.h"
@@ -92,7 +92,7 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
       device_(device_for(config_, attachments_.device)),
       stopwatch_(std::make_shared<profile::Stopwatch>(!device_.is_cpu())),
       window_(std::make_shared<Window>(optimizer_)),
-      habits_(std::make_shared<Habits>()),
+      checker_(std::make_shared<LoopChecker>()),
       buffers_(model_),
       added_groups_(optim::saved_added_groups(optimizer_, model_)) {
   config_.validate();
@@ -104,7 +104,7 @@ Accelerator::Accelerator(ModelRef model, OptimizerRef optimizer, AcceleratorConf
       Compilation::choose(config_, precision_, device_, attachments_.obstacle_to_compiling);
   std::optional<LossScaleConfig> scaling = attachments_.loss_scale;
   if (!scaling && precision_.needs_loss_scale) scaling.emplace();
-  ledger_ = std::make_shared<Ledger>(model_, scaling);
+  tracker_ = std::make_shared<UpdateTracker>(model_, scaling);
   const NamedTensors parameters = model_->parameters();
   check_belongs(parameters, optimizer_->parameters(), "optimizer");
   check_can_step_fp16(*optimizer_, precision_);
@@ -131,7 +131,7 @@ Tree Accelerator::prepare(const Tree& batch) const { return prepared(batch, devi
 at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
   at::Tensor mean;
   discarding_window_on_error([&] {
-    const Window::Turn turn(*window_);
+    const Window::InPlace in_place(*window_);
     note_window_start();
     last_output_ = {};
     const auto on_gpu = apply_gpu_settings(config_, device_);
@@ -146,7 +146,7 @@ at::Tensor Accelerator::step(const Tree& batch, const Forward& forward) {
     if (weighs_batches() && !own_count(last_output_) && !moved.find("labels")) {
       guessed_counts_.note(moved);
     }
-    habits_->after_step(window_->weigh(outcome.loss.count));
+    checker_->after_step(window_->weigh(outcome.loss.count));
     count_in(outcome.loss.count);
     update_if_full();
   });
@@ -179,12 +179,12 @@ void Accelerator::backward(const at::Tensor& loss, double count, bool retain_gra
   discarding_window_on_error([&] {
     const Loss given{loss, count};
     given.validate();
-    const Window::Turn turn(*window_);
-    habits_->before_backward(*window_, config_.grad_accum_steps);
+    const Window::InPlace in_place(*window_);
+    checker_->before_backward(*window_, config_.grad_accum_steps);
     const auto on_gpu = apply_gpu_settings(config_, device_);
     const std::shared_ptr<void> within_budget = keeper_ ? keeper_->enter_backward() : nullptr;
     differentiate(given, retain_graph);
-    habits_->after_backward(*window_, window_->weigh(count));
+    checker_->after_backward(*window_, window_->weigh(count));
     count_in(count);
   });
 }
@@ -192,7 +192,7 @@ void Accelerator::backward(const at::Tensor& loss, double count, bool retain_gra
 void Accelerator::take_gradients(double weight) {
   std::vector<at::Tensor> gradients = optimizer_->parameters();
   for (at::Tensor& entry : gradients) entry = at::Tensor(entry.grad());
-  const Window::Turn turn(*window_);
+  const Window::InPlace in_place(*window_);
   buffers_.drop();  // They are the other Accelerator's to put back.
   window_->add_gradients(gradients, weight > 0 ? weigh(weight) / weight * loss_factor() : 0);
   count_in(weight);
@@ -212,7 +212,8 @@ void Accelerator::check_step_by_hand() const {
   const SchedulerRef& scheduler = attachments_.scheduler;
   const bool has_duties =
       (scheduler && !scheduler->follows_metric()) || attachments_.ema || parallel_;
-  if (has_open_window() || (has_duties && ledger_->attempts() == 0)) Habits::refuse_step_by_hand();
+  if (has_open_window() || (has_duties && tracker_->attempts() == 0))
+    LoopChecker::refuse_step_by_hand();
 }
 
 void Accelerator::adopt(SWA& swa) const {

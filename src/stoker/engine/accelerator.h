@@ -46,8 +46,8 @@ class Stopwatch;
 }
 
 class BudgetKeeper;
-class Habits;
-class Ledger;
+class LoopChecker;
+class UpdateTracker;
 class Pass;
 class SWA;
 class Window;
@@ -207,7 +207,7 @@ class Accelerator {
   // What follows is for the Trainer, `verify` and hosts.
 
   /// The counts, some of which can be read without waiting.
-  Ledger& ledger() const { return *ledger_; }
+  UpdateTracker& tracker() const { return *tracker_; }
 
   /// Times the phases for the report.
   profile::Stopwatch& stopwatch() const { return *stopwatch_; }
@@ -332,11 +332,11 @@ class Accelerator {
   at::Device device_;
   Precision precision_;
   Compilation compilation_;
-  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<UpdateTracker> tracker_;
   std::shared_ptr<profile::Stopwatch> stopwatch_;
   std::shared_ptr<const dispatch::ScopeSettings> scope_settings_;
   std::shared_ptr<Window> window_;
-  std::shared_ptr<Habits> habits_;
+  std::shared_ptr<LoopChecker> checker_;
   BufferSnapshot buffers_;
   GuessedCounts guessed_counts_;
   std::vector<at::Tensor> other_leaves_;  ///< Those that the latest scaled loss has reached.

@@ -7,8 +7,7 @@
 #include "stoker/distributed/parallel.h"
 #include "stoker/engine/accelerator.h"
 #include "stoker/engine/budgeted_step.h"
-#include "stoker/engine/setting.h"
-#include "stoker/optim/averages.h"
+#include "stoker/engine/pass_settings.h"
 #include "stoker/profile/stopwatch.h"
 
 namespace stoker {
@@ -37,7 +36,7 @@ const TrainingPlan& Accelerator::plan_for(const Tree& batch, const Forward& forw
   TORCH_CHECK_VALUE(keeper_,
                     "this Accelerator has no memory_budget to plan for; set one, or call "
                     "stoker's plan() to see what a step needs");
-  const Window::Turn turn(*window_);
+  const Window::InPlace in_place(*window_);
   const auto on_gpu = apply_gpu_settings(config_, device_);
   keeper_->plan_for(prepare(batch),
                     [&](const Tree& piece) { return outcome_of(forward, piece, precision_); });

@@ -3,7 +3,7 @@
 #include "stoker/distributed/parallel.h"
 #include "stoker/distributed/saved.h"
 #include "stoker/engine/accelerator.h"
-#include "stoker/engine/setting.h"
+#include "stoker/engine/pass_settings.h"
 #include "stoker/engine/window.h"
 
 namespace stoker {
@@ -95,7 +95,7 @@ void Accelerator::part_streams() {
 
 void Accelerator::sit_out() {
   {
-    const Window::Turn turn(*window_);
+    const Window::InPlace in_place(*window_);
     note_window_start();
     count_in(0);
   }

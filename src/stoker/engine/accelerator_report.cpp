@@ -9,8 +9,8 @@
 #include "stoker/engine/accelerator.h"
 #include "stoker/engine/budget_keeper.h"
 #include "stoker/engine/info.h"
-#include "stoker/engine/ledger.h"
-#include "stoker/engine/setting.h"
+#include "stoker/engine/pass_settings.h"
+#include "stoker/engine/update_tracker.h"
 #include "stoker/precision/policy.h"
 #include "stoker/profile/stopwatch.h"
 #include "stoker/runtime/kernel_choice.h"
@@ -39,7 +39,7 @@ Report Accelerator::report() const {
   const auto add = [&](const char* name, const auto&... parts) {
     report.features.push_back({name, c10::str(parts...)});
   };
-  const Ledger::Counts& counts = ledger_->counts();
+  const UpdateTracker::Counts& counts = tracker_->counts();
 
   add("device", device_);
   add("precision", precision_.description,
@@ -55,7 +55,8 @@ Report Accelerator::report() const {
     add("mesh", "one process, so partition_rules are not used");
   }
   add("compile", compilation_.state);
-  if (const DynamicLossScale* scale = ledger_->loss_scale()) add("loss scale", scale->loss_scale());
+  if (const DynamicLossScale* scale = tracker_->loss_scale())
+    add("loss scale", scale->loss_scale());
   add("updates", counts.updates, " made, ", counts.skipped, " skipped",
       counts.skipped > 0 ? " (last for the gradient of " + counts.last_not_finite + ")" : "");
   add("accumulation", config_.grad_accum_steps, " per update");

@@ -12,8 +12,8 @@
 #include "stoker/core/span.h"
 #include "stoker/engine/accelerator.h"
 #include "stoker/engine/budget_keeper.h"
-#include "stoker/engine/habits.h"
-#include "stoker/engine/ledger.h"
+#include "stoker/engine/loop_checker.h"
+#include "stoker/engine/update_tracker.h"
 #include "stoker/engine/window.h"
 #include "stoker/optim/saved.h"
 #include "stoker/optim/trainable.h"
@@ -74,7 +74,7 @@ void warn_of_unused(const Parts& parts, const State& saved, const std::string& s
 
 Stateful Accelerator::saved_counts() {
   return {[this] {
-            const Ledger::Counts& counts = ledger_->counts();
+            const UpdateTracker::Counts& counts = tracker_->counts();
             return State::Dict{
                 {"updates", counts.updates},
                 {"skipped", counts.skipped},
@@ -86,19 +86,19 @@ Stateful Accelerator::saved_counts() {
           },
           [this](const State& state) {
             const State& norm = state["grad_norm"];
-            ledger_->counts() = {state["updates"].count(), state["skipped"].count(),
-                                 state["skips_in_a_row"].count(), state["last_not_finite"].text(),
-                                 norm.is_none() ? std::nullopt : std::optional(norm.number())};
+            tracker_->counts() = {state["updates"].count(), state["skipped"].count(),
+                                  state["skips_in_a_row"].count(), state["last_not_finite"].text(),
+                                  norm.is_none() ? std::nullopt : std::optional(norm.number())};
             window_->load_state_dict(state["window"], optim::parameter_names(*optimizer_, *model_));
             const State* buffers = state.find("buffers_before_window");
             buffers && !buffers->is_none() ? buffers_.load_state_dict(*buffers) : buffers_.drop();
-            habits_->close_window();
+            checker_->close_window();
             abandon_pass();
           }};
 }
 
 Parts Accelerator::parts() {
-  ledger_->settle();
+  tracker_->synchronize();
   Parts parts{
       {"model", checkpoint::weights_of(model_)},
       {"added_groups", added_groups_, Part::IfAbsent::ignore},

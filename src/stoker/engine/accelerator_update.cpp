@@ -4,19 +4,19 @@
 #include "stoker/distributed/parallel.h"
 #include "stoker/engine/accelerator.h"
 #include "stoker/engine/budget_keeper.h"
-#include "stoker/engine/habits.h"
-#include "stoker/engine/ledger.h"
+#include "stoker/engine/loop_checker.h"
 #include "stoker/engine/other_gradients.h"
-#include "stoker/engine/setting.h"
+#include "stoker/engine/pass_settings.h"
+#include "stoker/engine/update_tracker.h"
 #include "stoker/engine/window.h"
 #include "stoker/profile/stopwatch.h"
 
 namespace stoker {
 
-int64_t Accelerator::updates() const { return ledger_->counts().updates; }
-int64_t Accelerator::skipped() const { return ledger_->counts().skipped; }
-std::optional<double> Accelerator::grad_norm() const { return ledger_->counts().grad_norm; }
-DynamicLossScale* Accelerator::loss_scale() { return ledger_->loss_scale(); }
+int64_t Accelerator::updates() const { return tracker_->counts().updates; }
+int64_t Accelerator::skipped() const { return tracker_->counts().skipped; }
+std::optional<double> Accelerator::grad_norm() const { return tracker_->counts().grad_norm; }
+DynamicLossScale* Accelerator::loss_scale() { return tracker_->loss_scale(); }
 
 double Accelerator::loss_factor() {
   const DynamicLossScale* scale = loss_scale();
@@ -25,7 +25,7 @@ double Accelerator::loss_factor() {
 
 void Accelerator::update() {
   discarding_window_on_error([&] {
-    if (const auto weight = habits_->before_update(*optimizer_, *window_)) take_gradients(*weight);
+    if (const auto weight = checker_->before_update(*optimizer_, *window_)) take_gradients(*weight);
     update_if_full();
   });
 }
@@ -41,7 +41,7 @@ void Accelerator::update_if_full() {
 void Accelerator::flush() {
   if (has_open_window()) request_update();
   barrier("flush(), or the end of a pass over the loader");
-  ledger_->settle();
+  tracker_->synchronize();
 }
 
 bool Accelerator::has_open_window() const { return window_->micro_batches() > 0; }
@@ -54,7 +54,7 @@ void Accelerator::request_update() {
 void Accelerator::close_window() {
   discarding_window_on_error([&] {
     const std::shared_ptr<void> with_shards = parallel_ ? parallel_->pause() : nullptr;
-    const Window::Turn turn(*window_);
+    const Window::InPlace in_place(*window_);
     // Weights, optimizer state, EMA and schedule move together or not at all.
     attachments_.host->without_interrupts([&] {
       if (parallel_) buffers_.take_if_none();  // It is about to get another rank's.
@@ -66,7 +66,7 @@ void Accelerator::close_window() {
       if (scale > 0 || (!parallel_ && optimizer_->holds_gradients()))
         apply_window(scale > 0 ? scale : 1);
       buffers_.drop();
-      habits_->close_window();
+      checker_->close_window();
       window_->close();
     });
     if (keeper_) keeper_->after_update();
@@ -74,7 +74,7 @@ void Accelerator::close_window() {
 }
 
 void Accelerator::discard() {
-  habits_->close_window();
+  checker_->close_window();
   if (parallel_) parallel_->drop_window();
   window_->close();
   buffers_.restore();
@@ -107,7 +107,7 @@ void Accelerator::apply_window(double gradient_scale) {
   const profile::Lap lap(*stopwatch_, profile::Phase::update);
   const auto on_gpu = apply_gpu_settings(config_, device_);
   const dispatch::Autocast off(device_.type(), std::nullopt);
-  ledger_->settle();
+  tracker_->synchronize();
   if (const SchedulerRef& scheduler = attachments_.scheduler)
     scheduler->undo_manual_steps(*optimizer_);
   optim::UpdateSettings settings{.gradient_scale = gradient_scale / loss_factor(),
@@ -124,10 +124,10 @@ void Accelerator::apply_window(double gradient_scale) {
   within_budget.reset();
   if (result.not_finite.defined()) {
     buffers_.restore();
-    clear_spoilt_gradients(*model_, other_leaves_);
+    clear_non_finite_gradients(*model_, other_leaves_);
   }
   buffers_.drop();
-  if (!ledger_->enter(result)) return;
+  if (!tracker_->record(result)) return;
   warn_about(result);
   const bool is_first = std::exchange(update_method_, std::move(result.method)).empty();
   step_scheduler("update");
@@ -143,8 +143,8 @@ bool Accelerator::queue_update(const optim::UpdateSettings& settings) {
   if (!queued) return false;
   update_method_ = "fused";
   if (!buffers_.is_empty()) buffers_.restore_unless(queued->is_made());
-  ledger_->leave_open(std::move(queued));
-  if (has_schedule) ledger_->if_skipped(attachments_.scheduler->step_tentatively(*optimizer_));
+  tracker_->set_pending(std::move(queued));
+  if (has_schedule) tracker_->if_skipped(attachments_.scheduler->step_for_now(*optimizer_));
   return true;
 }
 

@@ -45,7 +45,7 @@ std::vector<at::Tensor> UnscaledGradients::finish() {
   return reached;
 }
 
-void clear_spoilt_gradients(const Model& model, std::vector<at::Tensor> others) {
+void clear_non_finite_gradients(const Model& model, std::vector<at::Tensor> others) {
   for (const auto& named : model.parameters()) others.push_back(named.second);
   for (const at::Tensor& leaf : others) {
     if (leaf.grad().defined() && !std::isfinite(optim::global_norm({&leaf.grad(), 1}))) {

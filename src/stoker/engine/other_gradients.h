@@ -28,6 +28,6 @@ class UnscaledGradients {
 };
 
 /// Clears the gradients that are not finite, so that no other optimizer steps on them.
-void clear_spoilt_gradients(const Model& model, std::vector<at::Tensor> others);
+void clear_non_finite_gradients(const Model& model, std::vector<at::Tensor> others);
 
 }  // namespace stoker

@@ -6,8 +6,8 @@
 #include "stoker/dispatch/graph.h"
 #include "stoker/engine/budget_keeper.h"
 #include "stoker/engine/compilation.h"
+#include "stoker/engine/pass_settings.h"
 #include "stoker/engine/pieces.h"
-#include "stoker/engine/setting.h"
 #include "stoker/hardware/memory_profile.h"
 #include "stoker/memory/offload/buffer.h"
 #include "stoker/memory/plan/budget.h"
@@ -49,10 +49,10 @@ class CastWeights {
   std::vector<std::array<at::Tensor, 3>> originals_;
 };
 
-/// All that an Accelerator would set up, for the length of a question.
-struct Rehearsal {
-  Rehearsal(const ModelRef& model, const OptimizerRef& optimizer, const Forward& forward,
-            const PlanOptions& options)
+/// All that an Accelerator would set up, for as long as a plan is being made.
+struct DryRun {
+  DryRun(const ModelRef& model, const OptimizerRef& optimizer, const Forward& forward,
+         const PlanOptions& options)
       : config((options.config.validate(), options.config)),
         subject{
             model, optimizer, options.ema, device_of(*model), options.host, config.fused_optimizer},
@@ -105,7 +105,7 @@ int64_t largest_that(const std::function<bool(int64_t)>& fits, const int64_t& mo
 
 TrainingPlan plan(const ModelRef& model, const OptimizerRef& optimizer, const Tree& batch,
                   const Forward& forward, const PlanOptions& options) {
-  const Rehearsal run(model, optimizer, forward, options);
+  const DryRun run(model, optimizer, forward, options);
   memory::Estimator estimator(
       run.trial, [&](int64_t rows) { return run.prepare(piece_of(batch, 0, rows)); }, run.limit());
   const memory::Planner planner(
@@ -119,7 +119,7 @@ int64_t find_batch_size(const ModelRef& model, const OptimizerRef& optimizer,
                         const std::function<Tree(int64_t)>& make_batch, const Forward& forward,
                         const PlanOptions& options, std::optional<int64_t> max_batch_size) {
   at_least(1).check("max_batch_size", value_of(max_batch_size));
-  const Rehearsal run(model, optimizer, forward, options);
+  const DryRun run(model, optimizer, forward, options);
   const memory::StaticMemory holdings = run.subject.static_memory();
   const int64_t budget =
       run.budget.value_or(run.limit().room_bytes / 10 * 9 + run.subject.resident_bytes());

@@ -10,7 +10,7 @@
 
 namespace stoker {
 
-Window::Turn::Turn(Window& window)
+Window::InPlace::InPlace(Window& window)
     : window_(&window), lock_(window.mutex_), tables_(window.tables_.get()) {
   thread_local std::weak_ptr<Window> latest;
   if (const std::shared_ptr<Window> other = latest.lock(); other && other.get() != &window) {
@@ -25,14 +25,14 @@ Window::Turn::Turn(Window& window)
                 "micro-batches; leave out zero_grad(set_to_none=False), as update() clears them");
   }
   window.put_in_place();
-  if (window.turns_ == 0) {
+  if (window.guards_ == 0) {
     window.parameters_ = window.optimizer_->parameters();
     if (window.micro_batches_ == 0) window.clear();
   }
-  ++window.turns_;
+  ++window.guards_;
 }
 
-Window::Turn::~Turn() { --window_->turns_; }
+Window::InPlace::~InPlace() { --window_->guards_; }
 
 void Window::hold_gradients() {
   if (is_aside_) return;
@@ -76,7 +76,7 @@ void Window::own_gradients() {
 void Window::set_aside() {
   // A window that is locked has moved to another thread and is in use there.
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || (micro_batches_ == 0 && turns_ == 0) || is_aside_) return;
+  if (!lock || (micro_batches_ == 0 && guards_ == 0) || is_aside_) return;
   put_in_place();
   hold_gradients();
   for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
@@ -124,7 +124,7 @@ void Window::clear() {
 
 State Window::state_dict(const std::vector<std::string>& names) {
   if (micro_batches_ == 0) return {};
-  const Turn turn(*this);
+  const InPlace in_place(*this);
   hold_gradients();
   State::Dict gradients;
   for (size_t i = 0; i < held_.size(); ++i) {
@@ -138,7 +138,7 @@ State Window::state_dict(const std::vector<std::string>& names) {
 
 void Window::load_state_dict(const State& state, const std::vector<std::string>& names) {
   held_.clear();
-  const Turn turn(*this);
+  const InPlace in_place(*this);
   close();
   if (state.is_none()) return;
   const NamedTensors saved = state["gradients"].named_tensors();

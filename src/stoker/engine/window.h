@@ -23,12 +23,12 @@ class Window : public std::enable_shared_from_this<Window> {
 
   /// Puts the window's gradients, and no others, in place for as long as it lives. An empty window
   /// clears whatever gradients its parameters have.
-  class Turn {
+  class InPlace {
    public:
-    explicit Turn(Window& window);
-    ~Turn();
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
+    explicit InPlace(Window& window);
+    ~InPlace();
+    InPlace(const InPlace&) = delete;
+    InPlace& operator=(const InPlace&) = delete;
 
    private:
     Window* window_;
@@ -91,7 +91,7 @@ class Window : public std::enable_shared_from_this<Window> {
   std::vector<bool> is_owned_;
   bool is_aside_ = false;
   int64_t micro_batches_ = 0;
-  int turns_ = 0;
+  int guards_ = 0;
   double total_count_ = 0;
   double unit_count_ = 0;  ///< The first count has weight 1, so equal counts cost no rounding.
 };

@@ -6,8 +6,7 @@
 
 #include "stoker/core/errors.h"
 #include "stoker/core/random.h"
-#include "stoker/core/text.h"
-#include "stoker/engine/ledger.h"
+#include "stoker/engine/update_tracker.h"
 #include "stoker/io/state_file.h"
 #include "stoker/profile/stopwatch.h"
 
@@ -112,7 +111,7 @@ void Loop::train() {
 
 bool Loop::is_finished() const {
   return is_stopping_ || trainer_.has_stopped_early() || (epochs_ && progress_.epoch >= *epochs_) ||
-         (config_.max_updates && accelerator_.ledger().updates_at_most() >= *config_.max_updates &&
+         (config_.max_updates && accelerator_.tracker().updates_at_most() >= *config_.max_updates &&
           accelerator_.updates() >= *config_.max_updates);
 }
 
@@ -131,7 +130,7 @@ void Loop::train_batch() {
     window_start_.emplace(accelerator_, progress_);
   }
   data::Cursor& cursor = accelerator_.cursor();
-  if (cursor.position().batch == 0) attempts_before_epoch_ = accelerator_.ledger().attempts();
+  if (cursor.position().batch == 0) attempts_before_epoch_ = accelerator_.tracker().attempts();
   is_unsaved_ = true;
   std::optional<Tree> batch;
   going_back_on_error([&] { batch = accelerator_.next_of(cursor); });
@@ -141,7 +140,7 @@ void Loop::train_batch() {
       progress_.epoch + 1,
       "; it is empty, or an iterator that is used up, or smaller than a batch with drop_last");
   going_back_on_error([&] { accelerator_.flush(); });
-  TORCH_CHECK(epochs_ || accelerator_.ledger().attempts() != attempts_before_epoch_,
+  TORCH_CHECK(epochs_ || accelerator_.tracker().attempts() != attempts_before_epoch_,
               "a whole epoch made no update, so max_updates would never be reached; an override of "
               "run_batch must call the Trainer's own");
   last_epoch_size_ = cursor.position().batch;
@@ -205,13 +204,14 @@ void Loop::going_back_on_error(c10::function_ref<void()> work,
 }
 
 void Loop::book_windows() {
-  const Ledger& ledger = accelerator_.ledger();
+  const UpdateTracker& tracker = accelerator_.tracker();
   if (!accelerator_.has_open_window()) {
-    const bool has_attempt = std::exchange(attempts_booked_, ledger.attempts()) < ledger.attempts();
+    const bool has_attempt =
+        std::exchange(attempts_booked_, tracker.attempts()) < tracker.attempts();
     if (!progress_.of_window.is_empty())
-      progress_.close_window(has_attempt ? ledger.attempts() : 0);
+      progress_.close_window(has_attempt ? tracker.attempts() : 0);
   }
-  progress_.book_windows(ledger);
+  progress_.book_windows(tracker);
 }
 
 Tree Loop::run_batch_within(size_t add_ons, const Tree& batch) {
@@ -230,11 +230,11 @@ bool Loop::is_due(std::optional<int64_t> every, int64_t updates) const {
 }
 
 bool Loop::can_run_ahead() const {
-  const Ledger& ledger = accelerator_.ledger();
+  const UpdateTracker& tracker = accelerator_.tracker();
   const auto may_be_due = [&](std::optional<int64_t> every) {
-    return is_due(every, ledger.updates_at_most());
+    return is_due(every, tracker.updates_at_most());
   };
-  return ledger.is_open() && !may_be_due(config_.val_every) && !may_be_due(config_.log_every) &&
+  return tracker.is_pending() && !may_be_due(config_.val_every) && !may_be_due(config_.log_every) &&
          !may_be_due(config_.save_every);
 }
 

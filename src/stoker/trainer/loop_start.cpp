@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "stoker/engine/ledger.h"
+#include "stoker/engine/update_tracker.h"
 #include "stoker/io/checksum.h"
 #include "stoker/trainer/direction.h"
 #include "stoker/trainer/loop.h"
@@ -49,7 +49,7 @@ Loop::Loop(Trainer& trainer, std::optional<int64_t> epochs)
     if (std::ranges::count(progress_.data, identity) == 0) progress_.data.push_back(identity);
   }
   is_unsaved_ = !trainer.saver_.wait();
-  attempts_booked_ = accelerator_.ledger().attempts();
+  attempts_booked_ = accelerator_.tracker().attempts();
   if (accelerator_.is_main_process() && (run_dir_ || trainer.run_id_.empty()))
     trainer.run_id_ = logging::run_id(run_dir_);
   accelerator_.hold_scheduler(task.swa && task.swa->count() > 0);

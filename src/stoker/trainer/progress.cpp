@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "stoker/engine/ledger.h"
+#include "stoker/engine/update_tracker.h"
 
 namespace stoker::trainer {
 namespace {
@@ -27,11 +27,11 @@ void Progress::record(History& history, int64_t epoch, const Metrics& values) {
   }
 }
 
-void Progress::book_windows(const Ledger& ledger) {
+void Progress::book_windows(const UpdateTracker& tracker) {
   for (; !closed.empty(); closed.pop_front()) {
     const auto& [attempt, means] = closed.front();
-    if (ledger.is_open() && attempt == ledger.attempts()) return;
-    if (attempt > 0 && ledger.was_skipped(attempt)) continue;
+    if (tracker.is_pending() && attempt == tracker.attempts()) return;
+    if (attempt > 0 && tracker.was_skipped(attempt)) continue;
     for (Means* sum : {&of_epoch, &since_check, &since_log}) sum->add(means);
   }
 }

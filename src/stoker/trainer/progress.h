@@ -8,7 +8,7 @@
 
 namespace stoker {
 
-class Ledger;
+class UpdateTracker;
 
 /// A list with an entry for each epoch, by name: "train_loss", "val_loss", "lr", "val_<metric>".
 /// Validation's values are its latest, and NaN before its first. Without it, "val_loss" is empty.
@@ -33,7 +33,7 @@ struct Progress {
   void close_window(int64_t attempt) { closed.emplace_back(attempt, std::exchange(of_window, {})); }
 
   /// Adds to the means each closed window that is known not to have been skipped. Does not wait.
-  void book_windows(const Ledger& ledger);
+  void book_windows(const UpdateTracker& tracker);
 
   State state_dict() const;
   void load_state_dict(const State& state);

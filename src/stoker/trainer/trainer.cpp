@@ -95,7 +95,7 @@ History Trainer::history() const {
 checkpoint::Parts Trainer::parts() {
   if (given_settings_.is_none()) given_settings_ = trainer::settings_of(*accelerator_);
   checkpoint::Parts parts = accelerator_->parts();
-  progress_.book_windows(accelerator_->ledger());
+  progress_.book_windows(accelerator_->tracker());
   // The loop decides by the modes, even by those that a hook has left for evaluation.
   std::ranges::find(parts, "modes", &Part::name)->object =
       optim::saved_modes(accelerator_->model_ref());

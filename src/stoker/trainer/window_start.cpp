@@ -1,14 +1,14 @@
 #include "stoker/trainer/window_start.h"
 
 #include "stoker/core/random.h"
-#include "stoker/engine/ledger.h"
+#include "stoker/engine/update_tracker.h"
 
 namespace stoker::trainer {
 
 WindowStart::WindowStart(Accelerator& accelerator, Progress& progress)
     : accelerator_(accelerator),
       progress_(progress),
-      attempts_(accelerator.ledger().attempts()),
+      attempts_(accelerator.tracker().attempts()),
       place_(progress.place),
       of_window_(progress.of_window) {
   // A run that was loaded or stopped within a window can go back only as far as that.
@@ -28,7 +28,7 @@ WindowStart::WindowStart(Accelerator& accelerator, Progress& progress)
   restore_host_ = accelerator.attachments().host->keep_random_state();
 }
 
-bool WindowStart::is_ahead() const { return accelerator_.ledger().attempts() == attempts_; }
+bool WindowStart::is_ahead() const { return accelerator_.tracker().attempts() == attempts_; }
 
 void WindowStart::go_back() {
   accelerator_.attachments().host->without_interrupts([&] {

@@ -1,4 +1,4 @@
-#include "stoker/engine/setting.h"
+#include "stoker/engine/pass_settings.h"
 
 #include <algorithm>
 

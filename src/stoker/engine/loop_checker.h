@@ -7,9 +7,9 @@ namespace stoker {
 
 /// Follows the calls of a user's own loop. One that is written as for plain PyTorch or Accelerate
 /// would train nothing, or wrongly, and is refused with the remedy.
-class Habits {
+class LoopChecker {
  public:
-  Habits();
+  LoopChecker();
 
   [[noreturn]] static void refuse_step_by_hand();
 

@@ -1,4 +1,4 @@
-#include "stoker/engine/ledger.h"
+#include "stoker/engine/update_tracker.h"
 
 #include "stoker/core/errors.h"
 
@@ -14,24 +14,24 @@ std::string name_in(const Model& model, const at::Tensor& parameter) {
 
 }  // namespace
 
-Ledger::Ledger(ModelRef model, const std::optional<LossScaleConfig>& loss_scale)
+UpdateTracker::UpdateTracker(ModelRef model, const std::optional<LossScaleConfig>& loss_scale)
     : model_(std::move(model)) {
   if (loss_scale) loss_scale_.emplace(*loss_scale);
 }
 
-Ledger::~Ledger() {
+UpdateTracker::~UpdateTracker() {
   try {
-    settle();
+    synchronize();
   } catch (const std::exception& error) {
     TORCH_WARN("The last update may be miscounted: ", message_of(error));
   }
 }
 
-bool Ledger::enter(const optim::UpdateResult& result) {
+bool UpdateTracker::record(const optim::UpdateResult& result) {
   counts_.grad_norm = result.grad_norm;
   (latest_skips_ <<= 1).set(0, result.not_finite.defined());
   if (result.not_finite.defined()) {
-    enter_skip(result.not_finite);
+    record_skip(result.not_finite);
     return false;
   }
   if (loss_scale_) loss_scale_->adjust(/*gradients_are_finite=*/true);
@@ -40,30 +40,30 @@ bool Ledger::enter(const optim::UpdateResult& result) {
   return true;
 }
 
-void Ledger::settle() {
-  if (!open_) return;
+void UpdateTracker::synchronize() {
+  if (!pending_) return;
   const std::function<void()> if_skipped = std::exchange(if_skipped_, nullptr);
-  const optim::UpdateResult result = std::exchange(open_, nullptr)->finish();
+  const optim::UpdateResult result = std::exchange(pending_, nullptr)->finish();
   if (result.not_finite.defined() && if_skipped) if_skipped();
-  enter(result);
+  record(result);
 }
 
-bool Ledger::was_skipped(int64_t attempt) const {
+bool UpdateTracker::was_skipped(int64_t attempt) const {
   const auto age = static_cast<size_t>(counts_.updates + counts_.skipped - attempt);
   return age < latest_skips_.size() && latest_skips_[age];
 }
 
-Ledger::Counts& Ledger::counts() {
-  settle();
+UpdateTracker::Counts& UpdateTracker::counts() {
+  synchronize();
   return counts_;
 }
 
-DynamicLossScale* Ledger::loss_scale() {
-  if (loss_scale_) settle();
+DynamicLossScale* UpdateTracker::loss_scale() {
+  if (loss_scale_) synchronize();
   return loss_scale_ ? &*loss_scale_ : nullptr;
 }
 
-void Ledger::enter_skip(const at::Tensor& parameter) {
+void UpdateTracker::record_skip(const at::Tensor& parameter) {
   ++counts_.skipped;
   counts_.last_not_finite = name_in(*model_, parameter);
   if (loss_scale_) {

@@ -1,4 +1,4 @@
-#include "stoker/engine/habits.h"
+#include "stoker/engine/loop_checker.h"
 
 #include <algorithm>
 
@@ -19,9 +19,9 @@ bool has_any_gradient(const std::vector<at::Tensor>& parameters) {
 
 }  // namespace
 
-Habits::Habits() : passes_seen_(latest_backward.number) {}
+LoopChecker::LoopChecker() : passes_seen_(latest_backward.number) {}
 
-void Habits::refuse_step_by_hand() {
+void LoopChecker::refuse_step_by_hand() {
   TORCH_CHECK(
       false,
       "the loop calls optimizer.step() itself, which bypasses accumulation, clipping, the "
@@ -29,7 +29,7 @@ void Habits::refuse_step_by_hand() {
       "accelerator.update() in place of optimizer.step(), scheduler.step() and zero_grad()");
 }
 
-void Habits::before_backward(const Window& window, int64_t grad_accum_steps) const {
+void LoopChecker::before_backward(const Window& window, int64_t grad_accum_steps) const {
   if (!has_backward_ || versions_.empty()) return;
   const bool has_stepped = std::ranges::none_of(versions_, &memory::Version::is_current);
   // An optimizer that writes through `.data` shows only in the zero_grad() that follows it.
@@ -38,7 +38,7 @@ void Habits::before_backward(const Window& window, int64_t grad_accum_steps) con
   if (has_stepped || has_cleared) refuse_step_by_hand();
 }
 
-void Habits::after_backward(const Window& window, double weight) {
+void LoopChecker::after_backward(const Window& window, double weight) {
   latest_backward = {latest_backward.number + 1, weight};
   has_backward_ = has_own_passes_ = true;
   versions_.clear();
@@ -47,14 +47,14 @@ void Habits::after_backward(const Window& window, double weight) {
   }
 }
 
-void Habits::after_step(double weight) {
+void LoopChecker::after_step(double weight) {
   latest_backward = {latest_backward.number + 1, weight};
   passes_seen_ = latest_backward.number;
   has_backward_ = false;
   has_own_passes_ = true;
 }
 
-std::optional<double> Habits::before_update(const Optimizer& optimizer, const Window& window) {
+std::optional<double> LoopChecker::before_update(const Optimizer& optimizer, const Window& window) {
   const bool is_anothers =
       std::exchange(passes_seen_, latest_backward.number) != latest_backward.number;
   if (std::exchange(has_backward_, false)) return std::nullopt;

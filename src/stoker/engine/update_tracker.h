@@ -14,9 +14,9 @@ namespace stoker {
 
 /// What became of each update: the counts, the latest norm and the loss scale.
 ///
-/// The outcome of an update on a GPU is left open, so that the host need not wait. Whatever depends
-/// on it settles it first.
-class Ledger {
+/// The outcome of an update on a GPU is left pending, so that the host need not wait. Whatever
+/// depends on it synchronizes first.
+class UpdateTracker {
  public:
   /// An update throws once this many in a row have been skipped, with any loss scale at its
   /// minimum.
@@ -30,21 +30,21 @@ class Ledger {
     std::optional<double> grad_norm;
   };
 
-  Ledger(ModelRef model, const std::optional<LossScaleConfig>& loss_scale);
-  /// Settles, since the optimizer and its companions live on.
-  ~Ledger();
-  Ledger(const Ledger&) = delete;
-  Ledger& operator=(const Ledger&) = delete;
+  UpdateTracker(ModelRef model, const std::optional<LossScaleConfig>& loss_scale);
+  /// Synchronizes, since the optimizer and its companions live on.
+  ~UpdateTracker();
+  UpdateTracker(const UpdateTracker&) = delete;
+  UpdateTracker& operator=(const UpdateTracker&) = delete;
 
   /// Returns whether the update was made.
-  bool enter(const optim::UpdateResult& result);
+  bool record(const optim::UpdateResult& result);
 
-  void leave_open(std::unique_ptr<optim::QueuedUpdate> update) { open_ = std::move(update); }
+  void set_pending(std::unique_ptr<optim::QueuedUpdate> update) { pending_ = std::move(update); }
 
-  /// Gives what takes back anything else that was done on the strength of the open update.
+  /// Gives what takes back anything else that was done on the strength of the pending update.
   void if_skipped(std::function<void()> take_back) { if_skipped_ = std::move(take_back); }
 
-  void settle();
+  void synchronize();
 
   Counts& counts();
 
@@ -52,22 +52,22 @@ class Ledger {
   DynamicLossScale* loss_scale();
 
   // These do not wait.
-  bool is_open() const { return open_ != nullptr; }
-  int64_t updates_at_most() const { return counts_.updates + (open_ ? 1 : 0); }
+  bool is_pending() const { return pending_ != nullptr; }
+  int64_t updates_at_most() const { return counts_.updates + (pending_ ? 1 : 0); }
   int64_t attempts() const { return updates_at_most() + counts_.skipped; }
 
-  /// For one of the last few attempts, counted from 1, that is not open.
+  /// For one of the last few attempts, counted from 1, that is not pending.
   bool was_skipped(int64_t attempt) const;
 
  private:
-  void enter_skip(const at::Tensor& parameter);
+  void record_skip(const at::Tensor& parameter);
 
   ModelRef model_;
   std::optional<DynamicLossScale> loss_scale_;
   Counts counts_;
-  std::bitset<64> latest_skips_;  ///< Bit 0 is of the last attempt that was entered.
+  std::bitset<64> latest_skips_;  ///< Bit 0 is of the last attempt that was recorded.
   bool has_warned_ = false;
-  std::unique_ptr<optim::QueuedUpdate> open_;
+  std::unique_ptr<optim::QueuedUpdate> pending_;
   std::function<void()> if_skipped_;
 };
 
