@@ -7,6 +7,7 @@
 
 #include <concepts>
 #include <initializer_list>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -25,6 +26,12 @@ class Tree {
  public:
   using List = std::vector<Tree>;
   using Dict = std::vector<std::pair<std::string, Tree>>;  ///< Keeps the order it was given in.
+
+  /// The form that a tree has in another language, such as a Python batch whose tensors a list
+  /// holds. It travels with the node, and only that language's front looks inside.
+  struct Structure {
+    virtual ~Structure() = default;
+  };
 
   Tree() = default;
   Tree(at::Tensor tensor) : node_(std::move(tensor)) {}
@@ -59,6 +66,12 @@ class Tree {
   /// The same structure, with `change` applied to each tensor.
   Tree map(c10::function_ref<at::Tensor(const at::Tensor&)> change) const;
 
+  /// Null for a tree that was made in C++.
+  const std::shared_ptr<const Structure>& structure() const { return structure_; }
+  void set_structure(std::shared_ptr<const Structure> structure) {
+    structure_ = std::move(structure);
+  }
+
   /// For messages: "a tensor of shape [2, 3]", "a list of 4".
   std::string describe() const;
 
@@ -66,6 +79,7 @@ class Tree {
   void collect(std::vector<at::Tensor>& found) const;
 
   std::variant<std::monostate, at::Tensor, double, List, Dict> node_;
+  std::shared_ptr<const Structure> structure_;
 };
 
 }  // namespace stoker

@@ -54,20 +54,22 @@ double Tree::leading_size() const {
 }
 
 Tree Tree::map(c10::function_ref<at::Tensor(const at::Tensor&)> change) const {
-  if (const auto* leaf = as<at::Tensor>(); leaf && leaf->defined()) return change(*leaf);
-  if (const auto* list = as<List>()) {
-    List changed;
-    changed.reserve(list->size());
-    for (const Tree& entry : *list) changed.push_back(entry.map(change));
-    return changed;
+  Tree changed;
+  changed.structure_ = structure_;
+  if (const auto* leaf = as<at::Tensor>(); leaf && leaf->defined()) {
+    changed.node_ = change(*leaf);
+  } else if (const auto* list = as<List>()) {
+    List& entries = changed.node_.emplace<List>();
+    entries.reserve(list->size());
+    for (const Tree& entry : *list) entries.push_back(entry.map(change));
+  } else if (const auto* dict = as<Dict>()) {
+    Dict& entries = changed.node_.emplace<Dict>();
+    entries.reserve(dict->size());
+    for (const auto& [name, entry] : *dict) entries.emplace_back(name, entry.map(change));
+  } else {
+    changed.node_ = node_;
   }
-  if (const auto* dict = as<Dict>()) {
-    Dict changed;
-    changed.reserve(dict->size());
-    for (const auto& [name, entry] : *dict) changed.emplace_back(name, entry.map(change));
-    return changed;
-  }
-  return *this;
+  return changed;
 }
 
 std::string Tree::describe() const {
