@@ -68,7 +68,8 @@ void Buckets::lay_out(std::span<const at::Tensor> parameters) {
   }
 }
 
-std::shared_ptr<void> Buckets::watch_backward(std::span<const at::Tensor> parameters) {
+std::unique_ptr<dispatch::GradientHooks> Buckets::watch_backward(
+    std::span<const at::Tensor> parameters) {
   if (is_frugal_ || started_ > 0) return nullptr;
   lay_out(parameters);
   std::vector<at::Tensor> weights;
@@ -77,7 +78,7 @@ std::shared_ptr<void> Buckets::watch_backward(std::span<const at::Tensor> parame
     weights.insert(weights.end(), buckets_[i].weights.begin(), buckets_[i].weights.end());
     homes.resize(weights.size(), i);
   }
-  return std::make_shared<dispatch::GradientHooks>(
+  return std::make_unique<dispatch::GradientHooks>(
       weights, [](size_t /*weight*/) { return true; },
       [this, homes](size_t weight) {
         ++buckets_[homes[weight]].arrived;

@@ -15,7 +15,7 @@ class Buckets {
   Buckets(DeviceMesh& device_mesh, const Placement& placement, bool is_frugal);
 
   /// Sums start early for as long as the result lives.
-  std::shared_ptr<void> watch_backward(std::span<const at::Tensor> parameters);
+  std::unique_ptr<dispatch::GradientHooks> watch_backward(std::span<const at::Tensor> parameters);
 
   /// Whether a gradient has changed since its all-reduce started.
   bool is_stale() const;

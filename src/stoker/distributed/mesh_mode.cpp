@@ -38,15 +38,15 @@ at::ScalarType type_in(std::string_view op, const at::Tensor& weight) {
 
 }  // namespace
 
-class MeshMode::Pass {
+class MeshMode::Scope {
  public:
-  explicit Pass(MeshMode& mode) : mode_(mode), saved_(packing(mode)) {
+  explicit Scope(MeshMode& mode) : mode_(mode), saved_(packing(mode)) {
     active = &mode;
     if (mode.depth_++ == 0) mode.put_in_place();
     routed_.emplace();
   }
 
-  ~Pass() {
+  ~Scope() {
     routed_.reset();
     const dispatch::NoOpModeGuard unrouted;
     if (--mode_.depth_ > 0) return;
@@ -54,8 +54,8 @@ class MeshMode::Pass {
     active = nullptr;
   }
 
-  Pass(const Pass&) = delete;
-  Pass& operator=(const Pass&) = delete;
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
 
  private:
   static dispatch::Pack packing(MeshMode& mode) {
@@ -87,11 +87,11 @@ MeshMode* MeshMode::current() {
   return dispatch::OpModeGuard::is_active() ? active.load() : nullptr;
 }
 
-std::shared_ptr<void> MeshMode::enter() {
+std::shared_ptr<MeshMode::Scope> MeshMode::enter() {
   TORCH_CHECK(!active || active == this,
               "two models that are split over ranks cannot be in one pass; give one of them a "
               "mesh that has only 'dp'");
-  return std::make_shared<Pass>(*this);
+  return std::make_shared<Scope>(*this);
 }
 
 void MeshMode::put_in_place() {
@@ -104,25 +104,27 @@ void MeshMode::put_in_place() {
   sharded_.put_placeholders();
 }
 
-std::shared_ptr<void> MeshMode::pause() {
-  if (depth_ == 0) return nullptr;
-  struct Pause {
-    explicit Pause(MeshMode& mode) : mode(mode), depth(std::exchange(mode.depth_, 0)) {
-      mode.sharded_.put_shards_back();
-    }
-    ~Pause() {
-      mode.put_in_place();
-      mode.depth_ = depth;
-      active = &mode;
-    }
-    Pause(const Pause&) = delete;
-    Pause& operator=(const Pause&) = delete;
+class MeshMode::Pause {
+ public:
+  explicit Pause(MeshMode& mode) : mode_(mode), depth_(std::exchange(mode.depth_, 0)) {
+    mode.sharded_.put_shards_back();
+  }
+  ~Pause() {
+    mode_.put_in_place();
+    mode_.depth_ = depth_;
+    active = &mode_;
+  }
+  Pause(const Pause&) = delete;
+  Pause& operator=(const Pause&) = delete;
 
-    dispatch::NoOpModeGuard unrouted;
-    MeshMode& mode;
-    int depth;
-  };
-  return std::make_shared<Pause>(*this);
+ private:
+  dispatch::NoOpModeGuard unrouted_;
+  MeshMode& mode_;
+  int depth_;
+};
+
+std::shared_ptr<MeshMode::Pause> MeshMode::pause() {
+  return depth_ == 0 ? nullptr : std::make_shared<Pause>(*this);
 }
 
 const Split* MeshMode::split_over_tp(const at::Tensor& tensor) const {

@@ -10,14 +10,17 @@ namespace stoker::distributed {
 /// first, and those that read a split weight, or are attention over a split sequence, are taken.
 class MeshMode {
  public:
+  class Scope;
+  class Pause;
+
   MeshMode(DeviceMesh& device_mesh, const Placement& placement, ShardedWeights::Request request);
 
   /// Routes this thread's ops, and those of a backward pass that it starts, while the result lives.
   /// Passes may nest.
-  std::shared_ptr<void> enter();
+  std::shared_ptr<Scope> enter();
 
   /// Within a pass, gives the model its shards back while the result lives.
-  std::shared_ptr<void> pause();
+  std::shared_ptr<Pause> pause();
 
   /// Null outside a pass.
   static MeshMode* current();
@@ -34,8 +37,6 @@ class MeshMode {
   Sequence sequence = Sequence::whole;
 
  private:
-  class Pass;
-
   const Split* split_over_tp(const at::Tensor& tensor) const;
   void put_in_place();
 

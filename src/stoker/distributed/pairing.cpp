@@ -25,7 +25,7 @@ Norms norms_of(MeshMode& mode, const memory::TrainState& train_state,
     note(split.weight, gradient);
   };
   const auto undivert = c10::make_scope_exit([&] { mode.sharded().divert_gradients = nullptr; });
-  const std::shared_ptr<void> pass = mode.enter();
+  const auto on_mesh = mode.enter();
   mode.sequence = MeshMode::Sequence::whole;
   const uint64_t first_node = dispatch::next_node();
   const at::Tensor loss = loss_of_batch();
