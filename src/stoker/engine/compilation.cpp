@@ -1,14 +1,14 @@
 #include "stoker/engine/compilation.h"
 
-namespace stoker {
+namespace stoker::engine {
 namespace {
 
 /// Each of these must see a model's ops one by one, and compiled code hides them.
 std::optional<std::string> obstacle_in(const AcceleratorConfig& config,
                                        const Precision& precision) {
-  if (config.memory_budget != OptionValue()) return "a memory_budget cannot plan for compiled code";
+  if (has_budget(config)) return "a memory_budget cannot plan for compiled code";
   if (precision.fp8) return "an FP8 dtype does not reach compiled code";
-  const distributed::Mesh mesh = config.mesh_of_job();
+  const distributed::Mesh mesh = mesh_of_job(config);
   if (mesh.size(distributed::Axis::dp) == mesh.ranks()) return std::nullopt;
   return "the mesh '" + mesh.text() + "' cannot split compiled code";
 }
@@ -32,4 +32,4 @@ Compilation Compilation::choose(const AcceleratorConfig& config, const Precision
   return {false, "off (" + *obstacle + ")" + unused};
 }
 
-}  // namespace stoker
+}  // namespace stoker::engine

@@ -3,7 +3,7 @@
 #include "stoker/engine/config.h"
 #include "stoker/precision/precision.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 /// Whether the host is to run forward functions under torch.compile.
 struct Compilation {
@@ -16,7 +16,4 @@ struct Compilation {
   std::string state;  ///< For the report.
 };
 
-inline constexpr const char* kNoCompiler =
-    "only Python's Accelerator and Trainer have torch.compile";
-
-}  // namespace stoker
+}  // namespace stoker::engine

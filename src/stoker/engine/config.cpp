@@ -57,7 +57,7 @@ void Config::check_together() const {
   memory::check_budget("memory_budget", memory_budget);
   TORCH_CHECK_TYPE(mesh == OptionValue() || std::holds_alternative<std::string>(mesh),
                    "mesh must be a Mesh or text such as 'dp:2,tp:2', but got ", to_text(mesh));
-  rules();
+  engine::partition_rules_of(*this);
 }
 
 void Config::validate() const {
@@ -68,25 +68,29 @@ void Config::validate() const {
                     "them on the loader itself");
 }
 
-double Config::clipping_for(const Optimizer& optimizer) const {
+namespace engine {
+
+double clip_norm_for(const Config& config, const Optimizer& optimizer) {
   // Any other's step would shrink with the gradient, and its training stall.
-  return max_grad_norm.value_or(optimizer.normalises_step() ? 1 : 0);
+  return config.max_grad_norm.value_or(optimizer.normalises_step() ? 1 : 0);
 }
 
-distributed::Mesh Config::mesh_of_job() const {
-  const int64_t ranks = distributed == OptionValue(false) ? 1 : distributed::world_size();
-  TORCH_CHECK_VALUE(distributed != OptionValue(true) || ranks > 1 || c10::utils::has_env("RANK"),
-                    "distributed=True, but RANK is not set; start the program with torchrun or "
-                    "srun, or leave it at 'auto'");
-  const auto* text = std::get_if<std::string>(&mesh);
+distributed::Mesh mesh_of_job(const Config& config) {
+  const int64_t ranks = config.distributed == OptionValue(false) ? 1 : distributed::world_size();
+  TORCH_CHECK_VALUE(
+      config.distributed != OptionValue(true) || ranks > 1 || c10::utils::has_env("RANK"),
+      "distributed=True, but RANK is not set; start the program with torchrun or "
+      "srun, or leave it at 'auto'");
+  const auto* text = std::get_if<std::string>(&config.mesh);
   auto found = distributed::Mesh::parse(text ? *text : "dp:-1", ranks);
-  TORCH_CHECK_VALUE(memory_budget == OptionValue() || found.size(distributed::Axis::dp) == ranks,
+  TORCH_CHECK_VALUE(!has_budget(config) || found.size(distributed::Axis::dp) == ranks,
                     "memory_budget cannot plan for the mesh '", found.text(),
                     "'; use gradient_checkpointing there, or a mesh that has only 'dp'");
   return found;
 }
 
-std::vector<distributed::PartitionRule> Config::rules() const {
+std::vector<distributed::PartitionRule> partition_rules_of(const Config& config) {
+  const OptionValue& partition_rules = config.partition_rules;
   std::vector<distributed::PartitionRule> parsed;
   if (const auto* one = std::get_if<std::string>(&partition_rules)) {
     parsed.push_back(distributed::PartitionRule::parse(*one));
@@ -99,4 +103,5 @@ std::vector<distributed::PartitionRule> Config::rules() const {
   return parsed;
 }
 
+}  // namespace engine
 }  // namespace stoker

@@ -8,7 +8,7 @@
 
 #include "stoker/dispatch/op_observer.h"
 
-namespace stoker {
+namespace stoker::engine {
 namespace {
 
 constexpr int64_t kIgnoredLabel = -100;
@@ -126,4 +126,4 @@ void GuessedCounts::note(const Tree& batch) {
              "loss is the mean over.");
 }
 
-}  // namespace stoker
+}  // namespace stoker::engine

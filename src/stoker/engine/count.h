@@ -8,7 +8,7 @@
 #include "stoker/core/tree.h"
 #include "stoker/dispatch/op_observer.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 /// The samples in a batch: the size that its tensors lead with, or that its lists have.
 struct Samples {
@@ -61,4 +61,4 @@ class GuessedCounts {
   bool has_warned_ = false;
 };
 
-}  // namespace stoker
+}  // namespace stoker::engine

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-namespace stoker {
+namespace stoker::engine {
 
 void Loss::validate() const {
   TORCH_CHECK_TYPE(mean.defined(), "the loss must be a tensor, but is undefined");
@@ -43,4 +43,4 @@ Loss loss_from(const Tree& output, const DefaultCount& otherwise) {
   return {mean->tensor(), count ? count_from(*count) : otherwise.value()};
 }
 
-}  // namespace stoker
+}  // namespace stoker::engine

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <functional>
-
-#include "stoker/core/tree.h"
+#include "stoker/accelerator.h"
 #include "stoker/engine/count.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 /// A micro-batch's mean loss, and the number of things that it is the mean over.
 struct Loss {
@@ -15,9 +13,6 @@ struct Loss {
   /// Throws unless `mean` is one floating-point number and `count` is finite and not negative.
   void validate() const;
 };
-
-/// Returns a mean loss, {mean loss, count}, or a dict with "loss" and perhaps "count".
-using Forward = std::function<Tree(const Tree& batch)>;
 
 /// What a forward function returned, and the loss in that.
 struct Outcome {
@@ -35,4 +30,4 @@ const Tree* own_count(const Tree& output);
 /// Reads a count given as a number or as a tensor of one element.
 double count_from(const Tree& count);
 
-}  // namespace stoker
+}  // namespace stoker::engine

@@ -8,7 +8,7 @@
 #include "stoker/precision/casts.h"
 #include "stoker/runtime/cuda.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 dispatch::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
                                            const Precision& precision, at::Device device) {
@@ -26,7 +26,7 @@ dispatch::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
 
 dispatch::GpuSettings gpu_settings_for(const AcceleratorConfig& config) {
   // cuDNN's trials take whatever memory is free.
-  const bool may_tune = !config.deterministic && config.memory_budget == OptionValue();
+  const bool may_tune = !config.deterministic && !has_budget(config);
   std::optional<bool> tf32 = config.tf32;
   if (!tf32 && Precision::asks_for_speed(config.dtype)) tf32 = true;
   return {tf32, config.cudnn_benchmark && may_tune, config.deterministic};
@@ -57,8 +57,8 @@ Outcome outcome_of(const Forward& forward, const Tree& batch, const Precision& p
   const Loss loss = loss_from(output, count);
   loss.validate();
   return {loss, output.map([&](const at::Tensor& tensor) {
-            return precision.cast_output(tensor.detach());
+            return precision.cast_output(tensor.requires_grad() ? tensor.detach() : tensor);
           })};
 }
 
-}  // namespace stoker
+}  // namespace stoker::engine

@@ -6,7 +6,7 @@
 
 #include "stoker/core/tensors.h"
 
-namespace stoker {
+namespace stoker::engine {
 namespace {
 
 /// One node of each piece's output.
@@ -65,6 +65,7 @@ Container join_containers(const Shares& shares, const auto& node_of) {
     bool is_sum = false;
     if constexpr (std::is_same_v<Container, Tree::Dict>) is_sum = joined[i].first == "count";
     node_of(joined[i]) = join_nodes(children, is_sum);
+    node_of(joined[i]).set_structure(children.back().node->structure());
   }
   return joined;
 }
@@ -137,4 +138,4 @@ Outcome join(std::span<const Piece> pieces) {
   return whole;
 }
 
-}  // namespace stoker
+}  // namespace stoker::engine

@@ -6,7 +6,7 @@
 
 #include "stoker/engine/loss.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 int64_t rows_of(const Tree& batch);
 
@@ -25,4 +25,4 @@ struct Piece {
 /// summed. Any other number is taken to be a mean, and weighted by the counts.
 Outcome join(std::span<const Piece> pieces);
 
-}  // namespace stoker
+}  // namespace stoker::engine
