@@ -7,7 +7,7 @@
 #include "stoker/dispatch/copy_on_write.h"
 #include "stoker/memory/tensor_metadata.h"
 
-namespace stoker {
+namespace stoker::engine {
 namespace {
 
 constexpr size_t kLargestEagerCopy = size_t{1} << 16;
@@ -99,4 +99,4 @@ void BufferSnapshot::load_state_dict(const State& state) {
   }
 }
 
-}  // namespace stoker
+}  // namespace stoker::engine

@@ -6,7 +6,7 @@
 
 #include "stoker/core/model.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 /// The model's buffers as a window found them, so that one which is skipped or discarded leaves
 /// nothing in BatchNorm's statistics and the like.
@@ -41,4 +41,4 @@ class BufferSnapshot {
   std::optional<std::unordered_map<std::string, at::Tensor>> kept_;
 };
 
-}  // namespace stoker
+}  // namespace stoker::engine

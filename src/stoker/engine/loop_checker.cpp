@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace stoker {
+namespace stoker::engine {
 namespace {
 
 /// This thread's latest backward pass by any Accelerator.
@@ -70,4 +70,4 @@ std::optional<double> LoopChecker::before_update(const Optimizer& optimizer, con
   return latest_backward.weight;
 }
 
-}  // namespace stoker
+}  // namespace stoker::engine

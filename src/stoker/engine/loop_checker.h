@@ -3,7 +3,7 @@
 #include "stoker/engine/window.h"
 #include "stoker/memory/tensor_metadata.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 /// Follows the calls of a user's own loop. One that is written as for plain PyTorch or Accelerate
 /// would train nothing, or wrongly, and is refused with the remedy.
@@ -36,4 +36,4 @@ class LoopChecker {
   int64_t passes_seen_;
 };
 
-}  // namespace stoker
+}  // namespace stoker::engine

@@ -8,7 +8,7 @@
 #include "stoker/dispatch/graph.h"
 #include "stoker/optim/norm.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 UnscaledGradients::UnscaledGradients(const at::Tensor& loss, const Model& model,
                                      std::span<const at::Tensor> own, double loss_scale)
@@ -54,4 +54,4 @@ void clear_non_finite_gradients(const Model& model, std::vector<at::Tensor> othe
   }
 }
 
-}  // namespace stoker
+}  // namespace stoker::engine

@@ -6,7 +6,7 @@
 
 #include "stoker/core/model.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 /// While it lives, gradients arrive apart from those that were there. They are then divided by the
 /// loss scale, which only the Accelerator's own update would take out.
@@ -30,4 +30,4 @@ class UnscaledGradients {
 /// Clears the gradients that are not finite, so that no other optimizer steps on them.
 void clear_non_finite_gradients(const Model& model, std::vector<at::Tensor> others);
 
-}  // namespace stoker
+}  // namespace stoker::engine

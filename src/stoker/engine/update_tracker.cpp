@@ -2,7 +2,7 @@
 
 #include "stoker/core/errors.h"
 
-namespace stoker {
+namespace stoker::engine {
 namespace {
 
 std::string name_in(const Model& model, const at::Tensor& parameter) {
@@ -63,6 +63,22 @@ DynamicLossScale* UpdateTracker::loss_scale() {
   return loss_scale_ ? &*loss_scale_ : nullptr;
 }
 
+State UpdateTracker::state_dict() {
+  synchronize();
+  return State::Dict{{"updates", counts_.updates},
+                     {"skipped", counts_.skipped},
+                     {"skips_in_a_row", counts_.skips_in_a_row},
+                     {"last_not_finite", counts_.last_not_finite},
+                     {"grad_norm", counts_.grad_norm ? State(*counts_.grad_norm) : State()}};
+}
+
+void UpdateTracker::load_state_dict(const State& state) {
+  const State& norm = state["grad_norm"];
+  counts() = {state["updates"].count(), state["skipped"].count(), state["skips_in_a_row"].count(),
+              state["last_not_finite"].text(),
+              norm.is_none() ? std::nullopt : std::optional(norm.number())};
+}
+
 void UpdateTracker::record_skip(const at::Tensor& parameter) {
   ++counts_.skipped;
   counts_.last_not_finite = name_in(*model_, parameter);
@@ -84,4 +100,4 @@ void UpdateTracker::record_skip(const at::Tensor& parameter) {
   }
 }
 
-}  // namespace stoker
+}  // namespace stoker::engine

@@ -10,7 +10,7 @@
 #include "stoker/optim/queued_update.h"
 #include "stoker/precision/loss_scale.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 /// What became of each update: the counts, the latest norm and the loss scale.
 ///
@@ -51,6 +51,13 @@ class UpdateTracker {
   /// Null if the loss is not scaled.
   DynamicLossScale* loss_scale();
 
+  /// What the loss is multiplied by.
+  double scale_of_loss() { return loss_scale() ? loss_scale()->loss_scale() : 1; }
+
+  /// The counts.
+  State state_dict();
+  void load_state_dict(const State& state);
+
   // These do not wait.
   bool is_pending() const { return pending_ != nullptr; }
   int64_t updates_at_most() const { return counts_.updates + (pending_ ? 1 : 0); }
@@ -71,4 +78,4 @@ class UpdateTracker {
   std::function<void()> if_skipped_;
 };
 
-}  // namespace stoker
+}  // namespace stoker::engine

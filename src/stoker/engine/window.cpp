@@ -8,7 +8,7 @@
 
 #include "stoker/optim/norm.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 Window::InPlace::InPlace(Window& window)
     : window_(&window), lock_(window.mutex_), tables_(window.tables_.get()) {
@@ -161,4 +161,4 @@ void Window::load_state_dict(const State& state, const std::vector<std::string>&
   hold_gradients();
 }
 
-}  // namespace stoker
+}  // namespace stoker::engine

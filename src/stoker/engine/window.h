@@ -10,7 +10,7 @@
 #include "stoker/optim/optimizer.h"
 #include "stoker/runtime/table_gradients.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 /// The gradients of the micro-batches since the last update, weighted by their counts.
 ///
@@ -96,4 +96,4 @@ class Window : public std::enable_shared_from_this<Window> {
   double unit_count_ = 0;  ///< The first count has weight 1, so equal counts cost no rounding.
 };
 
-}  // namespace stoker
+}  // namespace stoker::engine
