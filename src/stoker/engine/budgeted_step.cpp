@@ -5,7 +5,7 @@
 #include "stoker/dispatch/graph.h"
 #include "stoker/ops/deferred.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 Outcome BudgetedStep::run(const Tree& batch) {
   batch_ = batch;
@@ -14,7 +14,7 @@ Outcome BudgetedStep::run(const Tree& batch) {
   return join(done_);
 }
 
-void BudgetedStep::run_in_pieces(const Tree& rows, const Arrivals& earlier, int failures) {
+void BudgetedStep::run_in_pieces(const Tree& rows, const GradientCounts& earlier, int failures) {
   const int64_t count = rows_of(rows);
   int64_t first = 0;
   do {
@@ -25,22 +25,22 @@ void BudgetedStep::run_in_pieces(const Tree& rows, const Arrivals& earlier, int 
   } while (first < count);
 }
 
-void BudgetedStep::run_piece(const Tree& piece, const Arrivals& earlier, int failures) {
-  const memory::TrainState& subject = keeper_.subject();
-  Arrivals arrived;
+void BudgetedStep::run_piece(const Tree& piece, const GradientCounts& earlier, int failures) {
+  const memory::TrainState& state = keeper_.train_state();
+  GradientCounts arrived;
   std::vector<memory::Version> versions;
   for (const at::Tensor& tensor : piece.tensors()) versions.emplace_back(tensor);
   std::string cause;
   {
-    memory::ForwardSnapshot rewind(subject);
+    memory::ForwardSnapshot snapshot(state);
     try {
-      subject.host->attempt(
-          [&] { done_.push_back({rows_of(piece), attempt(piece, rewind, earlier, arrived)}); });
+      state.host->attempt(
+          [&] { done_.push_back({rows_of(piece), attempt(piece, snapshot, earlier, arrived)}); });
       return;
     } catch (const c10::OutOfMemoryError& error) {
       cause = error.what_without_backtrace();
     }
-    rewind.restore();
+    snapshot.restore();
   }
   TORCH_CHECK_WITH(OutOfMemoryError, std::ranges::all_of(versions, &memory::Version::is_current),
                    cause,
@@ -56,22 +56,23 @@ void BudgetedStep::run_piece(const Tree& piece, const Arrivals& earlier, int fai
   run_in_pieces(piece, arrived, failures + 1);
 }
 
-Outcome BudgetedStep::attempt(const Tree& piece, memory::ForwardSnapshot& rewind,
-                              const Arrivals& earlier, Arrivals& arrived) {
+Outcome BudgetedStep::attempt(const Tree& piece, memory::ForwardSnapshot& snapshot,
+                              const GradientCounts& earlier, GradientCounts& arrived) {
   int64_t other_bytes = bytes_in(batch_);
   for (const Piece& done : done_) other_bytes += bytes_in(done.outcome.output);
-  memory::OffloadManager& residence = keeper_.residence();
-  auto passage = residence.begin_pass(keeper_.plan().recomputed_blocks);
-  memory::Gauge gauge(keeper_.subject().device, keeper_.limit(window_.parameters(), other_bytes));
-  const auto end_pass = c10::make_scope_exit([&] { residence.end_pass(); });
+  memory::OffloadManager& offload = keeper_.offload();
+  auto forward_hooks = offload.begin_pass(keeper_.plan().recomputed_blocks);
+  memory::Gauge gauge(keeper_.train_state().device,
+                      keeper_.limit(window_.parameters(), other_bytes));
+  const auto end_pass = c10::make_scope_exit([&] { offload.end_pass(); });
 
   const uint64_t first_node = dispatch::next_node();
   Outcome outcome;
   {
     const dispatch::Scope tuned(scope_);
-    rewind.watch([&] { outcome = forward_(piece); });
+    snapshot.watch([&] { outcome = forward_(piece); });
   }
-  std::exchange(passage, nullptr)->make_room();
+  std::exchange(forward_hooks, nullptr)->make_room();
   gauge.check();
 
   // A reentrant checkpoint hides its weights from the graph, and the graph may reach other models.
@@ -88,7 +89,7 @@ Outcome BudgetedStep::attempt(const Tree& piece, memory::ForwardSnapshot& rewind
       [&](size_t i) { ++arrived[leaves[i].unsafeGetTensorImpl()]; });
   auto release =
       c10::make_scope_exit([&] { dispatch::release_graph(outcome.loss.mean, first_node); });
-  backward_(outcome.loss);
+  accumulator_.backward(outcome.loss);
   release.release();
   // Logits that outlive the pass would cost the update a copy of their weight, beyond the budget.
   ops::store_deferred_since(first_node);
@@ -97,4 +98,4 @@ Outcome BudgetedStep::attempt(const Tree& piece, memory::ForwardSnapshot& rewind
   return outcome;
 }
 
-}  // namespace stoker
+}  // namespace stoker::engine

@@ -3,11 +3,11 @@
 #include <unordered_map>
 
 #include "stoker/engine/budget_keeper.h"
+#include "stoker/engine/grad_accumulator.h"
 #include "stoker/engine/pieces.h"
-#include "stoker/engine/window.h"
 #include "stoker/memory/forward_snapshot.h"
 
-namespace stoker {
+namespace stoker::engine {
 
 /// One micro-batch's forward and backward passes under a budget, in as many pieces as the plan
 /// says.
@@ -17,35 +17,32 @@ namespace stoker {
 /// had already added to is passed over, so nothing is lost or counted twice.
 class BudgetedStep {
  public:
-  using Backward = std::function<void(const Loss& loss)>;
-
-  BudgetedStep(BudgetKeeper& keeper, Window& window,
-               std::shared_ptr<const dispatch::ScopeSettings> scope, ForwardPass forward,
-               Backward backward)
+  BudgetedStep(BudgetKeeper& keeper, GradAccumulator& accumulator,
+               std::shared_ptr<const dispatch::ScopeSettings> scope, ForwardPass forward)
       : keeper_(keeper),
-        window_(window),
+        accumulator_(accumulator),
+        window_(accumulator.window()),
         scope_(std::move(scope)),
-        forward_(std::move(forward)),
-        backward_(std::move(backward)) {}
+        forward_(std::move(forward)) {}
 
   Outcome run(const Tree& batch);
 
  private:
   /// For each leaf, how many of a piece's gradients it has had.
-  using Arrivals = std::unordered_map<const c10::TensorImpl*, int>;
+  using GradientCounts = std::unordered_map<const c10::TensorImpl*, int>;
 
-  void run_in_pieces(const Tree& rows, const Arrivals& earlier, int failures);
-  void run_piece(const Tree& piece, const Arrivals& earlier, int failures);
-  Outcome attempt(const Tree& piece, memory::ForwardSnapshot& rewind, const Arrivals& earlier,
-                  Arrivals& arrived);
+  void run_in_pieces(const Tree& rows, const GradientCounts& earlier, int failures);
+  void run_piece(const Tree& piece, const GradientCounts& earlier, int failures);
+  Outcome attempt(const Tree& piece, memory::ForwardSnapshot& snapshot,
+                  const GradientCounts& earlier, GradientCounts& arrived);
 
   BudgetKeeper& keeper_;
+  GradAccumulator& accumulator_;
   Window& window_;
   std::shared_ptr<const dispatch::ScopeSettings> scope_;
   ForwardPass forward_;
-  Backward backward_;
   Tree batch_;
   std::vector<Piece> done_;
 };
 
-}  // namespace stoker
+}  // namespace stoker::engine

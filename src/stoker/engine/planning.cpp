@@ -1,7 +1,6 @@
-#include "stoker/engine/planning.h"
-
 #include <c10/core/GradMode.h>
 
+#include "stoker/accelerator.h"
 #include "stoker/core/random.h"
 #include "stoker/dispatch/graph.h"
 #include "stoker/engine/budget_keeper.h"
@@ -15,6 +14,8 @@
 
 namespace stoker {
 namespace {
+
+using namespace engine;
 
 at::Device device_of(const Model& model) {
   const NamedTensors parameters = model.parameters();
@@ -54,36 +55,40 @@ struct DryRun {
   DryRun(const ModelRef& model, const OptimizerRef& optimizer, const Forward& forward,
          const PlanOptions& options)
       : config((options.config.validate(), options.config)),
-        subject{
-            model, optimizer, options.ema, device_of(*model), options.host, config.fused_optimizer},
+        state{model,
+              optimizer,
+              options.ema,
+              device_of(*model),
+              or_default(options.host),
+              config.fused_optimizer},
         budget(options.budget == OptionValue()
-                   ? memory::budget_bytes("memory_budget", config.memory_budget, subject.device)
-                   : memory::budget_bytes("budget", options.budget, subject.device)),
-        precision(Precision::choose(config.dtype, *model, subject.device)),
-        cast((memory::prepare_to_count(subject.device), *model), precision.weights),
-        scope(scope_settings_for(config, precision, subject.device)),
-        trial(trial_of(subject, scope,
-                       [&](const Tree& batch) { return outcome_of(forward, batch, precision); })) {
-    Compilation::choose(config, precision, subject.device,
-                        "a plan cannot be made for compiled code");
+                   ? memory::budget_bytes("memory_budget", config.memory_budget, state.device)
+                   : memory::budget_bytes("budget", options.budget, state.device)),
+        precision(Precision::choose(config.dtype, *model, state.device)),
+        cast((memory::prepare_to_count(state.device), *model), precision.weights),
+        scope(scope_settings_for(config, precision, state.device)),
+        target(probe_target_of(state, scope, [&](const Tree& batch) {
+          return outcome_of(forward, batch, precision);
+        })) {
+    Compilation::choose(config, precision, state.device, "a plan cannot be made for compiled code");
   }
 
-  Tree prepare(const Tree& batch) const { return prepared(batch, subject.device, precision); }
+  Tree prepare(const Tree& batch) const { return prepared(batch, state.device, precision); }
 
   memory::Limit limit() const {
-    const int64_t free = memory_of(subject.device).free_bytes;
+    const int64_t free = memory_of(state.device).free_bytes;
     return {free, free};
   }
 
   const c10::AutoGradMode with_gradients{true};
   const AcceleratorConfig& config;
-  memory::TrainState subject;
+  memory::TrainState state;
   std::optional<int64_t> budget;
   Precision precision;
   CastWeights cast;
   dispatch::ScopeSettings scope;
-  memory::ProbeTarget trial;
-  dispatch::AppliedGpuSettings on_gpu = apply_gpu_settings(config, subject.device);
+  memory::ProbeTarget target;
+  dispatch::AppliedGpuSettings on_gpu = apply_gpu_settings(config, state.device);
 };
 
 /// Doubles, and then bisects. 0 if nothing fits.
@@ -107,10 +112,10 @@ TrainingPlan plan(const ModelRef& model, const OptimizerRef& optimizer, const Tr
                   const Forward& forward, const PlanOptions& options) {
   const DryRun run(model, optimizer, forward, options);
   memory::Estimator estimator(
-      run.trial, [&](int64_t rows) { return run.prepare(piece_of(batch, 0, rows)); }, run.limit());
+      run.target, [&](int64_t rows) { return run.prepare(piece_of(batch, 0, rows)); }, run.limit());
   const memory::Planner planner(
-      question_about(batch, run.subject, run.config, run.scope, run.budget),
-      run.subject.static_memory(), [&](int64_t rows) { return estimator.at(rows); });
+      plan_request_for(batch, run.state, run.config, run.scope, run.budget),
+      run.state.static_memory(), [&](int64_t rows) { return estimator.at(rows); });
   TORCH_CHECK_VALUE(planner.cheapest(), planner.refusal());
   return *planner.cheapest();
 }
@@ -120,18 +125,18 @@ int64_t find_batch_size(const ModelRef& model, const OptimizerRef& optimizer,
                         const PlanOptions& options, std::optional<int64_t> max_batch_size) {
   at_least(1).check("max_batch_size", value_of(max_batch_size));
   const DryRun run(model, optimizer, forward, options);
-  const memory::StaticMemory holdings = run.subject.static_memory();
+  const memory::StaticMemory static_memory = run.state.static_memory();
   const int64_t budget =
-      run.budget.value_or(run.limit().room_bytes / 10 * 9 + run.subject.resident_bytes());
+      run.budget.value_or(run.limit().room_bytes / 10 * 9 + run.state.resident_bytes());
   int64_t most = max_batch_size.value_or(int64_t{1} << 30);
   int64_t found = 0;
   int64_t need = 0;
 
-  run_and_restore(global_generators(run.subject.device, options.host), [&] {
+  without_trace(global_generators(run.state.device, run.state.host), [&] {
     const Tree one = make_batch(1);
     const bool leads_with_rows = rows_of(one) == 1;
     memory::Estimator estimator(
-        run.trial, [&](int64_t rows) { return run.prepare(make_batch(rows)); }, run.limit());
+        run.target, [&](int64_t rows) { return run.prepare(make_batch(rows)); }, run.limit());
     int64_t most_seen = 1;
     const auto fits = [&](int64_t rows) {
       if (rows > 1 && bytes_in(one) > budget / rows) return false;
@@ -140,11 +145,11 @@ int64_t find_batch_size(const ModelRef& model, const OptimizerRef& optimizer,
         if (most_seen < rows) most = rows = most_seen;
       }
       const memory::Profile profile = estimator.at(rows);
-      const memory::PeakSimulator forecast(profile, holdings, bytes_in(one) * rows, /*pieces=*/1,
-                                           run.config.grad_accum_steps > 1);
+      const memory::PeakSimulator simulator(profile, static_memory, bytes_in(one) * rows,
+                                            /*pieces=*/1, run.config.grad_accum_steps > 1);
       const int64_t blocks = run.config.gradient_checkpointing ? std::ssize(profile.blocks) : 0;
-      need =
-          memory::Planner::with_margin(forecast.under({.recomputed_blocks = blocks}).parts.total());
+      need = memory::Planner::with_margin(
+          simulator.under({.recomputed_blocks = blocks}).parts.total());
       return need <= budget;
     };
     found = largest_that(fits, most);
