@@ -2,27 +2,28 @@
 
 #include <deque>
 #include <exception>
+#include <future>
 #include <map>
-
-#include "stoker/checkpoint/parts.h"
-#include "stoker/checkpoint/series.h"
+#include <string>
 
 namespace stoker::trainer {
 
-/// A run's writes in the background. One that fails becomes a warning, and training goes on.
-class Saver {
+/// Watches a run's background writes. One that fails becomes a warning, and training goes on.
+class PendingWrites {
  public:
-  Saver() = default;
-  ~Saver();
-  Saver(const Saver&) = delete;
-  Saver& operator=(const Saver&) = delete;
+  struct Write {
+    std::string what;
+    std::shared_future<void> done;
+    bool is_checkpoint = false;  ///< Of the run's series.
+    bool is_best = false;
+  };
 
-  /// Adds a checkpoint to the run's series, once the log up to it is on the disk.
-  void save(const checkpoint::Parts& parts, const Path& run_dir, checkpoint::Place place,
-            bool is_best, int64_t keep_last, const checkpoint::RankGroup& ranks);
+  PendingWrites() = default;
+  ~PendingWrites();
+  PendingWrites(const PendingWrites&) = delete;
+  PendingWrites& operator=(const PendingWrites&) = delete;
 
-  /// `write` must own all that it reads.
-  void post(std::string what, std::function<void()> write);
+  void add(Write write) { writes_.push_back(std::move(write)); }
 
   /// Warns of each write that has failed since the last call.
   void report_failures();
@@ -38,13 +39,6 @@ class Saver {
   void set_has_best(bool has_best) { has_best_ = has_best; }
 
  private:
-  struct Write {
-    std::string what;
-    std::future<void> done;
-    bool is_checkpoint = false;
-    bool is_best = false;
-  };
-
   std::deque<Write> writes_;
   std::map<std::string, std::exception_ptr> failures_;  ///< By kind of write.
   bool has_latest_ = true;
