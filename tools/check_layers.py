@@ -32,6 +32,7 @@ FOLDER_OF_HEADER = {
     "profiling": "profile",
     "quantization": "quant",
     "report": "core",
+    "verify": "engine",
     "stoker": "trainer",
     "trees": "core",
 }

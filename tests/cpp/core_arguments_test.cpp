@@ -2,8 +2,8 @@
 
 #include <fstream>
 
+#include "stoker/accelerator.h"
 #include "stoker/core/argument_parser.h"
-#include "stoker/engine/config.h"
 #include "stoker/optim/optimizer_arguments.h"
 
 namespace stoker {

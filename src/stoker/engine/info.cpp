@@ -1,5 +1,3 @@
-#include "stoker/engine/info.h"
-
 #include <ATen/Parallel.h>
 #include <torch/version.h>
 
@@ -7,12 +5,11 @@
 
 #include "stoker/core/text.h"
 #include "stoker/data/settings.h"
+#include "stoker/engine/describe.h"
 #include "stoker/hardware/device.h"
 #include "stoker/hardware/gpu.h"
 #include "stoker/hardware/limits.h"
 #include "stoker/hardware/memory_profile.h"
-#include "stoker/runtime/cuda.h"
-#include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/tiles.h"
 
 namespace stoker {
@@ -35,16 +32,6 @@ const char* auto_precision(at::Device device) {
 
 }  // namespace
 
-std::string kernels_on(c10::Device device) {
-  if (device.is_cpu()) {
-    const auto refusal = runtime::is_isa_pinned() ? std::nullopt : amx_refusal();
-    return name_of(runtime::tile_isa()) +
-           (refusal ? " (this process was refused AMX: " + *refusal + ")" : "");
-  }
-  const std::optional<std::string> obstacle = runtime::why_no_cuda_kernels(device);
-  return obstacle ? "torch's own (" + *obstacle + ")" : "CUDA";
-}
-
 Report system_info() {
   Report report;
   const auto add = [&](const char* name, const auto&... parts) {
@@ -64,7 +51,7 @@ Report system_info() {
     add("gpu", stats);
   }
   add("device", device);
-  add("kernels", kernels_on(device));
+  add("kernels", engine::kernels_on(device));
   add("precision", auto_precision(device));
   add("loader workers",
       data::Settings{.num_workers = data::Settings::kAutoWorkers, .device = device}.workers(0),

@@ -1,4 +1,4 @@
-#include "stoker/engine/verify.h"
+#include "stoker/verify.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/linalg_vector_norm.h>
@@ -15,12 +15,14 @@
 
 #include "stoker/allocator/pool.h"
 #include "stoker/core/random.h"
-#include "stoker/core/text.h"
+#include "stoker/engine/engine.h"
 #include "stoker/hardware/device.h"
 #include "stoker/optim/norm.h"
 
 namespace stoker {
 namespace {
+
+using namespace engine;
 
 using Tensors = std::vector<at::Tensor>;
 using BatchRange =
@@ -86,7 +88,7 @@ class PlainLoop {
  public:
   PlainLoop(Trainee trainee, const AcceleratorConfig& config, at::Device device)
       : trainee_(std::move(trainee)),
-        max_grad_norm_(config.clipping_for(*trainee_.optimizer)),
+        max_grad_norm_(clip_norm_for(config, *trainee_.optimizer)),
         device_(device) {
     trainee_.model->move_to(device);
   }
@@ -101,7 +103,7 @@ class PlainLoop {
     for (size_t number = window.first; number < window.second; ++number) {
       const Tree batch = batches[number].map([&](const at::Tensor& t) { return t.to(device_); });
       const DefaultCount count(batch);
-      const Loss loss = loss_from(trainee_.forward(number, batch), count);
+      const Loss loss = loss_from(trainee_.forward(batch), count);
       loss.validate();
       if (loss.count == 0) continue;
       if (unit == 0) unit = loss.count;
@@ -152,7 +154,8 @@ class Pair {
         accelerator(ours.model, ours.optimizer, quiet_and_alone(std::move(config)),
                     {.host = host,
                      .obstacle_to_compiling = "verify cannot turn dropout off in compiled code"}) {
-    accelerator.close_windows_by_hand();
+    // A budget is still planned for the configured window.
+    accelerator.engine().accumulator.set_capacity(std::numeric_limits<int64_t>::max());
     copy_state(state_of(*plain.trainee().model), *ours.model);
   }
 
@@ -162,9 +165,8 @@ class Pair {
     double unit = 0;
     double total = 0;
     for (size_t number = window.first; number < window.second; ++number) {
-      const at::Tensor loss = accelerator.step(
-          batches[number], [&](const Tree& batch) { return ours.forward(number, batch); });
-      const double count = accelerator.last_count();
+      const at::Tensor loss = accelerator.step(batches[number], ours.forward);
+      const double count = accelerator.engine().accumulator.last_count();
       if (count == 0) continue;
       if (unit == 0) unit = count;
       total += count;
@@ -196,7 +198,7 @@ class Pair {
   PlainLoop plain;
   Trainee ours;
   Accelerator accelerator;
-  Stateful generators = global_generators(accelerator.device(), accelerator.attachments().host);
+  Stateful generators = accelerator.engine().context.generators();
 
  private:
   static AcceleratorConfig quiet_and_alone(AcceleratorConfig config) {
@@ -211,7 +213,10 @@ void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const Ba
                     Verification& result) {
   const auto no_dropout =
       std::make_shared<dispatch::ScopeSettings>(dispatch::ScopeSettings{.without_dropout = true});
-  pair.accelerator.turn_dropout_off();
+  std::shared_ptr<const dispatch::ScopeSettings>& ours = pair.accelerator.engine().context.scope;
+  dispatch::ScopeSettings settings = *ours;
+  settings.without_dropout = true;
+  ours = std::make_shared<dispatch::ScopeSettings>(std::move(settings));
   const Precision& precision = pair.accelerator.precision();
   result.precision = precision.description;
   result.tolerances = is_fp8(precision.coarsest)    ? Verification::k8Bit
@@ -314,6 +319,7 @@ void measure_costs(Pair pair, std::span<const Tree> batches, std::span<const Bat
 
 Verification verify(const std::function<Trainee()>& make_copy, std::span<const Tree> batches,
                     const AcceleratorConfig& config, const std::shared_ptr<Host>& host) {
+  const std::shared_ptr<Host> front = or_default(host);
   config.validate();
   TORCH_CHECK_VALUE(!batches.empty(), "verify needs at least one batch, but got none");
   std::vector<BatchRange> windows;
@@ -323,14 +329,14 @@ Verification verify(const std::function<Trainee()>& make_copy, std::span<const T
   }
 
   Verification result;
-  run_and_restore(global_generators(choose_device({}), host), [&] {
-    measure_errors(Pair(make_copy, config, host), batches, windows, result);
-    measure_costs(Pair(make_copy, config, host), batches, windows, result);
+  without_trace(global_generators(choose_device({}), front), [&] {
+    measure_errors(Pair(make_copy, config, front), batches, windows, result);
+    measure_costs(Pair(make_copy, config, front), batches, windows, result);
   });
   result.max_error = std::max({result.loss_error, result.gradient_error, result.update_error});
   result.ok = std::max(result.loss_error, result.update_error) <= result.tolerances.values &&
               result.gradient_error <= result.tolerances.gradients;
-  if (config.verbose) host->print(result.text());
+  if (config.verbose) front->print(result.text());
   return result;
 }
 

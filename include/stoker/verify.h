@@ -1,12 +1,14 @@
 #pragma once
 
+// Checks Stoker against plain PyTorch on your own model.
+
 #include <functional>
 #include <memory>
 #include <ostream>
 #include <span>
 #include <string>
 
-#include "stoker/engine/accelerator.h"
+#include "stoker/accelerator.h"
 
 namespace stoker {
 
@@ -20,7 +22,7 @@ struct Verification {
   /// A ReLU input within rounding of zero takes either side, which shows in the gradient alone.
   /// In a DenseNet, that puts torch's own fp32 gradient up to 7e-3 from its float64 one.
   static constexpr Tolerances kFp32{1e-4, 3e-2};
-  // The plain side keeps the model's own precision, so that these measure what narrowing costs.
+  // The plain side keeps the model's own precision, so that these measure what a lower one costs.
   static constexpr Tolerances k16Bit{2e-2, 0.25};
   static constexpr Tolerances k8Bit{0.1, 0.5};
 
@@ -48,22 +50,20 @@ std::ostream& operator<<(std::ostream& stream, const Verification& verification)
 struct Trainee {
   ModelRef model;
   OptimizerRef optimizer;
-  /// Gets the batch's number as well, for hosts that keep more of a batch than its tensors.
-  std::function<Tree(size_t number, const Tree& batch)> forward;
-  std::shared_ptr<void> owner;  ///< Keeps alive whatever the other members refer to.
+  Forward forward;  ///< Keeps alive whatever the other members refer to.
 };
 
 /// Trains copies side by side on `batches`. Every copy is given the first one's weights. Prints the
 /// result if `config.verbose`, and leaves torch's CPU generator as it was.
 Verification verify(const std::function<Trainee()>& make_copy, std::span<const Tree> batches,
-                    const AcceleratorConfig& config, const std::shared_ptr<Host>& host);
+                    const AcceleratorConfig& config, const std::shared_ptr<Host>& host = nullptr);
 
 /// For LibTorch modules, which cannot in general be copied: `make_model()` returns a new holder or
 /// shared pointer, `make_optimizer(parameters)` an optimizer, and `forward(model, batch)` the loss.
-template <class MakeModel, class MakeOptimizer, class Forward>
+template <class MakeModel, class MakeOptimizer, class ForwardOf>
   requires std::invocable<MakeOptimizer, std::vector<at::Tensor>>
 Verification verify(MakeModel make_model, MakeOptimizer make_optimizer,
-                    std::span<const Tree> batches, Forward forward,
+                    std::span<const Tree> batches, ForwardOf forward,
                     const AcceleratorConfig& config = {}) {
   const auto make_copy = [&] {
     auto model = make_model();
@@ -71,12 +71,11 @@ Verification verify(MakeModel make_model, MakeOptimizer make_optimizer,
     // Not make_shared: LibTorch's optimizers cannot all be moved.
     const std::shared_ptr<Made> optimizer(new Made(make_optimizer(model->parameters())));
     return Trainee{model, *optimizer,
-                   [model, &forward](size_t, const Tree& batch) mutable -> Tree {
+                   [model, optimizer, &forward](const Tree& batch) mutable -> Tree {
                      return forward(model, batch);
-                   },
-                   optimizer};
+                   }};
   };
-  return verify(make_copy, batches, config, std::make_shared<Host>());
+  return verify(make_copy, batches, config);
 }
 
 }  // namespace stoker

@@ -1,0 +1,97 @@
+#include "stoker/engine/describe.h"
+
+#include <c10/util/StringUtil.h>
+
+#include "stoker/allocator/pool.h"
+#include "stoker/core/text.h"
+#include "stoker/dispatch/route_registry.h"
+#include "stoker/hardware/cpu.h"
+#include "stoker/precision/policy.h"
+#include "stoker/runtime/cuda.h"
+#include "stoker/runtime/kernel_choice.h"
+#include "stoker/runtime/tiles.h"
+
+namespace stoker::engine {
+namespace {
+
+std::string pool_state() {
+  if (!allocator::pool::is_installed()) return "off (the program has its own CPU allocator)";
+  if (!allocator::pool::keeps_pages()) return "off (STOKER_POOL=0)";
+  const allocator::pool::Stats stats = allocator::pool::stats();
+  return "on; tensors peaked at " + format_bytes(static_cast<double>(stats.peak_bytes));
+}
+
+std::string switches_of(const dispatch::GpuSettings& settings) {
+  const auto state = [](bool is_on) { return is_on ? "on" : "off"; };
+  return c10::str("tf32 ", settings.tf32 ? state(*settings.tf32) : "as torch has it",
+                  ", cudnn_benchmark ", state(settings.cudnn_benchmark), ", deterministic ",
+                  state(settings.deterministic));
+}
+
+}  // namespace
+
+std::string kernels_on(c10::Device device) {
+  if (device.is_cpu()) {
+    const auto refusal = runtime::is_isa_pinned() ? std::nullopt : amx_refusal();
+    return name_of(runtime::tile_isa()) +
+           (refusal ? " (this process was refused AMX: " + *refusal + ")" : "");
+  }
+  const std::optional<std::string> obstacle = runtime::why_no_cuda_kernels(device);
+  return obstacle ? "torch's own (" + *obstacle + ")" : "CUDA";
+}
+
+Report describe(Engine& engine) {
+  const Context& context = engine.context;
+  const AcceleratorConfig& config = context.config;
+  const Precision& precision = context.precision;
+  const std::string& method = engine.updater.method();
+  Report report{.ops = context.scope->tally->uses(), .timing = context.stopwatch->timing()};
+  const auto add = [&](const char* name, const auto&... parts) {
+    report.features.push_back({name, c10::str(parts...)});
+  };
+  const UpdateTracker::Counts& counts = engine.tracker.counts();
+
+  add("device", context.device);
+  add("precision", precision.description,
+      precision.faster
+          ? " (dtype='auto' would take " + dtype_name(*precision.faster) + ", which is faster here)"
+          : "");
+  add("kernels", config.kernels ? kernels_on(context.device) : "off");
+  add("optimizer", context.optimizer->name(), ", ", method.empty() ? "not stepped yet" : method);
+  if (const std::optional<std::string> mesh = engine.strategy->describe()) {
+    add("mesh", *mesh);
+  } else if (!partition_rules_of(config).empty()) {
+    add("mesh", "one process, so partition_rules are not used");
+  }
+  add("compile", context.compilation.state);
+  if (const DynamicLossScale* scale = engine.tracker.loss_scale())
+    add("loss scale", scale->loss_scale());
+  add("updates", counts.updates, " made, ", counts.skipped, " skipped",
+      counts.skipped > 0 ? " (last for the gradient of " + counts.last_not_finite + ")" : "");
+  add("accumulation", config.grad_accum_steps, " per update");
+  const double max_norm = clip_norm_for(config, *context.optimizer);
+  add("clipping", max_norm > 0 ? c10::str("at norm ", max_norm) : "off");
+  if (const EMA* ema = context.attachments.ema) {
+    add("ema", "decay ", ema->decay(), ema->warmup() ? ", after a warm-up" : "");
+  }
+  if (const SchedulerRef& scheduler = context.attachments.scheduler) {
+    add("scheduler", scheduler->follows_metric()
+                         ? "needs a metric, so a Trainer steps it, or else you do"
+                         : "stepped each " + config.scheduler_interval.value_or("update"));
+  }
+  if (engine.cursor.batches()) add("loader", engine.cursor.describe());
+  if (const auto& blocks = context.scope->recomputed_blocks)
+    add("recomputation", blocks->load(), " calls of blocks",
+        context.compilation.is_on ? ", beside those in compiled code" : "");
+  engine.executor->describe(report);
+  add("channels_last", !config.channels_last          ? "off"
+                       : context.scope->channels_last ? "on"
+                       : context.compilation.is_on    ? "left to torch.compile"
+                                                      : "off (not for this device)");
+  add("memory pool", pool_state());
+  if (!context.device.is_cpu()) add("gpu settings", switches_of(gpu_settings_for(config)));
+  for (const std::string& failure : runtime::failed_checks()) add("failed check", failure);
+  return report;
+}
+
+}  // namespace stoker::engine
