@@ -2,6 +2,7 @@
 
 // Everything that a C++ program needs.
 
+#include "stoker/accelerator.h"
 #include "stoker/allocator/pool.h"
 #include "stoker/checkpoint/inspect.h"
 #include "stoker/checkpoint/weights.h"
@@ -14,10 +15,6 @@
 #include "stoker/distributed/named_axes.h"
 #include "stoker/distributed/sequence_parallel.h"
 #include "stoker/distributed/shards.h"
-#include "stoker/engine/accelerator.h"
-#include "stoker/engine/info.h"
-#include "stoker/engine/planning.h"
-#include "stoker/engine/verify.h"
 #include "stoker/hardware/gpu.h"
 #include "stoker/hardware/memory_profile.h"
 #include "stoker/io/tree_file.h"
@@ -41,5 +38,5 @@
 #include "stoker/profile/trace.h"
 #include "stoker/quant/linear.h"
 #include "stoker/quant/product.h"
-#include "stoker/trainer/state_manager.h"
-#include "stoker/trainer/trainer.h"
+#include "stoker/trainer.h"
+#include "stoker/verify.h"

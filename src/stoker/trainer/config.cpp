@@ -1,4 +1,4 @@
-#include "stoker/trainer/config.h"
+#include "stoker/trainer.h"
 
 namespace stoker {
 

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "stoker/optim/scheduler.h"
-#include "stoker/trainer/config.h"
+#include "stoker/trainer.h"
 
 namespace stoker::trainer {
 

@@ -8,9 +8,9 @@ namespace stoker::trainer {
 
 void EvaluationWeights::with_all(Work work) {
   with_optimizers([&] {
-    std::optional<AveragedWeights> averages;
-    if (EMA* const ema = accelerator_->attachments().ema; ema && !is_final_) {
-      const auto on_disk = accelerator_->copies_within_budget();
+    std::optional<optim::Averages::Swap> averages;
+    if (EMA* const ema = engine_.context.attachments.ema; ema && !is_final_) {
+      const auto on_disk = engine_.checkpointer.spill_copies();
       averages.emplace(ema->averages());
     }
     work();
@@ -23,10 +23,10 @@ void EvaluationWeights::with_optimizers(Work work) {
     return work();
   }
   start_training();  // A hook may have switched it.
-  const std::vector<at::Tensor> weights = accelerator_->optimizer().parameters();
+  const std::vector<at::Tensor> weights = engine_.context.optimizer->parameters();
   // Switching there and back rounds, and a resumed run may validate once more than an unbroken one.
   const Stateful exact{[&] {
-                         const auto on_disk = accelerator_->copies_within_budget();
+                         const auto on_disk = engine_.checkpointer.spill_copies();
                          return State(State::List(weights.begin(), weights.end())).snapshot();
                        },
                        [&](const State& copies) {
@@ -41,14 +41,20 @@ void EvaluationWeights::with_optimizers(Work work) {
   });
 }
 
+State EvaluationWeights::full_state_dict() {
+  State weights;
+  with_all([&] { weights = engine_.strategy->full_state_dict(); });
+  return weights;
+}
+
 void EvaluationWeights::start_training() {
-  is_optimizer_training_ = accelerator_->optimizer().has_modes();
-  if (is_optimizer_training_) accelerator_->optimizer().switch_mode(true);
+  is_optimizer_training_ = engine_.context.optimizer->has_modes();
+  if (is_optimizer_training_) engine_.context.optimizer->switch_mode(true);
 }
 
 void EvaluationWeights::stop_training() {
   is_optimizer_training_ = false;
-  if (accelerator_->optimizer().has_modes()) accelerator_->optimizer().switch_mode(false);
+  if (engine_.context.optimizer->has_modes()) engine_.context.optimizer->switch_mode(false);
 }
 
 void EvaluationWeights::adapt(checkpoint::Parts& parts) {
@@ -60,11 +66,12 @@ void EvaluationWeights::adapt(checkpoint::Parts& parts) {
     with_optimizers([&] { copy = in_training.save().snapshot(); });
     return copy;
   };
-  parts.push_back({Accelerator::kTrainingWeights, in_training, checkpoint::Part::IfAbsent::ignore});
+  parts.push_back(
+      {engine::Checkpointer::kTrainingWeights, in_training, checkpoint::Part::IfAbsent::ignore});
 }
 
 void EvaluationWeights::after_loading(const State& saved) {
-  is_optimizer_training_ = saved.find(Accelerator::kTrainingWeights) != nullptr;
+  is_optimizer_training_ = saved.find(engine::Checkpointer::kTrainingWeights) != nullptr;
   is_final_ = false;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "stoker/engine/accelerator.h"
+#include "stoker/engine/engine.h"
 
 namespace stoker::trainer {
 
@@ -10,13 +10,16 @@ class EvaluationWeights {
  public:
   using Work = c10::function_ref<void()>;
 
-  explicit EvaluationWeights(Accelerator& accelerator) : accelerator_(&accelerator) {}
+  explicit EvaluationWeights(engine::Engine& engine) : engine_(engine) {}
 
   /// Runs `work` while the model holds them, and then puts its own back bit for bit.
   void with_all(Work work);
 
   /// The same, with the EMA left out.
   void with_optimizers(Work work);
+
+  /// A copy of them, whole and on the CPU.
+  State full_state_dict();
 
   /// Switch an optimizer that has modes.
   void start_training();
@@ -31,7 +34,7 @@ class EvaluationWeights {
   void after_loading(const State& saved);
 
  private:
-  Accelerator* accelerator_;
+  engine::Engine& engine_;
   bool is_optimizer_training_ = false;
   bool is_final_ = false;
 };

@@ -6,14 +6,10 @@
 
 #include "stoker/core/errors.h"
 #include "stoker/core/random.h"
-#include "stoker/engine/update_tracker.h"
-#include "stoker/io/state_file.h"
-#include "stoker/profile/stopwatch.h"
+#include "stoker/core/text.h"
 
 namespace stoker::trainer {
 namespace {
-
-double seconds(auto duration) { return std::chrono::duration<double>(duration).count(); }
 
 double monitored(const Metrics& values, const std::string& monitor) {
   if (const double* value = find_metric(values, monitor)) return *value;
@@ -37,385 +33,212 @@ RunStatus status_after_exception(Host& host) {
 
 }  // namespace
 
-void Loop::run() {
-  if (run_dir_) signals_.emplace();
-  run_and_restore(trainer_.global_generators(), [&] {
-    accelerator_.ranks("opening the log").together([&] {
-      if (!accelerator_.is_main_process()) return;
-      log_book_ = std::make_unique<logging::LogBook>(RunInfo{trainer_.run_id_, run_dir_},
-                                                     accelerator_.updates(), trainer_.loggers_);
-    });
-  });
-  const pid_t process = getpid();
-  try {
-    train();
-  } catch (...) {
-    if (getpid() != process)
-      throw;  // A child that a hook forked is leaving; the run is not its own.
-    const RunStatus status = status_after_exception(*accelerator_.attachments().host);
-    try {
-      // One rank cannot save alone.
-      if (is_whole_ && (accelerator_.world_size() == 1 || agreed_signal_ != 0)) {
-        wants_save_ = true;
-        commit();
-        if (trainer_.saver_.wait() && run_dir_)
-          say("Saved at " + place_text() + ". Run again to go on.");
-      }
-      let_go(status);
-    } catch (const std::exception& error) {
-      TORCH_WARN("While the run was stopping: ", message_of(error));
-    }
-    throw;
-  }
-  let_go(RunStatus::finished);
-  StopSignals::throw_if_noted();
+Loop::Loop(Run& run, FitOptions options)
+    : run_(run),
+      progress_(run.progress),
+      options_(std::move(options)),
+      stop_(run, options_),
+      display_(run, options_),
+      directory_(run, options_, display_),
+      logger_(run),
+      batches_(run, options_, logger_, display_) {
+  run.best.set_goal(options_.mode + " " + options_.monitor);
+  run.engine.updater.hold_scheduler(run.is_averaging());
 }
 
 void Loop::train() {
-  const auto start = [&] {
-    for (const auto& add_on : trainer_.add_ons_) add_on->on_fit_start(trainer_);
-  };
-  trainer_.evaluated_.start_training();
-  // What the hooks draw, the run that is being resumed has drawn already.
-  progress_.place == checkpoint::Place() ? start()
-                                         : run_and_restore(trainer_.global_generators(), start);
-  note_updates();
-  if (is_beyond_limit()) return say("The run is past its limit, at " + place_text() + ".");
-  if (trainer_.has_run_ && trainer_.has_stopped_early()) {
-    TORCH_WARN(
-        "This run has stopped early, so it trains no more; raise options.early_stopping_patience.");
-  }
+  if (!start()) return;
   do_what_is_due();
-  decide_together();
-  const bool had_work = !is_finished();
-  while (!is_finished()) {
-    stop_if_signalled();
+  stop_.poll();
+  const bool has_work = !stop_.should_stop();
+  while (!stop_.should_stop()) {
+    with_whole_state([&] { stop_.throw_if_signalled(); });
     commit();
-    train_batch();
+    directory_.note_change();
+    batches_.train_next();
     do_what_is_due();
-    decide_together();
+    stop_.poll();
   }
-  close_run();
-  if (trainer_.has_stopped_early()) {
-    say(c10::str("Stopped early: ", monitor_, " has not improved in ", progress_.checks_since_best,
-                 " checks."));
-  } else if (!had_work) {
-    say("The run is complete at " + place_text() + ". To go on, raise epochs or max_updates.");
-  }
-  trainer_.evaluated_.stop_training();
-  finalize_swa();
-  for (const auto& add_on : trainer_.add_ons_) add_on->on_fit_end(trainer_);
-  commit();
-  trainer_.saver_.finish();
+  finish(has_work);
 }
 
-bool Loop::is_finished() const {
-  return is_stopping_ || trainer_.has_stopped_early() || (epochs_ && progress_.epoch >= *epochs_) ||
-         (config_.max_updates && accelerator_.tracker().updates_at_most() >= *config_.max_updates &&
-          accelerator_.updates() >= *config_.max_updates);
-}
-
-/// As the earlier calls of a script are, when it is run again.
-bool Loop::is_beyond_limit() const {
-  return (epochs_ && current_epoch() > *epochs_) ||
-         (config_.max_updates && accelerator_.updates() > *config_.max_updates);
-}
-
-void Loop::train_batch() {
-  // A model that is in training mode keeps any layers that were set to evaluate.
-  if (!accelerator_.model().is_training()) accelerator_.model().switch_mode(true);
-  trainer_.evaluated_.start_training();
-  trainer_.evaluated_.set_final(false);
-  if (!window_start_ || !window_start_->is_ahead() || !accelerator_.has_open_window()) {
-    window_start_.emplace(accelerator_, progress_);
-  }
-  data::Cursor& cursor = accelerator_.cursor();
-  if (cursor.position().batch == 0) attempts_before_epoch_ = accelerator_.tracker().attempts();
-  is_unsaved_ = true;
-  std::optional<Tree> batch;
-  going_back_on_error([&] { batch = accelerator_.next_of(cursor); });
-  if (accelerator_.barrier("the start of a batch", batch ? 1 : 0) > 0 && !train_on(batch)) return;
-  TORCH_CHECK_VALUE(
-      cursor.position().batch > 0, "the train_loader gave no batches in epoch ",
-      progress_.epoch + 1,
-      "; it is empty, or an iterator that is used up, or smaller than a batch with drop_last");
-  going_back_on_error([&] { accelerator_.flush(); });
-  TORCH_CHECK(epochs_ || accelerator_.tracker().attempts() != attempts_before_epoch_,
-              "a whole epoch made no update, so max_updates would never be reached; an override of "
-              "run_batch must call the Trainer's own");
-  last_epoch_size_ = cursor.position().batch;
-  cursor.finish_epoch();
-  progress_.is_epoch_over = true;
-  note_updates();
-}
-
-bool Loop::train_on(const std::optional<Tree>& batch) {
-  std::optional<Tree> step;
-  double count = 0;
-  if (batch) {
-    step = step_on(*batch);
-    const Tree* given = step->find("count");
-    count = given ? count_from(*given) : accelerator_.last_count();
-  } else {
-    accelerator_.cursor().skip_round();
-    accelerator_.sit_out();
-  }
-  const bool is_over = add_to_means(step ? &*step : nullptr, count);
-  ++progress_.place.batches;
-  if (is_over) going_back_on_error([&] { accelerator_.flush(); });
-  book_windows();
-  if (!can_run_ahead()) note_updates();
-  if (step) {
-    trainer_.logging(*step);
-    for (const auto& add_on : trainer_.add_ons_) add_on->logging(trainer_, *step);
-    show_progress(*step, count * static_cast<double>(accelerator_.data_ranks()));
-  }
-  return is_over;
-}
-
-Tree Loop::step_on(const Tree& batch) {
-  // Ctrl-C waits for an update to be whole, and the batch is then done but for its loss.
-  const auto count_loss = [&] {
-    const Tree& output = accelerator_.last_output();
-    if (output.tensors().empty()) return;
-    progress_.of_window.add(as_step(output), accelerator_.last_count());
-  };
-  Tree step;
-  going_back_on_error([&] { step = run_batch_within(trainer_.add_ons_.size(), batch); },
-                      count_loss);
-  TORCH_CHECK_TYPE(step.find("loss"), "run_batch must return a dict with 'loss', but gave ",
-                   step.describe());
-  return step;
-}
-
-void Loop::going_back_on_error(c10::function_ref<void()> work,
-                               const std::function<void()>& on_update) {
-  try {
-    work();
-  } catch (...) {
-    if (window_start_ && window_start_->is_ahead()) {
-      window_start_->go_back();
-      throw;
-    }
-    if (on_update) on_update();
-    book_windows();
-    throw;
-  }
-}
-
-void Loop::book_windows() {
-  const UpdateTracker& tracker = accelerator_.tracker();
-  if (!accelerator_.has_open_window()) {
-    const bool has_attempt =
-        std::exchange(attempts_booked_, tracker.attempts()) < tracker.attempts();
-    if (!progress_.of_window.is_empty())
-      progress_.close_window(has_attempt ? tracker.attempts() : 0);
-  }
-  progress_.book_windows(tracker);
-}
-
-Tree Loop::run_batch_within(size_t add_ons, const Tree& batch) {
-  if (add_ons == 0) return trainer_.run_batch(batch);
-  return trainer_.add_ons_[add_ons - 1]->run_batch(
-      trainer_, batch, [&](const Tree& passed) { return run_batch_within(add_ons - 1, passed); });
-}
-
-void Loop::note_updates() {
-  if (accelerator_.updates() != progress_.place.updates) progress_.place = {accelerator_.updates()};
-  book_windows();
-}
-
-bool Loop::is_due(std::optional<int64_t> every, int64_t updates) const {
-  return every && updates / *every > progress_.settled_update / *every;
-}
-
-bool Loop::can_run_ahead() const {
-  const UpdateTracker& tracker = accelerator_.tracker();
-  const auto may_be_due = [&](std::optional<int64_t> every) {
-    return is_due(every, tracker.updates_at_most());
-  };
-  return tracker.is_pending() && !may_be_due(config_.val_every) && !may_be_due(config_.log_every) &&
-         !may_be_due(config_.save_every);
-}
-
-void Loop::log_own(Metrics values) {
-  if (accelerator_.skipped() > 0) values.emplace_back("skipped", accelerator_.skipped());
-  trainer_.log_entries_.add(values, LogEntries::kStoker);
-}
-
+/// What is due shows in the Progress, so a resumed run does whatever the stopped one had left.
 void Loop::do_what_is_due() {
-  if (can_run_ahead()) return;
-  note_updates();
-  const int64_t updates = accelerator_.updates();
-  if (is_due(config_.val_every, updates)) check();
-  if (is_due(config_.log_every, updates)) {
-    const auto now = std::chrono::steady_clock::now();
-    trainer_.log_entries_.add(std::exchange(progress_.since_log, {}).values(), LogEntries::kStep);
-    log_own({{"lr", accelerator_.optimizer().learning_rates().front()},
-             {"grad_norm", accelerator_.grad_norm().value_or(NAN)},
-             {"samples_per_second", std::exchange(samples_since_log_, 0) /
-                                        seconds(now - std::exchange(logged_at_, now))}});
-  }
-  if (is_due(config_.save_every, updates)) wants_save_ = true;
+  if (batches_.can_run_ahead()) return;
+  batches_.synchronize();
+  const TrainerConfig& config = options_.config;
+  const int64_t updates = run_.updates();
+  if (progress_.is_due(config.val_every, updates)) check();
+  if (progress_.is_due(config.log_every, updates)) logger_.log_update();
+  if (progress_.is_due(config.save_every, updates)) is_save_due_ = true;
   progress_.settled_update = updates;
   if (progress_.is_epoch_over) end_epoch();
 }
 
-/// The last check of a run that ends between two others may find a new best. Otherwise it leaves no
-/// trace, so that the run can be made longer.
+/// Writes what has come due, in an order that a kill may cut anywhere: once a checkpoint exists, so
+/// does all that came before it.
+void Loop::commit() {
+  run_.writes.report_failures();
+  if (std::exchange(has_new_best_, false)) run_.callbacks.notify(&AddOn::on_best);
+  run_.best.release_if_saved();
+  Metrics values = run_.log_entries.take();
+  if (is_save_due_ || !values.empty()) directory_.renew_lock();
+  if (is_save_due_) logger_.restore();
+  logger_.write(std::move(values));
+  if (!std::exchange(is_save_due_, false)) return;
+  batches_.synchronize();
+  directory_.save();
+}
+
+/// Returns false if the run is past its limit.
+bool Loop::start() {
+  const auto notify = [&] { run_.callbacks.notify(&AddOn::on_fit_start); };
+  run_.evaluator.weights().start_training();
+  // What the hooks draw, the run that is being resumed has drawn already.
+  const bool is_new = progress_.place == checkpoint::Place();
+  is_new ? notify() : without_trace(run_.engine.context.generators(), notify);
+  batches_.synchronize();
+  if (stop_.is_past_limit()) {
+    display_.say("The run is past its limit, at " + display_.place() + ".");
+    return false;
+  }
+  if (run_.has_fitted && run_.best.has_stopped_early()) {
+    TORCH_WARN(
+        "This run has stopped early, so it trains no more; raise options.early_stopping_patience.");
+  }
+  return true;
+}
+
+/// Validates, and looks at the monitored value. The last check of a run that ends between two
+/// others may find a new best. Otherwise it leaves no trace, so that the run can be made longer.
 void Loop::check(bool is_last) {
   if (progress_.checked == progress_.place && progress_.was_check_counted) return;
-  is_whole_ = true;
-  Metrics values = progress_.since_check.values("train_");
-  const Metrics validation =
-      trainer_.task_.val_loader ? trainer_.validate(trainer_.task_.val_loader) : Metrics();
-  merge_metrics(values, validation);
-  const bool has_no_samples =
-      progress_.since_check.values().empty() && monitor_.starts_with("train_");
-  const double value = has_no_samples ? NAN : monitored(values, monitor_);
-  is_whole_ = false;
+  Metrics validation;
+  double value = NAN;
+  with_whole_state([&] {
+    Metrics values = progress_.since_check.values("train_");
+    const bool has_no_samples = values.empty() && options_.monitor.starts_with("train_");
+    if (run_.task.val_loader) validation = run_.evaluator.validate(run_.task.val_loader);
+    merge_metrics(values, validation);
+    if (!has_no_samples) value = monitored(values, options_.monitor);
+  });
 
-  is_unsaved_ = true;
+  directory_.note_change();
   progress_.checked = progress_.place;
   progress_.was_check_counted = !is_last;
   progress_.validation = validation;
-  trainer_.log_entries_.add(validation, LogEntries::kStep);
-  const double sign = mode_ == "min" ? 1 : -1;
+  run_.log_entries.add(validation, LogEntries::kStep);
+  const double sign = options_.mode == "min" ? 1 : -1;
   if (std::isfinite(value) &&
-      (!progress_.best || sign * (progress_.best->value - value) > config_.min_delta)) {
-    progress_.best = Best{value, current_epoch(), progress_.place};
-    progress_.checks_since_best = 0;
-    has_new_best_ = wants_save_ = true;
-    keep_best();
+      (!progress_.best || sign * (progress_.best->value - value) > options_.config.min_delta)) {
+    has_new_best_ = is_save_due_ = true;
+    run_.best.set_best(value, run_.current_epoch(), options_.config.checkpoint_path);
   } else if (!is_last) {
     ++progress_.checks_since_best;
   }
   if (!is_last) {
     progress_.since_check = {};
-    accelerator_.step_scheduler_on(value);
+    run_.engine.updater.step_scheduler_on(value);
   }
   if (validation.empty()) return;
-  if (config_.val_every || is_last)
-    say(place_text() + "  " + logging::ProgressBar::text_of(validation));
-  tell(&AddOn::on_validation, validation);
+  if (options_.config.val_every || is_last) display_.say(validation);
+  with_whole_state([&] { run_.callbacks.notify(&AddOn::on_validation, validation); });
 }
 
 void Loop::end_epoch() {
-  const double rate = accelerator_.optimizer().learning_rates().front();
-  if (!config_.val_every) check();
-  Metrics summary = trainer_.epoch_summary();
-  merge_metrics(summary, {{"lr", rate}});  // Not what a plateau scheduler has just made of it.
+  const double learning_rate = run_.learning_rate();  // Before a plateau scheduler changes it.
+  if (!options_.config.val_every) check();
+  Metrics summary = run_.epoch_summary();
+  merge_metrics(summary, {{"lr", learning_rate}});
   Progress::record(progress_.history, progress_.epoch, summary);
-  log_own({summary.front()});
-  say(place_text() + "  " + logging::ProgressBar::text_of(summary));
+  logger_.log_epoch_loss();
+  display_.say(summary);
 
-  accelerator_.end_epoch();
-  if (SWA* swa = trainer_.task_.swa) {
+  run_.engine.updater.end_epoch();
+  if (SWA* swa = run_.task.swa) {
     swa->update(progress_.epoch);
-    accelerator_.hold_scheduler(swa->count() > 0);
+    run_.engine.updater.hold_scheduler(run_.is_averaging());
   }
   ++progress_.epoch;
   progress_.is_epoch_over = false;
   progress_.of_epoch = {};
-  is_unsaved_ = true;
-  if (!config_.save_every) wants_save_ = true;
-  tell(&AddOn::on_epoch_end, summary);
+  directory_.note_change();
+  if (!options_.config.save_every) is_save_due_ = true;
+  with_whole_state([&] { run_.callbacks.notify(&AddOn::on_epoch_end, summary); });
 }
 
-/// A fault in a hook must not cost the training that came before it.
-void Loop::tell(void (AddOn::*event)(Trainer&, const Metrics&), const Metrics& metrics) {
-  is_whole_ = true;
-  for (const auto& add_on : trainer_.add_ons_) std::invoke(event, *add_on, trainer_, metrics);
-  is_whole_ = false;
-}
-
-void Loop::close_run() {
-  note_updates();
-  const bool is_mid_epoch = accelerator_.cursor().position().batch > 0;
+void Loop::finish(bool has_trained) {
+  batches_.synchronize();
+  const bool is_mid_epoch = run_.engine.cursor.position().batch > 0;
   if (progress_.checked != progress_.place) {
     check(/*is_last=*/true);
     if (!is_mid_epoch && progress_.epoch > 0) {
       Progress::record(progress_.history, progress_.epoch - 1, progress_.validation);
     }
   }
-  if (is_mid_epoch) log_own({trainer_.epoch_summary().front()});
-  wants_save_ = true;
+  if (is_mid_epoch) logger_.log_epoch_loss();
+  is_save_due_ = true;
   commit();
-}
 
-/// Writes what has come due, in an order that a kill may cut anywhere: once a checkpoint exists, so
-/// does all that came before it.
-void Loop::commit() {
-  Saver& saver = trainer_.saver_;
-  saver.report_failures();
-  if (std::exchange(has_new_best_, false)) {
-    for (const auto& add_on : trainer_.add_ons_) add_on->on_best(trainer_);
+  if (run_.best.has_stopped_early()) {
+    display_.say(c10::str("Stopped early: ", options_.monitor, " has not improved in ",
+                          progress_.checks_since_best, " checks."));
+  } else if (!has_trained) {
+    display_.say("The run is complete at " + display_.place() +
+                 ". To go on, raise epochs or max_updates.");
   }
-  if (saver.has_best() && progress_.best && progress_.best->place != progress_.place) {
-    trainer_.best_weights_.hold({});
-  }
-  Metrics values = trainer_.log_entries_.take();
-  // The directory may have been replaced or removed since the last write.
-  if (lock_ && (wants_save_ || !values.empty())) lock_->renew();
-  if (log_book_ && wants_save_) log_book_->restore();
-  if (log_book_ && !values.empty()) {
-    log_book_->write({accelerator_.updates(), current_epoch(),
-                      seconds(std::chrono::system_clock::now().time_since_epoch()),
-                      std::move(values)});
-  }
-  if (std::exchange(wants_save_, false) && run_dir_ && std::exchange(is_unsaved_, false)) {
-    const profile::Lap lap(accelerator_.stopwatch(), profile::Phase::save);
-    auto& run_dir = *run_dir_;
-    note_updates();
-    const bool is_best = trainer_.is_best_to_be_saved();
-    const auto on_disk = accelerator_.copies_within_budget();
-    saver.save(trainer_.parts(), run_dir, progress_.place, is_best, config_.keep_last,
-               accelerator_.writers());
-  }
-}
-
-void Loop::keep_best() {
-  const profile::Lap lap(accelerator_.stopwatch(), profile::Phase::save);
-  trainer_.saver_.wait();  // So that copies do not pile up behind a slow disk.
-  trainer_.saver_.set_has_best(false);
-  trainer_.best_weights_.keep();
-  if (!config_.checkpoint_path) return;
-  const auto on_disk = accelerator_.copies_within_budget();
-  const State weights =
-      accelerator_.world_size() == 1 ? trainer_.best_weights_.held() : trainer_.validated_weights();
-  if (!accelerator_.is_main_process()) return;
-  trainer_.saver_.post("the best weights", [weights, path = *config_.checkpoint_path] {
-    io::write_state_file(path, weights);
-  });
-}
-
-void Loop::finalize_swa() {
-  SWA* swa = trainer_.task_.swa;
-  if (!swa) return;
-  if (swa->count() == 0) {
+  run_.evaluator.weights().stop_training();
+  if (run_.is_averaging()) {
+    run_.evaluator.finalize(*run_.task.swa, run_.task.train_loader);
+    run_.is_ahead_of_run_dir = false;  // A longer run goes on from the last weights, not the mean.
+  } else if (run_.task.swa) {
     TORCH_WARN("SWA averaged nothing, since the run ended before swa_start_epoch.");
-    return;
   }
-  swa->finalize_with([&](c10::function_ref<void(const Tree&)> announce) {
-    const auto measure = [&](const Tree& batch) {
-      announce(batch);
-      trainer_.accelerator_->evaluate_whole(
-          batch, [&](const Tree& whole) { return trainer_.train_step(whole); });
-    };
-    trainer_.for_each_batch(trainer_.task_.train_loader, measure, /*training=*/true);
-  });
-  trainer_.evaluated_.set_final(true);
-  trainer_.is_ahead_of_run_dir_ =
-      false;  // A longer run goes on from the last weights, not the mean.
+  run_.callbacks.notify(&AddOn::on_fit_end);
+  commit();
+  run_.writes.finish();
 }
 
-void Loop::let_go(RunStatus status) {
-  if (bar_) bar_->clear();
-  for (const BatchesRef& loader : {trainer_.task_.train_loader, trainer_.task_.val_loader}) {
+void Loop::run() {
+  stop_.catch_signals();
+  logger_.open(options_.run_dir);
+  const pid_t process = getpid();
+  try {
+    train();
+  } catch (...) {
+    if (getpid() != process) throw;  // A child that a hook forked is leaving.
+    const RunStatus status = status_after_exception(run_.engine.context.host());
+    try {
+      if (is_whole_ && stop_.are_all_stopping()) {
+        is_save_due_ = true;
+        commit();
+        if (run_.writes.wait() && options_.run_dir) {
+          display_.say("Saved at " + display_.place() + ". Run again to go on.");
+        }
+      }
+      close(status);
+    } catch (const std::exception& error) {
+      TORCH_WARN("While the run was stopping: ", message_of(error));
+    }
+    throw;
+  }
+  close(RunStatus::finished);
+  StopSignals::throw_if_noted();
+}
+
+void Loop::with_whole_state(c10::function_ref<void()> work) {
+  is_whole_ = true;
+  work();
+  is_whole_ = false;
+}
+
+void Loop::close(RunStatus status) {
+  display_.clear();
+  for (const BatchesRef& loader : {run_.task.train_loader, run_.task.val_loader}) {
     if (loader) loader->release_workers();
   }
-  trainer_.saver_.wait();
-  if (log_book_) log_book_->close(status);
+  run_.writes.wait();
+  logger_.close(status);
 }
 
 }  // namespace stoker::trainer

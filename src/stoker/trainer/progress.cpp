@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include "stoker/engine/update_tracker.h"
-
 namespace stoker::trainer {
 namespace {
 
@@ -27,13 +25,22 @@ void Progress::record(History& history, int64_t epoch, const Metrics& values) {
   }
 }
 
-void Progress::book_windows(const UpdateTracker& tracker) {
+void Progress::book_windows(const engine::UpdateTracker& tracker) {
   for (; !closed.empty(); closed.pop_front()) {
     const auto& [attempt, means] = closed.front();
     if (tracker.is_pending() && attempt == tracker.attempts()) return;
     if (attempt > 0 && tracker.was_skipped(attempt)) continue;
     for (Means* sum : {&of_epoch, &since_check, &since_log}) sum->add(means);
   }
+}
+
+Metrics Progress::epoch_summary(double learning_rate) const {
+  const Metrics training = of_epoch.values();
+  const double* loss = find_metric(training, "loss");
+  Metrics summary{{"train_loss", loss ? *loss : NAN}};
+  merge_metrics(summary, validation);
+  summary.emplace_back("lr", learning_rate);
+  return summary;
 }
 
 State Progress::state_dict() const {

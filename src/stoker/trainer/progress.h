@@ -1,27 +1,12 @@
 #pragma once
 
 #include <deque>
-#include <map>
 
-#include "stoker/checkpoint/series.h"
+#include "stoker/engine/update_tracker.h"
+#include "stoker/trainer.h"
 #include "stoker/trainer/means.h"
 
-namespace stoker {
-
-class UpdateTracker;
-
-/// A list with an entry for each epoch, by name: "train_loss", "val_loss", "lr", "val_<metric>".
-/// Validation's values are its latest, and NaN before its first. Without it, "val_loss" is empty.
-using History = std::map<std::string, std::vector<double>>;
-
-/// The best value of what is monitored, and when it was seen.
-struct Best {
-  double value = 0;
-  int64_t epoch = 0;  ///< From 1.
-  checkpoint::Place place;
-};
-
-namespace trainer {
+namespace stoker::trainer {
 
 /// All that the loop knows. A run that has this back, and its Accelerator's state, goes on as if it
 /// had never stopped; so whatever is due but not yet done must show here.
@@ -33,7 +18,19 @@ struct Progress {
   void close_window(int64_t attempt) { closed.emplace_back(attempt, std::exchange(of_window, {})); }
 
   /// Adds to the means each closed window that is known not to have been skipped. Does not wait.
-  void book_windows(const UpdateTracker& tracker);
+  void book_windows(const engine::UpdateTracker& tracker);
+
+  /// Whether work that is done `every` so many updates is due, once there have been `updates`.
+  bool is_due(std::optional<int64_t> every, int64_t updates) const {
+    return every && updates / *every > settled_update / *every;
+  }
+
+  bool is_out_of_patience(const TrainerConfig& config) const {
+    const std::optional<int64_t>& patience = config.early_stopping_patience;
+    return patience && checks_since_best >= std::max<int64_t>(*patience, 1);
+  }
+
+  Metrics epoch_summary(double learning_rate) const;
 
   State state_dict() const;
   void load_state_dict(const State& state);
@@ -61,5 +58,4 @@ struct Progress {
   std::vector<std::pair<std::string, std::string>> data;
 };
 
-}  // namespace trainer
-}  // namespace stoker
+}  // namespace stoker::trainer

@@ -85,11 +85,12 @@ class Merger {
 
  private:
   void merge_dicts(const std::string& name, State& saved, const State& then, const State& now) {
-    // Under a schedule, a group's first rate is a point of the warm-up, and perhaps 0.
+    // Under a schedule, a group's first learning rate is a point of the warm-up, and perhaps 0.
     const bool is_scheduled = saved.find("lr") && then.find("initial_lr") && now.find("initial_lr");
     if (is_scheduled) {
-      const std::optional<double> rate = scaled(saved["lr"], then["initial_lr"], now["initial_lr"]);
-      if (rate) saved.set("lr", *rate);
+      const std::optional<double> learning_rate =
+          scaled(saved["lr"], then["initial_lr"], now["initial_lr"]);
+      if (learning_rate) saved.set("lr", *learning_rate);
     }
     for (const auto& [key, given] : now.dict()) {
       if (!saved.find(key) || !then.find(key) || (is_scheduled && key == "lr")) continue;
@@ -106,16 +107,16 @@ class Merger {
 
 }  // namespace
 
-State settings_of(Accelerator& accelerator) {
+State settings_of(engine::Engine& engine) {
   State::List groups;
-  const State optimizer = accelerator.optimizer().state_dict();
+  const State optimizer = engine.context.optimizer->state_dict();
   for (const State& group : optimizer["param_groups"].list()) {
     State::Dict options = group.dict();
     std::erase_if(options, [](const auto& option) { return option.first == "params"; });
     groups.emplace_back(std::move(options));
   }
   State settings = State::Dict{{"optimizer", State::Dict{{"param_groups", std::move(groups)}}}};
-  const Attachments& attachments = accelerator.attachments();
+  const Attachments& attachments = engine.context.attachments;
   if (attachments.scheduler) {
     settings.set("scheduler", State::Dict{{"state", attachments.scheduler->state_dict()}});
   }
@@ -123,10 +124,10 @@ State settings_of(Accelerator& accelerator) {
   State::Dict options;
   for (const char* name : {"dtype", "grad_accum_steps", "max_grad_norm"}) {
     options.emplace_back(
-        name, to_text(AcceleratorConfig::options().find(name).get(accelerator.config())));
+        name, to_text(AcceleratorConfig::options().find(name).get(engine.context.config)));
   }
   settings.set("config", std::move(options));
-  for (const checkpoint::Part& part : accelerator.parts()) {
+  for (const checkpoint::Part& part : engine.checkpointer.parts()) {
     if (part.name == "requires_grad" || part.name == "modes")
       settings.set(part.name, part.object.save());
   }

@@ -1,21 +1,8 @@
 #pragma once
 
-#include <stdexcept>
+#include "stoker/trainer.h"
 
-namespace stoker {
-
-/// A signal asked the run to stop, and it has, after saving. A program usually ends with the status
-/// 128 + `signal()`.
-class Stopped : public std::runtime_error {
- public:
-  explicit Stopped(int signal);
-  int signal() const { return signal_; }
-
- private:
-  int signal_;
-};
-
-namespace trainer {
+namespace stoker::trainer {
 
 /// While one lives, SIGTERM is only noted. So is the first SIGINT, unless the program handles that
 /// itself. Afterwards, the program's own handler gets the signal, and if no run has stopped for it,
@@ -38,5 +25,4 @@ class StopSignals {
 /// died of that would take the run down before it could save. So only its parent can stop it.
 void shield_worker();
 
-}  // namespace trainer
-}  // namespace stoker
+}  // namespace stoker::trainer

@@ -1,7 +1,6 @@
-#include "stoker/trainer/state_manager.h"
-
 #include "stoker/core/text.h"
 #include "stoker/io/state_file.h"
+#include "stoker/trainer/run.h"
 
 namespace stoker {
 namespace {
@@ -15,17 +14,17 @@ std::string_view ending_for(const std::string& format) {
 
 Path write_part(Trainer& trainer, const std::string& name, const Path& path,
                 const StateManager::Encode& encode = {}) {
-  const checkpoint::Parts parts = trainer.accelerator().parts();
+  engine::Engine& engine = trainer.accelerator().engine();
+  const checkpoint::Parts parts = engine.checkpointer.parts();
   const auto part = std::ranges::find(parts, name, &checkpoint::Part::name);
   TORCH_CHECK_VALUE(part != parts.end(), "the Trainer has no ", name, " to save; hand one in");
-  trainer.saver().wait();
-  const auto on_disk = trainer.accelerator().copies_within_budget();
-  Accelerator& accelerator = trainer.accelerator();
-  const State state = name == "model" ? accelerator.full_state_dict() : part->object.save();
+  trainer.parts().writes.wait();
+  const auto on_disk = engine.checkpointer.spill_copies();
+  const State state = name == "model" ? engine.strategy->full_state_dict() : part->object.save();
   TORCH_CHECK_VALUE(!checkpoint::WithoutShards(state, /*looks=*/true).has_shards, "the ", name,
                     " is split over ranks, and does not go in one file; use save_state()");
-  accelerator.ranks("saving a file").together([&] {
-    if (!accelerator.is_main_process()) return;
+  engine.strategy->group("saving a file").together([&] {
+    if (!engine.strategy->is_main_process()) return;
     encode&& path.extension() == ".ckpt" ? io::write_atomically(path, encode())
                                          : io::write_state_file(path, state);
   });
@@ -46,17 +45,17 @@ Path StateManager::path_for(const std::string& name) const {
 }
 
 void StateManager::on_best(Trainer& trainer) {
-  trainer.saver().wait();
-  const auto on_disk = trainer.accelerator().copies_within_budget();
-  trainer.saver().post(
-      "the best state",
+  trainer::Run& run = trainer.parts();
+  run.writes.wait();
+  const auto on_disk = run.engine.checkpointer.spill_copies();
+  const auto write =
       [directory = directory_ / "state", model = path_for("model"),
-       weights = trainer.validated_weights(),
-       snapshot = checkpoint::Snapshot(checkpoint::gather(trainer.parts()), /*is_best=*/true,
-                                       trainer.accelerator().writers())] {
+       weights = run.evaluator.weights().full_state_dict()](const checkpoint::Snapshot& snapshot) {
         snapshot.write_locked(directory);
         if (snapshot.ranks().leads()) io::write_state_file(model, weights);
-      });
+      };
+  run.writes.add({"the best state",
+                  run.engine.checkpointer.save_async(run.state.parts(), /*is_best=*/true, write)});
 }
 
 Path StateManager::save_model(Trainer& trainer, const std::string& name) const {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "stoker/engine/accelerator.h"
+#include "stoker/engine/engine.h"
 #include "stoker/trainer/progress.h"
 
 namespace stoker::trainer {
@@ -9,7 +9,7 @@ namespace stoker::trainer {
 /// window, and the run goes back here, so that the next `fit` skips no batch.
 class WindowStart {
  public:
-  WindowStart(Accelerator& accelerator, Progress& progress);
+  WindowStart(engine::Engine& engine, Progress& progress);
 
   /// Whether the window's update is still to be made.
   bool is_ahead() const;
@@ -17,7 +17,7 @@ class WindowStart {
   void go_back();
 
  private:
-  Accelerator& accelerator_;
+  engine::Engine& engine_;
   Progress& progress_;
   int64_t attempts_;
   checkpoint::Place place_;
