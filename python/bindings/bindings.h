@@ -11,13 +11,11 @@
 
 #include "stoker/core/host.h"
 #include "stoker/core/model.h"
-#include "stoker/core/tree.h"
 #include "stoker/optim/optimizer.h"
 #include "stoker/optim/scheduler.h"
+#include "trees.h"
 
 namespace stoker::python {
-
-namespace py = pybind11;
 
 void bind_config(py::module_& module);
 void bind_state(py::module_& module);
@@ -36,7 +34,7 @@ void bind_distributed(py::module_& module);
 void bind_planning(py::module_& module);
 void bind_profile(py::module_& module);
 void bind_counts(py::module_& module);
-void bind_train(py::module_& module);
+void bind_accelerator(py::module_& module);
 void bind_trainer(py::module_& module);
 
 // Adapters of Python objects. They take the GIL as they need it. They hold their objects weakly,
@@ -46,18 +44,9 @@ std::shared_ptr<Optimizer> adapt_optimizer(py::handle optimizer);
 std::shared_ptr<Scheduler> adapt_scheduler(py::handle driver);
 std::shared_ptr<Host> python_host();
 
-/// Tensors, numbers, sequences and mappings, to the depth of a forward function's result.
-/// Anything else becomes an empty node.
-Tree to_tree(py::handle value, int depth = 1);
-
-/// Python keeps a batch's structure, and the engine gets the list of its tensors.
 using Leaves = std::vector<at::Tensor>;
 
 inline Tree tree_of(const Leaves& leaves) { return Tree::List(leaves.begin(), leaves.end()); }
-
-/// Around a `stoker._outputs.LeafForward`, which must outlive it. Gives a dict of "loss", "count"
-/// and the output's "leaves".
-std::function<Tree(const Tree&)> forward_with_leaves(const py::function& forward);
 
 /// `wrap(function)`, with the result kept outside torch's wrapper. That throws from a destructor if
 /// warnings are errors, and GCC 12 then destroys a returned value twice.
@@ -92,14 +81,18 @@ auto unlocked(Function function) {
 }
 
 /// A C++ guard for the length of a `with` block, which ends it by calling `close()`.
+template <class Guard>
 struct Held {
-  template <class Guard>
-  static Held of(auto&... arguments) {
-    return {std::make_shared<Guard>(arguments...)};
-  }
+  template <class Argument>
+  explicit Held(Argument& argument) : guard(std::make_unique<Guard>(argument)) {}
 
-  std::shared_ptr<void> guard;
+  std::unique_ptr<Guard> guard;
 };
+
+template <class Guard>
+void bind_guard(py::module_& module, const char* name) {
+  py::class_<Held<Guard>>(module, name).def("close", [](Held<Guard>& held) { held.guard.reset(); });
+}
 
 /// A Python object that may be let go of on any thread, with or without the GIL.
 class WeakObject {

@@ -1,7 +1,6 @@
-#include "stoker/engine/config.h"
-
 #include "options.h"
-#include "stoker/precision.h"
+#include "stoker/accelerator.h"
+#include "stoker/precision/policy.h"
 
 namespace stoker::python {
 namespace {

@@ -9,7 +9,7 @@
 namespace stoker::python {
 namespace {
 
-/// Around a `stoker._data.source.Source`, which keeps each batch's structure.
+/// Around a `stoker._data.source.PythonSource`.
 class PythonBatches final : public Batches {
  public:
   explicit PythonBatches(py::handle source) : source_(source) {}
@@ -22,16 +22,16 @@ class PythonBatches final : public Batches {
   void start(Position position) override {
     const py::gil_scoped_acquire gil;
     is_on_last_ = false;
-    call("start", position.epoch, position.batch);
+    call("open", position.epoch, position.batch);
   }
 
   std::optional<Tree> next() override {
     const py::gil_scoped_acquire gil;
     static const py::handle advance = interned("advance");
-    const auto [leaves, is_last] =
-        source_.get().attr(advance)().cast<std::pair<std::optional<Leaves>, bool>>();
+    auto [batches, is_last] =
+        source_.get().attr(advance)().cast<std::pair<std::vector<Tree>, bool>>();
     is_on_last_ = is_last;
-    return leaves ? std::optional(tree_of(*leaves)) : std::nullopt;
+    return batches.empty() ? std::nullopt : std::optional(std::move(batches.front()));
   }
 
   bool is_on_last() const override { return is_on_last_; }
@@ -45,7 +45,9 @@ class PythonBatches final : public Batches {
   bool skips_for_ranks() const override { return ask<bool>("skips_for_ranks"); }
   std::string method() const override { return ask<std::string>("method"); }
   std::optional<int64_t> workers() const override { return ask<std::optional<int64_t>>("workers"); }
-  std::string digest(const Tree& /*latest*/) const override { return ask<std::string>("digest"); }
+  std::string digest(const Tree& latest) const override {
+    return ask<std::string>("digest", latest);
+  }
   bool may_hide_state(Position position) const override {
     return ask<bool>("may_hide_state", position.batch);
   }
@@ -90,9 +92,10 @@ std::shared_ptr<Batches> gathered(const py::object& source, int64_t batch_size, 
                                   bool seeds_once) {
   const auto samples = [weak = WeakObject(source)] {
     const py::gil_scoped_acquire gil;
-    using Answer = std::tuple<Leaves, std::optional<int64_t>, decltype(TensorSamples::rows_of)>;
+    using Answer = std::tuple<std::vector<at::Tensor>, std::optional<int64_t>,
+                              decltype(TensorSamples::rows_of)>;
     const auto [tensors, count, rows_of] = weak.get().attr("samples")().cast<Answer>();
-    return TensorSamples{tree_of(tensors), count, rows_of};
+    return TensorSamples{Tree::List(tensors.begin(), tensors.end()), count, rows_of};
   };
   return changing_tensor_batches(samples, {batch_size, shuffle, drop_last, 0, std::move(generator)},
                                  seeds_once);

@@ -1,8 +1,6 @@
 #include "bindings.h"
 
 PYBIND11_MODULE(_C, module) {
-  using stoker::python::Held;
-  pybind11::class_<Held>(module, "Held").def("close", [](Held& held) { held.guard.reset(); });
   stoker::python::bind_config(module);
   stoker::python::bind_state(module);
   stoker::python::bind_runtime(module);
@@ -20,6 +18,6 @@ PYBIND11_MODULE(_C, module) {
   stoker::python::bind_planning(module);
   stoker::python::bind_profile(module);
   stoker::python::bind_counts(module);
-  stoker::python::bind_train(module);
+  stoker::python::bind_accelerator(module);
   stoker::python::bind_trainer(module);
 }

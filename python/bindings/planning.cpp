@@ -1,10 +1,8 @@
 // Memory plans, formulas and offloading.
 
-#include "stoker/engine/planning.h"
-
 #include "options.h"
 #include "state.h"
-#include "stoker/engine/accelerator.h"
+#include "stoker/accelerator.h"
 #include "stoker/memory/offload/ramvram.h"
 #include "stoker/memory/offload/ramvram_model.h"
 #include "stoker/memory/plan/formulas.h"
@@ -24,41 +22,27 @@ PlanOptions plan_options(const py::object& budget, const AcceleratorConfig& conf
   return {to_option("budget", budget), config, ema, python_host()};
 }
 
-TrainingPlan plan_batch(const py::object& model, const py::object& optimizer, const Leaves& leaves,
+TrainingPlan plan_batch(const py::object& model, const py::object& optimizer, const Tree& batch,
                         const py::function& forward, const py::object& budget,
                         const AcceleratorConfig& config, EMA* ema) {
   const ModelRef adapted = adapt_model(model);
   const OptimizerRef stepper = adapt_optimizer(optimizer);
   const PlanOptions options = plan_options(budget, config, ema);
   return result_with_files([&] {
-    return plan(adapted, stepper, tree_of(leaves), forward_with_leaves(forward), options);
+    return plan(adapted, stepper, batch, adapt_forward(forward, /*keeps_output=*/false), options);
   });
 }
 
 int64_t find_size(const py::object& model, const py::object& optimizer,
-                  const py::function& make_batch, const py::function& forward,
+                  const std::function<Tree(int64_t)>& make_batch, const py::function& forward,
                   const py::object& budget, const AcceleratorConfig& config, EMA* ema,
                   std::optional<int64_t> most) {
   const ModelRef adapted = adapt_model(model);
   const OptimizerRef stepper = adapt_optimizer(optimizer);
   const PlanOptions options = plan_options(budget, config, ema);
-  const auto make = [&](int64_t rows) {
-    const py::gil_scoped_acquire gil;
-    return tree_of(make_batch(rows).cast<Leaves>());
-  };
   return result_with_files([&] {
-    return find_batch_size(adapted, stepper, make, forward_with_leaves(forward), options, most);
-  });
-}
-
-/// `forward` keeps its own result.
-void evaluate(Accelerator& accelerator, const Leaves& leaves, const py::function& forward) {
-  with_files([&] {
-    accelerator.evaluate(tree_of(leaves), [&](const Tree& moved) {
-      const py::gil_scoped_acquire gil;
-      forward(moved.tensors());
-      return Tree();
-    });
+    return find_batch_size(adapted, stepper, make_batch,
+                           adapt_forward(forward, /*keeps_output=*/false), options, most);
   });
 }
 
@@ -81,7 +65,6 @@ void bind_plans(py::module_& module) {
       .attr("__module__") = "stoker";
   module.def("plan", guarded(&plan_batch));
   module.def("find_batch_size", guarded(&find_size));
-  module.def("evaluate", guarded(&evaluate));
 }
 
 void bind_formulas(py::module_& module) {
@@ -157,11 +140,8 @@ py::dict stats_of(const RAMVRAM& store) {
                   "offloads"_a = stats.offloads, "restores"_a = stats.restores);
 }
 
-void run_offloaded(RAMVRAMModel& model, const Leaves& inputs, const py::function& forward) {
-  with_os_errors([&] {
-    model.run([&](const Tree& moved) { return tree_of(forward(moved.tensors()).cast<Leaves>()); },
-              tree_of(inputs));
-  });
+Tree run_offloaded(RAMVRAMModel& model, const Tree& inputs, const Forward& forward) {
+  return with_os_errors([&] { return model.run(forward, inputs); });
 }
 
 void bind_offload(py::module_& module) {

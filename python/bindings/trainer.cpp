@@ -1,13 +1,14 @@
 #include "options.h"
 #include "state.h"
-#include "stoker/trainer/state_manager.h"
+#include "stoker/engine/engine.h"
+#include "stoker/trainer/signals.h"
 
 namespace stoker::python {
 namespace {
 
 using Loader = std::shared_ptr<Batches>;
 
-/// Passes every hook to a `stoker.trainer.hooks.Hooks`, which knows the batches' structure.
+/// Passes every hook to a `stoker.trainer.hooks.Hooks`.
 class PythonTrainer final : public Trainer {
  public:
   PythonTrainer(py::handle hooks, std::shared_ptr<Accelerator> accelerator, SWA* swa,
@@ -16,9 +17,20 @@ class PythonTrainer final : public Trainer {
     add_on(std::make_shared<Events>(hooks_));
   }
 
-  Tree train_step(const Tree& batch) override { return step("train_step", batch); }
-  Tree test_step(const Tree& batch) override { return step("test_step", batch); }
-  Tree predict_step(const Tree& batch) override { return step("predict_step", batch); }
+  Tree train_step(const Tree& batch) override {
+    const py::gil_scoped_acquire gil;
+    return to_tree(hooks_.get().attr("train_step")(batch));
+  }
+
+  Tree test_step(const Tree& batch) override {
+    const py::gil_scoped_acquire gil;
+    return to_tree(hooks_.get().attr("test_step")(batch));
+  }
+
+  Tree predict_step(const Tree& batch) override {
+    const py::gil_scoped_acquire gil;
+    return to_batch(hooks_.get().attr("predict_step")(batch));
+  }
 
   Metrics test_end() override {
     const py::gil_scoped_acquire gil;
@@ -28,13 +40,14 @@ class PythonTrainer final : public Trainer {
   Tree run_batch(const Tree& batch) override {
     const py::gil_scoped_acquire gil;
     static const py::handle name = interned("run_batch");
-    return to_tree(hooks_.get().attr(name)(batch.tensors()));
+    const py::object step = hooks_.get().attr(name)(batch);
+    return carrying(to_tree(step), step);
   }
 
-  void logging(const Tree& /*step*/) override {
+  void logging(const Tree& step) override {
     const py::gil_scoped_acquire gil;
     static const py::handle name = interned("logging");
-    hooks_.get().attr(name)();
+    hooks_.get().attr("trainer").attr(name)(carried_by(step));
   }
 
  private:
@@ -60,11 +73,6 @@ class PythonTrainer final : public Trainer {
 
     WeakObject hooks_;
   };
-
-  Tree step(const char* hook, const Tree& batch) const {
-    const py::gil_scoped_acquire gil;
-    return to_tree(hooks_.get().attr(hook)(batch.tensors()));
-  }
 
   WeakObject hooks_;
 };
@@ -103,10 +111,10 @@ void bind_loop(py::module_& module) {
              return result_with_files([&] { return trainer.validate(loader); });
            }))
       .def("inference", guarded([](Self& trainer, const Loader& loader) {
-             with_files([&] { trainer.inference(loader); });
+             return result_with_files([&] { return trainer.inference(loader); });
            }))
       .def("as_output", guarded([](const Self& trainer, const at::Tensor& tensor) {
-             return trainer.as_output(tensor);
+             return trainer.accelerator().engine().context.as_output(tensor);
            }))
       .def("load_best", guarded([](Self& trainer) { with_files([&] { trainer.load_best(); }); }))
       .def("save", guarded([](Self& trainer, const Path& directory, bool background) {

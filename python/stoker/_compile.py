@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from stoker import _tree
 from stoker._C import AcceleratorConfig
-from stoker._outputs import ForwardFn
+from stoker._forward import ForwardFn
 from stoker.offload import RAMVRAMModel
 
 _serials = itertools.count()

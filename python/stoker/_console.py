@@ -7,9 +7,14 @@ from contextlib import suppress
 
 
 def write(text: bytes) -> None:
-    """A closed pipe, a lost terminal or one that cannot show a name must not stop training."""
-    with suppress(OSError, UnicodeEncodeError):
-        print(text.decode(errors="replace"), end="", flush=True)
+    """A closed pipe or a lost terminal is no reason to stop training."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    with suppress(OSError):
+        print(
+            text.decode(errors="replace").encode(encoding, "replace").decode(encoding),
+            end="",
+            flush=True,
+        )
 
 
 def terminal_columns() -> int:

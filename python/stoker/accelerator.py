@@ -1,6 +1,7 @@
 """The Accelerator: a model's training step on Stoker's tuned path."""
 
 import atexit
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import Any
@@ -17,13 +18,12 @@ from stoker import (
     _optimizer,
     _scheduler,
     _surroundings,
-    _tree,
     recompute,
 )
 from stoker._C import AcceleratorConfig, LossScaleConfig, TrainingPlan
-from stoker._counting import Counter, with_count
-from stoker._outputs import ForwardFn as ForwardFn
-from stoker._outputs import LeafForward
+from stoker._counting import Counter
+from stoker._forward import Forward
+from stoker._forward import ForwardFn as ForwardFn
 from stoker._types import StrPath
 from stoker.distributed._job import join_process_group
 from stoker.ema import EMA
@@ -79,8 +79,7 @@ class Accelerator:
         self._source = None if loader is None else _data.source_for(loader, turbo)
         self._scheduler = None if scheduler is None else _scheduler.Driver(scheduler)
         self._blocks = recompute.blocks_for(model, self._config)
-        self._has_budget = self._config.memory_budget is not None
-        if self._has_budget:
+        if self._config.memory_budget is not None:
             _model.check_initialised(model, "measure")
         _compile.check_mode(self._config.compile_mode)
         self._registered: list[_Registered] = []
@@ -97,7 +96,7 @@ class Accelerator:
             _compile.obstacle(model, self._config),
         )
         self._compiler = _compile.Compiler(self._config) if self._native.compiles() else None
-        self._output_dtype = self._native.output_dtype()
+        self._cast = self._native.cast_output if self._native.output_dtype() else None
         self.rank, self.world_size, self.data_rank, self.data_ranks = self._native.ranks()
         """The last two are among the ranks that take different samples."""
         self._traces_blocks = self._config.gradient_checkpointing if self._compiler else None
@@ -123,34 +122,16 @@ class Accelerator:
         and perhaps `count`. Micro-batches are weighted by count: by default the samples, or for a
         model that takes `labels`, those that count. Returns the loss, detached and unscaled.
         """
-
-        def call(inputs: Any) -> Any:
-            if self._compiler:
-                return self._compiler.call(forward_fn, self._model, inputs)
-            return forward_fn(self._model, inputs)
-
-        def forward(moved: list[Tensor]) -> Any:
-            inputs = _tree.with_tensors(batch, moved)
-            output, count = self._counter.call(lambda: call(inputs), inputs)
-            self.last_output = _tree.map_tensors(Tensor.detach, output)
-            if self._output_dtype:
-                self.last_output = _tree.map_tensors(self._native.cast_output, self.last_output)
-            return with_count(output, count)
-
+        if self._compiler:
+            forward_fn = functools.partial(self._compiler.call, forward_fn)
+        forward = Forward(self._model, forward_fn, self._counter, self._cast)
         self.last_output = None
         try:
             with recompute.blocks_marked(self._blocks, self._traces_blocks):
-                if self._has_budget:
-                    return self._step_within_budget(batch, forward_fn)
-                return self._native.step(_tree.tensors_of(batch), forward)
+                loss, self.last_output = self._native.step(batch, forward)
         except BaseException:
             self._native.discard()
             raise
-
-    def _step_within_budget(self, batch: Any, forward_fn: ForwardFn) -> Tensor:
-        forward = LeafForward(self._model, batch, forward_fn, self._counter)
-        loss, leaves, count = self._native.step_within_budget(_tree.tensors_of(batch), forward)
-        self.last_output = forward.output(leaves, count)
         return loss
 
     def plan_for(self, batch: Any, forward_fn: ForwardFn) -> TrainingPlan:
@@ -158,24 +139,21 @@ class Accelerator:
 
         A loop that calls `backward` itself has a provisional plan until it calls this.
         """
-        forward = LeafForward(self._model, batch, forward_fn)
+        forward = Forward(self._model, forward_fn, cast=self._cast)
         with recompute.blocks_marked(self._blocks):
-            return self._native.plan_for(_tree.tensors_of(batch), forward)
+            return self._native.plan_for(batch, forward)
 
     def evaluate(self, batch: Any, forward_fn: ForwardFn) -> Any:
         """`forward_fn(model, batch)` on the device, in the scope and without gradients.
 
         If that does not fit the `memory_budget`, it is undone and run again with more offloaded.
         """
-        outputs: list[Any] = []
 
-        def forward(moved: list[Tensor]) -> None:
-            outputs.clear()
-            _surroundings.keep(self._model, forward_fn, batch)
-            outputs.append(forward_fn(self._model, _tree.with_tensors(batch, moved)))
+        def forward(moved: Any) -> Any:
+            _surroundings.keep(self._model, forward_fn, moved)
+            return forward_fn(self._model, moved)
 
-        _C.evaluate(self._native, _tree.tensors_of(batch), forward)
-        return outputs[0]
+        return self._native.evaluate(batch, forward)
 
     def backward(self, loss: Tensor, count: float | Tensor = 1, retain_graph: bool = False) -> None:
         """The first half of `step`, for a mean loss that was computed inside `scope()`."""
@@ -211,7 +189,7 @@ class Accelerator:
 
     def gather_for_metrics(self, tree: Any) -> Any:
         """Each tensor's rows from all ranks, in the loader's order. A single number is one row."""
-        return _tree.with_tensors(tree, self._native.gather_for_metrics(_tree.tensors_of(tree)))
+        return self._native.gather_for_metrics(tree)
 
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's state dict, on the CPU. Every rank must ask."""
@@ -318,22 +296,22 @@ class Accelerator:
 
 
 class Loader:
-    """An Accelerator's loader. Each `for` is a pass; the first after `load` goes on mid-pass."""
+    """An Accelerator's loader. Each `for` is an epoch; the first after `load` goes on in one."""
 
     def __init__(self, accelerator: Accelerator, source: _data.Source) -> None:
         self._accelerator, self._source = accelerator, source
 
     def __iter__(self) -> Iterator[Any]:
         native = self._accelerator._native
-        native.begin_pass()
+        native.begin_epoch()
         try:
-            while (leaves := native.next_batch()) is not None:
-                yield self._source.as_given(leaves)
+            while batches := native.next_batch():
+                yield batches.pop()
         finally:
-            native.abandon_pass()
+            native.abandon_epoch()
 
     def __len__(self) -> int:
-        """This rank's batches. Before the first pass, the ranks are taken to have one loader."""
+        """This rank's batches. Before the first epoch, the ranks are taken to have one loader."""
         if (size := self._source.size()) is None:
             raise TypeError("the loader has no length")
         accelerator = self._accelerator
@@ -343,10 +321,10 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """Passes that are complete."""
+        """Epochs that are complete."""
         return self._accelerator._native.position()[0]
 
     @property
     def batch(self) -> int:
-        """Batches that the present pass has given."""
+        """Batches that the present epoch has given."""
         return self._accelerator._native.position()[1]

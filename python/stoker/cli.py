@@ -3,10 +3,9 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from stoker import _C
+from stoker import _C, _console
 from stoker._version import __version__
 
 
@@ -55,8 +54,7 @@ def _run(arguments: argparse.Namespace) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        with suppress(BrokenPipeError):  # As under `| head`.
-            print(_run(arguments), flush=True)
+        _console.write(f"{_run(arguments)}\n".encode(errors="replace"))
     except (OSError, ValueError, RuntimeError) as error:
         print(
             f"stoker {arguments.command}: {getattr(error, 'strerror', None) or error}",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stoker import _C, _model, _tree
+from stoker import _C, _model
 from stoker._types import Budget, Device, StrPath
 
 
@@ -108,15 +108,9 @@ class RAMVRAMModel(nn.Module):
         self.training = model.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = []
-
-        def run(moved: list[Tensor]) -> list[Tensor]:
-            moved_args, moved_kwargs = _tree.with_tensors((args, kwargs), moved)
-            outputs.append(self._offloaded(*moved_args, **moved_kwargs))
-            return _tree.tensors_of(outputs)
-
-        self._native.run(_tree.tensors_of((args, kwargs)), run)
-        return outputs.pop()
+        return self._native.run(
+            (args, kwargs), lambda call: self._offloaded(*call[0], **call[1])
+        )
 
     def get_model(self) -> nn.Module:
         """The model itself. Its weights are ordinary CPU tensors to any other code."""

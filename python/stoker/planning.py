@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from stoker import _C, _model, _tree, recompute
 from stoker._C import AcceleratorConfig, TrainingPlan
 from stoker._calling import default_forward
-from stoker._outputs import ForwardFn, LeafForward
+from stoker._forward import Forward, ForwardFn
 from stoker._types import Budget
 from stoker.accelerator import config_or_default
 from stoker.ema import EMA
@@ -36,8 +36,8 @@ def plan(
         return _C.plan(
             model,
             optimizer,
-            _tree.tensors_of(batch),
-            LeafForward(model, batch, forward_fn),
+            batch,
+            Forward(model, forward_fn),
             budget,
             config_or_default(config),
             ema._native if ema else None,
@@ -73,19 +73,12 @@ def find_batch_size(
     output's mean and the optimizer AdamW. As `plan` does, it leaves no trace.
     """
     _model.check_initialised(model, "measure")
-    forward = LeafForward(model, None, forward_fn or _mean_output(model))
-
-    def make_batch(rows: int) -> list[Tensor]:
-        forward.batch = None
-        forward.batch = sample_input_fn(rows)
-        return _tree.tensors_of(forward.batch)
-
     with recompute.blocks_marked(recompute.blocks_to_plan(model)):
         return _C.find_batch_size(
             model,
             optimizer or torch.optim.AdamW(model.parameters()),
-            make_batch,
-            forward,
+            sample_input_fn,
+            Forward(model, forward_fn or _mean_output(model)),
             budget,
             config_or_default(config),
             ema._native if ema else None,

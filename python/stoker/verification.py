@@ -2,13 +2,13 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from stoker import _C, _surroundings, _tree, recompute
+from stoker import _C, _surroundings, recompute
 from stoker._C import AcceleratorConfig, Verification
 from stoker.accelerator import ForwardFn, config_or_default
 
@@ -28,20 +28,20 @@ def verify(
     `config.verbose` is off. `model` itself is left as it is.
     """
     config = config_or_default(config)
-    taken: Sequence[Any] = list(itertools.islice(batches, MAX_UPDATES * config.grad_accum_steps))
+    taken = list(itertools.islice(batches, MAX_UPDATES * config.grad_accum_steps))
 
-    def make_copy() -> tuple[nn.Module, Optimizer, Callable[[int, list[Tensor]], Any]]:
+    def make_copy() -> tuple[nn.Module, Optimizer, Callable[[Any], Any]]:
         twin = copy.deepcopy(model)
         blocks = recompute.blocks_for(twin, config)
 
-        def forward(number: int, moved: list[Tensor]) -> Any:
-            _surroundings.keep(twin, forward_fn, taken[number])
+        def forward(batch: Any) -> Any:
+            _surroundings.keep(twin, forward_fn, batch)
             with recompute.blocks_marked(blocks):  # Only Stoker's side has a scope that asks.
-                return forward_fn(twin, _tree.with_tensors(taken[number], moved))
+                return forward_fn(twin, batch)
 
         return twin, make_optimizer(_Parameters(twin)), forward
 
-    return _C.verify(make_copy, [_tree.tensors_of(batch) for batch in taken], config)
+    return _C.verify(make_copy, taken, config)
 
 
 class _Parameters(list[nn.Parameter]):

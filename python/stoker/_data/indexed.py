@@ -252,7 +252,6 @@ class Indexed(Replayed):
         return True
 
     def rest(self) -> None:
-        super().rest()
         if self._pool is not None:
             self._batches = self._pool = None
 

@@ -76,11 +76,11 @@ class Replayed(PythonSource):
         self._loaded = None
         self._epochs.note_own_changes()
 
-    def advance(self) -> tuple[list[torch.Tensor] | None, bool]:
-        leaves, is_last = super().advance()
-        self._has_given = leaves is not None and not is_last
+    def advance(self) -> tuple[list[Any], bool]:
+        batches, is_last = super().advance()
+        self._has_given = bool(batches) and not is_last
         self._epochs.note_own_changes()
-        return leaves, is_last
+        return batches, is_last
 
     def _read(self, open_pass: Callable[[], Iterator[Any]], epoch: int) -> None:
         self._at_start = _random.packed_states_of(self._all_generators())

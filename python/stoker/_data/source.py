@@ -3,8 +3,6 @@
 from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
-from torch import Tensor
-
 from stoker import _C, _tree
 from stoker._data.digest import digest_of
 
@@ -12,15 +10,9 @@ _BATCHES_SAMPLED = 16
 
 
 class Source(Protocol):
-    """The engine gets each batch as a list of tensors, and its source knows their structure."""
+    """What the fronts ask of a loader, beside handing it to the engine."""
 
     native: _C.Batches
-
-    def as_given(self, leaves: list[Tensor]) -> Any:
-        """The latest batch, whose tensors these are."""
-
-    def rebuilt(self, leaves: list[Tensor]) -> Any:
-        """The latest batch, with these in place of its tensors."""
 
     def size(self) -> int | None: ...
 
@@ -31,30 +23,17 @@ class Source(Protocol):
 class PythonSource(ABC):
     def __init__(self) -> None:
         self.native = _C.Batches(self)
-        self._batch: Any = None
 
-    def as_given(self, leaves: list[Tensor]) -> Any:
-        return self._batch
-
-    def rebuilt(self, leaves: list[Tensor]) -> Any:
-        return _tree.with_tensors(self._batch, leaves)
-
-    def advance(self) -> tuple[list[Tensor] | None, bool]:
-        """The next batch's tensors, or None, and whether it seems to be the last."""
-        self._batch = None
+    def advance(self) -> tuple[list[Any], bool]:
+        """A list of the next batch, or an empty one, and whether it seems to be the last."""
         try:
-            self._batch = self.next()
+            batch = self.next()
         except StopIteration:
-            return None, True
-        # Training takes the batch as given, and `step` finds its tensors.
-        return [] if self._is_training else _tree.tensors_of(self._batch), self.is_on_last()
+            return [], True
+        return [batch], self.is_on_last()
 
     def configure(self, settings: _C.DataSettings) -> None:
         self.settings = settings
-
-    def start(self, epoch: int, first: int) -> None:
-        self._is_training = epoch >= 0
-        self.open(epoch, first)
 
     @abstractmethod
     def open(self, epoch: int, first: int) -> None: ...
@@ -90,14 +69,14 @@ class PythonSource(ABC):
     def may_hide_state(self, first: int) -> bool:
         return False
 
-    def digest(self) -> str:
-        return f"{digest_of(self._batch):08x}"
+    def digest(self, batch: Any) -> str:
+        return f"{digest_of(batch):08x}"
 
     def workers(self) -> int | None:
         return None
 
     def rest(self) -> None:
-        self._batch = None
+        return None
 
     def method(self) -> str:
         return "used as given"

@@ -97,11 +97,6 @@ class Gathered:
             return list(found.dataset.tensors), None, None
         return list(found.dataset.tensors), len(found.subsets[0]), found.rows_of
 
-    def as_given(self, leaves: list[Tensor]) -> list[Tensor]:
-        return leaves
-
-    rebuilt = as_given
-
     def size(self) -> int:
         return len(self._loader)
 

@@ -1,8 +1,8 @@
 """The Trainer, and what its add-ons derive from."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, nullcontext
 from typing import Any, NamedTuple, SupportsFloat
 
 import torch
@@ -178,19 +178,14 @@ class Trainer:
     def validate(self, loader: Loader | None = None) -> dict[str, float]:
         """The means of `test_step`, with the EMA's weights if there is one, as `val_<name>`."""
         source = self._source_of(self.val_loader if loader is None else loader)
-        with self._evaluating(source):
+        with closing(self._hooks.whole_set):
             return dict(self._native.validate(source.native))
 
     def inference(self, loader: Loader) -> list[Any]:
         """Each batch's `predict_step`, on the CPU, with the weights that the model holds."""
-        outputs: list[Any] = []
-        self._hooks.outputs = outputs
-        try:
-            with self._evaluating(source := self._source_of(loader)):
-                self._native.inference(source.native)
-        finally:
-            self._hooks.outputs = []
-        return outputs
+        source = self._source_of(loader)
+        with closing(self._hooks.whole_set):
+            return self._native.inference(source.native)
 
     def load_best(self) -> None:
         """Install the best weights, as they were validated."""
@@ -322,10 +317,10 @@ class Trainer:
         training = self._source_of(self.train_loader)
         validation = None if self.val_loader is None else self._source_of(self.val_loader)
         self._sources = [pair for pair in self._sources if pair[1] in (training, validation)]
-        self._hooks.training, self._hooks.run_kwargs = training, run_kwargs
+        self._hooks.run_kwargs = run_kwargs
         self.accelerator._source = training
         interrupts = stopping.first_interrupt_noted() if self.options.run_dir else nullcontext()
-        with self._evaluating(validation), interrupts:
+        with closing(self._hooks.whole_set), interrupts:
             stopped_by = self._native.train(
                 epochs, training.native, validation.native if validation else None
             )
@@ -342,15 +337,6 @@ class Trainer:
         if loader is not None and (loader is self.train_loader or loader is self.val_loader):
             self._sources.append((loader, source))
         return source
-
-    @contextmanager
-    def _evaluating(self, source: Source | None) -> Iterator[None]:
-        outer, self._hooks.evaluated = self._hooks.evaluated, source
-        try:
-            yield
-        finally:
-            self._hooks.evaluated = outer
-            self._hooks.whole_set.reset()  # Of a validation that was cut short.
 
     def _overrides(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(Trainer, method)

@@ -1,44 +1,29 @@
-"""Between the engine's loop, which sees lists of tensors, and a Trainer's own methods."""
+"""What the engine's loop calls, around a Trainer's own methods."""
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch import Tensor
-
-from stoker import _C, _surroundings, _tree
+from stoker import _surroundings, _tree
 from stoker._counting import Counter
-from stoker._data import Source
 from stoker.trainer.results import WholeSetMetrics, as_metrics, as_step
-
-if TYPE_CHECKING:
-    from stoker.trainer.base import Trainer
 
 
 class Hooks:
-    def __init__(self, trainer: "Trainer") -> None:
-        self.trainer: Trainer = weakref.proxy(trainer)
-        self.training: Source
-        self.evaluated: Source | None = None
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = weakref.proxy(trainer)
         self.run_kwargs: dict[str, Any] = {}
-        self.outputs: list[Any] = []
         self.whole_set = WholeSetMetrics()
         self._counter = Counter(trainer.model, warns=True)
-        self._step: Any = None
 
-    def run_batch(self, leaves: list[Tensor]) -> Any:
-        self._step = self.trainer.run_batch(self.training.as_given(leaves), **self.run_kwargs)
-        return self._step
+    def run_batch(self, batch: Any) -> Any:
+        return self.trainer.run_batch(batch, **self.run_kwargs)
 
-    def logging(self) -> None:
-        step, self._step = self._step, None
-        self.trainer.logging(step)
+    def train_step(self, batch: Any) -> None:
+        """For SWA's BatchNorm statistics."""
+        self._evaluate(self.trainer.train_step, batch)
 
-    def train_step(self, leaves: list[Tensor]) -> None:
-        self._evaluate(self.trainer.train_step, self.training.rebuilt(leaves))
-
-    def test_step(self, leaves: list[Tensor]) -> Any:
-        batch = self._evaluated_batch(leaves)
+    def test_step(self, batch: Any) -> Any:
         step, count = self._counter.call(
             lambda: as_step(self._evaluate(self.trainer.test_step, batch)), batch
         )
@@ -47,21 +32,16 @@ class Hooks:
 
     def test_end(self) -> list[tuple[str, float]]:
         values = self.whole_set.compute(self.trainer.accelerator)
-        self.whole_set.reset()
+        self.whole_set.close()
         values |= as_metrics(self.trainer.test_end(), "test_end")
         return [(name, float(value)) for name, value in values.items()]
 
-    def predict_step(self, leaves: list[Tensor]) -> None:
-        output = self._evaluate(self.trainer.predict_step, self._evaluated_batch(leaves))
+    def predict_step(self, batch: Any) -> Any:
+        """Leaves nothing on the device, since the output is kept to the end."""
         as_output = self.trainer._native.as_output
-        self.outputs.append(_tree.map_tensors(lambda leaf: as_output(leaf).cpu(), output))
-        if _C.has_forward_snapshot():  # A GPU's budget is tested after the pass.
-            _C.add_to_forward_snapshot([], self.outputs.pop)
+        output = self._evaluate(self.trainer.predict_step, batch)
+        return _tree.map_tensors(lambda leaf: as_output(leaf).cpu(), output)
 
     def _evaluate(self, step: Callable[[Any], Any], batch: Any) -> Any:
         _surroundings.keep(self.trainer.model, step, batch)
         return step(batch)
-
-    def _evaluated_batch(self, leaves: list[Tensor]) -> Any:
-        assert self.evaluated is not None
-        return self.evaluated.rebuilt(leaves)

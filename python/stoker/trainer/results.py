@@ -65,7 +65,8 @@ class WholeSetMetrics:
             values |= value if isinstance(value, Mapping) else {name: value}
         return as_metrics(values, "compute()")
 
-    def reset(self) -> None:
+    def close(self) -> None:
+        """Resets them, after a validation or one that was cut short."""
         while self._metrics:
             self._metrics.popitem()[1].reset()
 

@@ -1,7 +1,6 @@
 #include "state.h"
-#include "stoker/engine/accelerator.h"
-#include "stoker/engine/info.h"
-#include "stoker/engine/verify.h"
+#include "stoker/engine/engine.h"
+#include "stoker/verify.h"
 
 namespace stoker::python {
 namespace {
@@ -22,7 +21,7 @@ std::shared_ptr<Accelerator> make_accelerator(
   return with_os_errors([&] {
     const OptimizerRef stepper = adapt_optimizer(optimizer);
     Attachments attachments{
-        adapt_scheduler(scheduler), ema, device, python_host(), loss_scale, loader,
+        adapt_scheduler(scheduler), ema, device, loss_scale, loader, python_host(),
         obstacle_to_compiling};
     const py::gil_scoped_release no_gil;
     return std::shared_ptr<Accelerator>(
@@ -33,57 +32,47 @@ std::shared_ptr<Accelerator> make_accelerator(
 /// `saved` has `state_dict` and `load_state_dict`.
 void register_state(Accelerator& accelerator, const std::string& name, const py::object& saved,
                     bool is_required) {
-  using IfAbsent = checkpoint::Part::IfAbsent;
   const WeakObject object(saved);
-  accelerator.register_part(name,
-                            {[=] {
-                               const py::gil_scoped_acquire gil;
-                               return to_state(object.get().attr("state_dict")(), name);
-                             },
-                             [=](const State& state) {
-                               const py::gil_scoped_acquire gil;
-                               object.get().attr("load_state_dict")(from_state(state));
-                             }},
-                            is_required ? IfAbsent::refuse : IfAbsent::warn);
-}
-
-std::optional<Leaves> next_batch(Accelerator& accelerator) {
-  const std::optional<Tree> batch = accelerator.next_batch();
-  return batch ? std::optional(batch->tensors()) : std::nullopt;
-}
-
-at::Tensor step(Accelerator& accelerator, const Leaves& leaves, const py::function& forward) {
-  return accelerator.step(tree_of(leaves), [&](const Tree& moved) {
+  const auto save = [=] {
     const py::gil_scoped_acquire gil;
-    return to_tree(forward(moved.tensors()));
-  });
+    return to_state(object.get().attr("state_dict")(), name);
+  };
+  const auto load = [=](const State& state) {
+    const py::gil_scoped_acquire gil;
+    object.get().attr("load_state_dict")(from_state(state));
+  };
+  accelerator.register_state(name, Stateful{save, load}, is_required);
 }
 
-/// The loss, the leaves of the output, and the count.
-py::tuple step_within_budget(Accelerator& accelerator, const Leaves& leaves,
-                             const py::function& forward) {
+/// A list of one, or of none at the epoch's end, since a batch may itself be None.
+std::vector<Tree> next_batch(Accelerator& accelerator) {
+  std::vector<Tree> batches;
+  if (auto batch = accelerator.engine().epochs.next_or_end()) batches.push_back(*std::move(batch));
+  return batches;
+}
+
+/// The loss, and what `forward` returned.
+py::tuple step(Accelerator& accelerator, const Tree& batch, const py::function& forward) {
   const at::Tensor loss = with_os_errors([&] {
     const py::gil_scoped_release no_gil;
-    return accelerator.step(tree_of(leaves), forward_with_leaves(forward));
+    return accelerator.step(batch, adapt_forward(forward));
   });
-  py::list outputs;
-  for (const Tree& leaf : *accelerator.last_output()["leaves"].as<Tree::List>()) {
-    const auto* number = leaf.as<double>();
-    outputs.append(number ? py::cast(*number) : py::cast(leaf.tensor()));
-  }
-  return py::make_tuple(loss, outputs, accelerator.last_count());
+  return py::make_tuple(loss, take_output(accelerator.engine().last_output));
 }
 
-TrainingPlan plan_for(Accelerator& accelerator, const Leaves& leaves, const py::function& forward) {
-  return result_with_files(
-      [&] { return accelerator.plan_for(tree_of(leaves), forward_with_leaves(forward)); });
+TrainingPlan plan_for(Accelerator& accelerator, const Tree& batch, const py::function& forward) {
+  return result_with_files([&] { return accelerator.plan_for(batch, adapt_forward(forward)); });
+}
+
+Tree evaluate(Accelerator& accelerator, const Tree& batch, const Forward& forward) {
+  return result_with_files([&] { return accelerator.evaluate(batch, forward); });
 }
 
 void backward(Accelerator& accelerator, const py::object& loss, const py::object& count,
               bool retain_graph) {
   const Tree pair{to_tree(loss, 0), to_tree(count, 0)};
   const py::gil_scoped_release no_gil;
-  const Loss read = loss_from(pair, DefaultCount({}));
+  const engine::Loss read = engine::loss_from(pair, engine::DefaultCount({}));
   with_os_errors([&] { accelerator.backward(read.mean, read.count, retain_graph); });
 }
 
@@ -120,25 +109,21 @@ py::tuple report(const Accelerator& accelerator) {
   return py::make_tuple(report.text(), facts);
 }
 
-/// `make_copy()` returns a model, its optimizer, and a function of a batch's number and tensors.
-Verification verify_copies(const py::function& make_copy, const std::vector<Leaves>& batches,
+/// `make_copy()` returns a model, its optimizer, and a function of a batch.
+Verification verify_copies(const py::function& make_copy, const std::vector<Tree>& batches,
                            const AcceleratorConfig& config) {
   std::vector<py::tuple> copies;
   const auto make_trainee = [&] {
     const py::gil_scoped_acquire gil;
     const py::tuple& copy = copies.emplace_back(make_copy());
     const py::handle forward = copy[2].ptr();
-    return Trainee{adapt_model(copy[0]), adapt_optimizer(copy[1]),
-                   [forward](size_t number, const Tree& batch) {
+    return Trainee{adapt_model(copy[0]), adapt_optimizer(copy[1]), [forward](const Tree& batch) {
                      const py::gil_scoped_acquire gil;
-                     return to_tree(forward(number, batch.tensors()));
+                     return to_tree(forward(batch));
                    }};
   };
-  std::vector<Tree> trees;
-  trees.reserve(batches.size());
-  for (const Leaves& leaves : batches) trees.push_back(tree_of(leaves));
   const py::gil_scoped_release no_gil;
-  return verify(make_trainee, trees, config, python_host());
+  return verify(make_trainee, batches, config, python_host());
 }
 
 /// An update under a budget may meet a full disk.
@@ -153,27 +138,33 @@ py::cpp_function settled(Count (Accelerator::*read)() const) {
   return unlocked([read](const Accelerator& accelerator) { return (accelerator.*read)(); });
 }
 
-void bind_accelerator(py::module_& module) {
+void bind_class(py::module_& module) {
+  bind_guard<Accelerator::Scope>(module, "Scope");
   py::class_<Accelerator, std::shared_ptr<Accelerator>>(module, "Accelerator")
       .def(py::init(guarded(&make_accelerator)), py::keep_alive<1, 6>())
-      .def("step", unlocked(&step))
+      .def("step", guarded(&step))
       .def("backward", guarded(&backward))
-      .def("step_within_budget", guarded(&step_within_budget))
+      .def("evaluate", guarded(&evaluate))
       .def("plan_for", guarded(&plan_for))
       .def("plan", &Accelerator::plan, py::return_value_policy::copy)
       .def("update", updating(&Accelerator::update))
       .def("flush", updating(&Accelerator::flush))
       .def("end_epoch", updating(&Accelerator::end_epoch))
       .def("discard", guarded([](Accelerator& accelerator) { accelerator.discard(); }))
-      .def("weighs_batches", &Accelerator::weighs_batches)
-      .def("check_step_by_hand",
-           guarded([](Accelerator& accelerator) { accelerator.check_step_by_hand(); }))
-      .def("begin_pass", unlocked([](Accelerator& accelerator) { accelerator.begin_pass(); }))
+      .def("weighs_batches",
+           [](Accelerator& accelerator) {
+             return accelerator.engine().accumulator.weighs_batches();
+           })
+      .def("check_step_by_hand", guarded([](Accelerator& accelerator) {
+             accelerator.engine().updater.check_step_by_hand();
+           }))
+      .def("begin_epoch",
+           unlocked([](Accelerator& accelerator) { accelerator.engine().epochs.begin(); }))
       .def("next_batch", unlocked(&next_batch))
-      .def("abandon_pass", &Accelerator::abandon_pass)
+      .def("abandon_epoch", [](Accelerator& accelerator) { accelerator.engine().epochs.abandon(); })
       .def("position",
            [](Accelerator& accelerator) {
-             const Batches::Position position = accelerator.cursor().position();
+             const Batches::Position position = accelerator.engine().cursor.position();
              return std::pair(position.epoch, position.batch);
            })
       .def("save", guarded([](Accelerator& accelerator, const Path& directory, bool background) {
@@ -191,11 +182,10 @@ void bind_accelerator(py::module_& module) {
       .def("load_state_dict", guarded([](Accelerator& accelerator, const py::object& state) {
              accelerator.load_state_dict(to_state(state));
            }))
-      .def("scope", unlocked([](Accelerator& accelerator) {
-             return Held::of<Accelerator::Scope>(accelerator);
-           }))
-      .def("gather_for_metrics", unlocked([](Accelerator& accelerator, const Leaves& leaves) {
-             return accelerator.gather_for_metrics(tree_of(leaves)).tensors();
+      .def("scope",
+           unlocked([](Accelerator& accelerator) { return Held<Accelerator::Scope>(accelerator); }))
+      .def("gather_for_metrics", unlocked([](Accelerator& accelerator, const Tree& tree) {
+             return accelerator.gather_for_metrics(tree);
            }))
       .def("full_state_dict", guarded([](Accelerator& accelerator) {
              return from_state(result_with_files([&] { return accelerator.full_state_dict(); }));
@@ -203,7 +193,7 @@ void bind_accelerator(py::module_& module) {
       .def("shares_loader",
            [](Accelerator& accelerator) {
              const bool is_allowed = accelerator.config().shard_data != OptionValue(false);
-             return accelerator.cursor().is_sharded().value_or(is_allowed);
+             return accelerator.engine().cursor.is_sharded().value_or(is_allowed);
            })
       .def("bytes_sent", &Accelerator::bytes_sent)
       .def("ranks",
@@ -211,10 +201,11 @@ void bind_accelerator(py::module_& module) {
              return std::tuple(accelerator.rank(), accelerator.world_size(),
                                accelerator.data_rank(), accelerator.data_ranks());
            })
-      .def("compiles", [](Accelerator& accelerator) { return accelerator.compilation().is_on; })
+      .def("compiles",
+           [](Accelerator& accelerator) { return accelerator.engine().context.compilation.is_on; })
       .def("note_compilation",
            [](Accelerator& accelerator, const std::string& state) {
-             accelerator.compilation().state = state;
+             accelerator.engine().context.compilation.state = state;
            })
       .def("report", guarded(&report))
       .def("loss_scale",
@@ -251,8 +242,8 @@ void bind_verify(py::module_& module) {
 
 }  // namespace
 
-void bind_train(py::module_& module) {
-  bind_accelerator(module);
+void bind_accelerator(py::module_& module) {
+  bind_class(module);
   bind_verify(module);
   module.def("system_info", guarded([] { return system_info().text(); }));
 }
