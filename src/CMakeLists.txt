@@ -53,6 +53,6 @@ configure_file(../cmake/stokerConfig.cmake.in stokerConfig.cmake @ONLY)
 write_basic_package_version_file(stokerConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(TARGETS stoker EXPORT stokerTargets LIBRARY DESTINATION lib)
 install(EXPORT stokerTargets NAMESPACE stoker:: DESTINATION lib/cmake/stoker)
-install(DIRECTORY ../include/stoker stoker DESTINATION include FILES_MATCHING PATTERN "*.h" PATTERN cpu EXCLUDE)
+install(DIRECTORY ../include/stoker DESTINATION include)
 install(FILES ../cmake/StokerTorch.cmake "${CMAKE_CURRENT_BINARY_DIR}/stokerConfig.cmake"
   "${CMAKE_CURRENT_BINARY_DIR}/stokerConfigVersion.cmake" DESTINATION lib/cmake/stoker)

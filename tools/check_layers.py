@@ -32,9 +32,9 @@ FOLDER_OF_HEADER = {
     "profiling": "profile",
     "quantization": "quant",
     "report": "core",
-    "verify": "engine",
     "stoker": "trainer",
     "trees": "core",
+    "verify": "engine",
 }
 PYTHON_HEADER = re.compile(r"pybind11/|Python\.h|torch/python\.h|torch/extension\.h")
 # What registers with torch's machinery, replaces it or reaches into it: headers, and then names.

@@ -8,22 +8,14 @@
 #include <optional>
 #include <string>
 
-#include "stoker/core/model.h"
-#include "stoker/core/options.h"
-#include "stoker/core/tree.h"
-#include "stoker/data/batches.h"
-#include "stoker/io/file.h"
-#include "stoker/memory/plan/plan.h"
-#include "stoker/optim/ema.h"
-#include "stoker/optim/optimizer.h"
-#include "stoker/optim/scheduler.h"
-#include "stoker/precision/loss_scale.h"
-#include "stoker/precision/precision.h"
+#include "stoker/averages.h"
+#include "stoker/core/host.h"
+#include "stoker/data.h"
+#include "stoker/memory.h"
+#include "stoker/precision.h"
 #include "stoker/report.h"
 
 namespace stoker {
-
-class Host;
 
 namespace engine {
 struct Engine;
@@ -79,7 +71,7 @@ struct Attachments {
   BatchesRef loader;
 
   // For a front in another language.
-  std::shared_ptr<Host> host;
+  std::shared_ptr<Host> host = std::make_shared<Host>();
   std::optional<std::string> obstacle_to_compiling =
       "only Python's Accelerator and Trainer have torch.compile";
 };
@@ -264,7 +256,7 @@ struct PlanOptions {
   OptionValue budget;
   AcceleratorConfig config;
   EMA* ema = nullptr;
-  std::shared_ptr<Host> host;  ///< For a front in another language.
+  std::shared_ptr<Host> host = std::make_shared<Host>();
 };
 
 /// What a whole update on this batch needs on the device that the model is on, and the cheapest way

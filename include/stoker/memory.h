@@ -10,7 +10,7 @@
 #include "stoker/core/errors.h"
 #include "stoker/core/model.h"
 #include "stoker/core/tree.h"
-#include "stoker/hardware/memory_profile.h"
+#include "stoker/hardware.h"
 
 namespace stoker {
 

@@ -7,9 +7,8 @@
 #include <stdexcept>
 
 #include "stoker/accelerator.h"
-#include "stoker/checkpoint/series.h"
-#include "stoker/logging/logger.h"
-#include "stoker/optim/swa.h"
+#include "stoker/checkpoints.h"
+#include "stoker/logging.h"
 
 namespace stoker {
 

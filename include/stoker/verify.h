@@ -56,7 +56,8 @@ struct Trainee {
 /// Trains copies side by side on `batches`. Every copy is given the first one's weights. Prints the
 /// result if `config.verbose`, and leaves torch's CPU generator as it was.
 Verification verify(const std::function<Trainee()>& make_copy, std::span<const Tree> batches,
-                    const AcceleratorConfig& config, const std::shared_ptr<Host>& host = nullptr);
+                    const AcceleratorConfig& config,
+                    const std::shared_ptr<Host>& host = std::make_shared<Host>());
 
 /// For LibTorch modules, which cannot in general be copied: `make_model()` returns a new holder or
 /// shared pointer, `make_optimizer(parameters)` an optimizer, and `forward(model, batch)` the loss.

@@ -12,7 +12,7 @@
 #include "stoker/core/host.h"
 #include "stoker/core/model.h"
 #include "stoker/optim/optimizer.h"
-#include "stoker/optim/scheduler.h"
+#include "stoker/optimizers.h"
 #include "trees.h"
 
 namespace stoker::python {

@@ -1,6 +1,6 @@
 #include "options.h"
 #include "stoker/accelerator.h"
-#include "stoker/precision/policy.h"
+#include "stoker/precision.h"
 
 namespace stoker::python {
 namespace {

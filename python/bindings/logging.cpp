@@ -1,7 +1,6 @@
 #include "stoker/logging.h"
 
 #include "state.h"
-#include "stoker/logging.h"
 #include "stoker/logging/secrets.h"
 
 namespace stoker::python {

@@ -3,9 +3,9 @@
 #include "attributes.h"
 #include "state.h"
 #include "stoker/dispatch/saved_tensors.h"
+#include "stoker/hardware.h"
 #include "stoker/hardware/gpu.h"
 #include "stoker/hardware/limits.h"
-#include "stoker/hardware/memory_profile.h"
 #include "stoker/memory/forward_hooks.h"
 #include "stoker/memory/forward_snapshot.h"
 

@@ -10,13 +10,13 @@ namespace {
 using Device = std::optional<at::Device>;
 
 void bind_ema(py::module_& module) {
-  bind_guard<optim::Averages::Swap>(module, "AveragedWeights");
+  bind_guard<AveragedWeights>(module, "AveragedWeights");
   py::class_<EMA>(module, "EMA")
       .def(py::init(guarded([](const py::object& model, double decay, Device device, bool warmup) {
         return std::make_unique<EMA>(adapt_model(model), decay, device, warmup);
       })))
       .def("update", unlocked([](EMA& ema) { ema.update(); }))
-      .def("swap", guarded([](EMA& ema) { return Held<optim::Averages::Swap>(ema.averages()); }),
+      .def("swap", guarded([](EMA& ema) { return Held<AveragedWeights>(ema.averages()); }),
            py::keep_alive<0, 1>())
       .def("averages", [](const EMA& ema) { return ema.state_dict().averages; })
       .def("load",

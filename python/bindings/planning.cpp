@@ -3,9 +3,7 @@
 #include "options.h"
 #include "state.h"
 #include "stoker/accelerator.h"
-#include "stoker/memory/offload/ramvram.h"
-#include "stoker/memory/offload/ramvram_model.h"
-#include "stoker/memory/plan/formulas.h"
+#include "stoker/memory.h"
 
 namespace stoker::python {
 namespace {

@@ -108,9 +108,7 @@ class RAMVRAMModel(nn.Module):
         self.training = model.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._native.run(
-            (args, kwargs), lambda call: self._offloaded(*call[0], **call[1])
-        )
+        return self._native.run((args, kwargs), lambda call: self._offloaded(*call[0], **call[1]))
 
     def get_model(self) -> nn.Module:
         """The model itself. Its weights are ordinary CPU tensors to any other code."""

@@ -3,7 +3,7 @@
 #include <fstream>
 
 #include "stoker/accelerator.h"
-#include "stoker/core/argument_parser.h"
+#include "stoker/arguments.h"
 #include "stoker/optim/optimizer_arguments.h"
 
 namespace stoker {

@@ -5,10 +5,8 @@
 
 #include <cmath>
 
-#include "stoker/core/tree_math.h"
 #include "stoker/io/state_file.h"
-#include "stoker/io/tree_file.h"
-#include "stoker/precision/tree_cast.h"
+#include "stoker/trees.h"
 
 namespace stoker::tree {
 namespace {

@@ -4,8 +4,7 @@
 
 #include <sstream>
 
-#include "stoker/quant/linear.h"
-#include "stoker/quant/product.h"
+#include "stoker/quantization.h"
 #include "support.h"
 
 namespace stoker::quant {

@@ -2,8 +2,8 @@
 
 #include "stoker/core/errors.h"
 #include "stoker/io/checksum.h"
+#include "stoker/io/file.h"
 #include "stoker/io/json_fields.h"
-#include "stoker/io/reading.h"
 
 namespace stoker::checkpoint {
 namespace {

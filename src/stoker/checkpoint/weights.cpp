@@ -6,8 +6,8 @@
 #include "stoker/checkpoint/parts.h"
 #include "stoker/checkpoint/series.h"
 #include "stoker/core/text.h"
+#include "stoker/io/file.h"
 #include "stoker/io/json_fields.h"
-#include "stoker/io/reading.h"
 #include "stoker/io/state_file.h"
 
 namespace stoker {

@@ -4,7 +4,8 @@
 #include <ATen/ops/empty.h>
 
 #include "stoker/core/span.h"
-#include "stoker/data/batches.h"
+#include "stoker/data.h"
+#include "stoker/data/digest.h"
 #include "stoker/distributed/pairing.h"
 #include "stoker/distributed/replication.h"
 #include "stoker/distributed/saved.h"

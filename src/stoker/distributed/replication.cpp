@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "stoker/memory/tensor_metadata.h"
+#include "stoker/optim/averages.h"
 #include "stoker/optim/saved.h"
 
 namespace stoker::distributed {
@@ -37,7 +38,8 @@ void check_can_split(const memory::TrainState& state, const Placement& placement
   TORCH_CHECK_VALUE(!state.optimizer->state_dict().find("opaque"), "the state of ", name,
                     " cannot be saved in shards; use AdamW, SGD or RMSprop, or a mesh that has "
                     "only 'dp'");
-  for (const optim::ParamState& slot : state.param_states().value_or(std::vector<optim::ParamState>())) {
+  for (const optim::ParamState& slot :
+       state.param_states().value_or(std::vector<optim::ParamState>())) {
     TORCH_CHECK_VALUE(
         !placement.find(slot.parameter) || (slot.is_elementwise() && !slot.packs_state()), name,
         slot.packs_state() ? " keeps 8-bit state in blocks" : " needs each whole matrix",

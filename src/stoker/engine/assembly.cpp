@@ -3,7 +3,8 @@
 #include "stoker/distributed/mesh_strategy.h"
 #include "stoker/engine/budget_executor.h"
 #include "stoker/engine/epoch_iterator.h"
-#include "stoker/precision/casts.h"
+#include "stoker/optim/averages.h"
+#include "stoker/precision.h"
 
 namespace stoker::engine {
 namespace {

@@ -3,7 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include "stoker/engine/pieces.h"
-#include "stoker/hardware/memory_profile.h"
+#include "stoker/hardware.h"
 #include "stoker/memory/plan/budget.h"
 
 namespace stoker::engine {

@@ -10,7 +10,6 @@
 #include "stoker/core/errors.h"
 #include "stoker/core/span.h"
 #include "stoker/optim/saved.h"
-#include "stoker/optim/trainable.h"
 
 namespace stoker::engine {
 namespace {

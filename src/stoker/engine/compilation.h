@@ -1,7 +1,7 @@
 #pragma once
 
 #include "stoker/engine/config.h"
-#include "stoker/precision/precision.h"
+#include "stoker/precision.h"
 
 namespace stoker::engine {
 

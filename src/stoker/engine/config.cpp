@@ -5,7 +5,7 @@
 #include "stoker/distributed/comm/world.h"
 #include "stoker/memory/plan/budget.h"
 #include "stoker/optim/optimizer.h"
-#include "stoker/precision/precision.h"
+#include "stoker/precision.h"
 
 namespace stoker {
 namespace {

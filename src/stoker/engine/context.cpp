@@ -8,6 +8,7 @@
 #include "stoker/core/random.h"
 #include "stoker/distributed/comm/world.h"
 #include "stoker/hardware/device.h"
+#include "stoker/optim/averages.h"
 #include "stoker/runtime/kernel_choice.h"
 
 namespace stoker::engine {
@@ -65,7 +66,6 @@ Context::Context(ModelRef model, OptimizerRef optimizer, AcceleratorConfig confi
 }
 
 void Context::choose_and_check() {
-  attachments.host = or_default(attachments.host);
   config.validate();
   check_interval(attachments.scheduler, config);
   runtime::fastest_isa();  // A bad STOKER_CPU is refused here, and not in the middle of a step.

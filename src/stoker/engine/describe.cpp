@@ -6,7 +6,7 @@
 #include "stoker/core/text.h"
 #include "stoker/dispatch/route_registry.h"
 #include "stoker/hardware/cpu.h"
-#include "stoker/precision/policy.h"
+#include "stoker/precision.h"
 #include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/tiles.h"

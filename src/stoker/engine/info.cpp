@@ -4,12 +4,12 @@
 #include <fstream>
 
 #include "stoker/core/text.h"
-#include "stoker/data/settings.h"
+#include "stoker/data.h"
 #include "stoker/engine/describe.h"
+#include "stoker/hardware.h"
 #include "stoker/hardware/device.h"
 #include "stoker/hardware/gpu.h"
 #include "stoker/hardware/limits.h"
-#include "stoker/hardware/memory_profile.h"
 #include "stoker/runtime/tiles.h"
 
 namespace stoker {

@@ -5,7 +5,7 @@
 #include "stoker/core/span.h"
 #include "stoker/data/host_to_device.h"
 #include "stoker/dispatch/route_registry.h"
-#include "stoker/precision/casts.h"
+#include "stoker/precision.h"
 #include "stoker/runtime/cuda.h"
 
 namespace stoker::engine {

@@ -2,19 +2,13 @@
 
 // What a forward pass is run in, by a step and by the planner alike.
 
-#include "stoker/core/host.h"
 #include "stoker/dispatch/gpu_settings.h"
 #include "stoker/dispatch/scope.h"
 #include "stoker/engine/config.h"
 #include "stoker/engine/loss.h"
-#include "stoker/precision/precision.h"
+#include "stoker/precision.h"
 
 namespace stoker::engine {
-
-/// A C++ program names no host.
-inline std::shared_ptr<Host> or_default(std::shared_ptr<Host> host) {
-  return host ? std::move(host) : std::make_shared<Host>();
-}
 
 dispatch::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
                                            const Precision& precision, at::Device device);

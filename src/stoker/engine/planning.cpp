@@ -7,10 +7,10 @@
 #include "stoker/engine/compilation.h"
 #include "stoker/engine/pass_settings.h"
 #include "stoker/engine/pieces.h"
-#include "stoker/hardware/memory_profile.h"
+#include "stoker/hardware.h"
 #include "stoker/memory/offload/buffer.h"
 #include "stoker/memory/plan/budget.h"
-#include "stoker/precision/casts.h"
+#include "stoker/precision.h"
 
 namespace stoker {
 namespace {
@@ -55,12 +55,8 @@ struct DryRun {
   DryRun(const ModelRef& model, const OptimizerRef& optimizer, const Forward& forward,
          const PlanOptions& options)
       : config((options.config.validate(), options.config)),
-        state{model,
-              optimizer,
-              options.ema,
-              device_of(*model),
-              or_default(options.host),
-              config.fused_optimizer},
+        state{
+            model, optimizer, options.ema, device_of(*model), options.host, config.fused_optimizer},
         budget(options.budget == OptionValue()
                    ? memory::budget_bytes("memory_budget", config.memory_budget, state.device)
                    : memory::budget_bytes("budget", options.budget, state.device)),
@@ -132,7 +128,7 @@ int64_t find_batch_size(const ModelRef& model, const OptimizerRef& optimizer,
   int64_t found = 0;
   int64_t need = 0;
 
-  without_trace(global_generators(run.state.device, run.state.host), [&] {
+  run_and_restore(global_generators(run.state.device, run.state.host), [&] {
     const Tree one = make_batch(1);
     const bool leads_with_rows = rows_of(one) == 1;
     memory::Estimator estimator(

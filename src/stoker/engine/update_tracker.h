@@ -8,7 +8,7 @@
 
 #include "stoker/core/model.h"
 #include "stoker/optim/queued_update.h"
-#include "stoker/precision/loss_scale.h"
+#include "stoker/precision.h"
 
 namespace stoker::engine {
 

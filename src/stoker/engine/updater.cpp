@@ -97,14 +97,14 @@ bool Updater::try_to_queue(const optim::UpdateSettings& settings) {
     return false;
   }
   const bool has_schedule = steps_scheduler("update");
-  if (has_schedule && !scheduler_->can_step_for_now()) return false;
+  if (has_schedule && !scheduler_->can_step_tentatively()) return false;
   auto queued = optim::QueuedUpdate::start(context_.optimizer, settings);
   if (!queued) return false;
   method_ = "fused";
   BufferSnapshot& buffers = accumulator_.buffers();
   if (!buffers.is_empty()) buffers.restore_unless(queued->is_made());
   tracker_.set_pending(std::move(queued));
-  if (has_schedule) tracker_.if_skipped(scheduler_->step_for_now(*context_.optimizer));
+  if (has_schedule) tracker_.if_skipped(scheduler_->step_tentatively(*context_.optimizer));
   return true;
 }
 

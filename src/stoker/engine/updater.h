@@ -52,7 +52,7 @@ class Updater {
   GradAccumulator& accumulator_;
   const SchedulerRef& scheduler_;
   std::function<std::string()> summary_;
-  decltype(std::declval<EMA>().take_over()) drives_ema_;
+  TakeoverGuard drives_ema_;
   bool is_scheduler_held_ = false;
   std::string method_;
 };

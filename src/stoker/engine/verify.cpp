@@ -319,7 +319,6 @@ void measure_costs(Pair pair, std::span<const Tree> batches, std::span<const Bat
 
 Verification verify(const std::function<Trainee()>& make_copy, std::span<const Tree> batches,
                     const AcceleratorConfig& config, const std::shared_ptr<Host>& host) {
-  const std::shared_ptr<Host> front = or_default(host);
   config.validate();
   TORCH_CHECK_VALUE(!batches.empty(), "verify needs at least one batch, but got none");
   std::vector<BatchRange> windows;
@@ -329,14 +328,14 @@ Verification verify(const std::function<Trainee()>& make_copy, std::span<const T
   }
 
   Verification result;
-  without_trace(global_generators(choose_device({}), front), [&] {
-    measure_errors(Pair(make_copy, config, front), batches, windows, result);
-    measure_costs(Pair(make_copy, config, front), batches, windows, result);
+  run_and_restore(global_generators(choose_device({}), host), [&] {
+    measure_errors(Pair(make_copy, config, host), batches, windows, result);
+    measure_costs(Pair(make_copy, config, host), batches, windows, result);
   });
   result.max_error = std::max({result.loss_error, result.gradient_error, result.update_error});
   result.ok = std::max(result.loss_error, result.update_error) <= result.tolerances.values &&
               result.gradient_error <= result.tolerances.gradients;
-  if (config.verbose) front->print(result.text());
+  if (config.verbose) host->print(result.text());
   return result;
 }
 

@@ -2,8 +2,8 @@
 #include <unordered_set>
 
 #include "stoker/core/tensors.h"
+#include "stoker/hardware.h"
 #include "stoker/hardware/device.h"
-#include "stoker/hardware/memory_profile.h"
 #include "stoker/memory.h"
 #include "stoker/memory/gauge.h"
 

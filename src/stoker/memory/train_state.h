@@ -1,7 +1,7 @@
 #pragma once
 
+#include "stoker/averages.h"
 #include "stoker/core/host.h"
-#include "stoker/optim/ema.h"
 #include "stoker/optim/optimizer.h"
 
 namespace stoker::memory {

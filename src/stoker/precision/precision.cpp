@@ -5,7 +5,6 @@
 
 #include "stoker/core/tensors.h"
 #include "stoker/core/text.h"
-#include "stoker/precision.h"
 #include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/tiles.h"

@@ -8,7 +8,7 @@ namespace stoker::trainer {
 
 void EvaluationWeights::with_all(Work work) {
   with_optimizers([&] {
-    std::optional<optim::Averages::Swap> averages;
+    std::optional<AveragedWeights> averages;
     if (EMA* const ema = engine_.context.attachments.ema; ema && !is_final_) {
       const auto on_disk = engine_.checkpointer.spill_copies();
       averages.emplace(ema->averages());

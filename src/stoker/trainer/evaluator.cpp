@@ -35,7 +35,7 @@ void Evaluator::for_each_batch(const BatchesRef& loader, Purpose purpose,
   const Stateful own{[&] { return loader->generators(); },
                      [&](const State& state) { loader->set_generators(state); }};
   engine_.strategy->seed_ranks();  // Or that would be undone with the rest.
-  without_trace(context.generators(), [&] { without_trace(own, go_through); });
+  run_and_restore(context.generators(), [&] { run_and_restore(own, go_through); });
 }
 
 Tree Evaluator::counted_test_step(const Tree& batch) {
@@ -68,7 +68,7 @@ Metrics Evaluator::validate(const BatchesRef& loader) {
     for (const State& sums : engine_.strategy->all_gather_object(kEnd, own.state_dict())) {
       of_all.add_sums(sums);
     }
-    without_trace(engine_.context.generators(), [&] { of_whole_set = trainer_.test_end(); });
+    run_and_restore(engine_.context.generators(), [&] { of_whole_set = trainer_.test_end(); });
   });
   Metrics values = of_all.values("val_");
   // The first rank's, so that all decide alike.

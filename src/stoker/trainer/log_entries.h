@@ -4,7 +4,7 @@
 #include <map>
 
 #include "stoker/core/state.h"
-#include "stoker/logging/logger.h"
+#include "stoker/logging.h"
 
 namespace stoker::trainer {
 

@@ -96,7 +96,7 @@ bool Loop::start() {
   run_.evaluator.weights().start_training();
   // What the hooks draw, the run that is being resumed has drawn already.
   const bool is_new = progress_.place == checkpoint::Place();
-  is_new ? notify() : without_trace(run_.engine.context.generators(), notify);
+  is_new ? notify() : run_and_restore(run_.engine.context.generators(), notify);
   batches_.synchronize();
   if (stop_.is_past_limit()) {
     display_.say("The run is past its limit, at " + display_.place() + ".");

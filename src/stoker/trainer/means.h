@@ -2,7 +2,7 @@
 
 #include "stoker/core/state.h"
 #include "stoker/core/tree.h"
-#include "stoker/logging/logger.h"
+#include "stoker/logging.h"
 
 namespace stoker::trainer {
 

@@ -13,7 +13,7 @@ double seconds(auto duration) { return std::chrono::duration<double>(duration).c
 
 void MetricsLogger::open(const std::optional<Path>& run_dir) {
   const checkpoint::RankGroup ranks = run_.engine.strategy->group("opening the log");
-  without_trace(run_.engine.context.generators(), [&] {
+  run_and_restore(run_.engine.context.generators(), [&] {
     ranks.together([&] {
       if (!ranks.leads()) return;
       if (run_dir || run_.id.empty()) run_.id = logging::run_id(run_dir);

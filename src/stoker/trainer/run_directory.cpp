@@ -95,7 +95,7 @@ void RunDirectory::resume(const Path& run_dir, Display& display) {
   run_.is_ahead_of_run_dir = true;
   run_.writes.set_has_best(true);
   if (changes.touch_scheduler && !run_.is_averaging()) {
-    run_.engine.context.attachments.scheduler->refresh_rates();
+    run_.engine.context.attachments.scheduler->refresh_learning_rates();
   }
   display.say(c10::str("Resuming from ", loaded->directory.string(),
                        changes.descriptions.empty() ? "" : " with ",

@@ -1,7 +1,6 @@
 #include "stoker/trainer/run_state.h"
 
 #include "stoker/optim/saved.h"
-#include "stoker/optim/trainable.h"
 #include "stoker/trainer/settings.h"
 
 namespace stoker::trainer {

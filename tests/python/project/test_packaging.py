@@ -89,6 +89,9 @@ def test_the_wheel_is_pinned_to_its_torch_and_stands_alone(installed):
             "PyYAML",
         ]
         assert "stoker/py.typed" in archive.namelist()
+        assert {name for name in archive.namelist() if name.endswith(".h")} == {
+            f"stoker/{header.relative_to(ROOT)}" for header in (ROOT / "include").rglob("*.h")
+        }
         assert b".nv_fatbin" not in archive.read("stoker/lib/libstoker.so")
 
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "stoker/memory/plan/plan.h"
+#include "stoker/memory.h"
 #include "stoker/memory/planned_hooks.h"
 #include "stoker/memory/train_state.h"
 

@@ -10,8 +10,8 @@
 #include <bit>
 
 #include "stoker/dispatch/op_observer.h"
+#include "stoker/hardware.h"
 #include "stoker/hardware/device.h"
-#include "stoker/hardware/memory_profile.h"
 #include "stoker/memory/gauge.h"
 #include "stoker/memory/plan/budget.h"
 #include "stoker/memory/tensor_metadata.h"

@@ -4,7 +4,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "stoker/hardware/memory_profile.h"
+#include "stoker/hardware.h"
 #include "stoker/kernels/job.h"
 
 namespace stoker::memory {

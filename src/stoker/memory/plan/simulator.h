@@ -1,6 +1,6 @@
 #pragma once
 
-#include "stoker/memory/plan/plan.h"
+#include "stoker/memory.h"
 #include "stoker/memory/plan/profile.h"
 #include "stoker/memory/train_state.h"
 

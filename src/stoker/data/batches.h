@@ -1,4 +1,0 @@
-#pragma once
-
-#include "stoker/data.h"
-#include "stoker/data/digest.h"

@@ -1,4 +1,0 @@
-#pragma once
-
-#include "stoker/memory.h"
-#include "stoker/memory/forward_hooks.h"
