@@ -1,8 +1,11 @@
 #include "stoker/allocator/arena.h"
 
+#include <sys/mman.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <iterator>
 #include <limits>
 
@@ -19,10 +22,52 @@ bool address_space_is_limited() {
   return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
 }
 
+size_t distance_to_multiple(const std::byte* pointer, size_t multiple) {
+  const auto address = reinterpret_cast<uintptr_t>(pointer);
+  return round_up(address, multiple) - address;
+}
+
+/// Ordinary memory.
+class AnonymousPages final : public Pages {
+ public:
+  explicit AnonymousPages(bool huge) : huge_(huge) {}
+
+  std::byte* reserve(size_t bytes) override {
+    void* mapped = mmap(nullptr, bytes + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED) return nullptr;
+    auto* start = static_cast<std::byte*>(mapped);
+    const size_t lead = distance_to_multiple(start, kHugePage);
+    if (lead > 0) munmap(start, lead);
+    munmap(start + lead + bytes, kHugePage - lead);
+    if (huge_) madvise(start + lead, bytes, MADV_HUGEPAGE);
+    return start + lead;
+  }
+
+  void unreserve(std::byte* base, size_t bytes) override { munmap(base, bytes); }
+
+  bool commit(std::byte* base, size_t before, size_t after) override {
+    // This is where the system may refuse, as it would refuse malloc.
+    if (after > before) return mprotect(base + before, after - before, PROT_READ | PROT_WRITE) == 0;
+    return mprotect(base + after, before - after, PROT_NONE) == 0;
+  }
+
+  void discard(std::byte* begin, size_t bytes) override {
+    static const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+    const size_t lead = distance_to_multiple(begin, page);
+    if (bytes >= lead + page) madvise(begin + lead, (bytes - lead) / page * page, MADV_DONTNEED);
+  }
+
+ private:
+  bool huge_;
+};
+
 }  // namespace
 
 Arena::Arena(size_t reservation, std::unique_ptr<Pages> pages)
     : reservation_(reservation), pages_(std::move(pages)) {}
+
+Arena::Arena(size_t reservation, bool huge_pages)
+    : Arena(reservation, std::make_unique<AnonymousPages>(huge_pages)) {}
 
 Arena::~Arena() {
   for (const Segment& segment : segments_) pages_->unreserve(segment.base, segment.capacity);

@@ -8,9 +8,25 @@
 #include <utility>
 #include <vector>
 
-#include "stoker/allocator/pages.h"
-
 namespace stoker::allocator {
+
+inline constexpr size_t kHugePage = size_t{2} << 20;
+
+/// What stands behind an arena's addresses. Sizes are multiples of `kHugePage`.
+class Pages {
+ public:
+  virtual ~Pages() = default;
+
+  /// Address space that is not usable yet. Null if the system refuses it.
+  virtual std::byte* reserve(size_t bytes) = 0;
+  virtual void unreserve(std::byte* base, size_t bytes) = 0;
+
+  /// Changes how much of a reservation is usable. False if the system refuses.
+  virtual bool commit(std::byte* base, size_t before, size_t after) = 0;
+
+  /// Says that the contents of a range, of any size, are no longer needed. It stays usable.
+  virtual void discard(std::byte* begin, size_t bytes) = 0;
+};
 
 /// A best-fit allocator over reserved address space. Freed blocks merge with their neighbours and
 /// keep their pages, so a repeated step causes no page faults even when its shapes change.
@@ -21,8 +37,7 @@ class Arena {
 
   /// Address space is reserved `reservation` bytes at a time, or as much as one block needs.
   Arena(size_t reservation, std::unique_ptr<Pages> pages);
-  Arena(size_t reservation, bool huge_pages)
-      : Arena(reservation, std::make_unique<AnonymousPages>(huge_pages)) {}
+  Arena(size_t reservation, bool huge_pages);
   ~Arena();
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;

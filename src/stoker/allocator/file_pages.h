@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "stoker/allocator/pages.h"
+#include "stoker/allocator/arena.h"
 #include "stoker/io/file.h"
 
 namespace stoker::allocator {
