@@ -3,7 +3,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "stoker/checkpoint/parts.h"
+#include "stoker/checkpoint/checkpoint.h"
 #include "stoker/checkpoint/series.h"
 #include "stoker/core/text.h"
 #include "stoker/io/file.h"

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "stoker/checkpoint/parts.h"
+#include "stoker/checkpoint/checkpoint.h"
 #include "stoker/data/cursor.h"
 #include "stoker/dispatch/graph.h"
 #include "stoker/distributed/mesh_mode.h"
