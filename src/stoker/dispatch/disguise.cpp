@@ -2,7 +2,6 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <atomic>
@@ -17,17 +16,12 @@ namespace {
 
 constexpr auto kContiguous = at::MemoryFormat::Contiguous;
 
-/// No tracer or mode is to see a change of layout: without Stoker, it would not happen.
-struct Untraced {
-  NoModesGuard keys;
-  c10::NoGradGuard no_grad;
-};
-
 c10::Storage without_memory() {
   return {c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, at::kCPU),
           c10::GetCPUAllocator(), /*resizable=*/true};
 }
 
+/// No tracer or mode is to see a change of layout: without Stoker, it would not happen.
 class DisguisedImpl final : public LazyTensorImpl {
  public:
   explicit DisguisedImpl(const c10::TensorImpl& stored)
@@ -85,7 +79,7 @@ class DisguisedImpl final : public LazyTensorImpl {
     const std::scoped_lock lock(mutex_);
     if (is_in_order_) return;
     prepare_memory();
-    const Untraced untraced;
+    const UntracedGuard untraced;
     at::Tensor old = plain_alias();
     storage_ = copy_in_format(old, kContiguous).storage();
     storage_offset_ = 0;
@@ -98,7 +92,7 @@ class DisguisedImpl final : public LazyTensorImpl {
   /// Autograd does not notice a write to raw memory, and its backward pass reads the new values.
   void update_what_was_saved() {
     const std::scoped_lock lock(mutex_);
-    const Untraced untraced;
+    const UntracedGuard untraced;
     if (saved_.defined()) std::exchange(saved_, {}).copy_(plain_alias());
   }
 
@@ -122,7 +116,7 @@ class DisguisedImpl final : public LazyTensorImpl {
   void prepare_memory() const {
     sums_.reset();
     if (!recipe_) return;
-    const Untraced untraced;
+    const UntracedGuard untraced;
     storage_.set_data_ptr_noswap(storage_.allocator()->allocate(numel() * itemsize()));
     storage_.set_nbytes(numel() * itemsize());
     recipe_->write(plain_alias());
@@ -199,7 +193,7 @@ void put_in_order(const at::Tensor& intercepted) {
   if (intercepted.is_view()) return;
   c10::TensorImpl* const target = intercepted.unsafeGetTensorImpl();
   if (!intercepted.is_contiguous()) {
-    const Untraced untraced;
+    const UntracedGuard untraced;
     const at::Tensor copy = copy_in_format(intercepted.variable_data(), kContiguous);
     target->set_allow_tensor_metadata_change(true);
     target->set_storage_keep_dtype(copy.storage());

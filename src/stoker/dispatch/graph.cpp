@@ -4,13 +4,22 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
 
+#include <cstddef>
+#include <mutex>
 #include <unordered_set>
+
+#include "stoker/core/tensors.h"
+#include "stoker/dispatch/intercept.h"
+#include "stoker/dispatch/modes.h"
 
 namespace stoker::dispatch {
 namespace {
 
 namespace autograd = torch::autograd;
+using autograd::AccumulateGrad;
+using autograd::GraphTask;
 using autograd::variable_list;
 
 constexpr const char* kWeightCopyName = "weight copy";
@@ -60,6 +69,39 @@ void for_each_node(const at::Tensor& root, c10::function_ref<void(autograd::Node
       }
     }
   }
+}
+
+/// torch hands out members of the running backward pass, but not the whole.
+GraphTask* running_graph_task() {
+  const auto* member = autograd::get_current_graph_task_nodes_in_graph();
+  if (!member) return nullptr;
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+  const char* start = reinterpret_cast<const char*>(member) - offsetof(GraphTask, nodes_in_graph_);
+#pragma GCC diagnostic pop
+  return reinterpret_cast<GraphTask*>(const_cast<char*>(start));
+}
+
+/// The lock under which backward passes on several threads add to one `grad`.
+struct NodeLock : autograd::Node {
+  static std::mutex& of(Node& node) { return node.*&NodeLock::mutex_; }
+};
+
+bool can_take_rows(const at::Tensor& sum) {
+  return is_plain_float(sum) && !is_intercepted(sum) && sum.is_contiguous() &&
+         !sum.requires_grad() && !sum.is_inference() && !has_tangent(sum);
+}
+
+/// A linear layer's gradient is a view, whose base nobody else holds.
+bool is_sole_holder(const at::Tensor& tensor) {
+  const bool is_view = tensor.is_view();
+  return tensor.use_count() == 1 && (!is_view || tensor._base().use_count() == 1) &&
+         tensor.storage().use_count() == (is_view ? 2U : 1U);
+}
+
+bool has_hooks(AccumulateGrad& node) {
+  return !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty() ||
+         !node.post_hooks().empty() || node.tensor_post_acc_grad_hooks();
 }
 
 }  // namespace
@@ -115,8 +157,7 @@ GradientsAside::~GradientsAside() {
 std::vector<at::Tensor> leaves_of(const at::Tensor& root) {
   std::vector<at::Tensor> leaves;
   for_each_node(root, [&](autograd::Node& node) {
-    if (auto* leaf = dynamic_cast<autograd::AccumulateGrad*>(&node))
-      leaves.push_back(leaf->variable);
+    if (auto* leaf = dynamic_cast<AccumulateGrad*>(&node)) leaves.push_back(leaf->variable);
   });
   return leaves;
 }
@@ -141,7 +182,7 @@ void cut_off_older(const at::Tensor& root, uint64_t first_node) {
 
 void remove_hooks(const at::Tensor& root, uint64_t first_node) {
   for_each_node(root, [&](autograd::Node& node) {
-    if (node.sequence_nr() < first_node || dynamic_cast<autograd::AccumulateGrad*>(&node)) return;
+    if (node.sequence_nr() < first_node || dynamic_cast<AccumulateGrad*>(&node)) return;
     node.tensor_pre_hooks().clear();
     node.pre_hooks().clear();
     node.post_hooks().clear();
@@ -200,5 +241,51 @@ void name_as_weight_copy(const at::Tensor& copy) {
   autograd::impl::set_name(copy, kWeightCopyName);
 }
 bool is_weight_copy(const at::TensorBase& tensor) { return tensor.name() == kWeightCopyName; }
+
+at::Tensor accumulating_leaf() {
+  const GraphTask* task = running_graph_task();
+  if (!task || !task->exec_info_.empty()) return {};  // As for `autograd.grad`.
+  auto* next = autograd::get_current_node()->next_edge(0).function.get();
+  const auto* accumulator = dynamic_cast<AccumulateGrad*>(next);
+  return accumulator ? accumulator->variable : at::Tensor();
+}
+
+std::optional<at::Tensor> add_to_accumulated_gradient(
+    c10::function_ref<void(const at::Tensor&)> add) {
+  GraphTask* task = running_graph_task();
+  const auto node = autograd::get_current_node();
+  if (!task || !node->post_hooks().empty()) return std::nullopt;
+  const autograd::Edge& edge = node->next_edge(0);
+  const auto add_in_place = [&](const at::Tensor& sum) {
+    add(sum);
+    sum.unsafeGetTensorImpl()->bump_version();
+  };
+
+  std::unique_lock lock(task->mutex_);
+  if (const auto inputs = task->not_ready_.find(edge.function.get());
+      inputs != task->not_ready_.end() && inputs->second.buffer[edge.input_nr].defined()) {
+    at::Tensor& waiting = inputs->second.buffer[edge.input_nr];
+    if (!can_take_rows(waiting) || !is_sole_holder(waiting)) return std::nullopt;
+    at::Tensor sum = std::exchange(waiting, {});  // The engine puts the node's result in its place.
+    lock.unlock();
+    add_in_place(sum);
+    return sum;
+  }
+  // With other uses still to come, the sum would be taken in another order than torch's.
+  const auto uses_left = task->dependencies_.find(edge.function.get());
+  if (uses_left == task->dependencies_.end() || uses_left->second != 1) return std::nullopt;
+  lock.unlock();
+
+  const at::Tensor leaf = accumulating_leaf();
+  if (!leaf.defined() || !leaf.requires_grad()) return std::nullopt;
+  auto& accumulator = static_cast<AccumulateGrad&>(*edge.function);
+  const std::scoped_lock accumulating(NodeLock::of(accumulator));
+  const at::Tensor& sum = leaf.grad();
+  if (has_hooks(accumulator) || !can_take_rows(sum) ||
+      !accumulator.input_metadata(0).is_same_shape(sum))
+    return std::nullopt;
+  add_in_place(sum);
+  return at::Tensor();
+}
 
 }  // namespace stoker::dispatch

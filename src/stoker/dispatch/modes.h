@@ -4,6 +4,7 @@
 // writes.
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
@@ -39,6 +40,12 @@ inline bool has_tangent(const at::Tensor& tensor) {
 /// While it lives, this thread's ops meet no mode, tracer or autocast.
 class NoModesGuard {
   c10::impl::ForceDispatchKeyGuard keys_{c10::default_included_set, c10::default_excluded_set};
+};
+
+/// The same, and autograd records none of them.
+struct UntracedGuard {
+  NoModesGuard no_modes;
+  c10::NoGradGuard no_grad;
 };
 
 }  // namespace stoker::dispatch

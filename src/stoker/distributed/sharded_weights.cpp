@@ -31,12 +31,6 @@ std::string block_of(const std::string& name) {
   return name;
 }
 
-/// None of its ops is to be routed, recorded or cast.
-struct Undispatched {
-  dispatch::NoModesGuard plain;
-  c10::NoGradGuard no_grad;
-};
-
 }  // namespace
 
 ShardedWeights::ShardedWeights(DeviceMesh& device_mesh, const Placement& placement, Request request)
@@ -66,7 +60,7 @@ ShardedWeights::ShardedWeights(DeviceMesh& device_mesh, const Placement& placeme
 }
 
 void ShardedWeights::put_placeholders() {
-  const Undispatched undispatched;
+  const dispatch::UntracedGuard untraced;
   for (size_t i = 0; i < weights_.size(); ++i) {
     Weight& weight = weights_[i];
     const at::Tensor& object = weight.split->weight;
@@ -124,7 +118,7 @@ at::Tensor ShardedWeights::shard_in_row(const at::Tensor& row, int64_t offset, c
 }
 
 void ShardedWeights::serve(Negotiator::Item item) {
-  const Undispatched undispatched;
+  const dispatch::UntracedGuard untraced;
   item.kind == Kind::gather ? start_all_gather(item.index) : start_reduce_scatter(item.index);
 }
 
@@ -144,7 +138,7 @@ void ShardedWeights::start_all_gather(size_t block) {
 }
 
 void ShardedWeights::finish_all_gather(size_t block) {
-  const Undispatched undispatched;
+  const dispatch::UntracedGuard untraced;
   const at::Tensor rows = std::exchange(blocks_[block].arriving, nullptr)();
   std::erase_if(copies_, [](const auto& copy) { return copy.storage.expired(); });
   int64_t offset = 0;
@@ -210,7 +204,7 @@ dispatch::Unpack ShardedWeights::pack(const at::Tensor& tensor) {
     TORCH_CHECK(weights_[weight].shard.defined(),
                 "a sharded model's loss must go to the Accelerator's backward(), and not its own");
     const at::Tensor& whole = whole_of(weight);
-    const Undispatched undispatched;
+    const dispatch::UntracedGuard untraced;
     return metadata.within(whole.to(type).storage());
   };
 }
@@ -288,7 +282,7 @@ void ShardedWeights::finish_reduce_scatters(size_t left) {
 }
 
 void ShardedWeights::hand_over_gradients() {
-  const Undispatched undispatched;
+  const dispatch::UntracedGuard untraced;
   finish_reduce_scatters(0);
   for (Weight& weight : weights_) {
     const at::Tensor& object = weight.split->weight;

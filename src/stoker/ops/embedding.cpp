@@ -9,7 +9,7 @@
 #include <ATen/ops/index_select.h>
 #include <ATen/ops/zeros.h>
 
-#include "stoker/dispatch/accumulated_gradient.h"
+#include "stoker/dispatch/graph.h"
 #include "stoker/kernels/threads.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/route.h"

@@ -9,7 +9,7 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
-#include "stoker/dispatch/boxed.h"
+#include "stoker/dispatch/intercept.h"
 
 namespace stoker::optim {
 namespace {

@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "stoker/dispatch/op_recorder.h"
+#include "stoker/dispatch/profiler.h"
 #include "stoker/report.h"
 
 namespace stoker::profile {

@@ -39,8 +39,7 @@ ProcessGroup::~ProcessGroup() {
 ProcessGroup::Pending ProcessGroup::start(const char* doing, int64_t bytes, at::Tensor result,
                                           const auto& launch) {
   // The back end's threads take on the caller's state, and must not come back into Stoker.
-  const dispatch::NoModesGuard plain;
-  const c10::NoGradGuard no_grad;
+  const dispatch::UntracedGuard untraced;
   bytes_sent_ += bytes;
   // Copies of the Pending share one reference to the work.
   const auto work = std::make_shared<const c10::intrusive_ptr<c10d::Work>>(
