@@ -14,7 +14,7 @@
 namespace stoker::distributed {
 namespace {
 
-using Kind = Negotiator::Kind;
+using Kind = Coordinator::Kind;
 
 /// Each rank's numbers, a row for each.
 template <size_t Count>
@@ -33,7 +33,7 @@ std::vector<std::array<double, Count>> all_gather_numbers(ProcessGroup& group,
 MeshStrategy::MeshStrategy(memory::TrainState state, const Options& options)
     : Strategy(std::move(state)),
       coordinator_(options.timeout,
-                   [this](Negotiator::Item item, double value) { serve(item, value); }),
+                   [this](Coordinator::Item item, double value) { serve(item, value); }),
       device_mesh_(coordinator_.session(), options.mesh, state_.device),
       placement_(
           agree_on_placement(coordinator_, state_, options.mesh, options.rules, options.settings)),
@@ -41,7 +41,7 @@ MeshStrategy::MeshStrategy(memory::TrainState state, const Options& options)
       rng_(coordinator_, device_mesh_, state_.device, state_.host),
       shard_data_(options.shard_data) {
   if (options.mesh.size(Axis::dp) < options.mesh.ranks()) {
-    mode_.emplace(device_mesh_, placement_, [this](Negotiator::Item item) {
+    mode_.emplace(device_mesh_, placement_, [this](Coordinator::Item item) {
       coordinator_.request(item, item.kind == Kind::gather ? "gathering a block's weights"
                                                            : "summing a block's gradients");
     });
@@ -52,7 +52,7 @@ MeshStrategy::MeshStrategy(memory::TrainState state, const Options& options)
 }
 
 /// Does this rank's share of what the ranks have agreed to do next.
-void MeshStrategy::serve(Negotiator::Item item, double value) {
+void MeshStrategy::serve(Coordinator::Item item, double value) {
   switch (item.kind) {
     case Kind::choose_unit: unit_count_ = value > 0 ? value : 1; break;
     case Kind::update: update_(); break;

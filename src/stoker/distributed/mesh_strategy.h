@@ -57,7 +57,7 @@ class MeshStrategy final : public Strategy {
   }
   std::optional<double> unit_count(double count) override;
 
-  void request_update() override { coordinator_.request({Negotiator::Kind::update}, "an update"); }
+  void request_update() override { coordinator_.request({Coordinator::Kind::update}, "an update"); }
   std::optional<double> all_reduce_gradients(const Gradients& own) override;
   void discard_gradients() override;
   Norm global_norm() override;
@@ -72,7 +72,7 @@ class MeshStrategy final : public Strategy {
   std::optional<std::string> describe() const override;
 
  private:
-  void serve(Negotiator::Item item, double value);
+  void serve(Coordinator::Item item, double value);
   AllGatherObject all_gather_for(const char* name);
 
   Coordinator coordinator_;

@@ -6,7 +6,7 @@
 #include <ATen/ops/full.h>
 
 #include "stoker/core/random.h"
-#include "stoker/distributed/comm/messages.h"
+#include "stoker/distributed/comm/process_group.h"
 #include "stoker/distributed/saved.h"
 
 namespace stoker::distributed {

@@ -14,7 +14,7 @@
 namespace stoker::distributed {
 namespace {
 
-using Kind = Negotiator::Kind;
+using Kind = Coordinator::Kind;
 
 /// The block in use and the one before it, since an op may read from both.
 constexpr size_t kBlocksKept = 2;
@@ -117,7 +117,7 @@ at::Tensor ShardedWeights::shard_in_row(const at::Tensor& row, int64_t offset, c
   return row.narrow(0, offset, c10::multiply_integers(sizes)).view(sizes);
 }
 
-void ShardedWeights::serve(Negotiator::Item item) {
+void ShardedWeights::serve(Coordinator::Item item) {
   const dispatch::UntracedGuard untraced;
   item.kind == Kind::gather ? start_all_gather(item.index) : start_reduce_scatter(item.index);
 }

@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "stoker/dispatch/saved_tensors.h"
-#include "stoker/distributed/comm/negotiator.h"
+#include "stoker/distributed/comm/coordinator.h"
 #include "stoker/distributed/device_mesh.h"
 #include "stoker/distributed/placement.h"
 
@@ -17,11 +17,11 @@ namespace stoker::distributed {
 class ShardedWeights {
  public:
   /// Asks for an all-gather or a reduce-scatter, which comes back to `serve` on every rank.
-  using Request = std::function<void(Negotiator::Item)>;
+  using Request = std::function<void(Coordinator::Item)>;
 
   ShardedWeights(DeviceMesh& device_mesh, const Placement& placement, Request request);
 
-  void serve(Negotiator::Item item);
+  void serve(Coordinator::Item item);
 
   void put_placeholders();
   void put_shards_back();

@@ -1,6 +1,6 @@
 #include <ATen/ops/cat.h>
 
-#include "stoker/distributed/comm/messages.h"
+#include "stoker/distributed/comm/process_group.h"
 #include "stoker/distributed/partition.h"
 
 namespace stoker::distributed {

@@ -1,10 +1,22 @@
 #include "stoker/distributed/comm/coordinator.h"
 
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
 #include <sstream>
 
-#include "stoker/distributed/comm/messages.h"
+#include "stoker/distributed/comm/process_group.h"
+#include "stoker/io/checksum.h"
 
 namespace stoker::distributed {
+namespace {
+
+struct Request {
+  Coordinator::Item item;
+  double value;
+};
+
+}  // namespace
 
 Coordinator::Coordinator(Timeout timeout, Serve serve)
     : session_(std::make_shared<Session>(timeout)),
@@ -17,16 +29,35 @@ Coordinator::Coordinator(Timeout timeout, Serve serve)
               }};
 }
 
-void Coordinator::request(Negotiator::Item item, const char* doing, double value) {
-  negotiator_.request(item, value, doing, serve_);
+double Coordinator::request(Item wanted, const char* doing, double value) {
+  const at::Tensor mine = at::empty({sizeof(Request)}, at::kByte);
+  *static_cast<Request*>(mine.mutable_data_ptr()) = {wanted, value};
+  while (true) {
+    const at::Tensor all = everyone_.all_gather(mine, doing)();
+    const std::span requests(static_cast<const Request*>(all.const_data_ptr()), everyone_.size());
+    const auto [first, last] = std::ranges::minmax(requests, {}, &Request::item);
+    if (first.item.kind == Kind::barrier && first.item != last.item) {
+      const std::vector<std::string> places = everyone_.all_gather_object(doing, doing);
+      const auto other =
+          std::ranges::find_if(places, [&](auto& place) { return place != places[0]; });
+      C10_THROW_ERROR(
+          DistError,
+          c10::str("the ranks are out of step: rank 0 is at ", places[0], ", and rank ",
+                   other - places.begin(), " at ", *other,
+                   "; every rank must make these calls, in the same order. In a loop over batches "
+                   "that do not divide among the ranks, some have no last turn"));
+    }
+    double largest = first.value;
+    for (const Request& other : requests) {
+      if (other.item == first.item) largest = std::max(largest, other.value);
+    }
+    if (first.item.kind != Kind::barrier) serve_(first.item, largest);
+    if (first.item == wanted) return largest;
+  }
 }
 
 double Coordinator::barrier(const char* name, double value) {
-  negotiator_.request(
-      Negotiator::barrier(name), value, name, [&](Negotiator::Item item, double largest) {
-        item.kind == Negotiator::Kind::barrier ? void(value = largest) : serve_(item, largest);
-      });
-  return value;
+  return request({Kind::barrier, io::crc32c(name)}, name, value);
 }
 
 std::vector<State> Coordinator::all_gather_object(const char* name, const State& mine) {

@@ -1,22 +1,98 @@
 #include "stoker/distributed/comm/world.h"
 
+#include <c10/util/Exception.h>
 #include <c10/util/env.h>
 #include <dlfcn.h>
 
+#include <charconv>
 #include <filesystem>
 #include <map>
 #include <random>
+#include <sstream>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "stoker/core/errors.h"
-#include "stoker/distributed/comm/slurm.h"
 #include "stoker/hardware/gpu.h"
 
 namespace stoker::distributed {
 namespace {
+
+// Below the ports that Linux hands out by itself.
+constexpr int64_t kFirstSlurmPort = 15'000;
+constexpr int64_t kSlurmPorts = 15'000;
+
+/// "r1-n07" of "r[1-2]-n[07-09,12],other".
+std::string first_host_in(std::string_view hosts) {
+  std::string host;
+  while (!hosts.empty() && hosts.front() != ',') {
+    if (hosts.front() == '[') {
+      host += hosts.substr(1, hosts.find_first_of(",-]") - 1);
+      hosts.remove_prefix(std::min(hosts.find(']'), hosts.size() - 1));
+    } else {
+      host += hosts.front();
+    }
+    hosts.remove_prefix(1);
+  }
+  return host;
+}
+
+/// "4(x2),3" is four tasks on each of two nodes, and three on the next.
+int64_t tasks_on(int64_t node, const std::string& counts) {
+  std::istringstream entries(counts);
+  for (std::string entry; std::getline(entries, entry, ',');) {
+    const char* const end = entry.data() + entry.size();
+    int64_t tasks = 1;
+    int64_t nodes = 1;
+    const char* const rest = std::from_chars(entry.data(), end, tasks).ptr;
+    if (std::string_view(rest, end).starts_with("(x")) std::from_chars(rest + 2, end, nodes);
+    node -= nodes;
+    if (node < 0) return tasks;
+  }
+  return 1;
+}
+
+/// The environment variable's value. Throws c10::ValueError unless it is a whole number or empty.
+std::optional<int64_t> number_in(const char* variable) {
+  const std::optional<std::string> text = c10::utils::get_env(variable);
+  if (!text || text->empty()) return std::nullopt;
+  int64_t number = -1;
+  const char* const end = text->data() + text->size();
+  TORCH_CHECK_VALUE(std::from_chars(text->data(), end, number).ptr == end && number >= 0, variable,
+                    " must be a whole number, but is '", *text, "'");
+  return number;
+}
+
+/// One of several tasks that `srun` has started.
+struct SlurmTask {
+  int64_t rank = 0;
+  int64_t ranks = 1;
+  std::optional<int64_t> local_rank;
+  int64_t local_ranks = 1;
+  std::optional<std::string> first_host;
+  std::optional<int64_t> port;  ///< The same for all tasks, and another for a neighbouring step.
+};
+
+/// Nothing in a batch script or an interactive shell, whatever their allocation has.
+std::optional<SlurmTask> task_from_environment() {
+  // sbatch sets SLURM_NTASKS and SLURM_PROCID too, but only srun makes a step.
+  const int64_t ranks = number_in("SLURM_STEP_NUM_TASKS").value_or(1);
+  if (ranks < 2 || c10::utils::has_env("SLURM_PTY_PORT")) return std::nullopt;
+  const std::optional<int64_t> rank = number_in("SLURM_PROCID");
+  if (!rank) return std::nullopt;
+  SlurmTask task{*rank, ranks, number_in("SLURM_LOCALID"),
+                 tasks_on(number_in("SLURM_NODEID").value_or(0),
+                          c10::utils::get_env("SLURM_STEP_TASKS_PER_NODE").value_or(""))};
+  if (const auto hosts = c10::utils::get_env("SLURM_STEP_NODELIST"))
+    task.first_host = first_host_in(*hosts);
+  if (const std::optional<int64_t> id = number_in("SLURM_JOB_ID")) {
+    const int64_t step = number_in("SLURM_STEP_ID").value_or(0) % kSlurmPorts;
+    task.port = kFirstSlurmPort + (*id % kSlurmPorts + 1009 * step) % kSlurmPorts;
+  }
+  return task;
+}
 
 using Clock = std::chrono::steady_clock;
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
@@ -38,7 +114,7 @@ Job& job() {
 /// started this process itself.
 std::optional<SlurmTask> slurm_task() {
   if (number_in("RANK")) return std::nullopt;
-  const std::optional<SlurmTask> task = SlurmTask::of_this_process();
+  const std::optional<SlurmTask> task = task_from_environment();
   const bool is_other = task && job().given && job().size != task->ranks;
   return is_other ? std::nullopt : task;
 }
