@@ -6,9 +6,8 @@
 #include "stoker/core/span.h"
 #include "stoker/data.h"
 #include "stoker/data/digest.h"
-#include "stoker/distributed/pairing.h"
-#include "stoker/distributed/replication.h"
-#include "stoker/distributed/saved.h"
+#include "stoker/distributed/sharded_state.h"
+#include "stoker/distributed/tensor_parallel.h"
 #include "stoker/optim/norm.h"
 
 namespace stoker::distributed {

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "stoker/distributed/buckets.h"
-#include "stoker/distributed/buffers.h"
+#include "stoker/distributed/data_parallel.h"
 #include "stoker/distributed/rank_rng.h"
 #include "stoker/distributed/strategy.h"
 

@@ -7,7 +7,7 @@
 
 #include "stoker/core/random.h"
 #include "stoker/distributed/comm/process_group.h"
-#include "stoker/distributed/saved.h"
+#include "stoker/distributed/sharded_state.h"
 
 namespace stoker::distributed {
 

@@ -3,7 +3,7 @@
 #include "stoker/core/host.h"
 #include "stoker/data/cursor.h"
 #include "stoker/distributed/comm/coordinator.h"
-#include "stoker/distributed/device_mesh.h"
+#include "stoker/distributed/mesh.h"
 
 namespace stoker::distributed {
 

@@ -4,7 +4,7 @@
 
 #include "stoker/dispatch/saved_tensors.h"
 #include "stoker/distributed/comm/coordinator.h"
-#include "stoker/distributed/device_mesh.h"
+#include "stoker/distributed/mesh.h"
 #include "stoker/distributed/placement.h"
 
 namespace stoker::distributed {

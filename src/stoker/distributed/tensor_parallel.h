@@ -4,10 +4,13 @@
 
 #include <unordered_set>
 
-#include "stoker/distributed/device_mesh.h"
+#include "stoker/distributed/mesh.h"
 #include "stoker/distributed/placement.h"
+#include "stoker/memory/train_state.h"
 
 namespace stoker::distributed {
+
+class MeshMode;
 
 /// Runs the ops that read a weight which is split over "tp".
 ///
@@ -44,5 +47,11 @@ class TensorParallel {
   std::optional<std::unordered_set<const Split*>> learnt_;
   std::vector<std::pair<const Split*, int64_t>> unpaired_;  ///< With their outputs' widths.
 };
+
+/// Finds the tensor-parallel layers that can be paired, and keeps the pairs only if the loss and
+/// the gradients are then the same. Code between two layers may mix their features, or count heads
+/// in a way that a part of them breaks. It leaves no trace, and returns what to report.
+std::string pair_layers(MeshMode& mode, const memory::TrainState& train_state,
+                        c10::function_ref<at::Tensor()> loss_of_batch, double tolerance);
 
 }  // namespace stoker::distributed
