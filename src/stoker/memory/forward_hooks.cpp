@@ -30,31 +30,23 @@ ForwardHooks* ForwardHooks::current() {
   return is_in_charge ? innermost_hooks : nullptr;
 }
 
-bool ForwardHooks::enter_block(std::span<const at::Tensor> inputs) {
-  const bool is_recomputed = on_enter_block(inputs);
-  is_within_block_ = true;
-  return is_recomputed;
-}
-
-void ForwardHooks::leave_block() noexcept {
-  is_within_block_ = false;
-  on_leave_block();
-}
-
 BlockCall::BlockCall(std::span<const at::Tensor> inputs) {
   const dispatch::ScopeSettings* scope = dispatch::current_scope();
   if (!scope || !c10::GradMode::is_enabled()) return;
   if (scope->recomputed_blocks) {
     ++*scope->recomputed_blocks;
     is_recomputed_ = true;
-  } else if (ForwardHooks* hooks = ForwardHooks::current(); hooks && !hooks->is_within_block()) {
+  } else if (ForwardHooks* hooks = ForwardHooks::current(); hooks && !hooks->is_within_block) {
     is_recomputed_ = hooks->enter_block(inputs);
+    hooks->is_within_block = true;
     hooks_ = hooks;
   }
 }
 
 BlockCall::~BlockCall() {
-  if (hooks_) hooks_->leave_block();
+  if (!hooks_) return;
+  hooks_->is_within_block = false;
+  hooks_->leave_block();
 }
 
 bool BlockCall::is_wanted() {

@@ -20,21 +20,18 @@ class ForwardHooks {
   virtual dispatch::Unpack pack(const at::Tensor& tensor) = 0;
 
   /// Returns whether this call of an outermost block is to be recomputed.
-  bool enter_block(std::span<const at::Tensor> inputs);
-  void leave_block() noexcept;
-  bool is_within_block() const { return is_within_block_; }
+  virtual bool enter_block(std::span<const at::Tensor> inputs) = 0;
+  virtual void leave_block() noexcept {}
+
+  bool is_within_block = false;  ///< Kept by BlockCall.
 
  protected:
   /// Without `packs`, autograd keeps what is saved as it always does.
   explicit ForwardHooks(bool packs);
 
  private:
-  virtual bool on_enter_block(std::span<const at::Tensor> inputs) = 0;
-  virtual void on_leave_block() noexcept {}
-
   dispatch::SavedTensors saved_;
   ForwardHooks* outer_;
-  bool is_within_block_ = false;
 };
 
 /// Lasts as long as one call of a block.

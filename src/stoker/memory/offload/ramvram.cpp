@@ -1,12 +1,65 @@
+#include <c10/core/GradMode.h>
+
+#include "stoker/dispatch/graph.h"
+#include "stoker/dispatch/scope.h"
+#include "stoker/hardware.h"
+#include "stoker/hardware/device.h"
 #include "stoker/memory.h"
+#include "stoker/memory/gauge.h"
+#include "stoker/memory/offload/manager.h"
 #include "stoker/memory/offload/store.h"
 #include "stoker/memory/plan/budget.h"
 #include "stoker/memory/tensor_metadata.h"
+#include "stoker/memory/train_state.h"
+#include "stoker/ops/deferred.h"
 
 namespace stoker {
+namespace {
 
+using memory::Gauge;
 using memory::in_units;
+using memory::Limit;
 using Direction = memory::OffloadStore::Direction;
+
+/// What the options of a RAMVRAM or a RAMVRAMModel come to.
+struct OffloadSetup {
+  OffloadSetup(const OffloadOptions& options, double default_percent) {
+    const c10::Device device = choose_device(options.device);
+    const double percent = options.max_vram_percent.value_or(default_percent);
+    TORCH_CHECK_VALUE(percent > 0 && percent <= 100,
+                      "max_vram_percent must be above 0 and at most 100, but got ", percent);
+    TORCH_CHECK_VALUE(!device.is_cpu() || options.ram_budget == OptionValue(),
+                      "ram_budget is for a GPU's second tier; on the CPU, set budget");
+    memory::prepare_to_count(device);
+    const std::optional<int64_t> budget = memory::budget_bytes("budget", options.budget, device);
+    whole_bytes = budget.value_or(memory_of(device).total_bytes);
+    limit_bytes =
+        budget.value_or(static_cast<int64_t>(static_cast<double>(whole_bytes) * percent / 100));
+    store = std::make_shared<memory::OffloadStore>(
+        device, memory::OffloadStore::Options{
+                    options.spill_dir, options.pin_memory,
+                    memory::budget_bytes("ram_budget", options.ram_budget, c10::kCPU)});
+  }
+
+  std::shared_ptr<memory::OffloadStore> store;
+  int64_t limit_bytes;
+  int64_t whole_bytes;  ///< The budget if there is one, or else the device's memory.
+};
+
+/// The limit begins when backward first reaches one of the outputs.
+void limit_backward(const Tree& outputs, c10::Device device, Limit limit) {
+  const auto limited = std::make_shared<std::atomic<int>>(-1);
+  for (const at::Tensor& output : outputs.tensors()) {
+    if (!output.grad_fn() || dispatch::is_deferred(output)) continue;
+    dispatch::before_backward_of(output, [=] {
+      if (limited->exchange(dispatch::running_backward()) == dispatch::running_backward()) return;
+      const auto gauge = std::make_shared<Gauge>(device, limit);
+      dispatch::at_end_of_backward([gauge] { gauge->check(); });
+    });
+  }
+}
+
+}  // namespace
 
 struct RAMVRAM::Entry {
   memory::TensorMetadata metadata;
@@ -17,7 +70,7 @@ struct RAMVRAM::Entry {
 };
 
 RAMVRAM::RAMVRAM(const OffloadOptions& options) {
-  const memory::OffloadSetup setup(options, /*default_percent=*/85);
+  const OffloadSetup setup(options, /*default_percent=*/85);
   store_ = setup.store;
   whole_bytes_ = setup.whole_bytes;
   stats_.limit_bytes = setup.limit_bytes;
@@ -137,6 +190,66 @@ std::string RAMVRAM::report() const {
                   stats_.offloaded, " of ", in_units(stats_.offloaded_bytes), " in ",
                   store_->describe(), "; ", stats_.offloads, " offloads and ", stats_.restores,
                   " restores");
+}
+
+RAMVRAMModel::RAMVRAMModel(ModelRef model, const OffloadOptions& options)
+    : model_(std::move(model)) {
+  const OffloadSetup setup(options, /*default_percent=*/80);
+  store_ = setup.store;
+  limit_bytes_ = setup.limit_bytes;
+  int64_t largest = 0;
+  for (const at::Tensor& weight : memory::offloadable_weights(*model_, device(), true)) {
+    largest = std::max(largest, memory::bytes_spanned_by(weight).numel());
+  }
+  TORCH_CHECK_VALUE(2 * largest <= limit_bytes(), "the limit of ", in_units(limit_bytes()),
+                    " cannot hold the model's largest weight and its gradient; the budget must be "
+                    "more than '",
+                    memory::as_budget(2 * largest), "'");
+  const int64_t spare = limit_bytes() - 2 * largest;
+  weights_ = std::make_shared<memory::OffloadedWeights>(model_, store_, /*is_exclusive=*/true);
+  weights_->set_prefetch_bytes(std::min(spare / 4, 3 * largest));
+  weights_->adopt();
+  activations_ = std::make_shared<memory::OffloadedActivations>(store_, spare / 4);
+}
+
+c10::Device RAMVRAMModel::device() const { return store_->device(); }
+OffloadTraffic RAMVRAMModel::traffic() const { return store_->traffic(); }
+
+Tree RAMVRAMModel::run(const std::function<Tree(const Tree&)>& forward, const Tree& inputs) {
+  weights_->end_pass();
+  weights_->adopt();
+  const int64_t resident = memory::resident_bytes(memory::weights_and_buffers(*model_), device());
+  Limit limit{limit_bytes() - resident, limit_bytes()};
+  Gauge gauge(device(), limit);
+  Tree outputs;
+  {
+    // Weights are copied to the device only within a scope. A blank one changes nothing else.
+    std::optional<dispatch::Scope> scope;
+    if (!dispatch::current_scope()) scope.emplace(dispatch::shared({.device = device().type()}));
+    memory::PlannedHooks hooks(weights_, activations_, /*recomputed_blocks=*/0);
+    outputs = forward(inputs.map([&](const at::Tensor& input) {
+      return input.device() == device() ? input : input.to(device());
+    }));
+    hooks.make_room();
+  }
+  // Logits that have no loss beside them are about to be read, and that belongs within the limit.
+  const std::vector<at::Tensor> tensors = outputs.tensors();
+  if (std::ranges::none_of(tensors, [](const at::Tensor& each) { return each.dim() == 0; })) {
+    std::ranges::for_each(tensors, dispatch::store_deferred);
+  }
+  gauge.check();
+  limit.room_bytes -= gauge.bytes();
+  limit_backward(outputs, device(), limit);
+  if (!c10::GradMode::is_enabled()) weights_->end_pass();
+  return outputs;
+}
+
+std::string RAMVRAMModel::report() const {
+  return c10::str(
+      "RAMVRAMModel: ",
+      in_units(memory::total_bytes(memory::offloadable_weights(*model_, device(), true))),
+      " of weights visit ", device(), " within ", in_units(limit_bytes()), "; ",
+      store_->describe_traffic());
 }
 
 }  // namespace stoker

@@ -85,13 +85,4 @@ class OffloadStore {
   Worker copier_;
 };
 
-/// What the options of a RAMVRAM or a RAMVRAMModel come to.
-struct OffloadSetup {
-  OffloadSetup(const OffloadOptions& options, double default_percent);
-
-  std::shared_ptr<OffloadStore> store;
-  int64_t limit_bytes;
-  int64_t whole_bytes;  ///< The budget if there is one, or else the device's memory.
-};
-
 }  // namespace stoker::memory

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "stoker/memory/plan/simulator.h"
+#include "stoker/memory/plan/profile.h"
 
 namespace stoker::memory {
 

@@ -29,12 +29,12 @@ class RecordingHooks final : public ForwardHooks {
   }
 
  private:
-  bool on_enter_block(std::span<const at::Tensor> inputs) override {
+  bool enter_block(std::span<const at::Tensor> inputs) override {
     recorder_.enter_block(inputs);
     return false;
   }
 
-  void on_leave_block() noexcept override { recorder_.leave_block(); }
+  void leave_block() noexcept override { recorder_.leave_block(); }
 
   Recorder& recorder_;
   OffloadedWeights* weights_;

@@ -3,6 +3,9 @@
 #include <cstdint>
 #include <vector>
 
+#include "stoker/memory.h"
+#include "stoker/memory/train_state.h"
+
 namespace stoker::memory {
 
 /// What one forward and backward pass does with memory, from which the peak of any plan follows.
@@ -62,16 +65,43 @@ struct Profile {
 /// The profile at `rows`, from two at smaller sizes: each size is affine in the batch's.
 Profile extrapolate(const Profile& smaller, const Profile& larger, int64_t rows);
 
-/// Sums of bytes over ranges of moments.
-class Timeline {
+/// Works out the peak of a whole update under any plan, from one profile.
+class PeakSimulator {
  public:
-  explicit Timeline(const Profile& profile) : changes_(profile.moments.size() + 1) {}
+  struct Result {
+    TrainingPlan::Parts parts;
+    int64_t offloaded_activation_bytes = 0;
+  };
 
-  void add(int64_t bytes, int begin, int end);
-  std::vector<int64_t> totals() const;
+  /// The batch of `batch_bytes` is run in `pieces` of the profile's size. Both arguments that are
+  /// references must outlive this.
+  PeakSimulator(const Profile& profile, const StaticMemory& static_memory, int64_t batch_bytes,
+                int64_t pieces, bool accumulates);
+
+  /// Reads only what the plan recomputes and offloads.
+  Result under(const TrainingPlan& plan) const;
+
+  /// What a block saves and no other does.
+  int64_t saved_bytes(size_t block) const { return replays_[block].saved_bytes; }
 
  private:
-  std::vector<int64_t> changes_;
+  struct Replay {
+    int64_t peak_bytes = 0;  ///< Beyond what was live when it began.
+    int64_t saved_bytes = 0;
+  };
+
+  std::vector<int64_t> gradients_under(const TrainingPlan& plan) const;
+  std::vector<int64_t> working_under(const TrainingPlan& plan) const;
+
+  const Profile& profile_;
+  const StaticMemory& static_memory_;
+  int64_t batch_bytes_;
+  int64_t pieces_;
+  bool accumulates_;
+  std::vector<Replay> replays_;
 };
+
+/// The weights and the optimizer's state that a plan leaves on the device.
+TrainingPlan::Parts held_under(const TrainingPlan& plan, const StaticMemory& static_memory);
 
 }  // namespace stoker::memory
