@@ -1,5 +1,7 @@
 #pragma once
 
+// Data parallelism: what keeps the replicas of a model the same.
+
 #include "stoker/dispatch/graph.h"
 #include "stoker/distributed/comm/coordinator.h"
 #include "stoker/distributed/mesh.h"
