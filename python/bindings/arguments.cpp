@@ -1,7 +1,7 @@
 // What both languages' argument parsers share, so that they read the same files and words alike.
 
 #include "options.h"
-#include "stoker/core/option_text.h"
+#include "stoker/core/option_formats.h"
 #include "stoker/core/overloaded.h"
 #include "stoker/core/text.h"
 #include "stoker/optim/optimizer_arguments.h"

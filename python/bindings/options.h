@@ -3,7 +3,7 @@
 // Option tables, from Python.
 
 #include "bindings.h"
-#include "stoker/core/option_json.h"
+#include "stoker/core/option_formats.h"
 
 namespace stoker::python {
 

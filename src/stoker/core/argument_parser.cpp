@@ -8,8 +8,7 @@
 
 #include "stoker/arguments.h"
 #include "stoker/core/errors.h"
-#include "stoker/core/option_json.h"
-#include "stoker/core/option_text.h"
+#include "stoker/core/option_formats.h"
 #include "stoker/core/text.h"
 
 namespace stoker {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "stoker/core/option_formats.h"
 #include "stoker/core/overloaded.h"
 #include "stoker/core/tensors.h"
 
@@ -41,21 +42,6 @@ void collect(const State::Dict& dict, const std::string& prefix, NamedTensors& f
   }
 }
 
-State state_of(const OptionValue& value) {
-  return std::visit(Overloaded{[](const auto& plain) -> State { return plain; },
-                               [](const std::vector<std::string>& texts) -> State {
-                                 return State::List(texts.begin(), texts.end());
-                               },
-                               [](const Numbers& numbers) -> State {
-                                 State::List list;
-                                 for (const auto& number : numbers) {
-                                   number ? list.emplace_back(*number) : list.emplace_back();
-                                 }
-                                 return list;
-                               }},
-                    value);
-}
-
 }  // namespace
 
 std::string identity_of(const at::Tensor& tensor) {
@@ -72,7 +58,7 @@ State State::of(const std::vector<double>& numbers) { return List(numbers.begin(
 
 State State::of(const OptionValues& options) {
   Dict dict;
-  for (const auto& [name, value] : options) dict.emplace_back(name, state_of(value));
+  for (const auto& [name, value] : options) dict.emplace_back(name, option_as<State>(value));
   return dict;
 }
 

@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <typeinfo>
 
-#include "stoker/core/class_name.h"
 #include "stoker/optim/fused_optimizer.h"
 #include "stoker/optim/libtorch_archive.h"
 #include "stoker/optim/optimizer.h"
@@ -58,7 +57,7 @@ class AnyOptimizer : public Optimizer {
  public:
   explicit AnyOptimizer(torch::optim::Optimizer& optimizer) : optimizer_(&optimizer) {}
 
-  std::string name() const override { return class_name(*optimizer_); }
+  std::string name() const override { return optim::class_name(*optimizer_); }
 
   bool normalises_step() const override {
     return optim::names_normalising_rule(name()) || dynamic_cast<torch::optim::Adam*>(optimizer_) ||

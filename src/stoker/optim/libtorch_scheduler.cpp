@@ -4,7 +4,6 @@
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 #include <torch/optim/schedulers/step_lr.h>
 
-#include "stoker/core/class_name.h"
 #include "stoker/optim/optimizer.h"
 #include "stoker/optimizers.h"
 
@@ -36,7 +35,7 @@ class LibTorchScheduler final : public Scheduler {
  public:
   explicit LibTorchScheduler(torch::optim::LRScheduler& scheduler) : scheduler_(&scheduler) {}
 
-  std::string name() const override { return class_name(*scheduler_); }
+  std::string name() const override { return optim::class_name(*scheduler_); }
 
   bool usually_counts_epochs() const override {
     return dynamic_cast<torch::optim::StepLR*>(scheduler_) != nullptr;
@@ -102,7 +101,7 @@ template struct ModeReader<&Plateau::mode>;
 class PlateauScheduler final : public Scheduler {
  public:
   explicit PlateauScheduler(Plateau& scheduler) : scheduler_(&scheduler), as_given_(scheduler) {
-    TORCH_CHECK_TYPE(typeid(scheduler) == typeid(Plateau), class_name(scheduler),
+    TORCH_CHECK_TYPE(typeid(scheduler) == typeid(Plateau), optim::class_name(scheduler),
                      " derives from ReduceLROnPlateauScheduler, and so cannot be restored; "
                      "implement stoker::Scheduler instead");
   }

@@ -17,10 +17,10 @@ void collect(const State& state, std::vector<at::Tensor>& found) {
 
 }  // namespace
 
-bool names_normalising_rule(std::string_view class_name) {
+bool names_normalising_rule(std::string_view name) {
   return std::ranges::any_of(
       std::array{"Adam", "RMSprop", "RMSProp", "Adafactor", "Lion", "Muon"},
-      [&](const char* rule) { return class_name.find(rule) != std::string_view::npos; });
+      [&](const char* rule) { return name.find(rule) != std::string_view::npos; });
 }
 
 std::vector<at::Tensor> state_tensors(const Optimizer& optimizer) {

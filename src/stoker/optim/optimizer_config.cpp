@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "stoker/core/option_json.h"
+#include "stoker/core/option_formats.h"
 #include "stoker/core/text.h"
 #include "stoker/optimizers.h"
 
