@@ -11,7 +11,7 @@
 #include "stoker/io/checksum.h"
 #include "stoker/io/json_fields.h"
 #include "stoker/io/lock.h"
-#include "stoker/io/state_encoding.h"
+#include "stoker/io/state_file.h"
 
 namespace stoker::checkpoint {
 namespace {

@@ -5,7 +5,7 @@
 #include "stoker/checkpoint/series.h"
 #include "stoker/checkpoints.h"
 #include "stoker/core/text.h"
-#include "stoker/io/state_encoding.h"
+#include "stoker/io/state_file.h"
 
 namespace stoker {
 namespace {

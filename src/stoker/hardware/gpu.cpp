@@ -68,7 +68,10 @@ std::string uuid_of(int index) {
   return text;
 }
 
+/// `index` is CUDA's, which CUDA_VISIBLE_DEVICES changes. NVML's own may differ.
 void* nvml_handle_of(int index) {
+  TORCH_CHECK_VALUE(index >= 0 && index < gpu_count(), "there is no GPU ", index, ": CUDA finds ",
+                    gpu_count(), ", numbered from 0");
   static const int started = nvml().call("nvmlInit_v2");
   TORCH_CHECK(started == kSuccess, "NVML (libnvidia-ml.so.1) ",
               started == kNoLibrary ? "is not installed" : c10::str("failed with code ", started),
@@ -101,40 +104,6 @@ std::optional<int64_t> cores_by_architecture(int index) {
   return cores > 0 && capability >= 50 ? std::optional(cores) : std::nullopt;
 }
 
-/// What the driver will not tell, as of a MIG instance's clocks, is nothing.
-struct Gpu {
-  std::string name;
-  std::string cuda_version;  ///< The newest that the driver runs.
-  std::optional<int64_t> cores;
-  std::optional<int64_t> clock_mhz;
-  std::optional<int64_t> highest_clock_mhz;
-  std::optional<int64_t> total_bytes;
-  std::optional<int64_t> free_bytes;
-};
-
-/// `device_num` is CUDA's index, which CUDA_VISIBLE_DEVICES changes. NVML's own may differ.
-Gpu describe_gpu(int device_num) {
-  TORCH_CHECK_VALUE(device_num >= 0 && device_num < gpu_count(), "there is no GPU ", device_num,
-                    ": CUDA finds ", gpu_count(), ", numbered from 0");
-  void* handle = nvml_handle_of(device_num);
-  std::array<char, 96> name{};
-  nvml().call("nvmlDeviceGetName", handle, name.data(), static_cast<unsigned>(name.size() - 1));
-  const int64_t version = driver().ask<int>("cuDriverGetVersion").value_or(0);
-  Gpu gpu{.name = name.data(),
-          .cuda_version = c10::str(version / 1000, '.', version % 1000 / 10),
-          .cores = nvml().ask<unsigned>("nvmlDeviceGetNumGpuCores", handle),
-          .clock_mhz = nvml().ask<unsigned>("nvmlDeviceGetClockInfo", handle, kMultiprocessorClock),
-          .highest_clock_mhz =
-              nvml().ask<unsigned>("nvmlDeviceGetMaxClockInfo", handle, kMultiprocessorClock)};
-  if (!gpu.cores) gpu.cores = cores_by_architecture(device_num);
-  std::array<uint64_t, 3> total_free_used{};
-  if (nvml().call("nvmlDeviceGetMemoryInfo", handle, total_free_used.data()) == kSuccess) {
-    gpu.total_bytes = total_free_used[0];
-    gpu.free_bytes = total_free_used[1];
-  }
-  return gpu;
-}
-
 }  // namespace
 
 int gpu_count() {
@@ -149,10 +118,13 @@ std::optional<int> compute_capability(int device_num) {
 
 std::optional<double> get_tflops(int device_num, bool highest_clock) {
   if (device_num >= 0 && gpu_count() == 0) return std::nullopt;
-  const Gpu gpu = describe_gpu(device_num);
-  const std::optional<int64_t>& clock = highest_clock ? gpu.highest_clock_mhz : gpu.clock_mhz;
-  if (!gpu.cores || !clock) return std::nullopt;
-  return 2e-6 * static_cast<double>(*gpu.cores * *clock);
+  void* handle = nvml_handle_of(device_num);
+  std::optional<int64_t> cores = nvml().ask<unsigned>("nvmlDeviceGetNumGpuCores", handle);
+  if (!cores) cores = cores_by_architecture(device_num);
+  const char* query = highest_clock ? "nvmlDeviceGetMaxClockInfo" : "nvmlDeviceGetClockInfo";
+  const std::optional<int64_t> mhz = nvml().ask<unsigned>(query, handle, kMultiprocessorClock);
+  if (!cores || !mhz) return std::nullopt;  // The driver does not tell a MIG instance's clocks.
+  return 2e-6 * static_cast<double>(*cores * *mhz);
 }
 
 std::string get_gpu_stats(int device_num) {
@@ -160,12 +132,18 @@ std::string get_gpu_stats(int device_num) {
     return "CUDA available: no\nThere is no GPU " + std::to_string(device_num) + ".";
   std::string text = "CUDA available: yes\n";
   try {
-    const Gpu gpu = describe_gpu(device_num);
-    text +=
-        c10::str("Name: ", gpu.name, "\nIndex: ", device_num, "\nCUDA version: ", gpu.cuda_version);
-    if (!gpu.total_bytes || !gpu.free_bytes) return text + "\nVRAM: not told by the driver";
-    const auto total = static_cast<double>(*gpu.total_bytes);
-    const auto free = static_cast<double>(*gpu.free_bytes);
+    void* handle = nvml_handle_of(device_num);
+    std::array<char, 96> name{};
+    nvml().call("nvmlDeviceGetName", handle, name.data(), static_cast<unsigned>(name.size() - 1));
+    // The newest that the driver runs.
+    const int64_t version = driver().ask<int>("cuDriverGetVersion").value_or(0);
+    text += c10::str("Name: ", name.data(), "\nIndex: ", device_num,
+                     "\nCUDA version: ", version / 1000, '.', version % 1000 / 10);
+    std::array<uint64_t, 3> total_free_used{};
+    if (nvml().call("nvmlDeviceGetMemoryInfo", handle, total_free_used.data()) != kSuccess)
+      return text + "\nVRAM: not told by the driver";
+    const auto total = static_cast<double>(total_free_used[0]);
+    const auto free = static_cast<double>(total_free_used[1]);
     return text + c10::str("\nTotal VRAM: ", format_bytes(total),
                            "\nUsed VRAM: ", format_bytes(total - free),
                            "\nFree VRAM: ", format_bytes(free));

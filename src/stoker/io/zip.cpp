@@ -44,10 +44,8 @@ std::string_view zip64_numbers(std::string_view extra) {
 }  // namespace
 
 ZipReader::ZipReader(const File& file) : file_(&file) {
-  read_directory(central_directory_of(file));
-}
-
-void ZipReader::read_directory(std::string_view directory) {
+  const std::string records = central_directory_of(file);
+  std::string_view directory = records;
   int64_t unclaimed = file_->size();
   while (!directory.empty()) {
     const size_t name_bytes = number_at<uint16_t>(directory, 28);

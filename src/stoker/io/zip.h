@@ -28,7 +28,6 @@ class ZipReader {
   };
 
   const Entry& entry(const std::string& name) const;
-  void read_directory(std::string_view directory);
 
   const File* file_;
   std::map<std::string, Entry> entries_;

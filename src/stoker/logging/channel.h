@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "stoker/core/worker.h"
-#include "stoker/io/kept_file.h"
+#include "stoker/io/file.h"
 #include "stoker/logging.h"
 
 namespace stoker::logging {

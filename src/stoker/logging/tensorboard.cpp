@@ -4,7 +4,7 @@
 
 #include "stoker/io/bytes.h"
 #include "stoker/io/checksum.h"
-#include "stoker/io/kept_file.h"
+#include "stoker/io/file.h"
 #include "stoker/logging.h"
 
 namespace stoker {

@@ -7,7 +7,7 @@
 
 #include "stoker/core/errors.h"
 #include "stoker/dispatch/modes.h"
-#include "stoker/io/state_encoding.h"
+#include "stoker/io/state_file.h"
 
 namespace stoker::distributed {
 namespace {

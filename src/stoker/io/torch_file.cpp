@@ -1,19 +1,52 @@
+#include "stoker/io/torch_file.h"
+
 #include <ATen/ops/empty.h>
+#include <c10/core/ScalarType.h>
 #include <c10/util/safe_numerics.h>
+#include <caffe2/serialize/inline_container.h>
 
 #include <algorithm>
+#include <array>
+#include <string_view>
 #include <unordered_map>
 
+#include "stoker/core/tensors.h"
 #include "stoker/io/bytes.h"
 #include "stoker/io/file.h"
 #include "stoker/io/pickle.h"
 #include "stoker/io/safetensors.h"
-#include "stoker/io/torch_file.h"
-#include "stoker/io/torch_types.h"
 #include "stoker/io/zip.h"
 
 namespace stoker::io {
 namespace {
+
+/// `torch.save` names an older type by its class of storage, and a newer one by its dtype.
+struct TorchType {
+  bool is_storage() const { return name.ends_with("Storage"); }
+
+  std::string_view name;
+  c10::ScalarType type;
+};
+
+inline constexpr auto kTorchTypes = std::to_array<TorchType>({
+    {"BoolStorage", c10::kBool},
+    {"ByteStorage", c10::kByte},
+    {"CharStorage", c10::kChar},
+    {"ShortStorage", c10::kShort},
+    {"IntStorage", c10::kInt},
+    {"LongStorage", c10::kLong},
+    {"HalfStorage", c10::kHalf},
+    {"BFloat16Storage", c10::kBFloat16},
+    {"FloatStorage", c10::kFloat},
+    {"DoubleStorage", c10::kDouble},
+    {"ComplexFloatStorage", c10::kComplexFloat},
+    {"ComplexDoubleStorage", c10::kComplexDouble},
+    {"float8_e4m3fn", c10::kFloat8_e4m3fn},
+    {"float8_e5m2", c10::kFloat8_e5m2},
+    {"uint16", c10::kUInt16},
+    {"uint32", c10::kUInt32},
+    {"uint64", c10::kUInt64},
+});
 
 using Node = Pickle::Node;
 using Kind = Node::Kind;
@@ -158,11 +191,116 @@ State read_archive(const File& file) {
   return Reader(archive).read(Pickle(archive.read("data.pkl")).root(), 0);
 }
 
+/// Writes protocol 2, whose opcodes Python's `pickletools` describes. LibTorch's own pickler tags
+/// dicts in a way that `weights_only` refuses.
+class Pickler {
+ public:
+  explicit Pickler(const State& state) {
+    std::visit(*this, state.value());
+    text += '.';
+  }
+
+  void operator()(std::monostate /*none*/) { text += 'N'; }
+  void operator()(bool flag) { text += flag ? '\x88' : '\x89'; }
+  void operator()(int64_t whole) { text += "\x8a\x08" + bytes_of(whole); }
+
+  void operator()(double real) {
+    const std::string bytes = bytes_of(real);
+    text += 'G' + std::string(bytes.rbegin(), bytes.rend());
+  }
+
+  void operator()(const std::string& string) {
+    text += 'X' + bytes_of<uint32_t>(string.size()) + string;
+  }
+
+  void operator()(const State::List& list) {
+    text += "](";
+    for (const State& entry : list) std::visit(*this, entry.value());
+    text += 'e';
+  }
+
+  void operator()(const State::Dict& dict) {
+    text += "}(";
+    for (const auto& [key, entry] : dict) {
+      (*this)(key);
+      std::visit(*this, entry.value());
+    }
+    text += 'u';
+  }
+
+  void operator()(const at::Tensor& given) {
+    const auto* type = std::ranges::find(kTorchTypes, given.scalar_type(), &TorchType::type);
+    TORCH_CHECK_VALUE(type != kTorchTypes.end() && given.layout() == at::kStrided,
+                      "cannot write a ", given.toString(),
+                      " as torch.save does; use a .safetensors file");
+    const auto [key, is_new] = keys_.try_emplace(identity_of(given), storages.size());
+    if (is_new) storages.push_back(given.detach().resolve_conj().resolve_neg().cpu().contiguous());
+    const at::Tensor& tensor = storages[key->second];
+
+    const bool is_typed = type->is_storage();
+    global("torch._utils", is_typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3");
+    text += "((";
+    (*this)(std::string("storage"));
+    is_typed ? global("torch", type->name) : global("torch.storage", "UntypedStorage");
+    (*this)(std::to_string(key->second));
+    (*this)(std::string("cpu"));
+    (*this)(tensor.numel() * (is_typed ? 1 : tensor.element_size()));
+    text += "tQ";
+    (*this)(int64_t{0});
+    tuple(tensor.sizes());
+    tuple(tensor.strides());
+    (*this)(false);
+    global("collections", "OrderedDict");
+    text += ")R";
+    if (!is_typed) global("torch", type->name);
+    text += "tR";
+  }
+
+  std::string text = "\x80\x02";
+  std::vector<at::Tensor> storages;
+
+ private:
+  void global(std::string_view module, std::string_view name) {
+    text += c10::str('c', module, '\n', name, '\n');
+  }
+
+  void tuple(at::IntArrayRef numbers) {
+    text += '(';
+    for (const int64_t number : numbers) (*this)(number);
+    text += 't';
+  }
+
+  std::unordered_map<std::string, size_t> keys_;
+};
+
 }  // namespace
 
 State read_torch_file(const Path& path) {
   const File file(path, File::Mode::read);
   return reading(path, [&] { return read_archive(file); });
+}
+
+void write_torch_file(const Path& path, const State& state) {
+  const Pickler pickler(state);
+  PendingFile file(path);
+  // torch's writer finishes in its destructor, which an exception must not cross.
+  std::exception_ptr failure;
+  caffe2::serialize::PyTorchStreamWriter archive([&](const void* bytes, size_t size) {
+    try {
+      if (!failure) file->write({static_cast<const char*>(bytes), size});
+    } catch (const FileError&) {
+      failure = std::current_exception();
+    }
+    return size;
+  });
+  archive.writeRecord("data.pkl", pickler.text.data(), pickler.text.size());
+  for (size_t i = 0; i < pickler.storages.size(); ++i) {
+    const at::Tensor& tensor = pickler.storages[i];
+    archive.writeRecord(c10::str("data/", i), tensor.const_data_ptr(), tensor.nbytes());
+  }
+  archive.writeEndOfFile();
+  if (failure) std::rethrow_exception(failure);
+  file.commit();
 }
 
 }  // namespace stoker::io
