@@ -4,7 +4,7 @@
 #include "stoker/core/option_formats.h"
 #include "stoker/core/overloaded.h"
 #include "stoker/core/text.h"
-#include "stoker/optim/optimizer_arguments.h"
+#include "stoker/optim/optimizer_config.h"
 
 namespace stoker::python {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "stoker/accelerator.h"
 #include "stoker/arguments.h"
-#include "stoker/optim/optimizer_arguments.h"
+#include "stoker/optim/optimizer_config.h"
 
 namespace stoker {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "stoker/core/model.h"
-#include "stoker/optim/queued_update.h"
+#include "stoker/optim/update.h"
 #include "stoker/precision.h"
 
 namespace stoker::engine {

@@ -5,8 +5,7 @@
 #include <vector>
 
 #include "stoker/kernels/update.h"
-#include "stoker/optim/adafactor.h"
-#include "stoker/optim/muon.h"
+#include "stoker/optim/matrix_rules.h"
 
 namespace stoker::optim {
 

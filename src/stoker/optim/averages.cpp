@@ -208,19 +208,3 @@ void Averages::load(const NamedTensors& saved) {
 }
 
 }  // namespace stoker::optim
-
-namespace stoker {
-
-AveragedWeights::AveragedWeights(optim::Averages& averages)
-    : averages_(&averages), originals_(averages.swap_in()) {}
-
-AveragedWeights::~AveragedWeights() { averages_->swap_out(originals_); }
-
-void AveragedWeights::keep() {
-  for (const auto& [weight, copy] : originals_) {
-    if (!weight.is_inference()) weight.unsafeGetTensorImpl()->bump_version();
-  }
-  originals_.clear();
-}
-
-}  // namespace stoker

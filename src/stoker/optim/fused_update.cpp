@@ -10,8 +10,7 @@
 #include "stoker/kernels/low_precision_state.h"
 #include "stoker/optim/cuda_update.h"
 #include "stoker/optim/low_precision_state.h"
-#include "stoker/optim/step_by_torch.h"
-#include "stoker/optim/torch_fused.h"
+#include "stoker/optim/torch_update.h"
 #include "stoker/optim/update_kernel.h"
 #include "stoker/runtime/arrays.h"
 

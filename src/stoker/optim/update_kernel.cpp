@@ -7,7 +7,7 @@
 
 #include "stoker/optim/cuda_update.h"
 #include "stoker/optim/low_precision_state.h"
-#include "stoker/optim/step_by_torch.h"
+#include "stoker/optim/torch_update.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"

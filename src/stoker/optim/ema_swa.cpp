@@ -9,6 +9,12 @@
 namespace stoker {
 namespace {
 
+double checked_decay(double decay) {
+  TORCH_CHECK_VALUE(decay >= 0 && decay <= 1, "an EMA's decay must be from 0 to 1, but got ",
+                    decay);
+  return decay;
+}
+
 /// Keeps a layer in fp32 while its statistics are measured, since a long mean stalls in 16 bits.
 class BatchNormGuard {
  public:
@@ -38,6 +44,49 @@ class BatchNormGuard {
 };
 
 }  // namespace
+
+AveragedWeights::AveragedWeights(optim::Averages& averages)
+    : averages_(&averages), originals_(averages.swap_in()) {}
+
+AveragedWeights::~AveragedWeights() { averages_->swap_out(originals_); }
+
+void AveragedWeights::keep() {
+  for (const auto& [weight, copy] : originals_) {
+    if (!weight.is_inference()) weight.unsafeGetTensorImpl()->bump_version();
+  }
+  originals_.clear();
+}
+
+EMA::EMA(const ModelRef& model, double decay, std::optional<at::Device> device, bool warmup)
+    : decay_(checked_decay(decay)),
+      warmup_(warmup),
+      averages_(std::make_unique<optim::Averages>(model, "EMA", device)) {}
+
+EMA::~EMA() = default;
+
+void EMA::set_decay(double decay) { decay_ = checked_decay(decay); }
+
+double EMA::one_minus_decay() const {
+  const auto number = static_cast<double>(updates_ + 1);
+  return 1 - (warmup_ ? std::min(decay_, (1 + number) / (10 + number)) : decay_);
+}
+
+void EMA::update() {
+  if (!driver_.expired()) return;
+  averages_->update(one_minus_decay());
+  count_update();
+}
+
+EMA::StateDict EMA::state_dict() const { return {decay_, updates_, averages_->tensors(), warmup_}; }
+
+void EMA::load_state_dict(const StateDict& state) {
+  checked_decay(state.decay);
+  at_least(0).check("updates", state.updates);
+  averages_->load(state.averages);
+  decay_ = state.decay;
+  updates_ = state.updates;
+  warmup_ = state.warmup;
+}
 
 SWA::SWA(const ModelRef& model, int64_t swa_start_epoch, double swa_lr,
          std::optional<at::Device> device)

@@ -10,6 +10,9 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
+
+#include "stoker/kernels/rules/adam.h"
 #include "stoker/kernels/rules/descent.h"
 
 namespace stoker::rules {
@@ -28,6 +31,25 @@ struct DirectionInput {
 struct Direction {
   at::Tensor values;
   Descent descent;
+};
+
+struct Adafactor : options::Adafactor {
+  static constexpr bool kCountsSteps = true;
+  static constexpr StateNames kStateNames{"row_var", "col_var", "variance"};
+
+  std::optional<Shape> state_shape(int state, at::IntArrayRef weight) const;
+  Direction direction(const DirectionInput& input) const;
+};
+
+struct Muon : options::Muon {
+  static constexpr bool kCountsSteps = false;
+  static constexpr StateNames kStateNames{"momentum_buffer"};
+
+  /// The rule for a parameter that Muon does not take itself.
+  std::optional<AdamW> delegate_for(const at::Tensor& weight) const;
+
+  std::optional<Shape> state_shape(int state, at::IntArrayRef weight) const;
+  Direction direction(const DirectionInput& input) const;
 };
 
 }  // namespace stoker::rules

@@ -1,6 +1,6 @@
 #pragma once
 
-// The second pass by torch's own fused ops, on a GPU where Stoker's kernel cannot run.
+// The second pass of an update by torch's ops, where Stoker's kernel cannot run.
 
 #include <span>
 #include <vector>
@@ -10,6 +10,12 @@
 
 namespace stoker::optim {
 
+/// What the fused kernel does for one parameter, by torch's ops: for any device, type and layout.
+/// `number` keeps the parameter's rounding noise apart from other parameters'.
+void step_by_torch(const ParamState& param, const kernels::Rule& rule, const at::Tensor& gradient,
+                   double gradient_scale, int64_t number);
+
+/// The same by torch's fused ops, on a GPU.
 class TorchFusedStep {
  public:
   /// Whether torch has a fused op for the parameter's rule, type and device.
