@@ -20,7 +20,7 @@
 namespace stoker::io {
 namespace {
 
-/// `torch.save` names an older type by its class of storage, and a newer one by its dtype.
+/// `torch.save` names an older element type by its class of storage, and a newer one by its dtype.
 struct TorchType {
   bool is_storage() const { return name.ends_with("Storage"); }
 

@@ -13,17 +13,15 @@
 namespace stoker {
 namespace {
 
-struct Curve {
-  struct Point {
-    double step;
-    double value;  ///< One that is not finite breaks the line.
-  };
+struct Point {
+  double step;
+  double value;  ///< One that is not finite breaks the line.
+};
 
+struct Curve {
   std::string name;
   std::vector<Point> points;
 };
-
-using Point = Curve::Point;
 
 constexpr double kWidth = 560;
 constexpr double kHeight = 280;
@@ -190,25 +188,6 @@ std::string title_for(const std::string& name) {
   return name;
 }
 
-class Panels {
- public:
-  void add(const Record& record) {
-    for (const auto& [name, value] : record.values) {
-      const auto [index, is_new] = indices_.try_emplace(title_for(name), all.size());
-      if (is_new) all.push_back({index->first});
-      std::vector<Curve>& curves = all[index->second].curves;
-      auto curve = std::ranges::find(curves, name, &Curve::name);
-      if (curve == curves.end()) curve = curves.insert(curve, {name});
-      curve->points.push_back({static_cast<double>(record.step), value});
-    }
-  }
-
-  std::vector<Panel> all;
-
- private:
-  std::unordered_map<std::string, size_t> indices_;
-};
-
 void write_row(std::ostream& html, const Curve& curve, size_t index) {
   double least = NAN;
   double most = NAN;
@@ -234,13 +213,21 @@ void write_panel(std::ostream& html, const Panel& panel) {
 
 Path write_report(const Path& run_dir, const std::optional<Path>& page) {
   const Path log = run_dir / logging::kLogName;
-  Panels panels;
+  std::vector<Panel> panels;
+  std::unordered_map<std::string, size_t> indices;
   Record last;
   const int64_t unreadable = logging::read_records(log, [&](const Record& record) {
-    panels.add(record);
+    for (const auto& [metric, value] : record.values) {
+      const auto [index, is_new] = indices.try_emplace(title_for(metric), panels.size());
+      if (is_new) panels.push_back({index->first});
+      std::vector<Curve>& curves = panels[index->second].curves;
+      auto curve = std::ranges::find(curves, metric, &Curve::name);
+      if (curve == curves.end()) curve = curves.insert(curve, {metric});
+      curve->points.push_back({static_cast<double>(record.step), value});
+    }
     last = record;
   });
-  TORCH_CHECK_VALUE(!panels.all.empty(), io::quoted(log),
+  TORCH_CHECK_VALUE(!panels.empty(), io::quoted(log),
                     unreadable > 0 ? " has no line that is a record; it must be JSON Lines in UTF-8"
                                    : " is empty; the run has logged nothing yet");
 
@@ -250,7 +237,7 @@ Path write_report(const Path& run_dir, const std::optional<Path>& page) {
        << "Up to update " << last.step << ", in epoch " << last.epoch << ". Curves are by update.";
   if (unreadable > 0) html << " Unreadable lines of the log: " << unreadable << '.';
   html << "</p><main>\n";
-  for (const Panel& panel : panels.all) write_panel(html, panel);
+  for (const Panel& panel : panels) write_panel(html, panel);
   html << "</main></html>\n";
 
   Path path = page.value_or(run_dir / "report.html");

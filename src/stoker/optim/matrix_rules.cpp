@@ -18,7 +18,7 @@ double root_mean_square(const at::Tensor& tensor) {
   return optim::global_norm({&tensor, 1}) / std::sqrt(tensor.numel());
 }
 
-/// Newton-Schulz iterations, in bf16 as in torch, take the singular values of `x` close to 1.
+/// Newton-Schulz iterations, in bf16 as in torch, take the singular values close to 1.
 at::Tensor orthogonalised(const Muon& muon, const at::Tensor& matrix) {
   // Stoker's matmuls, since torch's are many times slower on a CPU without bf16.
   const dispatch::Scope scope(dispatch::shared({.kernels = true}));
