@@ -3,7 +3,7 @@
 #include "stoker/dispatch/intercept.h"
 #include "stoker/dispatch/op_observer.h"
 #include "stoker/kernels.h"
-#include "stoker/kernels/thread_simulator.h"
+#include "stoker/kernels/threads.h"
 
 namespace stoker::python {
 

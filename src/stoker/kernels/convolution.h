@@ -9,7 +9,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "stoker/kernels/channel_norm.h"
+#include "stoker/kernels/channelwise.h"
 #include "stoker/kernels/job.h"
 
 namespace stoker::kernels {

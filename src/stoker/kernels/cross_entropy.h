@@ -3,7 +3,6 @@
 #include <cmath>
 #include <cstdint>
 
-#include "stoker/kernels/format.h"
 #include "stoker/kernels/job.h"
 
 namespace stoker::kernels {

@@ -14,7 +14,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "stoker/kernels/host_device.h"
+#include "stoker/kernels/job.h"
 
 namespace stoker::kernels {
 

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 
-#include "stoker/kernels/format.h"
 #include "stoker/kernels/job.h"
 
 namespace stoker::kernels {

@@ -6,6 +6,10 @@
 
 namespace stoker::kernels {
 
+/// A map of live blocks has one byte for each so many elements of a gradient. Where the byte is
+/// zero, so are the elements, and nobody need read them.
+inline constexpr int64_t kLiveBlock = 64;
+
 /// table[indices[i]] += weights[i] values[sources[i]], for each term i.
 ///
 /// The terms of a row are summed in their own order, from zero, and then added to it. So the bits

@@ -5,13 +5,8 @@
 #include <span>
 #include <variant>
 
-#include "stoker/kernels/format.h"
 #include "stoker/kernels/job.h"
-#include "stoker/kernels/rules/adam.h"
-#include "stoker/kernels/rules/descent.h"
-#include "stoker/kernels/rules/lion.h"
-#include "stoker/kernels/rules/rmsprop.h"
-#include "stoker/kernels/rules/sgd.h"
+#include "stoker/kernels/rules.h"
 
 namespace stoker::kernels {
 
@@ -21,7 +16,7 @@ struct SumOfSquares {
   struct Tensor {
     Array values;
     int64_t size = 0;
-    const uint8_t* live_blocks = nullptr;  ///< See live_blocks.h. Null if any may be live.
+    const uint8_t* live_blocks = nullptr;  ///< See sum_by_index.h. Null if any may be live.
   };
 
   std::span<const Tensor> tensors;

@@ -1,10 +1,9 @@
-#include "stoker/kernels/activation.h"
-
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
 
+#include "stoker/kernels/pointwise.h"
 #include "stoker/ops/route.h"
 
 namespace stoker::ops {

@@ -9,7 +9,7 @@
 #include <ATen/ops/sum.h>
 
 #include "stoker/dispatch/intercept.h"
-#include "stoker/kernels/channel_gate.h"
+#include "stoker/kernels/channelwise.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/channels_last.h"
 #include "stoker/ops/layout.h"

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "stoker/kernels/channel_norm.h"
+#include "stoker/kernels/channelwise.h"
 #include "stoker/ops/channels_last.h"
 #include "stoker/ops/route.h"
 

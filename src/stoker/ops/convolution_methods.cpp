@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "stoker/core/tensors.h"
-#include "stoker/kernels/transpose.h"
+#include "stoker/kernels/matrix.h"
 #include "stoker/ops/channel_norm.h"
 #include "stoker/ops/layout.h"
 #include "stoker/ops/matmul.h"

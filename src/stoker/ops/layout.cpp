@@ -4,7 +4,7 @@
 
 #include "stoker/core/tensors.h"
 #include "stoker/dispatch/scope.h"
-#include "stoker/kernels/transpose.h"
+#include "stoker/kernels/matrix.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
 

@@ -11,8 +11,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "stoker/kernels/fp8.h"
 #include "stoker/kernels/gemm.h"
+#include "stoker/kernels/quantize.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/linear_routes.h"
 #include "stoker/ops/matmul.h"

@@ -18,7 +18,7 @@
 
 #include "stoker/dispatch/intercept.h"
 #include "stoker/dispatch/saved_tensors.h"
-#include "stoker/kernels/activation.h"
+#include "stoker/kernels/pointwise.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/channel_norm.h"
 #include "stoker/ops/channels_last.h"

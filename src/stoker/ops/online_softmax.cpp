@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "stoker/kernels/logit_block.h"
+#include "stoker/kernels/softmax.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/kernel_choice.h"
 

@@ -7,7 +7,7 @@
 
 #include <cmath>
 
-#include "stoker/kernels/fp8.h"
+#include "stoker/kernels/quantize.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/linear_routes.h"
 #include "stoker/runtime/cuda.h"

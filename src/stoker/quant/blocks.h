@@ -2,7 +2,7 @@
 
 // The two ways to read and write the block formats: by the kernels, and by torch's ops.
 
-#include "stoker/kernels/blocks.h"
+#include "stoker/kernels/quantize.h"
 #include "stoker/quantization.h"
 
 namespace stoker::quant {

@@ -3,7 +3,7 @@
 // Tensors as the kernels take them.
 
 #include "stoker/core/tensors.h"
-#include "stoker/kernels/format.h"
+#include "stoker/kernels/job.h"
 
 namespace stoker::runtime {
 

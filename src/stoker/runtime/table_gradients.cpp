@@ -8,7 +8,7 @@
 #include "stoker/allocator/pool.h"
 #include "stoker/core/tensors.h"
 #include "stoker/kernels/job.h"
-#include "stoker/kernels/live_blocks.h"
+#include "stoker/kernels/sum_by_index.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::runtime {

@@ -43,7 +43,7 @@ class TableGradients {
   /// Calls `add` on any gradient, in such a way that a lent one keeps its map.
   static void add(const at::Tensor& gradient, Add add);
 
-  /// The gradient's map, as kernels/live_blocks.h describes it. Null if it has none.
+  /// The gradient's map, as kernels/sum_by_index.h describes it. Null if it has none.
   static const uint8_t* live_blocks(const at::Tensor& gradient);
 
   /// Notes which loans have lasted. Call it just before the parameters' gradients are dropped.

@@ -7,8 +7,8 @@
 #include <cstring>
 #include <vector>
 
+#include "stoker/kernels/gemm.h"
 #include "stoker/kernels/threads.h"
-#include "stoker/kernels/zero_rows.h"
 #include "stoker/runtime/arrays.h"
 #include "stoker/runtime/tiles.h"
 #include "stoker/runtime/work_counts.h"

@@ -7,8 +7,8 @@
 #include <optional>
 
 #include "stoker/kernels/attention.h"
+#include "stoker/kernels/cpu/math.h"
 #include "stoker/kernels/cpu/query_block.h"
-#include "stoker/kernels/cpu/scan.h"
 #include "stoker/kernels/cpu/shuffle.h"
 
 namespace stoker::kernels {

@@ -4,7 +4,6 @@
 
 #include "stoker/kernels/attention.h"
 #include "stoker/kernels/cpu/math.h"
-#include "stoker/kernels/cpu/scan.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {

@@ -1,10 +1,9 @@
 // Each rounding here is the one that ggml or bitsandbytes makes, so that the bytes are theirs.
 
-#include "stoker/kernels/blocks.h"
-
 #include <algorithm>
 
 #include "stoker/kernels/cpu/dequantize.h"
+#include "stoker/kernels/quantize.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {

@@ -7,7 +7,7 @@
 #include <bit>
 #include <optional>
 
-#include "stoker/kernels/channel_norm.h"
+#include "stoker/kernels/channelwise.h"
 #include "stoker/kernels/cpu/formats.h"
 #include "stoker/kernels/cpu/tap_table.h"
 #include "stoker/kernels/threads.h"

@@ -1,5 +1,4 @@
-#include "stoker/kernels/channel_gate.h"
-
+#include "stoker/kernels/channelwise.h"
 #include "stoker/kernels/cpu/channel_chunks.h"
 
 namespace stoker::kernels {

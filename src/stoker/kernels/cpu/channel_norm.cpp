@@ -1,5 +1,4 @@
-#include "stoker/kernels/channel_norm.h"
-
+#include "stoker/kernels/channelwise.h"
 #include "stoker/kernels/cpu/channel_chunks.h"
 #include "stoker/kernels/cpu/image_source.h"
 #include "stoker/kernels/cpu/nonlinearity.h"

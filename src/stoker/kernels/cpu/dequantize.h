@@ -2,9 +2,9 @@
 
 // Reads quantised blocks as if through a pointer to floats, from any position.
 
-#include "stoker/kernels/blocks.h"
 #include "stoker/kernels/cpu/formats.h"
 #include "stoker/kernels/matrix.h"
+#include "stoker/kernels/quantize.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 

@@ -3,7 +3,7 @@
 // `load` and `store` for the low-precision formats. A store rounds to nearest even.
 
 #include "stoker/kernels/cpu/simd.h"
-#include "stoker/kernels/format.h"
+#include "stoker/kernels/job.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 

@@ -1,10 +1,9 @@
-#include "stoker/kernels/fp8.h"
-
 #include <algorithm>
 #include <limits>
 #include <vector>
 
 #include "stoker/kernels/cpu/formats.h"
+#include "stoker/kernels/quantize.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {

@@ -1,6 +1,5 @@
-#include "stoker/kernels/logit_block.h"
-
 #include "stoker/kernels/cpu/math.h"
+#include "stoker/kernels/softmax.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {

@@ -1,12 +1,14 @@
 #pragma once
 
-// Elementary functions on vectors, and reductions over a row.
+// Elementary functions on vectors, and reductions over arrays.
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <numbers>
 
 #include "stoker/kernels/cpu/formats.h"
+#include "stoker/kernels/threads.h"
 
 namespace stoker::kernels::inline STOKER_ISA {
 
@@ -86,6 +88,53 @@ inline Vec tanh(Vec x) {
                               polynomial(square, -3.33332819422e-1F, 1.33314422036e-1F,
                                          -5.37397155531e-2F, 2.06390887954e-2F, -5.70498872745e-3F);
   return from_bits(bits_of(square < 0.39F ? near : far) | (bits_of(x) & 0x80000000U));
+}
+
+/// False if a lane is NaN.
+inline bool is_zero(Vec value) {
+#ifdef STOKER_AVX512
+  return _mm512_cmpneq_ps_mask(value, Vec{}) == 0;
+#elif defined(STOKER_AVX2)
+  return _mm256_movemask_ps(std::bit_cast<Vec>(value != 0.0F)) == 0;
+#else
+  const auto halves = std::bit_cast<std::array<uint64_t, 2> >(value != 0.0F);
+  return (halves[0] | halves[1]) == 0;
+#endif
+}
+
+/// Whether `change(value)` is zero for all `size` values. Stops at the first for which it is not.
+template <class Element>
+bool all_become_zero(const Element* values, int64_t size, const auto& change) {
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) {
+    if (!is_zero(change(load(values + i, kLanes)))) return false;
+  }
+  return i == size || is_zero(change(load(values + i, size - i)));
+}
+
+template <class Element>
+bool all_zero(const Element* values, int64_t size) {
+  return all_become_zero(values, size, [](Vec value) { return value; });
+}
+
+template <class Element>
+bool all_finite(const Element* values, int64_t size) {
+  return all_become_zero(values, size, [](Vec value) { return value * 0.0F; });
+}
+
+/// total = the sum of `parts` arrays of `size` floats that lie `stride` apart, added in their
+/// order. `total` may be the first of them.
+template <class Element>
+void add_parts(const float* first, int64_t parts, int64_t stride, int64_t size, Element* total) {
+  // The threads are awake, so the tasks may be small.
+  const int64_t grain = round_up(divide_up(kElementsPerTask / 4, parts), 16);
+  parallel_for(size, grain, [=](int64_t begin, int64_t end) {
+    for_each_vector(begin, end, [=](int64_t i, int64_t count) {
+      Vec sum{};
+      for (int64_t part = 0; part < parts; ++part) sum += load(first + part * stride + i, count);
+      store(total + i, sum, count);
+    });
+  });
 }
 
 }  // namespace stoker::kernels::inline STOKER_ISA

@@ -3,7 +3,7 @@
 // Activations on vectors. Each rounds as the op that it stands for does, so that a result is the
 // same whether or not it was fused into a norm.
 
-#include "stoker/kernels/channel_norm.h"
+#include "stoker/kernels/channelwise.h"
 #include "stoker/kernels/cpu/math.h"
 
 namespace stoker::kernels::inline STOKER_ISA::nonlinearity {

@@ -2,13 +2,75 @@
 
 #include <algorithm>
 #include <functional>
+#include <numbers>
+#include <type_traits>
 
-#include "stoker/kernels/cpu/map.h"
+#include "stoker/kernels/cpu/formats.h"
 #include "stoker/kernels/cpu/math.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {
 namespace {
+
+/// output[i] = function(inputs[i]...) for i in [begin, end), a vector at a time. The lanes are in
+/// no particular order. The output may be one of the inputs.
+template <class Output, class... Inputs>
+[[gnu::always_inline]] inline void map_lanes(int64_t begin, int64_t end, const auto& function,
+                                             Output* output, const Inputs*... inputs) {
+  if constexpr (std::is_same_v<Output, Bf16> && (std::is_same_v<Inputs, Bf16> && ...)) {
+    // Each half of a word is the top of a float, so pairs are converted without leaving a lane.
+    const auto pairs_at = [](const Bf16* from) {
+      Words pairs;
+      std::memcpy(&pairs, from, sizeof pairs);
+      return pairs;
+    };
+    for (; begin + 2 * kLanes <= end; begin += 2 * kLanes) {
+      const Vec low = function(from_bits(pairs_at(inputs + begin) << 16)...);
+      const Vec high = function(from_bits(pairs_at(inputs + begin) & 0xffff0000U)...);
+      const Words pairs = Bf16::encode(low) | bits_of(Bf16::round(high));
+      std::memcpy(&output[begin].code, &pairs, sizeof pairs);
+    }
+  }
+  for_each_vector(begin, end, [&](int64_t i, int64_t count) {
+    store(output + i, function(load(inputs + i, count)...), count);
+  });
+}
+
+constexpr float kInverseRootTau = std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>;
+
+/// The normal distribution function, within 1e-7 (Abramowitz and Stegun, 26.2.17).
+[[gnu::always_inline]] inline Gate normal_gate(Vec x) {
+  const Vec density = exp(-0.5F * x * x) * kInverseRootTau;
+  const Vec t = 1.0F / (1.0F + 0.2316419F * abs(x));
+  const Vec tail =
+      density * t *
+      polynomial(t, 0.319381530F, -0.356563782F, 1.781477937F, -1.821255978F, 1.330274429F);
+  return {x < 0.0F ? tail : 1.0F - tail, density};
+}
+
+/// (1 + tanh u) / 2 is the logistic function of 2 u.
+[[gnu::always_inline]] inline Gate tanh_gate(Vec x) {
+  constexpr float kLinear = 4 * kInverseRootTau;
+  constexpr float kCubic = kLinear * 0.044715F;
+  const Vec square = x * x;
+  const Gate gate = logistic_gate(x * (kLinear + kCubic * square));
+  return {gate.value, gate.slope * (kLinear + 3 * kCubic * square)};
+}
+
+template <Gate (*GateOf)(Vec), class Element>
+[[gnu::flatten]] void apply_gate(const Activate job, int64_t begin, int64_t end) {
+  const Element* input = job.input.as<Element>();
+  const Element* gradient = job.gradient.as<Element>();
+  Element* output = job.output.as<Element>();
+  const auto value = [](Vec x) { return x * GateOf(x).value; };
+  const auto derivative = [](Vec x, Vec upstream) {
+    if (is_zero(upstream)) return upstream * x;  // Zero, or NaN where the slope would be.
+    const Gate gate = GateOf(x);
+    return upstream * (gate.value + x * gate.slope);
+  };
+  gradient ? map_lanes(begin, end, derivative, output, input, gradient)
+           : map_lanes(begin, end, value, output, input);
+}
 
 template <class Left, class Right>
 void combine_run(const Pointwise& job, int64_t size, Left* output, const Left* left,
@@ -56,6 +118,17 @@ void combine_with(const Pointwise& job) {
 }
 
 }  // namespace
+
+template <>
+void Activate::run<kIsa>() const {
+  with_float_or_half(input.format, [this]<class Element> {
+    const auto apply = function == Activation::gelu   ? &apply_gate<normal_gate, Element>
+                       : function == Activation::silu ? &apply_gate<logistic_gate, Element>
+                                                      : &apply_gate<tanh_gate, Element>;
+    parallel_for(size, kElementsPerTask,
+                 [&](int64_t begin, int64_t end) { apply(*this, begin, end); });
+  });
+}
 
 template <>
 void Pointwise::run<kIsa>() const {

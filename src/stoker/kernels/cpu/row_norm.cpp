@@ -1,9 +1,7 @@
 #include "stoker/kernels/row_norm.h"
 
 #include "stoker/kernels/cpu/math.h"
-#include "stoker/kernels/cpu/partial_sums.h"
 #include "stoker/kernels/cpu/prefetch.h"
-#include "stoker/kernels/cpu/scan.h"
 
 namespace stoker::kernels {
 namespace {

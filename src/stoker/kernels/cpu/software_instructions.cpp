@@ -1,8 +1,7 @@
-#include "stoker/kernels/cpu/software_instructions.h"
-
 #include <limits>
 #include <stdexcept>
 
+#include "stoker/kernels/cpu/bf16_instructions.h"
 #include "stoker/kernels/cpu/shuffle.h"
 
 namespace stoker::kernels::inline STOKER_ISA {

@@ -8,7 +8,7 @@
 #include "stoker/kernels/convolution.h"
 #include "stoker/kernels/cpu/channel_chunks.h"
 #include "stoker/kernels/cpu/image_source.h"
-#include "stoker/kernels/cpu/partial_sums.h"
+#include "stoker/kernels/cpu/math.h"
 #include "stoker/kernels/cpu/streamed_tile.h"
 
 namespace stoker::kernels {

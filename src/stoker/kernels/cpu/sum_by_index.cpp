@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "stoker/kernels/cpu/simd.h"
-#include "stoker/kernels/live_blocks.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {

@@ -5,7 +5,6 @@
 #include "stoker/kernels/cpu/amx_tile.h"
 #include "stoker/kernels/cpu/bf16_instructions.h"
 #include "stoker/kernels/cpu/pair_packing.h"
-#include "stoker/kernels/cpu/software_instructions.h"
 #include "stoker/kernels/cpu/vector_tile.h"
 
 namespace stoker::kernels::inline STOKER_ISA {

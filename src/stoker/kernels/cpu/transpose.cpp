@@ -1,6 +1,5 @@
-#include "stoker/kernels/transpose.h"
-
 #include "stoker/kernels/cpu/shuffle.h"
+#include "stoker/kernels/matrix.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "stoker/kernels/chunks.h"
-#include "stoker/kernels/cpu/low_precision_state.h"
 #include "stoker/kernels/cpu/math.h"
 #include "stoker/kernels/cpu/update_run.h"
 #include "stoker/kernels/threads.h"

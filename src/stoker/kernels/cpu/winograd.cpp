@@ -9,10 +9,10 @@
 
 #include "stoker/kernels/convolution.h"
 #include "stoker/kernels/cpu/fma_tile.h"
-#include "stoker/kernels/cpu/partial_sums.h"
+#include "stoker/kernels/cpu/math.h"
 #include "stoker/kernels/cpu/shuffle.h"
+#include "stoker/kernels/cpu/winograd_tiles.h"
 #include "stoker/kernels/cpu/winograd_transforms.h"
-#include "stoker/kernels/cpu/winograd_zeros.h"
 
 namespace stoker::kernels {
 namespace {

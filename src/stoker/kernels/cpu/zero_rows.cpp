@@ -1,6 +1,5 @@
-#include "stoker/kernels/zero_rows.h"
-
-#include "stoker/kernels/cpu/scan.h"
+#include "stoker/kernels/cpu/math.h"
+#include "stoker/kernels/gemm.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::kernels {

@@ -4,8 +4,8 @@
 
 #include <cmath>
 
+#include "stoker/kernels/chunks.h"
 #include "stoker/kernels/cuda/quads.h"
-#include "stoker/kernels/cuda/tensor_list.h"
 #include "stoker/kernels/cuda/thread_block.h"
 #include "stoker/kernels/update.h"
 

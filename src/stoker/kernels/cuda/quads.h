@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "stoker/kernels/format.h"
+#include "stoker/kernels/job.h"
 
 namespace stoker::kernels::cuda {
 

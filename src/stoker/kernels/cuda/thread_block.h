@@ -15,7 +15,7 @@
 //
 // launch.cu has the GPU's ThreadBlock. The tests have one that is a loop, and so run the same jobs.
 
-#include "stoker/kernels/host_device.h"
+#include "stoker/kernels/job.h"
 
 namespace stoker::kernels::cuda {
 

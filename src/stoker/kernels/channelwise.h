@@ -1,12 +1,11 @@
 #pragma once
 
-// The kernels on channels-last memory that BatchNorm and GroupNorm are made of. A tensor is
-// `samples` x `rows` x `channels`, and a per-channel array is `samples` x `channels`. The tensors
-// of a job are f32, bf16 or f16 alike.
+// The kernels on channels-last memory that BatchNorm, GroupNorm and squeeze-and-excite are made of.
+// A tensor is `samples` x `rows` x `channels`, and a per-channel array is `samples` x `channels`.
+// The tensors of a job are f32, bf16 or f16 alike.
 
 #include <cstdint>
 
-#include "stoker/kernels/format.h"
 #include "stoker/kernels/job.h"
 
 namespace stoker::kernels {
@@ -85,6 +84,29 @@ struct ChannelGradient {
   const float* gradient_scales = nullptr;
   const float* input_scales = nullptr;
   const float* offsets = nullptr;
+
+  template <Isa>
+  void run() const;
+};
+
+/// The sum of x, or of x factor. Each product is rounded as if it had been stored.
+struct ChannelTotals {
+  ChannelShape shape;
+  Array input;
+  Array factor;  ///< A tensor; may be null.
+  double* totals = nullptr;
+
+  template <Isa>
+  void run() const;
+};
+
+/// output = x gate + offset, with the product rounded in the same way.
+struct ChannelGate {
+  ChannelShape shape;
+  Array input;
+  Array gates;
+  Array offsets;  ///< May be null.
+  MutableArray output;
 
   template <Isa>
   void run() const;
