@@ -2,7 +2,6 @@
 #include <torch/optim/sgd.h>
 
 #include "stoker/runtime/kernel_choice.h"
-#include "stoker/runtime/tiles.h"
 #include "support.h"
 
 namespace stoker::runtime {

@@ -9,7 +9,6 @@
 #include "stoker/precision.h"
 #include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"
-#include "stoker/runtime/tiles.h"
 
 namespace stoker::engine {
 namespace {

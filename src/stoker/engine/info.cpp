@@ -10,7 +10,7 @@
 #include "stoker/hardware/device.h"
 #include "stoker/hardware/gpu.h"
 #include "stoker/hardware/limits.h"
-#include "stoker/runtime/tiles.h"
+#include "stoker/runtime/kernel_choice.h"
 
 namespace stoker {
 namespace {

@@ -2,8 +2,6 @@
 // last pooling, and squeeze-and-excite. Their derivatives meet at the same input, and are added
 // there in one pass.
 
-#include "stoker/ops/channel_gate.h"
-
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/mean.h>
 #include <ATen/ops/sum.h>

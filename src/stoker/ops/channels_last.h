@@ -3,6 +3,7 @@
 // How an op on channels-last activations is given a better way than to run on their memory as it
 // is.
 
+#include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/FunctionRef.h>
 
@@ -52,5 +53,8 @@ struct Shortcut {
   Shortcut(std::initializer_list<std::string_view> ops, Attempt attempt,
            std::string_view counted_as = {}) noexcept;
 };
+
+/// `sum({0, 2, 3})` of plain channels-last images in fp32, as for a bias's gradient.
+at::Tensor sum_over_pixels(const at::Tensor& images);
 
 }  // namespace stoker::ops

@@ -2,8 +2,8 @@
 
 // A head's cross-entropy and its gradients, from tiles of the logits. Autograd sees nothing of it.
 
+#include "stoker/ops/cross_entropy.h"
 #include "stoker/ops/head.h"
-#include "stoker/ops/logit_rows.h"
 
 namespace stoker::ops {
 

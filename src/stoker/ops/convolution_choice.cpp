@@ -4,7 +4,6 @@
 
 #include "stoker/ops/convolution_methods.h"
 #include "stoker/runtime/kernel_choice.h"
-#include "stoker/runtime/tiles.h"
 
 namespace stoker::ops {
 namespace {

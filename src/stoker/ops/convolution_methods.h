@@ -54,21 +54,12 @@ struct FusedSumsGuard {
 };
 
 /// Runs a method that was chosen for the shape. Images come and go channels-last, and may come
-/// disguised. Nothing if torch's op is needed after all: on this CPU, or for values that Winograd
-/// would blur.
+/// disguised. Sequences and their weights come and go contiguous. Nothing if torch's op is needed
+/// after all: on this CPU, or for values that Winograd would blur.
 std::optional<ConvolutionResults<at::Tensor>> convolve(ConvolutionMethod method,
                                                        const kernels::ConvolutionShape& shape,
                                                        int64_t groups,
                                                        const ConvolutionTensors& tensors,
                                                        ConvolutionResults<bool> wanted);
-
-/// The method for sequences, which with their weights come and go contiguous.
-std::optional<ConvolutionResults<at::Tensor>> convolve_sequences(
-    const kernels::ConvolutionShape& shape, int64_t groups, const ConvolutionTensors& tensors,
-    ConvolutionResults<bool> wanted);
-
-/// Whether the 16-bit convolution that this thread is differentiating has its weight and bias from
-/// fp32 ones, so that their gradients are to be fp32.
-bool has_cast_weights();
 
 }  // namespace stoker::ops

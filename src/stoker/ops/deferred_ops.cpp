@@ -12,7 +12,6 @@
 #include "stoker/dispatch/copy_on_write.h"
 #include "stoker/dispatch/intercept.h"
 #include "stoker/ops/deferred.h"
-#include "stoker/ops/deferred_tensor.h"
 #include "stoker/ops/head_loss.h"
 #include "stoker/ops/route.h"
 #include "stoker/runtime/cuda.h"

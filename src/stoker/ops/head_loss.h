@@ -1,7 +1,7 @@
 #pragma once
 
+#include "stoker/ops/cross_entropy.h"
 #include "stoker/ops/head.h"
-#include "stoker/ops/logit_rows.h"
 
 namespace stoker::ops {
 

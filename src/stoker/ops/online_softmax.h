@@ -3,7 +3,7 @@
 // Cross-entropy of logits that come one tile of classes at a time, on any device. In all of this, a
 // row that is ignored has the target -1. Autograd sees nothing of it.
 
-#include "stoker/ops/logit_rows.h"
+#include "stoker/ops/cross_entropy.h"
 
 namespace stoker::ops {
 

@@ -5,12 +5,13 @@
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/gru.h>
 #include <ATen/ops/lstm.h>
+#include <ATen/ops/mkldnn_rnn_layer.h>
 #include <torch/version.h>
 
 #include "stoker/dispatch/autocast.h"
 #include "stoker/ops/recurrent_layer.h"
 #include "stoker/ops/route.h"
-#include "stoker/runtime/tiles.h"
+#include "stoker/runtime/kernel_choice.h"
 
 namespace stoker::ops {
 namespace {
@@ -121,7 +122,7 @@ at::ScalarType autocast_result_type(at::ScalarType autocast, const RecurrentCall
       call.input.scalar_type() != at::kHalf && at::globalContext().userEnabledMkldnn()) {
     return autocast;
   }
-  return is_packed ? of_loop : at::kFloat;  // As in lstm.cpp, where oneDNN lacks the type.
+  return is_packed ? of_loop : at::kFloat;  // As in kLstmInFp32, where oneDNN lacks the type.
 }
 
 Routed<Three> recurrent(const RecurrentCall& call) {
@@ -177,6 +178,33 @@ const RecurrentRoute<at::_ops::lstm_input, kPaddedLstm> kPaddedLstmRoute;
 const RecurrentRoute<at::_ops::lstm_data, kPackedLstm> kPackedLstmRoute;
 const RecurrentRoute<at::_ops::gru_input, kPaddedGru> kPaddedGruRoute;
 const RecurrentRoute<at::_ops::gru_data, kPackedGru> kPackedGruRoute;
+
+using OneDnnLstm = at::_ops::mkldnn_rnn_layer;
+using OneDnnLstmResults = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
+
+template <class Argument>
+Argument widened_argument(const Argument& argument) {
+  if constexpr (std::is_same_v<Argument, at::Tensor>) return widened(argument);
+  return argument;
+}
+
+/// Under autocast, torch hands an LSTM to oneDNN in 16 bits even where oneDNN has no such kernel
+/// and throws. It runs in fp32 then.
+constexpr auto kLstmInFp32 = [](at::ScalarType type,
+                                const auto&... arguments) -> Routed<OneDnnLstmResults> {
+  if (type == at::kBFloat16 && runtime::is_native_in_torch(type)) return kNothingToDo;
+  return ByTorch{OneDnnLstm::call(widened_argument(arguments)...),
+                 "in fp32, as oneDNN lacks the type here"};
+};
+
+/// With Stoker's kernels off too.
+struct InAnyScope : BeforeAutocast {
+  static std::optional<at::ScalarType> type_in(const dispatch::ScopeSettings& /*scope*/) {
+    return dispatch::autocast_type(at::kCPU);
+  }
+};
+
+const FrontRoute<OneDnnLstm, InAnyScope, kLstmInFp32> kOneDnnLstmRoute;
 
 }  // namespace
 }  // namespace stoker::ops

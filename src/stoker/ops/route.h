@@ -97,8 +97,4 @@ inline at::Tensor laid_out_like(const at::Tensor& tensor, const at::Tensor& mode
   return same_layout(tensor, model) ? tensor : new_like(model).copy_(tensor);
 }
 
-inline bool changes_dropout(const dispatch::ScopeSettings& scope) {
-  return scope.kernels || scope.without_dropout;
-}
-
 }  // namespace stoker::ops

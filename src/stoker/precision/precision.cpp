@@ -7,7 +7,6 @@
 #include "stoker/core/text.h"
 #include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"
-#include "stoker/runtime/tiles.h"
 
 namespace stoker {
 namespace {

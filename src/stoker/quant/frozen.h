@@ -28,9 +28,6 @@ using Conversions = std::vector<std::pair<size_t, NamedTensors>>;
 Conversions plan_conversions(const std::vector<ModuleInfo>& modules, Format format,
                              const std::vector<std::string>& skip);
 
-/// Whether `part` is whole words of `name`, as "mlp" and "0.mlp" are of "layers.0.mlp.up".
-bool is_in_name(std::string_view part, std::string_view name);
-
 /// The weight that a layer's two buffers hold.
 Quantized weight_in(Format format, const at::Tensor& codes, const at::Tensor& scale_bits,
                     at::IntArrayRef shape);

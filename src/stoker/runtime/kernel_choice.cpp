@@ -1,7 +1,9 @@
 #include "stoker/runtime/kernel_choice.h"
 
 #include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/env.h>
@@ -16,6 +18,8 @@
 #include "stoker/core/fork_safe_mutex.h"
 #include "stoker/dispatch/modes.h"
 #include "stoker/dispatch/scope.h"
+#include "stoker/kernels/gemm.h"
+#include "stoker/runtime/arrays.h"
 
 namespace stoker::runtime {
 namespace {
@@ -43,6 +47,36 @@ std::atomic<std::optional<Isa>>& pinned() {
 std::atomic<int64_t> generation = 1;
 
 std::vector<std::string> failures;
+
+bool tile_agrees(Isa isa, const at::Tensor& a, const at::Tensor& b) {
+  const at::Tensor c = at::empty({a.size(0), b.size(1)}, at::kFloat);
+  kernels::run(isa, kernels::Gemm{.rows = a.size(0),
+                                  .columns = b.size(1),
+                                  .depth = a.size(1),
+                                  .a = {array_of(a), a.stride(0), a.stride(1)},
+                                  .b = {array_of(b), b.stride(0), b.stride(1)},
+                                  .c = mutable_array_of(c),
+                                  .features = isa});
+  // A step at a time, torch starts no threads. A child of a later fork would wait for them.
+  const at::Tensor expected = at::zeros(c.sizes(), at::kFloat);
+  for (int64_t k = 0; k < a.size(1); ++k)
+    expected.addcmul_(a.narrow(1, k, 1).to(at::kFloat), b[k].to(at::kFloat));
+  return nearly_equal(c, expected);
+}
+
+/// The sides are long enough for every tile to be chosen.
+bool tiles_agree(Isa isa) {
+  if (!has_bf16(isa)) return true;
+  const at::Tensor a = sample({65, 67});
+  const at::Tensor b = sample({65, 67}, 1);
+  const at::Tensor narrow_a = a.to(at::kBFloat16);
+  const at::Tensor narrow_b = b.to(at::kBFloat16);
+  return tile_agrees(isa, a, b.t()) && tile_agrees(isa, a.t(), b) &&
+         tile_agrees(isa, narrow_a, narrow_b.t()) && tile_agrees(isa, narrow_a.t(), narrow_b);
+}
+
+constinit const KernelChoice kTileChoice("tile", &tiles_agree, Isa::portable,
+                                         KernelChoice::Uses::all_features);
 
 }  // namespace
 
@@ -139,5 +173,7 @@ bool nearly_equal(const at::Tensor& ours, const at::Tensor& torchs) {
   return std::ranges::equal(
       got, wanted, [&](float a, float b) { return std::abs(a - b) <= kTolerance * largest; });
 }
+
+Isa tile_isa() { return kTileChoice.get().value_or(Isa::portable); }
 
 }  // namespace stoker::runtime

@@ -42,6 +42,9 @@ class KernelChoice {
 Isa fastest_isa();
 bool is_isa_pinned();
 
+/// The features that matmuls and attention multiply with: the fastest whose tiles pass their check.
+Isa tile_isa();
+
 /// Pins every kernel to `isa`, as STOKER_CPU in the environment does. Nothing unpins them.
 /// Throws c10::ValueError if the CPU cannot run it.
 void pin_isa(std::optional<Isa> isa);

@@ -4,13 +4,14 @@
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <vector>
 
 #include "stoker/kernels/gemm.h"
 #include "stoker/kernels/threads.h"
 #include "stoker/runtime/arrays.h"
-#include "stoker/runtime/tiles.h"
+#include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/work_counts.h"
 
 namespace stoker::runtime {
@@ -65,6 +66,29 @@ bool repays_copies(const RowSplit& split) {
 
 FindZeroRows::Rows rows_to_scan(const at::Tensor& matrix) {
   return {array_of(matrix), matrix.stride(0), matrix.size(1)};
+}
+
+/// Whether an fp32 matmul looks like x x^T, perhaps times a power of two. Its first row tells.
+bool may_be_symmetric(const kernels::Gemm& job) {
+  if (job.rows != job.columns || job.b.blocks || job.a.values.format != kernels::Format::f32 ||
+      job.b.values.format != kernels::Format::f32) {
+    return false;
+  }
+  int exponent = 0;
+  for (int64_t k = 0; k < job.depth; ++k) {
+    const float of_a = std::frexp(*job.a.as<float>().at(0, k), &exponent);
+    const float of_b = std::frexp(*job.b.as<float>().at(k, 0), &exponent);
+    if (std::abs(of_a) != std::abs(of_b)) return false;
+  }
+  return true;
+}
+
+/// The features that this matmul may use.
+Isa tile_isa_for(const kernels::Gemm& job) {
+  // Split operands would sum an element and its mirror image in different orders, and programs
+  // count on a covariance being symmetric.
+  const Isa isa = tile_isa();
+  return has_amx(isa) && may_be_symmetric(job) ? Isa::portable : isa;
 }
 
 }  // namespace

@@ -6,8 +6,6 @@
 
 #include <optional>
 
-#include "stoker/kernels/cross_entropy.h"
-
 namespace stoker::ops {
 
 /// The labels of a batch of rows. Both tensors are contiguous; the weights may be undefined.
@@ -24,25 +22,8 @@ struct Labels {
 
 inline bool is_valid_smoothing(double smoothing) { return smoothing >= 0 && smoothing <= 1; }
 
-kernels::LogitRows rows_of(const at::Tensor& logits, const Labels& labels);
-
-struct RowLosses {
-  at::Tensor losses;
-  at::Tensor normalisers;
-};
-
-/// The loss of each row of contiguous `logits`.
-RowLosses row_losses(Isa isa, const at::Tensor& logits, const Labels& labels);
-
-/// Writes the gradient of the logits into `result`, which may be `logits` itself.
-void logit_gradients(Isa isa, const at::Tensor& logits, const Labels& labels,
-                     const at::Tensor& normalisers, const at::Tensor& loss_gradients,
-                     const at::Tensor& result);
-
-/// The same gradient, from torch's differentiable ops.
+/// The gradient of the logits, from torch's differentiable ops.
 at::Tensor logit_gradients_by_torch(const at::Tensor& logits, const Labels& labels,
                                     const at::Tensor& loss_gradients);
-
-std::optional<Isa> cross_entropy_isa();
 
 }  // namespace stoker::ops

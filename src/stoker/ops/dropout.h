@@ -1,10 +1,10 @@
 #pragma once
 
+// Dropout's masks, which attention shares.
+
 #include <ATen/core/Tensor.h>
 
-#include <optional>
-
-#include "stoker/hardware/cpu.h"
+#include "stoker/dispatch/scope.h"
 #include "stoker/kernels/dropout.h"
 
 namespace stoker::ops {
@@ -28,7 +28,8 @@ at::Tensor draw_mask(Isa isa, kernels::RandomBits bits, int64_t count);
 at::Tensor apply_mask(Isa isa, const at::Tensor& input, const at::Tensor& words, float scale,
                       at::Tensor output = {});
 
-/// The build that draws and applies masks, if any.
-std::optional<Isa> mask_isa();
+inline bool changes_dropout(const dispatch::ScopeSettings& scope) {
+  return scope.kernels || scope.without_dropout;
+}
 
 }  // namespace stoker::ops
