@@ -1,6 +1,6 @@
 #pragma once
 
-// An optimizer that looks at whole matrices is a struct like those of kernels/rules/rule.h, with
+// An optimizer that looks at whole matrices is a struct like those of kernels/rules.h, with
 // two other members in place of `keeps` and `step`:
 //
 //   state_shape(i, weight's shape)   the shape of a state, or nothing if it is not kept
@@ -12,8 +12,7 @@
 
 #include <optional>
 
-#include "stoker/kernels/rules/adam.h"
-#include "stoker/kernels/rules/descent.h"
+#include "stoker/kernels/rules.h"
 
 namespace stoker::rules {
 
