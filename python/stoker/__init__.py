@@ -7,7 +7,17 @@ from typing import Any as _Any
 from stoker._version import __version__ as __version__  # First: it checks torch's version.
 
 # isort: split
-from stoker import addons, aparser, distributed, executor, implicit, loggers, profiler, quant
+from stoker import (
+    _patches,
+    addons,
+    aparser,
+    distributed,
+    executor,
+    implicit,
+    loggers,
+    profiler,
+    quant,
+)
 from stoker._C import (
     AcceleratorConfig,
     BenchmarkResult,
@@ -36,8 +46,6 @@ from stoker._C import (
     write_report,
 )
 from stoker._C import __file__ as _extension
-from stoker._layouts import keep_constructors as _keep_constructors
-from stoker._tracing import keep_decompositions as _keep_decompositions
 from stoker.accelerator import Accelerator
 from stoker.addons import (
     MLflowLoggerAddon,
@@ -65,8 +73,8 @@ from stoker.trainer import addons as _trainer_addons  # noqa: F401
 from stoker.verification import verify
 from stoker.weights import KeyReport, export_weights, load_weights, save_weights
 
-_keep_decompositions()
-_keep_constructors()
+_patches.keep_decompositions()
+_patches.keep_constructors()
 
 register_optimizer = OptimizerFactory.register_optimizer
 register_scheduler = OptimizerFactory.register_scheduler

@@ -15,7 +15,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
-from stoker import _C, _layouts, _random, _surroundings, _tree
+from stoker import _C, _random, _surroundings, _tree
 
 Model = TypeVar("Model", bound=nn.Module)
 ModuleTypes = type[nn.Module] | Sequence[type[nn.Module]]
@@ -52,8 +52,18 @@ def _is_within_checkpoint() -> bool:
 
 
 def _checkpointed(run: Forward, values: list[Any]) -> Any:
+    """torch's checkpoint would hand `run` an input that a later view has made contiguous.
+
+    Other kernels would then serve it, and round differently.
+    """
+    first = [values]
+
+    def run_as_first(*stored: Any) -> Any:
+        return run(*(first.pop() if first else _tree.map_tensors(_C.disguised_again, stored)))
+
+    stored = _tree.map_tensors(_C.undisguised, values)
     try:
-        return _layouts.checkpoint(run, *values)
+        return torch.utils.checkpoint.checkpoint(run_as_first, *stored, use_reentrant=False)
     except BaseException as error:
         # A checkpoint that was stopped keeps its hooks on for as long as its frames' locals live.
         for frame, _ in traceback.walk_tb(error.__traceback__):

@@ -1,28 +1,36 @@
-"""What channels-last activations need from Python to act as ordinary tensors."""
+"""What `import stoker` changes in torch's Python, so that Stoker's dispatch keys break nothing."""
 
 import functools
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-import torch.utils.checkpoint
+import torch
 from torch import Tensor
+from torch._C import DispatchKey
 
-from stoker import _C, _tree
+from stoker import _C
+
+_ATEN = torch.ops.aten
+_OPS = (
+    *(_ATEN.matmul.default, _ATEN.dropout.default),
+    *(_ATEN.lstm.input, _ATEN.lstm.data, _ATEN.gru.input, _ATEN.gru.data),
+)
+_KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA, DispatchKey.AutogradPrivateUse1)
 
 
-def checkpoint(run: Callable[..., Any], *inputs: Any) -> Any:
-    """torch's, which would hand `run` an input that a later view has made contiguous.
+def keep_decompositions() -> None:
+    """Keeps torch's tracers on the Python forms of ops that Stoker stands in front of.
 
-    Other kernels would then serve it, and round differently.
+    A tracer prefers a kernel for one device to a Python decomposition for all. Stoker's would thus
+    send it to torch's C++ form, which fixes the sizes. That holds for any torch.compile in the
+    process.
     """
-    first = [inputs]
-
-    def run_as_first(*stored: Any) -> Any:
-        return run(*(first.pop() if first else _tree.map_tensors(_C.disguised_again, stored)))
-
-    stored = _tree.map_tensors(_C.undisguised, inputs)
-    return torch.utils.checkpoint.checkpoint(run_as_first, *stored, use_reentrant=False)
+    for op in _OPS:
+        decomposition = op.py_kernels.get(DispatchKey.CompositeImplicitAutograd)
+        for key in _KEYS:
+            if decomposition and key not in op.py_kernels:
+                op.py_impl(key)(decomposition)
 
 
 class _Constructor:
