@@ -1,5 +1,6 @@
-#include "state.h"
+#include "bindings.h"
 #include "stoker/engine/engine.h"
+#include "stoker/engine/loss.h"
 #include "stoker/verify.h"
 
 namespace stoker::python {
@@ -33,14 +34,8 @@ std::shared_ptr<Accelerator> make_accelerator(
 void register_state(Accelerator& accelerator, const std::string& name, const py::object& saved,
                     bool is_required) {
   const WeakObject object(saved);
-  const auto save = [=] {
-    const py::gil_scoped_acquire gil;
-    return to_state(object.get().attr("state_dict")(), name);
-  };
-  const auto load = [=](const State& state) {
-    const py::gil_scoped_acquire gil;
-    object.get().attr("load_state_dict")(from_state(state));
-  };
+  const auto save = [=] { return object.state("state_dict", name); };
+  const auto load = [=](const State& state) { object.call("load_state_dict", state); };
   accelerator.register_state(name, Stateful{save, load}, is_required);
 }
 
@@ -49,6 +44,21 @@ std::vector<Tree> next_batch(Accelerator& accelerator) {
   std::vector<Tree> batches;
   if (auto batch = accelerator.engine().epochs.next_or_end()) batches.push_back(*std::move(batch));
   return batches;
+}
+
+/// Calls `forward`. Gives its output, and the default count unless that has its own. `outline()`
+/// gives the batch as plain dicts and lists.
+py::tuple counted(const py::function& forward, const py::function& outline, bool is_from_labels,
+                  engine::GuessedCounts* guessed) {
+  constexpr int kOutlineDepth = 8;
+  Tree batch;
+  const engine::DefaultCount count(batch, is_from_labels);
+  const py::object output = forward();
+  if (engine::own_count(to_tree(output))) return py::make_tuple(output, py::none());
+  batch = to_tree(outline(), kOutlineDepth);
+  if (const std::optional<double> labels = count.labels()) return py::make_tuple(output, *labels);
+  if (guessed) guessed->note(batch);
+  return py::make_tuple(output, engine::Samples::in(batch).count);
 }
 
 /// The loss, and what `forward` returned.
@@ -61,11 +71,7 @@ py::tuple step(Accelerator& accelerator, const Tree& batch, const py::function& 
 }
 
 TrainingPlan plan_for(Accelerator& accelerator, const Tree& batch, const py::function& forward) {
-  return result_with_files([&] { return accelerator.plan_for(batch, adapt_forward(forward)); });
-}
-
-Tree evaluate(Accelerator& accelerator, const Tree& batch, const Forward& forward) {
-  return result_with_files([&] { return accelerator.evaluate(batch, forward); });
+  return with_files([&] { return accelerator.plan_for(batch, adapt_forward(forward)); });
 }
 
 void backward(Accelerator& accelerator, const py::object& loss, const py::object& count,
@@ -126,31 +132,19 @@ Verification verify_copies(const py::function& make_copy, const std::vector<Tree
   return verify(make_trainee, batches, config, python_host());
 }
 
-/// An update under a budget may meet a full disk.
-auto updating(void (Accelerator::*method)()) {
-  return unlocked(
-      [method](Accelerator& accelerator) { with_os_errors([&] { (accelerator.*method)(); }); });
-}
-
-/// Reading a count may wait for a GPU, and warn of a skip.
-template <class Count>
-py::cpp_function settled(Count (Accelerator::*read)() const) {
-  return unlocked([read](const Accelerator& accelerator) { return (accelerator.*read)(); });
-}
-
 void bind_class(py::module_& module) {
   bind_guard<Accelerator::Scope>(module, "Scope");
   py::class_<Accelerator, std::shared_ptr<Accelerator>>(module, "Accelerator")
       .def(py::init(guarded(&make_accelerator)), py::keep_alive<1, 6>())
       .def("step", guarded(&step))
       .def("backward", guarded(&backward))
-      .def("evaluate", guarded(&evaluate))
+      .def("evaluate", on_files(&Accelerator::evaluate))
       .def("plan_for", guarded(&plan_for))
       .def("plan", &Accelerator::plan, py::return_value_policy::copy)
-      .def("update", updating(&Accelerator::update))
-      .def("flush", updating(&Accelerator::flush))
-      .def("end_epoch", updating(&Accelerator::end_epoch))
-      .def("discard", guarded([](Accelerator& accelerator) { accelerator.discard(); }))
+      .def("update", unlocked(raising_os_errors(&Accelerator::update)))
+      .def("flush", unlocked(raising_os_errors(&Accelerator::flush)))
+      .def("end_epoch", unlocked(raising_os_errors(&Accelerator::end_epoch)))
+      .def("discard", guarded(&Accelerator::discard))
       .def("weighs_batches",
            [](Accelerator& accelerator) {
              return accelerator.engine().accumulator.weighs_batches();
@@ -167,29 +161,16 @@ void bind_class(py::module_& module) {
              const Batches::Position position = accelerator.engine().cursor.position();
              return std::pair(position.epoch, position.batch);
            })
-      .def("save", guarded([](Accelerator& accelerator, const Path& directory, bool background) {
-             with_files([&] { accelerator.save(directory, background); });
-           }))
-      .def("wait_for_save", guarded([](Accelerator& accelerator) {
-             with_files([&] { accelerator.wait_for_save(); });
-           }))
-      .def("load", guarded([](Accelerator& accelerator, const Path& directory) {
-             with_files([&] { accelerator.load(directory); });
-           }))
+      .def("save", on_files(&Accelerator::save))
+      .def("wait_for_save", on_files(&Accelerator::wait_for_save))
+      .def("load", on_files(&Accelerator::load))
       .def("register_state", guarded(&register_state))
-      .def("state_dict",
-           guarded([](Accelerator& accelerator) { return from_state(accelerator.state_dict()); }))
-      .def("load_state_dict", guarded([](Accelerator& accelerator, const py::object& state) {
-             accelerator.load_state_dict(to_state(state));
-           }))
+      .def("state_dict", guarded(&Accelerator::state_dict))
+      .def("load_state_dict", guarded(&Accelerator::load_state_dict))
       .def("scope",
            unlocked([](Accelerator& accelerator) { return Held<Accelerator::Scope>(accelerator); }))
-      .def("gather_for_metrics", unlocked([](Accelerator& accelerator, const Tree& tree) {
-             return accelerator.gather_for_metrics(tree);
-           }))
-      .def("full_state_dict", guarded([](Accelerator& accelerator) {
-             return from_state(result_with_files([&] { return accelerator.full_state_dict(); }));
-           }))
+      .def("gather_for_metrics", unlocked(&Accelerator::gather_for_metrics))
+      .def("full_state_dict", on_files(&Accelerator::full_state_dict))
       .def("shares_loader",
            [](Accelerator& accelerator) {
              const bool is_allowed = accelerator.config().shard_data != OptionValue(false);
@@ -208,8 +189,7 @@ void bind_class(py::module_& module) {
              accelerator.engine().context.compilation.state = state;
            })
       .def("report", guarded(&report))
-      .def("loss_scale",
-           unlocked([](Accelerator& accelerator) { return accelerator.loss_scale(); }),
+      .def("loss_scale", unlocked(&Accelerator::loss_scale),
            py::return_value_policy::reference_internal)
       .def("output_dtype",
            [](const Accelerator& accelerator) { return accelerator.precision().output; })
@@ -217,9 +197,10 @@ void bind_class(py::module_& module) {
              return accelerator.precision().cast_output(tensor);
            }))
       .def_property_readonly("device", &Accelerator::device)
-      .def_property_readonly("updates", settled(&Accelerator::updates))
-      .def_property_readonly("skipped", settled(&Accelerator::skipped))
-      .def_property_readonly("grad_norm", settled(&Accelerator::grad_norm));
+      // Reading these may wait for a GPU, and warn of a skip.
+      .def_property_readonly("updates", unlocked(&Accelerator::updates))
+      .def_property_readonly("skipped", unlocked(&Accelerator::skipped))
+      .def_property_readonly("grad_norm", unlocked(&Accelerator::grad_norm));
 }
 
 void bind_verify(py::module_& module) {
@@ -245,6 +226,8 @@ void bind_verify(py::module_& module) {
 void bind_accelerator(py::module_& module) {
   bind_class(module);
   bind_verify(module);
+  py::class_<engine::GuessedCounts>(module, "GuessedCounts").def(py::init<>());
+  module.def("counted", guarded(&counted));
   module.def("system_info", guarded([] { return system_info().text(); }));
 }
 

@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "state.h"
-
 namespace stoker::python {
 namespace {
 
@@ -93,7 +91,7 @@ void Attributes::keep_module(py::handle module) {
   static const py::handle modules = interned("_modules");
   if (!seen_.insert(module.ptr()).second) return;
   const py::dict attributes = keep_object(module);
-  const auto keep_tensors = [&](py::handle name, Leaves& tensors) {
+  const auto keep_tensors = [&](py::handle name, std::vector<at::Tensor>& tensors) {
     for (const py::handle tensor : members_in(attributes, name)) {
       if (tensor.is_none() || !THPVariable_Check(tensor.ptr())) continue;
       keep_object(tensor);

@@ -39,8 +39,8 @@ class Attributes {
   std::unordered_set<const PyObject*> seen_;
   std::vector<std::pair<py::object, py::object>> classes_;
   std::vector<std::pair<py::object, Objects>> containers_;  ///< A dict's keys and values in turn.
-  Leaves weights_;
-  Leaves buffers_;
+  std::vector<at::Tensor> weights_;
+  std::vector<at::Tensor> buffers_;
 };
 
 /// Entries that are put in dicts until `take_back`, or until this is destroyed.
@@ -52,7 +52,7 @@ class LentEntries {
   LentEntries(const LentEntries&) = delete;
   LentEntries& operator=(const LentEntries&) = delete;
 
-  /// Leaves any that other code has replaced since.
+  /// std::vector<at::Tensor> any that other code has replaced since.
   void take_back() noexcept;
 
  private:

@@ -1,5 +1,7 @@
 #include "options.h"
 #include "stoker/accelerator.h"
+#include "stoker/core/text.h"
+#include "stoker/optim/optimizer_config.h"
 #include "stoker/precision.h"
 
 namespace stoker::python {
@@ -85,13 +87,26 @@ py::dict from_options(const OptionValues& values) {
 }
 
 std::string config_text(const py::object& source) {
-  return py::module_::import("stoker._files")
-      .attr("config_bytes")(source, kMaxConfigBytes)
-      .cast<std::string>();
+  return call_python<std::string>("stoker._files", "config_bytes", source);
 }
 
 void bind_config(py::module_& module) {
   bind_options<AcceleratorConfig>(module, "AcceleratorConfig", "The options of an Accelerator.");
+
+  // What both languages' argument parsers share, so that they read the same files and words alike.
+  module.attr("MAX_CONFIG_BYTES") = kMaxConfigBytes;
+  module.def("parse_config", guarded([](const std::string& text) {
+               return to_python<Json::Array, Json::Object>(parse_config(text));
+             }));
+  module.def("option_from_text",
+             [](const std::string& text) { return from_option(option_from_text(text)); });
+  module.def("switch_from_text", &switch_from_text);
+  module.def("option_name", &option_name);
+  module.def("nearest_name", [](const std::string& word, const std::vector<std::string>& known) {
+    return std::string(nearest(word, std::vector<std::string_view>(known.begin(), known.end())));
+  });
+  module.def("optimizer_option_names", &optimizer_option_names);
+  module.def("check_optimizer_options", guarded(&check_options));
 }
 
 }  // namespace stoker::python

@@ -1,6 +1,6 @@
 // Python's loaders, behind the engine's interface.
 
-#include "state.h"
+#include "bindings.h"
 #include "stoker/core/random.h"
 #include "stoker/data/digest.h"
 #include "stoker/data/draw_log.h"
@@ -12,17 +12,15 @@ namespace {
 /// Around a `stoker._data.source.PythonSource`.
 class PythonBatches final : public Batches {
  public:
+  using Count = std::optional<int64_t>;
+
   explicit PythonBatches(py::handle source) : source_(source) {}
 
-  void configure(const data::Settings& settings) override {
-    const py::gil_scoped_acquire gil;
-    call("configure", data::Settings(settings));
-  }
+  void configure(const data::Settings& settings) override { source_.call("configure", settings); }
 
   void start(Position position) override {
-    const py::gil_scoped_acquire gil;
     is_on_last_ = false;
-    call("open", position.epoch, position.batch);
+    source_.call("open", position.epoch, position.batch);
   }
 
   std::optional<Tree> next() override {
@@ -35,53 +33,27 @@ class PythonBatches final : public Batches {
   }
 
   bool is_on_last() const override { return is_on_last_; }
-  bool is_exhausted() const override { return is_on_last_ && ask<bool>("is_exhausted"); }
-  std::optional<int64_t> size() const override { return ask<std::optional<int64_t>>("size"); }
-  std::string signature() const override { return ask<std::string>("signature"); }
-  std::optional<int64_t> batch_size() const override {
-    return ask<std::optional<int64_t>>("batch_size");
-  }
-  std::string fingerprint() const override { return ask<std::string>("fingerprint"); }
-  bool skips_for_ranks() const override { return ask<bool>("skips_for_ranks"); }
-  std::string method() const override { return ask<std::string>("method"); }
-  std::optional<int64_t> workers() const override { return ask<std::optional<int64_t>>("workers"); }
+  bool is_exhausted() const override { return is_on_last_ && source_.call<bool>("is_exhausted"); }
+  Count size() const override { return source_.call<Count>("size"); }
+  std::string signature() const override { return source_.call<std::string>("signature"); }
+  Count batch_size() const override { return source_.call<Count>("batch_size"); }
+  std::string fingerprint() const override { return source_.call<std::string>("fingerprint"); }
+  bool skips_for_ranks() const override { return source_.call<bool>("skips_for_ranks"); }
+  std::string method() const override { return source_.call<std::string>("method"); }
+  Count workers() const override { return source_.call<Count>("workers"); }
   std::string digest(const Tree& latest) const override {
-    return ask<std::string>("digest", latest);
+    return source_.call<std::string>("digest", latest);
   }
   bool may_hide_state(Position position) const override {
-    return ask<bool>("may_hide_state", position.batch);
+    return source_.call<bool>("may_hide_state", position.batch);
   }
-  State state_dict() const override { return get_state("state_dict"); }
-  void load_state_dict(const State& state) override { set_state("load_state_dict", state); }
-  State generators() const override { return get_state("generators"); }
-  void set_generators(const State& state) override { set_state("set_generators", state); }
-
-  void release_workers() override {
-    const py::gil_scoped_acquire gil;
-    call("rest");
-  }
+  State state_dict() const override { return source_.state("state_dict", "the loader's state"); }
+  void load_state_dict(const State& state) override { source_.call("load_state_dict", state); }
+  State generators() const override { return source_.state("generators", "the loader's state"); }
+  void set_generators(const State& state) override { source_.call("set_generators", state); }
+  void release_workers() override { source_.call("release_workers"); }
 
  private:
-  py::object call(const char* method, const auto&... arguments) const {
-    return source_.get().attr(method)(arguments...);
-  }
-
-  template <class Answer>
-  Answer ask(const char* method, const auto&... arguments) const {
-    const py::gil_scoped_acquire gil;
-    return call(method, arguments...).template cast<Answer>();
-  }
-
-  State get_state(const char* method) const {
-    const py::gil_scoped_acquire gil;
-    return to_state(call(method), "the loader's state");
-  }
-
-  void set_state(const char* method, const State& state) const {
-    const py::gil_scoped_acquire gil;
-    call(method, from_state(state));
-  }
-
   WeakObject source_;
   bool is_on_last_ = false;
 };
@@ -91,10 +63,9 @@ std::shared_ptr<Batches> gathered(const py::object& source, int64_t batch_size, 
                                   bool drop_last, std::optional<at::Generator> generator,
                                   bool seeds_once) {
   const auto samples = [weak = WeakObject(source)] {
-    const py::gil_scoped_acquire gil;
     using Answer = std::tuple<std::vector<at::Tensor>, std::optional<int64_t>,
                               decltype(TensorSamples::rows_of)>;
-    const auto [tensors, count, rows_of] = weak.get().attr("samples")().cast<Answer>();
+    const auto [tensors, count, rows_of] = weak.call<Answer>("samples");
     return TensorSamples{Tree::List(tensors.begin(), tensors.end()), count, rows_of};
   };
   return changing_tensor_batches(samples, {batch_size, shuffle, drop_last, 0, std::move(generator)},
@@ -109,9 +80,7 @@ void bind_draw_log(py::module_& module) {
             return Twister{words, used, {normal, std::nullopt}};
           }))
       .def_static("of", guarded(&Twister::of))
-      .def("put_in", guarded([](const Twister& twister, const at::Generator& generator) {
-             twister.put_in(generator);
-           }))
+      .def("put_in", guarded(&Twister::put_in))
       .def_readonly("words", &Twister::words)
       .def_readonly("used", &Twister::used)
       .def_property_readonly("normal", [](const Twister& twister) { return twister.normals[0]; });
@@ -121,9 +90,7 @@ void bind_draw_log(py::module_& module) {
       })))
       .def("note", &DrawLog::note)
       .def("has", &DrawLog::has)
-      .def("recall", guarded([](DrawLog& log, int64_t read, const Twister& twister) {
-             return log.recall(read, twister);
-           }))
+      .def("recall", guarded(&DrawLog::recall))
       .def("state_dict", [](const DrawLog& log) {
         const State places = log.state_dict();
         return places.is_none() ? std::nullopt : std::optional(places.tensor());

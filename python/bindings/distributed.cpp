@@ -61,8 +61,8 @@ void bind_partitions(py::module_& module) {
   module.def("llama_rules", &llama_rules);
   for (const auto& [name, move] : {std::pair("shard", &shard), {"gather", &gather}}) {
     module.def(name,
-               unlocked([move = move](const Leaves& leaves, const Texts& specs, const Mesh& mesh) {
-                 return move(tree_of(leaves), parsed<PartitionSpec>(specs), mesh).tensors();
+               unlocked([move = move](const Tree& tree, const Texts& specs, const Mesh& mesh) {
+                 return move(tree, parsed<PartitionSpec>(specs), mesh);
                }));
   }
 }
@@ -81,9 +81,7 @@ void use_python_backend(at::Device device, const py::function& make) {
 void bind_distributed(py::module_& module) {
   bind_mesh(module);
   bind_partitions(module);
-  module.def("shard_sequence", guarded([](const Leaves& leaves, int64_t dim) {
-               return shard_sequence(tree_of(leaves), dim).tensors();
-             }));
+  module.def("shard_sequence", guarded(&shard_sequence));
   module.def("new_experts", guarded(&new_experts));
   module.def("mix_experts",
              unlocked([](const at::Tensor& input, const at::Tensor& router, const at::Tensor& up,

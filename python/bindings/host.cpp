@@ -1,6 +1,6 @@
 // Python's runtime, behind the engine's interface.
 
-#include "state.h"
+#include "bindings.h"
 
 namespace stoker::python {
 namespace {
@@ -56,31 +56,20 @@ class PythonHost final : public Host {
   }
 
   int terminal_columns() override {
-    const py::gil_scoped_acquire gil;
-    return py::module_::import("stoker._console").attr("terminal_columns")().cast<int>();
+    return call_python<int>("stoker._console", "terminal_columns");
   }
 
-  State random_state() override {
-    const py::gil_scoped_acquire gil;
-    return to_state(py::module_::import("stoker._random").attr("host_state")());
-  }
+  State random_state() override { return call_python<State>("stoker._random", "host_state"); }
 
   void set_random_state(const State& state) override {
-    const py::gil_scoped_acquire gil;
-    py::module_::import("stoker._random").attr("set_host_state")(from_state(state));
+    call_python("stoker._random", "set_host_state", state);
   }
 
   std::function<void()> keep_random_state() override {
-    const py::gil_scoped_acquire gil;
-    return py::module_::import("stoker._random")
-        .attr("keep_host_state")()
-        .cast<std::function<void()>>();
+    return call_python<std::function<void()>>("stoker._random", "keep_host_state");
   }
 
-  void reseed(uint64_t seed) override {
-    const py::gil_scoped_acquire gil;
-    py::module_::import("stoker._random").attr("reseed_host")(seed);
-  }
+  void reseed(uint64_t seed) override { call_python("stoker._random", "reseed_host", seed); }
 };
 
 }  // namespace

@@ -1,6 +1,6 @@
 #include "stoker/logging.h"
 
-#include "state.h"
+#include "bindings.h"
 #include "stoker/logging/secrets.h"
 
 namespace stoker::python {
@@ -59,10 +59,8 @@ void bind_logging(py::module_& module) {
   });
   module.def("names_a_secret", &logging::names_a_secret);
   module.def("without_secrets", &logging::without_secrets);
-  module.def("write_report", guarded([](const Path& run_dir, const std::optional<Path>& page) {
-               return result_with_files([&] { return write_report(run_dir, page); });
-             }),
-             py::arg("run_dir"), py::arg("page") = py::none(),
+  module.def("write_report", on_files(&write_report), py::arg("run_dir"),
+             py::arg("page") = py::none(),
              "Write one HTML page of a run's curves, and return its path.");
 }
 

@@ -1,7 +1,7 @@
 #include "stoker/memory.h"
 
 #include "attributes.h"
-#include "state.h"
+#include "stoker/core/text.h"
 #include "stoker/dispatch/saved_tensors.h"
 #include "stoker/hardware.h"
 #include "stoker/hardware/gpu.h"
@@ -26,10 +26,11 @@ void bind_hardware(py::module_& module) {
       .def_readonly("device", &MemoryProfile::device)
       .def("print_info", [](const MemoryProfile& profile) { py::print(profile.text()); })
       .def("__repr__", &MemoryProfile::text);
-  module.def("detect_memory", guarded([] { return detect_memory(); }),
+  module.def("detect_memory", guarded(&detect_memory),
              "RAM, any container's limit, and the GPU's memory.");
-  module.def("empty_cache", unlocked([] { empty_cache(); }),
+  module.def("empty_cache", unlocked(&empty_cache),
              "Gives memory that no tensor uses back to the system, on the CPU and on any GPU.");
+  module.def("format_bytes", &format_bytes, py::arg("n"), "A byte count for people: '1.50 GiB'.");
   module.def("read_limits", [](const std::filesystem::path& root) {
     const Limits limits = Limits::read(root);
     return std::tuple(limits.ram_bytes, limits.container_bytes, limits.available_bytes,
@@ -52,7 +53,7 @@ py::tuple stop(MemoryTracker& tracker) {
 
 /// The call lasts as long as this frame, which no error of Python's can keep alive. Ctrl-C may also
 /// stop torch's checkpoint between putting its hooks on and taking them off.
-py::object call_block(const Leaves& inputs, const py::function& run) {
+py::object call_block(const std::vector<at::Tensor>& inputs, const py::function& run) {
   const dispatch::PythonHooksGuard tidy;
   const memory::BlockCall call(inputs);
   return run(call.is_recomputed());
@@ -96,10 +97,8 @@ void bind_blocks(py::module_& module) {
   py::class_<Replay>(module, "Replay")
       .def(py::init(
           guarded([](const py::iterable& objects) { return std::make_unique<Replay>(objects); })))
-      .def("run_first",
-           guarded([](Replay& replay, const py::function& call) { return replay.run_first(call); }))
-      .def("run_again",
-           guarded([](const Replay& replay, const py::function& call) { replay.run_again(call); }))
+      .def("run_first", guarded(&Replay::run_first))
+      .def("run_again", guarded(&Replay::run_again))
       .def_property_readonly("saves_before_filling", &Replay::saves_before_filling);
   py::class_<LentEntries>(module, "LentEntries")
       .def(py::init<const std::vector<std::pair<py::dict, py::dict>>&>())
@@ -141,11 +140,10 @@ void bind_memory(py::module_& module) {
       .def(py::init(guarded([](std::optional<at::Device> device) {
         return std::make_unique<MemoryTracker>(device);
       })))
-      .def("start",
-           guarded([](MemoryTracker& tracker, const Leaves& earlier) { tracker.start(earlier); }))
-      .def("phase", guarded([](MemoryTracker& tracker, std::string name) {
-             tracker.phase(std::move(name));
+      .def("start", guarded([](MemoryTracker& tracker, const std::vector<at::Tensor>& earlier) {
+             tracker.start(earlier);
            }))
+      .def("phase", guarded(&MemoryTracker::phase))
       .def("stop", guarded(&stop))
       .def_property_readonly("present_phase", &MemoryTracker::present_phase)
       .def_property_readonly("is_running", &MemoryTracker::is_running);

@@ -1,6 +1,6 @@
 // A torch.nn.Module, behind the engine's interface.
 
-#include "state.h"
+#include "bindings.h"
 
 namespace stoker::python {
 namespace {
@@ -28,20 +28,17 @@ class PythonModel final : public Model {
   NamedTensors buffers() const override {
     const py::gil_scoped_acquire gil;
     const py::error_scope pending;  // That of a backward pass, whose window is being discarded.
-    return helper("persistent_buffers").cast<NamedTensors>();
+    return call<NamedTensors>("persistent_buffers");
   }
 
   NamedTensors buffers_and_caches() const override { return call<NamedTensors>("all_buffers"); }
 
   State state_dict() const override {
     const py::gil_scoped_acquire gil;
-    return to_state(helper("state_dict"), "the model's state");
+    return to_state(call<py::object>("state_dict"), "the model's state");
   }
 
-  void load_state_dict(const State& state) override {
-    const py::gil_scoped_acquire gil;
-    helper("load_state_dict", from_state(state));
-  }
+  void load_state_dict(const State& state) override { call("load_state_dict", state); }
 
   bool is_training() const override {
     const py::gil_scoped_acquire gil;
@@ -49,10 +46,7 @@ class PythonModel final : public Model {
     return module_.get().attr(training).cast<bool>();
   }
 
-  void move_to(at::Device device) override {
-    const py::gil_scoped_acquire gil;
-    module_.get().attr("to")(device);
-  }
+  void move_to(at::Device device) override { module_.call("to", device); }
 
   std::function<void()> switch_mode(bool training) override {
     return [restore = call<std::function<void()>>("switch_mode", training)] {
@@ -62,7 +56,7 @@ class PythonModel final : public Model {
 
   Modes modes() const override { return call<Modes>("modes"); }
 
-  void set_modes(const Modes& modes) override { call<void>("set_modes", modes); }
+  void set_modes(const Modes& modes) override { call("set_modes", modes); }
 
   std::function<void()> keep_attributes() override {
     return call<std::function<void()>>("keep_attributes");
@@ -71,30 +65,23 @@ class PythonModel final : public Model {
   std::vector<BatchNormLayer> batch_norms() const override {
     const py::gil_scoped_acquire gil;
     std::vector<BatchNormLayer> found;
-    for (const py::handle layer : helper("batch_norms")) {
-      found.push_back({helper_of(layer, "float_tensors").cast<Leaves>(),
-                       layer.attr("num_batches_tracked").cast<at::Tensor>(),
-                       layer.attr("momentum").cast<std::optional<double>>(),
-                       [weak = WeakObject(layer)](std::optional<double> momentum) {
-                         despite_interrupts([&] { weak.get().attr("momentum") = momentum; });
-                       }});
+    for (const py::handle layer : call<py::object>("batch_norms")) {
+      found.push_back(
+          {call_python<std::vector<at::Tensor>>("stoker._model", "float_tensors", layer),
+           layer.attr("num_batches_tracked").cast<at::Tensor>(),
+           layer.attr("momentum").cast<std::optional<double>>(),
+           [weak = WeakObject(layer)](std::optional<double> momentum) {
+             despite_interrupts([&] { weak.get().attr("momentum") = momentum; });
+           }});
     }
     return found;
   }
 
  private:
-  static py::object helper_of(py::handle module, const char* name, const auto&... arguments) {
-    return py::module_::import("stoker._model").attr(name)(module, arguments...);
-  }
-
-  py::object helper(const char* name, const auto&... arguments) const {
-    return helper_of(module_.get(), name, arguments...);
-  }
-
-  template <class Result>
-  Result call(const char* name, const auto&... arguments) const {
+  template <class Result = void>
+  Result call(const char* helper, const auto&... arguments) const {
     const py::gil_scoped_acquire gil;
-    return helper(name, arguments...).template cast<Result>();
+    return call_python<Result>("stoker._model", helper, module_.get(), arguments...);
   }
 
   WeakObject module_;

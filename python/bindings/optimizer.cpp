@@ -1,11 +1,13 @@
 // Python's optimizers, behind the engine's interface.
 
+#include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <map>
+#include <unordered_map>
+
 #include "options.h"
-#include "state.h"
-#include "step_counts.h"
 #include "stoker/optim/fused_update.h"
 
 namespace stoker::python {
@@ -14,9 +16,46 @@ namespace {
 using optim::Algorithm;
 using optim::ParamState;
 
-py::object optimizer_helper(const char* name) {
-  return py::module_::import("stoker._optimizer").attr(name);
-}
+constexpr const char* kHelpers = "stoker._optimizer";
+
+/// torch's fused and capturable optimizers keep each "step" on the GPU. This remembers the values,
+/// so that reading them does not wait, and writes them all with one launch.
+class StepCounts {
+ public:
+  int64_t read(const at::Tensor& step) {
+    Known& known = known_[step.unsafeGetTensorImpl()];
+    if (!known.step.defined() || known.version != step._version())
+      known = {step, step._version(), step.item<int64_t>()};
+    return known.value;
+  }
+
+  /// Takes effect at `flush`.
+  void write(const at::Tensor& step, int64_t value) {
+    by_change_[value - read(step)].push_back(step);
+  }
+
+  /// Forgets any that were not written.
+  void flush() {
+    auto before = std::exchange(known_, {});
+    for (const auto& [change, steps] : std::exchange(by_change_, {})) {
+      at::_foreach_add_(steps, change);
+      for (const at::Tensor& step : steps) {
+        const c10::TensorImpl* key = step.unsafeGetTensorImpl();
+        known_[key] = {step, step._version(), before[key].value + change};
+      }
+    }
+  }
+
+ private:
+  struct Known {
+    at::Tensor step;
+    int64_t version = 0;
+    int64_t value = 0;
+  };
+
+  std::unordered_map<const c10::TensorImpl*, Known> known_;
+  std::map<int64_t, std::vector<at::Tensor>> by_change_;
+};
 
 /// Reads the options that the group has, unchecked. It may have other keys too. torch's optimizers
 /// take any value for a flag.
@@ -100,9 +139,8 @@ std::vector<ParamState> read_param_states(py::handle optimizer, const Algorithm&
 void write_param_states(py::handle optimizer, std::span<const ParamState> params,
                         StepCounts& on_gpu) {
   const py::object states = optimizer.attr("state");
-  const bool is_step_with_weight =
-      !params.empty() && !params.front().parameter.is_cpu() &&
-      optimizer_helper("keeps_steps_on_device")(optimizer).cast<bool>();
+  const bool is_step_with_weight = !params.empty() && !params.front().parameter.is_cpu() &&
+                                   call_python<bool>(kHelpers, "keeps_steps_on_device", optimizer);
   for (const ParamState& param : params) {
     if (param.counts_steps() || param.state[0].defined())
       write_state(param, states[py::cast(param.parameter)], is_step_with_weight, on_gpu);
@@ -116,14 +154,14 @@ class PythonOptimizer final : public Optimizer {
       : optimizer_(optimizer),
         name_(py::str(py::type::handle_of(optimizer).attr("__name__"))),
         is_stokers_(py::hasattr(optimizer, "_stoker_rule")),
-        holds_gradients_(optimizer_helper("holds_gradients")(optimizer).cast<bool>()),
-        has_modes_(optimizer_helper("has_modes")(optimizer).cast<bool>()) {
+        holds_gradients_(call_python<bool>(kHelpers, "holds_gradients", optimizer)),
+        has_modes_(call_python<bool>(kHelpers, "has_modes", optimizer)) {
     for (const py::handle base : py::type::handle_of(optimizer).attr("__mro__")) {
       normalises_step_ |=
           optim::names_normalising_rule(std::string(py::str(base.attr("__name__"))));
     }
-    const py::object rule = optimizer_helper("rule_of")(optimizer);
-    if (!rule.is_none()) defaults_ = &optim::algorithm_named(rule.cast<std::string>());
+    const auto rule = call<std::optional<std::string>>("rule_of");
+    if (rule) defaults_ = &optim::algorithm_named(*rule);
   }
 
   std::string name() const override { return name_; }
@@ -159,8 +197,8 @@ class PythonOptimizer final : public Optimizer {
   std::variant<std::vector<ParamState>, optim::NotAdopted> param_states() const override {
     if (!defaults_) return optim::NotAdopted{"it has no fused form"};
     const py::gil_scoped_acquire gil;
-    const py::object why = optimizer_helper("why_own_step")(optimizer_.get());
-    if (!why.is_none()) return optim::NotAdopted{why.cast<std::string>()};
+    const auto why = call<std::optional<std::string>>("why_own_step");
+    if (why) return optim::NotAdopted{*why};
     try {
       return read_param_states(optimizer_.get(), *defaults_, !is_stokers_, steps_on_gpu_);
     } catch (const c10::TypeError& error) {
@@ -176,22 +214,19 @@ class PythonOptimizer final : public Optimizer {
   }
 
   std::vector<double> learning_rates() const override {
-    const py::gil_scoped_acquire gil;
-    return optimizer_helper("rates_of")(optimizer_.get()).cast<std::vector<double>>();
+    return call<std::vector<double>>("learning_rates_of");
   }
 
-  void set_learning_rates(const std::vector<double>& lrs) override { call("set_rates", lrs); }
+  void set_learning_rates(const std::vector<double>& lrs) override {
+    call("set_learning_rates", lrs);
+  }
 
   State state_dict() const override {
     const py::gil_scoped_acquire gil;
-    return to_state(optimizer_helper("state_dict")(optimizer_.get()), "the optimizer's state");
+    return to_state(call<py::object>("state_dict"), "the optimizer's state");
   }
 
-  void load_state_dict(const State& state) override {
-    const py::gil_scoped_acquire gil;
-    optimizer_helper("load_state_dict")(optimizer_.get(), from_state(state));
-  }
-
+  void load_state_dict(const State& state) override { call("load_state_dict", state); }
   void step() override { call("step"); }
   void switch_mode(bool training) override { call("switch_mode", training); }
 
@@ -202,9 +237,10 @@ class PythonOptimizer final : public Optimizer {
   }
 
  private:
-  void call(const char* helper, const auto&... arguments) const {
+  template <class Result = void>
+  Result call(const char* helper, const auto&... arguments) const {
     const py::gil_scoped_acquire gil;
-    optimizer_helper(helper)(optimizer_.get(), arguments...);
+    return call_python<Result>(kHelpers, helper, optimizer_.get(), arguments...);
   }
 
   WeakObject optimizer_;
@@ -247,7 +283,7 @@ void check_saved_state(std::string_view rule, const py::dict& group, const at::T
 }  // namespace
 
 std::shared_ptr<Optimizer> adapt_optimizer(py::handle optimizer) {
-  optimizer_helper("check_usable")(optimizer);
+  call_python(kHelpers, "check_usable", optimizer);
   return std::make_shared<PythonOptimizer>(optimizer);
 }
 

@@ -1,7 +1,6 @@
 // Memory plans, formulas and offloading.
 
 #include "options.h"
-#include "state.h"
 #include "stoker/accelerator.h"
 #include "stoker/memory.h"
 
@@ -16,17 +15,13 @@ py::dict parts_of(const TrainingPlan& plan) {
                   "activations"_a = parts.activations, "working"_a = parts.working);
 }
 
-PlanOptions plan_options(const py::object& budget, const AcceleratorConfig& config, EMA* ema) {
-  return {to_option("budget", budget), config, ema, python_host()};
-}
-
 TrainingPlan plan_batch(const py::object& model, const py::object& optimizer, const Tree& batch,
                         const py::function& forward, const py::object& budget,
                         const AcceleratorConfig& config, EMA* ema) {
   const ModelRef adapted = adapt_model(model);
   const OptimizerRef stepper = adapt_optimizer(optimizer);
-  const PlanOptions options = plan_options(budget, config, ema);
-  return result_with_files([&] {
+  const PlanOptions options{to_option("budget", budget), config, ema, python_host()};
+  return with_files([&] {
     return plan(adapted, stepper, batch, adapt_forward(forward, /*keeps_output=*/false), options);
   });
 }
@@ -37,8 +32,8 @@ int64_t find_size(const py::object& model, const py::object& optimizer,
                   std::optional<int64_t> most) {
   const ModelRef adapted = adapt_model(model);
   const OptimizerRef stepper = adapt_optimizer(optimizer);
-  const PlanOptions options = plan_options(budget, config, ema);
-  return result_with_files([&] {
+  const PlanOptions options{to_option("budget", budget), config, ema, python_host()};
+  return with_files([&] {
     return find_batch_size(adapted, stepper, make_batch,
                            adapt_forward(forward, /*keeps_output=*/false), options, most);
   });
@@ -121,14 +116,6 @@ OffloadOptions offload_options(at::Device device, double percent, bool pins,
           spill_dir, to_option("ram_budget", ram_budget)};
 }
 
-/// A method that may meet a full disk.
-template <class Result, class... Arguments>
-auto on_files(Result (RAMVRAM::*method)(Arguments...)) {
-  return guarded([method](RAMVRAM& store, Arguments... arguments) {
-    return with_os_errors([&] { return (store.*method)(arguments...); });
-  });
-}
-
 py::dict stats_of(const RAMVRAM& store) {
   using namespace pybind11::literals;
   const RAMVRAM::Stats& stats = store.stats();
@@ -148,11 +135,11 @@ void bind_offload(py::module_& module) {
       .def(py::init(guarded([](const OffloadOptions& options) {
         return with_os_errors([&] { return std::make_unique<RAMVRAM>(options); });
       })))
-      .def("store", on_files(&RAMVRAM::store))
-      .def("get", on_files(&RAMVRAM::get))
-      .def("offload", on_files(&RAMVRAM::offload))
-      .def("offload_oldest", on_files(&RAMVRAM::offload_oldest))
-      .def("remove", on_files(&RAMVRAM::remove))
+      .def("store", guarded(raising_os_errors(&RAMVRAM::store)))
+      .def("get", guarded(raising_os_errors(&RAMVRAM::get)))
+      .def("offload", guarded(raising_os_errors(&RAMVRAM::offload)))
+      .def("offload_oldest", guarded(raising_os_errors(&RAMVRAM::offload_oldest)))
+      .def("remove", guarded(raising_os_errors(&RAMVRAM::remove)))
       .def("clear", &RAMVRAM::clear)
       .def("contains", &RAMVRAM::contains)
       .def("stats", &stats_of)
@@ -164,7 +151,7 @@ void bind_offload(py::module_& module) {
             [&] { return std::make_unique<RAMVRAMModel>(adapt_model(model), options); });
       })))
       .def("run", guarded(&run_offloaded))
-      .def("report", guarded([](const RAMVRAMModel& model) { return model.report(); }))
+      .def("report", guarded(&RAMVRAMModel::report))
       .def_property_readonly("device", &RAMVRAMModel::device);
 }
 

@@ -42,12 +42,8 @@ void bind_loss_scale(py::module_& module) {
   bind_options<LossScaleConfig>(module, "LossScaleConfig", "How a loss scale starts and changes.");
   py::class_<Scale>(module, "DynamicLossScale")
       .def(py::init<LossScaleConfig>())
-      .def("scale", guarded([](const Scale& scale, const at::Tensor& tensor) {
-             return scale.scale(tensor).tensor();
-           }))
-      .def("unscale", guarded([](const Scale& scale, const at::Tensor& tensor) {
-             return scale.unscale(tensor).tensor();
-           }))
+      .def("scale", guarded(&Scale::scale))
+      .def("unscale", guarded(&Scale::unscale))
       .def("adjust", &Scale::adjust)
       .def("config", [](const Scale& scale) { return scale.config(); })
       .def("state",
@@ -63,24 +59,19 @@ void bind_handler(py::module_& module) {
   py::class_<PrecisionHandler>(module, "PrecisionHandler")
       .def(py::init<Policy, bool, std::optional<LossScaleConfig>>())
       .def("loss_scale", &PrecisionHandler::loss_scale, py::return_value_policy::reference_internal)
-      .def("infer", guarded([](const PrecisionHandler& handler, const Leaves& inputs,
-                               const py::function& run) {
-             const auto function = [&](const Tree& cast) {
-               return tree_of(run(cast.tensors()).cast<Leaves>());
-             };
-             return handler.inference_wrapper(function)(tree_of(inputs)).tensors();
+      .def("infer", guarded([](const PrecisionHandler& handler, const Tree& inputs,
+                               const PrecisionHandler::Function& run) {
+             return handler.inference_wrapper(run)(inputs);
            }))
       .def("train",
-           unlocked([](PrecisionHandler& handler, const Leaves& inputs, const py::function& run) {
+           unlocked([](PrecisionHandler& handler, const Tree& inputs, const py::function& run) {
              const auto [loss, finite] = handler.training_step_wrapper([&](const Tree& cast) {
                const py::gil_scoped_acquire gil;
-               return to_tree(run(cast.tensors()));
-             })(tree_of(inputs));
+               return to_tree(run(cast));
+             })(inputs);
              return std::pair(loss, finite);
            }));
-  module.def("cast_float", guarded([](const at::Tensor& tensor, at::ScalarType type) {
-               return tree::tree_cast(tensor, type).tensor();
-             }));
+  module.def("cast_floats", guarded(&tree::tree_cast));
   module.def("cast_weights", guarded([](const py::object& model, at::ScalarType type) {
                cast_weights(*adapt_model(model), type);
              }));

@@ -1,4 +1,4 @@
-#include "state.h"
+#include "bindings.h"
 #include "stoker/profiling.h"
 
 namespace stoker::python {
@@ -34,16 +34,12 @@ void bind_profile(py::module_& module) {
           return std::make_unique<Trace>(active_steps, path, warmup_steps, python_host());
         });
       })))
-      .def("step", guarded([](Trace& trace) { with_os_errors([&] { trace.step(); }); }),
-           "Ends a step.")
-      .def("finish", guarded([](Trace& trace) { with_os_errors([&] { trace.finish(); }); }),
+      .def("step", guarded(raising_os_errors(&Trace::step)), "Ends a step.")
+      .def("finish", guarded(raising_os_errors(&Trace::finish)),
            "Stops recording, and writes the file.")
-      .def("print_top",
-           guarded([](Trace& trace, int64_t n) { with_os_errors([&] { trace.print_top(n); }); }),
-           py::arg("n") = 10,
+      .def("print_top", guarded(raising_os_errors(&Trace::print_top)), py::arg("n") = 10,
            "Finishes, and prints the phases and the `n` costliest ops and kernels.")
-      .def("phases",
-           guarded([](Trace& trace) { return with_os_errors([&] { return trace.phases(); }); }),
+      .def("phases", guarded(raising_os_errors(&Trace::phases)),
            "Finishes, and gives the milliseconds in each phase over all steps.")
       .def_property_readonly("steps", &Trace::steps);
 

@@ -18,9 +18,7 @@ void bind_quant(py::module_& module) {
       })))
       .def_property_readonly("codes", &Quantized::codes)
       .def_property_readonly("scales", &Quantized::scales)
-      .def("dequantize", unlocked([](const Quantized& tensor, at::ScalarType type) {
-             return tensor.dequantize(type);
-           }))
+      .def("dequantize", unlocked(&Quantized::dequantize))
       .def("multiply", unlocked([](const Quantized& weight, const at::Tensor& input,
                                    const Optional& bias, bool is_transposed) {
              return (is_transposed ? quant::linear : quant::matmul)(input, weight,
@@ -33,7 +31,7 @@ void bind_quant(py::module_& module) {
                return quant::straight_through(tensor, format_named(format));
              }));
 
-  using Modules = std::vector<std::tuple<std::string, Leaves, Optional>>;
+  using Modules = std::vector<std::tuple<std::string, std::vector<at::Tensor>, Optional>>;
   module.def("quantized_format",
              guarded([](const std::string& name) { return quant::name_of(format_named(name)); }));
   module.def("plan_conversions", unlocked([](const Modules& modules, const std::string& format,

@@ -1,5 +1,4 @@
 #include "options.h"
-#include "state.h"
 #include "stoker/engine/engine.h"
 #include "stoker/trainer/signals.h"
 
@@ -27,15 +26,8 @@ class PythonTrainer final : public Trainer {
     return to_tree(hooks_.get().attr("test_step")(batch));
   }
 
-  Tree predict_step(const Tree& batch) override {
-    const py::gil_scoped_acquire gil;
-    return to_batch(hooks_.get().attr("predict_step")(batch));
-  }
-
-  Metrics test_end() override {
-    const py::gil_scoped_acquire gil;
-    return hooks_.get().attr("test_end")().cast<Metrics>();
-  }
+  Tree predict_step(const Tree& batch) override { return hooks_.call<Tree>("predict_step", batch); }
+  Metrics test_end() override { return hooks_.call<Metrics>("test_end"); }
 
   Tree run_batch(const Tree& batch) override {
     const py::gil_scoped_acquire gil;
@@ -78,7 +70,7 @@ class PythonTrainer final : public Trainer {
 };
 
 /// `fit`, or with `epochs`, `run`. Returns the signal that stopped it, or 0.
-int train(PythonTrainer& trainer, const py::object& epochs, const Loader& loader,
+int train(Trainer& trainer, const py::object& epochs, const Loader& loader,
           const Loader& val_loader) {
   std::optional<int64_t> count;
   assign("n_epoch", to_option("n_epoch", epochs), count);
@@ -92,86 +84,59 @@ int train(PythonTrainer& trainer, const py::object& epochs, const Loader& loader
   return 0;
 }
 
-std::optional<std::tuple<double, int64_t, int64_t>> best_of(const PythonTrainer& trainer) {
+std::optional<std::tuple<double, int64_t, int64_t>> best_of(const Trainer& trainer) {
   const std::optional<Best>& best = trainer.best();
   if (!best) return std::nullopt;
   return std::tuple(best->value, best->epoch, best->place.updates);
 }
 
-void bind_loop(py::module_& module) {
-  using Self = PythonTrainer;
-  py::class_<Self>(module, "Trainer")
-      .def(py::init(guarded([](const py::object& hooks, std::shared_ptr<Accelerator> accelerator,
-                               SWA* swa, const TrainerConfig& config) {
-             return std::make_unique<Self>(hooks, std::move(accelerator), swa, config);
-           })),
-           py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
-      .def("train", guarded(&train))
-      .def("validate", guarded([](Self& trainer, const Loader& loader) {
-             return result_with_files([&] { return trainer.validate(loader); });
-           }))
-      .def("inference", guarded([](Self& trainer, const Loader& loader) {
-             return result_with_files([&] { return trainer.inference(loader); });
-           }))
-      .def("as_output", guarded([](const Self& trainer, const at::Tensor& tensor) {
-             return trainer.accelerator().engine().context.as_output(tensor);
-           }))
-      .def("load_best", guarded([](Self& trainer) { with_files([&] { trainer.load_best(); }); }))
-      .def("save", guarded([](Self& trainer, const Path& directory, bool background) {
-             with_files([&] { trainer.save(directory, background); });
-           }))
-      .def("load", guarded([](Self& trainer, const Path& directory) {
-             with_files([&] { trainer.load(directory); });
-           }))
-      .def("add_logger", guarded([](Self& trainer, std::shared_ptr<Logger> logger) {
-             trainer.add_logger(std::move(logger));
-           }))
-      .def("log", [](Self& trainer, const Metrics& values) { trainer.log(values); })
-      .def("stop", [](Self& trainer) { trainer.stop(); })
-      .def("history", guarded([](const Self& trainer) { return trainer.history(); }))
-      .def("best", &best_of)
-      .def(
-          "config", [](Self& trainer) { return &trainer.config(); },
-          py::return_value_policy::reference_internal)
-      .def_property_readonly("epoch", [](const Self& trainer) { return trainer.epoch(); })
-      .def_property_readonly("stopped_early",
-                             [](const Self& trainer) { return trainer.has_stopped_early(); });
-}
-
-void bind_state_manager(py::module_& module) {
-  const auto on_trainer = [](auto method) {
-    return guarded([method](StateManager& manager, PythonTrainer& trainer) {
-      with_files([&] { (manager.*method)(trainer); });
-    });
-  };
-  const auto path_on_trainer = [](auto method) {
-    return guarded([method](StateManager& manager, PythonTrainer& trainer,
-                            const StateManager::Encode& encode) {
-      return result_with_files([&] { return (manager.*method)(trainer, encode); });
-    });
-  };
-  py::class_<StateManager, std::shared_ptr<StateManager>>(module, "StateManager")
-      .def(py::init(guarded([](const Path& directory, const std::string& format) {
-        return result_with_files([&] { return std::make_shared<StateManager>(directory, format); });
-      })))
-      .def("attach", guarded([](const std::shared_ptr<StateManager>& manager,
-                                PythonTrainer& trainer) { trainer.add_on(manager); }))
-      .def("save_state", on_trainer(&StateManager::save_state))
-      .def("load_state", on_trainer(&StateManager::load_state))
-      .def("save_optimizer", path_on_trainer(&StateManager::save_optimizer))
-      .def("save_scheduler", path_on_trainer(&StateManager::save_scheduler))
-      .def("save_model",
-           guarded([](StateManager& manager, PythonTrainer& trainer, const std::string& name) {
-             return result_with_files([&] { return manager.save_model(trainer, name); });
-           }));
+std::unique_ptr<Trainer> make_trainer(const py::object& hooks,
+                                      std::shared_ptr<Accelerator> accelerator, SWA* swa,
+                                      const TrainerConfig& config) {
+  return std::make_unique<PythonTrainer>(hooks, std::move(accelerator), swa, config);
 }
 
 }  // namespace
 
 void bind_trainer(py::module_& module) {
   bind_options<TrainerConfig>(module, "TrainerConfig", "The options of a Trainer's loop.");
-  bind_loop(module);
-  bind_state_manager(module);
+  py::class_<Trainer>(module, "Trainer")
+      .def(py::init(guarded(&make_trainer)), py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
+      .def("train", guarded(&train))
+      .def("validate", on_files([](Trainer& trainer, const Loader& loader) {
+             return trainer.validate(loader);
+           }))
+      .def("inference", on_files([](Trainer& trainer, const Loader& loader) {
+             return trainer.inference(loader);
+           }))
+      .def("as_output", guarded([](const Trainer& trainer, const at::Tensor& tensor) {
+             return trainer.accelerator().engine().context.as_output(tensor);
+           }))
+      .def("load_best", on_files(&Trainer::load_best))
+      .def("save", on_files(&Trainer::save))
+      .def("load", on_files(&Trainer::load))
+      .def("add_logger", guarded(&Trainer::add_logger))
+      .def("log", &Trainer::log)
+      .def("stop", &Trainer::stop)
+      .def("history", guarded(&Trainer::history))
+      .def("best", &best_of)
+      .def(
+          "config", [](Trainer& trainer) { return &trainer.config(); },
+          py::return_value_policy::reference_internal)
+      .def_property_readonly("epoch", &Trainer::epoch)
+      .def_property_readonly("stopped_early", &Trainer::has_stopped_early);
+  py::class_<StateManager, std::shared_ptr<StateManager>>(module, "StateManager")
+      .def(py::init(on_files([](const Path& directory, const std::string& format) {
+        return std::make_shared<StateManager>(directory, format);
+      })))
+      .def("attach", guarded([](const std::shared_ptr<StateManager>& manager, Trainer& trainer) {
+             trainer.add_on(manager);
+           }))
+      .def("save_state", on_files(&StateManager::save_state))
+      .def("load_state", on_files(&StateManager::load_state))
+      .def("save_optimizer", on_files(&StateManager::save_optimizer))
+      .def("save_scheduler", on_files(&StateManager::save_scheduler))
+      .def("save_model", on_files(&StateManager::save_model));
   module.def("note_signal", &trainer::StopSignals::note);
   module.def("shield_worker", &trainer::shield_worker);
 }

@@ -1,7 +1,8 @@
-"""What only Python can tell about a model."""
+"""What only Python can tell about a model, and how to call it on a batch."""
 
+import inspect
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from stoker import _C
 from stoker._state import Weights
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -127,3 +130,43 @@ def batch_norms(model: nn.Module) -> list[nn.Module]:
         for module in model.modules()
         if isinstance(module, _BatchNorm) and module.training and module.track_running_stats
     ]
+
+
+def default_forward(model: nn.Module, has_loss_fn: bool) -> Callable[[nn.Module, Any], Any]:
+    """Fits the batch to the model's signature, by the rule in docs/trainer.md."""
+    try:
+        parameters = list(inspect.signature(unwrapped(model).forward).parameters.values())
+    except ValueError:  # A built-in, or a traced module.
+        parameters = []
+    names = {parameter.name for parameter in parameters}
+    positional = [parameter for parameter in parameters if parameter.kind in _POSITIONAL]
+    required = [parameter.name for parameter in positional if parameter.default is parameter.empty]
+    kinds = {parameter.kind for parameter in parameters}
+    takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
+    takes_any_number = inspect.Parameter.VAR_POSITIONAL in kinds
+    takes_one = len(positional) == 1 and not takes_any_number
+    inputs = max(len(required), 1)
+    could_take_more = takes_any_number or len(positional) > inputs
+
+    def forward(model: nn.Module, batch: Any) -> Any:
+        if required == ["batch"]:
+            return model(batch)
+        if isinstance(batch, Mapping) and batch.keys() >= set(required):
+            takes_all = takes_any_keyword or not has_loss_fn
+            return model(
+                **{key: value for key, value in batch.items() if takes_all or key in names}
+            )
+        if isinstance(batch, (list, tuple)):
+            if has_loss_fn and could_take_more and len(batch) > inputs + 1:
+                raise ValueError(
+                    f"the batch has {len(batch)} entries, and the model needs {inputs} but takes "
+                    "more, so the rest may be inputs, such as a mask, or targets; pass a "
+                    "forward_fn, or make the batch a dict with the names that the model takes"
+                )
+            if has_loss_fn:  # The rest are targets.
+                return model(*batch[:inputs])
+            if len(batch) == 1 or not takes_one:
+                return model(*batch)
+        return model(batch)
+
+    return forward

@@ -102,11 +102,11 @@ def check_usable(optimizer: Optimizer) -> None:
         )
 
 
-def rates_of(optimizer: Optimizer) -> list[float]:
+def learning_rates_of(optimizer: Optimizer) -> list[float]:
     return [float(group["lr"]) for group in optimizer.param_groups]
 
 
-def set_rates(optimizer: Optimizer, lrs: list[float]) -> None:
+def set_learning_rates(optimizer: Optimizer, lrs: list[float]) -> None:
     for group, lr in zip(optimizer.param_groups, lrs, strict=True):
         is_tensor = isinstance(group["lr"], torch.Tensor)
         group["lr"] = group["lr"].fill_(lr) if is_tensor else lr
@@ -182,7 +182,7 @@ def _quick_to_search(indices: list[int]) -> Sequence[int]:
 def load_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     if "opaque" in saved:
         optimizer.load_state_dict(saved["opaque"])
-        set_rates(optimizer, [float(group["lr"]) for group in saved["param_groups"]])
+        set_learning_rates(optimizer, [float(group["lr"]) for group in saved["param_groups"]])
         return
     groups = optimizer.state_dict()["param_groups"]
     for group, options in zip(groups, saved["param_groups"], strict=True):

@@ -136,8 +136,8 @@ class Driver:
             active = active._schedulers[bisect_right(active._milestones, active.last_epoch)]
         if hasattr(active, "_get_closed_form_lr"):
             self._scheduler._last_lr = active._last_lr = active._get_closed_form_lr()
-            _optimizer.set_rates(active.optimizer, active._last_lr)
+            _optimizer.set_learning_rates(active.optimizer, active._last_lr)
         elif isinstance(active, lr_scheduler.ChainedScheduler):
-            rates = _optimizer.rates_of(active.optimizer)
+            rates = _optimizer.learning_rates_of(active.optimizer)
             message = f"The changed ChainedScheduler goes on from the saved rates, {rates}."
             warnings.warn(message, stacklevel=1)

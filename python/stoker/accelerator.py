@@ -10,16 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker import (
-    _C,
-    _compile,
-    _data,
-    _model,
-    _optimizer,
-    _scheduler,
-    _surroundings,
-    recompute,
-)
+from stoker import _C, _compile, _data, _model, _optimizer, _scheduler, _surroundings, recompute
 from stoker._C import AcceleratorConfig, LossScaleConfig, TrainingPlan
 from stoker._counting import Counter
 from stoker._forward import Forward

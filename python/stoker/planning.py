@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from stoker import _C, _model, _tree, recompute
 from stoker._C import AcceleratorConfig, TrainingPlan
-from stoker._calling import default_forward
 from stoker._forward import Forward, ForwardFn
 from stoker._types import Budget
 from stoker.accelerator import config_or_default
@@ -45,7 +44,7 @@ def plan(
 
 
 def _mean_output(model: nn.Module) -> ForwardFn:
-    call = default_forward(model, has_loss_fn=False)
+    call = _model.default_forward(model, has_loss_fn=False)
 
     def forward(model: nn.Module, batch: Any) -> Tensor:
         outputs = [each for each in _tree.tensors_of(call(model, batch)) if each.requires_grad]

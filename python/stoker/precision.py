@@ -7,13 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stoker import _C, _tree
+from stoker import _C
 from stoker._C import LossScaleConfig, Policy
 from stoker._types import check_state_of
-
-
-def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
-    return _tree.map_tensors(lambda leaf: _C.cast_float(leaf, dtype), tree)
 
 
 def check_loss_scale_config(config: object) -> None:
@@ -48,11 +44,11 @@ class DynamicLossScale:
 
     def scale(self, losses: Any) -> Any:
         """Multiply the floating-point leaves. 16-bit ones become fp32."""
-        return _tree.map_tensors(self._native.scale, losses)
+        return self._native.scale(losses)
 
     def unscale(self, gradients: Any) -> Any:
         """Divide the floating-point leaves. 16-bit ones become fp32."""
-        return _tree.map_tensors(self._native.unscale, gradients)
+        return self._native.unscale(gradients)
 
     def adjust(self, gradients_are_finite: bool | Tensor) -> None:
         """Call once for each update, made or skipped."""
@@ -109,32 +105,24 @@ class PrecisionHandler:
     def cast_params(self, tree: Any) -> Any:
         """Cast the floating-point leaves to the parameters' type. A module is cast in place."""
         if not isinstance(tree, nn.Module):
-            return cast_floats(tree, self._policy.param_dtype)
+            return _C.cast_floats(tree, self._policy.param_dtype)
         _C.cast_weights(tree, self._policy.param_dtype)
         return tree
 
     def cast_for_compute(self, tree: Any) -> Any:
         """Cast the floating-point leaves to the compute type."""
-        return cast_floats(tree, self._policy.compute_dtype)
+        return _C.cast_floats(tree, self._policy.compute_dtype)
 
     def cast_for_output(self, tree: Any) -> Any:
         """Cast the floating-point leaves to the output type."""
-        return cast_floats(tree, self._policy.output_dtype)
+        return _C.cast_floats(tree, self._policy.output_dtype)
 
     def inference_wrapper(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Run `fn` in the compute type with no gradients, and cast its result for output."""
 
         @functools.wraps(fn, updated=())
         def infer(*args: Any, **kwargs: Any) -> Any:
-            result = None
-
-            def run(inputs: list[Tensor]) -> list[Tensor]:
-                nonlocal result
-                result = _call(fn, (args, kwargs), inputs)
-                return _tree.tensors_of(result)
-
-            outputs = self._native.infer(_tree.tensors_of((args, kwargs)), run)
-            return _tree.with_tensors(result, outputs)
+            return self._native.infer((args, kwargs), lambda call: fn(*call[0], **call[1]))
 
         return infer
 
@@ -149,12 +137,6 @@ class PrecisionHandler:
 
         @functools.wraps(fn, updated=())
         def step(*args: Any, **kwargs: Any) -> tuple[Tensor, bool]:
-            run = functools.partial(_call, fn, (args, kwargs))
-            return self._native.train(_tree.tensors_of((args, kwargs)), run)
+            return self._native.train((args, kwargs), lambda call: fn(*call[0], **call[1]))
 
         return step
-
-
-def _call(fn: Callable[..., Any], arguments: Any, tensors: list[Tensor]) -> Any:
-    args, kwargs = _tree.with_tensors(arguments, tensors)
-    return fn(*args, **kwargs)

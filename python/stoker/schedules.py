@@ -24,7 +24,7 @@ class LRSchedule(LRScheduler):
         for group in self.optimizer.param_groups[len(self.base_lrs) :]:
             self.base_lrs.append(group.setdefault("initial_lr", float(group["lr"])))
         if self.schedule.rests_at(self.last_epoch):
-            return [*_optimizer.rates_of(self.optimizer)]
+            return [*_optimizer.learning_rates_of(self.optimizer)]
         return [*self._get_closed_form_lr()]
 
     def _get_closed_form_lr(self) -> list[float]:
@@ -45,7 +45,7 @@ class LRSchedule(LRScheduler):
         schedule = _C.Schedule.from_dict(state_dict["schedule"])
         last_epoch, base_lrs = state_dict["last_epoch"], list(state_dict["base_lrs"])
         lrs = schedule.rates(max(last_epoch, 0), base_lrs)  # -1 is a phase that has not begun.
-        present = _optimizer.rates_of(self.optimizer)
+        present = _optimizer.learning_rates_of(self.optimizer)
         if len(lrs) != len(present):
             raise ValueError(
                 f"the schedule has rates for {len(lrs)} parameter groups, but the optimizer has "
@@ -53,9 +53,9 @@ class LRSchedule(LRScheduler):
             )
         # Learning rates other than this schedule's last were restored, or are a later phase's.
         if last_epoch >= 0 and present == [float(lr) for lr in self._last_lr]:
-            _optimizer.set_rates(self.optimizer, lrs)
+            _optimizer.set_learning_rates(self.optimizer, lrs)
         self.schedule, self.last_epoch, self.base_lrs = schedule, last_epoch, base_lrs
-        self._last_lr = [*_optimizer.rates_of(self.optimizer)]
+        self._last_lr = [*_optimizer.learning_rates_of(self.optimizer)]
         self._step_count = self.last_epoch + 1
 
 

@@ -4,19 +4,17 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from stoker import _C, _model, _tree
-from stoker._calling import default_forward
 from stoker._types import check_state_of
-from stoker.precision import cast_floats
 
 
 def _call_on_inputs(model: nn.Module, batch: Any) -> Any:
     for dtype in {weight.dtype for weight in model.parameters()} & {torch.bfloat16, torch.float16}:
-        batch = cast_floats(batch, dtype)
-    return default_forward(model, has_loss_fn=True)(model, batch)
+        batch = _C.cast_floats(batch, dtype)
+    return _model.default_forward(model, has_loss_fn=True)(model, batch)
 
 
 class SWA:
@@ -63,10 +61,10 @@ class SWA:
         If anything fails, the model is left as it was.
         """
 
-        def run(announce: Callable[[list[Tensor]], None]) -> None:
+        def run(announce: Callable[[Any], None]) -> None:
             device = next(self.model.buffers()).device
             for batch in () if loader is None else loader:
-                announce(_tree.tensors_of(batch))
+                announce(batch)
                 forward_fn(self.model, _tree.map_tensors(lambda leaf: leaf.to(device), batch))
 
         self._native.finalize(None if loader is None else run)

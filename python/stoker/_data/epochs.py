@@ -21,7 +21,7 @@ class Epochs:
         return [getattr(listener, "epoch", None) for listener in self._listeners]
 
     def note_own_changes(self) -> None:
-        """After a read, since a sampler may count its passes by itself."""
+        """After a read, since a sampler may count its epochs by itself."""
         self._left = self._present()
 
     def _set_by_script(self) -> dict[int, int]:
@@ -33,7 +33,7 @@ class Epochs:
         return epoch + next(offsets, 0)
 
     def tell(self, epoch: int) -> None:
-        """A negative epoch is a pass that is not training's."""
+        """A negative epoch is not training's."""
         if epoch < 0:
             return
         self._latest = epoch
@@ -54,10 +54,10 @@ class Epochs:
             "latest": self._latest,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], *, is_new_pass: bool) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, is_new_epoch: bool) -> None:
         self._latest = state.get("latest", -1)
         for place, listener in enumerate(self._listeners):
             if place in state["offsets"]:
                 self._offsets.setdefault(place, state["offsets"][place])
-            if is_new_pass and place in state["next"] and place not in self._set_by_script():
+            if is_new_epoch and place in state["next"] and place not in self._set_by_script():
                 listener.set_epoch(state["next"][place])

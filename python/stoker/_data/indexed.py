@@ -23,17 +23,17 @@ _INDICES_AT_ONCE = 2**20
 _BATCHES_AT_ONCE_IF_ENDLESS = 64
 
 _Start = Literal["here", "new workers", "no seed"]
-"""How torch begins a pass, which decides what it draws. Persistent workers take no second seed."""
+"""How torch begins an epoch, and so what it draws. Persistent workers take no second seed."""
 
 
 class _Keys:
-    """The workers' sampler, which outlasts each pass."""
+    """The workers' sampler, which outlasts each epoch."""
 
     def __init__(self) -> None:
-        self.of_pass: Iterator[workers.Key | None] = iter(())
+        self.of_epoch: Iterator[workers.Key | None] = iter(())
 
     def __iter__(self) -> Iterator[workers.Key | None]:
-        return self.of_pass
+        return self.of_epoch
 
 
 def _keys_for(
@@ -174,9 +174,9 @@ class Indexed(Replayed):
                 partial(self._fetch_here, workers.Fetcher(self._loader, told)), keys
             )
             return
-        # Each batch goes to the worker that a pass from the start would give it to.
+        # Each batch goes to the worker that an unbroken epoch would give it to.
         passed = 0 if is_seeded else first % self._workers
-        self._keys.of_pass = chain(repeat(None, passed), keys)
+        self._keys.of_epoch = chain(repeat(None, passed), keys)
         self._batches = islice(self._worker_pool(epoch, told), passed, None)
 
     def _fetch_here(self, fetcher: workers.Fetcher, key: workers.Key) -> tuple[Any, None]:
@@ -210,7 +210,7 @@ class Indexed(Replayed):
         try:
             batch, left = next(self._batches)
         except StopIteration:
-            self._end_pass()
+            self._end_epoch()
             raise
         except BaseException:
             self._batches = self._pool = None
@@ -220,7 +220,7 @@ class Indexed(Replayed):
         self._next += self.settings.ranks
         return batch
 
-    def _end_pass(self) -> None:
+    def _end_epoch(self) -> None:
         if not self._persists() and not self.settings.is_probe:
             self._batches, self._pool = iter(()), None
 
@@ -238,7 +238,7 @@ class Indexed(Replayed):
             self._reading.read_ahead()
             self._epochs.note_own_changes()
         if is_over := self._reading.ends_before(self._next + self.settings.rank):
-            self._end_pass()
+            self._end_epoch()
         return is_over
 
     def may_hide_state(self, first: int) -> bool:
@@ -251,7 +251,7 @@ class Indexed(Replayed):
     def skips_for_ranks(self) -> bool:
         return True
 
-    def rest(self) -> None:
+    def release_workers(self) -> None:
         if self._pool is not None:
             self._batches = self._pool = None
 

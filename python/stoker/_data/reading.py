@@ -75,7 +75,7 @@ class Draws:
 
 
 class Reading:
-    """One pass, with a digest of what has been taken from it.
+    """One epoch, with a digest of what has been taken from it.
 
     Each item is read when it is asked for, and draws from the global generators in turn with
     training. From item `seeded_from` on, they are read a chunk at a time, for which the generators
@@ -85,7 +85,7 @@ class Reading:
 
     def __init__(
         self,
-        open_pass: Callable[[], Iterator[Any]],
+        open_epoch: Callable[[], Iterator[Any]],
         epoch: int,
         chunk: int,
         saved: Mapping[str, Any],
@@ -93,7 +93,7 @@ class Reading:
         self.seeded_from: int | None = saved.get("seeded_from", 0)
         self._draws = Draws(saved.get("draws", {}))
         self._seed = _C.derive_seed(draw_seed(torch.default_generator.clone_state()), epoch + 1)
-        self._items, self._chunk = open_pass(), chunk
+        self._items, self._chunk = open_epoch(), chunk
         self._ready: deque[Any] = deque()
         self._again: deque[Any] = deque()
         self._opening: int | None = None
@@ -145,7 +145,7 @@ class Reading:
         return self.taken + len(self._ready)
 
     def replay(self, first: int, saved: Mapping[str, Any], *, gives_up: bool = False) -> bool:
-        """Reads as far as the saved pass had, and goes on from `first`. Tells if it read the same.
+        """Reads as far as the saved epoch had, and goes on from `first`. Tells if it read the same.
 
         One that `gives_up` stops at once if the very first item differs.
         """

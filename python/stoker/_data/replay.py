@@ -1,4 +1,4 @@
-"""A source that takes a pass up again from how the generators stood at its start."""
+"""A source that takes an epoch up again from how the generators stood at its start."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +16,7 @@ _INDEX_LISTS = (list, range, torch.Tensor)
 _INDICES_SAMPLED = 64
 
 Saved = Mapping[str, Any]
-"""A pass's state. The first format has fewer entries, and what it lacks has defaults."""
+"""An epoch's state. The first format has fewer entries, and what it lacks has defaults."""
 
 
 class Replayed(PythonSource):
@@ -46,12 +46,12 @@ class Replayed(PythonSource):
         return 1
 
     def _own_generators(self) -> dict[str, Any]:
-        # Looking is slow, so within a pass it is done once, when the first batch has made any.
-        is_within_pass = self._has_given and self._loaded is None
-        paths = self._paths if is_within_pass else None
+        # Looking is slow, so within an epoch it is done once, when the first batch has made any.
+        is_within_epoch = self._has_given and self._loaded is None
+        paths = self._paths if is_within_epoch else None
         if paths is None:
             paths = paths_of_generators(self._loader)
-            self._paths = paths if is_within_pass else None
+            self._paths = paths if is_within_epoch else None
         return generators_at(self._loader, paths)
 
     def _all_generators(self) -> dict[str, Any]:
@@ -61,8 +61,8 @@ class Replayed(PythonSource):
         self._has_given = False
         self._paths = None
         if self._loaded is not None and "epochs" in self._loaded:
-            self._epochs.load_state_dict(self._loaded["epochs"], is_new_pass=first == 0)
-            if epoch < 0:  # As for SWA's last pass, which finds them as training left them.
+            self._epochs.load_state_dict(self._loaded["epochs"], is_new_epoch=first == 0)
+            if epoch < 0:  # As for SWA's finalize, which finds them as training left them.
                 self._epochs.tell_again()
         if first == 0:
             self._begin(epoch, self._loaded)
@@ -82,14 +82,14 @@ class Replayed(PythonSource):
         self._epochs.note_own_changes()
         return batches, is_last
 
-    def _read(self, open_pass: Callable[[], Iterator[Any]], epoch: int) -> None:
+    def _read(self, open_epoch: Callable[[], Iterator[Any]], epoch: int) -> None:
         self._at_start = _random.packed_states_of(self._all_generators())
         way = {"seeded_from": 0 if self._is_seeded(epoch) else None}
-        self._reading = Reading(open_pass, epoch, self._chunk(), way)
+        self._reading = Reading(open_epoch, epoch, self._chunk(), way)
 
     def _read_again(
         self,
-        open_pass: Callable[[], Iterator[Any]],
+        open_epoch: Callable[[], Iterator[Any]],
         epoch: int,
         first: int,
         saved: Saved,
@@ -97,13 +97,13 @@ class Replayed(PythonSource):
         landmark: Saved | None = None,
         gives_up: bool = False,
     ) -> bool:
-        """Tells if it read the same. With a `landmark`, the pass opens there by itself."""
+        """Tells if it read the same. With a `landmark`, the epoch opens there by itself."""
         own, everything = self._own_generators(), self._all_generators()
         present = _random.states_of(own)
         try:
             with _random.borrowed(_random.global_generators()):
                 _random.set_states(everything, self._at_start)
-                reading = self._reading = Reading(open_pass, epoch, self._chunk(), saved)
+                reading = self._reading = Reading(open_epoch, epoch, self._chunk(), saved)
                 if landmark:
                     reading.taken, reading.digest = landmark["taken"], landmark["digest"]
                     _random.set_states(everything, landmark["generators"])

@@ -63,7 +63,7 @@ class PythonSource(ABC):
         return False
 
     def is_exhausted(self) -> bool:
-        """Asked only once the pass has seemed to be over."""
+        """Asked only once the epoch has seemed to be over."""
         return True
 
     def may_hide_state(self, first: int) -> bool:
@@ -75,7 +75,7 @@ class PythonSource(ABC):
     def workers(self) -> int | None:
         return None
 
-    def rest(self) -> None:
+    def release_workers(self) -> None:
         return None
 
     def method(self) -> str:

@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from stoker import _C, _random
 from stoker._data import inspection, workers
 from stoker._data.digest import digest_of
-from stoker._data.persistent import PersistentWorkers
 from stoker._data.replay import Replayed, Saved
 
 _BATCHES_BETWEEN_LANDMARKS = 8
@@ -23,7 +22,7 @@ class Streamed(Replayed):
     """A stream's own state may leave things out, such as a shuffle's buffer.
 
     So it is taken as a landmark every few batches, and is trusted only if the batches that followed
-    come again from there. Otherwise the pass is read again from its start.
+    come again from there. Otherwise the epoch is read again from its start.
     """
 
     def __init__(self, loader: Any) -> None:
@@ -37,7 +36,7 @@ class Streamed(Replayed):
         self._holder: Any = next(filter(inspection.is_stateful, holders), None)
         self._own_at_start: list[Any] = []
         self._landmarks: deque[Saved] = deque(maxlen=2)
-        self._persistent = PersistentWorkers(loader)
+        self._persistent = workers.PersistentWorkers(loader)
         self._has_persistent = self._had_workers = False
         self._epoch = 0
 
@@ -48,7 +47,7 @@ class Streamed(Replayed):
         return self.settings.is_read_alike
 
     def _can_persist(self, epoch: int) -> bool:
-        """Ranks that read alike, and validation, need passes that do not depend on earlier ones."""
+        """Ranks that read alike, and validation, need epochs that do not depend on earlier ones."""
         return (
             self._is_tuned()
             and self._loader.persistent_workers
@@ -90,7 +89,7 @@ class Streamed(Replayed):
         batches = self._iterate(epoch)
         if first := list(islice(batches, 1)):
             return chain(first, batches)
-        # A state from the end of a pass has made this one empty. The next is the one that was due.
+        # A state from an epoch's end has made this one empty. The next is the one that was due.
         _random.set_states(generators, before)
         return self._open_at_start(epoch, [])
 
@@ -103,7 +102,7 @@ class Streamed(Replayed):
         if loaded is not None:
             if not self.settings.is_probe:
                 self._warn_of_batches_gone(epoch, 0)
-            self._load_workers(loaded, epoch, is_new_pass=True)
+            self._load_workers(loaded, epoch, is_new_epoch=True)
         self._epoch, self._has_persistent = epoch, self._can_persist(epoch)
         self._had_workers = self._has_torchs_workers()
         self._own_at_start = loaded["own"] if loaded else self._own()
@@ -116,7 +115,7 @@ class Streamed(Replayed):
         self._epoch, self._own_at_start = epoch, saved.get("own_at_start", [])
         self._has_persistent = saved.get("has_persistent", False) and self._is_tuned()
         self._had_workers = saved.get("had_workers", False)
-        self._load_workers(saved, epoch, is_new_pass=False)
+        self._load_workers(saved, epoch, is_new_epoch=False)
         own = saved["own"] if self._holder is not None else []
         self._landmarks = deque(saved.get("landmarks", []) if own else [], maxlen=2)
         if "taken" in saved or not own:
@@ -140,8 +139,8 @@ class Streamed(Replayed):
         )
 
     def _read_from(self, landmark: Saved, epoch: int, first: int, saved: Saved) -> bool:
-        open_pass = partial(self._open_within, epoch, landmark["own"])
-        return self._read_again(open_pass, epoch, first, saved, landmark=landmark)
+        open_epoch = partial(self._open_within, epoch, landmark["own"])
+        return self._read_again(open_epoch, epoch, first, saved, landmark=landmark)
 
     def _warn_of_batches_gone(self, epoch: int, first: int) -> bool:
         """Tells if this is an iterator that is past that place, and can only go on."""
@@ -161,13 +160,13 @@ class Streamed(Replayed):
             getattr(self._loader, "_iterator", None) is not None
         )
 
-    def _load_workers(self, saved: Saved, epoch: int, *, is_new_pass: bool) -> None:
+    def _load_workers(self, saved: Saved, epoch: int, *, is_new_epoch: bool) -> None:
         if "persistent" in saved:
-            self._persistent.load_state_dict(saved["persistent"], is_new_pass=is_new_pass)
+            self._persistent.load_state_dict(saved["persistent"], is_new_epoch=is_new_epoch)
         if not isinstance(self._loader, DataLoader) or self._holder is not None:
             return
-        # torch draws a seed only for a pass that starts its workers.
-        were_there = saved.get("has_workers" if is_new_pass else "had_workers", False)
+        # torch draws a seed only for an epoch that starts its workers.
+        were_there = saved.get("has_workers" if is_new_epoch else "had_workers", False)
         if not were_there and self._has_torchs_workers():
             self._loader._iterator = None
         elif were_there and self._loader.persistent_workers and not self._has_torchs_workers():
@@ -212,7 +211,7 @@ class Streamed(Replayed):
         """The stream's own state, if it has one."""
         try:
             return [] if self._holder is None else [copy.deepcopy(self._holder.state_dict())]
-        except AttributeError:  # It has none before its first pass, or only if it was so set up.
+        except AttributeError:  # It has none before its first epoch, or only if it was so set up.
             return []
 
     def _load_own(self, own: list[Any]) -> None:

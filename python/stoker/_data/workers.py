@@ -1,8 +1,8 @@
-"""What runs in a loader's worker processes, or in their place."""
+"""A loader's worker processes, and what runs in them or in their place."""
 
 import functools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 
 from stoker import _C, _random
+from stoker._data.digest import digest_of
 from stoker._data.epochs import listens
 from stoker._data.inspection import generators_in
 from stoker._data.reading import draw_seed
@@ -104,7 +105,7 @@ class Fetcher(_Maker, Dataset[Any]):
 
 
 class Streamer(_Maker, IterableDataset[Any]):
-    """Makes the batches of a stream in a persistent worker, and ends each pass with a `Left`."""
+    """Makes the batches of a stream in a persistent worker, and ends each epoch with a `Left`."""
 
     def __init__(self, loader: DataLoader[Any], epoch: int, states: dict[int, States]) -> None:
         super().__init__(loader, epoch)
@@ -183,3 +184,48 @@ def draw_birth(loader: DataLoader[Any]) -> torch.Tensor:
     birth = generator.get_state()
     draw_seed(generator)
     return birth
+
+
+class PersistentWorkers:
+    """A stream's, whose generators run on from one epoch to the next."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader = loader
+        self._birth: torch.Tensor | None = None
+        self._at_start: dict[int, States] = {}
+        self._at_end: dict[int, States] = {}
+        self._pool: DataLoader[Any] | None = None
+        self._pool_began_at: tuple[int, int] | None = None
+        self._is_loaded = False
+
+    def iterate(self, epoch: int, settings: _C.DataSettings) -> Iterator[Any]:
+        """An epoch, from where the last has left the generators."""
+        if self._birth is None:
+            self._birth = draw_birth(self._loader)
+        self._at_start, self._at_end = self._at_end, dict(self._at_end)
+        place = (epoch, digest_of([self._birth, self._at_start]))
+        # The same workers begin the same epoch again, which shows if they carry anything else.
+        is_elsewhere = self._is_loaded and (place != self._pool_began_at or not self._at_start)
+        if self._pool is None or is_elsewhere:
+            self._streamer = Streamer(self._loader, epoch, self._at_start)
+            count = self._loader.num_workers
+            self._pool = pool(self._streamer, self._loader, settings, count, self._birth)
+            self._pool_began_at = place
+        self._is_loaded = False
+        self._streamer.epoch.fill_(epoch)
+        return _batches_among(iter(self._pool), self._at_end)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"birth": self._birth, "at_start": self._at_start, "at_end": dict(self._at_end)}
+
+    def load_state_dict(self, state: Mapping[str, Any], *, is_new_epoch: bool) -> None:
+        self._birth, self._is_loaded = state["birth"], True
+        self._at_end = state["at_end" if is_new_epoch else "at_start"]
+
+
+def _batches_among(items: Iterator[Any], at_end: dict[int, States]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, Left):
+            at_end[item.worker] = item.states
+        else:
+            yield item

@@ -69,14 +69,12 @@ def _spec_texts(tree: Any, specs: Any) -> Iterator[str]:
 
 def shard(tree: Any, specs: Any, mesh: Mesh | str) -> Any:
     """This rank's part of each tensor. `specs` is one spec, or a tree of them."""
-    parts = _C.shard(_tree.tensors_of(tree), list(_spec_texts(tree, specs)), _as_mesh(mesh))
-    return _tree.with_tensors(tree, parts)
+    return _C.shard(tree, list(_spec_texts(tree, specs)), _as_mesh(mesh))
 
 
 def gather(tree: Any, specs: Any, mesh: Mesh | str) -> Any:
     """The reverse of `shard`: the whole of each tensor, on every rank. Every rank must call it."""
-    wholes = _C.gather(_tree.tensors_of(tree), list(_spec_texts(tree, specs)), _as_mesh(mesh))
-    return _tree.with_tensors(tree, wholes)
+    return _C.gather(tree, list(_spec_texts(tree, specs)), _as_mesh(mesh))
 
 
 def shard_sequence(tree: Any, dim: int = 1) -> Any:
@@ -85,4 +83,4 @@ def shard_sequence(tree: Any, dim: int = 1) -> Any:
     For the rest of the forward pass, attention takes its inputs to be such parts, and attends over
     the whole sequence. Without "sp" in the mesh, it is the tree itself.
     """
-    return _tree.with_tensors(tree, _C.shard_sequence(_tree.tensors_of(tree), dim))
+    return _C.shard_sequence(tree, dim)

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from stoker import _C, _model, _tree
 from stoker._C import AcceleratorConfig
-from stoker._calling import default_forward
 from stoker._data import Source, source_for
 from stoker._types import StrPath
 from stoker.accelerator import Accelerator, ForwardFn
@@ -121,7 +120,7 @@ class Trainer:
         self.scheduler, self.ema, self.swa = scheduler, ema, swa
         self.train_loader, self.val_loader = train_loader, val_loader
         self.forward_fn, self.loss_fn, self.metric_fn = forward_fn, loss_fn, metric_fn
-        self._call_model = default_forward(model, loss_fn is not None)
+        self._call_model = _model.default_forward(model, loss_fn is not None)
         self._sources: list[tuple[Loader, Source]] = []
         self._loggers: list[Logger] = []
         self._hooks = Hooks(self)

@@ -101,16 +101,8 @@ class SpawningTrainer(Trainer):
             raise ImportError("MultiGPUAddon needs cloudpickle: pip install cloudpickle") from error
         weights = self.accelerator.full_state_dict()
         arguments = (epochs, self.train_loader, self.val_loader, run_kwargs)
-        args, kwargs = self._made_from
-        job = (
-            type(self),
-            args,
-            kwargs,
-            weights,
-            torch.get_rng_state(),
-            self.device_list,
-            arguments,
-        )
+        random = torch.get_rng_state()
+        job = (type(self), *self._made_from, weights, random, self.device_list, arguments)
         size = len(self.device_list)
         meeting = (self.init_method, size, self.accelerator.config.distributed_timeout)
         with tempfile.TemporaryDirectory(dir=self.accelerator.config.spill_dir) as name:

@@ -102,7 +102,7 @@ def _cast(path: Path, leaf: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, QuantizedArray) and dtype.itemsize > 1:  # It cannot compute in FP8.
         cast = value._with_dtype(dtype)
         return cast if value is leaf else cast.as_tensor()
-    return _C.cast_float(_as_tensor(leaf), dtype)
+    return _C.cast_floats(_as_tensor(leaf), dtype)
 
 
 def _sparse_values(tensor: Tensor) -> Tensor:
