@@ -8,6 +8,7 @@
 
 #include "stoker/ops/channels_last.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/ops/conv2d.h>
 #include <ATen/ops/conv2d_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/conv_transpose2d.h>
@@ -183,6 +184,15 @@ void on_channels_last_tensor(const BoxedOp& op) {
   const c10::FunctionSchema& schema = op.schema();
   const c10::ArrayRef<c10::IValue> arguments = op.arguments();
   for_each_tensor(arguments, dispatch::end_broken_disguise);
+  // A kernel's worker threads are not under their caller's NoInterceptGuard. What it was given has
+  // true strides, and must not change its layout while the other workers read it.
+  if (at::in_parallel_region()) {
+    for_each_tensor(arguments, [](const at::Tensor& tensor) {
+      if (is_disguised(tensor)) dispatch::put_in_order(tensor);
+    });
+    const dispatch::NoInterceptGuard inside;
+    return op.run();
+  }
   if (may_stay(op, arguments)) {
     if (!took_shortcut(op)) run_on_stored(op);
     return;

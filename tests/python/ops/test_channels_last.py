@@ -236,14 +236,16 @@ def test_the_weights_keep_their_layout():
     assert model(x).is_contiguous()
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="torch's worker threads slice the marked input, and its layout changes under them",
-)
-def test_a_transposed_convolution_that_onednn_declines_matches_float64(set_threads):
-    set_threads(2)
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_transposed_convolution_that_onednn_declines_matches_float64(set_threads, threads, is_first):
+    """torch's own kernel then slices its input on each of its worker threads."""
+
+    def upsample(x, first, second):
+        x = x if is_first else F.conv2d(x, first).tanh()
+        return F.conv_transpose2d(x, second, output_padding=1, dilation=2) + first.mean()
+
+    set_threads(threads)
     assert_matches_float64(
-        lambda x, weight: F.conv_transpose2d(x, weight, output_padding=1, dilation=2),
-        [torch.randn(8, 16, 12, 12), torch.randn(16, 4, 3, 3)],
+        upsample, [torch.randn(8, 16, 12, 12), torch.randn(16, 16, 1, 1) / 4, torch.randn(16, 4, 3, 3)]
     )

@@ -241,8 +241,7 @@ def test_whole_models_train_where_onednn_has_no_16_bit_kernels():
                 accelerator = accelerate(make(), dtype=dtype, kernels=kernels)
                 assert accelerator.step(labelled(1, shape)[0], classify) > 0  # With dropout.
                 tolerance = {"bf16": 2e-2, "fp16": 2e-3}[dtype]
-                # Without the kernels, channels-last meets the xfail in test_channels_last.py.
-                options = {"dtype": dtype, "kernels": kernels, "channels_last": kernels}
+                options = {"dtype": dtype, "kernels": kernels}
                 batch = labelled(1, shape)[0]
                 test_precision.assert_steps_as_float64(make(), batch, tolerance, **options)
     """
