@@ -2,7 +2,6 @@
 
 #include <c10/core/GradMode.h>
 
-#include "stoker/engine/describe.h"
 #include "stoker/engine/engine.h"
 
 namespace stoker {

@@ -2,10 +2,14 @@
 
 #include <c10/util/env.h>
 
+#include <algorithm>
+
+#include "stoker/dispatch/route_registry.h"
 #include "stoker/distributed/comm/world.h"
 #include "stoker/memory/plan/budget.h"
 #include "stoker/optim/optimizer.h"
 #include "stoker/precision.h"
+#include "stoker/runtime/cuda.h"
 
 namespace stoker {
 namespace {
@@ -69,6 +73,19 @@ void Config::validate() const {
 }
 
 namespace engine {
+namespace {
+
+/// Each of these must see a model's ops one by one, and compiled code hides them.
+std::optional<std::string> obstacle_in(const AcceleratorConfig& config,
+                                       const Precision& precision) {
+  if (has_budget(config)) return "a memory_budget cannot plan for compiled code";
+  if (precision.fp8) return "an FP8 dtype does not reach compiled code";
+  const distributed::Mesh mesh = mesh_of_job(config);
+  if (mesh.size(distributed::Axis::dp) == mesh.ranks()) return std::nullopt;
+  return "the mesh '" + mesh.text() + "' cannot split compiled code";
+}
+
+}  // namespace
 
 double clip_norm_for(const Config& config, const Optimizer& optimizer) {
   // Any other's step would shrink with the gradient, and its training stall.
@@ -101,6 +118,58 @@ std::vector<distributed::PartitionRule> partition_rules_of(const Config& config)
                      "partition_rules must be a list of rules, but got ", to_text(partition_rules));
   }
   return parsed;
+}
+
+dispatch::ScopeSettings scope_settings_for(const AcceleratorConfig& config,
+                                           const Precision& precision, at::Device device) {
+  return {.kernels = config.kernels && device.is_cpu(),
+          .cuda_kernels = config.kernels && !runtime::why_no_cuda_kernels(device),
+          .channels_last =
+              config.channels_last && (device.is_cpu() || runtime::cuda_capability(device)),
+          .device = device.type(),
+          .autocast = precision.autocast,
+          .fp8 = precision.fp8,
+          .tally = std::make_shared<dispatch::OpTally>(),
+          .recomputed_blocks =
+              config.gradient_checkpointing ? std::make_shared<std::atomic<int64_t>>() : nullptr};
+}
+
+dispatch::GpuSettings gpu_settings_for(const AcceleratorConfig& config) {
+  // cuDNN's trials take whatever memory is free.
+  const bool may_tune = !config.deterministic && !has_budget(config);
+  std::optional<bool> tf32 = config.tf32;
+  if (!tf32 && Precision::asks_for_speed(config.dtype)) tf32 = true;
+  return {tf32, config.cudnn_benchmark && may_tune, config.deterministic};
+}
+
+bool rounds_to_tf32(const AcceleratorConfig& config, const Model& model) {
+  if (const std::optional<bool> tf32 = gpu_settings_for(config).tf32) return *tf32;
+  const auto is_filter = [](const auto& named) { return named.second.dim() > 2; };
+  return dispatch::has_tf32_matmuls() ||
+         (dispatch::has_tf32_convolutions() && std::ranges::any_of(model.parameters(), is_filter));
+}
+
+dispatch::AppliedGpuSettings apply_gpu_settings(const AcceleratorConfig& config,
+                                                at::Device device) {
+  const dispatch::GpuSettings settings = gpu_settings_for(config);
+  return dispatch::AppliedGpuSettings(device.is_cpu() ? nullptr : &settings);
+}
+
+Compilation Compilation::choose(const AcceleratorConfig& config, const Precision& precision,
+                                at::Device device,
+                                const std::optional<std::string>& hosts_obstacle) {
+  const bool is_demanded = config.compile == OptionValue(true);
+  const std::string unused = config.compile_mode == AcceleratorConfig().compile_mode
+                                 ? ""
+                                 : ", so compile_mode is not used";
+  if (config.compile == OptionValue(false) || (!is_demanded && !device.is_cuda()))
+    return {false, "off" + unused};
+  const std::optional<std::string> obstacle =
+      hosts_obstacle ? hosts_obstacle : obstacle_in(config, precision);
+  if (!obstacle) return {true, "on"};
+  TORCH_CHECK_VALUE(!is_demanded, "compile=True cannot be used, since ", *obstacle,
+                    "; leave compile at 'auto'");
+  return {false, "off (" + *obstacle + ")" + unused};
 }
 
 }  // namespace engine

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "stoker/engine/compilation.h"
-#include "stoker/engine/pass_settings.h"
+#include "stoker/engine/config.h"
+#include "stoker/engine/loss.h"
 #include "stoker/memory/train_state.h"
 #include "stoker/profile/stopwatch.h"
 

@@ -4,7 +4,6 @@
 
 #include "stoker/data/host_to_device.h"
 #include "stoker/engine/assembly.h"
-#include "stoker/engine/describe.h"
 
 namespace stoker::engine {
 

@@ -29,6 +29,9 @@ struct Engine {
   Tree last_output;
 };
 
+/// Waits for any update that a GPU is still making.
+Report describe(Engine& engine);
+
 /// The engine's kernels, precision, memory plan and mesh, around code that is not a `step`.
 class [[nodiscard]] Scope {
  public:

@@ -2,6 +2,9 @@
 
 #include <cmath>
 
+#include "stoker/core/span.h"
+#include "stoker/data/host_to_device.h"
+
 namespace stoker::engine {
 
 void Loss::validate() const {
@@ -41,6 +44,22 @@ Loss loss_from(const Tree& output, const DefaultCount& otherwise) {
                    "; a forward function returns a loss, (loss, count) or a dict with 'loss'");
   const Tree* count = own_count(output);
   return {mean->tensor(), count ? count_from(*count) : otherwise.value()};
+}
+
+Tree prepared(const Tree& batch, at::Device device, const Precision& precision) {
+  const Tree moved = data::HostToDeviceCopy(batch, device).batch();
+  return precision.inputs ? tree::tree_cast(moved, *precision.inputs) : moved;
+}
+
+Outcome outcome_of(const Forward& forward, const Tree& batch, const Precision& precision) {
+  const Span in_trace(phase::kForward);
+  const DefaultCount count(batch);
+  const Tree output = forward(batch);
+  const Loss loss = loss_from(output, count);
+  loss.validate();
+  return {loss, output.map([&](const at::Tensor& tensor) {
+            return precision.cast_output(tensor.requires_grad() ? tensor.detach() : tensor);
+          })};
 }
 
 }  // namespace stoker::engine

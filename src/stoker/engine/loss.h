@@ -1,5 +1,7 @@
 #pragma once
 
+// Calling a forward function, and reading its loss.
+
 #include "stoker/accelerator.h"
 #include "stoker/engine/count.h"
 
@@ -29,5 +31,11 @@ const Tree* own_count(const Tree& output);
 
 /// Reads a count given as a number or as a tensor of one element.
 double count_from(const Tree& count);
+
+/// The batch on the device, in the inputs' precision.
+Tree prepared(const Tree& batch, at::Device device, const Precision& precision);
+
+/// Calls `forward`, and reads its result. The loss has its graph, and the output is detached.
+Outcome outcome_of(const Forward& forward, const Tree& batch, const Precision& precision);
 
 }  // namespace stoker::engine

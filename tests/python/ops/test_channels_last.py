@@ -238,7 +238,9 @@ def test_the_weights_keep_their_layout():
 
 @pytest.mark.parametrize("threads", [2, 5])
 @pytest.mark.parametrize("is_first", [True, False])
-def test_a_transposed_convolution_that_onednn_declines_matches_float64(set_threads, threads, is_first):
+def test_a_transposed_convolution_that_onednn_declines_matches_float64(
+    set_threads, threads, is_first
+):
     """torch's own kernel then slices its input on each of its worker threads."""
 
     def upsample(x, first, second):
@@ -247,5 +249,6 @@ def test_a_transposed_convolution_that_onednn_declines_matches_float64(set_threa
 
     set_threads(threads)
     assert_matches_float64(
-        upsample, [torch.randn(8, 16, 12, 12), torch.randn(16, 16, 1, 1) / 4, torch.randn(16, 4, 3, 3)]
+        upsample,
+        [torch.randn(8, 16, 12, 12), torch.randn(16, 16, 1, 1) / 4, torch.randn(16, 4, 3, 3)],
     )
