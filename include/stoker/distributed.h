@@ -6,7 +6,6 @@
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
 
-#include <array>
 #include <chrono>
 #include <span>
 

@@ -4,7 +4,6 @@
 #include "stoker/core/text.h"
 #include "stoker/dispatch/saved_tensors.h"
 #include "stoker/hardware.h"
-#include "stoker/hardware/gpu.h"
 #include "stoker/hardware/limits.h"
 #include "stoker/memory/forward_hooks.h"
 #include "stoker/memory/forward_snapshot.h"

@@ -2,10 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <optional>
 #include <string>
 #include <utility>
-#include <vector>
 
 namespace stoker {
 

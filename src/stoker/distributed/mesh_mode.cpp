@@ -2,7 +2,6 @@
 
 #include <ATen/ops/ones.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
-#include <c10/util/ScopeExit.h>
 
 #include "stoker/dispatch/autocast.h"
 #include "stoker/dispatch/graph.h"

@@ -2,13 +2,11 @@
 
 #include "stoker/accelerator.h"
 #include "stoker/core/random.h"
-#include "stoker/dispatch/graph.h"
 #include "stoker/engine/budget_keeper.h"
 #include "stoker/engine/config.h"
 #include "stoker/engine/loss.h"
 #include "stoker/engine/pieces.h"
 #include "stoker/hardware.h"
-#include "stoker/memory/offload/buffer.h"
 #include "stoker/memory/plan/budget.h"
 #include "stoker/precision.h"
 

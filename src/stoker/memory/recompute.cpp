@@ -6,7 +6,6 @@
 
 #include "stoker/core/random.h"
 #include "stoker/dispatch/disguise.h"
-#include "stoker/dispatch/scope.h"
 #include "stoker/memory.h"
 #include "stoker/memory/forward_hooks.h"
 #include "stoker/memory/undo_log.h"

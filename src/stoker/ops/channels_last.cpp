@@ -13,7 +13,6 @@
 #include <ATen/ops/conv2d_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/conv_transpose2d.h>
 #include <ATen/ops/conv_transpose2d_compositeimplicitautograd_dispatch.h>
-#include <c10/core/GradMode.h>
 #include <c10/util/SmallVector.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>

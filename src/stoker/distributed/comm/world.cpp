@@ -14,7 +14,6 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "stoker/core/errors.h"
 #include "stoker/hardware/gpu.h"
 
 namespace stoker::distributed {

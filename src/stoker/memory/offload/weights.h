@@ -2,7 +2,6 @@
 
 #include <deque>
 #include <mutex>
-#include <unordered_map>
 
 #include "stoker/core/model.h"
 #include "stoker/dispatch/graph.h"
