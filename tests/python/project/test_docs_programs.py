@@ -10,7 +10,6 @@ import torch
 from support import ROOT
 
 TORCH_HEADERS = Path(torch.__file__).with_name("include")
-STOKER_HEADERS = [ROOT / "include", ROOT / "src"]
 
 # Each snippet becomes a method of a module, whose fields are the variables that snippets assume.
 START = """
@@ -49,7 +48,7 @@ def test_the_cpp_snippets_compile_against_the_public_headers():
     ]
     assert len(methods) >= 5
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", "-x", "c++", "-"]
-    command += [f"-I{folder}" for folder in STOKER_HEADERS]
+    command += ["-I", ROOT / "include"]
     command += ["-isystem", TORCH_HEADERS, "-isystem", TORCH_HEADERS / "torch/csrc/api/include"]
     source = START + "".join(methods) + "};\n"
     result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
