@@ -66,12 +66,11 @@ struct Attachments {
   SchedulerRef scheduler;
   EMA* ema = nullptr;
   std::optional<at::Device> device;  ///< By default, the best one present.
+  std::shared_ptr<Host> host = std::make_shared<Host>();
   /// Scales the loss in any precision. Without it, fp16 is scaled with the defaults.
   std::optional<LossScaleConfig> loss_scale;
   BatchesRef loader;
-
-  // For a front in another language.
-  std::shared_ptr<Host> host = std::make_shared<Host>();
+  /// Why the host cannot compile this model, if it cannot.
   std::optional<std::string> obstacle_to_compiling =
       "only Python's Accelerator and Trainer have torch.compile";
 };

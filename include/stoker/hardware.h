@@ -10,6 +10,9 @@
 
 namespace stoker {
 
+/// A byte count for people: "1.50 GiB".
+std::string format_bytes(double bytes);
+
 struct DeviceMemory {
   c10::Device device = c10::kCPU;
   int64_t total_bytes = 0;

@@ -173,7 +173,7 @@ class Trainer {
   History history() const;
 
   /// The parts behind this facade, for code within Stoker.
-  trainer::Run& parts() const { return *run_; }
+  trainer::Run& internals() const { return *run_; }
 
  private:
   History fit_until(std::optional<int64_t> epochs);

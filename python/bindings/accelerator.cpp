@@ -22,7 +22,7 @@ std::shared_ptr<Accelerator> make_accelerator(
   return with_os_errors([&] {
     const OptimizerRef stepper = adapt_optimizer(optimizer);
     Attachments attachments{
-        adapt_scheduler(scheduler), ema, device, loss_scale, loader, python_host(),
+        adapt_scheduler(scheduler), ema, device, python_host(), loss_scale, loader,
         obstacle_to_compiling};
     const py::gil_scoped_release no_gil;
     return std::shared_ptr<Accelerator>(

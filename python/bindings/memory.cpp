@@ -1,7 +1,6 @@
 #include "stoker/memory.h"
 
 #include "attributes.h"
-#include "stoker/core/text.h"
 #include "stoker/dispatch/saved_tensors.h"
 #include "stoker/hardware.h"
 #include "stoker/hardware/limits.h"

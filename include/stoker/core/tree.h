@@ -28,7 +28,7 @@ class Tree {
   using Dict = std::vector<std::pair<std::string, Tree>>;  ///< Keeps the order it was given in.
 
   /// The form that a tree has in another language, such as a Python batch whose tensors a list
-  /// holds. It travels with the node, and only that language's front looks inside.
+  /// holds. It travels with the node, and only that language's bindings look inside.
   struct Structure {
     virtual ~Structure() = default;
   };

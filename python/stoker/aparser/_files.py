@@ -74,7 +74,10 @@ def words_in(file: StrPath) -> list[tuple[str, str]]:
 
 def _text_of(file: StrPath) -> str:
     with as_config_error():
-        return read_text(Path(file).expanduser())
+        text = read_text(Path(file).expanduser())
+    if "\0" in text:
+        raise ConfigError("it is not text, since it has a NUL; is it the right file, and whole?")
+    return text
 
 
 def _split(text: str) -> Iterator[tuple[str, bool]]:

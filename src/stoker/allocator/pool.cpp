@@ -15,7 +15,7 @@
 
 #include "stoker/allocator/arena.h"
 #include "stoker/allocator/spill.h"
-#include "stoker/core/text.h"
+#include "stoker/hardware.h"
 #include "stoker/kernels/threads.h"
 
 namespace stoker::allocator::pool {

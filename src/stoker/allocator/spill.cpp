@@ -15,8 +15,8 @@
 
 #include "stoker/allocator/arena.h"
 #include "stoker/allocator/file_pages.h"
-#include "stoker/core/text.h"
 #include "stoker/core/worker.h"
+#include "stoker/hardware.h"
 
 namespace stoker::allocator {
 

@@ -4,7 +4,7 @@
 
 #include "stoker/checkpoint/series.h"
 #include "stoker/checkpoints.h"
-#include "stoker/core/text.h"
+#include "stoker/hardware.h"
 #include "stoker/io/state_file.h"
 
 namespace stoker {

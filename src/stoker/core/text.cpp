@@ -4,11 +4,7 @@
 #include <torch/csrc/jit/frontend/edit_distance.h>
 
 #include <algorithm>
-#include <array>
 #include <cctype>
-#include <cmath>
-#include <iomanip>
-#include <sstream>
 
 namespace stoker {
 std::string lower_case(std::string_view text) {
@@ -39,15 +35,6 @@ std::string_view nearest(std::string_view word, std::span<const std::string_view
                                            /*maxEditDistance=*/0);
   });
   return best == candidates.end() ? std::string_view{} : *best;
-}
-
-std::string format_bytes(double bytes) {
-  constexpr std::array kUnits{"B", "KiB", "MiB", "GiB", "TiB"};
-  size_t unit = 0;
-  for (; std::abs(bytes) >= 1024 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
-  std::ostringstream text;
-  text << std::fixed << std::setprecision(unit == 0 ? 0 : 2) << bytes << ' ' << kUnits[unit];
-  return text.str();
 }
 
 }  // namespace stoker

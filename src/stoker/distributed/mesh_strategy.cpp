@@ -195,7 +195,7 @@ Stateful MeshStrategy::with_shards(Stateful object) const {
   return distributed::with_shards(std::move(object), placement_);
 }
 
-void MeshStrategy::adapt(checkpoint::Parts& parts) {
+void MeshStrategy::adapt_checkpoint(checkpoint::Parts& parts) {
   TORCH_CHECK(!MeshMode::current(),
               "a model that is split over ranks cannot be saved or loaded within its scope");
   for (checkpoint::Part& part : parts) {
@@ -219,7 +219,7 @@ void MeshStrategy::adapt(checkpoint::Parts& parts) {
 }
 
 State MeshStrategy::full_state_dict() {
-  const auto with_shards = pause();
+  const auto with_shards = use_shards();
   State::Dict joined = state_.model->state_dict().dict();
   std::unordered_map<const Split*, at::Tensor> done;
   for (auto& [name, entry] : joined) {

@@ -8,7 +8,7 @@ namespace stoker::distributed {
 
 /// One rank's side of a run on a device mesh: data, sharded, tensor, sequence and expert
 /// parallelism.
-class MeshStrategy final : public Strategy {
+class MeshStrategy : public Strategy {
  public:
   struct Options {
     Mesh mesh;
@@ -48,7 +48,9 @@ class MeshStrategy final : public Strategy {
   void inspect_batch(const Tree& batch, c10::function_ref<at::Tensor()> loss_of_batch,
                      double tolerance) override;
   std::shared_ptr<MeshMode::Scope> enter_forward() override;
-  std::shared_ptr<MeshMode::Pause> pause() override { return mode_ ? mode_->pause() : nullptr; }
+  std::shared_ptr<MeshMode::Pause> use_shards() override {
+    return mode_ ? mode_->pause() : nullptr;
+  }
   std::unique_ptr<dispatch::GradientHooks> overlap_all_reduce(Parameters parameters) override;
   void backward(Work run) override;
   bool needs_every_backward() const override {
@@ -65,7 +67,7 @@ class MeshStrategy final : public Strategy {
     return placement_.splits().empty() ? nullptr : &placement_;
   }
   Stateful with_shards(Stateful object) const override;
-  void adapt(checkpoint::Parts& parts) override;
+  void adapt_checkpoint(checkpoint::Parts& parts) override;
   State full_state_dict() override;
   std::map<std::string, int64_t> bytes_sent() const override { return device_mesh_.bytes_sent(); }
   std::optional<std::string> describe() const override;

@@ -76,7 +76,7 @@ class Strategy {
   /// The model sees whole weights while the first result lives, and shards again while the second
   /// does.
   virtual std::shared_ptr<MeshMode::Scope> enter_forward() { return nullptr; }
-  virtual std::shared_ptr<MeshMode::Pause> pause() { return nullptr; }
+  virtual std::shared_ptr<MeshMode::Pause> use_shards() { return nullptr; }
 
   /// While the result lives, gradients are all-reduced as they come. It is for a window's last
   /// backward pass, when no code of the user's can edit them before the update.
@@ -102,7 +102,7 @@ class Strategy {
   /// be no update.
   virtual std::optional<double> all_reduce_gradients(const Gradients& own) {
     if (own.scale > 0) return own.scale;
-    // A private optimizer adds its noise even to an empty batch.
+    // A differentially private optimizer adds its noise even to an empty batch.
     return state_.optimizer->holds_gradients() ? std::optional(1.0) : std::nullopt;
   }
 
@@ -120,7 +120,7 @@ class Strategy {
   virtual Stateful with_shards(Stateful object) const { return object; }
 
   /// Makes a single process's parts those of this rank.
-  virtual void adapt(checkpoint::Parts& /*parts*/) {}
+  virtual void adapt_checkpoint(checkpoint::Parts& /*parts*/) {}
 
   /// A copy of the model's state dict on the CPU, with its shards joined.
   virtual State full_state_dict() { return state_.model->state_dict().snapshot(); }

@@ -1,7 +1,7 @@
 #pragma once
 
 // Chooses an engine's parts from its config. They must be made in this order, since only the last
-// may change a model that is not split.
+// casts or moves the model.
 
 #include "stoker/engine/step_executor.h"
 

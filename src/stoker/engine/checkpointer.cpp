@@ -121,7 +121,7 @@ Parts Checkpointer::parts() {
   executor_.add_parts(parts);
   parts.push_back({"data", data_position()});
   parts.push_back({"random", context_.generators()});
-  strategy_.adapt(parts);
+  strategy_.adapt_checkpoint(parts);
   return parts;
 }
 

@@ -7,7 +7,6 @@
 #include <fstream>
 
 #include "stoker/allocator/pool.h"
-#include "stoker/core/text.h"
 #include "stoker/data.h"
 #include "stoker/dispatch/route_registry.h"
 #include "stoker/engine/engine.h"

@@ -14,7 +14,7 @@ namespace stoker::engine {
 
 /// What became of each update: the counts, the latest norm and the loss scale.
 ///
-/// The outcome of an update on a GPU is left pending, so that the host need not wait. Whatever
+/// The outcome of an update on a GPU is left pending, so that the CPU need not wait. Whatever
 /// depends on it synchronizes first.
 class UpdateTracker {
  public:

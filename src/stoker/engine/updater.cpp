@@ -44,7 +44,7 @@ void Updater::request_update() {
 }
 
 void Updater::close_window() try {
-  const auto with_shards = strategy_.pause();
+  const auto with_shards = strategy_.use_shards();
   Window& window = accumulator_.window();
   const Window::InPlace in_place(window);
   context_.host().without_interrupts([&] {

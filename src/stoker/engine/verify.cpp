@@ -15,8 +15,8 @@
 
 #include "stoker/allocator/pool.h"
 #include "stoker/core/random.h"
-#include "stoker/core/text.h"
 #include "stoker/engine/engine.h"
+#include "stoker/hardware.h"
 #include "stoker/hardware/device.h"
 #include "stoker/optim/norm.h"
 

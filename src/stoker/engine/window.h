@@ -36,7 +36,7 @@ class Window : public std::enable_shared_from_this<Window> {
     runtime::TableGradients::InUse tables_;
   };
 
-  /// From now on, large tables keep their gradients' memory between windows.
+  /// From now on, large embedding tables keep their gradients' memory between windows.
   void keep_table_gradients() { tables_ = std::make_unique<runtime::TableGradients>(parameters_); }
 
   /// The weight that the gradient of a mean over `count` things must have.

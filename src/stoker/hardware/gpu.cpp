@@ -5,7 +5,7 @@
 #include <array>
 
 #include "stoker/core/errors.h"
-#include "stoker/core/text.h"
+#include "stoker/hardware.h"
 
 namespace stoker {
 namespace {

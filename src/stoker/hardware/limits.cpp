@@ -5,7 +5,10 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <fstream>
+#include <iomanip>
 #include <iterator>
 #include <sstream>
 #include <string>
@@ -13,7 +16,6 @@
 #include <vector>
 
 #include "stoker/core/errors.h"
-#include "stoker/core/text.h"
 #include "stoker/hardware.h"
 #include "stoker/hardware/device.h"
 
@@ -156,6 +158,15 @@ std::string MemoryProfile::text() const {
   if (!device) return text + "\nVRAM: none";
   return text + c10::str("\nVRAM of ", device->device, ": ", in_units(device->total_bytes),
                          ", of which ", in_units(device->free_bytes), " free");
+}
+
+std::string format_bytes(double bytes) {
+  constexpr std::array kUnits{"B", "KiB", "MiB", "GiB", "TiB"};
+  size_t unit = 0;
+  for (; std::abs(bytes) >= 1024 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
+  std::ostringstream text;
+  text << std::fixed << std::setprecision(unit == 0 ? 0 : 2) << bytes << ' ' << kUnits[unit];
+  return text.str();
 }
 
 }  // namespace stoker

@@ -2,6 +2,7 @@
 
 #include "stoker/dispatch/copy_on_write.h"
 #include "stoker/dispatch/graph.h"
+#include "stoker/dispatch/intercept.h"
 #include "stoker/hardware/device.h"
 #include "stoker/ops/deferred.h"
 #include "stoker/ops/linear_routes.h"

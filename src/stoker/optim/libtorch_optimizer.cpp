@@ -91,8 +91,6 @@ class AnyOptimizer : public Optimizer {
     optimizer_->param_groups().pop_back();
   }
 
-  ParamStates param_states() const override { return optim::NotAdopted{"it has no fused form"}; }
-  void store(std::span<const ParamState> /*params*/) override {}
   void step() override { optimizer_->step({}); }
 
   std::vector<double> learning_rates() const override {

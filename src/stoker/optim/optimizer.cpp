@@ -2,7 +2,15 @@
 
 #include <algorithm>
 
-namespace stoker::optim {
+namespace stoker {
+
+std::variant<std::vector<optim::ParamState>, optim::NotAdopted> Optimizer::param_states() const {
+  return optim::NotAdopted{"it has no fused form"};
+}
+
+void Optimizer::store(std::span<const optim::ParamState> /*params*/) {}
+
+namespace optim {
 namespace {
 
 void collect(const State& state, std::vector<at::Tensor>& found) {
@@ -31,4 +39,5 @@ std::vector<at::Tensor> state_tensors(const Optimizer& optimizer) {
   return found;
 }
 
-}  // namespace stoker::optim
+}  // namespace optim
+}  // namespace stoker

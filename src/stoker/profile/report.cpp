@@ -8,7 +8,7 @@
 #include <span>
 #include <sstream>
 
-#include "stoker/core/text.h"
+#include "stoker/hardware.h"
 
 namespace stoker::profile {
 namespace {

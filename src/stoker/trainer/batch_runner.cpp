@@ -7,7 +7,7 @@ void BatchRunner::train_next() {
   if (!engine_.context.model->is_training()) engine_.context.model->switch_mode(true);
   run_.evaluator.weights().start_training();
   run_.evaluator.weights().set_final(false);
-  if (!window_start_ || !window_start_->is_ahead() || !engine_.accumulator.is_open()) {
+  if (!window_start_ || !window_start_->is_update_outstanding() || !engine_.accumulator.is_open()) {
     window_start_.emplace(engine_, run_.progress);
   }
   if (engine_.cursor.position().batch == 0) attempts_before_epoch_ = engine_.tracker.attempts();
@@ -72,7 +72,7 @@ void BatchRunner::rolling_back_on_error(c10::function_ref<void()> work,
                                         const std::function<void()>& if_made) try {
   work();
 } catch (...) {
-  if (window_start_ && window_start_->is_ahead()) {
+  if (window_start_ && window_start_->is_update_outstanding()) {
     window_start_->go_back();
   } else {
     if (if_made) if_made();

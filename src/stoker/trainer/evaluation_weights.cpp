@@ -57,7 +57,7 @@ void EvaluationWeights::stop_training() {
   if (engine_.context.optimizer->has_modes()) engine_.context.optimizer->switch_mode(false);
 }
 
-void EvaluationWeights::adapt(checkpoint::Parts& parts) {
+void EvaluationWeights::adapt_checkpoint(checkpoint::Parts& parts) {
   if (!is_optimizer_training_) return;
   Stateful& model = std::ranges::find(parts, "model", &checkpoint::Part::name)->object;
   const Stateful in_training{model.save, [](const State& /*loaded as the model*/) {}};

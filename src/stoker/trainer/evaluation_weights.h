@@ -30,7 +30,7 @@ class EvaluationWeights {
   bool is_final() const { return is_final_; }
 
   /// Has a checkpoint's "model" be fit for evaluation, by moving the others to a part of their own.
-  void adapt(checkpoint::Parts& parts);
+  void adapt_checkpoint(checkpoint::Parts& parts);
   void after_loading(const State& saved);
 
  private:

@@ -53,7 +53,7 @@ void Loop::train() {
   const bool has_work = !stop_.should_stop();
   while (!stop_.should_stop()) {
     with_whole_state([&] { stop_.throw_if_signalled(); });
-    commit();
+    write_what_is_due();
     directory_.note_change();
     batches_.train_next();
     do_what_is_due();
@@ -68,7 +68,7 @@ void Loop::do_what_is_due() {
   batches_.synchronize();
   const TrainerConfig& config = options_.config;
   const int64_t updates = run_.updates();
-  if (progress_.is_due(config.val_every, updates)) check();
+  if (progress_.is_due(config.val_every, updates)) check_monitored();
   if (progress_.is_due(config.log_every, updates)) logger_.log_update();
   if (progress_.is_due(config.save_every, updates)) is_save_due_ = true;
   progress_.settled_update = updates;
@@ -77,7 +77,7 @@ void Loop::do_what_is_due() {
 
 /// Writes what has come due, in an order that a kill may cut anywhere: once a checkpoint exists, so
 /// does all that came before it.
-void Loop::commit() {
+void Loop::write_what_is_due() {
   run_.writes.report_failures();
   if (std::exchange(has_new_best_, false)) run_.callbacks.notify(&AddOn::on_best);
   run_.best.release_if_saved();
@@ -111,7 +111,7 @@ bool Loop::start() {
 
 /// Validates, and looks at the monitored value. The last check of a run that ends between two
 /// others may find a new best. Otherwise it leaves no trace, so that the run can be made longer.
-void Loop::check(bool is_last) {
+void Loop::check_monitored(bool is_last) {
   if (progress_.checked == progress_.place && progress_.was_check_counted) return;
   Metrics validation;
   double value = NAN;
@@ -147,7 +147,7 @@ void Loop::check(bool is_last) {
 
 void Loop::end_epoch() {
   const double learning_rate = run_.learning_rate();  // Before a plateau scheduler changes it.
-  if (!options_.config.val_every) check();
+  if (!options_.config.val_every) check_monitored();
   Metrics summary = run_.epoch_summary();
   merge_metrics(summary, {{"lr", learning_rate}});
   Progress::record(progress_.history, progress_.epoch, summary);
@@ -171,14 +171,14 @@ void Loop::finish(bool has_trained) {
   batches_.synchronize();
   const bool is_mid_epoch = run_.engine.cursor.position().batch > 0;
   if (progress_.checked != progress_.place) {
-    check(/*is_last=*/true);
+    check_monitored(/*is_last=*/true);
     if (!is_mid_epoch && progress_.epoch > 0) {
       Progress::record(progress_.history, progress_.epoch - 1, progress_.validation);
     }
   }
   if (is_mid_epoch) logger_.log_epoch_loss();
   is_save_due_ = true;
-  commit();
+  write_what_is_due();
 
   if (run_.best.has_stopped_early()) {
     display_.say(c10::str("Stopped early: ", options_.monitor, " has not improved in ",
@@ -195,7 +195,7 @@ void Loop::finish(bool has_trained) {
     TORCH_WARN("SWA averaged nothing, since the run ended before swa_start_epoch.");
   }
   run_.callbacks.notify(&AddOn::on_fit_end);
-  commit();
+  write_what_is_due();
   run_.writes.finish();
 }
 
@@ -211,7 +211,7 @@ void Loop::run() {
     try {
       if (is_whole_ && stop_.are_all_stopping()) {
         is_save_due_ = true;
-        commit();
+        write_what_is_due();
         if (run_.writes.wait() && options_.run_dir) {
           display_.say("Saved at " + display_.place() + ". Run again to go on.");
         }

@@ -20,9 +20,9 @@ class Loop {
   void train();
   bool start();
   void do_what_is_due();
-  void check(bool is_last = false);
+  void check_monitored(bool is_last = false);
   void end_epoch();
-  void commit();
+  void write_what_is_due();
   void finish(bool has_trained);
   void close(RunStatus status);
 

@@ -18,7 +18,7 @@ checkpoint::Parts RunState::parts() {
   // The loop decides by the modes, even by those that a hook has left for evaluation.
   std::ranges::find(parts, "modes", &Part::name)->object =
       optim::saved_modes(engine_.context.model);
-  weights_.adapt(parts);
+  weights_.adapt_checkpoint(parts);
   const auto add = [&](const char* name, Stateful object) {
     parts.push_back({name, std::move(object), Part::IfAbsent::ignore});
   };

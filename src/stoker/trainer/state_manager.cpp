@@ -18,7 +18,7 @@ Path write_part(Trainer& trainer, const std::string& name, const Path& path,
   const checkpoint::Parts parts = engine.checkpointer.parts();
   const auto part = std::ranges::find(parts, name, &checkpoint::Part::name);
   TORCH_CHECK_VALUE(part != parts.end(), "the Trainer has no ", name, " to save; hand one in");
-  trainer.parts().writes.wait();
+  trainer.internals().writes.wait();
   const auto on_disk = engine.checkpointer.spill_copies();
   const State state = name == "model" ? engine.strategy->full_state_dict() : part->object.save();
   TORCH_CHECK_VALUE(!checkpoint::WithoutShards(state, /*looks=*/true).has_shards, "the ", name,
@@ -45,7 +45,7 @@ Path StateManager::path_for(const std::string& name) const {
 }
 
 void StateManager::on_best(Trainer& trainer) {
-  trainer::Run& run = trainer.parts();
+  trainer::Run& run = trainer.internals();
   run.writes.wait();
   const auto on_disk = run.engine.checkpointer.spill_copies();
   const auto write =

@@ -28,7 +28,7 @@ WindowStart::WindowStart(engine::Engine& engine, Progress& progress)
   restore_host_ = engine.context.attachments.host->keep_random_state();
 }
 
-bool WindowStart::is_ahead() const { return engine_.tracker.attempts() == attempts_; }
+bool WindowStart::is_update_outstanding() const { return engine_.tracker.attempts() == attempts_; }
 
 void WindowStart::go_back() {
   engine_.context.attachments.host->without_interrupts([&] {

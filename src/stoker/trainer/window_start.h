@@ -12,7 +12,7 @@ class WindowStart {
   WindowStart(engine::Engine& engine, Progress& progress);
 
   /// Whether the window's update is still to be made.
-  bool is_ahead() const;
+  bool is_update_outstanding() const;
 
   void go_back();
 

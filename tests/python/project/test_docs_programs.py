@@ -10,12 +10,10 @@ import torch
 from support import ROOT
 
 TORCH_HEADERS = Path(torch.__file__).with_name("include")
+INCLUDE = re.compile(r"#include <.*>")
 
 # Each snippet becomes a method of a module, whose fields are the variables that snippets assume.
 START = """
-#include <stoker/stoker.h>
-#include <torch/optim/adamw.h>
-
 struct Model : torch::nn::Module {
   torch::Tensor forward(const torch::Tensor& input);
 };
@@ -26,6 +24,12 @@ struct Snippets : torch::nn::Module {
   stoker::LRSchedule schedule;
   stoker::EMA ema;
   torch::Tensor inputs, labels, matrix, input, bias;
+
+  // What the manual gives in prose alone.
+  std::string in_prose(stoker::Accelerator& accelerator) {
+    const double bytes = accelerator.plan()->peak_bytes() + stoker::pool_stats().live_bytes;
+    return stoker::format_bytes(bytes) + accelerator.optimizer().name();
+  }
 """
 
 
@@ -37,19 +41,20 @@ def snippets():
             continue
         for match in re.finditer(r"```cpp\n(.*?)```", text, re.DOTALL):
             line = text.count("\n", 0, match.start(1)) + 1
-            yield f'#line {line} "{page}"\n' + match[1].replace("#include <stoker/stoker.h>", "")
+            yield f'#line {line} "{page}"\n' + match[1]
 
 
 @pytest.mark.slow
 def test_the_cpp_snippets_compile_against_the_public_headers():
+    includes = [line for snippet in snippets() for line in INCLUDE.findall(snippet)]
     methods = [
-        f"int snippet_{number}(int argc, char** argv) {{\n{snippet}return 0;\n}}\n"
+        f"int snippet_{number}(int argc, char** argv) {{\n{INCLUDE.sub('', snippet)}return 0;\n}}\n"
         for number, snippet in enumerate(snippets())
     ]
     assert len(methods) >= 5
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", "-x", "c++", "-"]
     command += ["-I", ROOT / "include"]
     command += ["-isystem", TORCH_HEADERS, "-isystem", TORCH_HEADERS / "torch/csrc/api/include"]
-    source = START + "".join(methods) + "};\n"
+    source = "\n".join(includes) + START + "".join(methods) + "};\n"
     result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr

@@ -3,7 +3,7 @@
 #include <c10/core/Device.h>
 
 #include "stoker/core/options.h"
-#include "stoker/core/text.h"
+#include "stoker/hardware.h"
 
 namespace stoker::memory {
 
