@@ -61,13 +61,26 @@ py::tuple counted(const py::function& forward, const py::function& outline, bool
   return py::make_tuple(output, engine::Samples::in(batch).count);
 }
 
-/// The loss, and what `forward` returned.
-py::tuple step(Accelerator& accelerator, const Tree& batch, const py::function& forward) {
-  const at::Tensor loss = with_os_errors([&] {
-    const py::gil_scoped_release no_gil;
-    return accelerator.step(batch, adapt_forward(forward));
-  });
-  return py::make_tuple(loss, take_output(accelerator.engine().last_output));
+at::Tensor step(Accelerator& accelerator, const Tree& batch, const py::function& forward) {
+  return with_os_errors([&] { return accelerator.step(batch, adapt_forward(forward)); });
+}
+
+/// The "leaves" of the latest step's output, and its count.
+py::tuple last_leaves(const Accelerator& accelerator) {
+  py::list leaves;
+  for (const Tree& leaf : *accelerator.last_output()["leaves"].as<Tree::List>()) {
+    const auto* number = leaf.as<double>();
+    leaves.append(number ? py::cast(*number) : py::cast(leaf.tensor()));
+  }
+  return py::make_tuple(leaves, accelerator.engine().accumulator.last_count());
+}
+
+Tree evaluate(Accelerator& accelerator, const Tree& batch, const py::function& forward) {
+  const auto call = [&](const Tree& moved) {
+    const py::gil_scoped_acquire gil;
+    return carrying({}, forward(moved));
+  };
+  return with_files([&] { return accelerator.evaluate(batch, call); });
 }
 
 TrainingPlan plan_for(Accelerator& accelerator, const Tree& batch, const py::function& forward) {
@@ -136,9 +149,10 @@ void bind_class(py::module_& module) {
   bind_guard<Accelerator::Scope>(module, "Scope");
   py::class_<Accelerator, std::shared_ptr<Accelerator>>(module, "Accelerator")
       .def(py::init(guarded(&make_accelerator)), py::keep_alive<1, 6>())
-      .def("step", guarded(&step))
+      .def("step", unlocked(&step))
+      .def("last_leaves", guarded(&last_leaves))
       .def("backward", guarded(&backward))
-      .def("evaluate", on_files(&Accelerator::evaluate))
+      .def("evaluate", guarded(&evaluate))
       .def("plan_for", guarded(&plan_for))
       .def("plan", &Accelerator::plan, py::return_value_policy::copy)
       .def("update", unlocked(raising_os_errors(&Accelerator::update)))

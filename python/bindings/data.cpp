@@ -20,16 +20,18 @@ class PythonBatches final : public Batches {
 
   void start(Position position) override {
     is_on_last_ = false;
+    is_training_ = position.epoch != kNoEpoch;
     source_.call("open", position.epoch, position.batch);
   }
 
   std::optional<Tree> next() override {
     const py::gil_scoped_acquire gil;
     static const py::handle advance = interned("advance");
-    auto [batches, is_last] =
-        source_.get().attr(advance)().cast<std::pair<std::vector<Tree>, bool>>();
+    const auto [batches, is_last] = source_.get().attr(advance)().cast<std::pair<py::list, bool>>();
     is_on_last_ = is_last;
-    return batches.empty() ? std::nullopt : std::optional(std::move(batches.front()));
+    if (batches.empty()) return std::nullopt;
+    // A training batch goes back to Python as it is, and `step` then finds its tensors.
+    return is_training_ ? carrying({}, batches[0]) : to_batch(batches[0]);
   }
 
   bool is_on_last() const override { return is_on_last_; }
@@ -56,6 +58,7 @@ class PythonBatches final : public Batches {
  private:
   WeakObject source_;
   bool is_on_last_ = false;
+  bool is_training_ = false;
 };
 
 /// Around a `stoker._data.tensors.Gathered`.

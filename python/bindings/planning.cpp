@@ -21,9 +21,7 @@ TrainingPlan plan_batch(const py::object& model, const py::object& optimizer, co
   const ModelRef adapted = adapt_model(model);
   const OptimizerRef stepper = adapt_optimizer(optimizer);
   const PlanOptions options{to_option("budget", budget), config, ema, python_host()};
-  return with_files([&] {
-    return plan(adapted, stepper, batch, adapt_forward(forward, /*keeps_output=*/false), options);
-  });
+  return with_files([&] { return plan(adapted, stepper, batch, adapt_forward(forward), options); });
 }
 
 int64_t find_size(const py::object& model, const py::object& optimizer,
@@ -34,8 +32,7 @@ int64_t find_size(const py::object& model, const py::object& optimizer,
   const OptimizerRef stepper = adapt_optimizer(optimizer);
   const PlanOptions options{to_option("budget", budget), config, ema, python_host()};
   return with_files([&] {
-    return find_batch_size(adapted, stepper, make_batch,
-                           adapt_forward(forward, /*keeps_output=*/false), options, most);
+    return find_batch_size(adapted, stepper, make_batch, adapt_forward(forward), options, most);
   });
 }
 

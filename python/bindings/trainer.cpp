@@ -26,7 +26,11 @@ class PythonTrainer final : public Trainer {
     return to_tree(hooks_.get().attr("test_step")(batch));
   }
 
-  Tree predict_step(const Tree& batch) override { return hooks_.call<Tree>("predict_step", batch); }
+  Tree predict_step(const Tree& batch) override {
+    const py::gil_scoped_acquire gil;
+    return carrying({}, hooks_.get().attr("predict_step")(batch));
+  }
+
   Metrics test_end() override { return hooks_.call<Metrics>("test_end"); }
 
   Tree run_batch(const Tree& batch) override {

@@ -8,8 +8,6 @@
 namespace stoker::python {
 namespace {
 
-using Leaf = std::variant<at::Tensor, double>;
-
 /// The engine may let go of it on any thread.
 struct PythonStructure final : Tree::Structure {
   PythonStructure(py::handle object, std::vector<at::Tensor> tensors)
@@ -29,20 +27,12 @@ const PythonStructure& structure_of(const Tree& tree) {
   return static_cast<const PythonStructure&>(*tree.structure());
 }
 
-bool has_same_tensors(const Tree& tree) {
-  return std::ranges::equal(tree.tensors(), structure_of(tree).tensors, &at::TensorBase::is_same);
-}
-
 Tree dict_tree(const py::dict& entries, int depth) {
   Tree::Dict dict;
   for (const auto& [key, entry] : entries) {
     if (!entry.is_none()) dict.emplace_back(py::str(key), to_tree(entry, depth - 1));
   }
   return dict;
-}
-
-bool is_one_number(const Tree& tree) {
-  return tree.as<double>() || (tree.as<at::Tensor>() && tree.tensor().numel() == 1);
 }
 
 }  // namespace
@@ -64,10 +54,12 @@ Tree to_batch(py::handle batch) {
 }
 
 py::object from_batch(const Tree& batch) {
-  if (!batch.structure()) return py::cast(batch.tensors());
-  if (has_same_tensors(batch)) return carried_by(batch);
-  return py::module_::import("stoker._tree")
-      .attr("with_tensors")(carried_by(batch), batch.tensors());
+  const std::vector<at::Tensor> tensors = batch.tensors();
+  if (!batch.structure()) return py::cast(tensors);
+  if (std::ranges::equal(tensors, structure_of(batch).tensors, &at::TensorBase::is_same)) {
+    return carried_by(batch);
+  }
+  return py::module_::import("stoker._tree").attr("with_tensors")(carried_by(batch), tensors);
 }
 
 Tree to_tree(py::handle value, int depth) {
@@ -89,41 +81,14 @@ Tree to_tree(py::handle value, int depth) {
   return {};
 }
 
-/// Gives a dict of "loss", "count", any other single numbers, and last the output's leaves.
-std::function<Tree(const Tree&)> adapt_forward(const py::function& forward, bool keeps_output) {
-  return [&forward, keeps_output](const Tree& batch) -> Tree {
+std::function<Tree(const Tree&)> adapt_forward(const py::function& forward) {
+  return [&forward](const Tree& batch) -> Tree {
     const py::gil_scoped_acquire gil;
     const py::tuple returned = forward(batch);
-    const Tree step = to_tree(returned[0]);
-    const engine::Loss loss = engine::loss_from(step, engine::DefaultCount(batch));
-    Tree::Dict result{{"loss", loss.mean}, {"count", loss.count}};
-    if (const auto* entries = step.as<Tree::Dict>()) {
-      std::ranges::copy_if(*entries, std::back_inserter(result), [](const auto& entry) {
-        return entry.first != "loss" && entry.first != "count" && is_one_number(entry.second);
-      });
-    }
-    Tree::List leaves;
-    for (const Leaf& leaf : returned[2].cast<std::vector<Leaf>>()) {
-      std::visit([&](const auto& value) { leaves.emplace_back(value); }, leaf);
-    }
-    result.emplace_back(
-        "", keeps_output ? carrying(std::move(leaves), returned[1]) : Tree(std::move(leaves)));
-    return result;
+    if (returned[1].is_none()) return to_tree(returned[0]);
+    const engine::Loss loss = engine::loss_from(to_tree(returned[0]), engine::DefaultCount(batch));
+    return Tree::Dict{{"loss", loss.mean}, {"count", loss.count}, {"leaves", to_tree(returned[1])}};
   };
-}
-
-py::object take_output(Tree& result) {
-  Tree::Dict entries = *result.as<Tree::Dict>();
-  const Tree leaves = std::move(entries.back().second);
-  entries.pop_back();
-  result = std::move(entries);
-  if (has_same_tensors(leaves)) return carried_by(leaves);
-  std::vector<Leaf> joined;
-  for (const Tree& leaf : *leaves.as<Tree::List>()) {
-    joined.push_back(leaf.as<double>() ? Leaf(*leaf.as<double>()) : Leaf(leaf.tensor()));
-  }
-  return py::module_::import("stoker._forward")
-      .attr("with_leaves")(carried_by(leaves), joined, *result["count"].as<double>());
 }
 
 }  // namespace stoker::python

@@ -20,17 +20,14 @@ py::object from_batch(const Tree& batch);
 /// a forward function's result. Anything else becomes an empty node.
 Tree to_tree(py::handle value, int depth = 1);
 
-/// Lets `tree` carry `value` along, and gives that back.
+/// Lets `tree` carry `value` along, and gives that back. An empty tree serves for a value that the
+/// engine only passes on, and spares a search for its tensors.
 Tree carrying(Tree tree, py::handle value);
 py::object carried_by(const Tree& tree);
 
-/// Around a `stoker._forward.Forward`, which must outlive it. With `keeps_output`, the result
-/// carries what the user's function returned.
-std::function<Tree(const Tree&)> adapt_forward(const py::function& forward,
-                                               bool keeps_output = true);
-
-/// Takes that out of a step's result. The pieces of a split batch are joined in it.
-py::object take_output(Tree& result);
+/// Around a `stoker._forward.Forward`, which must outlive it. If that hands over its output's
+/// leaves, the result is a dict of "loss", "count" and "leaves".
+std::function<Tree(const Tree&)> adapt_forward(const py::function& forward);
 
 }  // namespace stoker::python
 

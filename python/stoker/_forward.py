@@ -1,58 +1,78 @@
-"""A user's forward function, as the engine calls it: perhaps several times, on a batch's pieces."""
+"""A user's forward function, as the engine calls it."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from stoker import _surroundings, _tree
+from stoker import _C, _surroundings, _tree
 from stoker._counting import Counter, with_count
 
 ForwardFn = Callable[[Any, Any], Any]
 Leaf = Tensor | float
-_LEAVES = (Tensor, float, int)
 
 
 class Forward:
-    """`cast` gives an output's tensors the type that a policy names."""
+    """For an executor that makes one pass a batch. `keep` gets the output at once."""
 
     def __init__(
         self,
         model: nn.Module,
         forward_fn: ForwardFn,
         counter: Counter | None = None,
-        cast: Callable[[Tensor], Tensor] | None = None,
+        keep: Callable[[Any], None] = lambda _: None,
     ) -> None:
-        self._model, self._forward_fn, self._cast = model, forward_fn, cast
+        self._model, self._forward_fn, self._keep = model, forward_fn, keep
         self._counter = counter or Counter(model)
 
-    def __call__(self, batch: Any) -> tuple[Any, Any, list[Leaf]]:
-        """The output with its count, the same detached, and the leaves of that."""
-        _surroundings.keep(self._model, self._forward_fn, batch)
+    def __call__(self, batch: Any) -> tuple[Any, list[Leaf] | None]:
+        """The output with its count, and any leaves of it that the engine is to own."""
         output, count = self._counter.call(lambda: self._forward_fn(self._model, batch), batch)
+        return with_count(output, count), self._hand_over(output)
+
+    def finish(self, accelerator: _C.Accelerator) -> None:
+        """After the step."""
+
+    def _hand_over(self, output: Any) -> list[Leaf] | None:
+        self._keep(output)
+        return None
+
+
+class _Hole:
+    def __init__(self, leaf: Leaf) -> None:
+        self.number = None if isinstance(leaf, Tensor) else leaf
+
+    def filled(self, leaf: Leaf) -> Leaf:
+        """The engine has only floats, so a number that has not changed keeps its type."""
+        return self.number if self.number is not None and self.number == leaf else leaf
+
+
+class RepeatableForward(Forward):
+    """For one that measures passes, undoes them or joins their pieces. Only the output's shape
+    stays here, so that a pass which the engine drops leaves nothing in memory.
+    """
+
+    def __call__(self, batch: Any) -> tuple[Any, list[Leaf] | None]:
+        _surroundings.keep(self._model, self._forward_fn, batch)
+        return super().__call__(batch)
+
+    def finish(self, accelerator: _C.Accelerator) -> None:
+        leaves, count = accelerator.last_leaves()
+        remaining = iter(leaves)
+        output = _tree.map_instances(_Hole, lambda hole: hole.filled(next(remaining)), self._shape)
+        # The count of a batch that ran in pieces is their sum.
+        key: Any = "count" if isinstance(output, Mapping) else 1
+        given = _tree.entries(output).get(key)
+        if given is not None and given != count:
+            output = _tree.rebuilt(output, {key: int(count) if count.is_integer() else count})
+        self._keep(output)
+
+    def _hand_over(self, output: Any) -> list[Leaf]:
         leaves: list[Leaf] = []
 
-        def detach(leaf: Leaf) -> Leaf:
-            if isinstance(leaf, Tensor):
-                leaf = self._cast(leaf.detach()) if self._cast else leaf.detach()
+        def take(leaf: Leaf) -> _Hole:
             leaves.append(leaf)
-            return leaf
+            return _Hole(leaf)
 
-        return with_count(output, count), _tree.map_instances(_LEAVES, detach, output), leaves
-
-
-def with_leaves(output: Any, leaves: list[Leaf], count: float) -> Any:
-    """One piece's output, with the leaves and the count of the whole batch."""
-    remaining = iter(leaves)
-
-    def replace(old: Leaf) -> Leaf:
-        """The engine has only floats, so a number that has not changed keeps its type."""
-        new = next(remaining)
-        return old if not isinstance(old, Tensor) and old == new else new
-
-    output = _tree.map_instances(_LEAVES, replace, output)
-    key: Any = "count" if isinstance(output, Mapping) else 1
-    given = _tree.entries(output).get(key)
-    if given is None or given == count:
-        return output
-    return _tree.rebuilt(output, {key: int(count) if count.is_integer() else count})
+        self._shape = _tree.map_instances((Tensor, float, int), take, output)
+        return leaves

@@ -10,10 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoker import _C, _compile, _data, _model, _optimizer, _scheduler, _surroundings, recompute
+from stoker import (
+    _C,
+    _compile,
+    _data,
+    _model,
+    _optimizer,
+    _scheduler,
+    _surroundings,
+    _tree,
+    recompute,
+)
 from stoker._C import AcceleratorConfig, LossScaleConfig, TrainingPlan
 from stoker._counting import Counter
-from stoker._forward import Forward
+from stoker._forward import Forward, RepeatableForward
 from stoker._forward import ForwardFn as ForwardFn
 from stoker._types import StrPath
 from stoker.distributed._job import join_process_group
@@ -87,7 +97,8 @@ class Accelerator:
             _compile.obstacle(model, self._config),
         )
         self._compiler = _compile.Compiler(self._config) if self._native.compiles() else None
-        self._cast = self._native.cast_output if self._native.output_dtype() else None
+        self._output_dtype = self._native.output_dtype()
+        self._forward_class = RepeatableForward if self._native.plan() else Forward
         self.rank, self.world_size, self.data_rank, self.data_ranks = self._native.ranks()
         """The last two are among the ranks that take different samples."""
         self._traces_blocks = self._config.gradient_checkpointing if self._compiler else None
@@ -115,22 +126,28 @@ class Accelerator:
         """
         if self._compiler:
             forward_fn = functools.partial(self._compiler.call, forward_fn)
-        forward = Forward(self._model, forward_fn, self._counter, self._cast)
+        forward = self._forward_class(self._model, forward_fn, self._counter, self._keep_output)
         self.last_output = None
         try:
             with recompute.blocks_marked(self._blocks, self._traces_blocks):
-                loss, self.last_output = self._native.step(batch, forward)
+                loss = self._native.step(batch, forward)
+            forward.finish(self._native)
         except BaseException:
             self._native.discard()
             raise
         return loss
+
+    def _keep_output(self, output: Any) -> None:
+        self.last_output = _tree.map_tensors(Tensor.detach, output)
+        if self._output_dtype:
+            self.last_output = _tree.map_tensors(self._native.cast_output, self.last_output)
 
     def plan_for(self, batch: Any, forward_fn: ForwardFn) -> TrainingPlan:
         """Measure `batch` and plan for the `memory_budget`, as the first `step` does.
 
         A loop that calls `backward` itself has a provisional plan until it calls this.
         """
-        forward = Forward(self._model, forward_fn, cast=self._cast)
+        forward = RepeatableForward(self._model, forward_fn)
         with recompute.blocks_marked(self._blocks):
             return self._native.plan_for(batch, forward)
 

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from stoker import _C, _model, _tree, recompute
 from stoker._C import AcceleratorConfig, TrainingPlan
-from stoker._forward import Forward, ForwardFn
+from stoker._forward import ForwardFn, RepeatableForward
 from stoker._types import Budget
 from stoker.accelerator import config_or_default
 from stoker.ema import EMA
@@ -36,7 +36,7 @@ def plan(
             model,
             optimizer,
             batch,
-            Forward(model, forward_fn),
+            RepeatableForward(model, forward_fn),
             budget,
             config_or_default(config),
             ema._native if ema else None,
@@ -77,7 +77,7 @@ def find_batch_size(
             model,
             optimizer or torch.optim.AdamW(model.parameters()),
             sample_input_fn,
-            Forward(model, forward_fn or _mean_output(model)),
+            RepeatableForward(model, forward_fn or _mean_output(model)),
             budget,
             config_or_default(config),
             ema._native if ema else None,

@@ -58,7 +58,7 @@ Outcome outcome_of(const Forward& forward, const Tree& batch, const Precision& p
   const Loss loss = loss_from(output, count);
   loss.validate();
   return {loss, output.map([&](const at::Tensor& tensor) {
-            return precision.cast_output(tensor.requires_grad() ? tensor.detach() : tensor);
+            return precision.cast_output(tensor.detach());
           })};
 }
 

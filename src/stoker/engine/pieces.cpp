@@ -65,7 +65,6 @@ Container join_containers(const Shares& shares, const auto& node_of) {
     bool is_sum = false;
     if constexpr (std::is_same_v<Container, Tree::Dict>) is_sum = joined[i].first == "count";
     node_of(joined[i]) = join_nodes(children, is_sum);
-    node_of(joined[i]).set_structure(children.back().node->structure());
   }
   return joined;
 }

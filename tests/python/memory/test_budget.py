@@ -231,6 +231,11 @@ def test_a_split_batch_gives_the_whole_ones_loss_output_and_weights():
     torch.testing.assert_close(split.results()[:3], plain.results()[:3], rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(split.accelerator.last_output, plain.accelerator.last_output)
 
+    (ends_in_one_row,) = texts(1, rows=split.plan.batch_size + 1)
+    for run in (plain, split):
+        run.accelerator.step(ends_in_one_row, forward)
+    torch.testing.assert_close(split.accelerator.last_output, plain.accelerator.last_output)
+
 
 @pytest.mark.parametrize("planned", [False, True])
 @pytest.mark.parametrize("one_scope", [False, True])
