@@ -9,6 +9,7 @@
 
 #include "stoker/checkpoint/shards.h"
 #include "stoker/core/random.h"
+#include "stoker/data/cursor.h"
 #include "stoker/io/checksum.h"
 #include "support.h"
 

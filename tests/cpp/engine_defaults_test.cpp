@@ -6,6 +6,7 @@
 #include <torch/optim/schedulers/step_lr.h>
 #include <torch/optim/sgd.h>
 
+#include "stoker/engine/config.h"
 #include "support.h"
 
 namespace stoker {
@@ -22,9 +23,9 @@ TEST(Defaults, OnlyAnOptimizerThatNormalisesItsStepIsClipped) {
   torch::optim::AdamW adamw(model.parameters());
   Lion lion(model.parameters());
   SGD own_sgd(model.parameters());
-  EXPECT_EQ(kByDefault.clipping_for(*OptimizerRef(adamw)), 1);
-  EXPECT_EQ(kByDefault.clipping_for(*OptimizerRef(lion)), 1);
-  EXPECT_EQ(kByDefault.clipping_for(*OptimizerRef(own_sgd)), 0);
+  EXPECT_EQ(engine::clip_norm_for(kByDefault, *OptimizerRef(adamw)), 1);
+  EXPECT_EQ(engine::clip_norm_for(kByDefault, *OptimizerRef(lion)), 1);
+  EXPECT_EQ(engine::clip_norm_for(kByDefault, *OptimizerRef(own_sgd)), 0);
 }
 
 TEST(Defaults, ALossFromLabelsIsWeightedByThoseThatCount) {

@@ -8,6 +8,7 @@
 #include <torch/optim/adamw.h>
 #include <unistd.h>
 
+#include "stoker/allocator/pool.h"
 #include "stoker/core/worker.h"
 #include "stoker/dispatch/scope.h"
 #include "support.h"

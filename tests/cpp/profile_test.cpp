@@ -3,6 +3,8 @@
 #include <thread>
 
 #include "stoker/core/json.h"
+#include "stoker/io/file.h"
+#include "stoker/profile/summary.h"
 #include "support.h"
 
 namespace stoker {

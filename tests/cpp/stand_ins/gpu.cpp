@@ -323,7 +323,7 @@ Three batch_norm(const at::Tensor& input, const std::optional<at::Tensor>& weigh
                                          epsilon));
 }
 
-void by_the_cpu(const BoxedOp& op) {
+void by_the_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (const c10::IValue& value : torch::jit::last(*stack, op.schema().arguments().size())) {
     if (value.isTensor()) check_on_device(value.toTensor(), op.schema().name());
     for (const at::Tensor& each :

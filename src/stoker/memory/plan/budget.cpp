@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "stoker/core/text.h"
 #include "stoker/hardware.h"
 #include "stoker/kernels/job.h"
 
