@@ -7,8 +7,9 @@ list(REMOVE_ITEM sources ${cpu_kernels} "${CMAKE_CURRENT_SOURCE_DIR}/stoker/dist
 add_library(stoker SHARED)
 add_library(stoker::stoker ALIAS stoker)
 target_compile_features(stoker PUBLIC cxx_std_20)
+# The public headers are named by way of this folder, so that ccache takes their path as relative.
 target_include_directories(stoker PUBLIC
-  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}> $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/../include>
   $<INSTALL_INTERFACE:include>)
 target_link_libraries(stoker PUBLIC stoker::torch)
 target_compile_options(stoker PRIVATE -fno-semantic-interposition)
