@@ -89,7 +89,7 @@ def test_no_route_hides_one_of_torchs_decompositions():
         pass
     for key in (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA):
         names = torch._C._dispatch_get_registrations_for_dispatch_key(key.name)
-        ours = [name for name in names if "stoker/ops" in torch._C._dispatch_dump(name)]
+        ours = [name for name in names if "stoker/dispatch" in torch._C._dispatch_dump(name)]
         assert "aten::matmul" in ours
         for name in ours:
             packet, _, overload = name.removeprefix("aten::").partition(".")
