@@ -8,20 +8,19 @@
 namespace stoker::python {
 namespace {
 
-/// The engine may let go of it on any thread.
 struct PythonStructure final : Tree::Structure {
   PythonStructure(py::handle object, std::vector<at::Tensor> tensors)
-      : object(object.inc_ref()), tensors(std::move(tensors)) {}
-  ~PythonStructure() override {
-    const py::gil_scoped_acquire gil;
-    object.dec_ref();
-  }
-  PythonStructure(const PythonStructure&) = delete;
-  PythonStructure& operator=(const PythonStructure&) = delete;
+      : object(py::reinterpret_borrow<py::object>(object)), tensors(std::move(tensors)) {}
 
-  py::handle object;
+  py::object object;
   std::vector<at::Tensor> tensors;  ///< Those that the tree had at first.
 };
+
+/// The engine may let go of one on any thread.
+void delete_with_gil(const PythonStructure* structure) {
+  const py::gil_scoped_acquire gil;
+  delete structure;
+}
 
 const PythonStructure& structure_of(const Tree& tree) {
   return static_cast<const PythonStructure&>(*tree.structure());
@@ -38,13 +37,11 @@ Tree dict_tree(const py::dict& entries, int depth) {
 }  // namespace
 
 Tree carrying(Tree tree, py::handle value) {
-  tree.set_structure(std::make_shared<PythonStructure>(value, tree.tensors()));
+  tree.set_structure({new PythonStructure(value, tree.tensors()), &delete_with_gil});
   return tree;
 }
 
-py::object carried_by(const Tree& tree) {
-  return py::reinterpret_borrow<py::object>(structure_of(tree).object);
-}
+py::object carried_by(const Tree& tree) { return structure_of(tree).object; }
 
 Tree to_batch(py::handle batch) {
   const py::object tensors = py::module_::import("stoker._tree").attr("tensors_of")(batch);

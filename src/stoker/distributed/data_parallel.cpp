@@ -76,15 +76,15 @@ std::unique_ptr<dispatch::GradientHooks> Buckets::watch_backward(
   if (is_frugal_ || started_ > 0) return nullptr;
   lay_out(parameters);
   std::vector<at::Tensor> weights;
-  std::vector<size_t> homes;
+  std::vector<size_t> bucket_of;
   for (size_t i = 0; i < buckets_.size(); ++i) {
     weights.insert(weights.end(), buckets_[i].weights.begin(), buckets_[i].weights.end());
-    homes.resize(weights.size(), i);
+    bucket_of.resize(weights.size(), i);
   }
   return std::make_unique<dispatch::GradientHooks>(
       weights, [](size_t /*weight*/) { return true; },
-      [this, homes](size_t weight) {
-        ++buckets_[homes[weight]].arrived;
+      [this, bucket_of](size_t weight) {
+        ++buckets_[bucket_of[weight]].arrived;
         while (started_ < buckets_.size() &&
                buckets_[started_].arrived >= buckets_[started_].weights.size()) {
           start(buckets_[started_++]);

@@ -68,7 +68,7 @@ class Strategy {
 
   // The forward and backward passes.
 
-  /// Before each step. `loss_of_batch` is a forward pass that may be run for trial.
+  /// Before each step. `loss_of_batch` is a forward pass that it may run to learn about the model.
   virtual void inspect_batch(const Tree& /*batch*/,
                              c10::function_ref<at::Tensor()> /*loss_of_batch*/,
                              double /*tolerance*/) {}
