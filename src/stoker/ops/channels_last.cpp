@@ -65,7 +65,6 @@ bool ignores_layout(const BoxedOp& op, c10::ArrayRef<c10::IValue> arguments,
                                                            "avg_pool2d_backward",
                                                            "batch_norm",
                                                            "native_batch_norm_backward",
-                                                           "native_group_norm_backward",
                                                            "cat",
                                                            "conv2d",
                                                            "conv_transpose2d",
@@ -107,8 +106,12 @@ bool ignores_layout(const BoxedOp& op, c10::ArrayRef<c10::IValue> arguments,
   if (name == "cudnn_batch_norm_backward") return is_intercepted(arguments[0].toTensor());
   // torch's own channels-last form loses digits when the mean is large. In older releases,
   // its derivative also refuses batched gradients.
-  if (name == "group_norm")
-    return scope.kernels && (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14);
+  constexpr bool kIsOlder = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14;
+  if (name == "group_norm") return scope.kernels && !kIsOlder;
+  // There, too, the kernel takes its gradient to be in the layout of its input.
+  if (name == "native_group_norm_backward") {
+    return !kIsOlder || is_intercepted(arguments[1].toTensor());
+  }
   return listed.contains(name) || (op.is_pointwise() && name != "clone");
 }
 

@@ -144,7 +144,7 @@ def test_few_steps_are_sampled():
 
 
 def test_sampling_waits_for_the_profiler_and_changes_no_result():
-    with torch.profiler.profile() as profiler:
+    with torch.profiler.profile(acc_events=True) as profiler:
         watched = trained(5)
     assert watched.report().torch_ops == {}
     assert sum(event.name == "aten::softplus" for event in profiler.events()) == 5
