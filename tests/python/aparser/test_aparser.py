@@ -372,6 +372,12 @@ def test_a_file_that_is_missing_or_in_another_encoding(write):
         parse(f"--config {write('a.yaml', CLEAN, 'cp1252')}")
 
 
+def test_a_file_whose_end_a_crash_has_zeroed_is_refused(write):
+    cut_short = write("a.args", "--name run" + "\0" * 6)
+    with pytest.raises(ConfigError, match=r"a\.args: it is not text"):
+        parse(f"@{cut_short}")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
