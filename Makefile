@@ -1,7 +1,7 @@
 # Each target does its own set-up. `make setup PYTHON=...` picks the interpreter; a torch that it
 # already has is used, and otherwise TORCH is installed.
 PYTHON ?= python3
-TORCH ?= torch==2.14.1
+TORCH ?= torch==2.16.0
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
