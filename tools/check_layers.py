@@ -26,6 +26,7 @@ FOLDER_OF_HEADER = {
     "arguments": "core",
     "averages": "optim",
     "checkpoints": "checkpoint",
+    "enable": "engine",
     "kernels": "ops",
     "optimizer_options": "core",
     "optimizers": "optim",

@@ -8,6 +8,7 @@
 #include "stoker/checkpoints.h"
 #include "stoker/data.h"
 #include "stoker/distributed.h"
+#include "stoker/enable.h"
 #include "stoker/hardware.h"
 #include "stoker/kernels.h"
 #include "stoker/logging.h"

@@ -18,6 +18,7 @@
 #include "stoker/core/state.h"
 #include "stoker/optim/optimizer.h"
 #include "stoker/optimizers.h"
+#include "stoker/report.h"
 #include "trees.h"
 
 namespace stoker::python {
@@ -38,6 +39,7 @@ void bind_planning(py::module_& module);
 void bind_profile(py::module_& module);
 void bind_accelerator(py::module_& module);
 void bind_trainer(py::module_& module);
+void bind_scripts(py::module_& module);
 
 // Adapters of Python objects. They take the GIL as they need it. They hold their objects weakly,
 // and the Python fronts hold them strongly, so that the collector can see any cycle.
@@ -49,6 +51,9 @@ std::shared_ptr<Host> python_host();
 /// Any value that `stoker._state` can encode, and the reverse. `name` is for errors.
 State to_state(py::handle value, const std::string& name = "state");
 py::object from_state(const State& state);
+
+/// A report's text, and the facts in it, as `stoker.report.report_of` takes them.
+py::tuple from_report(const Report& report);
 
 /// A Json or a State, as Python's plain values, lists and dicts.
 template <class List, class Dict>

@@ -14,7 +14,6 @@
 #include <unordered_map>
 
 #include "stoker/allocator/arena.h"
-#include "stoker/allocator/spill.h"
 #include "stoker/hardware.h"
 #include "stoker/kernels/threads.h"
 
@@ -132,26 +131,33 @@ class Pool final : public c10::Allocator {
                    });
   }
 
+  /// Throws if a limit refuses so many bytes. Returns any meter whose limit sends them to the disk.
   /// A helper thread is never refused, since the libraries that run there cannot throw.
-  void check_limits(size_t bytes) {
-    if (unmetered > 0) return;
-    for (const Meter::Account* meter : meters_) {
+  Meter::Account* check_limits(size_t bytes) {
+    if (unmetered > 0) return nullptr;
+    for (Meter::Account* meter : meters_) {
       if (!meter->limit || meter->thread != std::this_thread::get_id()) continue;
-      const int64_t wanted = meter->bytes + static_cast<int64_t>(bytes);
-      if (wanted > meter->limit->room_bytes && !at::in_parallel_region()) {
-        meter->limit->refuse(wanted);
-      }
+      const int64_t wanted = meter->bytes - meter->overflow_bytes + static_cast<int64_t>(bytes);
+      if (wanted <= meter->limit->room_bytes || at::in_parallel_region()) continue;
+      if (!meter->limit->overflow) meter->limit->refuse(wanted);
+      if (bytes >= Spill::kSmallestBytes) return meter;
     }
+    return nullptr;
   }
 
   void count(int64_t change) {
     live_ += change;
     peak_ = std::max(peak_, live_);
     for (std::atomic<int64_t>* peak : peaks_) *peak = std::max(peak->load(), live_);
+    count_in_meters(change, /*is_overflow=*/false);
+  }
+
+  void count_in_meters(int64_t change, bool is_overflow) {
     if (unmetered > 0) return;
     for (Meter::Account* meter : meters_) {
       if (meter->thread != std::this_thread::get_id() && !at::in_parallel_region()) continue;
       meter->peak = std::max(meter->peak.load(), meter->bytes += change);
+      if (is_overflow) meter->overflow_bytes += change;
       if (meter->limit && change > 0) large_.trim_to(meter->most_resident);
     }
   }
@@ -171,9 +177,22 @@ class Pool final : public c10::Allocator {
     return entry.mapped();
   }
 
+  /// The meter is this thread's. A spill has a lock of its own, which must not be taken under ours.
+  void* overflow(Meter::Account& meter, Spill& spill, size_t bytes) {
+    void* const pointer = spill.take(bytes);
+    if (!meter.unmapping) meter.unmapping.emplace();
+    const std::scoped_lock lock(mutex_);
+    overflowed_.emplace(pointer, bytes);
+    count_in_meters(static_cast<int64_t>(bytes), /*is_overflow=*/true);
+    return pointer;
+  }
+
   void* take(size_t bytes) {
     std::unique_lock lock(mutex_);
-    check_limits(bytes);
+    if (Meter::Account* const full = check_limits(bytes); full && full->limit) {
+      lock.unlock();
+      return overflow(*full, *full->limit->overflow, bytes);
+    }
     void* pointer = keeps_pages ? nullptr : c10::alloc_cpu(bytes);
     if (pointer) {
       unpooled_.emplace(pointer, bytes);
@@ -195,6 +214,8 @@ class Pool final : public c10::Allocator {
     const bool pooled = bytes.has_value();
     if (!pooled) {
       if (const auto entry = unpooled_.extract(pointer)) bytes = entry.mapped();
+      if (const auto entry = overflowed_.extract(pointer))
+        count_in_meters(-static_cast<int64_t>(entry.mapped()), /*is_overflow=*/true);
     }
     count(-static_cast<int64_t>(bytes.value_or(0)));
     return pooled;
@@ -211,6 +232,7 @@ class Pool final : public c10::Allocator {
   Arena large_{size_t{64} << 30, /*huge_pages=*/true};
   std::unordered_map<void*, size_t> unpooled_;
   std::unordered_map<void*, size_t> mapped_;
+  std::unordered_map<void*, size_t> overflowed_;
   int64_t live_ = 0;
   int64_t peak_ = 0;
   std::vector<std::atomic<int64_t>*> peaks_;

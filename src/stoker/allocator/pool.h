@@ -7,6 +7,8 @@
 #include <optional>
 #include <thread>
 
+#include "stoker/allocator/spill.h"
+
 /// The process's CPU memory pool. Once installed, it serves every new CPU tensor, on any thread and
 /// in forked children, and it is never destroyed.
 namespace stoker::allocator::pool {
@@ -52,6 +54,7 @@ class PeakWatch {
 struct Limit {
   int64_t room_bytes = 0;
   int64_t budget_bytes = 0;
+  Spill* overflow = nullptr;  ///< If there is one, a tensor that does not fit is made there.
 
   /// Throws c10::OutOfMemoryError.
   [[noreturn]] void refuse(int64_t taken_bytes) const;
@@ -61,7 +64,7 @@ struct Limit {
 /// A loader's threads and forked children are left out.
 ///
 /// With a limit, that thread is refused a tensor which would go past it, and the pool holds on to
-/// no more pages than the limit needs.
+/// no more pages than the limit needs. A tensor that overflows to the disk still counts.
 class Meter {
  public:
   /// What the pool keeps up to date for a meter.
@@ -71,6 +74,8 @@ class Meter {
     size_t most_resident = 0;
     std::atomic<int64_t> bytes = 0;
     std::atomic<int64_t> peak = 0;
+    int64_t overflow_bytes = 0;  ///< The part of `bytes` that is on the disk.
+    std::optional<UnmapGuard> unmapping;
   };
 
   explicit Meter(std::optional<Limit> limit = std::nullopt);

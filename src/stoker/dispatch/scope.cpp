@@ -79,10 +79,36 @@ struct NodeScope final : c10::DebugInfoBase {
 
 thread_local EnteredScope* innermost = nullptr;
 
+std::atomic<int> process_scopes = 0;
+
+/// What this thread has outside its own scopes, as it last saw the process's.
+thread_local const Settings* outermost = nullptr;
+
+void note_scope() {
+  History::instance().note_change(innermost   ? innermost->settings
+                                  : outermost ? *outermost
+                                              : nullptr);
+}
+
+void set_outermost(const Settings* settings) {
+  if (std::exchange(outermost, settings) != settings) note_scope();
+}
+
+/// A thread may be within a route when another ends the process's scope, and a route counts on
+/// having settings. So such a thread gets some that change nothing.
+void follow_process_scope() {
+  static const Settings& inert = *new Settings(new ScopeSettings{.is_process_wide = true});
+  if (process_scopes > 0) {
+    set_outermost(&ProcessScope::settings());
+  } else if (outermost) {
+    set_outermost(&inert);
+  }
+}
+
 void leave_ended_scopes() {
   if (!innermost || !innermost->has_ended) return;
   while (innermost && innermost->has_ended) delete std::exchange(innermost, innermost->outer);
-  History::instance().note_change(innermost ? innermost->settings : nullptr);
+  note_scope();
 }
 
 }  // namespace
@@ -123,10 +149,32 @@ Scope::~Scope() {
   leave_ended_scopes();
 }
 
+ProcessScope::ProcessScope() {
+  install_pool();
+  install_routes();
+  ++process_scopes;
+  follow_process_scope();
+}
+
+ProcessScope::~ProcessScope() {
+  if (--process_scopes == 0) set_outermost(nullptr);
+}
+
+const Settings& ProcessScope::settings() {
+  static const Settings& settings =
+      *new Settings(new ScopeSettings{.kernels = true,
+                                      .channels_last = true,
+                                      .is_process_wide = true,
+                                      .tally = std::make_shared<OpTally>()});
+  return settings;
+}
+
 const ScopeSettings* current_scope() {
   leave_ended_scopes();
+  follow_process_scope();
   const auto node = torch::autograd::get_current_node();
-  if (!node) return innermost ? innermost->settings.get() : nullptr;
+  if (!node && innermost) return innermost->settings.get();
+  if (!node) return outermost ? outermost->get() : nullptr;
   if (innermost && node.get() == innermost->node) return innermost->settings.get();
 
   const c10::DebugInfoKind slot = c10::DebugInfoKind::PRODUCER_INFO;  // torch itself leaves it free
@@ -136,6 +184,19 @@ const ScopeSettings* current_scope() {
   const auto found = std::make_shared<NodeScope>(History::instance().settings_of(*node));
   c10::ThreadLocalDebugInfo::_push(slot, found);
   return found->settings.get();
+}
+
+bool is_in_own_scope() {
+  const ScopeSettings* scope = current_scope();
+  return scope && !scope->is_process_wide;
+}
+
+Settings unchanged_scope(c10::DeviceType device) {
+  const ScopeSettings* scope = current_scope();
+  ScopeSettings settings = scope ? *scope : ScopeSettings();
+  settings.is_process_wide = false;
+  settings.device = device;
+  return shared(settings);
 }
 
 }  // namespace stoker::dispatch

@@ -17,6 +17,7 @@ struct ScopeSettings {
   bool cuda_kernels = false;
   bool channels_last = false;
   bool without_dropout = false;  ///< Lets two runs that draw masks differently be compared.
+  bool is_process_wide = false;  ///< Then it covers all of a program, and not only its passes.
   c10::DeviceType device = c10::kCPU;
   std::optional<c10::ScalarType> autocast;  ///< Nothing leaves torch's autocast as it is.
   std::optional<c10::ScalarType> fp8;       ///< The type of linear layers' forward operands.
@@ -27,8 +28,8 @@ struct ScopeSettings {
   bool operator==(const ScopeSettings&) const = default;
 };
 
-/// One lasting copy for all equal settings that have no tally. A thread remembers each change of
-/// its scope, so a scope that is entered at every step must not bring new settings each time.
+/// One lasting copy for all equal settings. A thread remembers each change of its scope, so a scope
+/// that is entered at every step must not bring new settings each time.
 std::shared_ptr<const ScopeSettings> shared(const ScopeSettings& settings);
 
 /// Makes the pool torch's CPU allocator, unless the program has set one of its own. Later calls do
@@ -53,7 +54,25 @@ class Scope {
   EnteredScope* entered_;  ///< Belongs to the thread that made it.
 };
 
+/// While one lives, every thread that is in no `Scope` has the CPU's kernels.
+class ProcessScope {
+ public:
+  ProcessScope();
+  ~ProcessScope();
+  ProcessScope(const ProcessScope&) = delete;
+  ProcessScope& operator=(const ProcessScope&) = delete;
+
+  /// The same for all, with one tally for the life of the process.
+  static const std::shared_ptr<const ScopeSettings>& settings();
+};
+
 /// The settings for an op that is being called now, or null outside any scope.
 const ScopeSettings* current_scope();
+
+/// Whether those are of a `Scope`, and not the process's.
+bool is_in_own_scope();
+
+/// For a `Scope` in which ops run just as they do now.
+std::shared_ptr<const ScopeSettings> unchanged_scope(c10::DeviceType device);
 
 }  // namespace stoker::dispatch

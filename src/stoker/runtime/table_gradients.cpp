@@ -7,6 +7,7 @@
 
 #include "stoker/allocator/pool.h"
 #include "stoker/core/tensors.h"
+#include "stoker/dispatch/scope.h"
 #include "stoker/kernels/job.h"
 #include "stoker/kernels/sum_by_index.h"
 #include "stoker/kernels/threads.h"
@@ -19,7 +20,13 @@ using kernels::kLiveBlock;
 constexpr int64_t kSmallestKeptTable = int64_t{1} << 18;
 constexpr int kMostLostLoans = 3;
 
-thread_local TableGradients* tables_in_use = nullptr;
+thread_local std::optional<TableGradients*> chosen_tables;
+
+TableGradients* tables_in_use() {
+  if (chosen_tables) return *chosen_tables;
+  const dispatch::ScopeSettings* scope = dispatch::current_scope();
+  return scope && scope->is_process_wide && scope->kernels ? &TableGradients::of_thread() : nullptr;
+}
 
 }  // namespace
 
@@ -35,10 +42,15 @@ at::Tensor untouched_zeros(at::IntArrayRef shape) {
   return zeros;
 }
 
-TableGradients::InUse::InUse(TableGradients* tables)
-    : outer_(std::exchange(tables_in_use, tables)) {}
+TableGradients& TableGradients::of_thread() {
+  thread_local TableGradients tables;
+  return tables;
+}
 
-TableGradients::InUse::~InUse() { tables_in_use = outer_; }
+TableGradients::InUse::InUse(TableGradients* tables)
+    : outer_(std::exchange(chosen_tables, tables)) {}
+
+TableGradients::InUse::~InUse() { chosen_tables = outer_; }
 
 bool TableGradients::Table::is_memory_of(const at::Tensor& gradient) const {
   return kept.defined() && is_plain_float(gradient) && gradient.is_contiguous() &&
@@ -58,26 +70,36 @@ void TableGradients::Table::clear_live_blocks() {
 }
 
 TableGradients::Table* TableGradients::owner_of(const at::Tensor& gradient) {
-  if (!tables_in_use || gradient.numel() < kSmallestKeptTable) return nullptr;
-  for (Table& table : tables_in_use->tables_) {
+  TableGradients* const in_use = gradient.numel() < kSmallestKeptTable ? nullptr : tables_in_use();
+  if (!in_use) return nullptr;
+  for (Table& table : in_use->tables_) {
     if (table.is_memory_of(gradient)) return &table;
   }
   return nullptr;
 }
 
 bool TableGradients::serves(const at::Tensor& parameter) const {
-  return std::ranges::any_of(*parameters_,
-                             [&](const at::Tensor& own) { return own.is_same(parameter); });
+  const auto is_it = [&](const at::Tensor& own) { return own.is_same(parameter); };
+  return parameter.defined() && (!parameters_ || std::ranges::any_of(*parameters_, is_it));
 }
 
 at::Tensor TableGradients::lend(const at::Tensor& parameter, Add add) {
-  if (!tables_in_use || parameter.numel() < kSmallestKeptTable || !tables_in_use->serves(parameter))
+  TableGradients* const in_use = tables_in_use();
+  if (!in_use || parameter.numel() < kSmallestKeptTable || !in_use->serves(parameter)) return {};
+  std::vector<Table>& tables = in_use->tables_;
+  std::erase_if(tables, [](const Table& known) { return known.parameter.expired(); });
+  auto table = std::ranges::find_if(tables, [&](const Table& known) {
+    return known.parameter._unsafe_get_target() == parameter.unsafeGetTensorImpl();
+  });
+  if (table == tables.end())
+    table = tables.insert(table, {decltype(Table::parameter)(parameter.getIntrusivePtr())});
+  if (table->loan && !table->loan->expired()) return {};
+  // With no review, no update of Stoker's has read the map.
+  if (std::exchange(table->awaits_review, false)) ++table->losses;
+  if (table->losses >= kMostLostLoans) {
+    table->kept.reset();
     return {};
-  std::vector<Table>& tables = tables_in_use->tables_;
-  auto table = std::ranges::find_if(
-      tables, [&](const Table& known) { return known.parameter.is_same(parameter); });
-  if (table == tables.end()) table = tables.insert(table, {parameter});
-  if (table->losses >= kMostLostLoans || (table->loan && !table->loan->expired())) return {};
+  }
 
   if (table->kept.defined() && table->kept.sizes() == parameter.sizes()) {
     table->clear_live_blocks();
@@ -106,11 +128,17 @@ const uint8_t* TableGradients::live_blocks(const at::Tensor& gradient) {
 }
 
 void TableGradients::review() {
-  std::erase_if(tables_, [&](const Table& table) { return !serves(table.parameter); });
-  for (Table& table : tables_) {
-    if (!std::exchange(table.awaits_review, false)) continue;
-    table.losses = table.is_memory_of(table.parameter.grad()) ? 0 : table.losses + 1;
-    if (table.losses >= kMostLostLoans) table.kept.reset();
+  for (auto table = tables_.begin(); table != tables_.end();) {
+    const at::Tensor parameter(table->parameter.lock());
+    if (!serves(parameter)) {
+      table = tables_.erase(table);
+      continue;
+    }
+    if (std::exchange(table->awaits_review, false)) {
+      table->losses = table->is_memory_of(parameter.grad()) ? 0 : table->losses + 1;
+      if (table->losses >= kMostLostLoans) table->kept.reset();
+    }
+    ++table;
   }
 }
 

@@ -25,6 +25,9 @@ class TableGradients {
   /// Only these are given gradients. The list may change, and must outlive this.
   explicit TableGradients(const std::vector<at::Tensor>& parameters) : parameters_(&parameters) {}
 
+  /// This thread's own, which serves any parameter. It is in use in the process's scope.
+  static TableGradients& of_thread();
+
   /// While it lives, this thread's static calls go to `tables`, or to none if that is null.
   class InUse {
    public:
@@ -34,7 +37,7 @@ class TableGradients {
     InUse& operator=(const InUse&) = delete;
 
    private:
-    TableGradients* outer_;
+    std::optional<TableGradients*> outer_;
   };
 
   /// A new gradient for the parameter: zeros, after `add`. Undefined if none is kept for it.
@@ -49,12 +52,17 @@ class TableGradients {
   /// Notes which loans have lasted. Call it just before the parameters' gradients are dropped.
   void review();
 
+  /// Gives all the kept memory back.
+  void clear() { tables_.clear(); }
+
  private:
+  TableGradients() = default;
+
   struct Table {
     bool is_memory_of(const at::Tensor& gradient) const;
     void clear_live_blocks();
 
-    at::Tensor parameter;
+    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter;
     at::Tensor kept;
     std::vector<uint8_t> live_blocks;
     std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> loan;
@@ -65,7 +73,7 @@ class TableGradients {
   static Table* owner_of(const at::Tensor& gradient);
   bool serves(const at::Tensor& parameter) const;
 
-  const std::vector<at::Tensor>* parameters_;
+  const std::vector<at::Tensor>* parameters_ = nullptr;
   std::vector<Table> tables_;
 };
 

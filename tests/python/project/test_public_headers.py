@@ -17,7 +17,7 @@ PUBLIC = {
     "core/state.h",
     "core/tree.h",
     "data.h",
-    "distributed.h",
+    "distributed.h", "enable.h",
     "hardware.h",
     "kernels.h",
     "logging.h",

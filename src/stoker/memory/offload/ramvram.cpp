@@ -223,9 +223,9 @@ Tree RAMVRAMModel::run(const std::function<Tree(const Tree&)>& forward, const Tr
   Gauge gauge(device(), limit);
   Tree outputs;
   {
-    // Weights are copied to the device only within a scope. A blank one changes nothing else.
+    // Weights are copied to the device only within a scope of the thread's own.
     std::optional<dispatch::Scope> scope;
-    if (!dispatch::current_scope()) scope.emplace(dispatch::shared({.device = device().type()}));
+    if (!dispatch::is_in_own_scope()) scope.emplace(dispatch::unchanged_scope(device().type()));
     memory::PlannedHooks hooks(weights_, activations_, /*recomputed_blocks=*/0);
     outputs = forward(inputs.map([&](const at::Tensor& input) {
       return input.device() == device() ? input : input.to(device());

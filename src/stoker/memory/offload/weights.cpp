@@ -82,7 +82,7 @@ void run_offloaded(const dispatch::BoxedOp& op, bool is_in_scope) {
 void on_offloaded_tensor(const dispatch::BoxedOp& op) {
   const std::vector<c10::Argument>& declared = op.schema().arguments();
   const std::span arguments = op.arguments();
-  const bool is_in_scope = dispatch::current_scope() != nullptr;
+  const bool is_in_scope = dispatch::is_in_own_scope();
   for (size_t i = 0; i < declared.size() && is_in_scope; ++i) {
     if (!declared[i].alias_info()) dispatch::replace_tensors(arguments[i], copy_if_offloaded);
   }
