@@ -21,6 +21,10 @@ c10::Storage without_memory() {
           c10::GetCPUAllocator(), /*resizable=*/true};
 }
 
+/// Marks a tensor that has been put in order. Unlike its class, this lasts through `detach`, and so
+/// through the hooks that a saved tensor may pass.
+struct OnceDisguised final : c10::BackendMeta {};
+
 /// No tracer or mode is to see a change of layout: without Stoker, it would not happen.
 class DisguisedImpl final : public LazyTensorImpl {
  public:
@@ -85,6 +89,7 @@ class DisguisedImpl final : public LazyTensorImpl {
     storage_offset_ = 0;
     is_non_overlapping_and_dense_ = true;
     if (!old.storage().unique()) saved_ = std::move(old);
+    set_backend_meta(c10::make_intrusive<OnceDisguised>());
     is_in_order_ = true;
     if (is_exposed && exposure_) stop_intercepting(exposure_->memory = alias(version_counter()));
   }
@@ -164,8 +169,7 @@ bool is_disguised(const at::Tensor& tensor) {
 }
 
 bool was_disguised(const at::Tensor& tensor) {
-  const auto* impl = dynamic_cast<const DisguisedImpl*>(tensor.unsafeGetTensorImpl());
-  return impl && impl->is_materialized();
+  return dynamic_cast<OnceDisguised*>(tensor.unsafeGetTensorImpl()->get_backend_meta()) != nullptr;
 }
 
 at::Tensor disguised(const at::Tensor& stored) {

@@ -17,7 +17,8 @@ TensorMetadata::TensorMetadata(const at::Tensor& tensor)
       type_(tensor.dtype()),
       sizes_(tensor.sizes()),
       strides_(tensor.strides()),
-      offset_(tensor.storage_offset()) {}
+      offset_(tensor.storage_offset()),
+      mark_(tensor.unsafeGetTensorImpl()->get_backend_meta_intrusive_ptr()) {}
 
 at::Tensor TensorMetadata::at_start_of(c10::Storage storage) const {
   const c10::DispatchKeySet keys = keys_for(storage.device());
@@ -28,6 +29,7 @@ at::Tensor TensorMetadata::over(c10::Storage storage, c10::DispatchKeySet keys,
                                 int64_t offset) const {
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, type_);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes_, strides_, offset);
+  if (mark_) tensor.unsafeGetTensorImpl()->set_backend_meta(mark_);
   return tensor;
 }
 

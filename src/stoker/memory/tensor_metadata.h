@@ -25,6 +25,7 @@ class TensorMetadata {
   c10::DimVector sizes_;
   c10::DimVector strides_;
   int64_t offset_;
+  c10::intrusive_ptr<c10::BackendMeta> mark_;  ///< Such as that it was once disguised.
 };
 
 /// Notices that a tensor has been changed in place, without keeping it alive.

@@ -35,11 +35,22 @@ import stoker
 
 pytestmark = pytest.mark.slow
 
+
+def viewed():
+    """Each norm's input has been put in order, which recomputing and offloading must not forget."""
+    model = convolutional()
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].view(-1).numel() and None)
+    return model
+
+
 SHORT = texts(4, rows=2, length=8)
 CASES = {
     "tall": (tall, texts()),
     "wide": (wide, SHORT),
     "convolutional": (convolutional, labelled(4, (16, 3, 32, 32))),
+    "viewed": (viewed, labelled(4, (16, 3, 32, 32))),
     "blockless": (blockless, labelled(4, (4096, 64))),
 }
 
