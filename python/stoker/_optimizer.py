@@ -4,6 +4,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -179,9 +180,15 @@ def _quick_to_search(indices: list[int]) -> Sequence[int]:
     return run if list(run) == indices else indices
 
 
+def _load_casting(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Newer releases warn that they cast the state to its parameters' types, unless asked to."""
+    with getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)(False):
+        optimizer.load_state_dict(state)
+
+
 def load_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     if "opaque" in saved:
-        optimizer.load_state_dict(saved["opaque"])
+        _load_casting(optimizer, saved["opaque"])
         set_learning_rates(optimizer, [float(group["lr"]) for group in saved["param_groups"]])
         return
     groups = optimizer.state_dict()["param_groups"]
@@ -195,7 +202,7 @@ def load_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     for state in states.values():
         if rule_of(optimizer) and isinstance(state.get("step"), int):  # As C++ saves it.
             state["step"] = torch.tensor(float(state["step"]), device="cpu")
-    optimizer.load_state_dict({"state": states, "param_groups": groups})
+    _load_casting(optimizer, {"state": states, "param_groups": groups})
 
     # torch has cast each tensor to its parameter's type.
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]

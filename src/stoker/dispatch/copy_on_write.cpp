@@ -13,6 +13,10 @@
 
 #include "stoker/core/fork_safe_mutex.h"
 
+namespace c10::impl::cow {
+struct COWReference;  // Older releases do not define it.
+}  // namespace c10::impl::cow
+
 namespace stoker::dispatch {
 namespace {
 
@@ -28,6 +32,17 @@ struct Expose {
   friend Count sharer_count() { return Member; }
 };
 template struct Expose<&cow::COWDeleterContext::refcount_>;
+
+/// Null unless the memory is copy-on-write. Newer releases of torch reach it through a reference.
+template <class Reference = cow::COWReference>
+const cow::COWDeleterContext* shared_context(const c10::DataPtr& data) {
+  if constexpr (requires { &Reference::ctx; }) {
+    const auto* reference = data.cast_context<Reference>(&cow::cow_deleter);
+    return reference ? reference->ctx : nullptr;
+  } else {
+    return data.cast_context<cow::COWDeleterContext>(&cow::cow_deleter);
+  }
+}
 
 /// As safetensors and `torch.load` map their files.
 bool is_in_private_file_mapping(const void* data) {
@@ -70,7 +85,7 @@ class OwnersByAddress {
 /// Threads may share a model, and torch does not guard a storage's change to copy-on-write.
 std::mutex& sharing_mutex() { return fork_safe_mutex<c10::StorageImpl>(); }
 
-/// Resizing gives a shared storage memory of its own, as FSDP does at each step. Newer releases of
+/// Resizing gives a shared storage memory of its own, as FSDP does at each step. Some releases of
 /// torch still try to end the sharing at the next write, and fail an assertion.
 void allow_resizing([[maybe_unused]] c10::StorageImpl& storage) {
 #if __has_include(<c10/core/StorageMaterializer.h>)
@@ -93,7 +108,7 @@ bool can_copy_on_write(const c10::Storage& storage) {
 }
 
 bool is_shared_on_write(const c10::Storage& storage) {
-  const auto* context = storage.data_ptr().cast_context<cow::COWDeleterContext>(&cow::cow_deleter);
+  const cow::COWDeleterContext* context = shared_context(storage.data_ptr());
   return context && context->*sharer_count() > 1;
 }
 

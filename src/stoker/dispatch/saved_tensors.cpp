@@ -46,6 +46,12 @@ class Relay<autograd::variable_list (Engine::*)(Arguments...)> : public Engine {
     return real->make_anomaly_metadata();
   }
 
+#if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
+  std::vector<std::unique_ptr<autograd::NodeCreationHook>> get_node_creation_hooks() override {
+    return real->get_node_creation_hooks();
+  }
+#endif
+
  protected:
   Engine* real = &Engine::get_default_engine();
 };

@@ -220,3 +220,16 @@ def test_the_profiler_may_start_inside_a_scope_and_stop_outside():
         torch.ones(4, 4) @ torch.ones(4, 4)
     profiler.stop()
     assert "aten::mm" in {event.key for event in profiler.key_averages()}
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.autograd.graph, "node_creation_hook"), reason="this torch has no such hook"
+)
+def test_node_creation_hooks_still_run_once_a_budget_has_fronted_the_engine():
+    accelerate(nn.Linear(4, 4), memory_budget="1GiB").step(
+        torch.ones(2, 4), lambda m, x: m(x).sum()
+    )
+    made = []
+    with torch.autograd.graph.node_creation_hook(made.append):
+        y = torch.ones(2, requires_grad=True).exp()
+    assert y.grad_fn in made
