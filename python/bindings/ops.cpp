@@ -1,3 +1,8 @@
+#include <ATen/ops/empty.h>
+
+#include <array>
+#include <bit>
+
 #include "bindings.h"
 #include "stoker/dispatch/disguise.h"
 #include "stoker/dispatch/intercept.h"
@@ -7,9 +12,41 @@
 #include "stoker/ops/deferred.h"
 
 namespace stoker::python {
+namespace {
+
+constexpr std::array kConstructors{"new", "new_tensor"};
+
+/// These methods take a tensor's highest dispatch key for its device, and so trip over Stoker's.
+/// Only their C function is replaced, since Dynamo knows torch's methods by their identity.
+template <size_t Index>
+void keep_constructor() {
+  static const py::handle method =
+      py::module_::import("torch._C").attr("TensorBase").attr(kConstructors[Index]).ptr();
+  TORCH_INTERNAL_ASSERT(Py_IS_TYPE(method.ptr(), &PyMethodDescr_Type));
+  PyMethodDef*& definition = reinterpret_cast<PyMethodDescrObject*>(method.ptr())->d_method;
+  static const PyMethodDef torchs = *definition;
+  TORCH_INTERNAL_ASSERT(torchs.ml_flags == (METH_VARARGS | METH_KEYWORDS));
+
+  const PyCFunctionWithKeywords call = [](PyObject* self, PyObject* args,
+                                          PyObject* kwargs) -> PyObject* {
+    HANDLE_TH_ERRORS
+    auto like = py::reinterpret_borrow<py::object>(self);
+    if (const auto tensor = like.cast<at::Tensor>(); dispatch::is_intercepted(tensor)) {
+      like = py::cast(at::empty({0}, tensor.options()));
+    }
+    return std::bit_cast<PyCFunctionWithKeywords>(torchs.ml_meth)(like.ptr(), args, kwargs);
+    END_HANDLE_TH_ERRORS
+  };
+  static PyMethodDef ours{torchs.ml_name, std::bit_cast<PyCFunction>(call), torchs.ml_flags,
+                          torchs.ml_doc};
+  definition = &ours;
+}
+
+}  // namespace
 
 void bind_ops(py::module_& module) {
-  module.def("is_intercepted", &dispatch::is_intercepted);
+  keep_constructor<0>();
+  keep_constructor<1>();
   module.def("is_deferred", &dispatch::is_deferred);
   module.def("undisguised", guarded(&dispatch::undisguised));
   module.def("disguised_again", guarded(&dispatch::disguised_again));

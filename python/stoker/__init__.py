@@ -74,7 +74,6 @@ from stoker.verification import verify
 from stoker.weights import KeyReport, export_weights, load_weights, save_weights
 
 _patches.keep_decompositions()
-_patches.keep_constructors()
 
 register_optimizer = OptimizerFactory.register_optimizer
 register_scheduler = OptimizerFactory.register_scheduler

@@ -196,11 +196,20 @@ def test_a_compiled_submodule_takes_an_activation_with_one_graph():
     assert len(graphs) == 1
 
 
-def test_the_wrapped_constructors_still_compile_for_a_subclass():
+@pytest.mark.parametrize(
+    "two",
+    [
+        lambda x: x.new_tensor(2),
+        lambda x: (x + 1).new_tensor(2),
+        lambda x: torch.Tensor.new_tensor(x, 2),
+        lambda x: x.new([2.0]),
+    ],
+)
+def test_the_wrapped_constructors_still_compile_for_a_subclass(two):
     class Image(torch.Tensor):
         pass
 
-    double = torch.compile(lambda x: x * x.new_tensor(2), backend="eager", fullgraph=True)
+    double = torch.compile(lambda x: x * two(x), backend="eager", fullgraph=True)
     assert double(torch.ones(2).as_subclass(Image)).tolist() == [2, 2]
 
 
@@ -216,11 +225,18 @@ class Attending(nn.Module):
         return y * x.view(len(x), 16, -1).mean(2)[..., None, None] + y
 
 
+class AttendingFirst(Attending):
+    def forward(self, x):
+        x.view(-1)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("block", [Attending, AttendingFirst])
 @pytest.mark.parametrize("options", [{"gradient_checkpointing": True}, {"memory_budget": "1GiB"}])
-def test_recomputing_and_planning_change_no_bit_when_an_input_is_viewed_later(options):
+def test_recomputing_and_planning_change_no_bit_when_an_input_is_viewed(options, block):
     def trained(**options):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Conv2d(3, 16, 1), Attending(), Attending(), Attending())
+        model = nn.Sequential(nn.Conv2d(3, 16, 1), block(), block(), block())
         accelerate(model, **options).step(torch.randn(6, 3, 8, 8), lambda m, x: m(x).tanh().mean())
         return model.state_dict()
 
