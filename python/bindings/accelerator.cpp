@@ -95,39 +95,6 @@ void backward(Accelerator& accelerator, const py::object& loss, const py::object
   with_os_errors([&] { accelerator.backward(read.mean, read.count, retain_graph); });
 }
 
-template <class Kind>
-py::dict by_name(const std::map<Kind, double>& amounts) {
-  py::dict named;
-  for (const auto& [kind, amount] : amounts) named[py::cast(profile::name_of(kind))] = amount;
-  return named;
-}
-
-/// The text, and the facts in it.
-py::tuple report(const Accelerator& accelerator) {
-  const Report report = accelerator.report();
-  const profile::Timing& timing = report.timing;
-  py::dict features;
-  py::dict ops;
-  py::dict torch_ops;
-  for (const auto& [name, state] : report.features) features[py::cast(name)] = state;
-  for (const auto& use : report.ops) {
-    ops[py::cast(use.op)] = py::make_tuple(use.taken, use.declined, use.reason);
-  }
-  for (const auto& time : timing.sample.torch_ops) {
-    torch_ops[py::cast(time.op)] = py::make_tuple(time.seconds, time.calls, time.reason);
-  }
-  py::dict facts;
-  facts["features"] = features;
-  facts["ops"] = ops;
-  facts["steps"] = timing.steps;
-  facts["phases"] = by_name(timing.phases);
-  facts["step_seconds"] = timing.sample.seconds;
-  facts["kernel_seconds"] = timing.sample.kernel_seconds;
-  facts["torch_ops"] = torch_ops;
-  facts["work"] = by_name(timing.work);
-  return py::make_tuple(report.text(), facts);
-}
-
 /// `make_copy()` returns a model, its optimizer, and a function of a batch.
 Verification verify_copies(const py::function& make_copy, const std::vector<Tree>& batches,
                            const AcceleratorConfig& config) {
@@ -202,7 +169,9 @@ void bind_class(py::module_& module) {
            [](Accelerator& accelerator, const std::string& state) {
              accelerator.engine().context.compilation.state = state;
            })
-      .def("report", guarded(&report))
+      .def("report", guarded([](const Accelerator& accelerator) {
+             return from_report(accelerator.report());
+           }))
       .def("loss_scale", unlocked(&Accelerator::loss_scale),
            py::return_value_policy::reference_internal)
       .def("output_dtype",

@@ -17,4 +17,5 @@ PYBIND11_MODULE(_C, module) {
   stoker::python::bind_profile(module);
   stoker::python::bind_accelerator(module);
   stoker::python::bind_trainer(module);
+  stoker::python::bind_scripts(module);
 }

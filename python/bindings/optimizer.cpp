@@ -9,6 +9,7 @@
 
 #include "options.h"
 #include "stoker/optim/fused_update.h"
+#include "stoker/optim/stand_ins.h"
 
 namespace stoker::python {
 namespace {
@@ -264,6 +265,69 @@ void step_alone(const py::object& optimizer, std::string_view rule) {
   write_param_states(optimizer, params, on_gpu);
 }
 
+/// Why a group with these options is beyond the rule. One that the rule lacks must be off.
+const char* beyond_rule(const Algorithm& rule, const py::dict& options) {
+  const OptionValues known = optim::options_of(rule);
+  for (const auto& [key, value] : options) {
+    const std::string name = py::str(key);
+    const bool is_hint = name == "foreach" || name == "fused" || name.starts_with("has_");
+    if (is_hint || value.is_none() || value.is(py::bool_(false)) ||
+        std::ranges::find(known, name, &OptionValues::value_type::first) != known.end()) {
+      continue;
+    }
+    return name == "found_inf" || name == "grad_scale" ? "a GradScaler that drives it itself"
+                                                       : "an option that Stoker's step lacks";
+  }
+  return nullptr;
+}
+
+/// Stands in for the function with which one of torch's optimizers steps a group. `states` has a
+/// list for each of the rule's, with an entry for each parameter or with none. A None there is
+/// replaced by any state that is made. Returns false, with nothing changed, to leave it to torch.
+bool step_group(std::string_view rule, const std::vector<at::Tensor>& parameters,
+                const std::vector<at::Tensor>& gradients, const std::vector<py::list>& states,
+                const std::vector<at::Tensor>& steps, const py::dict& options) {
+  const auto decline = [](const char* reason) {
+    optim::count_own_step(reason);
+    return false;
+  };
+  const auto is_gradient_of = [](const at::Tensor& gradient, const at::Tensor& parameter) {
+    return parameter.is_leaf() && gradient.is_same(parameter.grad());
+  };
+  if (!std::ranges::equal(gradients, parameters, is_gradient_of))
+    return decline("gradients that are not the parameters' own");
+  if (!std::ranges::all_of(steps, is_plain_float))
+    return decline("step counts that are not fp32 tensors on the CPU");
+  Algorithm algorithm = optim::algorithm_named(rule);
+  if (const char* reason = beyond_rule(algorithm, options)) return decline(reason);
+  try {
+    algorithm = read_group(algorithm, options, /*is_torchs=*/true);
+  } catch (const c10::TypeError&) {
+    return decline("an option of a type that Stoker's step does not take");
+  }
+
+  std::vector<ParamState> params;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    ParamState& param = params.emplace_back(parameters[i], algorithm, /*is_torchs=*/true);
+    if (!steps.empty()) param.steps = static_cast<int64_t>(*floats(steps.at(i)));
+    for (size_t kind = 0; kind < states.size(); ++kind) {
+      if (!states[kind].empty() && !states[kind][i].is_none())
+        param.state.at(kind) = states[kind][i].cast<at::Tensor>();
+    }
+  }
+  {
+    const py::gil_scoped_release no_gil;
+    if (!optim::try_to_step(params)) return false;
+  }
+  for (const at::Tensor& step : steps) ++*mutable_floats(step);
+  for (size_t kind = 0; kind < states.size(); ++kind) {
+    for (size_t i = 0; i < states[kind].size(); ++i) {
+      if (states[kind][i].is_none()) states[kind][i] = params[i].state[kind];
+    }
+  }
+  return true;
+}
+
 void check_saved_state(std::string_view rule, const py::dict& group, const at::Tensor& parameter,
                        const py::dict& state) {
   ParamState param(parameter, read_group(optim::algorithm_named(rule), group));
@@ -297,6 +361,7 @@ void bind_optimizer(py::module_& module) {
              }));
   module.def("check_saved_state", guarded(&check_saved_state));
   module.def("step_alone", guarded(&step_alone));
+  module.def("step_group", guarded(&step_group));
 }
 
 }  // namespace stoker::python

@@ -20,7 +20,7 @@ memory::PlanRequest plan_request_for(const Tree& batch, const memory::TrainState
                                      const dispatch::ScopeSettings& scope,
                                      std::optional<int64_t> budget);
 
-/// Holds an Accelerator to its `memory_budget`: makes the plan, and makes it again when it fails.
+/// Holds a run to its `memory_budget`: makes the plan, and makes it again when it fails.
 ///
 /// Until there is a batch to measure, a provisional plan offloads what cannot fit in any case.
 class BudgetKeeper {
@@ -39,6 +39,9 @@ class BudgetKeeper {
 
   /// Throws c10::ValueError, with the plan as it was, if the budget cannot be met.
   void plan_for(const Tree& batch, const ForwardPass& forward);
+
+  /// Puts a plan in force, and the tensors in their places.
+  void adopt(TrainingPlan plan);
 
   /// After a piece of `batch` has run out of memory `failures` times in a row. Throws
   /// c10::OutOfMemoryError, beginning with `cause`, if there is nothing left to try.
@@ -65,7 +68,6 @@ class BudgetKeeper {
   TrainingPlan provisional_plan() const;
   memory::Planner search(const Tree& batch, const ForwardPass& forward, int64_t budget);
   memory::Planner search_within_aim(const Tree& batch, const ForwardPass& forward);
-  void adopt(TrainingPlan plan);
 
   memory::TrainState state_;
   AcceleratorConfig config_;

@@ -1,5 +1,7 @@
 // The reports of a run and of the machine.
 
+#include "stoker/engine/describe.h"
+
 #include <ATen/Parallel.h>
 #include <c10/util/StringUtil.h>
 #include <torch/version.h>
@@ -22,29 +24,11 @@
 namespace stoker {
 namespace {
 
-std::string pool_state() {
-  if (!allocator::pool::is_installed()) return "off (the program has its own CPU allocator)";
-  if (!allocator::pool::keeps_pages()) return "off (STOKER_POOL=0)";
-  const allocator::pool::Stats stats = allocator::pool::stats();
-  return "on; tensors peaked at " + format_bytes(static_cast<double>(stats.peak_bytes));
-}
-
 std::string switches_of(const dispatch::GpuSettings& settings) {
   const auto state = [](bool is_on) { return is_on ? "on" : "off"; };
   return c10::str("tf32 ", settings.tf32 ? state(*settings.tf32) : "as torch has it",
                   ", cudnn_benchmark ", state(settings.cudnn_benchmark), ", deterministic ",
                   state(settings.deterministic));
-}
-
-/// Which of Stoker's kernels the device gets, or why none.
-std::string kernels_on(c10::Device device) {
-  if (device.is_cpu()) {
-    const auto refusal = runtime::is_isa_pinned() ? std::nullopt : amx_refusal();
-    return name_of(runtime::tile_isa()) +
-           (refusal ? " (this process was refused AMX: " + *refusal + ")" : "");
-  }
-  const std::optional<std::string> obstacle = runtime::why_no_cuda_kernels(device);
-  return obstacle ? "torch's own (" + *obstacle + ")" : "CUDA";
 }
 
 std::string processor_name() {
@@ -63,6 +47,23 @@ const char* auto_precision(at::Device device) {
 }
 
 }  // namespace
+
+std::string engine::kernels_on(c10::Device device) {
+  if (device.is_cpu()) {
+    const auto refusal = runtime::is_isa_pinned() ? std::nullopt : amx_refusal();
+    return name_of(runtime::tile_isa()) +
+           (refusal ? " (this process was refused AMX: " + *refusal + ")" : "");
+  }
+  const std::optional<std::string> obstacle = runtime::why_no_cuda_kernels(device);
+  return obstacle ? "torch's own (" + *obstacle + ")" : "CUDA";
+}
+
+std::string engine::pool_state() {
+  if (!allocator::pool::is_installed()) return "off (the program has its own CPU allocator)";
+  if (!allocator::pool::keeps_pages()) return "off (STOKER_POOL=0)";
+  const allocator::pool::Stats stats = allocator::pool::stats();
+  return "on; tensors peaked at " + format_bytes(static_cast<double>(stats.peak_bytes));
+}
 
 Report engine::describe(Engine& engine) {
   const Context& context = engine.context;
@@ -137,7 +138,7 @@ Report system_info() {
     add("gpu", stats);
   }
   add("device", device);
-  add("kernels", kernels_on(device));
+  add("kernels", engine::kernels_on(device));
   add("precision", auto_precision(device));
   add("loader workers",
       data::Settings{.num_workers = data::Settings::kAutoWorkers, .device = device}.workers(0),

@@ -329,6 +329,7 @@ Verification verify(const std::function<Trainee()>& make_copy, std::span<const T
   }
 
   Verification result;
+  const dispatch::Scope plain(nullptr);  // The process may be enabled.
   run_and_restore(global_generators(choose_device({}), host), [&] {
     measure_errors(Pair(make_copy, config, host), batches, windows, result);
     measure_costs(Pair(make_copy, config, host), batches, windows, result);

@@ -97,8 +97,8 @@ std::string_view name_of(Work work) {
 }
 
 std::string Timing::text() const {
-  return steps == 0 ? ""
-                    : text_of_phases(*this) + text_of_sample(sample) + text_of_skipped_work(work);
+  return (steps == 0 ? "" : text_of_phases(*this) + text_of_sample(sample)) +
+         text_of_skipped_work(work);
 }
 
 }  // namespace stoker::profile

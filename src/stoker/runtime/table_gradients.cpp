@@ -4,6 +4,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
+#include <span>
 
 #include "stoker/allocator/pool.h"
 #include "stoker/core/tensors.h"
@@ -26,6 +27,19 @@ TableGradients* tables_in_use() {
   if (chosen_tables) return *chosen_tables;
   const dispatch::ScopeSettings* scope = dispatch::current_scope();
   return scope && scope->is_process_wide && scope->kernels ? &TableGradients::of_thread() : nullptr;
+}
+
+void for_each_live_block(const at::Tensor& gradient, const uint8_t* live_blocks, const auto& work) {
+  float* const values = mutable_floats(gradient);
+  const int64_t size = gradient.numel();
+  kernels::parallel_for(kernels::divide_up(size, kLiveBlock), 1024,
+                        [&](int64_t begin, int64_t end) {
+                          for (int64_t block = begin; block < end; ++block) {
+                            if (live_blocks[block] == 0) continue;
+                            const int64_t first = block * kLiveBlock;
+                            work(std::span(values + first, std::min(kLiveBlock, size - first)));
+                          }
+                        });
 }
 
 }  // namespace
@@ -58,15 +72,9 @@ bool TableGradients::Table::is_memory_of(const at::Tensor& gradient) const {
 }
 
 void TableGradients::Table::clear_live_blocks() {
-  float* const values = mutable_floats(kept);
-  const int64_t size = kept.numel();
-  kernels::parallel_for(std::ssize(live_blocks), 1024, [&](int64_t begin, int64_t end) {
-    for (int64_t block = begin; block < end; ++block) {
-      if (live_blocks[block] == 0) continue;
-      live_blocks[block] = 0;
-      std::fill_n(values + block * kLiveBlock, std::min(kLiveBlock, size - block * kLiveBlock), 0);
-    }
-  });
+  for_each_live_block(kept, live_blocks.data(),
+                      [](std::span<float> block) { std::ranges::fill(block, 0.0F); });
+  std::ranges::fill(live_blocks, 0);
 }
 
 TableGradients::Table* TableGradients::owner_of(const at::Tensor& gradient) {
@@ -120,6 +128,16 @@ void TableGradients::add(const at::Tensor& gradient, Add add) {
   table->kept.reset();  // The last holder writes without a copy.
   add(gradient, table->live_blocks.data());
   table->kept = at::_lazy_clone(gradient);
+}
+
+void TableGradients::scale(const at::Tensor& gradient, float factor) {
+  add(gradient, [=](const at::Tensor& values, const uint8_t* live_blocks) {
+    if (!live_blocks) return void(values.mul_(factor));
+    for_each_live_block(values, live_blocks, [=](std::span<float> block) {
+      for (float& value : block) value *= factor;
+    });
+    values.unsafeGetTensorImpl()->bump_version();
+  });
 }
 
 const uint8_t* TableGradients::live_blocks(const at::Tensor& gradient) {

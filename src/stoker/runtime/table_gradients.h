@@ -46,6 +46,9 @@ class TableGradients {
   /// Calls `add` on any gradient, in such a way that a lent one keeps its map.
   static void add(const at::Tensor& gradient, Add add);
 
+  /// Multiplies any dense fp32 gradient by a finite factor, and of a lent one only the live blocks.
+  static void scale(const at::Tensor& gradient, float factor);
+
   /// The gradient's map, as kernels/sum_by_index.h describes it. Null if it has none.
   static const uint8_t* live_blocks(const at::Tensor& gradient);
 

@@ -202,6 +202,13 @@ std::string Planner::explain(const TrainingPlan& plan, const Profile& profile) c
   return reason;
 }
 
+std::string Planner::shortfall() const {
+  TORCH_INTERNAL_ASSERT(smallest_);
+  return c10::str("the memory budget of ", in_units(request_.budget_bytes.value_or(0)),
+                  " cannot be met: the smallest that would do is '",
+                  as_budget(with_margin(with_margin(smallest_->peak_bytes()))), "'");
+}
+
 std::string Planner::refusal() const {
   TORCH_INTERNAL_ASSERT(smallest_);
   std::vector<std::string> options;
@@ -212,10 +219,7 @@ std::string Planner::refusal() const {
   options.emplace_back("use shorter or smaller inputs");
   if (!request_.use_amp) options.emplace_back("set dtype='bf16'");
   if (!has_blocks_) options.emplace_back("give the model blocks that can be recomputed");
-  return c10::str("the memory budget of ", in_units(request_.budget_bytes.value_or(0)),
-                  " cannot be met: the smallest that would do is '",
-                  as_budget(with_margin(with_margin(smallest_->peak_bytes()))),
-                  "'. To lower that, ", c10::Join(", or ", options));
+  return c10::str(shortfall(), ". To lower that, ", c10::Join(", or ", options));
 }
 
 }  // namespace stoker::memory

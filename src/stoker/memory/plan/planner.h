@@ -33,7 +33,10 @@ class Planner {
   /// Of all that were looked at. Nothing if no size could be measured.
   const std::optional<TrainingPlan>& smallest() const { return smallest_; }
 
-  /// Why nothing fits, with the smallest budget that would, and the options that would lower it.
+  /// That nothing fits, with the smallest budget that would.
+  std::string shortfall() const;
+
+  /// The same, and the options of an Accelerator that would lower that.
   std::string refusal() const;
 
   /// The whole batch, and then any pieces that divide it, largest first.

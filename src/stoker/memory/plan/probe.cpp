@@ -5,7 +5,7 @@
 #include "stoker/dispatch/graph.h"
 #include "stoker/memory/forward_hooks.h"
 #include "stoker/memory/forward_snapshot.h"
-#include "stoker/memory/offload/weights.h"
+#include "stoker/memory/offload/manager.h"
 #include "stoker/memory/plan/recorder.h"
 #include "stoker/ops/deferred.h"
 #include "stoker/ops/head_loss.h"
@@ -21,14 +21,21 @@ class RecordingHooks final : public ForwardHooks {
         weights_(weights),
         ops_(
             dispatch::OpObserver::Purpose::measure,
-            [&recorder](const dispatch::ObservedOp& op) { recorder.begin_op(op); },
-            [&recorder](const dispatch::ObservedOp& /*op*/) { recorder.end_op(); }) {}
+            [this](const dispatch::ObservedOp& op) {
+              if (is_forward()) recorder_.begin_op(op);
+            },
+            [this](const dispatch::ObservedOp& /*op*/) {
+              if (is_forward()) recorder_.end_op();
+            }) {}
 
   dispatch::Unpack pack(const at::Tensor& tensor) override {
     return recorder_.pack(tensor, weights_ ? weights_->pack(tensor) : nullptr);
   }
 
  private:
+  /// A backward pass tells of its weights as it reads them back.
+  bool is_forward() const { return dispatch::running_backward() == outer_backward_; }
+
   bool enter_block(std::span<const at::Tensor> inputs) override {
     recorder_.enter_block(inputs);
     return false;
@@ -38,6 +45,7 @@ class RecordingHooks final : public ForwardHooks {
 
   Recorder& recorder_;
   OffloadedWeights* weights_;
+  int outer_backward_ = dispatch::running_backward();
   dispatch::OpObserver ops_;
 };
 
@@ -129,6 +137,34 @@ Profile probe(const ProbeTarget& target, const Tree& batch, Limit limit) {
     if (!has_forward_ended || !may_be_ours(error, *target.train_state.host)) throw;
   }
   return record(target, batch, limit, /*frees_idle=*/false, has_forward_ended);
+}
+
+LiveProbe::LiveProbe(const TrainState& train_state, OffloadManager& offload, Limit limit)
+    : weights_(offload.weights()), leaves_(train_state.optimizer->parameters()) {
+  offload.end_pass();
+  if (weights_) weights_->set_prefetch_bytes(0);
+  for (const at::Tensor& leaf : leaves_) older_gradients_.push_back(leaf.grad());
+  recorder_ = std::make_shared<Recorder>(
+      train_state.device, limit, offloadable_weights(*train_state.model, train_state.device),
+      /*frees_idle=*/true, offload.store());
+  forward_hooks_ = std::make_unique<RecordingHooks>(*recorder_, weights_.get());
+  gradient_hooks_.emplace(
+      leaves_, [](size_t /*leaf*/) { return true; },
+      [this](size_t i) {
+        recorder_->keep_gradient(leaves_[i], !leaves_[i].grad().is_same(older_gradients_[i]));
+      });
+}
+
+LiveProbe::~LiveProbe() { recorder_->stop(); }
+
+void LiveProbe::end_forward() { recorder_->end_forward(); }
+
+Profile LiveProbe::finish() {
+  forward_hooks_.reset();
+  gradient_hooks_.reset();
+  Profile profile = recorder_->finish();
+  profile.has_weight_copies = weights_ != nullptr;
+  return profile;
 }
 
 const Profile& Estimator::measure(int64_t rows) {

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "stoker/core/tree.h"
+#include "stoker/dispatch/graph.h"
 #include "stoker/dispatch/scope.h"
 #include "stoker/memory/gauge.h"
 #include "stoker/memory/plan/profile.h"
@@ -10,7 +11,10 @@
 
 namespace stoker::memory {
 
+class ForwardHooks;
 class OffloadedWeights;
+class OffloadManager;
+class Recorder;
 
 /// A way to run the model's forward pass.
 struct ProbeTarget {
@@ -29,6 +33,28 @@ struct ProbeTarget {
 /// Every tensor and generator is left as it was, and no gradient hook is called. Past the limit,
 /// throws c10::OutOfMemoryError.
 Profile probe(const ProbeTarget& target, const Tree& batch, Limit limit);
+
+/// Measures the forward and backward pass that this thread runs while it lives. That is a real one,
+/// with the results that it would have unmeasured. Idle saved tensors wait in the store.
+class LiveProbe {
+ public:
+  LiveProbe(const TrainState& train_state, OffloadManager& offload, Limit limit);
+  ~LiveProbe();
+  LiveProbe(const LiveProbe&) = delete;
+  LiveProbe& operator=(const LiveProbe&) = delete;
+
+  void end_forward();
+  Profile finish();
+
+ private:
+  std::shared_ptr<OffloadedWeights> weights_;
+  std::vector<at::Tensor> leaves_;
+  /// One for each leaf. A loop that freed them between its passes would seem to need less.
+  std::vector<at::Tensor> older_gradients_;
+  std::shared_ptr<Recorder> recorder_;
+  std::unique_ptr<ForwardHooks> forward_hooks_;
+  std::optional<dispatch::GradientHooks> gradient_hooks_;
+};
 
 /// Profiles of any batch size, from passes that need far less memory than that size would.
 class Estimator {

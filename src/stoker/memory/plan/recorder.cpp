@@ -53,9 +53,9 @@ struct Recorder::Item : SavedStorage {
   Item(const at::Tensor& tensor, std::shared_ptr<Recorder> recorder)
       : SavedStorage(tensor.storage()),
         recorder(std::move(recorder)),
-        // Masks and indices may decide the shapes of a backward pass.
-        can_free(this->recorder->frees_idle_ && tensor.is_floating_point() &&
-                 size() >= kSmallestFreed) {}
+        // Masks and indices may decide the shapes of a backward pass, so they cannot be made up.
+        can_free(this->recorder->frees_idle_ && size() >= kSmallestFreed &&
+                 (tensor.is_floating_point() || this->recorder->store_)) {}
 
   ~Item() {
     const std::scoped_lock lock(recorder->mutex_);
@@ -73,6 +73,7 @@ struct Recorder::Item : SavedStorage {
   int block = kNone;
   int input_of = kNone;
   int idle_span = kNone;
+  Chunks stored;
 };
 
 /// Lasts as long as the save, which is until its node has run.
@@ -84,8 +85,12 @@ struct Recorder::WeightInUse {
 };
 
 Recorder::Recorder(c10::Device device, Limit limit, std::span<const at::Tensor> weights,
-                   bool frees_idle)
-    : device_(device), gauge_(std::make_unique<Gauge>(device, limit)), frees_idle_(frees_idle) {
+                   bool frees_idle, std::shared_ptr<OffloadStore> store)
+    : device_(device),
+      gauge_(std::make_unique<Gauge>(device, limit)),
+      frees_idle_(frees_idle),
+      store_(std::move(store)),
+      room_bytes_(limit.room_bytes) {
   for (const at::Tensor& weight : weights) weights_.insert(weight.storage().unsafeGetStorageImpl());
 }
 
@@ -119,7 +124,7 @@ void Recorder::release_idle() {
       item->idle_span = static_cast<int>(profile_.idle_spans.size());
       profile_.idle_spans.push_back(
           {item->size(), now(), std::numeric_limits<int>::max(), item->block, item->input_of});
-      item->can_free ? item->free_memory() : void(kept_bytes_ += item->size());
+      release(*item);
     } else {
       profile_.blocks[item->input_of].input_bytes += item->size();
     }
@@ -127,6 +132,20 @@ void Recorder::release_idle() {
     return true;
   });
   begin_moment();
+}
+
+/// Storing takes time, so it begins once a third of the room is taken.
+void Recorder::release(Item& item) {
+  if (!item.can_free || (store_ && gauge_->bytes() < room_bytes_ / 3)) {
+    kept_bytes_ += item.size();
+    return;
+  }
+  if (store_) {
+    const dispatch::NoObserversGuard unwatched;
+    item.stored = store_->allocate_chunks(item.size());
+    store_->copy(OffloadStore::Direction::from_device, bytes_of(item.storage()), item.stored);
+  }
+  item.free_memory();
 }
 
 /// The engine holds a gradient until its node is over, which is within the next moment. So that
@@ -210,7 +229,9 @@ dispatch::Unpack Recorder::pack(const at::Tensor& tensor, dispatch::Unpack fetch
       return tensor;
     };
   }
-  return [self = shared_from_this(), fetch = std::move(fetch), block = block_] {
+  return [self = shared_from_this(), fetch = std::move(fetch), block = block_,
+          version = Version(tensor)] {
+    if (self->store_) version.check();
     const std::scoped_lock held(self->mutex_);
     self->note_unpack(block);
     return fetch();
@@ -218,6 +239,7 @@ dispatch::Unpack Recorder::pack(const at::Tensor& tensor, dispatch::Unpack fetch
 }
 
 void Recorder::note_unpack(int block) {
+  if (!gauge_ && store_) return;
   TORCH_CHECK(gauge_, "this graph was made while memory was being planned, and has no values");
   end_moment();
   begin_moment();
@@ -229,14 +251,17 @@ void Recorder::note_unpack(int block) {
 
 void Recorder::restore(Item& item) {
   if (item.idle_span == kNone) return;
-  profile_.idle_spans[std::exchange(item.idle_span, kNone)].end = now();
+  const int span = std::exchange(item.idle_span, kNone);
+  if (gauge_) profile_.idle_spans[span].end = now();
   if (item.has_memory()) {
     kept_at_start_ = kept_bytes_ -= item.size();
     return;
   }
   item.allocate_memory();
   const dispatch::NoObserversGuard unwatched;
-  bytes_of(item.storage()).zero_();
+  if (!store_) return void(bytes_of(item.storage()).zero_());
+  store_->copy(OffloadStore::Direction::to_device, bytes_of(item.storage()), item.stored);
+  item.stored.clear();
 }
 
 void Recorder::end_forward() {
@@ -260,6 +285,20 @@ void Recorder::take_gradient(const at::Tensor& leaf, bool counts) {
                                     gradient.storage().nbytes() == gradient.nbytes();
   if (!is_all_of_its_memory) gradient.reset();
   begin_moment(gradient);
+}
+
+void Recorder::keep_gradient(const at::Tensor& leaf, bool is_new) {
+  const std::scoped_lock lock(mutex_);
+  end_moment();
+  if (const at::Tensor& gradient = leaf.grad();
+      with_gradient_.insert(leaf.unsafeGetTensorImpl()).second) {
+    // It may be a view of much more, as of the buckets of an all-reduce.
+    const int64_t bytes = std::min(total_bytes({&gradient, 1}),
+                                   gradient.numel() * static_cast<int64_t>(gradient.itemsize()));
+    profile_.gradients.push_back({bytes, now(), is_weight(leaf) && is_ordinary(gradient)});
+    if (is_new && !OffloadBuffer::of(gradient)) kept_bytes_ += bytes;
+  }
+  begin_moment();
 }
 
 void Recorder::stop() {

@@ -6,18 +6,20 @@
 
 #include "stoker/dispatch/op_observer.h"
 #include "stoker/memory/gauge.h"
+#include "stoker/memory/offload/store.h"
 #include "stoker/memory/plan/profile.h"
 #include "stoker/memory/saved_storages.h"
 
 namespace stoker::memory {
 
 /// Writes the Profile of a pass that it is told about, and spares that pass most of its memory: an
-/// idle saved tensor is freed, and backward gets zeros in its place.
+/// idle saved tensor is freed, and backward gets zeros in its place, or its values from a store.
 class Recorder : public std::enable_shared_from_this<Recorder> {
  public:
   /// `weights` are those that could be offloaded. Without `frees_idle`, saved tensors keep their
-  /// values.
-  Recorder(c10::Device device, Limit limit, std::span<const at::Tensor> weights, bool frees_idle);
+  /// values. With a `store` they do too: those that are freed wait there.
+  Recorder(c10::Device device, Limit limit, std::span<const at::Tensor> weights, bool frees_idle,
+           std::shared_ptr<OffloadStore> store = nullptr);
 
   /// Only the ops that the program calls count, and not those that they are made of.
   void begin_op(const dispatch::ObservedOp& op);
@@ -32,6 +34,9 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
 
   /// Frees a gradient that has just been made. Without `counts`, it is not the device's.
   void take_gradient(const at::Tensor& leaf, bool counts);
+
+  /// Leaves it with its parameter. Without `is_new`, it has been added to an older one.
+  void keep_gradient(const at::Tensor& leaf, bool is_new);
 
   /// Ends the measuring and the limit, even if a graph still refers to this.
   void stop();
@@ -49,12 +54,15 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   void begin_moment(const at::Tensor& new_gradient = {});
   void end_moment();
   void release_idle();
+  void release(Item& item);
   void restore(Item& item);
   void note_unpack(int block);
 
   c10::Device device_;
   std::unique_ptr<Gauge> gauge_;
   bool frees_idle_;
+  std::shared_ptr<OffloadStore> store_;
+  int64_t room_bytes_;
   std::unordered_set<const c10::StorageImpl*> weights_;
   std::recursive_mutex mutex_;
   Profile profile_;

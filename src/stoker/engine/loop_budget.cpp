@@ -1,0 +1,181 @@
+#include "stoker/engine/loop_budget.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "stoker/memory/plan/budget.h"
+
+namespace stoker::engine {
+namespace {
+
+/// A batch is measured if it is so much larger than the one that was. A smaller excess goes to the
+/// disk, which is cheaper than measuring at every step of a curriculum.
+constexpr double kGrowthToMeasure = 1.1;
+
+int64_t checked_budget(const AcceleratorConfig& config) {
+  memory::prepare_to_count(at::kCPU);
+  return memory::budget_bytes("memory_budget", config.memory_budget, at::kCPU).value_or(0);
+}
+
+}  // namespace
+
+/// Either measured, or run by the plan.
+struct LoopBudget::Pass {
+  int64_t batch_bytes;
+  memory::Limit limit;
+  std::unique_ptr<memory::LiveProbe> probe;
+  std::unique_ptr<memory::PlannedHooks> hooks;
+  std::unique_ptr<memory::Gauge> gauge;
+};
+
+LoopBudget::LoopBudget(AcceleratorConfig config)
+    : config_(std::move(config)),
+      budget_(checked_budget(config_)),
+      spill_(&allocator::Spill::in(config_.spill_dir)) {}
+
+LoopBudget::~LoopBudget() = default;
+
+BudgetKeeper& LoopBudget::keeper() const {
+  TORCH_INTERNAL_ASSERT(keeper_, "a pass has begun before its model was named");
+  return *keeper_;
+}
+
+memory::Limit LoopBudget::limit(int64_t batch_bytes) const {
+  memory::Limit limit{budget_ - entered_->weight_bytes, budget_};
+  if (keeper_) {
+    limit = keeper_->limit(keeper_->train_state().optimizer->parameters(),
+                           loop_.other_bytes + batch_bytes);
+  }
+  limit.overflow = spill_;
+  return limit;
+}
+
+void LoopBudget::limit_between_passes() {
+  between_passes_.emplace(at::kCPU, limit(0));
+  unmapping_.emplace();
+}
+
+/// Tensors that are being put in their places must not overflow.
+void LoopBudget::lift_limit() {
+  between_passes_.reset();
+  unmapping_.reset();
+}
+
+void LoopBudget::enter(int64_t weight_bytes) {
+  leave();
+  entered_.reset(new Entered{.weight_bytes = weight_bytes});  // It cannot be moved.
+  limit_between_passes();
+}
+
+void LoopBudget::leave() {
+  abandon_pass();
+  lift_limit();
+  entered_.reset();
+}
+
+void LoopBudget::train(memory::TrainState state, Loop loop) {
+  abandon_pass();
+  lift_limit();
+  const auto limit_again = c10::make_scope_exit([&] { limit_between_passes(); });
+  keeper_.reset();
+  measured_.reset();
+  keeper_ = std::make_unique<BudgetKeeper>(std::move(state), config_, dispatch::ScopeSettings());
+  loop_ = loop;
+  state_entries_ = -1;
+}
+
+bool LoopBudget::must_measure(int64_t batch_bytes) const {
+  return !measured_ || batch_bytes > kGrowthToMeasure * measured_->batch_bytes ||
+         measured_->trainable_bytes !=
+             memory::trainable_bytes(keeper().train_state().optimizer->parameters());
+}
+
+void LoopBudget::begin_pass(int64_t batch_bytes, int64_t state_entries) try {
+  abandon_pass();
+  lift_limit();
+  const bool measures = must_measure(batch_bytes);
+  const bool has_new_state = std::exchange(state_entries_, state_entries) != state_entries;
+  if (measures) {
+    keeper().place_tensors();
+  } else if (has_new_state) {
+    plan(/*may_refuse=*/false);
+  }
+
+  auto pass = std::make_unique<Pass>(batch_bytes, limit(batch_bytes));
+  if (measures) {
+    pass->probe = std::make_unique<memory::LiveProbe>(keeper().train_state(), keeper().offload(),
+                                                      pass->limit);
+  } else {
+    pass->hooks = keeper().offload().begin_pass(keeper().plan().recomputed_blocks);
+    pass->gauge = std::make_unique<memory::Gauge>(at::kCPU, pass->limit);
+  }
+  pass_ = std::move(pass);
+} catch (...) {
+  limit_between_passes();
+  throw;
+}
+
+void LoopBudget::end_forward() {
+  if (!pass_) return;
+  pass_->probe ? pass_->probe->end_forward() : pass_->hooks->make_room();
+}
+
+void LoopBudget::end_pass() {
+  if (!pass_) return;
+  const auto limit_again = c10::make_scope_exit([&] { limit_between_passes(); });
+  std::unique_ptr<Pass> pass = std::move(pass_);
+  keeper().offload().end_pass();
+  if (pass->probe) {
+    const bool is_first = !measured_;
+    measured_ = std::make_unique<Measured>(
+        pass->probe->finish(), pass->batch_bytes,
+        memory::trainable_bytes(keeper().train_state().optimizer->parameters()));
+    pass.reset();
+    aim_ = budget_;
+    return plan(is_first && !loop_.is_resumed);
+  }
+
+  const int64_t excess = pass->gauge->take_peak() - pass->limit.room_bytes;
+  pass.reset();
+  if (excess <= 0) return;
+  ++overflows_;
+  if (!has_room_to_tighten_) return;
+  aim_ = std::min(aim_, keeper().plan().peak_bytes()) - excess;
+  plan(/*may_refuse=*/false);
+}
+
+void LoopBudget::abandon_pass() {
+  if (!std::exchange(pass_, nullptr)) return;
+  keeper().offload().end_pass();
+  limit_between_passes();
+}
+
+void LoopBudget::plan(bool may_refuse) {
+  const memory::PlanRequest request{.rows = measured_->profile.rows,
+                                    .batch_bytes = measured_->batch_bytes + loop_.other_bytes,
+                                    .grad_accum_steps = loop_.accumulates ? 2 : 1,
+                                    .budget_bytes = std::max<int64_t>(aim_, 1),
+                                    .is_on_cpu = true};
+  const memory::Planner planner(request, keeper().train_state().static_memory(),
+                                [&](int64_t /*rows*/) { return measured_->profile; });
+  has_room_to_tighten_ = planner.cheapest().has_value();
+  if (const std::optional<TrainingPlan>& cheapest = planner.cheapest())
+    return keeper().adopt(*cheapest);
+
+  if (may_refuse) measured_.reset();
+  TORCH_CHECK_VALUE(!may_refuse, planner.shortfall(),
+                    ". To lower that, use a smaller batch with gradient accumulation, or shorter "
+                    "or smaller inputs");
+  TrainingPlan smallest = planner.smallest().value_or(keeper().plan());
+  smallest.reason = c10::str("No plan fits the largest batch in ", memory::in_units(budget_),
+                             ", so what is left over is made on the disk, which is slow.");
+  keeper().adopt(std::move(smallest));
+}
+
+std::string LoopBudget::describe() const {
+  if (!keeper_) return memory::in_units(budget_) + "; nothing has been trained yet";
+  if (overflows_ == 0) return keeper_->plan().reason;
+  return c10::str(keeper_->plan().reason, " Recovered from running out of memory ", overflows_,
+                  " times.");
+}
+
+}  // namespace stoker::engine
