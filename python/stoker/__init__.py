@@ -4,7 +4,9 @@ from importlib import import_module as _import_module
 from pathlib import Path as _Path
 from typing import Any as _Any
 
-from stoker._version import __version__ as __version__  # First: it checks torch's version.
+# These two come first. One notes what loading torch may change, and the other checks its version.
+from stoker import _run as _run
+from stoker._version import __version__ as __version__
 
 # isort: split
 from stoker import (
@@ -57,7 +59,9 @@ from stoker.addons import (
     WandBLoggerAddon,
 )
 from stoker.ema import EMA
+from stoker.enabling import Enabled, enable
 from stoker.factory import OptimizerConfig, OptimizerFactory
+from stoker.integrations import Attachment, attach
 from stoker.memory import MemoryTracker, PoolStats, pool_stats, reset_pool_peak
 from stoker.offload import RAMVRAM, RAMVRAMModel
 from stoker.optimizers import SGD, Adafactor, FusedAdamW, Lion, Muon, RMSProp
@@ -90,8 +94,10 @@ __all__ = [
     "AcceleratorConfig",
     "Adafactor",
     "AddOnBase",
+    "Attachment",
     "BenchmarkResult",
     "DynamicLossScale",
+    "Enabled",
     "FusedAdamW",
     "KeyReport",
     "LRSchedule",
@@ -127,6 +133,7 @@ __all__ = [
     "addons",
     "aparser",
     "apply_activation_checkpointing",
+    "attach",
     "benchmark",
     "cmake_prefix_path",
     "compare_speedup",
@@ -135,6 +142,7 @@ __all__ = [
     "detect_memory",
     "distributed",
     "empty_cache",
+    "enable",
     "estimate_model_memory",
     "estimate_training_vram",
     "executor",

@@ -26,13 +26,18 @@ def check_mode(mode: str) -> None:
             raise ValueError(f"compile_mode must be one of {modes}, but got {mode!r}")
 
 
+def is_compiled(model: nn.Module) -> bool:
+    """Whether it is, or any part of it."""
+    return any("_orig_mod" in each._modules or each._compiled_call_impl for each in model.modules())
+
+
 def obstacle(model: nn.Module, config: AcceleratorConfig) -> str | None:
     """What only Python can see against compiling this model."""
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     if any(isinstance(module, RAMVRAMModel) for module in modules):
         return "a RAMVRAMModel must see each op"
-    is_compiled = any("_orig_mod" in each._modules or each._compiled_call_impl for each in modules)
-    return "the model is compiled already" if is_compiled and config.compile == "auto" else None
+    is_done = modules and config.compile == "auto" and is_compiled(model)
+    return "the model is compiled already" if is_done else None
 
 
 def _forward(forward_fn: ForwardFn, model: nn.Module, batch: Any) -> Any:

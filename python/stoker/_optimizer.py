@@ -35,7 +35,7 @@ class _StepGuard:
         self._check = check
 
     def __call__(self, optimizer: Optimizer, *_: Any) -> None:
-        if getattr(_engine, "is_stepping", False) or not (check := self._check()):
+        if is_engine_stepping() or not (check := self._check()):
             return
         groups = optimizer.param_groups
         if any(parameter.grad is not None for group in groups for parameter in group["params"]):
@@ -47,6 +47,11 @@ def guard_steps(optimizer: Optimizer, check: Callable[[], None]) -> None:
     if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # A wrapper may have no hooks.
         guard = _StepGuard(weakref.WeakMethod(check, lambda _: handle.remove()))
         handle = optimizer.register_step_pre_hook(guard)
+
+
+def is_engine_stepping() -> bool:
+    """Whether the engine has chosen an optimizer's own step, and this thread is within it."""
+    return getattr(_engine, "is_stepping", False)
 
 
 def step(optimizer: Optimizer) -> None:
@@ -91,12 +96,16 @@ def check_is_optimizer(optimizer: object) -> None:
         raise TypeError(f"the optimizer must be a torch.optim.Optimizer, but got a {name}")
 
 
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
 def check_usable(optimizer: Optimizer) -> None:
     """Refuse an optimizer that cannot be stepped once per accumulation window."""
     check_is_optimizer(optimizer)
     name = type(optimizer).__name__
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
+    if needs_closure(optimizer):
         raise ValueError(
             f"{name} evaluates the loss again within its step, which an Accelerator cannot do; "
             "use another optimizer"

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from stoker import _C, _console
+from stoker import _C, _console, _run
 from stoker._version import __version__
 
 
@@ -16,6 +16,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"stoker {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     checkpoint = "a checkpoint, a run's directory for its newest, or a file of weights"
+
+    run = commands.add_parser(
+        "run",
+        help="run a script, unedited, with Stoker's speed",
+        usage="stoker run [-h] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+    )
+    run.add_argument("-m", dest="is_module", action="store_true", help="a module, as for Python")
+    run.add_argument("program", metavar="SCRIPT", help="all that follows it is its own")
 
     commands.add_parser("info", help="show the hardware, and what Stoker would use on it")
 
@@ -38,7 +46,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(arguments: argparse.Namespace) -> str:
+def _parse(argv: list[str]) -> argparse.Namespace:
+    """What follows a script's name never meets the parser, which would take a `--` out of it."""
+    names = (place for place, word in enumerate(argv) if place > 0 and not word.startswith("-"))
+    end = next(names, len(argv)) + 1 if argv[:1] == ["run"] else len(argv)
+    return _parser().parse_args(argv[:end], argparse.Namespace(scripts_own=argv[end:]))
+
+
+def _execute(arguments: argparse.Namespace) -> str:
+    if arguments.command == "run":
+        _run.run([*["-m"] * arguments.is_module, arguments.program, *arguments.scripts_own])
     match arguments.command:
         case "inspect":
             return _C.inspect(arguments.checkpoint, arguments.tensors).rstrip()
@@ -52,9 +69,9 @@ def _run(arguments: argparse.Namespace) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
-        _console.write(f"{_run(arguments)}\n".encode(errors="replace"))
+        _console.write(f"{_execute(arguments)}\n".encode(errors="replace"))
     except (OSError, ValueError, RuntimeError) as error:
         print(
             f"stoker {arguments.command}: {getattr(error, 'strerror', None) or error}",

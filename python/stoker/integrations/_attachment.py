@@ -1,0 +1,135 @@
+"""What every integration calls from its library's hooks."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from stoker import _C, _compile, _model, _optimizer, _tree, recompute
+from stoker._types import StrPath
+from stoker.enabling import enable
+from stoker.report import Report, report_of
+
+
+def obstacle_in(model: nn.Module) -> str | None:
+    """What in a model, or in its wrapper, a budget cannot plan for."""
+    if elsewhere := {each.device.type for each in model.parameters()} - {"cpu"}:
+        return f"a model on {min(elsewhere)}"
+    if isinstance(model, DistributedDataParallel) and model.gradient_as_bucket_view:
+        return "gradient_as_bucket_view"
+    if any(type(each).__name__ == "DTensor" for each in model.parameters()):
+        return "a sharded model"
+    if _compile.is_compiled(model):
+        return "torch.compile"
+    return None
+
+
+class Attachment:
+    """Stoker's part in another library's trainer."""
+
+    def __init__(self, memory_budget: int | str | None, spill_dir: StrPath | None) -> None:
+        if spill_dir is not None and memory_budget is None:
+            raise ValueError(f"spill_dir={spill_dir!r} has no use without a memory_budget")
+        self._arguments = memory_budget, spill_dir
+        config = _C.AcceleratorConfig(memory_budget=memory_budget, spill_dir=spill_dir)
+        self._budget = None if memory_budget is None else _C.LoopBudget(config)
+        with enable() as self._usage:
+            pass
+        self._depth = 0
+        self._call, self._pass = ExitStack(), ExitStack()
+        self._trained: tuple[nn.Module, Optimizer] | None = None
+        self._blocks: list[nn.Module] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A trainer is pickled for the processes that it spawns."""
+        return Attachment, self._arguments
+
+    def report(self) -> Report:
+        """What has run on Stoker's kernels, what was left to torch, and any budget's plan."""
+        return report_of(*self._usage._native.report(self._budget))
+
+    @property
+    def has_budget(self) -> bool:
+        return self._budget is not None
+
+    def refusal(self, obstacle: str) -> ValueError:
+        return ValueError(
+            f"memory_budget={self._arguments[0]!r} cannot be kept with {obstacle}; "
+            "do without one or the other"
+        )
+
+    def begin_call(self, model: nn.Module | None) -> None:
+        """The trainer is about to train, evaluate or predict. Calls may nest."""
+        if self._depth == 0:
+            with ExitStack() as call:
+                call.enter_context(enable())
+                if self._budget:
+                    self._budget.enter(_C.estimate_model_memory(model) if model else 0)
+                    call.callback(self._budget.leave)
+                call.callback(self._pass.close)
+                self._call = call.pop_all()
+        self._depth += 1
+
+    def end_call(self) -> None:
+        self._depth = max(self._depth - 1, 0)
+        if self._depth == 0:
+            self._call.close()
+
+    @contextmanager
+    def call(self, model: nn.Module | None) -> Iterator[None]:
+        self.begin_call(model)
+        try:
+            yield
+        finally:
+            self.end_call()
+
+    def begin_pass(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        batch: Any,
+        *,
+        accumulates: bool,
+        is_resumed: bool,
+    ) -> None:
+        """Before a training batch's forward pass. `model` has any wrapper on.
+
+        `accumulates` says that a forward pass may find gradients in place.
+        """
+        self.abandon_pass()
+        if not self._budget or self._depth == 0:
+            return
+        if self._trained != (model, optimizer):
+            self._check(model, optimizer)
+            trained = (each for each in model.parameters() if each.requires_grad)
+            is_parallel = isinstance(model, DistributedDataParallel)
+            buckets = sum(each.nbytes for each in trained) if is_parallel else 0
+            self._budget.train(model, optimizer, buckets, accumulates, is_resumed)
+            self._trained, self._blocks = (model, optimizer), recompute.blocks_to_plan(model)
+        batch_bytes = sum(each.numel() * each.element_size() for each in _tree.tensors_of(batch))
+        self._budget.begin_pass(batch_bytes, len(optimizer.state))
+        self._pass.callback(self._budget.abandon_pass)
+        self._pass.enter_context(recompute.blocks_marked(self._blocks))
+
+    def end_forward(self) -> None:
+        if self._budget:
+            self._budget.end_forward()
+
+    def end_pass(self) -> None:
+        """After its backward pass."""
+        with self._pass:
+            if self._budget:
+                self._budget.end_pass()
+
+    def abandon_pass(self) -> None:
+        self._pass.close()
+
+    def _check(self, model: nn.Module, optimizer: Optimizer) -> None:
+        if obstacle := obstacle_in(model):
+            raise self.refusal(obstacle)
+        if _optimizer.needs_closure(optimizer):
+            raise self.refusal(f"{type(optimizer).__name__}, which evaluates the loss again")
+        _model.check_initialised(model, "measure")

@@ -1,0 +1,84 @@
+"""Lightning's Trainer, through a callback."""
+
+import functools
+from importlib import import_module
+from typing import Any
+
+from stoker.integrations._attachment import obstacle_in
+from stoker.integrations._lightning_resume import make_resumable
+
+_PLANNABLE_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy"}
+
+
+def obstacle_to_budget(trainer: Any) -> str | None:
+    strategy = trainer.strategy
+    names = {base.__name__ for base in type(strategy).__mro__}
+    if "DeepSpeedStrategy" in names:
+        return "DeepSpeed"
+    if not names & _PLANNABLE_STRATEGIES:
+        return type(strategy).__name__
+    return None if strategy.root_device.type == "cpu" else f"a model on {strategy.root_device.type}"
+
+
+class _Hooks:
+    """Of a callback. Lightning has two packages, each with a base class of its own."""
+
+    _package: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _callback_of, (self._package,)
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        if trainer.stoker.has_budget and stage == "fit":
+            obstacle = (
+                obstacle_in(module) if module.automatic_optimization else "manual optimization"
+            )
+            if obstacle:
+                raise trainer.stoker.refusal(obstacle)
+        trainer.stoker.begin_call(module)
+
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        trainer.stoker.end_call()
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        trainer.stoker.end_call()
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        if trainer.stoker.has_budget and trainer.optimizers:
+            # Lightning clears the gradients only after the next forward pass.
+            trainer.stoker.begin_pass(
+                trainer.model,
+                trainer.optimizers[0],
+                batch,
+                accumulates=True,
+                is_resumed=trainer.global_step > 0,
+            )
+
+    def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
+        trainer.stoker.end_forward()
+
+    def on_after_backward(self, trainer: Any, module: Any) -> None:
+        trainer.stoker.end_pass()
+
+    # A module may skip a batch, or the rest of an epoch.
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        trainer.stoker.abandon_pass()
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        trainer.stoker.abandon_pass()
+
+
+@functools.cache
+def _callback_class(package: str) -> type:
+    return type("Stoker", (_Hooks, import_module(package).Callback), {"_package": package})
+
+
+def _callback_of(package: str) -> Any:
+    return _callback_class(package)()
+
+
+def hook_into(trainer: Any) -> None:
+    make_resumable(trainer)
+    module = next(base for base in reversed(type(trainer).__mro__) if base.__name__ == "Trainer")
+    trainer.callbacks.insert(0, _callback_of(module.__module__.removesuffix(".trainer.trainer")))
