@@ -27,7 +27,7 @@ endef
 .PHONY: setup check test test-large test-kill test-differential demo demo-cpp
 .PHONY: lint quick-lint format sanitized-build sanitize fuzz clean
 .PHONY: bench bench-kernels bench-optimizers bench-precision bench-quantized bench-convergence bench-trainer
-.PHONY: bench-tiles bench-cores bench-memory bench-distributed bench-scale build-gpu test-gpu test-gpu-eager test-gpu-compiled bench-gpu
+.PHONY: bench-hosts bench-tiles bench-cores bench-memory bench-distributed bench-scale build-gpu test-gpu test-gpu-eager test-gpu-compiled bench-gpu
 
 setup: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -72,6 +72,9 @@ demo-cpp: setup
 
 bench: setup
 	$(BIN)/python benchmarks/steps.py $(ARGS)
+
+bench-hosts: setup
+	$(FAIR_MKL) $(BIN)/python benchmarks/hosts.py $(ARGS)
 
 bench-cores: setup
 	$(BIN)/python benchmarks/cores.py $(ARGS)
