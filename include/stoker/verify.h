@@ -13,7 +13,8 @@
 namespace stoker {
 
 /// How Stoker compares with plain PyTorch on one model. Errors are relative, and the worst of all
-/// updates. Both sides start each update from the same weights, with dropout off.
+/// updates. Both sides start each update from the same weights and draw the same dropout masks.
+/// On a GPU or with `split_batch` they could not, so dropout is off there.
 struct Verification {
   struct Tolerances {
     double values;

@@ -62,10 +62,14 @@ def test_an_op(name, memory):
 
 
 def test_dropout(memory):
+    torch.manual_seed(0)
     with routed("dropout"):
         ours = F.dropout(memory, 0.5)[-(2**20) :].clone()
-    assert torch.equal(ours, memory[-(2**20) :] * 2 * (ours != 0))
-    assert 0.49 < (ours != 0).float().mean() < 0.51
+    state = torch.get_rng_state()
+    torch.manual_seed(0)
+    is_kept = torch.empty(SIZE, dtype=torch.bool).bernoulli_(0.5)[-(2**20) :]
+    assert torch.equal(ours, memory[-(2**20) :] * 2 * is_kept)
+    assert torch.equal(state, torch.get_rng_state())
 
 
 def test_the_update(memory):

@@ -38,13 +38,6 @@ SCHEDULERS: dict[str, Callable[[Optimizer], Any]] = {
 HOOKS = ["thaw", "add group", "fix norms", "halve rate", "shrink weights", "bad batch"]
 
 
-class Noise(nn.Module):
-    """In dropout's place, since Stoker's draws other masks than torch's."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + 0.1 * torch.randn(x.shape) if self.training else x
-
-
 class Decoder(nn.Module):
     """Computes its own loss, from padded labels that it shifts."""
 
@@ -56,7 +49,8 @@ class Decoder(nn.Module):
     def forward(self, ids: Tensor, labels: Tensor) -> Tensor:
         x = self.embed(ids)
         query, key, value = self.mix(x)[:, None].chunk(3, -1)
-        x = x + F.scaled_dot_product_attention(query, key, value, is_causal=True)[:, 0]
+        drop = 0.1 if self.training else 0.0
+        x = x + F.scaled_dot_product_attention(query, key, value, None, drop, is_causal=True)[:, 0]
         return F.cross_entropy(self.head(x)[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
 
@@ -173,7 +167,7 @@ class Job:
             if "add group" in hooks:
                 self.optimizer.add_param_group({"params": [*self.first.parameters()], "lr": 1e-3})
             for module in self.model.modules() if "fix norms" in hooks else ():
-                if isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d, Noise)):
+                if isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d, nn.Dropout)):
                     module.eval()
         if "halve rate" in hooks:
             self.optimizer.param_groups[0]["lr"] /= 2
@@ -195,7 +189,7 @@ class Job:
                 "batch": nn.BatchNorm1d(WIDTH) if is_dense else nn.BatchNorm2d(WIDTH),
                 "group": nn.GroupNorm(2, WIDTH),
             }
-            return [layer, norms[recipe.norm], activation(), Noise()]
+            return [layer, norms[recipe.norm], activation(), nn.Dropout(0.1)]
 
         features = WIDTH if is_dense else WIDTH * LENGTH**2
         return nn.Sequential(*block(3), *block(WIDTH), nn.Flatten(), nn.Linear(features, CLASSES))

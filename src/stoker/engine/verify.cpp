@@ -154,7 +154,7 @@ class Pair {
         ours(make_copy()),
         accelerator(ours.model, ours.optimizer, quiet_and_alone(std::move(config)),
                     {.host = host,
-                     .obstacle_to_compiling = "verify cannot turn dropout off in compiled code"}) {
+                     .obstacle_to_compiling = "compiled code draws dropout masks of its own"}) {
     // A budget is still planned for the configured window.
     accelerator.engine().accumulator.set_capacity(std::numeric_limits<int64_t>::max());
     copy_state(state_of(*plain.trainee().model), *ours.model);
@@ -212,12 +212,15 @@ class Pair {
 
 void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const BatchRange> windows,
                     Verification& result) {
-  const auto no_dropout =
-      std::make_shared<dispatch::ScopeSettings>(dispatch::ScopeSettings{.without_dropout = true});
-  std::shared_ptr<const dispatch::ScopeSettings>& ours = pair.accelerator.engine().context.scope;
-  dispatch::ScopeSettings settings = *ours;
-  settings.without_dropout = true;
-  ours = std::make_shared<dispatch::ScopeSettings>(std::move(settings));
+  Context& context = pair.accelerator.engine().context;
+  std::shared_ptr<const dispatch::ScopeSettings> plain_scope;
+  // A GPU's masks depend on the precision and the layout, and each piece of a batch draws its own.
+  if (!pair.accelerator.device().is_cpu() || context.config.split_batch) {
+    plain_scope = dispatch::shared({.without_dropout = true});
+    dispatch::ScopeSettings settings = *context.scope;
+    settings.without_dropout = true;
+    context.scope = std::make_shared<dispatch::ScopeSettings>(std::move(settings));
+  }
   const Precision& precision = pair.accelerator.precision();
   result.precision = precision.description;
   result.tolerances = is_fp8(precision.coarsest)    ? Verification::k8Bit
@@ -229,7 +232,7 @@ void measure_errors(Pair pair, std::span<const Tree> batches, std::span<const Ba
     const auto [our_losses, scale] = pair.accumulate_without_overflow(batches, window);
     pair.generators.load(random_state);
     const Tensors plain_losses = [&] {
-      const dispatch::Scope scope(no_dropout);
+      const dispatch::Scope scope(plain_scope);
       return pair.plain.accumulate(batches, window);
     }();
     note_error(result.loss_error, our_losses, plain_losses);

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 
-#include "stoker/kernels/dropout.h"
 #include "stoker/kernels/job.h"
 #include "stoker/kernels/matrix.h"
 
@@ -68,9 +67,8 @@ struct AttentionInput {
   HeadsOf<const uint64_t> visible;
   HeadsOf<const float> bias;  ///< Queries x keys, with a stride of 1 in one direction. May be null.
 
-  /// Laid out as samples x heads x query blocks x keys x 64. Unused if `keep_scale` is 0.
-  RandomBits kept;
-  float keep_scale = 0;
+  const uint32_t* kept = nullptr;  ///< Dropout's mask of samples x heads x queries x keys, or null.
+  float keep_scale = 1;
 };
 
 /// Turns a mask into the bits of `AttentionInput::visible`. A mask of one query stands for all.

@@ -1,28 +1,20 @@
 #pragma once
 
+// A mask has a bit for each element that is kept: bit i % 32 of word i / 32.
+
 #include <cstdint>
 
 #include "stoker/kernels/job.h"
+#include "stoker/kernels/twister.h"
 
 namespace stoker::kernels {
 
-/// An endless row of random bits, each set with the same probability. Bit i of the row is bit
-/// i % 32 of word i / 32, and is the same on every CPU.
-///
-/// Word w is made from the Philox4x32-10 blocks with key `seed` and counters (w, 0) to (w, 5).
-/// Their 24 words give each of the 32 bits a 24-bit number, least significant digit first, and the
-/// bit is set if that number's complement is below `threshold`.
-struct RandomBits {
-  static constexpr int kDigits = 24;
-
-  uint64_t seed = 0;
-  uint32_t threshold = 0;  ///< The probability times 2^24, below 2^24.
-};
-
-/// Writes words [0, count) of `bits`.
+/// Draws as torch's `bernoulli_` does, and leaves `twister` as that would. Each element takes two
+/// numbers, high half first, and is kept if their low 53 bits are a fraction below `probability`.
 struct DrawMask {
-  RandomBits bits;
-  int64_t count = 0;
+  Twister* twister = nullptr;
+  double probability = 0;
+  int64_t size = 0;  ///< Above zero.
   uint32_t* words = nullptr;
 
   template <Isa>

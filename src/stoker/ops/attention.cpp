@@ -12,6 +12,7 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <array>
@@ -21,7 +22,6 @@
 
 #include "stoker/core/tensors.h"
 #include "stoker/hardware/cpu.h"
-#include "stoker/kernels/dropout.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/dropout.h"
 #include "stoker/ops/route.h"
@@ -31,20 +31,20 @@
 namespace stoker::ops {
 namespace {
 
-/// A mask, as the kernel takes it. Either tensor may be undefined.
+/// Masks, as the kernel takes them. Any of the tensors may be undefined.
 struct AttentionMask {
   /// Reads a bool or additive mask that has been expanded to samples x heads x queries x keys.
   static AttentionMask from(Isa isa, const at::Tensor& mask);
 
   at::Tensor visible;  ///< Samples x heads x query blocks x keys, a bit for each query.
   at::Tensor bias;     ///< The mask itself, if it does more than hide keys.
+  at::Tensor kept;     ///< Dropout's, a bit for each score.
 };
 
 struct AttentionSettings {
   double scale = 1;
   bool causal = false;
-  kernels::RandomBits kept;
-  float keep_scale = 0;          ///< 0 for no dropout.
+  float keep_scale = 1;
   Isa features = Isa::portable;  ///< Those that may multiply.
 };
 
@@ -108,6 +108,7 @@ at::Tensor without_repeats(at::Tensor mask) {
 }
 
 kernels::AttentionInput input_of(const AttentionCall& call) {
+  const at::Tensor& kept = call.mask.kept;
   return {.samples = call.q.size(0),
           .heads = call.q.size(1),
           .heads_per_key_head = call.q.size(1) / call.k.size(1),
@@ -123,7 +124,7 @@ kernels::AttentionInput input_of(const AttentionCall& call) {
           .causal = call.settings.causal,
           .visible = heads_of<const uint64_t>(call.mask.visible),
           .bias = heads_of<const float>(call.mask.bias),
-          .kept = call.settings.kept,
+          .kept = kept.defined() ? static_cast<const uint32_t*>(kept.const_data_ptr()) : nullptr,
           .keep_scale = call.settings.keep_scale};
 }
 
@@ -132,6 +133,7 @@ AttentionCall in_kernel_layout(AttentionCall call) {
   for (at::Tensor* tensor : {&call.q, &call.k, &call.v, &call.mask.visible, &call.mask.bias}) {
     if (tensor->defined()) *tensor = with_contiguous_rows(*tensor);
   }
+  if (call.mask.kept.defined()) call.mask.kept = call.mask.kept.contiguous();
   return call;
 }
 
@@ -161,11 +163,9 @@ std::pair<at::Tensor, at::Tensor> whole_weights(Isa isa, const AttentionCall& ca
     scores = scores.masked_fill(at::ones({queries, k.size(2)}, at::kBool).triu(1), kHidden);
   }
   at::Tensor keep = at::ones({}, at::kFloat);
-  if (settings.keep_scale != 0) {
-    keep = at::ones({k.size(0), k.size(1), divide_up(queries, kQueryBlock), k.size(2), kQueryBlock},
-                    at::kFloat);
-    keep = apply_mask(isa, keep, draw_mask(isa, settings.kept, keep.numel()), settings.keep_scale);
-    keep = unblocked(keep, queries);
+  if (call.mask.kept.defined()) {
+    keep = apply_mask(isa, at::ones(scores.sizes(), at::kFloat), call.mask.kept.contiguous(),
+                      settings.keep_scale);
   }
   return {at::_safe_softmax(scores, -1), keep};
 }
@@ -173,11 +173,13 @@ std::pair<at::Tensor, at::Tensor> whole_weights(Isa isa, const AttentionCall& ca
 bool attention_agrees(Isa isa) {
   using runtime::nearly_equal;
   using runtime::sample;
+  AttentionMask mask = AttentionMask::from(isa, sample({1, 1, 19, 21}, 3));
+  mask.kept = sample({divide_up(19 * 21, 32)}).view(at::kInt);  // Any bits serve.
   const AttentionCall call{sample({1, 1, 19, 5}),
                            sample({1, 1, 21, 5}, 1),
                            sample({1, 1, 21, 7}, 2),
-                           AttentionMask::from(isa, sample({1, 1, 19, 21}, 3)),
-                           {.scale = 2, .causal = true, .kept = {5, 0xc00000}, .keep_scale = 1.25}};
+                           mask,
+                           {.scale = 2, .causal = true, .keep_scale = 1.25}};
   const at::Tensor upstream = sample({1, 1, 19, 7}, 4);
   const at::Tensor output = at::empty_like(upstream);
   const at::Tensor normalisers = call.forward(isa, output);
@@ -273,7 +275,8 @@ struct Attention : torch::autograd::Function<Attention> {
       const at::Tensor bias = learned_bias && !mask.bias.defined()
                                   ? at::zeros({}, at::kFloat).expand(learned_bias->sizes())
                                   : mask.bias;
-      context->save_for_backward({q, k, v, mask.visible, bias, snapshot(output), normalisers});
+      context->save_for_backward(
+          {q, k, v, mask.visible, bias, snapshot(output), normalisers, mask.kept});
       SavedInfo<Info>::write(context, info);
     }
     return output;
@@ -289,7 +292,7 @@ struct Attention : torch::autograd::Function<Attention> {
     AttentionCall call{saved[0].to(type),
                        saved[1].to(type),
                        saved[2].to(type),
-                       {saved[3], saved[4]},
+                       {saved[3], saved[4], saved[7]},
                        info.settings};
     if (by_torch && info.learned_bias_type) {
       call.mask.bias = widened(as_input(saved[4].to(*info.learned_bias_type), 3));
@@ -325,7 +328,7 @@ Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Te
   if (!shapes_fit(q, k, v, grouped)) return kUnusualShape;
   if (q.size(2) < 4) return Declined{"fewer than 4 queries"};
   if (!at::globalContext().userEnabledFlashSDP()) return Declined{"sdpa_kernel chose another"};
-  if (drop != 0 && !can_drop_with(drop)) return Declined{"a probability next to 0 or 1"};
+  if (const auto obstacle = drop == 0 ? std::nullopt : obstacle_to_drawing(drop)) return *obstacle;
   const std::array<int64_t, 4> scores{q.size(0), q.size(1), q.size(2), k.size(2)};
   if (mask.defined()) {
     if (causal || !is_plain_cpu(mask) || mask.dim() < 2 ||
@@ -342,8 +345,10 @@ Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Te
 
   AttentionSettings settings{scale.value_or(1 / std::sqrt(q.size(3))), causal};
   settings.features = runtime::tile_isa();
+  AttentionMask masks =
+      mask.defined() ? AttentionMask::from(*isa, mask.expand(scores)) : AttentionMask{};
   if (drop != 0) {
-    settings.kept = next_mask(drop);
+    masks.kept = draw_mask(drop, c10::multiply_integers(scores));
     settings.keep_scale = static_cast<float>(1 / (1 - drop));
   }
   // The output has the layout that torch would give it, on which a later `.view` may rely.
@@ -356,10 +361,7 @@ Routed<at::Tensor> attend(const at::Tensor& q, const at::Tensor& k, const at::Te
     learned_bias = mask.expand(scores);
     info.learned_bias_type = mask.scalar_type();
   }
-  return Attention::apply(
-      q, k, v, learned_bias,
-      mask.defined() ? AttentionMask::from(*isa, mask.expand(scores)) : AttentionMask{}, info,
-      in_layout_of_q);
+  return Attention::apply(q, k, v, learned_bias, masks, info, in_layout_of_q);
 }
 
 Routed<at::Tensor> attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
@@ -375,15 +377,8 @@ Routed<at::Tensor> attention(const at::Tensor& q, const at::Tensor& k, const at:
   return attend(q, k, v, or_undefined(mask), drop, causal, scale, grouped);
 }
 
-void watched_attention(const at::Tensor& q, const at::Tensor& /*k*/, const at::Tensor& /*v*/,
-                       const Optional& /*mask*/, double drop, bool /*causal*/,
-                       std::optional<double> /*scale*/, bool /*grouped*/) {
-  if (can_drop_with(drop)) note_torchs_mask(q);
-}
-
 const Route<at::_ops::scaled_dot_product_attention, &attention,
-            &at::compositeimplicitautograd::scaled_dot_product_attention, &changes_dropout,
-            &watched_attention>
+            &at::compositeimplicitautograd::scaled_dot_product_attention, &changes_dropout>
     kAttention(On::cpu_and_gpus);
 
 }  // namespace

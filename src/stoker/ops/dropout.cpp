@@ -1,23 +1,19 @@
-// Dropout that saves one bit an element for backward, where torch saves a float.
+// Dropout that saves one bit an element for backward, where torch saves a float. The masks are
+// torch's own, drawn from its generator in vectors and on all threads.
 
 #include "stoker/ops/dropout.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/TensorOperators.h>
-#include <ATen/core/PhiloxRNGEngine.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/dropout_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
-#include <algorithm>
-#include <cmath>
-#include <deque>
 #include <mutex>
 
-#include "stoker/dispatch/graph.h"
-#include "stoker/dispatch/modes.h"
 #include "stoker/dispatch/scope.h"
+#include "stoker/kernels/dropout.h"
 #include "stoker/ops/backward.h"
 #include "stoker/ops/route.h"
 #include "stoker/runtime/arrays.h"
@@ -26,71 +22,75 @@
 namespace stoker::ops {
 namespace {
 
-using kernels::RandomBits;
+at::Tensor draw_from(const at::Generator& generator, Isa isa, double drop, int64_t size) {
+  constexpr int64_t kWords = kernels::Twister::kWords;
+  at::Tensor words = at::empty({kernels::divide_up(size, 32)}, at::kInt);
+  auto* const source = generator.get<at::CPUGeneratorImpl>();
+  const std::scoped_lock lock(source->mutex_);
+  at::mt19937 engine = source->engine();
+  at::mt19937_data_pod state = engine.data();
+  kernels::Twister twister{state.state_, kWords + 1 - state.left_};
+  kernels::run(isa, kernels::DrawMask{&twister, 1 - drop, size,
+                                      static_cast<uint32_t*>(words.mutable_data_ptr())});
+  state.state_ = twister.words;
+  state.next_ = static_cast<uint32_t>(twister.used);
+  state.left_ = static_cast<int>(kWords + 1 - twister.used);
+  engine.set_data(state);
+  source->set_engine(engine);
+  return words;
+}
 
-constexpr double kLevels = 1 << RandomBits::kDigits;
-
-double keep_threshold(double drop) { return std::round((1 - drop) * kLevels); }
-
-/// The definition of RandomBits, on torch's own Philox.
-bool reference_bit(RandomBits bits, int64_t index) {
-  uint32_t number = 0;
-  for (int block = 0; block < RandomBits::kDigits / 4; ++block) {
-    at::Philox4_32 philox(bits.seed, /*subsequence=*/block, /*offset=*/index / 32);
-    for (int i = 0; i < 4; ++i) number |= (~philox() >> (index % 32) & 1) << (4 * block + i);
-  }
-  return number < bits.threshold;
+/// A torch that has MKL draw its masks, as old releases did, takes only a seed from the twister.
+bool torch_draws_from_twister() {
+  constexpr int64_t kSize = 5;
+  const at::Generator torchs = at::detail::createCPUGenerator();
+  at::mt19937 expected = torchs.get<at::CPUGeneratorImpl>()->engine();
+  at::empty({kSize}, at::kFloat).bernoulli_(0.5, torchs);
+  for (int64_t i = 0; i < 2 * kSize; ++i) expected();
+  return torchs.get<at::CPUGeneratorImpl>()->random() == expected();
 }
 
 bool dropout_agrees(Isa isa) {
-  constexpr int64_t kSize = 333;
-  constexpr RandomBits kBits{.seed = 0x123456789abcdefULL, .threshold = 0xa5c396};
+  constexpr int64_t kSize = 1333;
+  const at::Generator ours = at::detail::createCPUGenerator();
+  const at::Generator torchs = at::detail::createCPUGenerator();
   const at::Tensor input = runtime::sample({kSize});
-  const at::Tensor expected = input.clone();
-  for (int64_t i = 0; i < kSize; ++i)
-    mutable_floats(expected)[i] *= reference_bit(kBits, i) ? 2 : 0;
-  return runtime::nearly_equal(apply_mask(isa, input, draw_mask(isa, kBits, kSize), 2), expected);
+  const at::Tensor noise = at::empty({kSize}, at::kFloat).bernoulli_(0.75, torchs);
+  return runtime::nearly_equal(apply_mask(isa, input, draw_from(ours, isa, 0.25, kSize), 2),
+                               input * noise * 2) &&
+         ours.get<at::CPUGeneratorImpl>()->random() == torchs.get<at::CPUGeneratorImpl>()->random();
 }
 
 constinit const runtime::KernelChoice kDropoutChoice("dropout", &dropout_agrees);
 
-struct Draw {
-  uint64_t seed;  ///< The generator's next number, which a recomputation finds again.
-  bool is_torchs;
-};
+Isa dropout_isa() { return kDropoutChoice.get().value_or(Isa::portable); }
 
-void check_against_first_pass(Draw draw) {
-  constexpr size_t kRemembered = 4096;
-  thread_local std::deque<Draw> recent;
-  if (dispatch::running_backward() >= 0) {
-    const auto first = std::ranges::find(recent, draw.seed, &Draw::seed);
-    TORCH_CHECK(
-        first == recent.end() || first->is_torchs == draw.is_torchs,
-        "a dispatch mode, such as FlopCounterMode, covers only the ",
-        draw.is_torchs ? "backward" : "forward",
-        " pass of a checkpointed block, which would change its dropout masks; have the mode "
-        "cover both passes");
-    return;
-  }
-  recent.push_front(draw);
-  if (recent.size() > kRemembered) recent.pop_back();
+/// What a kept element is multiplied by. torch rounds that to the input's type.
+float keep_scale(double drop, at::ScalarType type) {
+  const float scale = 1 / static_cast<float>(1 - drop);
+  if (type == at::kBFloat16) return at::BFloat16(scale);
+  return type == at::kHalf ? static_cast<float>(at::Half(scale)) : scale;
 }
 
 struct Dropout : torch::autograd::Function<Dropout> {
   struct Info {
     Isa isa;
     float scale;
-    c10::DimVector strides;  ///< The bits follow the order of the output's memory.
+    c10::DimVector strides;  ///< The bits follow the order of memory with these.
   };
 
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& input, double drop,
-                            Isa isa) {
-    const at::Tensor output = new_pointwise_result(input);
-    const at::Tensor words = draw_mask(isa, next_mask(drop), input.numel());
-    const auto scale = static_cast<float>(1 / (1 - drop));
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input, double drop) {
+    const Isa isa = dropout_isa();
+    // torch draws in the order of the memory of `empty_like(input)`, which is a clone's too.
+    const at::Tensor dense = input.is_non_overlapping_and_dense() ? input : input.clone();
+    const at::Tensor output = new_pointwise_result(input, dense);
+    const at::Tensor in_order = same_layout(dense, output) ? output : new_like(dense);
+    const at::Tensor words = draw_mask(drop, input.numel());
+    const float scale = keep_scale(drop, input.scalar_type());
     context->save_for_backward({words});
-    SavedInfo<Info>::write(context, {isa, scale, c10::DimVector(output.strides())});
-    return apply_mask(isa, laid_out_like(input, output), words, scale, output);
+    SavedInfo<Info>::write(context, {isa, scale, c10::DimVector(in_order.strides())});
+    apply_mask(isa, dense, words, scale, in_order);
+    return in_order.is_same(output) ? output : output.copy_(in_order);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
@@ -104,11 +104,11 @@ struct Dropout : torch::autograd::Function<Dropout> {
       return at::empty_strided(gradient.sizes(), info.strides, gradient.scalar_type());
     };
 
-    if (needs_torch_ops(gradient)) return {gradient * masked(new_in_order().fill_(1)), {}, {}};
+    if (needs_torch_ops(gradient)) return {gradient * masked(new_in_order().fill_(1)), {}};
     const bool in_order = gradient.strides() == at::IntArrayRef(info.strides);
-    if (in_order) return {masked(gradient), {}, {}};
+    if (in_order) return {masked(gradient), {}};
     const at::Tensor result = masked(new_in_order().copy_(gradient));
-    return {laid_out_like(result, new_pointwise_result(gradient, result)), {}, {}};
+    return {laid_out_like(result, new_pointwise_result(gradient, result)), {}};
   }
 };
 
@@ -117,47 +117,26 @@ Routed<at::Tensor> dropout(const at::Tensor& input, double drop, bool train) {
   if (dispatch::current_scope()->without_dropout) return ByTorch{input, nullptr};
   if (!is_plain_float_or_half(input)) return kUnusualTensor;
   if (input.numel() == 0) return kUnusualShape;
-  if (!can_drop_with(drop)) return Declined{"a probability next to 0 or 1"};
-  const std::optional<Isa> isa = kDropoutChoice.get();
-  if (!isa) return kNoKernel;
-  return Dropout::apply(input, drop, *isa);
+  if (const auto obstacle = obstacle_to_drawing(drop)) return *obstacle;
+  return Dropout::apply(input, drop);
 }
 
-void watched_dropout(const at::Tensor& input, double drop, bool train) {
-  if (train && can_drop_with(drop)) note_torchs_mask(input);
-}
-
-const Route<at::_ops::dropout, &dropout, &at::compositeimplicitautograd::dropout, &changes_dropout,
-            &watched_dropout>
+const Route<at::_ops::dropout, &dropout, &at::compositeimplicitautograd::dropout, &changes_dropout>
     kDropout(On::cpu_and_gpus);
 
 }  // namespace
 
-bool can_drop_with(double drop) {
-  return keep_threshold(drop) > 0 && keep_threshold(drop) < kLevels;
+std::optional<Declined> obstacle_to_drawing(double drop) {
+  if (const bool draws = drop > 0 && drop < 1; !draws)
+    return Declined{"a probability that is not between 0 and 1"};
+  static const bool is_twister = runtime::passes_check([] { return torch_draws_from_twister(); });
+  if (!is_twister) return Declined{"this torch draws its masks in another way"};
+  if (!kDropoutChoice.get()) return kNoKernel;
+  return std::nullopt;
 }
 
-RandomBits next_mask(double drop) {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const std::scoped_lock lock(generator.mutex());
-  const uint64_t seed = generator.get<at::CPUGeneratorImpl>()->random64();
-  check_against_first_pass({seed, /*is_torchs=*/false});
-  return {seed, static_cast<uint32_t>(keep_threshold(drop))};
-}
-
-void note_torchs_mask(const at::Tensor& input) {
-  if (!is_plain_cpu(input) || dispatch::is_traced() || !dispatch::current_scope()->kernels) return;
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const std::scoped_lock lock(generator.mutex());
-  const uint64_t seed = generator.get<at::CPUGeneratorImpl>()->clone()->random64();
-  check_against_first_pass({seed, /*is_torchs=*/true});
-}
-
-at::Tensor draw_mask(Isa isa, RandomBits bits, int64_t count) {
-  at::Tensor words = at::empty({kernels::divide_up(count, 32)}, at::kInt);
-  kernels::run(isa, kernels::DrawMask{bits, words.numel(),
-                                      static_cast<uint32_t*>(words.mutable_data_ptr())});
-  return words;
+at::Tensor draw_mask(double drop, int64_t size) {
+  return draw_from(at::detail::getDefaultCPUGenerator(), dropout_isa(), drop, size);
 }
 
 at::Tensor apply_mask(Isa isa, const at::Tensor& input, const at::Tensor& words, float scale,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import assert_identical, assert_near, routed
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import stoker
@@ -117,5 +117,8 @@ def test_a_mode_never_changes_the_masks_of_a_checkpoint(name, reentrant, watched
 
     expected = gradient_under_modes(DROPS[name], watched, watched)
     assert_identical(gradient_under_modes(block, watched, watched), expected)
-    with pytest.raises(RuntimeError, match=f"only the {'forward' if watched else 'backward'} pass"):
-        gradient_under_modes(block, watched, not watched)
+    if reentrant:
+        assert_near(gradient_under_modes(block, watched, not watched), expected, 1e-5)
+    else:  # The two passes would save different tensors.
+        with pytest.raises(CheckpointError):
+            gradient_under_modes(block, watched, not watched)

@@ -24,6 +24,21 @@ def test_a_model_with_dropout_agrees_and_is_left_alone(window, capsys):
     assert_identical(torch.get_rng_state(), random_state)
 
 
+@pytest.mark.parametrize("split_batch", [False, True])
+def test_dropout_is_off_only_where_the_masks_may_differ(split_batch):
+    survivors = []
+
+    def forward(model, batch):
+        survivors.append(nn.functional.dropout(torch.ones(99)).count_nonzero())
+        return classify(model, batch)
+
+    config = stoker.AcceleratorConfig(split_batch=split_batch, verbose=False)
+    assert stoker.verify(small_mlp(0.5), torch.optim.AdamW, labelled(1), forward, config).ok
+    ours, plain = survivors[:2]
+    assert ours == plain
+    assert (ours == 99) == split_batch
+
+
 def test_it_notices_a_different_gradient():
     factors = iter(range(1, 1000))
 

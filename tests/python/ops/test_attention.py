@@ -156,7 +156,8 @@ def test_the_scores_are_never_stored():
         stoker.reset_pool_peak()
         start = stoker.pool_stats().live_bytes
         attend(q, q, q, dropout_p=0.1).sum().backward()
-    assert stoker.pool_stats().peak_bytes - start < 10 * q.nbytes
+    mask_bytes = 2 * 2048 * 2048 // 8
+    assert stoker.pool_stats().peak_bytes - start < 10 * q.nbytes + mask_bytes
 
 
 def test_unusual_calls_are_left_to_torch():

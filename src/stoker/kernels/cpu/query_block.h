@@ -11,7 +11,6 @@
 #include "stoker/kernels/attention.h"
 #include "stoker/kernels/cpu/fma_tile.h"
 #include "stoker/kernels/cpu/math.h"
-#include "stoker/kernels/cpu/philox.h"
 #include "stoker/kernels/cpu/tile.h"
 #include "stoker/kernels/threads.h"
 
@@ -141,6 +140,7 @@ class QueryBlock {
         q(input.q.of(sample, head).from(top)),
         left(of_keys.begin),
         end_(input.causal ? std::min(of_keys.end, of_queries.end) : of_keys.end),
+        first_row_((sample * input.heads + head) * input.queries + top),
         packed_(packed),
         visible_(input.visible.first.data ? input.visible.of(sample, head).at(top / kQueryBlock, 0)
                                           : nullptr),
@@ -166,16 +166,16 @@ class QueryBlock {
     }
     tile.multiply(matmul);
     hide_keys();
-    if (drops()) draw_words(in.kept, 2 * (number * in.keys + left), 2 * keys, kept_.data());
+    if (drops()) gather_kept();
     return true;
   }
 
-  bool drops() const { return in.keep_scale != 0; }
+  bool drops() const { return in.kept != nullptr; }
 
   /// What dropout multiplies a vector of the tile by.
   Vec keep_factor(int64_t key, int64_t lane) const {
-    return keep_lanes(bits_at(kept_.data(), key * kQueryBlock + first_lane + lane),
-                      splat(in.keep_scale));
+    const Words bits = load_words(&kept_[key >> 5][lane]);
+    return (bits & (1U << (key & 31))) != 0 ? splat(in.keep_scale) : Vec{};
   }
 
   /// to = rows x columns: keys by queries.
@@ -249,12 +249,27 @@ class QueryBlock {
     }
   }
 
+  void gather_kept() {
+    for (int64_t key = 0; key < keys; key += 32) {
+      const int64_t last = std::min<int64_t>(31, keys - 1 - key);
+      auto& words = kept_[key / 32];
+      int64_t at = first_row_ * in.keys + left + key;
+      for (int64_t query = 0; query < queries; ++query, at += in.keys) {
+        const uint64_t both = uint64_t{in.kept[(at + last) >> 5]} << 32 | in.kept[at >> 5];
+        words[query] = static_cast<uint32_t>(both >> (at & 31));
+      }
+      std::fill(words.begin() + queries, words.begin() + lanes, 0);
+    }
+  }
+
   const int64_t end_;
+  const int64_t first_row_;  ///< Among all queries of all heads.
   PackedKeys& packed_;
   const uint64_t* const visible_;
   const Matrix bias_;
   const Matrix q_columns_;
-  std::array<uint32_t, 2 * kKeyBlock> kept_;
+  /// For each 32 keys of the tile, a word of the mask for each query.
+  alignas(64) std::array<std::array<uint32_t, kQueryBlock>, kKeyBlock / 32> kept_;
 };
 
 }  // namespace stoker::kernels::inline STOKER_ISA

@@ -52,6 +52,12 @@ inline Vec load(const float* from) {
 
 inline void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
 
+inline Words load_words(const uint32_t* from) {
+  Words words;
+  std::memcpy(&words, from, sizeof words);
+  return words;
+}
+
 /// Loads `count` <= kLanes floats and zeroes the other lanes.
 inline Vec load(const float* from, int64_t count) {
   if (count == kLanes) return load(from);
