@@ -24,7 +24,7 @@ define build_apart
 	cp -r python/stoker/. $(1)/site/stoker
 endef
 
-.PHONY: setup check test test-large test-kill test-differential demo demo-cpp
+.PHONY: setup check test test-large test-kill test-kill-hosts test-differential demo demo-cpp
 .PHONY: lint quick-lint format sanitized-build sanitize fuzz clean
 .PHONY: bench bench-kernels bench-optimizers bench-precision bench-quantized bench-convergence bench-trainer
 .PHONY: bench-hosts bench-tiles bench-cores bench-memory bench-distributed bench-scale build-gpu test-gpu test-gpu-eager test-gpu-compiled bench-gpu
@@ -57,6 +57,9 @@ test-large: setup
 
 test-kill: setup
 	$(BIN)/python tools/kill_test.py $(ARGS)
+
+test-kill-hosts: setup
+	$(BIN)/python tools/kill_hosts.py $(ARGS)
 
 test-differential: setup
 	$(BIN)/python tools/differential/compare.py $(ARGS)

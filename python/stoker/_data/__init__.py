@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from stoker._data.indexed import Indexed
 from stoker._data.inspection import is_plain_loader, is_stateful
+from stoker._data.prepared import PreparedSource, is_prepared
 from stoker._data.source import Listed, Source
 from stoker._data.streamed import Streamed
 from stoker._data.tensors import Gathered
@@ -17,6 +18,8 @@ __all__ = ["Source", "is_stateful", "source_for"]
 
 
 def source_for(loader: Any, turbo: bool) -> Source:
+    if is_prepared(loader):
+        return PreparedSource(loader)
     if isinstance(loader, Iterable):
         if type(loader) in (list, tuple, range, Tensor):
             return Listed(loader)

@@ -18,6 +18,7 @@ from stoker._data.digest import digest_of
 from stoker._data.epochs import listens
 from stoker._data.reading import draw_seed
 from stoker._data.replay import Replayed, Saved
+from stoker._data.source import Settings
 
 _INDICES_AT_ONCE = 2**20
 _BATCHES_AT_ONCE_IF_ENDLESS = 64
@@ -33,7 +34,9 @@ class _Keys:
         self.of_epoch: Iterator[workers.Key | None] = iter(())
 
     def __iter__(self) -> Iterator[workers.Key | None]:
-        return self.of_epoch
+        """Ends early if `of_epoch` is replaced by nothing."""
+        while keys := list(islice(self.of_epoch, 1)):
+            yield keys[0]
 
 
 def _keys_for(
@@ -68,7 +71,7 @@ class Indexed(Replayed):
         self._size: int | None = None
         self._epoch = self._next = self._seed = 0
 
-    def configure(self, settings: _C.DataSettings) -> None:
+    def configure(self, settings: Settings) -> None:
         super().configure(settings)
         asked = self._loader.num_workers
         # Workers read a sampler ahead, which matters if it draws as it goes.

@@ -37,7 +37,10 @@ def samplers_of(loader: object) -> list[Any]:
     batches, sampler = getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
     found = [batches, getattr(batches, "sampler", None), sampler]
     if isinstance(sampler, BatchSampler):  # For a data set that takes a batch of indices at once.
-        found.append(sampler.sampler)
+        found.append(getattr(sampler, "sampler", None))
+    for shard in (batches, sampler):  # Accelerate's takes one rank's share of another.
+        whole = getattr(shard, "batch_sampler", None)
+        found += [whole, getattr(whole, "sampler", None)]
     return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
 
 

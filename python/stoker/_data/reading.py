@@ -94,8 +94,10 @@ class Reading:
         self._draws = Draws(saved.get("draws", {}))
         self._seed = _C.derive_seed(draw_seed(torch.default_generator.clone_state()), epoch + 1)
         self._items, self._chunk = open_epoch(), chunk
+        self._at_first_read: Mapping[str, Any] = saved.get("at_first_read", {})
         self._ready: deque[Any] = deque()
-        self._again: deque[Any] = deque()
+        self.again: deque[Any] = deque()
+        """What a replay has read beyond where the epoch goes on."""
         self._opening: int | None = None
         self._is_replay = False
         self.may_draw = True
@@ -107,8 +109,8 @@ class Reading:
         return self
 
     def __next__(self) -> Any:
-        if self._again:
-            return self._again.popleft()
+        if self.again:
+            return self.again.popleft()
         if not self._ready:
             self.read_ahead()
         if not self._ready:
@@ -126,6 +128,11 @@ class Reading:
         """Has the next item ready, if there is one."""
         if self._ready or self.is_drained:
             return
+        # Lightning runs hooks between opening an epoch and reading it, which may draw or seed.
+        if self.taken == 0 and self._is_replay:
+            _random.set_states(_random.global_generators(), self._at_first_read)
+        elif self.taken == 0:
+            self._at_first_read = _random.packed_states_of(_random.global_generators())
         if self.seeded_from is not None and self.taken >= self.seeded_from:
             generators = _random.global_generators() if self.taken else {}
             with _random.borrowed(generators):
@@ -161,13 +168,14 @@ class Reading:
                 ahead.append(item)
         if saved.get("has_read_ahead") and self.taken == count:
             self.read_ahead()
-        self._is_replay, self._again = False, ahead
+        self._is_replay, self.again = False, ahead
         return is_same and self.taken >= count
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "seeded_from": self.seeded_from,
             "draws": self._draws.state_dict(),
+            "at_first_read": self._at_first_read,
             "taken": self.taken,
             "has_read_ahead": bool(self._ready) or self.is_drained,
             "opening": self._opening,

@@ -67,14 +67,19 @@ class Replayed(PythonSource):
         if first == 0:
             self._begin(epoch, self._loaded)
         else:
-            self._loaded = self.state_dict()  # Kept, in case taking it up is cut short.
-            self._at_start = self._loaded["generators_at_start"]
-            self._take_up(epoch, first, self._loaded)
-            assert self._reading is not None
-            if self._is_seeded(epoch) and self._reading.seeded_from is None:
-                self._reading.seeded_from = self._reading.taken
+            self._go_back_to(epoch, first)
         self._loaded = None
         self._epochs.note_own_changes()
+
+    def _go_back_to(self, epoch: int, first: int) -> None:
+        """In the epoch that was last begun, or whose state was loaded."""
+        self._loaded = self.state_dict()  # Kept, in case taking it up is cut short.
+        self._at_start = self._loaded["generators_at_start"]
+        self._take_up(epoch, first, self._loaded)
+        assert self._reading is not None
+        if self._is_seeded(epoch) and self._reading.seeded_from is None:
+            self._reading.seeded_from = self._reading.taken
+        self._loaded = None
 
     def advance(self) -> tuple[list[Any], bool]:
         batches, is_last = super().advance()

@@ -1,12 +1,30 @@
 """Python's side of the engine's `Batches`, whose header gives each method's contract."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from stoker import _C, _tree
 from stoker._data.digest import digest_of
 
 _BATCHES_SAMPLED = 16
+
+
+@dataclass(frozen=True)
+class AsGiven:
+    """The settings of a loader that no Accelerator has, which change nothing about it."""
+
+    pins: bool
+    turbo = keeps_own_workers = True
+    chooses_workers = is_read_alike = is_probe = False
+    rank, ranks = 0, 1
+    prefetch_factor = _C.AcceleratorConfig().prefetch_factor
+
+    def workers(self, asked: int) -> int:
+        return asked
+
+
+Settings = _C.DataSettings | AsGiven
 
 
 class Source(Protocol):
@@ -32,7 +50,7 @@ class PythonSource(ABC):
             return [], True
         return [batch], self.is_on_last()
 
-    def configure(self, settings: _C.DataSettings) -> None:
+    def configure(self, settings: Settings) -> None:
         self.settings = settings
 
     @abstractmethod

@@ -36,6 +36,7 @@ class Streamed(Replayed):
         self._holder: Any = next(filter(inspection.is_stateful, holders), None)
         self._own_at_start: list[Any] = []
         self._landmarks: deque[Saved] = deque(maxlen=2)
+        self._between_landmarks = _BATCHES_BETWEEN_LANDMARKS
         self._persistent = workers.PersistentWorkers(loader)
         self._has_persistent = self._had_workers = False
         self._epoch = 0
@@ -60,7 +61,8 @@ class Streamed(Replayed):
         """torch's iterators read their loader's options as they are made."""
         loader: Iterable[Any] = self._loader
         if self._has_persistent:
-            return self._persistent.iterate(self._epochs.told(self._dataset, epoch), self.settings)
+            told = self._epochs.told(self._dataset, epoch)
+            return self._persistent.iterate(epoch, told, self.settings)
         if not isinstance(loader, DataLoader):
             return iter(loader)
         options: dict[str, Any] = {"pin_memory": self.settings.pins} if self._is_tuned() else {}
@@ -118,14 +120,19 @@ class Streamed(Replayed):
         self._load_workers(saved, epoch, is_new_epoch=False)
         own = saved["own"] if self._holder is not None else []
         self._landmarks = deque(saved.get("landmarks", []) if own else [], maxlen=2)
+        again: deque[Any] = deque()
         if "taken" in saved or not own:
             if not self._reads_the_same(epoch, first, saved):
                 _C.warn_of_inexact_resume("read again, the stream gave other batches than before")
             if not own or digest_of(self._own()) == digest_of(own):
                 return
+            assert self._reading is not None
+            again = self._reading.again
         # The state has more than reading gives it, such as what a hook has set.
         place = {"taken": saved.get("taken", first), "digest": saved.get("digest", 0)}
         self._read_from(place | {"own": own, "generators": {}}, epoch, first, saved)
+        assert self._reading is not None
+        self._reading.again.extendleft(reversed(again) if first < place["taken"] else ())
 
     def _reads_the_same(self, epoch: int, first: int, saved: Saved) -> bool:
         from_start = partial(self._open_at_start, epoch, self._own_at_start)
@@ -177,7 +184,7 @@ class Streamed(Replayed):
         reading = self._reading
         assert reading is not None
         latest = self._landmarks[-1]["taken"] if self._landmarks else 0
-        is_due = reading.taken >= latest + _BATCHES_BETWEEN_LANDMARKS and not reading.is_drained
+        is_due = reading.taken >= latest + self._between_landmarks and not reading.is_drained
         if is_due and self._epoch >= 0 and (own := self._own()):
             place = {"taken": reading.taken, "digest": reading.digest, "own": own}
             generators = _random.packed_states_of(self._all_generators())
@@ -219,7 +226,7 @@ class Streamed(Replayed):
             self._holder.load_state_dict(copy.deepcopy(own[0]))
 
     def _own_state(self) -> dict[str, Any]:
-        latest = self._reading.taken - _BATCHES_BETWEEN_LANDMARKS if self._reading else 0
+        latest = self._reading.taken - self._between_landmarks if self._reading else 0
         return {
             "own": self._own(),
             "own_at_start": self._own_at_start,

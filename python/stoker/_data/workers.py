@@ -15,6 +15,7 @@ from stoker._data.digest import digest_of
 from stoker._data.epochs import listens
 from stoker._data.inspection import generators_in
 from stoker._data.reading import draw_seed
+from stoker._data.source import Settings
 
 States = dict[str, Any]
 """Of one worker's generators. Empty while they are as the worker began."""
@@ -80,14 +81,27 @@ class _Maker:
 class Fetcher(_Maker, Dataset[Any]):
     """Makes the batches of an indexable data set."""
 
+    _has_fetched = False
+
     def __getitem__(self, key: Key | None) -> tuple[Any, Left | None]:
         """In a worker. No key only passes the turn to the next one."""
         if key is None:
             return None, None
         self._follow(key.epoch)
+        if key.seed is not None:
+            return self.fetch(key), None
+        if key.states and not self._has_fetched and key.states.keys() - self.generators().keys():
+            self._fetch_and_look(key)
         if key.states is not None:
             self._go_on_from(key.states)
-        return self.fetch(key), self._left() if key.seed is None else None
+        return self._fetch_and_look(key), self._left()
+
+    def _fetch_and_look(self, key: Key) -> Any:
+        """The first batch may make a generator, as Transformers' masking collator does."""
+        batch = self.fetch(key)
+        if not self._has_fetched:
+            self._has_fetched, self._own = True, None
+        return batch
 
     def fetch(self, key: Key) -> Any:
         if key.seed is not None:
@@ -107,16 +121,18 @@ class Fetcher(_Maker, Dataset[Any]):
 class Streamer(_Maker, IterableDataset[Any]):
     """Makes the batches of a stream in a persistent worker, and ends each epoch with a `Left`."""
 
-    def __init__(self, loader: DataLoader[Any], epoch: int, states: dict[int, States]) -> None:
-        super().__init__(loader, epoch)
-        self.epoch = torch.tensor(epoch, device="cpu").share_memory_()
+    def __init__(
+        self, loader: DataLoader[Any], epoch: int, told: int, states: dict[int, States]
+    ) -> None:
+        super().__init__(loader, told)
+        self.epoch_and_told = torch.tensor([epoch, told], device="cpu").share_memory_()
         self._first_epoch, self._states = epoch, states
         self._batch_size, self._drop_last = loader.batch_size or 1, loader.drop_last
 
     def __iter__(self) -> Iterator[Any]:
-        info, epoch = get_worker_info(), int(self.epoch)
+        info, (epoch, told) = get_worker_info(), self.epoch_and_told.tolist()
         assert info is not None
-        self._follow(epoch)
+        self._follow(told)
         if epoch == self._first_epoch and info.id in self._states:
             self._go_on_from(self._states[info.id])
         fetcher: Any = _IterableDatasetFetcher(
@@ -143,7 +159,7 @@ def start_worker(own_start: Callable[[int], None] | None, worker: int) -> None:
         maker.note_birth()
 
 
-def prefetch_factor(loader: DataLoader[Any], settings: _C.DataSettings) -> int:
+def prefetch_factor(loader: DataLoader[Any], settings: Settings) -> int:
     """The config's, if its user has set that, or has asked for workers and set no other."""
     own = loader.prefetch_factor
     is_default = settings.prefetch_factor == _C.AcceleratorConfig().prefetch_factor
@@ -155,7 +171,7 @@ def prefetch_factor(loader: DataLoader[Any], settings: _C.DataSettings) -> int:
 def pool(
     maker: Fetcher | Streamer,
     loader: DataLoader[Any],
-    settings: _C.DataSettings,
+    settings: Settings,
     count: int,
     birth: torch.Tensor | None,
     keys: Any = None,
@@ -198,8 +214,8 @@ class PersistentWorkers:
         self._pool_began_at: tuple[int, int] | None = None
         self._is_loaded = False
 
-    def iterate(self, epoch: int, settings: _C.DataSettings) -> Iterator[Any]:
-        """An epoch, from where the last has left the generators."""
+    def iterate(self, epoch: int, told: int, settings: Settings) -> Iterator[Any]:
+        """An epoch, from where the last has left the generators. The data set calls it `told`."""
         if self._birth is None:
             self._birth = draw_birth(self._loader)
         self._at_start, self._at_end = self._at_end, dict(self._at_end)
@@ -207,12 +223,12 @@ class PersistentWorkers:
         # The same workers begin the same epoch again, which shows if they carry anything else.
         is_elsewhere = self._is_loaded and (place != self._pool_began_at or not self._at_start)
         if self._pool is None or is_elsewhere:
-            self._streamer = Streamer(self._loader, epoch, self._at_start)
+            self._streamer = Streamer(self._loader, epoch, told, self._at_start)
             count = self._loader.num_workers
             self._pool = pool(self._streamer, self._loader, settings, count, self._birth)
             self._pool_began_at = place
         self._is_loaded = False
-        self._streamer.epoch.fill_(epoch)
+        self._streamer.epoch_and_told.copy_(torch.tensor([epoch, told], device="cpu"))
         return _batches_among(iter(self._pool), self._at_end)
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,0 +1,289 @@
+"""Exact resume for a Lightning `Trainer`, from its own checkpoints and by its own call.
+
+A checkpoint gains the entry "stoker", with each rank's generators, place in the data, metrics and
+any gradients of an open window. A resume goes on from the very hook that saved.
+"""
+
+import importlib
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from stoker.integrations import _lightning_files, _lightning_metrics, _resuming
+from stoker.integrations import _lightning_moment as moments
+from stoker.integrations._lightning_loaders import Loaders
+from stoker.integrations._resuming import overridden
+
+_ENTRY = "stoker"
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def make_resumable(trainer: Any) -> None:
+    _resuming.require(trainer.fit_loop, "lightning 2.6 or later", "is_resuming")
+    modules = [kind.__module__ for kind in type(trainer).__mro__]
+    package = next(each for each in _PACKAGES if f"{each}.trainer.trainer" in modules)
+    trainer.callbacks.insert(0, _callback(package))
+
+
+def _callback(package: str) -> Any:
+    return _callback_class(package)()
+
+
+@cache
+def _callback_class(package: str) -> type:
+    """Each package takes only callbacks of its own class."""
+    lightning = importlib.import_module(package)
+
+    class ExactResume(lightning.Callback):  # type: ignore[name-defined,misc]
+        """It has no state of its own, so that Lightning does not miss it when Stoker is absent."""
+
+        _fit: _Fit | None = None
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _callback, (package,)
+
+        def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+            # Not before, since a strategy that spawns its ranks pickles the Trainer.
+            if stage == "fit":
+                if self._fit is not None:
+                    self._fit.close()
+                self._fit = _Fit(trainer, lightning)
+
+        def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+            if self._fit is not None:
+                self._fit.close()
+
+        def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+            if self._fit is not None:
+                self._fit.release_workers()
+
+        def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+            if self._fit is not None:
+                self._fit.is_window_open = True
+
+        def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+            if self._fit is not None:
+                self._fit.is_window_open = False
+
+        def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+            if self._fit is not None:
+                self._fit.note_end()
+
+        def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+            if self._fit is not None:
+                checkpoint[_ENTRY] = self._fit.saved()
+
+        def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+            if self._fit is not None and trainer.state.fn == "fit":
+                self._fit.load(checkpoint.get(_ENTRY))
+
+    return ExactResume
+
+
+class _Fit:
+    """One call of `fit`. Lightning has no hooks for its loops, so this overrides their methods."""
+
+    def __init__(self, trainer: Any, lightning: Any) -> None:
+        self._trainer, self._lightning = trainer, lightning
+        self._loop, self._validation = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+        self._train = Loaders(self._loop, "_last_train_dl_reload_epoch")
+        self._val = Loaders(self._validation, "_last_val_dl_reload_epoch")
+        self._loaded: dict[str, Any] | None = None
+        self._at_end: dict[str, Any] | None = None
+        self.is_window_open = False
+
+        self._overrides = stack = ExitStack()
+        loop = self._loop
+        stack.enter_context(
+            overridden(
+                loop,
+                run=partial(self._run, loop.run),
+                setup_data=self._train.setup_data,
+                # This comes between making the loaders and opening their first epoch.
+                _load_combined_loader_states=partial(
+                    self._adopt, loop._load_combined_loader_states
+                ),
+            )
+        )
+        stack.enter_context(overridden(self._validation, setup_data=self._val.setup_data))
+        check = partial(self._check_sanity, trainer._run_sanity_check)
+        stack.enter_context(overridden(trainer, _run_sanity_check=check))
+        _lightning_files.protect(trainer, lightning, stack)
+
+    def release_workers(self) -> None:
+        self._train.release_workers()
+        self._val.release_workers()
+
+    def close(self) -> None:
+        self._overrides.close()
+        self._train.close()
+        self._val.close()
+
+    def _adopt(self, load_their_states: Callable[[], None]) -> None:
+        if self._loaded is None:
+            load_their_states()
+        self._train.stand_in()
+
+    # Saving
+
+    def note_end(self) -> None:
+        """For a save after `fit`, when the loaders are gone."""
+        self._at_end = self.saved()
+
+    def saved(self) -> dict[str, Any]:
+        return self._at_end or _resuming.gathered(self._state(), self._trainer.world_size)
+
+    def _state(self) -> dict[str, Any]:
+        trainer, moment = self._trainer, moments.present(self._trainer)
+        if not self._loop.epoch_progress.total.ready:  # Nothing has been trained.
+            return {}
+        if moment.hook not in moments.RESUMABLE or self._loop._data_fetcher is None:
+            return _resuming.inexact(f"the checkpoint was saved in {moment.hook}")
+        parameters = trainer.lightning_module.named_parameters() if self.is_window_open else ()
+        return {
+            "moment": asdict(moment),
+            "train": self._train.state_dict(),
+            "fetcher": self._train.fetchers_state(),
+            "val": self._val.state_dict(),
+            "gradients": {
+                name: each.grad.to("cpu", copy=True)
+                for name, each in parameters
+                if each.grad is not None
+            },
+            "metrics": _lightning_metrics.state_dict(trainer),
+            "savers": self._savers_state(moment),
+            "has_stopped_early": trainer.should_stop
+            and any(each.stopping_reason.value for each in trainer.early_stopping_callbacks),
+            "random": _resuming.random_state(trainer.strategy.root_device),
+        }
+
+    def _savers(self) -> dict[str, Any]:
+        savers = self._trainer.checkpoint_callbacks
+        kind = self._lightning.callbacks.ModelCheckpoint
+        return {moments.name_of(self._trainer, it): it for it in savers if isinstance(it, kind)}
+
+    def _savers_state(self, moment: moments.Moment) -> dict[str, Any]:
+        """As it will be once this save is over. Else they save the same step again."""
+        states = {}
+        for name, saver in self._savers().items():
+            is_saving = name == moment.owner
+            step = self._trainer.global_step if is_saving else saver._last_global_step_saved
+            is_deferred = saver._defer_save_until_validation and not is_saving
+            states[name] = {
+                "_last_global_step_saved": step,
+                "_defer_save_until_validation": is_deferred,
+            }
+        return states
+
+    # Resuming
+
+    def load(self, saved: dict[str, Any] | None) -> None:
+        rank, ranks = self._trainer.global_rank, self._trainer.world_size
+        self._loaded = _resuming.own_share(saved, rank, ranks) or None
+
+    def _check_sanity(self, check: Callable[[], None]) -> None:
+        if self._loaded is None:
+            check()
+
+    def _run(self, run: Callable[[], None]) -> None:
+        state, loop = self._loaded, self._loop
+        self._at_end = None
+        is_exact = state is not None and self._make_loaders(state)
+        self._loaded = None
+        if state is None or not is_exact:
+            run()
+            return
+        moment = self._restore_counters(state)
+        if moment.hook == moments.BETWEEN_EPOCHS and loop.done:
+            return
+        batch = self._restore(state, moment)
+        moments.finish_epoch(self._trainer, self._lightning, moment, batch)
+        del state, batch
+        with suppress(StopIteration):
+            while not loop.done:
+                loop.on_advance_start()
+                loop.advance()
+                loop.on_advance_end()
+        loop.on_run_end()
+
+    def _make_loaders(self, state: dict[str, Any]) -> bool:
+        """Tells if the saved place is one in these."""
+        self._train.make_again(state["train"])
+        before, now = state["train"]["signature"], self._train.signature()
+        if before != now:
+            _resuming.warn_of_hosts_resume(f"the data was {before}, and is now {now}")
+            self._loop._combined_loader = None
+            return False
+        self._trainer.validating = True
+        self._val.make_again(state["val"])
+        self._trainer.training = True
+        return True
+
+    def _restore_counters(self, state: dict[str, Any]) -> moments.Moment:
+        """Lightning has loaded them, and is kept from guessing at what they mean."""
+        loop, epochs = self._loop, self._loop.epoch_progress
+        loop.epoch_loop.on_run_start(loop._data_fetcher)
+        for each in (loop, loop.epoch_loop, self._validation):
+            each.on_iteration_done()
+        self._trainer.should_stop = state["has_stopped_early"]
+        moment = moments.Moment(**state["moment"])
+        is_after_epoch = moment.hook in (moments.EPOCH_END, moments.BETWEEN_EPOCHS)
+        if not is_after_epoch or loop.epoch_loop.done:
+            return moment
+        # An epoch that was ended only to stop the run, as at a time limit, goes on with the run.
+        for counts in (epochs.total, epochs.current):
+            counts.processed = counts.completed = counts.started - 1
+        return moments.Moment(moments.BETWEEN_BATCHES)
+
+    def _restore(self, state: dict[str, Any], moment: moments.Moment) -> Any:
+        """Gives the batch that `on_train_batch_end` is about."""
+        trainer, loop, module = self._trainer, self._loop, self._trainer.lightning_module
+        goes_on = moment.hook not in (moments.EPOCH_END, moments.BETWEEN_EPOCHS)
+        torch.set_grad_enabled(True)
+        counts = loop.epoch_progress.state_dict()
+        loop.on_run_start()
+        loop.epoch_progress.load_state_dict(counts)
+        self._warn_of_the_inexact()
+
+        self._train.set_epoch(trainer.current_epoch - (moment.hook == moments.BETWEEN_EPOCHS))
+        if state["val"]["signature"] == self._val.signature():
+            self._val.restore(state["val"], goes_on=False)
+        self._train.restore(state["train"], goes_on=goes_on)
+        batch = self._train.go_on(state["fetcher"]) if goes_on else None
+        if goes_on:
+            self._begin_epoch_again()
+        if moment.hook == moments.BATCH_END:
+            batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+            batch = trainer.strategy.batch_to_device(batch)
+
+        for name, parameter in module.named_parameters():
+            if name in state["gradients"]:
+                parameter.grad = state["gradients"][name].to(parameter.device)
+        self.is_window_open = bool(state["gradients"])
+        _lightning_metrics.load_state_dict(trainer, state["metrics"])
+        for name, saver in self._savers().items():
+            vars(saver).update(state["savers"].get(name, {}))
+        _resuming.set_random_state(trainer.strategy.root_device, state["random"])
+        return batch
+
+    def _begin_epoch_again(self) -> None:
+        """For those of Lightning's callbacks that only set things up for it."""
+        trainer, kinds = self._trainer, self._lightning.callbacks
+        for each in trainer.callbacks:
+            if isinstance(each, (kinds.ProgressBar, kinds.GradientAccumulationScheduler)):
+                each.on_train_epoch_start(trainer, trainer.lightning_module)
+
+    def _warn_of_the_inexact(self) -> None:
+        trainer, swa = self._trainer, self._lightning.callbacks.StochasticWeightAveraging
+        _resuming.warn_of_sums(trainer.strategy.model, trainer.world_size)
+        if any(isinstance(each, swa) for each in trainer.callbacks):
+            warnings.warn(
+                "StochasticWeightAveraging restarts its own schedule, so the resumed run may "
+                "differ from the unbroken one. WeightAveraging resumes exactly.",
+                stacklevel=2,
+            )

@@ -1,0 +1,278 @@
+"""A Transformers run that is resumed from any of its checkpoints ends as the unbroken one."""
+
+import random
+import shutil
+
+import host_jobs
+import pytest
+import torch
+from host_jobs import (
+    SftJob,
+    Tokens,
+    TokenStream,
+    TransformersJob,
+    attach,
+    differences,
+    import_offline,
+    tokenizer,
+    transformers,
+)
+from runs import Crash
+
+pytestmark = pytest.mark.slow
+import_offline("peft")
+
+WORKERS = {"dataloader_num_workers": 2}
+PERSISTENT = WORKERS | {"dataloader_persistent_workers": True}
+PLATEAU = {
+    "lr_scheduler_type": "reduce_lr_on_plateau",
+    "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.5},
+    "metric_for_best_model": "loss",
+}
+
+
+class Drawing(transformers.TrainerCallback):
+    def on_epoch_begin(self, *_, **__):
+        torch.rand(())
+
+    on_train_begin = on_epoch_end = on_evaluate = on_save = on_epoch_begin
+
+
+class EndingEpochs(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_epoch_stop = state.global_step % 2 == 0
+
+
+def shuffled_stream():
+    rows = Tokens(40).tokens.tolist()
+    whole = import_offline("datasets").Dataset.from_dict({"input_ids": rows, "labels": rows})
+    return whole.to_iterable_dataset(2).shuffle(seed=1, buffer_size=5)
+
+
+def steps_in(folder):
+    return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*"))
+
+
+def trained(job, checkpoint=None):
+    job.train(checkpoint)
+    return job.outcome()
+
+
+def assert_resumes(make, tmp_path, steps=None):
+    """Attaching changes nothing, and neither does a break at each of those steps."""
+    expected = trained(make(tmp_path / "plain"))
+    assert not differences(trained(attach(make(tmp_path / "whole"))), expected)
+    assert steps_in(tmp_path / "whole") == steps_in(tmp_path / "plain") != []
+    for step in steps or steps_in(tmp_path / "whole"):
+        job = attach(make(tmp_path / f"from-{step}"))
+        random.seed(step)
+        got = trained(job, tmp_path / f"whole/checkpoint-{step}")
+        assert not differences(got, expected), f"from step {step}"
+
+
+CASES = {
+    "every step": (lambda: {"callbacks": [Drawing()]}, [1, 3, 4, 5, 8, 11, 12]),
+    "no accumulation": (lambda: {"gradient_accumulation_steps": 1, "max_steps": 9}, [1, 6, 7, 9]),
+    "workers": (lambda: WORKERS | {"num_train_epochs": 2}, [3, 4]),
+    "persistent workers": (lambda: PERSISTENT, [2, 4, 7]),
+    "epochs cut short": (lambda: PERSISTENT | {"callbacks": [EndingEpochs()]}, [2, 3]),
+    "saved by epoch": (lambda: {"save_strategy": "epoch", "callbacks": [Drawing()]}, None),
+    "evaluated by epoch": (lambda: PLATEAU | {"eval_strategy": "epoch"}, [4, 8, 9]),
+    "grouped by length": (lambda: {"train_sampling_strategy": "group_by_length"}, [2, 4, 6]),
+    "a stream": (lambda: {"data": TokenStream(14), "max_steps": 8}, [1, 3, 4, 7]),
+    "a stream's workers": (lambda: PERSISTENT | {"data": TokenStream(14), "max_steps": 8}, [3, 4]),
+    "a shuffled stream": (
+        lambda: {"data": shuffled_stream(), "max_steps": 28, "per_device_train_batch_size": 1},
+        [3, 12, 20, 23],
+    ),
+    "a stream that is not dispatched": (
+        lambda: {
+            "data": TokenStream(14),
+            "max_steps": 6,
+            "accelerator_config": {"dispatch_batches": False},
+        },
+        [2, 3, 4],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_resumed_run_ends_as_the_plain_one(case, tmp_path):
+    options, steps = CASES[case]
+    assert_resumes(lambda folder: TransformersJob(folder, **options()), tmp_path, steps)
+
+
+def test_so_does_lora_in_trl(tmp_path):
+    assert_resumes(lambda folder: SftJob(folder, num_train_epochs=2), tmp_path, [3, 4])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_collator_that_makes_its_generator_late(workers, tmp_path):
+    class Inputs(Tokens):
+        def __getitem__(self, index):
+            return {"input_ids": self.tokens[index]}
+
+    def make(folder):
+        job = TransformersJob(folder, data=Inputs(20), dataloader_num_workers=workers, max_steps=6)
+        words = tokenizer()
+        words.mask_token = "w2"
+        job.trainer.eval_dataset = Inputs(5)
+        job.trainer.data_collator = transformers.DataCollatorForLanguageModeling(
+            words, mlm_probability=0.5, seed=1
+        )
+        return job
+
+    assert_resumes(make, tmp_path, [3, 4])
+
+
+def test_early_stopping_keeps_its_count_and_its_verdict(tmp_path):
+    def make(folder):
+        stopping = transformers.EarlyStoppingCallback(3, early_stopping_threshold=10)
+        return TransformersJob(
+            folder, eval_steps=1, metric_for_best_model="loss", callbacks=[stopping]
+        )
+
+    assert_resumes(make, tmp_path)
+    assert steps_in(tmp_path / "whole") == [1, 2, 3, 4]
+
+
+def test_a_run_that_a_callback_stopped_goes_on(tmp_path):
+    class Preempted(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = control.should_save = state.global_step == 6
+
+    expected = trained(TransformersJob(tmp_path / "plain", save_strategy="epoch"))
+    attach(TransformersJob(tmp_path, save_strategy="epoch", callbacks=[Preempted()])).train()
+    job = attach(TransformersJob(tmp_path, save_strategy="epoch"))
+    job.resume()
+    assert not differences(job.outcome(), expected)
+
+
+def crash_in_save(job, count):
+    """After the weights, and before the rest."""
+    saves, save = iter(range(1, count + 1)), job.trainer._save_optimizer_and_scheduler
+
+    def failing(folder):
+        if next(saves) == count:
+            raise Crash
+        save(folder)
+
+    job.trainer._save_optimizer_and_scheduler = failing
+    with pytest.raises(Crash):
+        job.train()
+
+
+@pytest.mark.parametrize(("step", "outcome"), [(1, "the beginning"), (3, "checkpoint-2")])
+@pytest.mark.parametrize("by_path", [False, True])
+def test_a_save_that_was_cut_short_does_not_lose_the_run(step, outcome, by_path, tmp_path):
+    options = {"max_steps": 5, "save_total_limit": 1}
+    expected = trained(TransformersJob(tmp_path / "plain", **options))
+    crash_in_save(attach(TransformersJob(tmp_path, **options)), step)
+    job = attach(TransformersJob(tmp_path, **options))
+    with pytest.warns(UserWarning, match=f"checkpoint-{step} never finished.* from {outcome}"):
+        job.trainer.train(str(tmp_path / f"checkpoint-{step}") if by_path else True)
+    assert not differences(job.outcome(), expected)
+    assert steps_in(tmp_path) == [5]
+
+
+def test_nor_does_one_that_was_replacing_the_only_checkpoint(tmp_path):
+    class Saving(transformers.TrainerCallback):
+        def on_epoch_end(self, args, state, control, **_):
+            control.should_save = True
+
+    def make(folder):
+        options = {"max_steps": 6, "save_steps": 4, "save_total_limit": 1}
+        return TransformersJob(folder, callbacks=[Saving()], **options)
+
+    expected = trained(make(tmp_path / "plain"))
+    crash_in_save(attach(make(tmp_path / "run")), 2)
+    updates = []
+    job = attach(make(tmp_path / "run"))
+    job.trainer.add_callback(host_jobs.AfterUpdates(updates.append))
+    job.resume()
+    assert updates == [5, 6]
+    assert not differences(job.outcome(), expected)
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["checkpoint-6"]
+
+
+def test_callbacks_that_were_cut_short_after_a_save_are_called_again(tmp_path):
+    class Crashing(transformers.TrainerCallback):
+        def on_save(self, *_, **__):
+            raise Crash
+
+    expected = trained(TransformersJob(tmp_path / "plain", max_steps=2, callbacks=[Drawing()]))
+    with pytest.raises(Crash):
+        attach(TransformersJob(tmp_path, max_steps=2, callbacks=[Crashing(), Drawing()])).train()
+    job = attach(TransformersJob(tmp_path, max_steps=2, callbacks=[Drawing()]))
+    job.resume()
+    assert not differences(job.outcome(), expected)
+
+
+def test_a_checkpoint_opens_without_stoker_as_any_other(tmp_path):
+    TransformersJob(tmp_path / "plain", max_steps=4).train()
+    attach(TransformersJob(tmp_path / "attached", max_steps=4)).train()
+    plain, attached = (
+        trained(TransformersJob(tmp_path / "on", max_steps=4), tmp_path / name / "checkpoint-2")
+        for name in ("plain", "attached")
+    )
+    assert not differences(attached, plain)
+
+
+@pytest.mark.parametrize("data", [Tokens, TokenStream])
+def test_a_plain_checkpoint_resumes_as_in_transformers_and_then_exactly(data, tmp_path):
+    def make(name):
+        return TransformersJob(tmp_path / name, data=data(20), max_steps=7)
+
+    make("plain").train()
+    expected = trained(make("hosts"), tmp_path / "plain/checkpoint-1")
+    with pytest.warns(UserWarning, match="written without stoker.attach"):
+        got = trained(attach(make("moved")), tmp_path / "plain/checkpoint-1")
+    assert not differences(got, expected)
+    again = trained(attach(make("again")), tmp_path / "moved/checkpoint-2")
+    assert not differences(again, expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"per_device_train_batch_size": 2}, "the batch size was 3, and is now 2"),
+        ({"ignore_data_skip": True}, "ignore_data_skip is set"),
+    ],
+)
+def test_a_place_that_cannot_be_used_is_left_to_transformers(change, cause, tmp_path):
+    attach(TransformersJob(tmp_path, max_steps=2)).train()
+    checkpoint = tmp_path / "checkpoint-1"
+    expected = trained(TransformersJob(tmp_path / "hosts", max_steps=3, **change), checkpoint)
+    with pytest.warns(UserWarning, match=cause):
+        got = trained(attach(TransformersJob(tmp_path / "on", max_steps=3, **change)), checkpoint)
+    assert not differences(got, expected)
+
+
+def test_a_generator_that_cannot_be_found_is_warned_of(tmp_path):
+    hidden = random.Random(0)
+
+    class Hiding(Tokens):
+        def __getitem__(self, index):
+            tokens = self.tokens[index].roll(hidden.randrange(12))
+            return {"input_ids": tokens, "labels": tokens}
+
+    attach(TransformersJob(tmp_path, data=Hiding(20), max_steps=3)).train()
+    shutil.rmtree(tmp_path / "checkpoint-3")
+    with pytest.warns(UserWarning, match="the latest batches were not the same"):
+        attach(TransformersJob(tmp_path, data=Hiding(20), max_steps=3)).resume()
+
+
+def test_a_resume_fetches_only_the_two_latest_batches_again(tmp_path):
+    fetched = []
+
+    class Counted(Tokens):
+        def __getitem__(self, index):
+            fetched.append(index)
+            return super().__getitem__(index)
+
+    attach(TransformersJob(tmp_path, data=Counted(60), max_steps=8, save_steps=7)).train()
+    whole, fetched[:] = list(fetched), []
+    attach(TransformersJob(tmp_path, data=Counted(60), max_steps=8)).train(
+        tmp_path / "checkpoint-7"
+    )
+    assert fetched == whole[13 * 3 :]
