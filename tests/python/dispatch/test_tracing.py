@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import assert_identical, assert_near, routed
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._trace import trace  # No longer public in torch 2.16, which still has the tracer.
 from torch.utils.checkpoint import CheckpointError, checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -47,7 +48,7 @@ class EveryKernel(nn.Module):
 
 
 TRACERS = {
-    "jit.trace": lambda model, inputs: torch.jit.trace(model, inputs, check_trace=False),
+    "jit.trace": lambda model, inputs: trace(model, inputs, check_trace=False),
     "make_fx": lambda model, inputs: make_fx(model)(*inputs),
     "export": lambda model, inputs: torch.export.export(model, inputs).module(),
 }
