@@ -44,6 +44,7 @@ if(STOKER_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 endif()
 if(SKBUILD)
+  set(CMAKE_INSTALL_MESSAGE NEVER)
   # pip hides the installed torch from an isolated build.
   execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/tools/torch_pin.py"
     OUTPUT_VARIABLE STOKER_TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)

@@ -6,6 +6,7 @@ VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
 CUDA ?= AUTO
+DIST ?= dist
 FETCH_GTEST = OFF
 
 INTERPRETER := $(shell command -v $(PYTHON))
@@ -24,19 +25,32 @@ define build_apart
 	cp -r python/stoker/. $(1)/site/stoker
 endef
 
-.PHONY: setup check test test-large test-kill test-kill-hosts test-differential demo demo-cpp
+.PHONY: setup wheel plain-wheel check test test-large test-kill test-kill-hosts test-differential demo demo-cpp
 .PHONY: lint quick-lint format sanitized-build sanitize fuzz clean
 .PHONY: bench bench-kernels bench-optimizers bench-precision bench-quantized bench-convergence bench-trainer
 .PHONY: bench-hosts bench-tiles bench-cores bench-memory bench-distributed bench-scale build-gpu test-gpu test-gpu-eager test-gpu-compiled bench-gpu
 
+# The first build takes minutes, and so shows its progress.
 setup: $(VENV)/installed
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
+	$(BIN)/pip install $(if $(wildcard $(BUILD)/python/_C.*),--quiet,--verbose) \
+	  --no-build-isolation --no-deps --editable . \
 	  -Cbuild-dir=$(BUILD) -Ccmake.define.STOKER_DEVELOP=ON -Ccmake.define.STOKER_CUDA=$(CUDA) \
 	  -Ccmake.define.STOKER_FETCH_GTEST=$(FETCH_GTEST)
 
 $(VENV)/installed: requirements-dev.txt tools/make_venv.sh
 	tools/make_venv.sh '$(INTERPRETER)' $(VENV) '$(TORCH)'
 	touch $@
+
+# torch's libraries stay out of the wheel, which finds them in the torch beside it.
+PLAIN_WHEEL = $(BUILD)-wheel/plain
+wheel: plain-wheel
+	$(BIN)/auditwheel repair --exclude 'libtorch*.so' --exclude 'libc10*.so' \
+	  --wheel-dir $(DIST) $(PLAIN_WHEEL)/stoker-*.whl
+
+plain-wheel: $(VENV)/installed
+	rm -f $(PLAIN_WHEEL)/stoker-*.whl
+	$(BIN)/pip wheel --verbose --no-build-isolation --no-deps --wheel-dir $(PLAIN_WHEEL) . \
+	  -Cbuild-dir=$(BUILD)-wheel -Ccmake.define.STOKER_CUDA=$(CUDA)
 
 # A process for each core. Their threads must not spin, since that would starve the others'.
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
@@ -166,4 +180,4 @@ fuzz: sanitized-build
 	$(SANITIZED_PYTHON) tools/fuzz.py $(ARGS)
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-sanitize
+	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-wheel

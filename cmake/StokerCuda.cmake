@@ -1,19 +1,24 @@
 # Adds the CUDA kernels to a target where nvcc is there, and NCCL where torch's package has it too.
 
-set(STOKER_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO to do so if nvcc works")
+set(STOKER_CUDA AUTO CACHE STRING
+  "Build the CUDA kernels: ON, OFF, or AUTO to do so if nvcc works and torch has CUDA")
 
 # Sets stoker_has_nvcc. A macro, since a language must be enabled outside any function.
 macro(stoker_find_nvcc)
   set(stoker_has_nvcc FALSE)
+  set(stoker_wants_cuda ${STOKER_CUDA})
+  if(STOKER_CUDA STREQUAL AUTO AND NOT EXISTS "${STOKER_TORCH_ROOT}/lib/libtorch_cuda.so")
+    set(stoker_wants_cuda FALSE)
+  endif()
   # Earlier versions of CMake do not know C++20 for CUDA.
-  if(STOKER_CUDA AND CMAKE_VERSION VERSION_GREATER_EQUAL 3.25.2)
+  if(stoker_wants_cuda AND CMAKE_VERSION VERSION_GREATER_EQUAL 3.25.2)
     include(CheckLanguage)
     if(NOT CMAKE_CUDA_COMPILER)
       unset(CMAKE_CUDA_COMPILER CACHE)  # It may have been installed since.
     endif()
     check_language(CUDA)
   endif()
-  if(STOKER_CUDA AND CMAKE_CUDA_COMPILER)
+  if(stoker_wants_cuda AND CMAKE_CUDA_COMPILER)
     # Later GPUs compile the last entry's PTX when they first meet it.
     if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
       set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)

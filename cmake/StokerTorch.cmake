@@ -31,6 +31,9 @@ function(stoker_find_torch)
   list(JOIN parts "." version)
   set(STOKER_TORCH_ROOT "${root}" PARENT_SCOPE)
   set(STOKER_TORCH_VERSION "${version}" PARENT_SCOPE)
+  # The patch releases of a series, such as 2.16, share one C++ interface.
+  string(REGEX MATCH "^[0-9]+\\.[0-9]+" series "${version}")
+  set(STOKER_TORCH_SERIES "${series}" PARENT_SCOPE)
 
   if(NOT TARGET stoker::torch)
     add_library(stoker::torch INTERFACE IMPORTED)

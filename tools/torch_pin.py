@@ -1,7 +1,7 @@
-"""Ties a build to one torch, since torch's C++ interface changes with each release.
+"""Ties a build to one series of torch, such as 2.16, since each has its own C++ interface.
 
 As a scikit-build-core plugin, it builds against the torch that is already installed, asks for one
-only if there is none, and pins the wheel to it. Run as a script, it prints that torch's folder.
+only if there is none, and pins the wheel to its series. As a script, it prints that torch's folder.
 """
 
 import os
@@ -35,6 +35,12 @@ def find_torch() -> Path | None:
     return None
 
 
+def requirement(version: str) -> str:
+    """Any patch release will do for a release. A nightly's interface may change the next day."""
+    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?", version)
+    return f"torch=={release[1]}.*" if release else f"torch=={version}"
+
+
 class Plugin:
     """The provider of the project's `dependencies`."""
 
@@ -55,7 +61,7 @@ class Plugin:
         folder = None if self.state == "sdist" else find_torch()
         text = (folder / "version.py").read_text() if folder else ""
         version = re.search(r"__version__ = .([^+'\"]+)", text)
-        torch = f"torch=={version[1]}" if version else ANY_SUPPORTED
+        torch = requirement(version[1]) if version else ANY_SUPPORTED
         return {"dependencies": [torch, *OTHER_DEPENDENCIES]}
 
 

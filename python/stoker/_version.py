@@ -1,16 +1,15 @@
-"""Refuses a torch other than the build's, before the extension can fail on a missing symbol."""
-
-import re
+"""Refuses a torch of another series, before the extension can fail on a missing symbol."""
 
 import torch
 
 from stoker._build import TORCH_VERSION, VERSION
 
 __version__ = VERSION
+TORCH_SERIES = TORCH_VERSION.rpartition(".")[0]
 
-if re.findall(r"\d+", torch.__version__)[:3] != TORCH_VERSION.split("."):
+if not torch.__version__.startswith(f"{TORCH_SERIES}."):
     raise ImportError(
-        f"Stoker was built for torch {TORCH_VERSION}, but torch {torch.__version__} is installed. "
-        f"Install torch=={TORCH_VERSION}, or build Stoker again from its source with "
-        "`pip install --force-reinstall --no-deps --no-cache-dir SOURCE`."
+        f"Stoker was built for torch {TORCH_SERIES}.*, but torch {torch.__version__} is installed. "
+        f"Install 'torch=={TORCH_SERIES}.*', or build Stoker again from its source with "
+        "`pip install -v --force-reinstall --no-deps --no-cache-dir SOURCE`."
     )

@@ -15,6 +15,9 @@ from support import ROOT, run_python
 
 pytestmark = pytest.mark.slow
 
+CMAKE = Path(sys.executable).with_name("cmake")
+SERIES = ".".join(torch.__version__.split(".")[:2])
+
 TRAINS = """
     import stoker, torch
     model = torch.nn.Linear(4, 4)
@@ -46,14 +49,14 @@ def new_environment(folder, without=()):
     return folder / "bin" / "python"
 
 
-def pip(python, *arguments):
-    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(Path(sys.prefix, "wheels"))}
-    return run(sys.executable, "-m", "pip", "--python", python, *arguments, **offline)
+def pip(python, *arguments, **environment):
+    environment |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(Path(sys.prefix, "wheels"))}
+    return run(sys.executable, "-m", "pip", "--python", python, *arguments, **environment)
 
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """Builds a wheel from a git URL of the working tree, and installs it."""
+    """Builds a wheel from a git URL of the working tree, has it audited, and installs it."""
     folder = tmp_path_factory.mktemp("packaging")
     repository = folder / "repository"
     ignored = shutil.ignore_patterns(".*", "build*", "dist", "__pycache__")
@@ -66,8 +69,10 @@ def installed(tmp_path_factory):
     # With the development build's folder and flags, ccache has nearly every file already.
     alike = ["-Cbuild-dir=build", "-Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON"]
     pip(python, "wheel", "--no-deps", *alike, "--wheel-dir", folder, f"git+{repository.as_uri()}")
-    (wheel,) = folder.glob("stoker-*.whl")
-    pip(python, "install", wheel)
+    places = f"VENV={sys.prefix}", f"PLAIN_WHEEL={folder}", f"DIST={folder / 'dist'}"
+    run("make", "-C", repository, "wheel", "--assume-old=plain-wheel", *places)
+    (wheel,) = folder.glob("dist/*")
+    pip(python, "install", wheel, PATH=str(python.parent))  # No compiler is there.
     shutil.rmtree(repository)
     result = run_python(TRAINS, python=python, cwd=folder)
     assert result.returncode == 0, result.stderr
@@ -80,10 +85,7 @@ def test_the_wheel_is_pinned_to_its_torch_and_stands_alone(installed):
     assert prefix.is_relative_to(python.parents[1])
     with zipfile.ZipFile(wheel) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith("/METADATA"))
-        assert (
-            f"Requires-Dist: torch=={torch.__version__.split('+')[0]}\n"
-            in archive.read(name).decode()
-        )
+        assert f"Requires-Dist: torch=={SERIES}.*\n" in archive.read(name).decode()
         assert re.findall(r"Requires-Dist: (\w+)>", archive.read(name).decode()) == [
             "optree",
             "PyYAML",
@@ -93,6 +95,14 @@ def test_the_wheel_is_pinned_to_its_torch_and_stands_alone(installed):
             f"stoker/{header.relative_to(ROOT)}" for header in (ROOT / "include").rglob("*.h")
         }
         assert b".nv_fatbin" not in archive.read("stoker/lib/libstoker.so")
+
+
+def test_the_wheel_is_manylinux_and_holds_no_library_but_its_own(installed):
+    wheel = installed[1]
+    assert "-manylinux_" in wheel.name
+    with zipfile.ZipFile(wheel) as archive:
+        libraries = {name.split(".")[0] for name in archive.namelist() if ".so" in name}
+    assert libraries == {"stoker/_C", "stoker/lib/libstoker"}
 
 
 def test_only_trees_and_yaml_need_more_than_torch(installed, tmp_path):
@@ -111,12 +121,33 @@ def test_only_trees_and_yaml_need_more_than_torch(installed, tmp_path):
     assert "No module named 'optree'" in result.stderr
 
 
-def test_another_torch_is_a_clear_import_error(installed, tmp_path):
-    (tmp_path / "torch.py").write_text("__version__ = '2.99.0+cpu'")
+def test_another_series_of_torch_is_a_clear_import_error(installed, tmp_path):
+    (tmp_path / "torch.py").write_text(f"__version__ = '{SERIES}0.0+cpu'")
     result = run_python("import stoker", python=installed[0], cwd=tmp_path)
-    assert re.search(
-        r"ImportError: Stoker was built for torch 2\.\d+\.\d+, but torch 2\.99", result.stderr
+    assert f"ImportError: Stoker was built for torch {SERIES}.*, but torch {SERIES}0.0" in (
+        result.stderr
     )
+
+
+def test_another_patch_release_of_torch_imports(installed, tmp_path):
+    source = f"import torch; torch.__version__ = type(torch.__version__)('{SERIES}.9+cpu')"
+    result = run_python(f"{source}; import stoker", python=installed[0], cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(("version", "is_found"), [(f"{SERIES}.9", True), ("2.99.0", False)])
+def test_the_cmake_package_takes_any_torch_of_its_series(installed, tmp_path, version, is_found):
+    header = tmp_path / "include/torch/csrc/api/include/torch/version.h"
+    header.parent.mkdir(parents=True)
+    parts = zip(["MAJOR", "MINOR", "PATCH"], version.split("."), strict=True)
+    header.write_text("".join(f"#define TORCH_VERSION_{name} {part}\n" for name, part in parts))
+    (tmp_path / "lib").symlink_to(Path(torch.__file__).with_name("lib"))
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.22)\nproject(user NONE)\nfind_package(stoker QUIET)\n"
+        'message(STATUS "found: ${stoker_FOUND}")'
+    )
+    options = f"-DCMAKE_PREFIX_PATH={installed[2]}", f"-DSTOKER_TORCH_ROOT={tmp_path}"
+    assert f"found: {is_found:d}" in run(CMAKE, "-S", tmp_path, "-B", tmp_path / "build", *options)
 
 
 def test_an_outside_cmake_project_links_it_without_python(installed, tmp_path):
@@ -124,9 +155,8 @@ def test_an_outside_cmake_project_links_it_without_python(installed, tmp_path):
         shutil.copytree(ROOT / "examples" / "cpp", tmp_path / "source"),
         tmp_path / "build",
     )
-    cmake = Path(sys.executable).with_name("cmake")
-    run(cmake, "-S", source, "-B", build, f"-DCMAKE_PREFIX_PATH={installed[2]}")
-    run(cmake, "--build", build, "--target", "gpt")
+    run(CMAKE, "-S", source, "-B", build, f"-DCMAKE_PREFIX_PATH={installed[2]}")
+    run(CMAKE, "--build", build, "--target", "gpt")
     libraries = [line.split()[0] for line in run("ldd", build / "gpt").splitlines()]
     assert "libstoker.so" in libraries
     assert not [library for library in libraries if "python" in library]

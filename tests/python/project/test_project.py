@@ -87,6 +87,14 @@ def test_a_pages_python_samples_run_and_its_links_lead_somewhere(page, tmp_path)
         assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.parametrize(
+    ("version", "pin"),
+    [("2.14.1", "2.14.*"), ("2.17.0.dev20261201", "2.17.0.dev20261201"), ("2.17.0a0", "2.17.0a0")],
+)
+def test_a_wheel_takes_any_patch_release_of_its_torch_but_no_other_nightly(version, pin):
+    assert load("tools/torch_pin.py").requirement(version) == f"torch=={pin}"
+
+
 def test_the_readmes_chart_shows_the_present_figures():
     result = run_script("tools/speed_chart.py")
     assert result.returncode == 0, result.stderr
