@@ -8,12 +8,17 @@
 #include <cmath>
 #include <span>
 
+#include "stoker/kernels/job.h"
+#include "stoker/kernels/twister.h"
+#include "stoker/runtime/kernel_choice.h"
+
 namespace stoker::data {
 namespace {
 
 constexpr int kWords = at::MERSENNE_STATE_N;
 constexpr int64_t kEntryColumns = 5;
-constexpr int64_t kMostTwists = int64_t{1} << 19;  // 300 million numbers between two reads.
+/// 20 billion numbers between two reads. Dropout takes two for each element.
+constexpr int64_t kMostTwists = int64_t{1} << 25;
 
 /// Tells one set of words from any other that the generator will come to.
 int64_t mark_of(const std::array<uint32_t, kWords>& words) {
@@ -97,15 +102,12 @@ Twister DrawLog::recall(int64_t read, const Twister& twister) {
   const auto kept = [](double normal) {
     return std::isnan(normal) ? std::nullopt : std::optional(normal);
   };
-  at::mt19937 engine;
-  Twister moved{twister.words, kWords};
-  for (int64_t twists = 0; twists < kMostTwists; ++twists) {
-    if (mark_of(moved.words) == entry->mark)
-      return {moved.words, entry->used, {kept(entry->normals[0]), kept(entry->normals[1])}};
-    engine = engine_with(engine, moved);
-    engine();
-    moved.words = engine.data().state_;
-  }
+  Twister moved{twister.words, entry->used, {kept(entry->normals[0]), kept(entry->normals[1])}};
+  bool is_found = false;
+  kernels::run(runtime::fastest_isa(),
+               kernels::FindState{&moved.words, std::bit_cast<std::array<uint32_t, 2>>(entry->mark),
+                                  kMostTwists, &is_found});
+  if (is_found) return moved;
   *this = {};
   return twister;
 }
