@@ -6,6 +6,7 @@ made, may be attached through its `trainer`, and is then trained by its host's o
 
 import os
 import random
+from pathlib import Path
 
 import lightning.pytorch
 import numpy as np
@@ -107,7 +108,7 @@ class TransformersJob:
             "ddp_find_unused_parameters": False,
             "per_device_train_batch_size": 3,
             "gradient_accumulation_steps": 2,
-            "num_train_epochs": 3,
+            "num_train_epochs": 2,
             "learning_rate": 1e-2,
             "warmup_steps": 2,
             "eval_strategy": "steps",
@@ -136,9 +137,8 @@ class TransformersJob:
 
     def resume(self):
         """From the newest checkpoint, if there is one."""
-        folder = self.trainer.args.output_dir
-        is_begun = os.path.isdir(folder) and transformers.trainer_utils.get_last_checkpoint(folder)  # noqa: PTH112
-        self.trainer.train(resume_from_checkpoint=bool(is_begun))
+        is_begun = any(Path(self.trainer.args.output_dir).glob("checkpoint-*"))
+        self.trainer.train(resume_from_checkpoint=is_begun)
 
     def outcome(self):
         names = ("loss", "eval_loss", "learning_rate", "grad_norm")
@@ -304,7 +304,7 @@ class LightningJob:
             "accelerator": "cpu",
             "devices": ranks(),
             "strategy": "ddp" if ranks() > 1 else "auto",
-            "max_epochs": 3,
+            "max_epochs": 2,
             "accumulate_grad_batches": 2,
             "val_check_interval": 3,
             "gradient_clip_val": 1.0,

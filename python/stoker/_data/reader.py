@@ -48,7 +48,7 @@ class Reader:
         self._source = kind(loader, ahead + 1)
         pins = getattr(loader, "pin_memory", False) and torch.accelerator.is_available()
         self._source.configure(AsGiven(pins))
-        self._listeners = list(filter(listens, [loader, dataset, *samplers_of(loader)]))
+        self._listeners: list[Any] = list(filter(listens, [loader, dataset, *samplers_of(loader)]))
         self._epochs_at_start: list[int | None] = []
         self._pass, self._has_cut_a_pass = -1, False
         self.position, self.is_over = 0, False

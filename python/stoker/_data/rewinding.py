@@ -99,8 +99,8 @@ class RewindingStreamed(Streamed):
 
     def _open_at_start(self, epoch: int, own: list[Any]) -> Iterator[Any]:
         # Hugging Face's streams go back to a loaded state in every pass until `set_epoch`.
-        datasets = sys.modules.get("datasets")
-        if not isinstance(self._holder, getattr(datasets, "IterableDataset", ())):
+        kind: Any = getattr(sys.modules.get("datasets"), "IterableDataset", ())
+        if not isinstance(self._holder, kind):
             return super()._open_at_start(epoch, own)
         if self._has_loaded_own:
             self._holder.load_state_dict(None)

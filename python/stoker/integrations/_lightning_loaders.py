@@ -36,7 +36,10 @@ class Loaders:
             return
         self.step_aside()
         known = {id(reader.loader): reader for reader in self._readers}
-        self._readers = [known.pop(id(each), None) or Reader(each) for each in combined.flattened]
+        self._readers = [
+            known.pop(id(each)) if id(each) in known else Reader(each)
+            for each in combined.flattened
+        ]
         combined._flattened = [
             StandIn(reader.loader, partial(self._iterate, reader)) for reader in self._readers
         ]

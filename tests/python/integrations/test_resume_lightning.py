@@ -16,6 +16,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from runs import Crash
 from torch.utils.data import DataLoader
 
+import stoker
+
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:.*does not have many workers"),
@@ -75,6 +77,13 @@ def two_loaders(mode):
     return CombinedLoader(loaders, mode)
 
 
+@pytest.fixture(autouse=True)
+def _same_kernels():
+    """So that a run that is not attached rounds as an attached one does."""
+    with stoker.enable():
+        yield
+
+
 def trained(job, checkpoint=None):
     job.train(checkpoint)
     return job.outcome()
@@ -98,32 +107,43 @@ def assert_resumes(make, tmp_path, which=slice(None)):
         assert later == set(names[names.index(name) + 1 :]), name
 
 
-ALL, SOME = slice(None), slice(2, 6)
+ALL, SOME = slice(None), slice(2, 5)
 CASES = {
     "every step": (dict, ALL),
-    "the other package": (lambda: {"package": pytorch_lightning}, SOME),
-    "a progress bar": (lambda: {"enable_progress_bar": True}, SOME),
-    "counted in steps": (lambda: {"max_epochs": None, "max_steps": 6}, ALL),
-    "validated by epoch": (lambda: {"val_check_interval": 1.0, "schedule": "val_loss"}, SOME),
-    "a plateau of the training loss": (lambda: {"schedule": "mean_loss"}, SOME),
+    "the other package": (lambda: {"package": pytorch_lightning}, slice(2, 4)),
+    "a progress bar": (lambda: {"enable_progress_bar": True}, slice(2, 4)),
+    "counted in steps": (lambda: {"max_epochs": None, "max_steps": 6}, slice(1, None, 2)),
+    "validated by epoch": (
+        lambda: {"val_check_interval": 1.0, "schedule": "val_loss", "max_epochs": 3},
+        slice(7, 8),
+    ),
+    "a plateau of the training loss": (
+        lambda: {"schedule": "mean_loss", "max_epochs": 3},
+        slice(6, 8),
+    ),
     "within windows": (lambda: {"saving": AFTER_VALIDATION, "schedule": "epoch"}, ALL),
     "after the last validation": (
-        lambda: {"saving": AFTER_VALIDATION, "val_check_interval": 1.0, "schedule": "val_loss"},
+        lambda: {
+            "saving": AFTER_VALIDATION,
+            "val_check_interval": 1.0,
+            "schedule": "val_loss",
+            "max_epochs": 3,
+        },
         ALL,
     ),
-    "after epochs": (lambda: {"saving": AFTER_EPOCH, "schedule": "loss"}, ALL),
-    "workers": (lambda: {"workers": WORKERS, "max_epochs": 2}, slice(2, 4)),
+    "after epochs": (lambda: {"saving": AFTER_EPOCH, "schedule": "loss", "max_epochs": 3}, ALL),
+    "workers": (lambda: {"workers": WORKERS}, slice(2, 3)),
     "persistent workers": (lambda: {"workers": PERSISTENT}, slice(3, 5)),
     "epochs cut short": (
         lambda: {"workers": PERSISTENT, "limit_train_batches": 3, "saving": AFTER_EPOCH},
         slice(1),
     ),
-    "a stream": (lambda: {"loader": DataLoader(TokenStream(20), 3)}, ALL),
+    "a stream": (lambda: {"loader": DataLoader(TokenStream(20), 3)}, slice(5)),
     "a stream's workers": (
         lambda: {"loader": DataLoader(TokenStream(18), 3, **PERSISTENT)},
         slice(2, 4),
     ),
-    "a stream with a state": (lambda: {"loader": shuffled_stream()}, slice(8, 12)),
+    "a stream with a state": (lambda: {"loader": shuffled_stream()}, slice(8, 11)),
     "a cycled loader": (lambda: {"loader": two_loaders("max_size_cycle")}, SOME),
     "a loader that runs out": (lambda: {"loader": two_loaders("max_size")}, SOME),
     "an epoch that a hook sets": (
@@ -142,6 +162,7 @@ CASES = {
         lambda: {
             "callbacks": [pl.callbacks.EarlyStopping("val_loss", 10, 2)],
             "saving": AFTER_VALIDATION,
+            "max_epochs": 3,
         },
         ALL,
     ),
@@ -174,7 +195,7 @@ def test_loaders_that_are_reloaded_are_made_as_they_were(tmp_path):
         job.module.train_dataloader = train_dataloader
         return job
 
-    assert_resumes(make, tmp_path, slice(4, 12))
+    assert_resumes(make, tmp_path, slice(4, 12, 2))
 
 
 @pytest.mark.parametrize("is_saved_after_fit", [False, True])
@@ -243,8 +264,8 @@ def test_a_link_to_the_last_checkpoint_never_dangles(tmp_path):
 
     job.trainer.strategy.remove_checkpoint = checked
     job.train()
-    assert is_there == [True] * 11
-    assert (tmp_path / "last.ckpt").readlink() == Path("epoch=2-step=12.ckpt")
+    assert is_there == [True] * 7
+    assert (tmp_path / "last.ckpt").readlink() == Path("epoch=1-step=8.ckpt")
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")

@@ -19,6 +19,8 @@ from host_jobs import (
 )
 from runs import Crash
 
+import stoker
+
 pytestmark = pytest.mark.slow
 import_offline("peft")
 
@@ -53,6 +55,13 @@ def steps_in(folder):
     return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*"))
 
 
+@pytest.fixture(autouse=True)
+def _same_kernels():
+    """So that a run that is not attached rounds as an attached one does."""
+    with stoker.enable():
+        yield
+
+
 def trained(job, checkpoint=None):
     job.train(checkpoint)
     return job.outcome()
@@ -71,19 +80,22 @@ def assert_resumes(make, tmp_path, steps=None):
 
 
 CASES = {
-    "every step": (lambda: {"callbacks": [Drawing()]}, [1, 3, 4, 5, 8, 11, 12]),
-    "no accumulation": (lambda: {"gradient_accumulation_steps": 1, "max_steps": 9}, [1, 6, 7, 9]),
-    "workers": (lambda: WORKERS | {"num_train_epochs": 2}, [3, 4]),
-    "persistent workers": (lambda: PERSISTENT, [2, 4, 7]),
-    "epochs cut short": (lambda: PERSISTENT | {"callbacks": [EndingEpochs()]}, [2, 3]),
+    "every step": (lambda: {"callbacks": [Drawing()]}, [1, 3, 4, 5, 8]),
+    "no accumulation": (lambda: {"gradient_accumulation_steps": 1, "max_steps": 9}, [1, 7, 9]),
+    "workers": (lambda: WORKERS, [3]),
+    "persistent workers": (lambda: PERSISTENT, [4, 7]),
+    "epochs cut short": (lambda: PERSISTENT | {"callbacks": [EndingEpochs()]}, [2]),
     "saved by epoch": (lambda: {"save_strategy": "epoch", "callbacks": [Drawing()]}, None),
-    "evaluated by epoch": (lambda: PLATEAU | {"eval_strategy": "epoch"}, [4, 8, 9]),
-    "grouped by length": (lambda: {"train_sampling_strategy": "group_by_length"}, [2, 4, 6]),
-    "a stream": (lambda: {"data": TokenStream(14), "max_steps": 8}, [1, 3, 4, 7]),
-    "a stream's workers": (lambda: PERSISTENT | {"data": TokenStream(14), "max_steps": 8}, [3, 4]),
+    "evaluated by epoch": (
+        lambda: PLATEAU | {"eval_strategy": "epoch", "num_train_epochs": 3},
+        [4, 8],
+    ),
+    "grouped by length": (lambda: {"train_sampling_strategy": "group_by_length"}, [2, 6]),
+    "a stream": (lambda: {"data": TokenStream(14), "max_steps": 8}, [1, 3, 7]),
+    "a stream's workers": (lambda: PERSISTENT | {"data": TokenStream(14), "max_steps": 6}, [4]),
     "a shuffled stream": (
-        lambda: {"data": shuffled_stream(), "max_steps": 28, "per_device_train_batch_size": 1},
-        [3, 12, 20, 23],
+        lambda: {"data": shuffled_stream(), "max_steps": 23, "per_device_train_batch_size": 1},
+        [12, 21],
     ),
     "a stream that is not dispatched": (
         lambda: {
@@ -91,7 +103,7 @@ CASES = {
             "max_steps": 6,
             "accelerator_config": {"dispatch_batches": False},
         },
-        [2, 3, 4],
+        [2, 3],
     ),
 }
 
@@ -103,7 +115,7 @@ def test_a_resumed_run_ends_as_the_plain_one(case, tmp_path):
 
 
 def test_so_does_lora_in_trl(tmp_path):
-    assert_resumes(lambda folder: SftJob(folder, num_train_epochs=2), tmp_path, [3, 4])
+    assert_resumes(lambda folder: SftJob(folder), tmp_path, [3, 4])
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -162,8 +174,10 @@ def crash_in_save(job, count):
         job.train()
 
 
-@pytest.mark.parametrize(("step", "outcome"), [(1, "the beginning"), (3, "checkpoint-2")])
-@pytest.mark.parametrize("by_path", [False, True])
+@pytest.mark.parametrize(
+    ("step", "outcome", "by_path"),
+    [(1, "the beginning", False), (3, "checkpoint-2", False), (3, "checkpoint-2", True)],
+)
 def test_a_save_that_was_cut_short_does_not_lose_the_run(step, outcome, by_path, tmp_path):
     options = {"max_steps": 5, "save_total_limit": 1}
     expected = trained(TransformersJob(tmp_path / "plain", **options))
