@@ -26,6 +26,7 @@ import stoker
 from stoker import _C
 
 SHARDED = Path(__file__).parents[1] / "tests/fixtures/sharded_v2"  # Holds 0 to 1023.
+FROZEN = SHARDED.with_name("frozen_v3")
 NUMBERS = [0, 1, -1, 2, 7, 255, 2**31 - 1, 2**31, 2**32 - 1, 2**53, 2**62, 2**63 - 1, -(2**63)]
 VALUES: list[Any] = [
     None,
@@ -135,6 +136,7 @@ class Targets:
         )
         shutil.copytree(folder / "checkpoint", folder / "mutated")
         shutil.copytree(SHARDED, folder / "sharded")
+        shutil.copytree(FROZEN, folder / "frozen")
 
     def _load_weights(self, data: bytes, name: str = "weights") -> None:
         (self.folder / name).write_bytes(data)
@@ -209,6 +211,14 @@ class Targets:
         if model.weight.flatten().tolist() != list(range(1024)):
             raise AssertionError("shards that do not make up the tensor were read")
 
+    def frozen_weights(self) -> None:
+        manifest = json.loads((FROZEN / "manifest.json").read_text())
+        stored = {"frozen": manifest["frozen"], "parts": {"model": manifest["parts"]["model"]}}
+        victim = self.chance.choice([*stored])
+        stored[victim] = mutate_json(stored[victim], self.chance)
+        write_manifest(self.folder / "frozen", manifest | stored)
+        _C.inspect(self.folder / "frozen", True)
+
     def log_lines(self) -> None:
         line = json.dumps(mutate_json(json.loads(self.log.splitlines()[0]), self.chance)).encode()
         (self.folder / "run/metrics.jsonl").write_bytes(
@@ -220,7 +230,7 @@ class Targets:
         return [
             self.safetensors_bytes, self.safetensors_header, self.zip_bytes, self.pickle,
             self.shard_index, self.manifest_values, self.manifest_bytes, self.shards_of_ranks,
-            self.log_lines,
+            self.frozen_weights, self.log_lines,
         ]  # fmt: skip
 
 

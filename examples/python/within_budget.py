@@ -64,8 +64,7 @@ def main() -> None:
     print(trainer.accelerator.plan)
 
     folder = run.output / "model"
-    stoker.export_weights(run.output / "run", folder / "model.safetensors")
-    model.config.save_pretrained(folder)
+    stoker.export_weights(run.output / "run", folder)
     AutoTokenizer.from_pretrained(run.model).save_pretrained(folder)
     exported = AutoModelForCausalLM.from_pretrained(folder)
     with torch.no_grad():

@@ -2,11 +2,14 @@
 
 // The training step, for a loop of your own. docs/accelerator.md is its manual.
 
+#include <torch/nn/modules/container/any_value.h>
+
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "stoker/averages.h"
 #include "stoker/core/host.h"
@@ -276,3 +279,13 @@ int64_t find_batch_size(const ModelRef& model, const OptimizerRef& optimizer,
 Report system_info();
 
 }  // namespace stoker
+
+// `Sequential` and `AnyModule` erase their arguments' types, so no conversion can take place there.
+// These hand them a leaf as its tensor, so that `model->forward(batch[0])` serves every module.
+
+template <>
+inline torch::nn::AnyValue::AnyValue(const stoker::Tree& value)
+    : AnyValue(value.as<at::Tensor>() ? AnyValue(value.tensor()) : AnyValue(stoker::Tree(value))) {}
+
+template <>
+inline torch::nn::AnyValue::AnyValue(stoker::Tree& value) : AnyValue(std::as_const(value)) {}

@@ -18,13 +18,18 @@ struct KeyReport {
   std::string text() const;
 };
 
-/// Reads a safetensors file, a state dict from `torch.save`, a Hugging Face folder or its index of
-/// shards, a checkpoint, or the newest checkpoint of a run. No code from a file is run.
+/// Reads a safetensors file, a state dict from `torch.save`, a Lightning checkpoint, a Hugging Face
+/// folder or its index of shards, a checkpoint, or the newest checkpoint of a run. No code from a
+/// file is run.
 State read_weights(const Path& path);
 
 /// Loads what `read_weights` reads, all or nothing. A wrong shape throws c10::ValueError, as does a
 /// missing or unexpected key if `strict`. A key that the model ties to a given one is not missing.
-KeyReport load_weights(const ModelRef& model, const Path& path, bool strict = true);
+///
+/// With a `prefix`, it takes only the keys that begin with that. In a Lightning checkpoint, it
+/// finds the model's prefix by itself.
+KeyReport load_weights(const ModelRef& model, const Path& path, bool strict = true,
+                       const std::string& prefix = "");
 
 /// Writes a state dict for `torch.load` if the name ends in .pt or .ckpt, and else safetensors.
 void save_weights(const ModelRef& model, const Path& path);

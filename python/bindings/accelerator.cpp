@@ -146,6 +146,20 @@ void bind_class(py::module_& module) {
       .def("wait_for_save", on_files(&Accelerator::wait_for_save))
       .def("load", on_files(&Accelerator::load))
       .def("register_state", guarded(&register_state))
+      .def("describe_model",
+           [](Accelerator& accelerator, const py::object& model) {
+             accelerator.engine().checkpointer.describe_model_by([weak = WeakObject(model)] {
+               const py::gil_scoped_acquire gil;
+               return call_python<State>("stoker._formats.architecture", "describe", weak.get());
+             });
+           })
+      .def("load_parts",
+           on_files([](Accelerator& accelerator, const State& parts, const Path& source) {
+             engine::Checkpointer& checkpointer = accelerator.engine().checkpointer;
+             const auto on_disk = checkpointer.spill_copies();
+             checkpointer.restore(checkpointer.parts(), parts,
+                                  "the checkpoint " + io::quoted(source));
+           }))
       .def("state_dict", guarded(&Accelerator::state_dict))
       .def("load_state_dict", guarded(&Accelerator::load_state_dict))
       .def("scope",

@@ -2,6 +2,8 @@
 
 #include "bindings.h"
 #include "stoker/checkpoint/checkpoint.h"
+#include "stoker/checkpoint/series.h"
+#include "stoker/checkpoint/weights.h"
 #include "stoker/checkpoints.h"
 #include "stoker/io/state_file.h"
 
@@ -52,10 +54,17 @@ void raise_os_error(const std::system_error& error) {
 }
 
 void bind_state(py::module_& module) {
-  module.def("load_weights", guarded([](const py::object& model, const Path& path, bool strict) {
+  module.def("weights_for",
+             guarded([](const py::object& model, const Path& path, const std::string& prefix) {
                const ModelRef adapted = adapt_model(model);
-               const KeyReport keys =
-                   with_files([&] { return load_weights(adapted, path, strict); });
+               return with_files([&] { return checkpoint::weights_for(adapted, path, prefix); });
+             }));
+  module.def("load_weights_from", guarded([](const py::object& model, const State& weights,
+                                             const Path& source, bool strict) {
+               const ModelRef adapted = adapt_model(model);
+               const KeyReport keys = with_files([&] {
+                 return checkpoint::load_weights_from(adapted, weights, io::quoted(source), strict);
+               });
                return std::pair(keys.missing, keys.unexpected);
              }));
   module.def("save_weights", guarded([](const py::object& model, const Path& path) {
@@ -63,6 +72,12 @@ void bind_state(py::module_& module) {
                with_files([&] { save_weights(adapted, path); });
              }));
   module.def("export_weights", on_files(&export_weights));
+  module.def("weights_to_export", on_files(&checkpoint::weights_to_export));
+  module.def("find_checkpoint", on_files(&checkpoint::try_locate));
+  module.def("read_parts",
+             on_files([](const Path& directory, const std::vector<std::string>& only) {
+               return checkpoint::read(directory, only);
+             }));
   module.def("inspect", guarded([](const Path& path, bool list_tensors) {
                return readable(with_files([&] { return inspect(path, list_tensors); }));
              }));

@@ -1,5 +1,6 @@
 #include "options.h"
 #include "stoker/engine/engine.h"
+#include "stoker/trainer/run.h"
 #include "stoker/trainer/signals.h"
 
 namespace stoker::python {
@@ -119,6 +120,12 @@ void bind_trainer(py::module_& module) {
       .def("load_best", on_files(&Trainer::load_best))
       .def("save", on_files(&Trainer::save))
       .def("load", on_files(&Trainer::load))
+      .def("load_parts", on_files([](Trainer& trainer, const State& parts, const Path& source) {
+             trainer::Run& run = trainer.internals();
+             run.check_can_load();
+             const auto on_disk = run.engine.checkpointer.spill_copies();
+             run.load(parts, source);
+           }))
       .def("add_logger", guarded(&Trainer::add_logger))
       .def("log", &Trainer::log)
       .def("stop", &Trainer::stop)

@@ -22,25 +22,25 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
-def _bare(name: str) -> str:
+def bare(name: str) -> str:
     """Without the prefix that torch.compile gives a submodule."""
     return name.replace("_orig_mod.", "")
 
 
 def parameters(model: nn.Module) -> list[tuple[str, Tensor]]:
-    return [(_bare(name), tensor) for name, tensor in unwrapped(model).named_parameters()]
+    return [(bare(name), tensor) for name, tensor in unwrapped(model).named_parameters()]
 
 
 def state_dict(model: nn.Module) -> dict[str, Any]:
     """A lazy layer's tensors are None until it has run."""
     entries = unwrapped(model).state_dict().items()
-    return Weights((_bare(key), None if nn.parameter.is_lazy(v) else v) for key, v in entries)
+    return Weights((bare(key), None if nn.parameter.is_lazy(v) else v) for key, v in entries)
 
 
 def load_state_dict(model: nn.Module, state: dict[str, Any]) -> None:
     model = unwrapped(model)
     live = model.state_dict()
-    given: Any = OrderedDict((name, state[_bare(name)]) for name in live if _bare(name) in state)
+    given: Any = OrderedDict((name, state[bare(name)]) for name in live if bare(name) in state)
     for name in [name for name in given if given[name] is None and isinstance(live[name], Tensor)]:
         del given[name]
     given._metadata = getattr(live, "_metadata", None)  # Else layers take it for an old format.
@@ -57,7 +57,7 @@ def persistent_buffers(model: nn.Module) -> list[tuple[str, Tensor]]:
             if buffer is None or nn.parameter.is_lazy(buffer):
                 continue
             if name not in module._non_persistent_buffers_set:
-                found.setdefault(id(buffer), (_bare(f"{path}.{name}") if path else name, buffer))
+                found.setdefault(id(buffer), (bare(f"{path}.{name}") if path else name, buffer))
     return list(found.values())
 
 
@@ -83,7 +83,7 @@ def switch_mode(model: nn.Module, training: bool) -> Callable[[], None]:
 
 def modes(model: nn.Module) -> list[tuple[str, bool]]:
     named = unwrapped(model).named_modules()
-    return [*{_bare(name): module.training for name, module in named}.items()]
+    return [*{bare(name): module.training for name, module in named}.items()]
 
 
 def set_modes(model: nn.Module, modes: list[tuple[str, bool]]) -> None:
@@ -92,7 +92,7 @@ def set_modes(model: nn.Module, modes: list[tuple[str, bool]]) -> None:
     if model.training != wanted.get("", model.training):
         model.train(wanted[""])
     for name, module in unwrapped(model).named_modules():
-        if module.training != wanted.get(_bare(name), module.training):
+        if module.training != wanted.get(bare(name), module.training):
             module.train(not module.training)
 
 

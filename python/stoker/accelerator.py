@@ -4,6 +4,7 @@ import atexit
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from stoker import (
 )
 from stoker._C import AcceleratorConfig, LossScaleConfig, TrainingPlan
 from stoker._counting import Counter
+from stoker._formats import transformers_run
 from stoker._forward import Forward, RepeatableForward
 from stoker._forward import ForwardFn as ForwardFn
 from stoker._types import StrPath
@@ -96,6 +98,7 @@ class Accelerator:
             self._source.native if self._source else None,
             _compile.obstacle(model, self._config),
         )
+        self._native.describe_model(model)
         self._compiler = _compile.Compiler(self._config) if self._native.compiles() else None
         self._output_dtype = self._native.output_dtype()
         self._forward_class = RepeatableForward if self._native.plan() else Forward
@@ -225,8 +228,26 @@ class Accelerator:
         self._native.wait_for_save()
 
     def load(self, directory: StrPath) -> None:
-        """Restore a checkpoint, or the newest in a run's directory. All or nothing."""
-        self._native.load(directory)
+        """Restore a checkpoint, or the newest in a run's directory. All or nothing.
+
+        It may also be a `checkpoint-N` of Transformers' Trainer, or the `output_dir` of such.
+        """
+        if folder := transformers_run.find(directory):
+            self._native.load_parts(self._parts_in(folder, self._source), folder)
+        else:
+            self._native.load(directory)
+
+    def _parts_in(self, folder: Path, source: _data.Source | None) -> dict[str, Any]:
+        is_shared = self._native.shares_loader() and not (source and source.is_one_ranks())
+        batching = transformers_run.Batching(
+            source.size() if source else None,
+            self.data_ranks if is_shared else 1,
+            self._config.grad_accum_steps,
+        )
+        scheduler = self._scheduler._scheduler if self._scheduler else None
+        return transformers_run.parts_in(
+            folder, self._model, self.state_dict(), scheduler, batching
+        )
 
     def register_state(self, name: str, obj: Any, *, required: bool = True) -> None:
         """Add anything with `state_dict` and `load_state_dict` to what is saved and loaded.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stoker import _C, _console, _run
 from stoker._version import __version__
+from stoker.weights import export_weights
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,10 +34,15 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("checkpoint", type=Path, help=checkpoint)
     inspect.add_argument("--tensors", action="store_true", help="list every tensor")
 
-    export = commands.add_parser("export", help="write a checkpoint's plain weights")
+    export = commands.add_parser("export", help="write a checkpoint's weights for other programs")
     export.add_argument("checkpoint", type=Path, help=checkpoint)
-    export.add_argument("out", type=Path, help=".pt or .ckpt for torch.load; else safetensors")
+    export.add_argument(
+        "out",
+        type=Path,
+        help="a .safetensors file, a .pt file, or a folder for PEFT or Transformers",
+    )
     export.add_argument("--ema", action="store_true", help="the EMA's weights")
+    export.add_argument("--merge", action="store_true", help="merge the adapters into their base")
 
     report = commands.add_parser("report", help="write one HTML page of a run's curves")
     report.add_argument("run_dir", type=Path)
@@ -60,7 +66,9 @@ def _execute(arguments: argparse.Namespace) -> str:
         case "inspect":
             return _C.inspect(arguments.checkpoint, arguments.tensors).rstrip()
         case "export":
-            _C.export_weights(arguments.checkpoint, arguments.out, arguments.ema)
+            export_weights(
+                arguments.checkpoint, arguments.out, arguments.ema, merge=arguments.merge
+            )
             return f"Wrote {arguments.out}"
         case "report":
             return f"Wrote {_C.write_report(arguments.run_dir, arguments.output)}"

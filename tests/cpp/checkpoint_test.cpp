@@ -1,6 +1,7 @@
 #include <torch/data/dataloader.h>
 #include <torch/data/datasets/map.h>
 #include <torch/data/transforms/stack.h>
+#include <torch/nn/modules/container/sequential.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/rmsprop.h>
@@ -117,6 +118,28 @@ TEST(Checkpoint, EveryKindOfLoaderResumesBitForBit) {
   expect_exact_resume(maker<Lion>(), [&] { return BatchesRef(listed); });
   expect_exact_resume(maker<Lion>(), [] { return augmented(2); });
   expect_exact_resume(maker<Lion>(), [&] { return stream_batches(*libtorchs); });
+}
+
+TEST(Checkpoint, AFrozenBaseIsSharedAndAnotherRefused) {
+  const TemporaryDirectory folder;
+  const auto fit = [&](int64_t epochs, double scale) {
+    torch::manual_seed(0);
+    torch::nn::Sequential model(torch::nn::Linear(12, 2000), torch::nn::Linear(2000, 1));
+    for (const Tensor& frozen : model[0]->parameters()) frozen.requires_grad_(false).mul_(scale);
+    Lion optimizer(model->parameters());
+    // A Sequential erases its argument's type, and still takes a leaf for a tensor.
+    const auto loss = [&](const Tree& batch) { return model->forward(batch[0]).square().mean(); };
+    Trainer({model, optimizer, quiet()},
+            {.train_loader = std::vector<Tree>{make_batch()}, .forward_fn = loss},
+            {.epochs = epochs, .run_dir = folder / "run"})
+        .fit();
+  };
+  fit(1, 1);
+  fit(2, 1);
+  EXPECT_TRUE(
+      std::filesystem::equivalent(folder / "run/checkpoints/update-00000001/frozen.safetensors",
+                                  folder / "run/checkpoints/update-00000002/frozen.safetensors"));
+  EXPECT_THROW(fit(3, 2), c10::ValueError);
 }
 
 TEST(Data, BatchesDoNotDependOnTheNumberOfWorkers) {

@@ -63,6 +63,26 @@ def dequantize_frozen(model: Model) -> Model:
     return model
 
 
+def quantized_layers(model: nn.Module) -> dict[str, list[Any]]:
+    """The format, shape and dtype of each such layer's weight, which its state dict lacks."""
+    return {
+        name: [layer._weight_format, list(layer._weight_shape), layer._weight_like.dtype]
+        for name, layer in model.named_modules(remove_duplicate=False)
+        if isinstance(layer, QuantizedLayer)
+    }
+
+
+def dequantized(state: dict[str, Any], layers: dict[str, list[Any]]) -> dict[str, Any]:
+    """The state dict that `dequantize_frozen` would leave, given `quantized_layers`."""
+    state = dict(state)
+    for name, (format, shape, dtype) in layers.items():
+        codes, scales = (state.pop(f"{name}.{format}_{part}") for part in ("codes", "scales"))
+        packed = _C.weight_in(format, codes, scales, shape)
+        array = _ARRAYS[format].holding(packed, torch.Size(shape), dtype)
+        state[f"{name}.weight"] = array.materialize()
+    return state
+
+
 class QuantizedLayer(nn.Module):
     """Mixed into a layer's class, so that peft and others still know the layer for what it is."""
 

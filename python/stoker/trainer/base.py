@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from stoker import _C, _model, _tree
 from stoker._C import AcceleratorConfig
 from stoker._data import Source, source_for
+from stoker._formats import transformers_run
 from stoker._types import StrPath
 from stoker.accelerator import Accelerator, ForwardFn
 from stoker.ema import EMA
@@ -196,7 +197,11 @@ class Trainer:
 
     def load(self, directory: StrPath) -> None:
         """Restore a checkpoint, settings too. `fit` then goes on from it, not from `run_dir`."""
-        self._native.load(directory)
+        if folder := transformers_run.find(directory):
+            source = None if self.train_loader is None else self._source_of(self.train_loader)
+            self._native.load_parts(self.accelerator._parts_in(folder, source), folder)
+        else:
+            self._native.load(directory)
 
     def register_state(self, name: str, obj: Any) -> None:
         """As the Accelerator's, but a checkpoint that lacks the object only warns."""

@@ -1,5 +1,7 @@
 #include "stoker/checkpoint/checkpoint.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <cctype>
 #include <list>
@@ -41,6 +43,7 @@ std::vector<Path> files_of_checkpoint_in(const Path& directory) {
   for (const Manifest::Part& part : manifest.parts) {
     if (part.file) files.push_back(directory / part.file->name);
   }
+  if (manifest.frozen) files.push_back(directory / manifest.frozen->file.name);
   return files;
 }
 
@@ -69,15 +72,19 @@ std::optional<std::string> shards_folder_in(const Path& directory) {
   return shards ? std::optional(shards->name) : std::nullopt;
 }
 
-Json::Array checksums_of_ranks(const Path& directory, const std::string& folder, int64_t ranks) {
+void add_shards(Manifest& manifest, const Path& directory, const std::string& folder,
+                int64_t ranks) {
   Json::Array checksums;
   for (int64_t rank = 0; rank < ranks; ++rank) {
     const Path own = folder_of_rank(directory / folder, rank);
     TORCH_CHECK_VALUE(Manifest::is_in(own), "rank 0 cannot see what rank ", rank, " wrote in ",
                       directory, "; save to a directory that all machines share");
-    checksums.emplace_back(Manifest::read(own).crc32c);
+    const Manifest of_rank = Manifest::read(own);
+    checksums.emplace_back(of_rank.crc32c);
+    if (of_rank.frozen) manifest.has_frozen_shards = true;
   }
-  return checksums;
+  manifest.parts.push_back(
+      {Manifest::kShards, Json::Object{{"folder", folder}, {"ranks", checksums}}});
 }
 
 /// A rank's folder is whole by itself even if a half-finished copy left it from another save.
@@ -113,6 +120,50 @@ NamedTensors verified_tensors(const Path& directory, const Manifest::File& file)
   TORCH_CHECK_VALUE(io::to_hex(read.crc32c) == file.crc32c, "'", file.name,
                     "' does not match its checksum");
   return std::move(read.tensors);
+}
+
+using TensorsByName = std::unordered_map<std::string, at::Tensor>;
+
+/// One damaged file would spoil every checkpoint that shares it, were it not that the run's script
+/// has the same weights.
+TensorsByName frozen_tensors(const Path& directory, const Manifest& manifest, FrozenStore* store,
+                             const NamedTensors& live) {
+  std::set<std::string> used;
+  for (const Manifest::Part& part : manifest.parts) {
+    for (const auto& tensor : part.frozen) used.insert(tensor.second);
+  }
+  if (!manifest.frozen || used.empty()) return {};
+  try {
+    const NamedTensors tensors = verified_tensors(directory, manifest.frozen->file);
+    if (store) store->remember(directory, *manifest.frozen);
+    return {tensors.begin(), tensors.end()};
+  } catch (const c10::ValueError& error) {
+    if (live.empty()) throw;
+    const auto rebuilt = rebuild_frozen(*manifest.frozen, {used.begin(), used.end()}, live);
+    TORCH_CHECK_VALUE(rebuilt, message_of(error), ", and this model has a different base");
+    TORCH_WARN("In the checkpoint ", io::quoted(directory), ", ", message_of(error),
+               ". The model has the same frozen weights, so nothing is lost, and the next save ",
+               "writes them anew.");
+    return {rebuilt->begin(), rebuilt->end()};
+  }
+}
+
+NamedTensors tensors_of(const Path& directory, const Manifest::Part& part,
+                        const TensorsByName& frozen) {
+  NamedTensors tensors = part.file ? verified_tensors(directory, *part.file) : NamedTensors();
+  for (const auto& [name, stored_as] : part.frozen) {
+    if (const auto found = frozen.find(stored_as); found != frozen.end()) {
+      tensors.emplace_back(name, found->second);
+    }
+  }
+  return tensors;
+}
+
+void remember_shards(const FrozenWeights& frozen, const std::vector<Path>& folders_of_ranks) {
+  if (!frozen.store_of_shards || frozen.rank >= std::ssize(folders_of_ranks)) return;
+  const Path& own = folders_of_ranks[frozen.rank];
+  const Manifest manifest = Manifest::read(own);
+  if (manifest.frozen) frozen.store_of_shards->remember(own, *manifest.frozen);
 }
 
 }  // namespace
@@ -156,19 +207,26 @@ void restore(const Parts& parts, const State& saved, const std::string& source) 
   }
 }
 
-Snapshot::Snapshot(const State& parts, bool is_best, RankGroup ranks)
-    : ranks_(std::move(ranks)), manifest_{.is_best = is_best} {
+Snapshot::Snapshot(const State& parts, bool is_best, RankGroup ranks, const FrozenWeights& frozen)
+    : ranks_(std::move(ranks)), manifest_{.is_best = is_best}, store_(frozen.store) {
   State::Dict own;
+  std::vector<io::EncodedState> encoded;
   for (const auto& [name, state] : parts.dict()) {
     const WithoutShards part(state, /*looks=*/ranks_.size > 1);
     if (part.has_shards) own.emplace_back(name, part.own);
     if (!ranks_.leads()) continue;
-    io::EncodedState encoded = encode_part(name, part.rest);
-    images_.emplace_back();
-    if (!encoded.tensors.empty()) images_.back() = io::image_of(encoded);
-    manifest_.parts.push_back({name, std::move(encoded.structure)});
+    encoded.push_back(encode_part(name, part.rest));
+    manifest_.parts.push_back({name, std::move(encoded.back().structure)});
   }
-  if (!own.empty()) own_shards_ = std::make_shared<Snapshot>(own);
+  if (store_) frozen_ = store_->take(frozen.names, encoded, manifest_.parts);
+  for (const io::EncodedState& part : encoded) {
+    images_.emplace_back();
+    if (!part.tensors.empty()) images_.back() = io::image_of(part);
+  }
+  if (own.empty()) return;
+  own_shards_ = std::make_shared<Snapshot>(
+      own, /*is_best=*/false, RankGroup(),
+      FrozenWeights{.names = frozen.names, .store = frozen.store_of_shards});
 }
 
 /// The shards come first, so the one rename of the leader's manifest commits them all.
@@ -217,14 +275,25 @@ void Snapshot::write_files(const Path& directory, const std::optional<std::strin
     files.emplace_back(directory / name)->write_uncached(image->bytes());
     files.back()->sync();
   }
-  if (shards) {
-    const Json::Array ranks = checksums_of_ranks(directory, *shards, ranks_.size);
-    manifest.parts.push_back(
-        {Manifest::kShards, Json::Object{{"folder", *shards}, {"ranks", ranks}}});
+  if (shards) add_shards(manifest, directory, *shards, ranks_.size);
+  Path added;
+  auto take_back = c10::make_scope_exit([&] {
+    if (std::error_code ignored; !added.empty()) fs::remove(added, ignored);
+  });
+  if (frozen_) {
+    const auto kept = std::ranges::find_if(replaced, [&](const Path& path) {
+      return frozen_->earlier && io::is_at(*frozen_->earlier, path);
+    });
+    if (kept == replaced.end()) added = directory / free_name(directory, "frozen", names);
+    manifest.frozen = store_->write(*frozen_, kept == replaced.end() ? added : *kept);
+    names.insert(manifest.frozen->file.name);
   }
   // The manifest is the last to be renamed, and that is the moment at which the save happens.
   files.emplace_back(directory / Manifest::kName)->write(manifest.text());
+  files.back()->sync();
+  take_back.release();
   for (io::PendingFile& file : files) file.commit();
+  if (manifest.frozen) store_->remember(directory, *manifest.frozen);
   for (const Path& path : replaced) {
     if (std::error_code ignored; !names.contains(path.filename())) fs::remove(path, ignored);
   }
@@ -243,20 +312,24 @@ Worker& writer() {
   return worker;
 }
 
-State read(const Path& directory, const std::vector<std::string>& only) {
+State read(const Path& directory, const std::vector<std::string>& only,
+           const FrozenWeights& frozen) {
   State::Dict parts;
-  const Manifest manifest = Manifest::read(directory);
+  Manifest manifest = Manifest::read(directory);
   try {
     const std::optional<ShardFolder> shards = shards_of(manifest);
     const auto ranks = shards ? verified_folders_of_ranks(directory, *shards) : std::vector<Path>();
+    std::erase_if(manifest.parts, [&](const Manifest::Part& part) {
+      return !only.empty() && std::ranges::count(only, part.name) == 0;
+    });
+    const TensorsByName shared = frozen_tensors(
+        directory, manifest, only.empty() ? frozen.store.get() : nullptr, frozen.live);
     for (const Manifest::Part& part : manifest.parts) {
-      if (!only.empty() && std::ranges::count(only, part.name) == 0) continue;
-      const NamedTensors tensors =
-          part.file ? verified_tensors(directory, *part.file) : NamedTensors();
-      State state = io::decode(part.state, tensors);
+      State state = io::decode(part.state, tensors_of(directory, part, shared));
       if (shards) state = with_its_shards(state, part.name, ranks);
       parts.emplace_back(part.name, std::move(state));
     }
+    if (only.empty()) remember_shards(frozen, ranks);
   } catch (const c10::ValueError& error) {
     throw Damaged(directory, message_of(error));
   }

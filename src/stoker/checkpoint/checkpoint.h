@@ -2,6 +2,7 @@
 
 // A checkpoint is a directory of safetensors files and a manifest. It holds a dict of parts.
 
+#include "stoker/checkpoint/frozen.h"
 #include "stoker/checkpoint/manifest.h"
 #include "stoker/checkpoint/shards.h"
 #include "stoker/core/state.h"
@@ -33,7 +34,8 @@ void restore(const Parts& parts, const State& saved, const std::string& source);
 class Snapshot {
  public:
   /// With several ranks, each copies and writes its own shards, and the leader all the rest.
-  explicit Snapshot(const State& parts, bool is_best = false, RankGroup ranks = {});
+  explicit Snapshot(const State& parts, bool is_best = false, RankGroup ranks = {},
+                    const FrozenWeights& frozen = {});
 
   /// Atomic and durable: a failure or a kill leaves any checkpoint that the directory held. Files
   /// that belong to no checkpoint are left alone.
@@ -51,6 +53,8 @@ class Snapshot {
   std::shared_ptr<const Snapshot> own_shards_;
   Manifest manifest_;
   std::vector<std::optional<io::SafetensorsImage>> images_;  ///< One for each part.
+  std::shared_ptr<FrozenStore> store_;
+  std::optional<FrozenStore::Pending> frozen_;
 };
 
 /// Throws what making or writing a Snapshot would say of the parts' values, but copies nothing.
@@ -60,7 +64,9 @@ void check_can_save(const State& parts);
 Worker& writer();
 
 /// Reads and verifies all the parts, or only those named. Throws Damaged if one is not whole.
-State read(const Path& directory, const std::vector<std::string>& only = {});
+/// After reading all, later saves with the stores of `frozen` link to this checkpoint's file.
+State read(const Path& directory, const std::vector<std::string>& only = {},
+           const FrozenWeights& frozen = {});
 
 /// Takes the manifest first, so that a kill midway leaves nothing that looks whole.
 void remove(const Path& directory);

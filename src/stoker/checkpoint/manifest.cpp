@@ -25,16 +25,36 @@ Manifest::File file_from(const Json& json) {
   return {name, field<int64_t>(json, "bytes"), field<std::string>(json, "crc32c")};
 }
 
+Json json_of(const Manifest::File& file) {
+  return Json::Object{{"name", file.name}, {"bytes", file.bytes}, {"crc32c", file.crc32c}};
+}
+
+std::map<std::string, std::string> texts_in(const Json& json, std::string_view key) {
+  std::map<std::string, std::string> texts;
+  for (const auto& [name, text] : field<Json::Object>(json, key)) {
+    texts[name] = io::expect<std::string>(&text, name);
+  }
+  return texts;
+}
+
 Manifest manifest_from(const Json& json) {
   const auto& crc32c = field<std::string>(json, "crc32c");
   TORCH_CHECK_VALUE(crc32c == checksum_of(*json.as<Json::Object>()),
                     "it does not match its checksum");
   Manifest manifest{.is_best = field<bool>(json, "is_best"), .crc32c = crc32c};
+  if (const Json* frozen = io::find(json, "frozen")) {
+    manifest.frozen = {file_from(*frozen), texts_in(*frozen, "digests")};
+  }
   for (const auto& [name, part] : field<Json::Object>(json, "parts")) {
     const Json* state = io::find(part, "state");
     TORCH_CHECK_VALUE(state, "the part '", name, "' has no state");
     manifest.parts.push_back({name, *state});
     if (const Json* file = io::find(part, "file")) manifest.parts.back().file = file_from(*file);
+    if (io::find(part, "frozen")) manifest.parts.back().frozen = texts_in(part, "frozen");
+    for (const auto& tensor : manifest.parts.back().frozen) {
+      TORCH_CHECK_VALUE(manifest.frozen && manifest.frozen->digests.contains(tensor.second),
+                        "the frozen weight '", tensor.second, "' is not listed");
+    }
   }
   return manifest;
 }
@@ -101,18 +121,21 @@ std::optional<Manifest> Manifest::try_read(const Path& directory) {
 
 std::string Manifest::text() const {
   Json::Object described;
-  for (const auto& [name, state, file] : parts) {
+  for (const auto& [name, state, file, shared] : parts) {
     Json::Object part;
-    if (file) {
-      part.emplace_back(
-          "file",
-          Json::Object{{"name", file->name}, {"bytes", file->bytes}, {"crc32c", file->crc32c}});
-    }
+    if (file) part.emplace_back("file", json_of(*file));
+    if (!shared.empty()) part.emplace_back("frozen", Json::Object(shared.begin(), shared.end()));
     part.emplace_back("state", state);
     described.emplace_back(name, std::move(part));
   }
-  const int64_t version = std::ranges::count(parts, kShards, &Part::name) > 0 ? 2 : 1;
+  const bool has_shards = std::ranges::count(parts, kShards, &Part::name) > 0;
+  const int64_t version = frozen || has_frozen_shards ? 3 : has_shards ? 2 : 1;
   Json::Object entries{{"format", kFormat}, {"version", version}, {"is_best", is_best}};
+  if (frozen) {
+    Json::Object shared = *json_of(frozen->file).as<Json::Object>();
+    shared.emplace_back("digests", Json::Object(frozen->digests.begin(), frozen->digests.end()));
+    entries.emplace_back("frozen", std::move(shared));
+  }
   entries.emplace_back("parts", std::move(described));
   entries.emplace_back("crc32c", checksum_of(entries));
   std::string text = Json(std::move(entries)).dump(1) + "\n";

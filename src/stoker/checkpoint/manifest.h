@@ -2,6 +2,8 @@
 
 #include <c10/util/Exception.h>
 
+#include <map>
+
 #include "stoker/core/json.h"
 #include "stoker/io/file.h"
 
@@ -15,8 +17,9 @@ class Damaged : public c10::ValueError {
 
 /// The file that makes a directory a checkpoint. docs/checkpoints.md has the format.
 struct Manifest {
-  /// The newest. A checkpoint without shards is written as version 1.
-  static constexpr int64_t kVersion = 2;
+  /// The newest. A checkpoint is written as the oldest that can describe it: shards came with 2,
+  /// and the file of frozen weights with 3.
+  static constexpr int64_t kVersion = 3;
   static constexpr const char* kShards = "shards";
   static constexpr int64_t kMaxBytes = 100'000'000;
   static constexpr const char* kName = "manifest.json";
@@ -30,7 +33,14 @@ struct Manifest {
   struct Part {
     std::string name;
     Json state;
-    std::optional<File> file;  ///< Nothing if it has no tensors.
+    std::optional<File> file;  ///< Nothing if it has no tensors of its own.
+    std::map<std::string, std::string>
+        frozen;  ///< Its other tensors, and their names in that file.
+  };
+
+  struct Frozen {
+    File file;
+    std::map<std::string, std::string> digests;  ///< Of each tensor in it.
   };
 
   static bool is_in(const Path& directory);
@@ -46,6 +56,8 @@ struct Manifest {
 
   bool is_best = false;  ///< Whether its run had had no better weights.
   std::vector<Part> parts;
+  std::optional<Frozen> frozen;
+  bool has_frozen_shards = false;  ///< For `text`: whether any rank's own manifest has `frozen`.
   std::string crc32c;  ///< Set by `read`. It covers the files' checksums, so it tells saves apart.
 };
 

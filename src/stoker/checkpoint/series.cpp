@@ -80,7 +80,7 @@ std::optional<Path> Series::best() const {
   return found == all.end() ? std::nullopt : std::optional(*found);
 }
 
-std::optional<Loaded> Series::recover() const {
+std::optional<Loaded> Series::recover(const FrozenWeights& frozen) const {
   std::optional<Loaded> loaded;
   std::vector<Path> unfinished;
   std::vector<std::pair<Path, std::string>> damaged;
@@ -90,7 +90,7 @@ std::optional<Loaded> Series::recover() const {
       continue;
     }
     try {
-      loaded = {directory, read(directory)};
+      loaded = {directory, read(directory, {}, frozen)};
       break;
     } catch (const Damaged& error) {
       damaged.emplace_back(directory, message_of(error));

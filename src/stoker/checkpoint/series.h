@@ -27,9 +27,11 @@ class Series {
 
   /// The newest that is whole. Warns of each newer one, and moves it out of the way. Throws, with
   /// nothing changed, if there are checkpoints and none is whole.
-  std::optional<Loaded> recover() const;
+  std::optional<Loaded> recover(const FrozenWeights& frozen) const;
 
-  Loaded load(const std::string& name) const { return {folder_ / name, read(folder_ / name)}; }
+  Loaded load(const std::string& name, const FrozenWeights& frozen) const {
+    return {folder_ / name, read(folder_ / name, {}, frozen)};
+  }
 
   /// Writes the snapshot, and only then removes all but the last `keep_last` and the best.
   void add(const Snapshot& snapshot, Place place, int64_t keep_last) const;

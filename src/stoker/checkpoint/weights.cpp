@@ -1,5 +1,6 @@
 #include "stoker/checkpoint/weights.h"
 
+#include <map>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -9,6 +10,7 @@
 #include "stoker/io/file.h"
 #include "stoker/io/json_fields.h"
 #include "stoker/io/state_file.h"
+#include "stoker/io/torch_file.h"
 
 namespace stoker {
 namespace {
@@ -21,8 +23,12 @@ std::string listed(const char* kind, const std::vector<std::string>& keys) {
                   shown < keys.size() ? c10::str(" and ", keys.size() - shown, " more") : "");
 }
 
+/// Where Lightning keeps the weights among the rest of a run's state.
+constexpr const char* kLightningsWeights = "state_dict";
+
 State read_dict(const Path& path) {
-  State state = io::read_state_file(path);
+  State state = io::looks_like_torchs(path) ? io::read_torch_file(path, kLightningsWeights)
+                                            : io::read_state_file(path);
   TORCH_CHECK_VALUE(state.as<State::Dict>(), io::quoted(path), " holds ", state.describe(),
                     ", and not a state dict");
   return state;
@@ -49,11 +55,76 @@ State read_shards(const Path& index) {
 }
 
 Path weights_in_folder(const Path& folder) {
-  for (const char* name : {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
-                           "pytorch_model.bin.index.json"}) {
-    if (exists(folder / name)) return folder / name;
+  // Those of Transformers, diffusers and PEFT.
+  for (const std::string name :
+       {"model.safetensors", "pytorch_model.bin", "diffusion_pytorch_model.safetensors",
+        "diffusion_pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"}) {
+    for (const Path& file : {folder / name, folder / (name + ".index.json")}) {
+      if (exists(file)) return file;
+    }
   }
   throw FileError(ENOENT, "find a checkpoint, model.safetensors or an index of shards in", folder);
+}
+
+State read_as_stored(const Path& path) {
+  if (const std::optional<Path> found = checkpoint::try_locate(path)) {
+    return checkpoint::read(*found, {"model"})["model"];
+  }
+  const Path file = is_directory(path) ? weights_in_folder(path) : path;
+  return lower_case(file.extension().string()) == ".json" ? read_shards(file) : read_dict(file);
+}
+
+/// Those of a Lightning checkpoint, without the prefix that torch.compile gives a module.
+std::optional<State> lightnings_weights(const State& stored) {
+  constexpr std::string_view kCompiled = "_orig_mod.";
+  const State* inner = stored.find(kLightningsWeights);
+  if (!inner || !inner->as<State::Dict>()) return std::nullopt;
+  State::Dict weights = inner->dict();
+  for (auto& entry : weights) {
+    std::string& key = entry.first;
+    for (size_t at = 0; (at = key.find(kCompiled)) != std::string::npos;) {
+      key.erase(at, kCompiled.size());
+    }
+  }
+  return weights;
+}
+
+/// The prefix under which a LightningModule's weights have most of the model's.
+std::string prefix_of(const Model& model, const State& weights, const Path& path) {
+  const State live = model.state_dict();
+  const std::unordered_map<std::string, State> own(live.dict().begin(), live.dict().end());
+  std::map<std::string, int64_t> matches{{"", 0}};
+  for (const auto& [key, given] : weights.dict()) {
+    size_t start = 0;
+    do {
+      if (const auto found = own.find(key.substr(start)); found != own.end()) {
+        // A shape that fits tells two layers of one class apart.
+        matches[key.substr(0, start)] += found->second.describe() == given.describe() ? 2 : 1;
+      }
+    } while ((start = key.find('.', start) + 1) > 0);
+  }
+  int64_t most = 0;
+  for (const auto& match : matches) most = std::max(most, match.second);
+  std::vector<std::string> best;
+  for (const auto& [prefix, count] : matches) {
+    if (count == most) best.push_back(prefix);
+  }
+  TORCH_CHECK_VALUE(best.size() == 1 || best.front().empty(), io::quoted(path),
+                    " has weights for this model under each of '", c10::Join("', '", best),
+                    "'; choose one as the prefix");
+  return best.front();
+}
+
+State under_prefix(const State& weights, std::string prefix, const Path& path) {
+  if (prefix.empty()) return weights;
+  if (!prefix.ends_with('.')) prefix += '.';
+  State::Dict inner;
+  for (const auto& [key, entry] : weights.dict()) {
+    if (key.starts_with(prefix)) inner.emplace_back(key.substr(prefix.size()), entry);
+  }
+  TORCH_CHECK_VALUE(!inner.empty(), io::quoted(path), " has no key that begins with '", prefix,
+                    "'; `stoker inspect --tensors` lists those that it has");
+  return inner;
 }
 
 /// Throws for a parameter of another shape. Buffers are left to the model, which may resize them.
@@ -109,18 +180,14 @@ std::string KeyReport::text() const {
 }
 
 State read_weights(const Path& path) {
-  if (const std::optional<Path> found = checkpoint::try_locate(path)) {
-    return checkpoint::read(*found, {"model"})["model"];
-  }
-  const Path file = is_directory(path) ? weights_in_folder(path) : path;
-  return lower_case(file.extension().string()) == ".json" ? read_shards(file) : read_dict(file);
+  const State stored = read_as_stored(path);
+  return lightnings_weights(stored).value_or(stored);
 }
 
-KeyReport load_weights(const ModelRef& model, const Path& path, bool strict) {
-  KeyReport report;
-  checkpoint::install_weights(weights_with_report(model, strict, &report), read_weights(path),
-                              io::quoted(path));
-  return report;
+KeyReport load_weights(const ModelRef& model, const Path& path, bool strict,
+                       const std::string& prefix) {
+  return checkpoint::load_weights_from(model, checkpoint::weights_for(model, path, prefix),
+                                       io::quoted(path), strict);
 }
 
 void save_weights(const ModelRef& model, const Path& path) {
@@ -129,13 +196,7 @@ void save_weights(const ModelRef& model, const Path& path) {
 }
 
 void export_weights(const Path& checkpoint, const Path& path, bool ema) {
-  if (!ema) return io::write_state_file(path, read_weights(checkpoint));
-  const Path directory = checkpoint::locate(checkpoint);
-  const auto parts = checkpoint::Manifest::read(directory).parts;
-  TORCH_CHECK_VALUE(std::ranges::count(parts, "ema", &checkpoint::Manifest::Part::name) > 0,
-                    "the checkpoint ", io::quoted(directory),
-                    " has no EMA; export its plain weights");
-  io::write_state_file(path, checkpoint::averaged_weights(directory));
+  io::write_state_file(path, checkpoint::weights_to_export(checkpoint, ema));
 }
 
 namespace checkpoint {
@@ -148,8 +209,31 @@ void install_weights(Stateful model, const State& weights, const std::string& so
   restore({{"model", std::move(model)}}, State::Dict{{"model", weights}}, source);
 }
 
-State averaged_weights(const Path& directory) {
-  const State parts = read(directory, {"model", "ema"});
+State weights_for(const ModelRef& model, const Path& path, const std::string& prefix) {
+  const State stored = read_as_stored(path);
+  const std::optional<State> inner = lightnings_weights(stored);
+  if (!inner) return under_prefix(stored, prefix, path);
+  return under_prefix(*inner, prefix.empty() ? prefix_of(*model, *inner, path) : prefix, path);
+}
+
+KeyReport load_weights_from(const ModelRef& model, const State& weights, const std::string& source,
+                            bool strict) {
+  KeyReport report;
+  install_weights(weights_with_report(model, strict, &report), weights, source);
+  return report;
+}
+
+State weights_to_export(const Path& path, bool ema) {
+  if (!ema) return read_weights(path);
+  const Path directory = locate(path);
+  const auto parts = Manifest::read(directory).parts;
+  TORCH_CHECK_VALUE(std::ranges::count(parts, "ema", &Manifest::Part::name) > 0, "the checkpoint ",
+                    io::quoted(directory), " has no EMA; export its plain weights");
+  return averaged_weights(directory);
+}
+
+State averaged_weights(const Path& directory, const FrozenWeights& frozen) {
+  const State parts = read(directory, {"model", "ema"}, frozen);
   if (const State* ema = parts.find("ema")) {
     const NamedTensors averages = (*ema)["averages"].named_tensors();
     const std::unordered_map<std::string, at::Tensor> by_name(averages.begin(), averages.end());

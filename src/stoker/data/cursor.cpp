@@ -58,6 +58,20 @@ std::optional<Tree> Cursor::read() {
   return batch;
 }
 
+void Cursor::catch_up(const Stateful& generators) {
+  const State loaded = state_dict();
+  const int64_t batch = std::exchange(position_.batch, 0);
+  loaded_ = {};
+  try {
+    run_and_restore(generators, [&] {
+      while (position_.batch < batch && read()) continue;
+    });
+  } catch (...) {
+    load_state_dict(loaded);
+    throw;
+  }
+}
+
 bool Cursor::needs_resume_check() const {
   return !loaded_.is_none() && !is_only_suspended_ &&
          (position_.epoch > 0 || position_.batch > 0) && batches_->may_hide_state(position_);

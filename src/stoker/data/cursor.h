@@ -35,6 +35,11 @@ class Cursor {
   /// Nothing at the end of the epoch, until `finish_epoch`.
   std::optional<Tree> next();
 
+  /// If the position was loaded from another program's checkpoint, which has no state of the
+  /// batches, reads the epoch up to it. `generators` are left as they are.
+  void catch_up(const Stateful& generators);
+  bool needs_to_catch_up() const { return loaded_.find("is_foreign") != nullptr; }
+
   /// Whether the position was just loaded, and the batches may depend on more than it holds.
   bool needs_resume_check() const;
 

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "stoker/checkpoint/series.h"
 #include "stoker/checkpoint/weights.h"
@@ -60,6 +61,16 @@ void warn_of_unused(const Parts& parts, const State& saved, const std::string& s
       TORCH_WARN("This run has no '", name, "', so that part of ", source, " is not used.");
     }
   }
+}
+
+/// If not, a checkpoint keeps all the weights in one file, where other programs can open them.
+bool is_much_of(const NamedTensors& frozen, const Model& model) {
+  const auto bytes_in = [](const NamedTensors& tensors) {
+    int64_t bytes = 0;
+    for (const auto& named : tensors) bytes += named.second.numel() * named.second.element_size();
+    return bytes;
+  };
+  return 4 * bytes_in(frozen) >= bytes_in(model.parameters()) + bytes_in(model.buffers());
 }
 
 }  // namespace
@@ -132,14 +143,39 @@ void Checkpointer::register_state(const std::string& name, Stateful object, bool
                          required ? Part::IfAbsent::refuse : Part::IfAbsent::warn});
 }
 
+checkpoint::FrozenWeights Checkpointer::frozen_weights() {
+  if (latest_snapshot_.valid()) latest_snapshot_.wait();
+  std::unordered_set<const c10::TensorImpl*> trained;
+  for (const at::Tensor& parameter : context_.optimizer->parameters()) {
+    if (parameter.requires_grad()) trained.insert(parameter.unsafeGetTensorImpl());
+  }
+  NamedTensors frozen = context_.model->parameters();
+  std::ranges::move(context_.model->buffers(), std::back_inserter(frozen));
+  std::erase_if(frozen, [&](const auto& named) {
+    const at::Tensor& tensor = named.second;
+    return trained.contains(tensor.unsafeGetTensorImpl()) || tensor.layout() != at::kStrided ||
+           tensor.is_meta() || tensor.is_nested() || tensor.numel() == 0 ||
+           !io::safetensors_can_hold(tensor.scalar_type());
+  });
+  return {std::move(frozen), {}, store_, store_of_shards_, strategy_.rank()};
+}
+
 std::shared_future<void> Checkpointer::save_async(
     const Parts& parts, bool is_best, std::function<void(const checkpoint::Snapshot&)> write) {
   const Span in_trace(phase::kSave);
   const profile::Lap lap = context_.time(profile::Phase::save);
   if (latest_snapshot_.valid()) latest_snapshot_.wait();  // One in memory at a time.
   const auto on_disk = spill_copies();
-  const auto snapshot = std::make_shared<checkpoint::Snapshot>(checkpoint::gather(parts), is_best,
-                                                               strategy_.writer_group());
+  State states = checkpoint::gather(parts);
+  if (State described = architecture(); !described.is_none()) {
+    states.set(kArchitecture, std::move(described));
+  }
+  checkpoint::FrozenWeights frozen = frozen_weights();
+  if (is_much_of(frozen.live, *context_.model)) {
+    frozen.names = checkpoint::find_frozen(states, frozen.live);
+  }
+  const auto snapshot =
+      std::make_shared<checkpoint::Snapshot>(states, is_best, strategy_.writer_group(), frozen);
   return latest_snapshot_ = write_async([snapshot, write = std::move(write)] { write(*snapshot); });
 }
 
@@ -182,7 +218,8 @@ void Checkpointer::wait_for_save() {
 void Checkpointer::load(const Path& directory) {
   const Path found = checkpoint::locate(directory);
   const auto on_disk = spill_reads();
-  restore(parts(), checkpoint::read(found), "the checkpoint " + io::quoted(found));
+  restore(parts(), checkpoint::read(found, {}, frozen_weights()),
+          "the checkpoint " + io::quoted(found));
 }
 
 void Checkpointer::restore(const Parts& parts, const State& saved, const std::string& source) {

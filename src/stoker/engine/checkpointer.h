@@ -14,6 +14,9 @@ class Checkpointer {
   /// A part that loading takes in place of "model", which then has the weights for evaluation.
   static constexpr const char* kTrainingWeights = "training_weights";
 
+  /// A part that is only written. It says what the model is, for export to other libraries.
+  static constexpr const char* kArchitecture = "architecture";
+
   Checkpointer(const Context& context, distributed::Strategy& strategy, UpdateTracker& tracker,
                StepExecutor& executor, GradAccumulator& accumulator, data::Cursor& cursor);
 
@@ -22,6 +25,13 @@ class Checkpointer {
 
   void register_state(const std::string& name, Stateful object, bool required);
   const checkpoint::Parts& registered() const { return registered_; }
+
+  /// `describe` gives the part `kArchitecture`, or None.
+  void describe_model_by(std::function<State()> describe) { describe_ = std::move(describe); }
+  State architecture() const { return describe_ ? describe_() : State(); }
+
+  /// The model's buffers, and the parameters that this run does not train. Waits for any save.
+  checkpoint::FrozenWeights frozen_weights();
 
   /// Every checkpoint is made by this. It copies the parts, once the last such copy is written, and
   /// then calls `write` on the writer's thread.
@@ -59,6 +69,10 @@ class Checkpointer {
   data::Cursor& cursor_;
   Stateful added_groups_;
   checkpoint::Parts registered_;
+  std::function<State()> describe_;
+  std::shared_ptr<checkpoint::FrozenStore> store_ = std::make_shared<checkpoint::FrozenStore>();
+  std::shared_ptr<checkpoint::FrozenStore> store_of_shards_ =
+      std::make_shared<checkpoint::FrozenStore>();
   bool is_gathering_ = false;
   std::shared_future<void> latest_snapshot_;
   std::shared_future<void> latest_save_;  ///< By `save`, until it has been waited for.

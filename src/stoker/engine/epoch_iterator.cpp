@@ -21,6 +21,7 @@ std::optional<Tree> EpochIterator::next_of(data::Cursor& cursor) {
 
 std::optional<Tree> EpochIterator::read(data::Cursor& cursor) {
   const profile::Lap lap = context_.time(profile::Phase::wait_for_data);
+  if (cursor.needs_to_catch_up()) cursor.catch_up(context_.generators());
   if (!cursor.needs_resume_check()) return cursor.next();
   // All else that a checkpoint restores, and that the loader may depend on.
   checkpoint::Parts parts = checkpointer_.registered();

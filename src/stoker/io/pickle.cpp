@@ -42,6 +42,15 @@ class Machine {
       case 'M': return push_integer(number<uint16_t>());
       case 'J': return push_integer(number<int32_t>());
       case 0x8a: return push_long(take(number<uint8_t>()));
+      case 0x8b: return push_long(take(number<uint32_t>()));
+      case 'C': return push_other("bytes", take(number<uint8_t>()));
+      case 'B': return push_other("bytes", take(number<uint32_t>()));
+      case 0x96: return push_other("bytearray", take(number<uint64_t>()));
+      case 0x8f: return push_other("set", "");
+      case 0x90: return void(pop_to_mark());  // A set's members.
+      case 0x91: return push_other("frozenset", pop_to_mark());
+      case '0': return void(pop());
+      case '1': return void(pop_to_mark());
       case 'G':
         return push({.kind = Kind::real,
                      .real = std::bit_cast<double>(__builtin_bswap64(number<uint64_t>()))});
@@ -73,6 +82,10 @@ class Machine {
       }
       case 'R':
       case 0x81: return push_call(pop(2));
+      case 0x92: {
+        pop();  // The keywords.
+        return push_call(pop(2));
+      }
       case 'b': return void(pop());  // An object's attributes, such as a state dict's _metadata.
       case 'Q': return push({.kind = Kind::persistent, .items = pop(1)});
       default:
@@ -108,8 +121,11 @@ class Machine {
     push_text(Kind::name, printable(module) + "." + printable(attribute));
   }
 
+  /// A value that no state dict has, and that a reader refuses by this name if it comes to it.
+  void push_other(std::string_view kind, const auto& /*content*/) { push_text(Kind::name, kind); }
+
   void push_long(std::string_view bytes) {
-    TORCH_CHECK_VALUE(bytes.size() <= 8, "it has an integer of more than 64 bits");
+    if (bytes.size() > 8) return push_other("whole number of more than 64 bits", bytes);
     std::string wide(bytes);
     wide.resize(8, !bytes.empty() && (bytes.back() & 0x80) != 0 ? '\xff' : '\0');
     push_integer(number_at<int64_t>(wide));

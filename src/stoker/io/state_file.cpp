@@ -174,13 +174,6 @@ State flat_state(SafetensorsFile file) {
   return State::of(file.tensors);
 }
 
-/// A safetensors header's length could begin as a zip or a pickle does, but its ninth byte is '{'.
-bool looks_like_torchs(const Path& path) {
-  const File file(path, File::Mode::read);
-  const std::string start = file.read(0, std::min<int64_t>(file.size(), 9));
-  return (start.starts_with("PK") || start.starts_with('\x80')) && !start.ends_with('{');
-}
-
 }  // namespace
 
 EncodedState encode(const State& state) { return Encoder().run(state); }

@@ -177,7 +177,15 @@ class Reader {
   size_t spent_ = 0;
 };
 
-State read_archive(const File& file) {
+const Node* dict_under(const Node& node, std::string_view key) {
+  for (size_t i = 0; node.kind == Kind::dict && !key.empty() && i < node.items.size(); i += 2) {
+    if (node.items[i]->text == key && node.items[i + 1]->kind == Kind::dict)
+      return node.items[i + 1];
+  }
+  return nullptr;
+}
+
+State read_archive(const File& file, std::string_view only) {
   TORCH_CHECK_VALUE(file.read(0, 2) == "PK",
                     "it is not a file of torch.save, or is from before torch 1.6; if so, load it "
                     "and save it again");
@@ -188,7 +196,11 @@ State read_archive(const File& file) {
                     "its numbers are big-endian; load it with torch and save it again");
   TORCH_CHECK_VALUE(archive.size_of("data.pkl") <= kMaxHeaderBytes, "its pickle has over ",
                     kMaxHeaderBytes, " bytes");
-  return Reader(archive).read(Pickle(archive.read("data.pkl")).root(), 0);
+  const Pickle pickle(archive.read("data.pkl"));
+  if (const Node* entry = dict_under(pickle.root(), only)) {
+    return State::Dict{{std::string(only), Reader(archive).read(*entry, 1)}};
+  }
+  return Reader(archive).read(pickle.root(), 0);
 }
 
 /// Writes protocol 2, whose opcodes Python's `pickletools` describes. LibTorch's own pickler tags
@@ -275,9 +287,16 @@ class Pickler {
 
 }  // namespace
 
-State read_torch_file(const Path& path) {
+/// A safetensors header's length could begin as a zip or a pickle does, but its ninth byte is '{'.
+bool looks_like_torchs(const Path& path) {
   const File file(path, File::Mode::read);
-  return reading(path, [&] { return read_archive(file); });
+  const std::string start = file.read(0, std::min<int64_t>(file.size(), 9));
+  return (start.starts_with("PK") || start.starts_with('\x80')) && !start.ends_with('{');
+}
+
+State read_torch_file(const Path& path, std::string_view only) {
+  const File file(path, File::Mode::read);
+  return reading(path, [&] { return read_archive(file, only); });
 }
 
 void write_torch_file(const Path& path, const State& state) {

@@ -32,13 +32,14 @@ bool are_identical(const State& a, const State& b) {
 }
 
 /// Nothing if the run's best checkpoint is of an earlier best, as it is when a save has failed.
-std::optional<State> saved_best(const Path& directory, const std::optional<Best>& best) {
-  const State parts = checkpoint::read(directory, {"trainer", BestTracker::kPart});
+std::optional<State> saved_best(const Path& directory, const std::optional<Best>& best,
+                                const checkpoint::FrozenWeights& frozen) {
+  const State parts = checkpoint::read(directory, {"trainer", BestTracker::kPart}, frozen);
   Progress then;
   then.load_state_dict(parts["trainer"]);
   if (best && (!then.best || then.best->place != best->place)) return std::nullopt;
   const State* own = parts.find(BestTracker::kPart);
-  return own && !own->is_none() ? *own : checkpoint::averaged_weights(directory);
+  return own && !own->is_none() ? *own : checkpoint::averaged_weights(directory, frozen);
 }
 
 }  // namespace
@@ -119,7 +120,8 @@ void BestTracker::install() {
   if (!copy_.is_none()) return take(copy_, "the best");
   if (const auto found =
           config_.run_dir ? checkpoint::Series(*config_.run_dir).best() : std::nullopt) {
-    const std::optional<State> weights = saved_best(*found, progress_.best);
+    const std::optional<State> weights =
+        saved_best(*found, progress_.best, engine_.checkpointer.frozen_weights());
     TORCH_CHECK_VALUE(weights, "the best weights were not saved, or were removed; ",
                       io::quoted(*found), " has earlier ones, which load_weights() can take");
     return take(*weights, io::quoted(*found));

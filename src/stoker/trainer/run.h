@@ -30,6 +30,17 @@ struct Run {
   /// The present epoch's entry of the history, with "train_loss" first.
   Metrics epoch_summary() const { return progress.epoch_summary(learning_rate()); }
 
+  void check_can_load() const {
+    TORCH_CHECK(!is_fitting, "a checkpoint cannot be loaded during a run; load it before");
+  }
+
+  /// Takes the parts of the checkpoint `directory`, in place of any in `run_dir`.
+  void load(const State& parts, const Path& directory) {
+    state.restore(parts, directory);
+    is_ahead_of_run_dir = true;
+    planned_epochs = progress.epoch;
+  }
+
   bool is_fitting = false;
   bool is_asked_to_stop = false;
   bool has_fitted = false;

@@ -5,6 +5,7 @@
 #include "stoker/checkpoint/series.h"
 #include "stoker/io/checksum.h"
 #include "stoker/logging/json_lines.h"
+#include "stoker/trainer/base_model.h"
 #include "stoker/trainer/settings.h"
 
 namespace stoker::trainer {
@@ -79,17 +80,21 @@ void RunDirectory::check_is_this_job(const Path& run_dir, const State& saved,
 void RunDirectory::resume(const Path& run_dir, Display& display) {
   const auto on_disk = run_.engine.checkpointer.spill_reads();
   const checkpoint::RankGroup ranks = run_.engine.strategy->group("resuming");
+  const checkpoint::FrozenWeights frozen = run_.engine.checkpointer.frozen_weights();
   std::optional<checkpoint::Loaded> loaded;
   ranks.together([&] {
-    if (ranks.leads()) loaded = checkpoint::Series(run_dir).recover();
+    if (ranks.leads()) loaded = checkpoint::Series(run_dir).recover(frozen);
   });
   const std::string found = loaded ? loaded->directory.filename().string() : "";
   const std::string chosen = run_.engine.strategy->all_gather_object("resuming", found)[0].text();
   if (chosen.empty()) return;
-  if (!loaded) loaded = checkpoint::Series(run_dir).load(chosen);
+  if (!loaded) loaded = checkpoint::Series(run_dir).load(chosen, frozen);
   const Changes changes = apply_changed_settings(loaded->parts, run_.state.given_settings());
+  int64_t replaced = 0;
   ranks.together([&] {
-    if (ranks.leads()) check_is_this_job(run_dir, loaded->parts, changes.descriptions);
+    if (!ranks.leads()) return;
+    check_is_this_job(run_dir, loaded->parts, changes.descriptions);
+    replaced = check_base(run_.engine, run_.state.given_settings(), loaded->parts, run_dir);
   });
   run_.state.restore(loaded->parts, loaded->directory);
   run_.is_ahead_of_run_dir = true;
@@ -100,6 +105,10 @@ void RunDirectory::resume(const Path& run_dir, Display& display) {
   display.say(c10::str("Resuming from ", loaded->directory.string(),
                        changes.descriptions.empty() ? "" : " with ",
                        c10::Join(", ", changes.descriptions)));
+  if (replaced > 0) {
+    display.say(c10::str("The script has other values for ", replaced,
+                         " frozen weights; the checkpoint's are used"));
+  }
 }
 
 void RunDirectory::save() {

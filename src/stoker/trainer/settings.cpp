@@ -4,6 +4,8 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "stoker/trainer/base_model.h"
+
 namespace stoker::trainer {
 namespace {
 
@@ -131,6 +133,7 @@ State settings_of(engine::Engine& engine) {
     if (part.name == "requires_grad" || part.name == "modes")
       settings.set(part.name, part.object.save());
   }
+  if (State base = base_of(engine); !base.is_none()) settings.set("base", std::move(base));
   return settings.snapshot();
 }
 

@@ -8,7 +8,7 @@
 namespace stoker::trainer {
 
 /// The optimizer's options, the scheduler's state, the EMA's decay, what is frozen or evaluates,
-/// and the config's options that decide the result, as they now are.
+/// the base, and the config's options that decide the result, as they now are.
 State settings_of(engine::Engine& engine);
 
 struct Changes {

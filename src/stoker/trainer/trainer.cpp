@@ -74,12 +74,10 @@ void Trainer::save(const Path& directory, bool background) {
 }
 
 void Trainer::load(const Path& directory) {
-  TORCH_CHECK(!run_->is_fitting, "a checkpoint cannot be loaded during a run; load it before");
+  run_->check_can_load();
   const Path found = checkpoint::locate(directory);
   const auto on_disk = run_->engine.checkpointer.spill_reads();
-  run_->state.restore(checkpoint::read(found), found);
-  run_->is_ahead_of_run_dir = true;
-  run_->planned_epochs = epoch();
+  run_->load(checkpoint::read(found, {}, run_->engine.checkpointer.frozen_weights()), found);
 }
 
 Tree Trainer::predict_step(const Tree& batch) {

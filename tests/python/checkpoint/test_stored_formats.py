@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from support import ROOT, Weights
+from support import ROOT, Weights, accelerate, assert_identical
 from torch.utils.data import DataLoader, TensorDataset
 
 import stoker
@@ -78,3 +78,13 @@ def test_a_run_directory_of_version_1(tmp_path):
         resumed.ema.state_dict(), unbroken.ema.state_dict(), rtol=1e-4, atol=1e-5
     )
     assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == 12
+
+
+def test_a_checkpoint_of_version_3():
+    """Saved after one update of two zeros by gradients of 1 and 2, beside a frozen 0, 1, 2..."""
+    model = Weights(torch.zeros(2**14), torch.zeros(2))
+    ema = stoker.EMA(model)
+    accelerate(model, ema=ema).load(FIXTURES / "frozen_v3")
+    assert_identical([*model.values], [torch.arange(2.0**14), torch.tensor([-1.0, -2.0])])
+    assert_identical(ema.state_dict()["averages"]["values.0"], torch.arange(2.0**14))
+    assert not model.values[0].requires_grad
