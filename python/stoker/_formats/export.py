@@ -203,7 +203,7 @@ def _blank_model(architecture: Architecture) -> Any:
     from transformers import PreTrainedConfig, initialization
 
     config_class: Any = getattr(package, architecture["config_class"] or "", make.config_class)
-    if not (isinstance(config_class, type) and issubclass(config_class, PreTrainedConfig)):
+    if PreTrainedConfig not in getattr(config_class, "__mro__", ()):
         raise ValueError(f"{architecture['config_class']!r} is not one of Transformers' configs")
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(options, file)

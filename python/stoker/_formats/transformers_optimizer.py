@@ -147,7 +147,7 @@ def schedule(
         pairs = zip(origins, ours, strict=True)
         return [own if origin is None else saved[key][origin] for origin, own in pairs]
 
-    state = live | {
+    state: dict[str, Any] = live | {
         key: regrouped(key, live[key]) if key in _OF_EACH_GROUP else saved[key]
         for key in (saved.keys() & live.keys()) - {"lr_lambdas"}
     }
