@@ -100,7 +100,7 @@ class Attachment:
         `accumulates` says that a forward pass may find gradients in place.
         """
         self.abandon_pass()
-        if not self._budget or self._depth == 0:
+        if not self._budget:
             return
         if self._trained != (model, optimizer):
             self._check(model, optimizer)

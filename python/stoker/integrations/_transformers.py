@@ -35,19 +35,20 @@ def _training_step(
     optimizer = trainer.optimizer
     while hasattr(optimizer, "optimizer"):  # Accelerate wraps it at each call of `train`.
         optimizer = optimizer.optimizer
-    trainer.stoker.begin_pass(
-        model,
-        optimizer,
-        inputs,
-        accumulates=trainer.args.gradient_accumulation_steps > 1,
-        is_resumed=trainer.state.global_step > 0,
-    )
-    try:
-        loss = method(model, inputs, *args, **kwargs)
-        trainer.stoker.end_pass()
-        return loss
-    finally:
-        trainer.stoker.abandon_pass()
+    with trainer.stoker.call(model):  # A loop of the user's own may call this too.
+        trainer.stoker.begin_pass(
+            model,
+            optimizer,
+            inputs,
+            accumulates=trainer.args.gradient_accumulation_steps > 1,
+            is_resumed=trainer.state.global_step > 0,
+        )
+        try:
+            loss = method(model, inputs, *args, **kwargs)
+            trainer.stoker.end_pass()
+            return loss
+        finally:
+            trainer.stoker.abandon_pass()
 
 
 @contextmanager

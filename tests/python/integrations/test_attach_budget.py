@@ -27,7 +27,9 @@ PLAIN = object()
 def llama(width=64, depth=4):
     transformers.set_seed(0)
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": depth}
-    config = transformers.LlamaConfig(200, num_attention_heads=4, attention_dropout=0.1, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=200, num_attention_heads=4, attention_dropout=0.1, **sizes
+    )
     return transformers.LlamaForCausalLM(config)
 
 
@@ -54,7 +56,7 @@ def in_transformers(folder, model=None, lengths=(96,) * 32, kind=transformers.Tr
         history = trainer.state.log_history
         return [{k: v for k, v in entry.items() if not is_timing(k)} for entry in history]
 
-    return Host(trainer, trainer.model, trainer.train, logs)
+    return Host(trainer, trainer.model, lambda **how: trainer.train(**how), logs)
 
 
 def wide_in_transformers(folder):
@@ -85,7 +87,7 @@ def in_trl(folder):
     def logs():
         return [[entry[n] for n in names] for entry in trainer.state.log_history if "loss" in entry]
 
-    return Host(trainer, trainer.model, trainer.train, logs)
+    return Host(trainer, trainer.model, lambda **how: trainer.train(**how), logs)
 
 
 class Module(lightning.LightningModule):
@@ -114,8 +116,9 @@ class Module(lightning.LightningModule):
 def in_lightning(folder, model=None, batches=None, kind=Module, **options):
     module, loader = kind(model or tall()), DataLoader(batches or texts(4), batch_size=None)
     options = {"max_epochs": 1, "accelerator": "cpu", "enable_progress_bar": False, **options}
+    options.setdefault("gradient_clip_val", 0.5)
     trainer = lightning.Trainer(
-        default_root_dir=folder, gradient_clip_val=0.5, logger=False, limit_val_batches=1, **options
+        default_root_dir=folder, logger=False, limit_val_batches=1, **options
     )
 
     def train(**how):
@@ -227,6 +230,7 @@ def test_a_budget_that_cannot_be_met_is_refused_before_any_update_with_one_that_
     with pytest.raises(ValueError, match="cannot be met") as refusal:
         stoker.attach(host.trainer, "256KiB").train()
     assert_identical(snapshot(host.model), before)
+    transformers.set_seed(host.trainer.args.seed)
     stoker.attach(host.trainer, re.search("'(.*)'", str(refusal.value))[1]).train()
     assert_identical(snapshot(host.model), trained(in_transformers, tmp_path / "b").weights)
 
@@ -296,7 +300,7 @@ def test_what_a_budget_cannot_be_kept_with_is_refused_by_name(tmp_path):
     assert not hasattr(deepspeed.trainer, "stoker")
     refused("torch_compile", in_transformers(tmp_path, torch_compile=True))
     refused("torch.compile", in_lightning(tmp_path, torch.compile(tall())))
-    refused("manual optimization", in_lightning(tmp_path, kind=Manual))
+    refused("manual optimization", in_lightning(tmp_path, kind=Manual, gradient_clip_val=None))
     refused("LBFGS", in_lightning(tmp_path, kind=Searching))
 
 

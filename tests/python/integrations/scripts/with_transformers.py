@@ -14,7 +14,7 @@ from transformers import (
 
 set_seed(0)
 sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-model = BertForSequenceClassification(BertConfig(5000, intermediate_size=128, **sizes))
+model = BertForSequenceClassification(BertConfig(vocab_size=5000, intermediate_size=128, **sizes))
 before = {name: weight.clone() for name, weight in model.state_dict().items()}
 mask = torch.arange(24) < torch.randint(8, 25, (48, 1))
 columns = {

@@ -19,7 +19,7 @@ texts = [" ".join(random.choices(words[2:], k=random.randint(10, 40))) for _ in 
 sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 trainer = SFTTrainer(
-    LlamaForCausalLM(LlamaConfig(len(words), intermediate_size=128, **sizes)),
+    LlamaForCausalLM(LlamaConfig(vocab_size=len(words), intermediate_size=128, **sizes)),
     SFTConfig(
         output_dir="out",
         learning_rate=1e-3,
