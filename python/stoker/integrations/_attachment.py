@@ -61,13 +61,13 @@ class Attachment:
             "do without one or the other"
         )
 
-    def begin_call(self, model: nn.Module | None) -> None:
+    def begin_call(self, model: nn.Module) -> None:
         """The trainer is about to train, evaluate or predict. Calls may nest."""
         if self._depth == 0:
             with ExitStack() as call:
                 call.enter_context(enable())
                 if self._budget:
-                    self._budget.enter(_C.estimate_model_memory(model) if model else 0)
+                    self._budget.enter(_C.estimate_model_memory(model))
                     call.callback(self._budget.leave)
                 call.callback(self._pass.close)
                 self._call = call.pop_all()
@@ -79,7 +79,7 @@ class Attachment:
             self._call.close()
 
     @contextmanager
-    def call(self, model: nn.Module | None) -> Iterator[None]:
+    def call(self, model: nn.Module) -> Iterator[None]:
         self.begin_call(model)
         try:
             yield

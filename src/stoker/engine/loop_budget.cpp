@@ -11,6 +11,10 @@ namespace {
 /// disk, which is cheaper than measuring at every step of a curriculum.
 constexpr double kGrowthToMeasure = 1.1;
 
+/// A new run is refused if even its smallest plan is so many times the budget. Short of that, what
+/// is left over is usually one large buffer, which the disk can hold.
+constexpr int64_t kMostOverflow = 3;
+
 int64_t checked_budget(const AcceleratorConfig& config) {
   memory::prepare_to_count(at::kCPU);
   return memory::budget_bytes("memory_budget", config.memory_budget, at::kCPU).value_or(0);
@@ -136,9 +140,8 @@ void LoopBudget::end_pass() {
 
   const int64_t excess = pass->gauge->take_peak() - pass->limit.room_bytes;
   pass.reset();
-  if (excess <= 0) return;
+  if (excess <= 0 || !has_room_to_tighten_) return;
   ++overflows_;
-  if (!has_room_to_tighten_) return;
   aim_ = std::min(aim_, keeper().plan().peak_bytes()) - excess;
   plan(/*may_refuse=*/false);
 }
@@ -161,13 +164,16 @@ void LoopBudget::plan(bool may_refuse) {
   if (const std::optional<TrainingPlan>& cheapest = planner.cheapest())
     return keeper().adopt(*cheapest);
 
-  if (may_refuse) measured_.reset();
-  TORCH_CHECK_VALUE(!may_refuse, planner.shortfall(),
-                    ". To lower that, use a smaller batch with gradient accumulation, or shorter "
-                    "or smaller inputs");
   TrainingPlan smallest = planner.smallest().value_or(keeper().plan());
-  smallest.reason = c10::str("No plan fits the largest batch in ", memory::in_units(budget_),
-                             ", so what is left over is made on the disk, which is slow.");
+  if (may_refuse && smallest.peak_bytes() > kMostOverflow * budget_) {
+    measured_.reset();
+    C10_THROW_ERROR(ValueError, planner.shortfall() +
+                                    ". To lower that, use a smaller batch with gradient "
+                                    "accumulation, or shorter or smaller inputs");
+  }
+  smallest.reason = c10::str("No plan fits the budget of ", memory::in_units(budget_),
+                             ". The smallest needs ", memory::in_units(smallest.peak_bytes()),
+                             ", so some tensors are made on the disk, which is slow.");
   keeper().adopt(std::move(smallest));
 }
 

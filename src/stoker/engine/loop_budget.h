@@ -16,7 +16,7 @@ class LoopBudget {
   struct Loop {
     int64_t other_bytes = 0;   ///< That it holds throughout, such as an all-reduce's buckets.
     bool accumulates = false;  ///< Whether a pass may begin with gradients in place.
-    bool is_resumed = false;   ///< Then a budget that no plan meets is kept by way of the disk.
+    bool is_resumed = false;   ///< Then it is never refused for its size.
   };
 
   /// Reads `memory_budget`, `spill_dir` and `verbose`, and throws if one cannot be used.
@@ -39,7 +39,7 @@ class LoopBudget {
   /// Sends away what the forward pass has saved last. Outside a pass, it does nothing.
   void end_forward();
 
-  /// After backward. Throws c10::ValueError if a new run's first pass shows that no plan fits.
+  /// After backward. Throws c10::ValueError if a new run's first pass is far beyond any plan.
   void end_pass();
 
   /// Ends a pass, if there is one, and learns nothing from it.

@@ -169,7 +169,7 @@ def assert_within(run, budget):
     [
         (in_transformers, "recomputes"),
         (wide_in_transformers, "optimizer state"),
-        (in_trl, "recomputes"),
+        (in_trl, "made on the disk"),  # Its loss has one buffer that is over half the peak.
         (in_lightning, "recomputes"),
         (wide_in_lightning, "optimizer state"),
         (convolutional_in_lightning, "recomputes"),
@@ -194,7 +194,7 @@ def test_offloaded_weights_are_saved_evaluated_and_resumed_within_the_budget(tmp
     assert is_on_disk(host.model.lm_head.weight)
     assert host.trainer.evaluate()["eval_loss"] == roomy.logs[-2]["eval_loss"]
     saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "b" / "checkpoint-4")
-    assert_identical(saved.state_dict(), roomy.weights)
+    assert_identical(snapshot(saved), roomy.weights)
 
     checkpoint = str(tmp_path / "b" / "checkpoint-2")
     resumed = trained(
@@ -270,7 +270,7 @@ def test_two_ranks_whose_passes_talk_and_whose_plans_differ_stay_in_step(tmp_pat
         os.environ |= {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0"}
         runs = [
             trained(in_trl, tmp_path / name, budget)
-            for name, budget in (("a", None), ("b", ["7MiB", "1GiB"][rank]))
+            for name, budget in (("a", None), ("b", ["60MiB", "1GiB"][rank]))
         ]
         return [(run.weights, run.logs, run.plan, run.peak_bytes) for run in runs]
 
@@ -278,8 +278,8 @@ def test_two_ranks_whose_passes_talk_and_whose_plans_differ_stay_in_step(tmp_pat
     assert_identical(tight[0], roomy[0])
     assert_identical(other[0], roomy[0])
     assert tight[1] == roomy[1]
-    assert "recomputes" in tight[2]
-    assert "recomputes" not in other[2]
+    assert "made on the disk" in tight[2]
+    assert "fits the budget of 1.00 GiB" in other[2]
 
 
 def test_what_a_budget_cannot_be_kept_with_is_refused_by_name(tmp_path):
