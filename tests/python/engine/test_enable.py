@@ -63,6 +63,7 @@ def test_it_lasts_until_every_call_is_disabled_and_each_reports_its_own_time():
     assert (matmuls_of(first), matmuls_of(second)) == (3, 2)
 
 
+@pytest.mark.slow
 def test_the_result_need_not_be_kept():
     source = """
         import gc, stoker, torch
@@ -146,6 +147,7 @@ def test_the_scripts_own_autocast_decides_the_precision():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's, of any input with a graph.
 def test_compiled_models_and_optimizers_train_as_before():
     batches = [images() for _ in range(3)]
 
@@ -194,6 +196,7 @@ def test_verify_still_compares_with_plain_torch():
     assert not enabled.report().ops
 
 
+@pytest.mark.slow
 def test_a_bad_instruction_set_is_refused_with_nothing_enabled():
     source = """
         import sys, stoker
