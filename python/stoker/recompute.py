@@ -32,6 +32,13 @@ def _is_empty_cache(value: Any) -> bool:
     return _is_cache(value) and not value.get_seq_length()
 
 
+def _began_with_tokens(value: Any) -> bool:
+    """Whether it is a cache that had some when a block first saw it, as in prefix tuning."""
+    return _is_cache(value) and bool(
+        vars(value).setdefault("_stoker_first_length", value.get_seq_length())
+    )
+
+
 def _without_cache(block: nn.Module, value: Any) -> Any:
     """Hugging Face's layers append to their cache, and would do so twice. Training needs none."""
     if not _is_cache(value):
@@ -116,7 +123,11 @@ def _call_block(block: nn.Module, forward: Forward, always: bool, args: Any, kwa
             return _recomputed(block, forward, args, kwargs)
         return forward(*args, **kwargs)
 
-    return _C.call_block(_tree.tensors_of((args, kwargs)), run)
+    # A cache of earlier tokens is an input that the block changes. This tensor tells a planner so.
+    caches = [torch.empty(0) for each in (*args, *kwargs.values()) if _began_with_tokens(each)]
+    output = _C.call_block([*_tree.tensors_of((args, kwargs)), *caches], run)
+    torch.autograd.graph.increment_version(caches)
+    return output
 
 
 class _NotTracedError(Exception):

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -27,6 +28,13 @@ def obstacle_in(model: nn.Module) -> str | None:
     return None
 
 
+def _bytes_of(tensor: Tensor) -> int:
+    """A sparse or expanded tensor takes less than its shape says."""
+    if tensor.layout != torch.strided:
+        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+    return min(tensor.nbytes, tensor.untyped_storage().nbytes())
+
+
 class Attachment:
     """Stoker's part in another library's trainer."""
 
@@ -38,8 +46,8 @@ class Attachment:
         self._budget = None if memory_budget is None else _C.LoopBudget(config)
         with enable() as self._usage:
             pass
-        self._depth = 0
-        self._call, self._pass = ExitStack(), ExitStack()
+        self._is_in_call = False
+        self._pass = ExitStack()
         self._trained: tuple[nn.Module, Optimizer] | None = None
         self._blocks: list[nn.Module] = []
 
@@ -61,30 +69,19 @@ class Attachment:
             "do without one or the other"
         )
 
-    def begin_call(self, model: nn.Module) -> None:
-        """The trainer is about to train, evaluate or predict. Calls may nest."""
-        if self._depth == 0:
-            with ExitStack() as call:
-                call.enter_context(enable())
-                if self._budget:
-                    self._budget.enter(_C.estimate_model_memory(model))
-                    call.callback(self._budget.leave)
-                call.callback(self._pass.close)
-                self._call = call.pop_all()
-        self._depth += 1
-
-    def end_call(self) -> None:
-        self._depth = max(self._depth - 1, 0)
-        if self._depth == 0:
-            self._call.close()
-
     @contextmanager
     def call(self, model: nn.Module) -> Iterator[None]:
-        self.begin_call(model)
-        try:
+        """Around all that the trainer does to train, evaluate or predict. Calls may nest."""
+        with ExitStack() as call:
+            if not self._is_in_call:
+                self._is_in_call = True
+                call.callback(setattr, self, "_is_in_call", False)
+                call.enter_context(enable())
+                if self._budget:
+                    call.callback(self._budget.leave)
+                    self._budget.enter(_C.estimate_model_memory(model))
+                call.callback(self._pass.close)
             yield
-        finally:
-            self.end_call()
 
     def begin_pass(
         self,
@@ -109,8 +106,7 @@ class Attachment:
             buckets = sum(each.nbytes for each in trained) if is_parallel else 0
             self._budget.train(model, optimizer, buckets, accumulates, is_resumed)
             self._trained, self._blocks = (model, optimizer), recompute.blocks_to_plan(model)
-        batch_bytes = sum(each.numel() * each.element_size() for each in _tree.tensors_of(batch))
-        self._budget.begin_pass(batch_bytes, len(optimizer.state))
+        self._budget.begin_pass(sum(map(_bytes_of, _tree.tensors_of(batch))), len(optimizer.state))
         self._pass.callback(self._budget.abandon_pass)
         self._pass.enter_context(recompute.blocks_marked(self._blocks))
 
@@ -130,6 +126,8 @@ class Attachment:
     def _check(self, model: nn.Module, optimizer: Optimizer) -> None:
         if obstacle := obstacle_in(model):
             raise self.refusal(obstacle)
+        if hasattr(optimizer, "consolidate_state_dict"):
+            raise self.refusal(f"{type(optimizer).__name__}, which shards its state")
         if _optimizer.needs_closure(optimizer):
             raise self.refusal(f"{type(optimizer).__name__}, which evaluates the loss again")
         _model.check_initialised(model, "measure")

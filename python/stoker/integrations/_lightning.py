@@ -1,4 +1,4 @@
-"""Lightning's Trainer, through a callback."""
+"""Lightning's Trainer: a callback follows each pass, within a wrapper of each whole call."""
 
 import functools
 from importlib import import_module
@@ -20,6 +20,23 @@ def obstacle_to_budget(trainer: Any) -> str | None:
     return None if strategy.root_device.type == "cpu" else f"a model on {strategy.root_device.type}"
 
 
+def _obstacle_to_fitting(trainer: Any, module: Any) -> str | None:
+    if not module.automatic_optimization:
+        return "manual optimization"
+    if any(type(each).__name__ == "BatchSizeFinder" for each in trainer.callbacks):
+        return "BatchSizeFinder, which would never run out of memory"
+    return "torch.compile" if module._compiler_ctx else obstacle_in(module)
+
+
+def _run(trainer: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """All of a `fit`, `validate`, `test` or `predict`. No callback is sure to hear of their end."""
+    is_planned = trainer.stoker.has_budget and trainer.state.fn == "fit"
+    if is_planned and (obstacle := _obstacle_to_fitting(trainer, module)):
+        raise trainer.stoker.refusal(obstacle)
+    with trainer.stoker.call(module):
+        return type(trainer)._run(trainer, module, *args, **kwargs)
+
+
 class _Hooks:
     """Of a callback. Lightning has two packages, each with a base class of its own."""
 
@@ -27,21 +44,6 @@ class _Hooks:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _callback_of, (self._package,)
-
-    def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        if trainer.stoker.has_budget and stage == "fit":
-            obstacle = (
-                obstacle_in(module) if module.automatic_optimization else "manual optimization"
-            )
-            if obstacle:
-                raise trainer.stoker.refusal(obstacle)
-        trainer.stoker.begin_call(module)
-
-    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
-        trainer.stoker.end_call()
-
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        trainer.stoker.end_call()
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if trainer.stoker.has_budget and trainer.optimizers:
@@ -80,5 +82,6 @@ def _callback_of(package: str) -> Any:
 
 def hook_into(trainer: Any) -> None:
     make_resumable(trainer)
+    trainer._run = functools.partial(_run, trainer)
     module = next(base for base in reversed(type(trainer).__mro__) if base.__name__ == "Trainer")
     trainer.callbacks.insert(0, _callback_of(module.__module__.removesuffix(".trainer.trainer")))

@@ -165,7 +165,9 @@ class Pool final : public c10::Allocator {
   void refuse(std::unique_lock<std::mutex>& lock, size_t bytes) const {
     const auto live = static_cast<double>(live_);
     lock.unlock();
-    TORCH_CHECK_WITH(OutOfMemoryError, false, "CPU out of memory: can't allocate memory for ",
+    // Accelerate and Lightning know by torch's own words when to try a smaller batch.
+    TORCH_CHECK_WITH(OutOfMemoryError, false,
+                     "CPU out of memory: DefaultCPUAllocator: can't allocate memory for ",
                      format_bytes(static_cast<double>(bytes)), " while tensors hold ",
                      format_bytes(live), "; use a smaller batch, with grad_accum_steps");
   }

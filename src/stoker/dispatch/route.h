@@ -95,14 +95,13 @@ using Applies = bool (*)(const ScopeSettings&);
 /// With no `Composite`, the op is a leaf. It is taken below autograd, so torch's derivative
 /// formulas stay in charge. Otherwise it is an op that torch builds from others, by the function
 /// `Composite`. It is then taken in place of autograd, and `Ours` must record its own backward.
-/// Under a tracer or a mode such an op goes to torch, after `IfUnderMode` has seen its arguments.
+/// Under a tracer or a mode such an op goes to torch.
 template <class Op, auto Ours, auto Composite = nullptr, Applies When = detail::with_kernels,
-          auto IfUnderMode = nullptr, class Schema = typename Op::schema>
+          class Schema = typename Op::schema>
 class Route;
 
-template <class Op, auto Ours, auto Composite, Applies When, auto IfUnderMode, class Result,
-          class... Arguments>
-class Route<Op, Ours, Composite, When, IfUnderMode, Result(Arguments...)> {
+template <class Op, auto Ours, auto Composite, Applies When, class Result, class... Arguments>
+class Route<Op, Ours, Composite, When, Result(Arguments...)> {
  public:
   explicit Route(On devices = On::cpu) noexcept {
     devices_ = devices;
@@ -117,7 +116,6 @@ class Route<Op, Ours, Composite, When, IfUnderMode, Result(Arguments...)> {
     if (!(kIsLeaf ? is_jit_tracing() : detail::must_leave_to_torch(arguments...))) {
       return Ours(arguments...);
     }
-    if constexpr (!std::is_null_pointer_v<decltype(IfUnderMode)>) IfUnderMode(arguments...);
     return Declined{"under a tracer, a transform or forward-mode AD"};
   }
 

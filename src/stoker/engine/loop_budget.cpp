@@ -96,6 +96,8 @@ bool LoopBudget::must_measure(int64_t batch_bytes) const {
 void LoopBudget::begin_pass(int64_t batch_bytes, int64_t state_entries) try {
   abandon_pass();
   lift_limit();
+  // Spill files are parted from a loader's new workers now, and not during an all-reduce.
+  const allocator::UnmapGuard while_placing;
   const bool measures = must_measure(batch_bytes);
   const bool has_new_state = std::exchange(state_entries_, state_entries) != state_entries;
   if (measures) {

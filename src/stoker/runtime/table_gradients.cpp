@@ -66,6 +66,11 @@ TableGradients::InUse::InUse(TableGradients* tables)
 
 TableGradients::InUse::~InUse() { chosen_tables = outer_; }
 
+bool TableGradients::Table::is_for(const at::Tensor& parameter) const {
+  return parameter.unsafeGetTensorImpl() == identity && parameter.has_storage() &&
+         parameter.storage().unsafeGetStorageImpl() == weight._unsafe_get_target();
+}
+
 bool TableGradients::Table::is_memory_of(const at::Tensor& gradient) const {
   return kept.defined() && is_plain_float(gradient) && gradient.is_contiguous() &&
          gradient.numel() == kept.numel() && floats(gradient) == floats(kept);
@@ -88,19 +93,20 @@ TableGradients::Table* TableGradients::owner_of(const at::Tensor& gradient) {
 
 bool TableGradients::serves(const at::Tensor& parameter) const {
   const auto is_it = [&](const at::Tensor& own) { return own.is_same(parameter); };
-  return parameter.defined() && (!parameters_ || std::ranges::any_of(*parameters_, is_it));
+  return !parameters_ || std::ranges::any_of(*parameters_, is_it);
 }
 
 at::Tensor TableGradients::lend(const at::Tensor& parameter, Add add) {
   TableGradients* const in_use = tables_in_use();
   if (!in_use || parameter.numel() < kSmallestKeptTable || !in_use->serves(parameter)) return {};
   std::vector<Table>& tables = in_use->tables_;
-  std::erase_if(tables, [](const Table& known) { return known.parameter.expired(); });
-  auto table = std::ranges::find_if(tables, [&](const Table& known) {
-    return known.parameter._unsafe_get_target() == parameter.unsafeGetTensorImpl();
-  });
-  if (table == tables.end())
-    table = tables.insert(table, {decltype(Table::parameter)(parameter.getIntrusivePtr())});
+  std::erase_if(tables, [](const Table& known) { return known.weight.expired(); });
+  auto table =
+      std::ranges::find_if(tables, [&](const Table& known) { return known.is_for(parameter); });
+  if (table == tables.end()) {
+    table = tables.insert(
+        table, {parameter.storage().getWeakStorageImpl(), parameter.unsafeGetTensorImpl()});
+  }
   if (table->loan && !table->loan->expired()) return {};
   // With no review, no update of Stoker's has read the map.
   if (std::exchange(table->awaits_review, false)) ++table->losses;
@@ -146,17 +152,15 @@ const uint8_t* TableGradients::live_blocks(const at::Tensor& gradient) {
 }
 
 void TableGradients::review() {
-  for (auto table = tables_.begin(); table != tables_.end();) {
-    const at::Tensor parameter(table->parameter.lock());
-    if (!serves(parameter)) {
-      table = tables_.erase(table);
-      continue;
-    }
-    if (std::exchange(table->awaits_review, false)) {
-      table->losses = table->is_memory_of(parameter.grad()) ? 0 : table->losses + 1;
-      if (table->losses >= kMostLostLoans) table->kept.reset();
-    }
-    ++table;
+  std::erase_if(tables_, [&](const Table& table) {
+    const auto is_its = [&](const at::Tensor& parameter) { return table.is_for(parameter); };
+    return parameters_ ? std::ranges::none_of(*parameters_, is_its) : table.weight.expired();
+  });
+  for (Table& table : tables_) {
+    if (!std::exchange(table.awaits_review, false)) continue;
+    const auto lent = table.loan ? table.loan->lock() : nullptr;
+    table.losses = lent && lent->data() == floats(table.kept) ? 0 : table.losses + 1;
+    if (table.losses >= kMostLostLoans) table.kept.reset();
   }
 }
 

@@ -62,10 +62,13 @@ class TableGradients {
   TableGradients() = default;
 
   struct Table {
+    bool is_for(const at::Tensor& parameter) const;
     bool is_memory_of(const at::Tensor& gradient) const;
     void clear_live_blocks();
 
-    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter;
+    // A weak reference to the parameter itself would stop `torch.utils.swap_tensors`.
+    c10::weak_intrusive_ptr<c10::StorageImpl> weight;
+    const void* identity;
     at::Tensor kept;
     std::vector<uint8_t> live_blocks;
     std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> loan;

@@ -168,6 +168,14 @@ def test_compiled_models_and_optimizers_train_as_before():
     assert matmuls_of(enabled) > 0
 
 
+def test_the_hosts_know_the_pools_refusal_for_running_out_of_memory():
+    from accelerate.utils.memory import should_reduce_batch_size
+
+    with stoker.enable(), pytest.raises(torch.OutOfMemoryError) as refusal:
+        torch.empty(2**50)
+    assert should_reduce_batch_size(refusal.value)
+
+
 def test_a_scope_of_the_threads_own_wins():
     model, (batch,) = tall(), texts(1)
     expected = gradients(model, batch)

@@ -235,6 +235,28 @@ def test_a_budget_that_cannot_be_met_is_refused_before_any_update_with_one_that_
     assert_identical(snapshot(host.model), trained(in_transformers, tmp_path / "b").weights)
 
 
+def test_an_alias_that_a_callback_took_earlier_follows_its_offloaded_weight(tmp_path):
+    host = wide_in_lightning(tmp_path)
+    aliases = host.model.state_dict()
+    stoker.attach(host.trainer, "8MiB")
+    host.train()
+    assert is_on_disk(host.model.model.blocks[1].up.weight)
+    assert_identical(aliases, host.model.state_dict())
+
+
+def test_blocks_that_read_a_cache_of_earlier_tokens_are_not_recomputed(tmp_path):
+    peft = import_offline("peft")
+
+    def make(folder):
+        prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+        return in_transformers(folder, peft.get_peft_model(llama(), prefix), save_strategy="no")
+
+    roomy = trained(make, tmp_path)
+    tight = trained(make, tmp_path, roomy.peak_bytes // 2)
+    assert "offloads activations" in tight.plan
+    assert_identical(tight.weights, roomy.weights)
+
+
 def test_after_an_error_the_process_is_as_it_was(tmp_path):
     class Failing(Module):
         def training_step(self, batch):
@@ -265,6 +287,14 @@ def test_a_tensor_that_is_changed_after_it_was_saved_raises_in_the_measured_pass
     assert host.trainer.global_step == 0
 
 
+class Broadcasting(transformers.TrainerCallback):
+    def __init__(self, weight, rank):
+        self.weight, self.rank = weight, rank
+
+    def on_train_end(self, *_, **__):
+        torch.distributed.broadcast(self.weight.data.fill_(self.rank), src=1)
+
+
 def test_two_ranks_whose_passes_talk_and_whose_plans_differ_stay_in_step(tmp_path):
     def work(rank):
         os.environ |= {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0"}
@@ -272,7 +302,14 @@ def test_two_ranks_whose_passes_talk_and_whose_plans_differ_stay_in_step(tmp_pat
             trained(in_trl, tmp_path / name, budget)
             for name, budget in (("a", None), ("b", ["60MiB", "1GiB"][rank]))
         ]
-        return [(run.weights, run.logs, run.plan, run.peak_bytes) for run in runs]
+        # A collective must write to an offloaded weight itself, and not to a copy.
+        host = in_transformers(tmp_path / "c", llama(256), (8,) * 4, save_strategy="no")
+        weight = host.model.lm_head.weight
+        host.trainer.add_callback(Broadcasting(weight, rank))
+        stoker.attach(host.trainer, "32MiB").train()
+        assert is_on_disk(weight)
+        assert (weight == 1).all()
+        return [(run.weights, run.logs, run.plan) for run in runs]
 
     (roomy, tight), (_, other) = on_ranks(2, work)
     assert_identical(tight[0], roomy[0])
@@ -301,6 +338,8 @@ def test_what_a_budget_cannot_be_kept_with_is_refused_by_name(tmp_path):
     refused("torch_compile", in_transformers(tmp_path, torch_compile=True))
     refused("torch.compile", in_lightning(tmp_path, torch.compile(tall())))
     refused("manual optimization", in_lightning(tmp_path, kind=Manual, gradient_clip_val=None))
+    finder = lightning.pytorch.callbacks.BatchSizeFinder()
+    refused("BatchSizeFinder", in_lightning(tmp_path, callbacks=[finder]))
     refused("LBFGS", in_lightning(tmp_path, kind=Searching))
 
 

@@ -1,7 +1,9 @@
 """Python imports this as it starts, under `stoker run` and in any Python that the script starts.
 
-It must import neither torch nor Stoker before the script does.
+It must import neither torch nor Stoker before the script does, and that Python may be an old one.
 """
+
+from __future__ import annotations
 
 import atexit
 import os
@@ -58,7 +60,8 @@ def _report(enabled: Any) -> None:
 
 
 def _run_the_one_this_hides() -> None:
-    if spec := PathFinder.find_spec("sitecustomize", sys.path):
+    spec = PathFinder.find_spec("sitecustomize", sys.path)
+    if spec:
         sys.modules["sitecustomize"] = module = module_from_spec(spec)
         if spec.loader:
             spec.loader.exec_module(module)

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "stoker/dispatch/copy_on_write.h"
 #include "stoker/dispatch/intercept.h"
 #include "stoker/memory/tensor_metadata.h"
 
@@ -71,7 +72,11 @@ void move_to_store(std::span<const at::Tensor> tensors, OffloadStore& store, int
         {data, new OffloadBuffer{std::move(memory), Spill::of(data)}, &delete_buffer, c10::kCPU},
         c10::GetCPUAllocator(), /*resizable=*/true);
     store.copy(Direction::from_device, bytes_of(old), {bytes_of(buffer)});
-    return buffer;
+    if (!old.device().is_cpu() || !old.resizable() || dispatch::is_copy_on_write(old))
+      return buffer;
+    // The storage itself moves, so that any alias which the program holds stays one.
+    old.set_data_ptr_noswap(std::move(buffer.mutable_data_ptr()));
+    return old;
   });
 }
 

@@ -39,6 +39,11 @@ struct LinkToWeight : torch::autograd::Function<LinkToWeight> {
 
 // What an op does with an offloaded tensor.
 
+/// Collectives write to their arguments, though their schemas do not say so.
+bool is_collective(const c10::FunctionSchema& schema) {
+  return schema.name().starts_with("c10d::");
+}
+
 at::Tensor copy_if_offloaded(const at::Tensor& tensor) {
   const OffloadBuffer* buffer = OffloadBuffer::of(tensor);
   const auto owner = buffer ? buffer->weights.lock() : nullptr;
@@ -57,7 +62,7 @@ void run_offloaded(const dispatch::BoxedOp& op, bool is_in_scope) {
     if (buffer->spill) spill = buffer->spill;
     if (const auto weights = buffer->weights.lock()) owner = weights;
   });
-  if (owner && schema.is_mutable()) owner->drop_copies();
+  if (owner && (schema.is_mutable() || is_collective(schema))) owner->drop_copies();
   {
     const dispatch::NoInterceptGuard inside;
     const bool makes_state = spill && !is_in_scope &&
@@ -82,7 +87,7 @@ void run_offloaded(const dispatch::BoxedOp& op, bool is_in_scope) {
 void on_offloaded_tensor(const dispatch::BoxedOp& op) {
   const std::vector<c10::Argument>& declared = op.schema().arguments();
   const std::span arguments = op.arguments();
-  const bool is_in_scope = dispatch::is_in_own_scope();
+  const bool is_in_scope = dispatch::is_in_own_scope() && !is_collective(op.schema());
   for (size_t i = 0; i < declared.size() && is_in_scope; ++i) {
     if (!declared[i].alias_info()) dispatch::replace_tensors(arguments[i], copy_if_offloaded);
   }

@@ -290,8 +290,9 @@ void Recorder::take_gradient(const at::Tensor& leaf, bool counts) {
 void Recorder::keep_gradient(const at::Tensor& leaf, bool is_new) {
   const std::scoped_lock lock(mutex_);
   end_moment();
+  // A hook that steps the optimizer during backward has dropped it already.
   if (const at::Tensor& gradient = leaf.grad();
-      with_gradient_.insert(leaf.unsafeGetTensorImpl()).second) {
+      gradient.defined() && with_gradient_.insert(leaf.unsafeGetTensorImpl()).second) {
     // It may be a view of much more, as of the buckets of an all-reduce.
     const int64_t bytes = std::min(total_bytes({&gradient, 1}),
                                    gradient.numel() * static_cast<int64_t>(gradient.itemsize()));
