@@ -5,9 +5,10 @@ stoker_batch(sources)
 
 # pybind11 comes from torch's headers, so that both sides agree on its ABI.
 Python_add_library(_C MODULE WITH_SOABI ${sources})
-target_link_libraries(_C PRIVATE stoker "${STOKER_TORCH_ROOT}/lib/libtorch_python.so")
 set_target_properties(_C PROPERTIES
   CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
+stoker_precompile(_C precompiled.h)  # Before the link, or it would wait for the library's header.
+target_link_libraries(_C PRIVATE stoker "${STOKER_TORCH_ROOT}/lib/libtorch_python.so")
 
 configure_file(_build.py.in _build.py @ONLY)
 install(TARGETS _C LIBRARY DESTINATION .)

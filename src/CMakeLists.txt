@@ -24,6 +24,7 @@ set_source_files_properties(stoker/runtime/cuda.cpp PROPERTIES
   COMPILE_DEFINITIONS "STOKER_WITH_CUDA=$<BOOL:${stoker_has_nvcc}>")
 stoker_batch(sources)
 target_sources(stoker PRIVATE ${sources})
+stoker_precompile(stoker precompiled/library.h)
 
 # One build of the CPU kernels. The linker keeps the first copy of an inline function that it meets,
 # so builds must be added narrowest first.
@@ -33,6 +34,7 @@ function(stoker_add_kernel_build name)
   target_link_libraries(stoker_${name} PRIVATE stoker::torch)
   target_compile_options(stoker_${name} PRIVATE
     -ffp-contract=fast -fno-math-errno -fvisibility=hidden ${ARGN})
+  stoker_precompile(stoker_${name} precompiled/kernels.h)
   target_link_libraries(stoker PRIVATE $<BUILD_INTERFACE:$<TARGET_OBJECTS:stoker_${name}>>)
   add_dependencies(stoker stoker_${name})
 endfunction()

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,11 +17,14 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
 
-    # Kernels are compiled once per instruction set. The last and widest build is the one checked.
     commands = json.loads((arguments.build / "compile_commands.json").read_text())
+    for command in commands:
+        # Clang cannot read GCC's precompiled headers, and they would hide a missing include.
+        command["command"] = re.sub(r" -include precompiled/\S+", "", command["command"])
+    # Kernels are compiled once per instruction set. The last and widest build is the one checked.
     by_file = {command["file"]: command for command in commands}
     ours = [file for file in by_file if not Path(file).is_relative_to(arguments.build.resolve())]
-    ours = [file for file in ours if not file.endswith(".cu")]
+    ours = [file for file in ours if file.endswith(".cpp")]
     parts = arguments.only or [""]
     files = [file for file in ours if any(part in by_file[file]["command"] for part in parts)]
 
