@@ -4,7 +4,7 @@
 
 include(CMakeDependentOption)
 cmake_dependent_option(STOKER_PRECOMPILE "Precompile torch's headers, which takes 1.5 GB of disk" ON
-  "CMAKE_CXX_COMPILER_ID STREQUAL GNU;STOKER_BATCH GREATER 1;NOT STOKER_DEVELOP" OFF)
+  "CMAKE_CXX_COMPILER_ID STREQUAL GNU;STOKER_BATCH GREATER 1" OFF)
 
 # `header` is compiled with the flags of `target` and included ahead of its files, as both are by now.
 function(stoker_precompile target header)

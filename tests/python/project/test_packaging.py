@@ -68,7 +68,6 @@ def installed(tmp_path_factory):
     python = new_environment(folder / "environment")
     # With the development build's folder and flags, ccache has nearly every file already.
     alike = ["-Cbuild-dir=build", "-Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON"]
-    alike += ["-Ccmake.define.STOKER_PRECOMPILE=OFF"]
     pip(python, "wheel", "--no-deps", *alike, "--wheel-dir", folder, f"git+{repository.as_uri()}")
     places = f"VENV={sys.prefix}", f"PLAIN_WHEEL={folder}", f"DIST={folder / 'dist'}"
     run("make", "-C", repository, "wheel", "--assume-old=plain-wheel", *places)
