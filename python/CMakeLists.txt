@@ -7,6 +7,7 @@ stoker_batch(sources)
 Python_add_library(_C MODULE WITH_SOABI ${sources})
 set_target_properties(_C PROPERTIES
   CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
+target_compile_options(_C PRIVATE -O1)  # They only pass calls on, and compile much sooner so.
 stoker_precompile(_C precompiled.h)  # Before the link, or it would wait for the library's header.
 # The library is linked as a file and its headers are named by way of this folder, so that ccache
 # takes their path as relative.

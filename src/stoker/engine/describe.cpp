@@ -125,7 +125,7 @@ Report system_info() {
     report.features.push_back({name, c10::str(parts...)});
   };
   const at::Device device = choose_device(std::nullopt);
-  add("torch", TORCH_VERSION);
+  add("built for torch", TORCH_VERSION);
   add("processor", processor_name());
   add("cores", usable_cores(), " usable; torch uses ", at::get_num_threads(), " threads");
   const DeviceMemory ram = memory_of(at::kCPU);
