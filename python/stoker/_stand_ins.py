@@ -49,8 +49,8 @@ class _Step:
 def _total_norm(
     torchs: Function, tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any
 ) -> Any:
-    is_usual = type(tensors) is list and norm_type == 2 and len(args) <= 2 and not kwargs
-    if is_usual and (norm := _C.try_norm(tensors)) is not None:
+    is_usual = len(args) <= 2 and kwargs.keys() <= {"error_if_nonfinite", "foreach"}
+    if is_usual and type(tensors) is list and norm_type == 2 and (norm := _C.try_norm(tensors)) is not None:
         return torch.tensor(norm, dtype=torch.float32, device="cpu")
     return torchs(tensors, norm_type, *args, **kwargs)
 
@@ -80,6 +80,9 @@ _STAND_INS: dict[tuple[str, str], Function] = {
     ("torch.optim._muon", "muon"): _Step("muon", (0,), counts_steps=False),
     ("torch.nn.utils.clip_grad", "_get_total_norm"): _total_norm,
     ("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"): _clip,
+    # The same two by their public names, which Accelerate calls.
+    ("torch.nn.utils", "get_total_norm"): _total_norm,
+    ("torch.nn.utils", "clip_grads_with_norm_"): _clip,
 }
 
 
