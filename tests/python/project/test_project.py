@@ -189,6 +189,11 @@ def test_every_option_is_documented_and_typed():
             ],
             "perceptron: # ms against #, #x",
         ),
+        (
+            "hosts.py",
+            ["--runs", "transformers:bert", "lightning:mobilenet", "--steps", "1", "--rounds", "1"],
+            "bert # # #\nlightning +mobilenet # # #",
+        ),
         ("distributed.py", ["--job", "perceptron", "--seconds", "1"], "the fullest holds 25"),
         (
             "memory.py",
