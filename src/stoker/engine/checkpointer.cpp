@@ -155,6 +155,7 @@ checkpoint::FrozenWeights Checkpointer::frozen_weights() {
     const at::Tensor& tensor = named.second;
     return trained.contains(tensor.unsafeGetTensorImpl()) || tensor.layout() != at::kStrided ||
            tensor.is_meta() || tensor.is_nested() || tensor.numel() == 0 ||
+           tensor.unsafeGetTensorImpl()->is_python_dispatch() ||
            !io::safetensors_can_hold(tensor.scalar_type());
   });
   return {std::move(frozen), {}, store_, store_of_shards_, strategy_.rank()};

@@ -55,11 +55,14 @@ State base_of(engine::Engine& engine) {
   for (size_t i = 0; i < weights.size(); ++i) by_name.emplace_back(weights[i].first, digests[i]);
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const std::scoped_lock lock(generator.mutex());
-  return State::Dict{
-      {"digests", std::move(by_name)},
-      {"generator", checkpoint::digests_of({{"", generator.get_state()}}).front()},
-      // With no seed given, torch takes 64 random bits.
-      {"is_seeded", generator.current_seed() <= std::numeric_limits<uint32_t>::max()}};
+  const at::Tensor state = generator.get_state();
+  const uint64_t seed = generator.current_seed();
+  // A seed that nothing has drawn from was set after the model was built.
+  const bool has_drawn = !state.equal(at::detail::createCPUGenerator(seed).get_state());
+  return State::Dict{{"digests", std::move(by_name)},
+                     {"generator", has_drawn ? checkpoint::digests_of({{"", state}}).front() : ""},
+                     // With no seed given, torch takes 64 random bits.
+                     {"is_seeded", seed <= std::numeric_limits<uint32_t>::max()}};
 }
 
 int64_t check_base(engine::Engine& engine, const State& given, const State& parts,
@@ -95,7 +98,8 @@ int64_t check_base(engine::Engine& engine, const State& given, const State& part
   }
   const bool is_mainly_base = elements >= kLeastBaseToTrained * trained;
   const bool most_differ = 2 * differing_matrices > matrices;
-  const bool drew_alike = base["generator"].text() == (*then)["generator"].text();
+  const std::string& generator = base["generator"].text();
+  const bool drew_alike = !generator.empty() && generator == (*then)["generator"].text();
   const bool is_seeded = base["is_seeded"].flag() && (*then)["is_seeded"].flag();
   const State architecture = engine.checkpointer.architecture();
   const State* source = architecture.find("name_or_path");

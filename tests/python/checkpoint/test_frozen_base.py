@@ -178,8 +178,13 @@ def slightly_other():
 
 @pytest.mark.parametrize(("other", "seed"), [(slightly_other, 0), (lambda: adapted(1), 1)])
 def test_fit_refuses_a_different_base_and_load_restores_the_runs(other, seed, tmp_path):
-    (first := make_trainer(model=adapted(), run_dir=tmp_path)).fit()
-    second = make_trainer(model=other(), seed=seed, epochs=2, run_dir=tmp_path)
+    def seeded_before_building(make, seed, **options):
+        trainer = make_trainer(model=make(), seed=seed, run_dir=tmp_path, **options)
+        torch.rand(())  # As the model's layers would have.
+        return trainer
+
+    (first := seeded_before_building(adapted, 0)).fit()
+    second = seeded_before_building(other, seed, epochs=2)
     before = snapshot(second.model)
     with pytest.raises(ValueError, match=r"different base.*'0\.0\.weight'.*load\(\)"):
         second.fit()
@@ -188,6 +193,12 @@ def test_fit_refuses_a_different_base_and_load_restores_the_runs(other, seed, tm
     assert_identical(snapshot(second.model), snapshot(first.model))
     second.fit()
     make_trainer(model=adapted(), epochs=3, run_dir=tmp_path).fit()
+
+
+def test_a_layer_that_is_drawn_before_the_script_sets_its_seed_resumes(tmp_path):
+    (first := make_trainer(model=adapted(), run_dir=tmp_path)).fit()
+    (second := make_trainer(model=slightly_other(), epochs=2, run_dir=tmp_path)).fit()
+    assert_identical(second.model[0][0].weight, first.model[0][0].weight)
 
 
 def test_frozen_layers_that_an_unseeded_script_draws_at_random_resume(tmp_path):
@@ -200,6 +211,20 @@ def test_frozen_layers_that_an_unseeded_script_draws_at_random_resume(tmp_path):
     with pytest.warns(UserWarning, match="no seed"):
         (second := trainer(2, 2**60 + 1)).fit()
     assert_identical(second.model[0][3].weight, first.model[0][3].weight)
+
+
+@pytest.mark.slow
+def test_a_base_of_tensor_subclasses_is_saved_and_resumed(tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    def run(epochs, run_dir):
+        model = adapted()
+        quantize_(model[0], Int8WeightOnlyConfig())
+        make_trainer(model=model, epochs=epochs, run_dir=run_dir).fit()
+        return model[1].state_dict()
+
+    run(1, tmp_path)
+    assert_identical(run(2, tmp_path), run(2, None))
 
 
 @pytest.mark.slow
