@@ -1,5 +1,6 @@
-"""Keeps tokens and passwords out of what is shown."""
+"""Keeps tokens and passwords out of what is shown or recorded."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,15 @@ from stoker import _C
 
 _SHORTEST_SECRET = 6
 """Anything shorter is taken for a secret only as a whole word, and not from the environment."""
+
+# `names_a_secret` is too wide for a model's config, which needs its pad_token and tokenizer_class.
+_CREDENTIAL = re.compile(
+    r"^(token|key|pwd)$"
+    r"|(auth|access|api|bearer|hf|hub|huggingface|private|refresh|secret|session)[-_]?(token|key)$"
+    r"|(auth|authorization|cookies?|credentials?|passwd|password|secret)$",
+    re.IGNORECASE,
+)
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 
 
 def _in_uri(uri: str) -> Iterator[str]:
@@ -52,6 +62,34 @@ def left_out_of(text: str, settings: Mapping[str, Any]) -> str:
         edge = r"\b" if len(secret) < _SHORTEST_SECRET else ""
         text = re.sub(edge + re.escape(secret) + edge, "***", text)
     return _C.without_secrets(text)
+
+
+def left_out_of_config(text: str) -> str:
+    """JSON without its credentials, at any depth. If it has none, it stays as it was written."""
+    config = json.loads(text)
+    kept = without_credentials(config)
+    return text if kept == config else json.dumps(kept, indent=2)
+
+
+def without_credentials(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            key: without_credentials(entry)
+            for key, entry in value.items()
+            if not (_CREDENTIAL.search(key) and _has_text(entry))
+        }
+    if isinstance(value, list):
+        return [without_credentials(entry) for entry in value]
+    if not isinstance(value, str):
+        return value
+    return _HUB_TOKEN.sub("***", _C.without_secrets(_readable(value)) if "://" in value else value)
+
+
+def _has_text(value: Any) -> bool:
+    """A number is no credential, as in a `rank_pattern` for the layers named "key"."""
+    if isinstance(value, (dict, list)):
+        return any(map(_has_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str)
 
 
 def _readable(text: str) -> str:

@@ -20,6 +20,8 @@ PREFIX = "base_model.model."
 
 # These decide what an adapter computes, and its weights' shapes do not show them.
 _SCALING_OPTIONS = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora")
+# These values of `init_lora_weights` change the base, and the adapter fits only the changed one.
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 def configs_of(model: nn.Module) -> dict[str, Any]:
@@ -90,7 +92,9 @@ def folders_in(folder: Path, model: nn.Module) -> dict[str, Path]:
     found = {name: folder / name for name in configs if (folder / name / CONFIG).is_file()}
     if not (folder / CONFIG).is_file():
         return found
-    if not configs and not (folder / "config.json").exists():
+    if not configs:
+        if (folder / "config.json").exists() or any(folder.glob("model.safetensors*")):
+            return {}
         raise ValueError(
             f"'{folder}' holds a PEFT adapter, but the model has none; first add it with "
             "peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))"
@@ -109,7 +113,7 @@ def is_adapter(model: nn.Module, stored: Mapping[str, Any], live: Mapping[str, A
 
 
 def read(model: nn.Module, name: str, folder: Path) -> dict[str, Any]:
-    """Refuses an adapter that the model would scale otherwise."""
+    """Refuses an adapter that the model would scale otherwise, or add to another base."""
     try:
         theirs = dict(json.loads((folder / CONFIG).read_bytes()))
     except (ValueError, TypeError) as error:
@@ -121,6 +125,14 @@ def read(model: nn.Module, name: str, folder: Path) -> dict[str, Any]:
                 f"the adapter in '{folder}' has {option}={theirs[option]!r}, but the model's has "
                 f"{ours.get(option)!r}; make the model with the folder's config"
             )
+    starts = [config.get("init_lora_weights", True) for config in (theirs, ours)]
+    methods = {str(start).lower() for start in starts}
+    if len(methods) > 1 and any(method.startswith(_CHANGING_THE_BASE) for method in methods):
+        raise ValueError(
+            f"the adapter in '{folder}' has init_lora_weights={starts[0]!r}, but the model's has "
+            f"{starts[1]!r}, which leaves other weights in the base; make the model with the "
+            "folder's config"
+        )
     older = folder / "adapter_model.bin"
     file = older if older.exists() and not (folder / WEIGHTS).exists() else folder / WEIGHTS
     return _C.weights_for(model, file, "")

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from stoker import _model
+from stoker import _model, _secrets
 from stoker._formats import adapters, pretrained
 from stoker.quant._frozen import quantized_layers
 
@@ -29,12 +29,13 @@ def _of_base(base: Any) -> dict[str, Any]:
     files = {"config.json": configured.to_json_string()}
     if library == "transformers" and getattr(base, "generation_config", None):
         files["generation_config.json"] = base.generation_config.to_json_string()
+    source = str(getattr(base.config, "_name_or_path", None) or "")
     return {
         "library": library,
         "class": _name_in(library, type(base)),
         "config_class": _name_in(library, type(base.config)),
-        "name_or_path": str(getattr(base.config, "_name_or_path", None) or ""),
-        "files": files,
+        "name_or_path": _secrets.without_credentials(source),
+        "files": {name: _secrets.left_out_of_config(text) for name, text in files.items()},
     }
 
 
@@ -50,7 +51,7 @@ def _of_adapters(model: nn.Module) -> dict[str, Any]:
     embeddings = adapters.has_resized_embeddings(model) or "auto"
     described: dict[str, Any] = {
         name: {
-            "config": adapters.config_text(model, name),
+            "config": _secrets.left_out_of_config(adapters.config_text(model, name)),
             "tensors": adapters.contents(model, name, embeddings=embeddings),
         }
         for name in adapters.configs_of(model)

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from stoker import _C
-from stoker._formats import adapters, pretrained
+from stoker._formats import adapters, offline, pretrained
 from stoker._state import Weights
 from stoker._types import StrPath
 from stoker.quant._frozen import dequantized
@@ -21,6 +22,12 @@ from stoker.quant._frozen import dequantized
 _STATE_DICT_ENDINGS = (".pt", ".ckpt")
 _FILE_ENDINGS = (*_STATE_DICT_ENDINGS, ".pth", ".bin", ".safetensors", ".safetensor")
 _WEIGHTS = {"transformers": "model.safetensors", "diffusers": "diffusion_pytorch_model.safetensors"}
+# Others have a merge_and_unload too, but fetch what their configs name, as X-LoRA and Shadow do.
+_MERGEABLE = re.compile(
+    "ADALORA|ADAMSS|BEFT|BOFT|C3A|DEFT|DELORA|FOURIERFT|FROD|GLORA|GRALORA|HIRA|HRA|IA3|LN_TUNING|"
+    "LOHA|LOKR|LORA|MISS|OFT|OSF|PACA|PEANUT|PSOFT|PVERA|RANDLORA|ROAD|SHIRA|SUPERTUNING|TINYLORA|"
+    "TRAINABLE_TOKENS|UNILORA|VBLORA|VERA|WAVEFT"
+)
 
 Architecture = dict[str, Any]
 
@@ -95,7 +102,7 @@ def _warn_of_left_out(architecture: Architecture, requires_grad: dict[str, bool]
 def _write_adapters(
     folder: Path, architecture: Architecture, files: dict[str, dict[str, Any]]
 ) -> None:
-    with _staged(folder, rivals=["manifest.json"]) as stage:
+    with _staged(folder, rivals=["manifest.json", "config.json"]) as stage:
         for name, tensors in files.items():
             if Path(name).name != name or name == "..":
                 raise ValueError(f"the adapter {name!r} cannot have a folder of its name")
@@ -142,8 +149,11 @@ def _staged(folder: Path, rivals: list[str]) -> Iterator[Path]:
 def _obstacle_to_rebuilding(architecture: Architecture) -> str | None:
     if not architecture.get("class"):
         return "its class is not one of Transformers' or diffusers' own"
-    if "quantization_config" in json.loads(architecture["files"]["config.json"]):
+    config = json.loads(architecture["files"]["config.json"])
+    if "quantization_config" in config:
         return "another library has quantised its weights"
+    if source := next(offline.outside_sources(config), None):
+        return f"its config has {source}, and export reads nothing but the checkpoint"
     if architecture.get("is_merged"):
         return "it was saved with its adapters merged in"
     return None
@@ -161,7 +171,8 @@ def _rebuilt(architecture: Architecture, weights: dict[str, Any]) -> Any:
         try:
             model = _blank_model(architecture)
             if "adapters" in architecture:
-                model = _with_blank_adapters(model, architecture)
+                with offline.hub_offline():
+                    model = _with_blank_adapters(model, architecture)
         except ImportError as error:
             raise ValueError(f"this export needs a package that is missing: {error}") from None
         if "adapters" in architecture and not any(key.startswith("base_model.") for key in weights):
@@ -197,7 +208,7 @@ def _blank_model(architecture: Architecture) -> Any:
     if library == "diffusers":
         from diffusers.models.modeling_utils import no_init_weights
 
-        with no_init_weights():
+        with offline.hub_offline(), no_init_weights():
             return make.from_config(options)
 
     from transformers import PreTrainedConfig, initialization
@@ -205,11 +216,11 @@ def _blank_model(architecture: Architecture) -> Any:
     config_class: Any = getattr(package, architecture["config_class"] or "", make.config_class)
     if PreTrainedConfig not in getattr(config_class, "__mro__", ()):
         raise ValueError(f"{architecture['config_class']!r} is not one of Transformers' configs")
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+    with offline.hub_offline(), tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(options, file)
         file.flush()
         config = config_class.from_json_file(file.name)
-    with initialization.no_init_weights():
+    with offline.hub_offline(), initialization.no_init_weights():
         model = make(config)
     model.tie_weights()
     return model
@@ -220,13 +231,12 @@ def _with_blank_adapters(model: Any, architecture: Architecture) -> Any:
 
     for name, adapter in architecture["adapters"].items():
         options = json.loads(adapter["config"])
+        if not _MERGEABLE.fullmatch(kind := str(options.get("peft_type"))):
+            raise ValueError(f"export cannot merge {kind}; export the adapter alone")
         if isinstance(options.get("init_lora_weights"), str):  # Those would work on the weights.
             options["init_lora_weights"] = True
         options.pop("megatron_config", None)
         config = peft.PeftConfig.from_peft_type(**options)
-        tuner = peft.PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type]
-        if not hasattr(tuner, "merge_and_unload"):
-            raise ValueError(f"PEFT cannot merge {options['peft_type']}; export the adapter alone")
         if isinstance(model, peft.PeftModel):
             model.add_adapter(name, config)
         else:

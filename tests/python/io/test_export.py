@@ -2,6 +2,7 @@
 
 import copy
 import json
+import socket
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from support import accelerate, assert_identical, small_mlp
 from torch.utils.data import DataLoader
 
 import stoker
+from stoker._formats import offline
 from stoker.cli import main
 
 pytestmark = pytest.mark.slow
@@ -191,6 +193,91 @@ def test_a_whole_model_gives_a_folder_for_from_pretrained(tmp_path):
         export(tmp_path / name, tmp_path / name / "out")
         loaded = type(saved).from_pretrained(tmp_path / name / "out")
         assert_identical(loaded.state_dict(), saved.state_dict())
+
+
+def test_no_credential_is_recorded_or_exported(tmp_path):
+    peft = library("peft")
+    needed = {"pad_token": "<pad>", "tokenizer_class": "Mine", "label2id": {"key": 0, "token": 1}}
+    base = tiny("LlamaForCausalLM", mine=needed | {"stores": [{"api_key": "hush-1"}]})
+    base.config.name_or_path = "s3://me:hush-2@bucket/base"
+    base.generation_config.use_auth_token = "hush-3"
+    login = {"token": "hush-4", "proxies": {"https": "http://me:hush-5@localhost"}}
+    config = peft.PromptTuningConfig(
+        task_type="CAUSAL_LM",
+        num_virtual_tokens=3,
+        prompt_tuning_init="TEXT",
+        prompt_tuning_init_text="a",
+        tokenizer_name_or_path="words",
+        tokenizer_kwargs=login | {"note": "hf_" + "hush" * 9},
+        inference_mode=True,  # Loads no tokenizer.
+    )
+    (model := peft.get_peft_model(base, config)).prompt_encoder.requires_grad_()
+    accelerate(model).save(tmp_path / "prompted")
+    accelerate(base.requires_grad_()).save(tmp_path / "whole")
+    for name in ("prompted", "whole"):
+        export(tmp_path / name, tmp_path / name / "out")
+    assert not [file for file in tmp_path.rglob("*.json") if "hush" in file.read_text()]
+    exported = peft.PeftConfig.from_pretrained(tmp_path / "prompted/out")
+    assert (exported.num_virtual_tokens, exported.tokenizer_name_or_path) == (3, "words")
+    exported = whole(tmp_path / "whole/out").config
+    assert (exported.pad_token_id, exported.mine) == (0, needed | {"stores": [{}]})
+    assert config.tokenizer_kwargs["token"] == "hush-4"
+
+
+@pytest.fixture
+def no_network(monkeypatch):
+    def refuse(*arguments, **_):
+        pytest.fail(f"reached for {arguments}")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+
+
+@pytest.mark.usefixtures("no_network")
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({}, "XLORA", "cannot merge XLORA"),
+        ({}, "SHADOW", "cannot merge SHADOW"),
+        ({"backbone": "a/b"}, "LORA", "backbone='a/b'"),
+        ({"vision": {"architecture": "hf-hub:a/b"}}, "LORA", "architecture='hf-hub:a/b'"),
+        ({"model_args": {"checkpoint_path": "a"}}, "LORA", "checkpoint_path='a'"),
+    ],
+)
+def test_merging_refuses_what_would_be_read_from_elsewhere(options, kind, message, tmp_path):
+    model = with_lora(tiny("LlamaForCausalLM", **options))
+    config = model.peft_config["default"]
+    recorded = config.to_dict() | {"peft_type": kind}
+    config.to_dict = lambda: recorded
+    accelerate(model).save(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        stoker.export_weights(tmp_path, tmp_path / "merged", merge=True)
+    assert not (tmp_path / "merged").exists()
+
+
+def test_a_backbone_that_the_config_describes_is_no_outside_source():
+    config = library("transformers").DetrConfig()
+    assert not [*offline.outside_sources(json.loads(config.to_json_string()))]
+
+
+@pytest.mark.usefixtures("no_network")
+def test_the_hub_is_offline_while_a_model_is_built(tmp_path, monkeypatch):
+    hub = library("huggingface_hub")
+    accelerate(model := tiny("LlamaForCausalLM")).save(tmp_path)
+    api = hub.HfApi(endpoint="http://localhost", token=False)
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(type(model), "post_init", lambda _: api.repo_exists("a/b"))
+    with pytest.raises(ValueError, match="needs the Hub"):
+        stoker.export_weights(tmp_path, tmp_path / "out")
+    assert not hub.is_offline_mode()
+
+
+def test_an_adapter_is_not_put_beside_a_model(tmp_path):
+    accelerate(with_lora(tiny("LlamaForCausalLM"))).save(tmp_path)
+    export(tmp_path, tmp_path / "out", "--merge")
+    with pytest.raises(ValueError, match=r"holds config\.json"):
+        stoker.export_weights(tmp_path, tmp_path / "out")
+    assert not [*(tmp_path / "out").glob("adapter*")]
 
 
 def test_another_pretrained_base_is_refused_even_with_no_seed(tmp_path):

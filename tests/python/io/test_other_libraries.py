@@ -123,6 +123,26 @@ def test_an_adapter_that_does_not_fit_changes_nothing(tmp_path):
         assert_identical(snapshot(model), before)
 
 
+def test_a_plain_model_takes_the_weights_beside_an_adapter(tmp_path):
+    over_one_base(1).save_pretrained(tmp_path)
+    (saved := tiny("LlamaForCausalLM")).save_pretrained(tmp_path)
+    model = tiny("LlamaForCausalLM", seed=1)
+    assert stoker.load_weights(model, tmp_path) == ([], [])
+    assert_identical(model.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("theirs", "fitting", "other"),
+    [("pissa", "pissa", True), ("olora", "olora", "pissa"), (True, "gaussian", "olora")],
+)
+def test_an_adapter_needs_the_base_that_its_start_left(theirs, fitting, other, tmp_path):
+    (saved := over_one_base(1, init_lora_weights=theirs)).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"init_lora_weights={theirs!r}.* has {other!r}"):
+        stoker.load_weights(over_one_base(2, init_lora_weights=other), tmp_path)
+    stoker.load_weights(model := over_one_base(2, init_lora_weights=fitting), tmp_path)
+    assert_identical(logits(model), logits(saved))
+
+
 class Call:
     def __init__(self, path):
         self.path = path
