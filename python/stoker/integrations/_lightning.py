@@ -1,10 +1,10 @@
 """Lightning's Trainer: a callback follows each pass, within a wrapper of each whole call."""
 
 import functools
-from importlib import import_module
 from typing import Any
 
 from stoker.integrations._attachment import obstacle_in
+from stoker.integrations._lightning_callbacks import Hooks, put_first
 from stoker.integrations._lightning_resume import make_resumable
 
 _PLANNABLE_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy"}
@@ -37,13 +37,8 @@ def _run(trainer: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         return type(trainer)._run(trainer, module, *args, **kwargs)
 
 
-class _Hooks:
-    """Of a callback. Lightning has two packages, each with a base class of its own."""
-
-    _package: str
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _callback_of, (self._package,)
+class Stoker(Hooks):
+    """Follows each pass."""
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if trainer.stoker.has_budget and trainer.optimizers:
@@ -71,17 +66,7 @@ class _Hooks:
         trainer.stoker.abandon_pass()
 
 
-@functools.cache
-def _callback_class(package: str) -> type:
-    return type("Stoker", (_Hooks, import_module(package).Callback), {"_package": package})
-
-
-def _callback_of(package: str) -> Any:
-    return _callback_class(package)()
-
-
 def hook_into(trainer: Any) -> None:
     make_resumable(trainer)
     trainer._run = functools.partial(_run, trainer)
-    module = next(base for base in reversed(type(trainer).__mro__) if base.__name__ == "Trainer")
-    trainer.callbacks.insert(0, _callback_of(module.__module__.removesuffix(".trainer.trainer")))
+    put_first(trainer, Stoker)

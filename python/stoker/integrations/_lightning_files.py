@@ -5,6 +5,7 @@ also deletes the file that `last.ckpt` links to before it replaces the link.
 """
 
 import os
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -51,7 +52,10 @@ def _link(trainer: Any, target: str, link: str) -> None:
 def _point(link: Path, target: Path) -> None:
     draft = _draft_of(link)
     draft.unlink(missing_ok=True)
-    draft.symlink_to(os.path.relpath(target, link.parent))
+    try:
+        draft.symlink_to(os.path.relpath(target, link.parent))
+    except OSError:  # As Lightning does on a file system without links.
+        shutil.copy(target, draft)
     draft.replace(link)
 
 

@@ -5,7 +5,10 @@ what was still to come: other hooks, a validation, a scheduler's step or the who
 """
 
 import inspect
-from contextlib import suppress
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,27 +60,49 @@ def present(trainer: Any) -> Moment:
 def _plain(outputs: Any) -> Any:
     if isinstance(outputs, dict):
         return {key: _plain(value) for key, value in outputs.items() if isinstance(key, str)}
+    if isinstance(outputs, (list, tuple)):
+        entries = [_plain(each) for each in outputs]
+        return entries if isinstance(outputs, list) else tuple(entries)
     if isinstance(outputs, Tensor):
         return outputs.detach().cpu()
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(outputs, (numpy.ndarray, numpy.generic)):
+        return outputs if outputs.dtype.kind in "biufc" else None
     return outputs if isinstance(outputs, (int, float, str)) else None
+
+
+@contextmanager
+def _forgiven(hook: str) -> Iterator[None]:
+    """It may need what an earlier hook kept in the process that saved, and so fail every resume."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(
+            f"{hook} was still to come at the save, and now raised {error!r}. The run goes on "
+            "without it, and so may differ from the unbroken one.",
+            stacklevel=2,
+        )
 
 
 def _finish_hook(trainer: Any, lightning: Any, moment: Moment, *args: Any) -> None:
     """Calls those whose turn comes after the owner's."""
     kinds, call = lightning.callbacks, lightning.trainer.call
+    module, monitors = trainer.lightning_module, (kinds.EarlyStopping, kinds.Checkpoint)
     order = [*trainer.callbacks, None]
     if moment.hook == EPOCH_END:
-        order.sort(key=lambda each: isinstance(each, (kinds.EarlyStopping, kinds.Checkpoint)))
+        order.sort(key=lambda each: isinstance(each, monitors))
     names = [name_of(trainer, each) if each else _MODULE for each in order]
     # A checkpoint callback that the run no longer has would have come after all other callbacks.
     is_after_module = moment.hook == EPOCH_END
     unknown = len(order) if is_after_module else len(order) - 1
     for each in order[names.index(moment.owner) + 1 if moment.owner in names else unknown :]:
-        if each is None:
-            call._call_lightning_module_hook(trainer, moment.hook, *args)
-        elif not isinstance(each, kinds.ProgressBar):
-            with overridden(trainer.lightning_module, _current_fx_name=moment.hook):
-                getattr(each, moment.hook)(trainer, trainer.lightning_module, *args)
+        name = f"{type(each or module).__name__}.{moment.hook}"
+        guard = nullcontext() if isinstance(each, monitors) else _forgiven(name)
+        with guard, overridden(module, _current_fx_name=moment.hook):
+            if each is None:
+                call._call_lightning_module_hook(trainer, moment.hook, *args)
+            elif not isinstance(each, kinds.ProgressBar):
+                getattr(each, moment.hook)(trainer, module, *args)
 
 
 def finish_epoch(trainer: Any, lightning: Any, moment: Moment, batch: Any) -> None:

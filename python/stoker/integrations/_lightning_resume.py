@@ -4,85 +4,68 @@ A checkpoint gains the entry "stoker", with each rank's generators, place in the
 any gradients of an open window. A resume goes on from the very hook that saved.
 """
 
-import importlib
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 
 from stoker.integrations import _lightning_files, _lightning_metrics, _resuming
 from stoker.integrations import _lightning_moment as moments
+from stoker.integrations._lightning_callbacks import Hooks, put_first
 from stoker.integrations._lightning_loaders import Loaders
 from stoker.integrations._resuming import overridden
 
 _ENTRY = "stoker"
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def make_resumable(trainer: Any) -> None:
     _resuming.require(trainer.fit_loop, "lightning 2.6 or later", "is_resuming")
-    modules = [kind.__module__ for kind in type(trainer).__mro__]
-    package = next(each for each in _PACKAGES if f"{each}.trainer.trainer" in modules)
-    trainer.callbacks.insert(0, _callback(package))
+    put_first(trainer, ExactResume)
 
 
-def _callback(package: str) -> Any:
-    return _callback_class(package)()
+class ExactResume(Hooks):
+    """It has no state of its own, so that Lightning does not miss it when Stoker is absent."""
 
+    _fit: "_Fit | None" = None
 
-@cache
-def _callback_class(package: str) -> type:
-    """Each package takes only callbacks of its own class."""
-    lightning = importlib.import_module(package)
-
-    class ExactResume(lightning.Callback):  # type: ignore[name-defined,misc]
-        """It has no state of its own, so that Lightning does not miss it when Stoker is absent."""
-
-        _fit: _Fit | None = None
-
-        def __reduce__(self) -> tuple[Any, ...]:
-            return _callback, (package,)
-
-        def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-            # Not before, since a strategy that spawns its ranks pickles the Trainer.
-            if stage == "fit":
-                if self._fit is not None:
-                    self._fit.close()
-                self._fit = _Fit(trainer, lightning)
-
-        def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # Not before, since a strategy that spawns its ranks pickles the Trainer.
+        if stage == "fit":
             if self._fit is not None:
                 self._fit.close()
+            self._fit = _Fit(trainer, self.lightning)
 
-        def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-            if self._fit is not None:
-                self._fit.release_workers()
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._fit is not None:
+            self._fit.close()
 
-        def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-            if self._fit is not None:
-                self._fit.is_window_open = True
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._fit is not None:
+            self._fit.release_workers()
 
-        def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-            if self._fit is not None:
-                self._fit.is_window_open = False
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.is_window_open = True
 
-        def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-            if self._fit is not None:
-                self._fit.note_end()
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._fit is not None:
+            self._fit.is_window_open = False
 
-        def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
-            if self._fit is not None:
-                checkpoint[_ENTRY] = self._fit.saved()
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.note_end()
 
-        def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
-            if self._fit is not None and trainer.state.fn == "fit":
-                self._fit.load(checkpoint.get(_ENTRY))
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        if self._fit is not None:
+            checkpoint[_ENTRY] = self._fit.saved()
 
-    return ExactResume
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        if self._fit is not None and trainer.state.fn == "fit":
+            self._fit.load(checkpoint.get(_ENTRY))
 
 
 class _Fit:
@@ -96,6 +79,8 @@ class _Fit:
         self._loaded: dict[str, Any] | None = None
         self._at_end: dict[str, Any] | None = None
         self.is_window_open = False
+        # A checkpoint replaces these with its own.
+        self._patiences = [(each, each.patience) for each in trainer.early_stopping_callbacks]
 
         self._overrides = stack = ExitStack()
         loop = self._loop
@@ -136,14 +121,19 @@ class _Fit:
         self._at_end = self.saved()
 
     def saved(self) -> dict[str, Any]:
-        return self._at_end or _resuming.gathered(self._state(), self._trainer.world_size)
-
-    def _state(self) -> dict[str, Any]:
-        trainer, moment = self._trainer, moments.present(self._trainer)
+        """A save that has no place needs no other rank, since this may be the one that raised."""
+        if self._at_end is not None:
+            return self._at_end
+        moment, ranks = moments.present(self._trainer), self._trainer.world_size
         if not self._loop.epoch_progress.total.ready:  # Nothing has been trained.
-            return {}
+            return _resuming.alike({}, ranks)
         if moment.hook not in moments.RESUMABLE or self._loop._data_fetcher is None:
-            return _resuming.inexact(f"the checkpoint was saved in {moment.hook}")
+            cause = f"the checkpoint was saved in {moment.hook}"
+            return _resuming.alike(_resuming.inexact(cause), ranks)
+        return _resuming.gathered(self._state(moment), ranks)
+
+    def _state(self, moment: moments.Moment) -> dict[str, Any]:
+        trainer = self._trainer
         parameters = trainer.lightning_module.named_parameters() if self.is_window_open else ()
         return {
             "moment": asdict(moment),
@@ -157,8 +147,7 @@ class _Fit:
             },
             "metrics": _lightning_metrics.state_dict(trainer),
             "savers": self._savers_state(moment),
-            "has_stopped_early": trainer.should_stop
-            and any(each.stopping_reason.value for each in trainer.early_stopping_callbacks),
+            "should_stop": trainer.should_stop,
             "random": _resuming.random_state(trainer.strategy.root_device),
         }
 
@@ -230,7 +219,7 @@ class _Fit:
         loop.epoch_loop.on_run_start(loop._data_fetcher)
         for each in (loop, loop.epoch_loop, self._validation):
             each.on_iteration_done()
-        self._trainer.should_stop = state["has_stopped_early"]
+        self._trainer.should_stop = state["should_stop"] and self._stays_stopped()
         moment = moments.Moment(**state["moment"])
         is_after_epoch = moment.hook in (moments.EPOCH_END, moments.BETWEEN_EPOCHS)
         if not is_after_epoch or loop.epoch_loop.done:
@@ -239,6 +228,14 @@ class _Fit:
         for counts in (epochs.total, epochs.current):
             counts.processed = counts.completed = counts.started - 1
         return moments.Moment(moments.BETWEEN_BATCHES)
+
+    def _stays_stopped(self) -> bool:
+        """Only early stopping ends a run for good, unless it is gone or was given more patience."""
+        for each, patience in self._patiences:
+            reasons = type(each.stopping_reason)
+            if each.stopping_reason is reasons.PATIENCE_EXHAUSTED and patience > each.wait_count:
+                each.stopping_reason, each.patience = reasons.NOT_STOPPED, patience
+        return any(each.stopping_reason.value for each, _ in self._patiences)
 
     def _restore(self, state: dict[str, Any], moment: moments.Moment) -> Any:
         """Gives the batch that `on_train_batch_end` is about."""

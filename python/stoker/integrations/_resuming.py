@@ -69,6 +69,11 @@ def gathered(state: dict[str, Any], ranks: int) -> dict[str, Any]:
     return {"format": _FORMAT, "ranks": states}
 
 
+def alike(state: dict[str, Any], ranks: int) -> dict[str, Any]:
+    """As `gathered`, of plain data that is the same on all ranks. No other rank takes part."""
+    return {"format": _FORMAT, "ranks": [state] * ranks}
+
+
 def own_share(saved: dict[str, Any] | None, rank: int, ranks: int) -> dict[str, Any] | None:
     """This rank's part of what was `gathered`. If there is none to use, it says why."""
     if saved is None:

@@ -4,8 +4,9 @@ A save comes after an update, or after an epoch's `on_epoch_end`. Stoker adds a 
 Trainer leaves out, and a resume enters the Trainer's loop at that same point.
 """
 
+import inspect
 import warnings
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial, wraps
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import has_length
 
 from stoker import _random
 from stoker._data.inspection import generators_in
@@ -30,6 +32,7 @@ _WRAPPED = (
     "_save_checkpoint",
     "_finalize_training",
 )
+_CHECKPOINT = "resume_from_checkpoint"
 
 
 def make_resumable(trainer: Any) -> None:
@@ -37,8 +40,12 @@ def make_resumable(trainer: Any) -> None:
     train = trainer.train
 
     @wraps(train)
-    def resumable_train(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = _whole_checkpoint(trainer, resume_from_checkpoint)
+    def resumable_train(*given: Any, **kwargs: Any) -> Any:
+        args, place = list(given), _place_of_checkpoint(train)
+        if _CHECKPOINT in kwargs:
+            kwargs[_CHECKPOINT] = _whole_checkpoint(trainer, kwargs[_CHECKPOINT])
+        elif place is not None and place < len(args):
+            args[place] = _whole_checkpoint(trainer, args[place])
         run = _Run(trainer)
         methods = {
             name: partial(getattr(run, name.lstrip("_")), getattr(trainer, name))
@@ -50,11 +57,19 @@ def make_resumable(trainer: Any) -> None:
         handler.callbacks.insert(0, run)
         try:
             with overridden(trainer, **methods), overridden(handler, on_save=on_save):
-                return train(checkpoint, *args, **kwargs)
+                return train(*args, **kwargs)
         finally:
             trainer.remove_callback(run)
 
     trainer.train = resumable_train
+
+
+def _place_of_checkpoint(train: Callable[..., Any]) -> int | None:
+    """Among the positional arguments. A subclass's `train` may have any signature."""
+    for place, each in enumerate(inspect.signature(train).parameters.values()):
+        if each.name == _CHECKPOINT or each.kind is each.VAR_POSITIONAL:
+            return place
+    return None
 
 
 def _whole_checkpoint(trainer: Any, asked: Any) -> Any:
@@ -90,12 +105,16 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         self._epoch = self._updates = self._updates_per_epoch = 0
         self._skipped = 0
         """Batches that Transformers left out of this epoch, in a resume of its own."""
-        self._is_after_epoch = False
+        self._is_after_epoch = self._is_within_step = False
         self._awaits_on_save: Path | None = None
 
     # Saving
 
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._is_within_step = True
+
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._is_within_step = False
         self._updates += 1
 
     def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
@@ -107,8 +126,15 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         if args.should_save:
             folders.begin_save(folder)
         self._awaits_on_save = folder
-        self._write(folder)
-        save(model, trial)
+        saved = _resuming.gathered(self._state(), args.world_size)
+        save_last_file = trainer.state.save_to_json
+
+        def save_both(json_path: str) -> None:
+            folders.write(Path(json_path).parent, saved)
+            save_last_file(json_path)
+
+        with overridden(trainer.state, save_to_json=save_both):
+            save(model, trial)
         if args.should_save:
             folders.finish_save(folder)
 
@@ -132,6 +158,8 @@ class _Run(TrainerCallback):  # type: ignore[misc]
             return _resuming.inexact("the checkpoint was saved with save_only_model")
         if self._reader is None:
             return _resuming.inexact("the checkpoint was saved before training began")
+        if self._is_within_step:  # Its batches have been handed out, and its update is not made.
+            return _resuming.inexact("the checkpoint was saved in the middle of a step")
         is_complete = self._updates == self._updates_per_epoch or self._reader.is_over
         evaluated = {name: reader.state_dict() for name, reader in self._evaluated.items()}
         return {
@@ -159,7 +187,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         return {
             "the batch size": trainer._train_batch_size,
             "gradient_accumulation_steps": trainer.args.gradient_accumulation_steps,
-            "the data set's length": len(dataset) if isinstance(dataset, Sized) else None,
+            "the data set's length": len(dataset) if has_length(dataset) else None,
         }
 
     def _evaluations_generators(self) -> dict[str, Any]:
@@ -174,11 +202,16 @@ class _Run(TrainerCallback):  # type: ignore[misc]
 
     def finalize_training(self, finalize: Callable[..., Any], trial: Any, *rest: Any) -> Any:
         args, best = self._trainer.args, self._trainer.state.best_model_checkpoint
-        if args.should_save and args.save_total_limit == 1 and best is not None:
-            for folder in folders.checkpoints_in(Path(self._trainer._get_output_dir(trial))):
-                if not folder.samefile(best):
-                    folders.give_up(folder)
-        return finalize(trial, *rest)
+        if not args.should_save or args.save_total_limit != 1 or best is None:
+            return finalize(trial, *rest)
+        run = Path(self._trainer._get_output_dir(trial))
+        for folder in folders.checkpoints_in(run):
+            if not folder.samefile(best):
+                folders.give_up(folder)
+        try:
+            return finalize(trial, *rest)
+        finally:
+            folders.repair(run)
 
     # Resuming
 
@@ -232,7 +265,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         )
 
     def on_epoch_begin(self, *args: Any, train_dataloader: Any, **kwargs: Any) -> None:
-        self._is_after_epoch = False
+        self._is_after_epoch = self._is_within_step = False
         if self._saved is not None and self._begins_an_epoch(self._saved):
             self._restore(train_dataloader, goes_on=False)
 

@@ -8,6 +8,7 @@ import signal
 from pathlib import Path
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import pytorch_lightning
 import torch
@@ -307,6 +308,67 @@ def test_a_place_that_cannot_be_used_is_left_to_lightning(hook, batch, cause, tm
     plain.module.after_update = expected.append
     plain.train(tmp_path / "03.ckpt")
     assert updates == expected != []
+
+
+def test_the_last_checkpoint_is_a_copy_where_there_are_no_links(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("no links here")
+
+    monkeypatch.setattr(os, "symlink", refuse)
+    saving = {"every_n_train_steps": 1, "save_last": "link"}
+    attach(LightningJob(tmp_path, max_steps=2, saving=saving)).train()
+    assert torch.load(tmp_path / "last.ckpt", weights_only=True)["global_step"] == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*was called without a model")
+@pytest.mark.filterwarnings("ignore:.*there is no last checkpoint available")
+def test_a_rank_that_raised_saves_without_the_others(tmp_path, monkeypatch):
+    def crash(update):
+        monkeypatch.setattr(pl.Trainer, "world_size", 2)  # The other is not there to answer.
+        raise Crash
+
+    callbacks = [pl.callbacks.OnExceptionCheckpoint(tmp_path)]
+    with pytest.raises(Crash):
+        attach(LightningJob(tmp_path, after_update=crash, callbacks=callbacks)).train()
+    saved = torch.load(tmp_path / "on_exception.ckpt", weights_only=True)
+    assert saved["stoker"]["ranks"] == [{"inexact": "the checkpoint was saved in on_exception"}] * 2
+
+
+def test_a_hook_that_misses_its_start_does_not_stop_a_resume(tmp_path):
+    def make(folder):
+        job, kept = attach(LightningJob(folder, max_steps=2)), []
+        job.module.on_train_batch_start = lambda *_: kept.append(0)
+        job.module.after_update = lambda _: kept.pop()
+        return job
+
+    make(tmp_path).train()
+    job = make(tmp_path / "on")
+    with pytest.warns(UserWarning, match="Module.on_train_batch_end .* raised IndexError"):
+        job.train(saved_in(tmp_path)[0])
+    assert job.trainer.global_step == 2
+
+
+def test_a_hook_that_was_still_to_come_gets_the_steps_outputs(tmp_path):
+    job, seen = attach(LightningJob(tmp_path, max_steps=1)), []
+    step, extra = job.module.training_step, [(1, "a"), np.arange(2)]
+    job.module.training_step = lambda batch: {"loss": step(batch), "extra": extra}
+    job.train()
+    job = attach(LightningJob(tmp_path / "on", max_steps=1))
+    job.module.on_train_batch_end = lambda outputs, *_: seen.append(outputs["extra"])
+    job.train(*saved_in(tmp_path))
+    assert repr(seen) == repr([extra])
+
+
+def test_a_run_that_stopped_early_goes_on_with_more_patience_or_no_limit(tmp_path):
+    def make(folder, *patiences):
+        callbacks = [pl.callbacks.EarlyStopping("val_loss", 10, each) for each in patiences]
+        return LightningJob(folder, callbacks=callbacks, saving=AFTER_VALIDATION)
+
+    attach(make(tmp_path, 1)).train()
+    for patiences in ([2], []):
+        expected = trained(make(tmp_path / "plain", *patiences))
+        got = trained(attach(make(tmp_path / "on", *patiences)), saved_in(tmp_path)[-1])
+        assert not differences(got, expected)
 
 
 def test_the_trainer_can_be_sent_to_spawned_ranks(tmp_path):

@@ -209,6 +209,102 @@ def test_nor_does_one_that_was_replacing_the_only_checkpoint(tmp_path):
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["checkpoint-6"]
 
 
+@pytest.mark.parametrize("by_path", [False, True])
+def test_a_finished_checkpoint_that_is_damaged_is_neither_skipped_nor_removed(by_path, tmp_path):
+    attach(TransformersJob(tmp_path, max_steps=2)).train()
+    folder = tmp_path / "checkpoint-2"
+    (folder / "trainer_state.json").unlink()
+    before = set(folder.iterdir())
+    with pytest.raises(FileNotFoundError, match="trainer_state"):
+        attach(TransformersJob(tmp_path, max_steps=2)).trainer.train(not by_path or str(folder))
+    assert set(folder.iterdir()) == before
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_saving_a_step_again_keeps_the_users_files(is_link, tmp_path):
+    def make(**options):
+        return attach(TransformersJob(tmp_path / "run", max_steps=1, **options))
+
+    make().train()
+    folder = tmp_path / "run/checkpoint-1"
+    (folder / "notes.txt").write_text("mine")
+    if is_link:
+        folder.symlink_to(folder.rename(tmp_path / "elsewhere"))
+    crash_in_save(make(), 1)
+    make().resume()
+    make(save_only_model=True).train()
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert not (folder / "optimizer.pt").exists()
+    assert folder.is_symlink() == is_link
+    assert not list(tmp_path.rglob("*.stoker-*"))
+
+
+def test_so_does_a_first_save_that_was_cut_short(tmp_path):
+    (notes := tmp_path / "checkpoint-2/notes.txt").parent.mkdir()
+    notes.write_text("mine")
+    crash_in_save(attach(TransformersJob(tmp_path, max_steps=2)), 2)
+    with pytest.warns(UserWarning, match="checkpoint-2 never finished"):
+        attach(TransformersJob(tmp_path, max_steps=2)).resume()
+    assert notes.read_text() == "mine"
+
+
+def test_only_the_best_checkpoint_is_left_at_the_end(tmp_path):
+    options = {"eval_steps": 1, "metric_for_best_model": "step", "greater_is_better": False}
+    job = attach(TransformersJob(tmp_path, max_steps=2, save_total_limit=1, **options))
+    job.trainer.compute_metrics = lambda _: {"step": job.trainer.state.global_step}
+    job.train()
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
+
+
+@pytest.mark.parametrize("hook", ["on_step_begin", "on_pre_optimizer_step"])
+def test_a_save_just_in_time_loses_no_batches(hook, tmp_path):
+    def request(args, state, control, **_):
+        jit.jit_manager.is_checkpoint_requested = state.global_step == 1
+
+    def make(**options):
+        return TransformersJob(tmp_path, max_steps=3, save_strategy="no", **options)
+
+    requesting = transformers.TrainerCallback()
+    setattr(requesting, hook, request)
+    job = attach(make(callbacks=[requesting], enable_jit_checkpoint=True))
+    (jit,) = (it for it in job.trainer.callback_handler.callbacks if hasattr(it, "jit_manager"))
+    job.trainer.add_callback(job.trainer.pop_callback(jit))
+    job.train()
+    expected = trained(make(), tmp_path / "checkpoint-1")
+    with pytest.warns(UserWarning, match="in the middle of a step"):
+        assert not differences(trained(attach(make()), tmp_path / "checkpoint-1"), expected)
+
+
+def test_a_chain_of_streams_has_no_length(tmp_path):
+    def make(folder):
+        data = torch.utils.data.ChainDataset([TokenStream(7), TokenStream(8)])
+        return TransformersJob(folder, data=data, max_steps=2)
+
+    assert_resumes(make, tmp_path, [1])
+
+
+def test_a_subclass_is_given_its_arguments_as_they_came(tmp_path):
+    class Bare(transformers.Trainer):
+        def train(self):
+            return super().train()
+
+    class ByName(transformers.Trainer):
+        def train(self, **options):
+            return super().train(**options)
+
+    jobs = [TransformersJob(tmp_path, max_steps=steps) for steps in (1, 2)]
+    jobs[0].trainer.__class__, jobs[1].trainer.__class__ = Bare, ByName
+    assert attach(jobs[0]).trainer.train().global_step == 1
+    assert attach(jobs[1]).trainer.train(resume_from_checkpoint=True).global_step == 2
+
+
+def test_a_checkpoint_that_a_plain_run_saved_over_is_a_plain_one(tmp_path):
+    attach(TransformersJob(tmp_path, max_steps=1)).train()
+    TransformersJob(tmp_path, max_steps=1, seed=7).train()
+    with pytest.warns(UserWarning, match="written without stoker.attach"):
+        attach(TransformersJob(tmp_path, max_steps=2, seed=7)).resume()
+
+
 def test_callbacks_that_were_cut_short_after_a_save_are_called_again(tmp_path):
     class Crashing(transformers.TrainerCallback):
         def on_save(self, *_, **__):
