@@ -49,8 +49,9 @@ class _Step:
 def _total_norm(
     torchs: Function, tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any
 ) -> Any:
-    is_usual = len(args) <= 2 and kwargs.keys() <= {"error_if_nonfinite", "foreach"}
-    if is_usual and type(tensors) is list and norm_type == 2 and (norm := _C.try_norm(tensors)) is not None:
+    has_dtype = len(args) > 2 or kwargs.keys() - {"error_if_nonfinite", "foreach"}
+    is_usual = type(tensors) is list and norm_type == 2 and not has_dtype
+    if is_usual and (norm := _C.try_norm(tensors)) is not None:
         return torch.tensor(norm, dtype=torch.float32, device="cpu")
     return torchs(tensors, norm_type, *args, **kwargs)
 

@@ -1,5 +1,6 @@
 """What every integration calls from its library's hooks."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -42,7 +43,8 @@ class Attachment:
         if spill_dir is not None and memory_budget is None:
             raise ValueError(f"spill_dir={spill_dir!r} has no use without a memory_budget")
         self._arguments = memory_budget, spill_dir
-        config = _C.AcceleratorConfig(memory_budget=memory_budget, spill_dir=spill_dir)
+        folder = None if spill_dir is None else os.fspath(spill_dir)
+        config = _C.AcceleratorConfig(memory_budget=memory_budget, spill_dir=folder)
         self._budget = None if memory_budget is None else _C.LoopBudget(config)
         with enable() as self._usage:
             pass

@@ -26,7 +26,7 @@ def put_first(trainer: Any, hooks: type[Hooks]) -> None:
     trainer.callbacks.insert(0, _callback(hooks, package))
 
 
-def _callback(hooks: type[Hooks], package: str) -> Any:
+def _callback(hooks: type, package: str) -> Any:
     return _callback_class(hooks, package)()
 
 

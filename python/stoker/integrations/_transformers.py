@@ -58,15 +58,14 @@ def _around_loss(trainer: Any, method: Method, /) -> Iterator[Any]:
     trainer.stoker.end_forward()
 
 
+def _wrap(trainer: Any, name: str, wrapper: Method) -> None:
+    method = getattr(trainer, name)
+    setattr(trainer, name, functools.wraps(method)(functools.partial(wrapper, trainer, method)))
+
+
 def hook_into(trainer: Any) -> None:
     make_resumable(trainer)
-    wrappers: dict[str, Method] = {
-        "train": _whole_call,
-        "evaluate": _whole_call,
-        "predict": _whole_call,
-        "training_step": _training_step,
-        "compute_loss_context_manager": _around_loss,
-    }
-    for name, wrapper in wrappers.items():
-        method = getattr(trainer, name)
-        setattr(trainer, name, functools.wraps(method)(functools.partial(wrapper, trainer, method)))
+    for name in ("train", "evaluate", "predict"):
+        _wrap(trainer, name, _whole_call)
+    _wrap(trainer, "training_step", _training_step)
+    _wrap(trainer, "compute_loss_context_manager", _around_loss)
