@@ -66,7 +66,8 @@ void LoopBudget::lift_limit() {
 
 void LoopBudget::enter(int64_t weight_bytes) {
   leave();
-  entered_.reset(new Entered{.weight_bytes = weight_bytes});  // It cannot be moved.
+  entered_ = std::make_unique<Entered>();
+  entered_->weight_bytes = weight_bytes;
   limit_between_passes();
 }
 
