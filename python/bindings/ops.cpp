@@ -1,7 +1,6 @@
 #include <ATen/ops/empty.h>
 
 #include <array>
-#include <bit>
 
 #include "bindings.h"
 #include "stoker/dispatch/disguise.h"
@@ -15,6 +14,12 @@ namespace stoker::python {
 namespace {
 
 constexpr std::array kConstructors{"new", "new_tensor"};
+
+/// Python keeps every kind of method as one type of pointer, and tells them apart by flags.
+template <class Function>
+Function as_function(auto* other) {
+  return reinterpret_cast<Function>(reinterpret_cast<void (*)()>(other));
+}
 
 /// These methods take a tensor's highest dispatch key for its device, and so trip over Stoker's.
 /// Only their C function is replaced, since Dynamo knows torch's methods by their identity.
@@ -34,10 +39,10 @@ void keep_constructor() {
     if (const auto tensor = like.cast<at::Tensor>(); dispatch::is_intercepted(tensor)) {
       like = py::cast(at::empty({0}, tensor.options()));
     }
-    return std::bit_cast<PyCFunctionWithKeywords>(torchs.ml_meth)(like.ptr(), args, kwargs);
+    return as_function<PyCFunctionWithKeywords>(torchs.ml_meth)(like.ptr(), args, kwargs);
     END_HANDLE_TH_ERRORS
   };
-  static PyMethodDef ours{torchs.ml_name, std::bit_cast<PyCFunction>(call), torchs.ml_flags,
+  static PyMethodDef ours{torchs.ml_name, as_function<PyCFunction>(call), torchs.ml_flags,
                           torchs.ml_doc};
   definition = &ours;
 }

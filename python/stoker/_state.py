@@ -38,7 +38,9 @@ def encode(value: Any, path: str = "state", depth: int = 0) -> Any:
         return {"!subclass": each(_flattened(value))}
     if isinstance(value, Weights):
         return {
-            key: v if isinstance(v, Tensor) else encode(v, f"{path}[{key!r}]", depth + 1)
+            key: v
+            if isinstance(v, Tensor) and not _wraps_tensors(type(v))
+            else encode(v, f"{path}[{key!r}]", depth + 1)
             for key, v in value.items()
         }
     if isinstance(value, Mapping):

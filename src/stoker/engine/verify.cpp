@@ -152,9 +152,10 @@ class Pair {
        const std::shared_ptr<Host>& host)
       : plain(make_copy(), config, choose_device({})),
         ours(make_copy()),
-        accelerator(ours.model, ours.optimizer, quiet_and_alone(std::move(config)),
-                    {.host = host,
-                     .obstacle_to_compiling = "compiled code draws dropout masks of its own"}) {
+        accelerator(
+            ours.model, ours.optimizer, quiet_and_alone(std::move(config)),
+            {.host = host,
+             .obstacle_to_compiling = "verify cannot compare the dropout masks of compiled code"}) {
     // A budget is still planned for the configured window.
     accelerator.engine().accumulator.set_capacity(std::numeric_limits<int64_t>::max());
     copy_state(state_of(*plain.trainee().model), *ours.model);
