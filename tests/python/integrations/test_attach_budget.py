@@ -114,7 +114,8 @@ class Module(lightning.LightningModule):
 
 
 def in_lightning(folder, model=None, batches=None, kind=Module, **options):
-    module, loader = kind(model or tall()), DataLoader(batches or texts(4), batch_size=None)
+    module = kind(tall() if model is None else model)
+    loader = DataLoader(batches or texts(4), batch_size=None)
     options = {"max_epochs": 1, "accelerator": "cpu", "enable_progress_bar": False, **options}
     options.setdefault("gradient_clip_val", 0.5)
     trainer = lightning.Trainer(
