@@ -74,7 +74,7 @@ def outcomes(size, work, awaited=None):
     started, results = start_ranks(size, work), []
     try:
         for _, pipe in started if awaited is None else [started[rank] for rank in awaited]:
-            assert pipe.poll(120), "a rank hangs"
+            assert pipe.poll(300), "a rank hangs"  # Ranks that compile from cold take over 90 s.
             try:
                 results.append(cloudpickle.loads(pipe.recv_bytes()))
             except EOFError:
