@@ -179,6 +179,8 @@ def compare(shape: tuple[int, ...], budget: int, ways: list[str], duration: floa
             f"MiB, which is the budget and 10% {(result['growth'] - 1.1 * budget) / MIB:+.0f} MiB; "
             f"the weights are {'the same' if result['digest'] == free['digest'] else 'DIFFERENT'}"
         )
+    if any(result["digest"] != free["digest"] for result in results):
+        raise SystemExit("The budget changed the weights")
     return [statistics.median(taken) for taken in times]
 
 
