@@ -37,7 +37,8 @@ uint32_t sampled_checksum(const at::Tensor& tensor, uint32_t before) {
 void warn_of_inexact_resume(const std::string& evidence) {
   TORCH_WARN("The run goes on, but may not see the data that the unbroken run would: ", evidence,
              ". If the loader draws from a generator of its own, make that an attribute of its "
-             "data set or sampler. If it keeps any other state, hand that to register_state.");
+             "data set or sampler. If it keeps any other state, save that too: by register_state, "
+             "or in an attached trainer by a callback's state.");
 }
 
 }  // namespace stoker::data
