@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/distributed/c10d/reducer.hpp>
 
 #include "bindings.h"
 #include "stoker/distributed/comm/world.h"
@@ -76,6 +77,15 @@ void use_python_backend(at::Device device, const py::function& make) {
   });
 }
 
+/// The parameters in each of DDP's buckets. torch's own binding would allocate them all again.
+std::vector<std::vector<at::Tensor>> buckets_of(const c10d::Reducer& reducer) {
+  std::vector<std::vector<at::Tensor>> parameters;
+  for (const c10d::GradBucket& bucket : reducer.get_grad_buckets(/*return_zero_tensors=*/false)) {
+    parameters.push_back(bucket.getParameters());
+  }
+  return parameters;
+}
+
 }  // namespace
 
 void bind_distributed(py::module_& module) {
@@ -94,6 +104,9 @@ void bind_distributed(py::module_& module) {
   module.def("use_store", &use_store);
   module.def("forget_store", &forget_store);
   module.def("use_backend", &use_python_backend);
+  module.def("buckets_of", guarded(&buckets_of));
+  module.def("will_rebuild_buckets", &c10d::Reducer::should_rebuild_buckets);
+  module.def("set_buckets", guarded(&c10d::Reducer::initialize_buckets));
 }
 
 }  // namespace stoker::python

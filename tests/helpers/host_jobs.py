@@ -149,6 +149,18 @@ class TransformersJob:
         return {"weights": dict(self.trainer.model.state_dict()), "log": log}
 
 
+def preempt_at(job, hook, step):
+    """Does what SIGTERM's timer does under `enable_jit_checkpoint`, just before that hook."""
+    callbacks = job.trainer.callback_handler.callbacks
+    (manager,) = (each.jit_manager for each in callbacks if hasattr(each, "jit_manager"))
+
+    def request(args, state, control, **_):
+        manager.is_checkpoint_requested |= state.global_step == step
+
+    callbacks.insert(0, transformers.TrainerCallback())
+    setattr(callbacks[0], hook, request)
+
+
 class Masking:
     """A collator that hides some of another's tokens at random."""
 

@@ -19,10 +19,19 @@ from stoker.integrations._resuming import overridden
 BATCH_END, VALIDATION_END = "on_train_batch_end", "on_validation_end"
 EPOCH_END = "on_train_epoch_end"
 BETWEEN_BATCHES, BETWEEN_EPOCHS = "between batches", "between epochs"
-RESUMABLE = (BATCH_END, VALIDATION_END, EPOCH_END, BETWEEN_BATCHES, BETWEEN_EPOCHS)
+BEFORE_VALIDATION = "before a validation"
+RESUMABLE = (
+    BATCH_END,
+    BEFORE_VALIDATION,
+    VALIDATION_END,
+    EPOCH_END,
+    BETWEEN_BATCHES,
+    BETWEEN_EPOCHS,
+)
 
 _MODULE = "the module"
 _CALLERS = ("_call_callback_hooks", "_call_lightning_module_hook", "_call_strategy_hook")
+_REQUEUE = "_slurm_sigusr_handler_fn"
 
 
 @dataclass
@@ -45,11 +54,15 @@ def present(trainer: Any) -> Moment:
     """Only the stack tells which hooks have run, since any of them may save."""
     frame, call = inspect.currentframe(), {}
     while frame is not None:
+        if frame.f_code.co_name == _REQUEUE:  # It interrupts each rank anywhere, even in a hook.
+            return Moment("SLURM's signal handler")
         if frame.f_code.co_name in _CALLERS and frame.f_locals.get("trainer") is trainer:
             call = dict(frame.f_locals)
         frame = frame.f_back
     hook = call.get("hook_name", "no hook")
     is_sigterm = hook == "on_exception" and type(call["args"][0]).__name__ == "SIGTERMException"
+    if is_sigterm and trainer.validating:
+        return Moment(BEFORE_VALIDATION)
     if is_sigterm or hook == "on_train_end":
         epochs = trainer.fit_loop.epoch_progress.total
         return Moment(BETWEEN_EPOCHS if epochs.completed == epochs.started else BETWEEN_BATCHES)

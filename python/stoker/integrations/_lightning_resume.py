@@ -7,13 +7,14 @@ any gradients of an open window. A resume goes on from the very hook that saved.
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
 
-from stoker.integrations import _lightning_files, _lightning_metrics, _resuming
+from stoker.integrations import _buckets, _lightning_files, _lightning_metrics, _resuming
 from stoker.integrations import _lightning_moment as moments
 from stoker.integrations._lightning_callbacks import Hooks, put_first
 from stoker.integrations._lightning_loaders import Loaders
@@ -78,6 +79,7 @@ class _Fit:
         self._val = Loaders(self._validation, "_last_val_dl_reload_epoch")
         self._loaded: dict[str, Any] | None = None
         self._at_end: dict[str, Any] | None = None
+        self._before_validation: dict[str, Any] = {}
         self.is_window_open = False
         # A checkpoint replaces these with its own.
         self._patiences = [(each, each.patience) for each in trainer.early_stopping_callbacks]
@@ -95,7 +97,10 @@ class _Fit:
                 ),
             )
         )
-        stack.enter_context(overridden(self._validation, setup_data=self._val.setup_data))
+        validate = partial(self._validate, self._validation.run)
+        stack.enter_context(
+            overridden(self._validation, run=validate, setup_data=self._val.setup_data)
+        )
         check = partial(self._check_sanity, trainer._run_sanity_check)
         stack.enter_context(overridden(trainer, _run_sanity_check=check))
         _lightning_files.protect(trainer, lightning, stack)
@@ -120,6 +125,12 @@ class _Fit:
         """For a save after `fit`, when the loaders are gone."""
         self._at_end = self.saved()
 
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        """One that SIGTERM cuts short is done again from its start."""
+        moment = moments.Moment(moments.BEFORE_VALIDATION)
+        self._before_validation = deepcopy(self._what_validation_changes(moment))
+        return validate()
+
     def saved(self) -> dict[str, Any]:
         """A save that has no place needs no other rank, since this may be the one that raised."""
         if self._at_end is not None:
@@ -130,21 +141,34 @@ class _Fit:
         if moment.hook not in moments.RESUMABLE or self._loop._data_fetcher is None:
             cause = f"the checkpoint was saved in {moment.hook}"
             return _resuming.alike(_resuming.inexact(cause), ranks)
+        if ranks > 1 and self._trainer.interrupted:  # By SIGTERM, which each rank hears by itself.
+            place = f"{moment.hook} {self._loop.total_batch_idx}"
+            if not _resuming.all_ranks_reach(place):
+                cause = "SIGTERM did not stop all ranks at the same batch"
+                return _resuming.alike(_resuming.inexact(cause), ranks)
         return _resuming.gathered(self._state(moment), ranks)
 
     def _state(self, moment: moments.Moment) -> dict[str, Any]:
         trainer = self._trainer
         parameters = trainer.lightning_module.named_parameters() if self.is_window_open else ()
+        is_cut_short = moment.hook == moments.BEFORE_VALIDATION
         return {
+            **(self._before_validation if is_cut_short else self._what_validation_changes(moment)),
             "moment": asdict(moment),
             "train": self._train.state_dict(),
             "fetcher": self._train.fetchers_state(),
-            "val": self._val.state_dict(),
             "gradients": {
                 name: each.grad.to("cpu", copy=True)
                 for name, each in parameters
                 if each.grad is not None
             },
+            "buckets": _buckets.next_layout(trainer.strategy.model),
+        }
+
+    def _what_validation_changes(self, moment: moments.Moment) -> dict[str, Any]:
+        trainer = self._trainer
+        return {
+            "val": self._val.state_dict(),
             "metrics": _lightning_metrics.state_dict(trainer),
             "savers": self._savers_state(moment),
             "should_stop": trainer.should_stop,
@@ -245,7 +269,8 @@ class _Fit:
         counts = loop.epoch_progress.state_dict()
         loop.on_run_start()
         loop.epoch_progress.load_state_dict(counts)
-        self._warn_of_the_inexact()
+        self._warn_of_swa()
+        _buckets.restore(trainer.strategy.model, state["buckets"])
 
         self._train.set_epoch(trainer.current_epoch - (moment.hook == moments.BETWEEN_EPOCHS))
         if state["val"]["signature"] == self._val.signature():
@@ -275,9 +300,8 @@ class _Fit:
             if isinstance(each, (kinds.ProgressBar, kinds.GradientAccumulationScheduler)):
                 each.on_train_epoch_start(trainer, trainer.lightning_module)
 
-    def _warn_of_the_inexact(self) -> None:
+    def _warn_of_swa(self) -> None:
         trainer, swa = self._trainer, self._lightning.callbacks.StochasticWeightAveraging
-        _resuming.warn_of_sums(trainer.strategy.model, trainer.world_size)
         if any(isinstance(each, swa) for each in trainer.callbacks):
             warnings.warn(
                 "StochasticWeightAveraging restarts its own schedule, so the resumed run may "

@@ -1,6 +1,7 @@
 """What an exact resume needs in any host: each rank's state as plain data, and its warnings."""
 
 import io
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +9,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from stoker import _random, _state
 
 _FORMAT = 1
 _ABSENT = object()
+_SECONDS_TO_MEET = 5  # Well within what a scheduler leaves between SIGTERM and SIGKILL.
 
 
 @contextmanager
@@ -69,6 +72,19 @@ def gathered(state: dict[str, Any], ranks: int) -> dict[str, Any]:
     return {"format": _FORMAT, "ranks": states}
 
 
+def all_ranks_reach(place: str) -> bool:
+    """Whether they soon do. It takes no collective, and those that ask all get one answer."""
+    store = PrefixStore(f"stoker/{place}", dist.distributed_c10d._get_default_store())
+    deadline = time.monotonic() + _SECONDS_TO_MEET
+    try:
+        is_last = store.add("arrivals", 1) == dist.get_world_size()
+        while not is_last and not store.check(["answer"]) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return store.compare_set("answer", "", "yes" if is_last else "no") == b"yes"
+    except dist.DistError:  # The rank that kept the store has gone.
+        return False
+
+
 def alike(state: dict[str, Any], ranks: int) -> dict[str, Any]:
     """As `gathered`, of plain data that is the same on all ranks. No other rank takes part."""
     return {"format": _FORMAT, "ranks": [state] * ranks}
@@ -96,13 +112,3 @@ def warn_of_hosts_resume(cause: str) -> None:
         "numbers may not be the unbroken run's.",
         stacklevel=2,
     )
-
-
-def warn_of_sums(model: object, ranks: int) -> None:
-    """Two numbers have the same sum in either order, and more do not."""
-    if ranks > 2 and isinstance(model, torch.nn.parallel.DistributedDataParallel):
-        warnings.warn(
-            "DistributedDataParallel groups the gradients otherwise in a process's first step, so "
-            f"on {ranks} ranks the resumed run may differ from the unbroken one by rounding.",
-            stacklevel=2,
-        )

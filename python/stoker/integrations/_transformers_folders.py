@@ -16,6 +16,7 @@ import torch
 STOKERS_FILE = "stoker_state.pt"
 _DRAFT = f".{STOKERS_FILE}.stoker-partial"
 _LAST_FILE = "trainer_state.json"
+_JIT_FILE = "checkpoint-is-incomplete.txt"  # A just-in-time save writes this before the marker.
 _NAME = re.compile(r"checkpoint-(\d+)")
 # Left from another save, these would be taken for parts of this one.
 _OF_ONE_SAVE = re.compile(
@@ -63,7 +64,7 @@ def checkpoints_in(run: Path) -> list[Path]:
 def _is_unfinished(folder: Path) -> bool:
     if not folder.is_dir() or is_whole(folder):
         return False
-    return _marker(folder).exists() or not any(folder.iterdir())
+    return _marker(folder).exists() or all(each.name == _JIT_FILE for each in folder.iterdir())
 
 
 def is_cut_short(folder: Path) -> bool:

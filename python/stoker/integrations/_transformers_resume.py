@@ -20,9 +20,10 @@ from stoker import _random
 from stoker._data.inspection import generators_in
 from stoker._data.prepared import PreparedReader, reader_for
 from stoker._data.reader import Reader, StandIn
-from stoker.integrations import _resuming
+from stoker.integrations import _buckets, _resuming
 from stoker.integrations import _transformers_folders as folders
 from stoker.integrations._resuming import overridden
+from stoker.integrations._transformers_preemption import Preemption, catch_up
 
 # Callbacks cannot say where a run goes on, nor write before old checkpoints are deleted.
 _WRAPPED = (
@@ -56,7 +57,10 @@ def make_resumable(trainer: Any) -> None:
         # First, so that the others draw from generators that have been restored.
         handler.callbacks.insert(0, run)
         try:
-            with overridden(trainer, **methods), overridden(handler, on_save=on_save):
+            with ExitStack() as stack:
+                stack.enter_context(overridden(trainer, **methods))
+                stack.enter_context(overridden(handler, on_save=on_save))
+                run.preemption.take_over(stack)
                 return train(*args, **kwargs)
         finally:
             trainer.remove_callback(run)
@@ -98,6 +102,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self.preemption = Preemption(trainer)
         self._saved: dict[str, Any] | None = None
         self._reader: Reader | PreparedReader | None = None
         self._evaluated: dict[str, Reader | PreparedReader] = {}
@@ -161,6 +166,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         if self._is_within_step:  # Its batches have been handed out, and its update is not made.
             return _resuming.inexact("the checkpoint was saved in the middle of a step")
         is_complete = self._updates == self._updates_per_epoch or self._reader.is_over
+        put_off = self.preemption.put_off
         evaluated = {name: reader.state_dict() for name, reader in self._evaluated.items()}
         return {
             "shape": self._shape(),
@@ -168,7 +174,8 @@ class _Run(TrainerCallback):  # type: ignore[misc]
             "updates": self._updates,
             "skipped": self._skipped,
             "should_epoch_stop": control.should_epoch_stop,
-            "awaits_on_save": self._awaits_on_save is not None,
+            "awaits_on_save": self._awaits_on_save is not None and put_off is None,
+            "put_off": put_off,
             "is_after_epoch": self._is_after_epoch,
             # An epoch that was ended only to stop the run goes on when the run does.
             "is_epoch_over": is_complete or not control.should_training_stop,
@@ -176,6 +183,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
             "evaluated": self._saved_evaluated | evaluated,
             "evaluations_generators": _random.packed_states_of(self._evaluations_generators()),
             "callbacks": {name: each.state()["attributes"] for name, each in self._stateful()},
+            "buckets": _buckets.next_layout(trainer.model_wrapped),
             "unlogged_loss": trainer._tr_loss.cpu(),
             "last_logged": trainer._globalstep_last_logged,
             "random": _resuming.random_state(trainer.args.device),
@@ -202,6 +210,9 @@ class _Run(TrainerCallback):  # type: ignore[misc]
 
     def finalize_training(self, finalize: Callable[..., Any], trial: Any, *rest: Any) -> Any:
         args, best = self._trainer.args, self._trainer.state.best_model_checkpoint
+        if self.preemption.put_off is not None:  # A limit of 1 would delete all but the best.
+            with overridden(args, save_total_limit=None):
+                return finalize(trial, *rest)
         if not args.should_save or args.save_total_limit != 1 or best is None:
             return finalize(trial, *rest)
         run = Path(self._trainer._get_output_dir(trial))
@@ -278,8 +289,9 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         trainer._tr_loss.copy_(saved["unlogged_loss"])
         trainer._total_loss_scalar -= saved["unlogged_loss"].item()  # That is of this call alone.
         trainer._globalstep_last_logged = saved["last_logged"]
-        _resuming.warn_of_sums(trainer.model_wrapped, trainer.args.world_size)
+        _buckets.restore(trainer.model_wrapped, saved["buckets"])
         _resuming.set_random_state(trainer.args.device, saved["random"])
+        trainer.accelerator.wait_for_everyone()  # The same step may be saved again at once.
         if saved["awaits_on_save"]:
             trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
 
@@ -307,7 +319,10 @@ class _Run(TrainerCallback):  # type: ignore[misc]
                 assert self._reader is not None
                 iterate, self._updates = self._reader.go_on, saved["updates"]
                 trainer.control.should_training_stop = self._is_finished()
-                is_left = saved["should_epoch_stop"] or trainer.control.should_training_stop
+                trainer.control.should_epoch_stop = saved["should_epoch_stop"]
+                if saved["put_off"]:
+                    catch_up(trainer, saved["put_off"], given)
+                is_left = trainer.control.should_epoch_stop or trainer.control.should_training_stop
                 done = self._updates_per_epoch if is_left else self._updates
                 given["steps_trained_in_current_epoch"] = done * window
             assert self._reader is not None

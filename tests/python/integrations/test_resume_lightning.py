@@ -232,6 +232,42 @@ def test_a_save_on_sigterm_resumes_exactly(tmp_path):
     assert not differences(trained(job, *saved_in(tmp_path)), expected)
 
 
+@pytest.mark.parametrize(("workers", "count"), [({}, 1), ({}, 5), (PERSISTENT, 4)])
+def test_a_validation_that_sigterm_cuts_short_is_done_again(workers, count, tmp_path):
+    class Terminating(pl.Callback):
+        seen = 0
+
+        def on_validation_batch_start(self, trainer, *_):
+            self.seen += not trainer.sanity_checking
+            if self.seen == count:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    expected = trained(LightningJob(tmp_path / "plain", workers=workers))
+    saving = {"save_on_exception": True, "every_n_epochs": 0}
+    job = LightningJob(tmp_path, workers=workers, callbacks=[Terminating()], saving=saving)
+    with pytest.raises(SystemExit):
+        attach(job).train()
+    job = attach(LightningJob(tmp_path / "on", workers=workers))
+    assert not differences(trained(job, *saved_in(tmp_path)), expected)
+
+
+def test_slurms_requeue_is_not_taken_for_a_save_of_the_hook_that_it_interrupts(
+    tmp_path, monkeypatch
+):
+    """The other ranks are elsewhere, and would not join in."""
+    (tmp_path / "scontrol").symlink_to(shutil.which("true"))
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+
+    def requeue(update):
+        job.trainer._signal_connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
+
+    job = LightningJob(tmp_path, after_update=requeue, max_steps=1, default_root_dir=tmp_path)
+    attach(job).train()
+    (saved,) = torch.load(tmp_path / "hpc_ckpt_2.ckpt", weights_only=True)["stoker"]["ranks"]
+    assert saved == {"inexact": "the checkpoint was saved in SLURM's signal handler"}
+
+
 def test_a_save_that_was_cut_short_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     """From another disk, the move of Lightning's temporary file is a copy."""
     expected = trained(LightningJob(tmp_path / "plain"))

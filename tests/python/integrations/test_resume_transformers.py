@@ -256,19 +256,60 @@ def test_only_the_best_checkpoint_is_left_at_the_end(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
 
 
-@pytest.mark.parametrize("hook", ["on_step_begin", "on_pre_optimizer_step"])
-def test_a_save_just_in_time_loses_no_batches(hook, tmp_path):
-    def request(args, state, control, **_):
-        jit.jit_manager.is_checkpoint_requested = state.global_step == 1
+BY_EPOCH = {"save_strategy": "epoch", "eval_strategy": "epoch"}
+
+
+@pytest.mark.parametrize(
+    ("hook", "step", "options", "saved"),
+    [
+        ("on_step_begin", 1, {"save_strategy": "no"}, 2),
+        ("on_pre_optimizer_step", 2, {"save_steps": 3}, 3),  # All is due at this step.
+        ("on_step_end", 4, PLATEAU | {"eval_steps": 2, "save_steps": 4}, 4),
+        ("on_step_end", 2, BY_EPOCH, 2),
+        ("on_epoch_end", 4, BY_EPOCH, 5),
+        ("on_step_end", 8, {"save_steps": 3}, 8),
+    ],
+)
+def test_a_save_just_in_time_resumes_exactly(hook, step, options, saved, tmp_path):
+    def make(folder):
+        return TransformersJob(folder, enable_jit_checkpoint=True, callbacks=[Drawing()], **options)
+
+    expected = trained(make(tmp_path / "plain"))
+    job = attach(make(tmp_path / "run"))
+    host_jobs.preempt_at(job, hook, step)
+    job.train()
+    assert job.trainer.state.global_step == steps_in(tmp_path / "run")[-1] == saved
+    job = attach(make(tmp_path / "run"))
+    job.resume()
+    assert not differences(job.outcome(), expected)
+    assert set(steps_in(tmp_path / "run")) == {saved, *steps_in(tmp_path / "plain")}
+
+
+def test_a_save_just_in_time_outlives_a_limit_that_keeps_only_the_best(tmp_path):
+    options = {"eval_steps": 1, "metric_for_best_model": "loss", "save_total_limit": 1}
+    job = attach(TransformersJob(tmp_path, enable_jit_checkpoint=True, **options))
+    host_jobs.preempt_at(job, "on_step_end", 2)
+    job.train()
+    assert steps_in(tmp_path) == [1, 2]
+
+
+def test_a_save_just_in_time_that_was_killed_at_its_start_is_passed_over(tmp_path):
+    attach(TransformersJob(tmp_path, max_steps=1)).train()
+    (tmp_path / "checkpoint-2").mkdir()
+    (tmp_path / "checkpoint-2/checkpoint-is-incomplete.txt").touch()
+    with pytest.warns(UserWarning, match="checkpoint-2 never finished.* from checkpoint-1"):
+        attach(TransformersJob(tmp_path, max_steps=2)).resume()
+
+
+def test_a_save_in_the_middle_of_a_step_loses_no_batches(tmp_path):
+    class Saving(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            job.trainer._save_checkpoint(model, None)
 
     def make(**options):
         return TransformersJob(tmp_path, max_steps=3, save_strategy="no", **options)
 
-    requesting = transformers.TrainerCallback()
-    setattr(requesting, hook, request)
-    job = attach(make(callbacks=[requesting], enable_jit_checkpoint=True))
-    (jit,) = (it for it in job.trainer.callback_handler.callbacks if hasattr(it, "jit_manager"))
-    job.trainer.add_callback(job.trainer.pop_callback(jit))
+    job = attach(make(callbacks=[Saving()]))
     job.train()
     expected = trained(make(), tmp_path / "checkpoint-1")
     with pytest.warns(UserWarning, match="in the middle of a step"):
