@@ -82,6 +82,7 @@ class Accelerator:
         self._source = None if loader is None else _data.source_for(loader, turbo)
         self._scheduler = None if scheduler is None else _scheduler.Driver(scheduler)
         self._blocks = recompute.blocks_for(model, self._config)
+        self._marks: dict[int, recompute.Marks] = {}
         if self._config.memory_budget is not None:
             _model.check_initialised(model, "measure")
         _compile.check_mode(self._config.compile_mode)
@@ -132,7 +133,7 @@ class Accelerator:
         forward = self._forward_class(self._model, forward_fn, self._counter, self._keep_output)
         self.last_output = None
         try:
-            with recompute.blocks_marked(self._blocks, self._traces_blocks):
+            with recompute.blocks_marked(self._blocks, self._traces_blocks, self._marks):
                 loss = self._native.step(batch, forward)
             forward.finish(self._native)
         except BaseException:
@@ -194,7 +195,7 @@ class Accelerator:
         """Stoker's kernels, precision and memory plan for any other code on this thread."""
         with (
             closing(self._native.scope()),
-            recompute.blocks_marked(self._blocks, self._traces_blocks),
+            recompute.blocks_marked(self._blocks, self._traces_blocks, self._marks),
         ):
             yield
 

@@ -20,6 +20,7 @@ from stoker import _C, _random, _surroundings, _tree
 Model = TypeVar("Model", bound=nn.Module)
 ModuleTypes = type[nn.Module] | Sequence[type[nn.Module]]
 Forward = Callable[..., Any]
+Marks = dict[str, Any]
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
@@ -298,23 +299,33 @@ def _unmarked_state(block: nn.Module, own_forward: Forward | None) -> Any:
     return state | {"forward": own_forward} if own_forward else state
 
 
-def _marks_for(block: nn.Module, traced: bool | None) -> dict[str, Any]:
+def _marks_for(block: nn.Module, traced: bool | None, kept: dict[int, Marks]) -> Marks:
     if hasattr(type(block), "_always_recomputed"):
         return {} if traced is None else {"_recomputed_if_compiled": traced}
     if _is_patched_forward(own_forward := vars(block).get("forward")):
         return {}
     plain = block.forward
+    if (marks := kept.get(id(block))) and marks["forward"].__wrapped__ == plain:
+        return marks
     if isinstance(plain, MethodType):  # torch.compile would start again for each new bound method.
         plain = functools.partial(plain.__func__, plain.__self__)
     forward = functools.partial(_block_forward, block, plain, False, traced)
     vars(forward)["__wrapped__"] = block.forward  # For `inspect.signature`.
     for_copies = functools.partial(_unmarked_state, block, own_forward)
-    return {"forward": forward, "__getstate__": for_copies}
+    marks = kept[id(block)] = {"forward": forward, "__getstate__": for_copies}
+    return marks
 
 
-def blocks_marked(blocks: list[nn.Module], traced: bool | None = None) -> _C.LentEntries:
-    """Within this context, and no longer, they are recomputed wherever a scope asks for that."""
-    return _C.LentEntries([(vars(block), _marks_for(block, traced)) for block in blocks])
+def blocks_marked(
+    blocks: list[nn.Module], traced: bool | None = None, kept: dict[int, Marks] | None = None
+) -> _C.LentEntries:
+    """Within this context, and no longer, they are recomputed wherever a scope asks for that.
+
+    `kept` holds the marks for the next call with the same `traced`, since torch 2.11 compiles again
+    whenever a forward that it has traced is freed.
+    """
+    kept = {} if kept is None else kept
+    return _C.LentEntries([(vars(block), _marks_for(block, traced, kept)) for block in blocks])
 
 
 def apply_activation_checkpointing(model: Model, module_types: ModuleTypes = ()) -> Model:
