@@ -166,6 +166,9 @@ class Job:
             self.first.requires_grad_(True)
             if "add group" in hooks:
                 self.optimizer.add_param_group({"params": [*self.first.parameters()], "lr": 1e-3})
+                # On torch 2.11, only Adagrad's constructor makes its state.
+                make_optimizer, _ = OPTIMIZERS[self.recipe.optimizer]
+                self.optimizer.state.update(make_optimizer(self.first.parameters()).state)
             for module in self.model.modules() if "fix norms" in hooks else ():
                 if isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d, nn.Dropout)):
                     module.eval()
