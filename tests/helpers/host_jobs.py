@@ -107,6 +107,8 @@ class TransformersJob:
             "ddp_backend": "gloo" if ranks() > 1 else None,
             "ddp_find_unused_parameters": False,
             "per_device_train_batch_size": 3,
+            # A batch for each worker. Garbage collection would close an unused queue twice.
+            "per_device_eval_batch_size": 3,
             "gradient_accumulation_steps": 2,
             "num_train_epochs": 2,
             "learning_rate": 1e-2,

@@ -60,6 +60,7 @@ def make_resumable(trainer: Any) -> None:
             with ExitStack() as stack:
                 stack.enter_context(overridden(trainer, **methods))
                 stack.enter_context(overridden(handler, on_save=on_save))
+                stack.callback(run.release_workers)
                 run.preemption.take_over(stack)
                 return train(*args, **kwargs)
         finally:
@@ -112,6 +113,11 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         """Batches that Transformers left out of this epoch, in a resume of its own."""
         self._is_after_epoch = self._is_within_step = False
         self._awaits_on_save: Path | None = None
+
+    def release_workers(self) -> None:
+        """Left to the garbage collector, their queues could be closed before they have stopped."""
+        for reader in filter(None, (self._reader, *self._evaluated.values())):
+            reader.release_workers()
 
     # Saving
 

@@ -1,5 +1,6 @@
 """A Transformers run that is resumed from any of its checkpoints ends as the unbroken one."""
 
+import multiprocessing
 import random
 import shutil
 
@@ -135,6 +136,13 @@ def test_a_collator_that_makes_its_generator_late(workers, tmp_path):
         return job
 
     assert_resumes(make, tmp_path, [3, 4])
+
+
+def test_persistent_workers_end_with_the_run(tmp_path):
+    before = set(multiprocessing.active_children())
+    job = attach(TransformersJob(tmp_path, max_steps=3, **PERSISTENT))
+    job.train()
+    assert set(multiprocessing.active_children()) <= before
 
 
 def test_early_stopping_keeps_its_count_and_its_verdict(tmp_path):
