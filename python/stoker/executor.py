@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from stoker.trainer.stopping import Terminated, raise_for
 
@@ -66,17 +66,27 @@ class _Preempted(Exception):
     """A worker was asked to stop, or its machine went away."""
 
 
+class _Place(NamedTuple):
+    node: str
+    address: str
+    free_port: int
+    gpus: list[str]
+
+
 class _Rank:
-    def address(self) -> tuple[str, str, int]:
-        """The node, its address, and a port that is free there."""
+    def place(self) -> _Place:
         ray = _ray()
         with socket.socket() as probe:
             probe.bind(("", 0))
             port = probe.getsockname()[1]
-        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), port
+        node, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        return _Place(node, address, port, [str(each) for each in ray.get_gpu_ids()])
 
-    def run(self, fn: Callable[[], Any], environment: Mapping[str, str]) -> Any:
+    def set_environment(self, environment: Mapping[str, str]) -> None:
+        """Before the function arrives, since what it imports may look for GPUs."""
         os.environ.update(environment)
+
+    def run(self, fn: Callable[[], Any]) -> Any:
         # Ray's own handler would exit, as if the worker had crashed.
         signal.signal(signal.SIGTERM, lambda number, _: raise_for(number))
         try:
@@ -100,26 +110,35 @@ def _is_preemption(error: BaseException, node: str) -> bool:
     return not any(each["NodeID"] == node and each["Alive"] for each in _ray().nodes())
 
 
+def _variables_of(rank: int, places: list[_Place]) -> dict[str, str]:
+    """torchrun's. Ray shows a worker only its own GPU, but NCCL must see the others on the machine
+    to use the links between them.
+    """
+    neighbours = [other for other, each in enumerate(places) if each.node == places[rank].node]
+    variables: dict[str, object] = {
+        "MASTER_ADDR": places[0].address,
+        "MASTER_PORT": places[0].free_port,
+        "WORLD_SIZE": len(places),
+        "RANK": rank,
+        "LOCAL_WORLD_SIZE": len(neighbours),
+        "LOCAL_RANK": neighbours.index(rank),
+    }
+    if gpus := [gpu for other in neighbours for gpu in places[other].gpus]:
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    return {name: str(value) for name, value in variables.items()}
+
+
 def _attempt(fn: Callable[[], Result], config: CpuAcceleratorConfig) -> list[Result]:
     ray = _ray()
     ranks = [
         ray.remote(_Rank).options(**config.resources()).remote() for _ in range(config.workers)
     ]
     try:
-        addresses = ray.get([rank.address.remote() for rank in ranks], timeout=config.start_timeout)
-        nodes = [node for node, _, _ in addresses]
-        shared = {
-            "MASTER_ADDR": addresses[0][1],
-            "MASTER_PORT": addresses[0][2],
-            "WORLD_SIZE": len(ranks),
-        }
-        runs = []
+        places = ray.get([rank.place.remote() for rank in ranks], timeout=config.start_timeout)
         for number, rank in enumerate(ranks):
-            # Ray shows each worker only its own GPU.
-            own = {"RANK": number, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": nodes.count(nodes[number])}
-            variables = {name: str(value) for name, value in (shared | own).items()}
-            runs.append(rank.run.remote(fn, {**config.env, **variables}))
-        return _results(runs, nodes, config.grace)
+            rank.set_environment.remote({**config.env, **_variables_of(number, places)})
+        runs = [rank.run.remote(fn) for rank in ranks]
+        return _results(runs, [place.node for place in places], config.grace)
     finally:
         for rank in ranks:
             ray.kill(rank)

@@ -14,7 +14,7 @@ from jobs import make_trainer, on_ranks
 from ray.cluster_utils import Cluster
 from support import assert_identical
 
-from stoker.executor import CpuAcceleratorConfig, JobFailed, RayExecutor
+from stoker.executor import CpuAcceleratorConfig, GpuAcceleratorConfig, JobFailed, RayExecutor
 
 FOLDER = Path.cwd()
 
@@ -61,6 +61,14 @@ def test_a_worker_that_always_crashes_is_a_failure_and_the_waits_double():
         RayExecutor.execute(lambda: 1 / 0, CpuAcceleratorConfig())
 
 
+def test_ranks_see_all_their_machines_gpus_and_take_their_own():
+    def work():
+        visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        return sorted(visible), visible[int(os.environ["LOCAL_RANK"])] == str(*ray.get_gpu_ids())
+
+    assert RayExecutor.execute(work, GpuAcceleratorConfig(workers=2)) == [(["0", "1"], True)] * 2
+
+
 def test_a_machine_that_goes_away_is_a_preemption(cluster, node):
     def work():
         if is_first_time("started"):
@@ -83,10 +91,11 @@ if __name__ == "__main__":
         head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 2**27}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
-            node = cluster.add_node(num_cpus=2, object_store_memory=2**27)
+            node = cluster.add_node(num_cpus=2, num_gpus=2, object_store_memory=2**27)
             ray.init(cluster.address)
             test_a_run_resumes_after_a_preemption_and_a_crash()
             test_a_worker_that_always_crashes_is_a_failure_and_the_waits_double()
+            test_ranks_see_all_their_machines_gpus_and_take_their_own()
             test_a_machine_that_goes_away_is_a_preemption(cluster, node)
         finally:
             ray.shutdown()
