@@ -10,10 +10,9 @@ from typing import Any, Literal
 
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from stoker import _C, _random
-from stoker._data import inspection, tensors, workers
+from stoker._data import inspection, pinning, tensors, workers
 from stoker._data.digest import digest_of
 from stoker._data.epochs import listens
 from stoker._data.reading import draw_seed
@@ -51,6 +50,15 @@ def _keys_for(
             yield workers.Key(epoch, indices, states=unsent.pop(batch % (len(states) or 1), None))
 
 
+def _is_cuda_in_fork(error: BaseException) -> bool:
+    """As torch and the driver word it. Only trying shows whether a data set uses the GPU."""
+    messages = (
+        "Cannot re-initialize CUDA in forked subprocess",
+        "CUDA error: initialization error",
+    )
+    return any(message in str(error) for message in messages)
+
+
 class Indexed(Replayed):
     """By default it draws all that a plain loop draws. Else each batch has a seed of its own."""
 
@@ -70,6 +78,7 @@ class Indexed(Replayed):
         self._batches: Iterator[Any] | None = None
         self._size: int | None = None
         self._epoch = self._next = self._seed = 0
+        self._uses_gpu = False
 
     def configure(self, settings: Settings) -> None:
         super().configure(settings)
@@ -78,7 +87,8 @@ class Indexed(Replayed):
         needs_workers = asked and settings.keeps_own_workers and self._may_draw_as_it_goes()
         self._may_gather = self._is_batched and not needs_workers
         self._workers = 0 if self._in_memory() else settings.workers(asked)
-        if self._workers and not asked and settings.chooses_workers and not self._may_add_workers():
+        self._are_workers_added = bool(self._workers and not asked and settings.chooses_workers)
+        if self._are_workers_added and (self._uses_gpu or not self._may_add_workers()):
             self._workers = 0
 
     def _in_memory(self) -> tensors.InMemory | None:
@@ -188,7 +198,7 @@ class Indexed(Replayed):
         else:
             with _random.borrowed({} if key.seed is None else fetcher.generators()):
                 batch = fetcher.fetch(key)
-        return pin_memory(batch) if self.settings.pins else batch, None
+        return pinning.pinned(batch, self._loader) if self.settings.pins else batch, None
 
     def _worker_pool(self, epoch: int, told: int) -> DataLoader[Any]:
         loader = self._loader
@@ -215,9 +225,13 @@ class Indexed(Replayed):
         except StopIteration:
             self._end_epoch()
             raise
-        except BaseException:
+        except BaseException as error:
             self._batches = self._pool = None
-            raise
+            if not (self._workers and self._are_workers_added and _is_cuda_in_fork(error)):
+                raise
+            # Each batch has its own seed, so it is the same when it is made here.
+            self._uses_gpu, self._workers = True, 0
+            return self.next()
         if left:
             self._worker_states[left.worker] = left.states
         self._next += self.settings.ranks
@@ -278,6 +292,7 @@ class Indexed(Replayed):
         ahead = workers.prefetch_factor(self._loader, self.settings)
         kind = "persistent workers" if self._persists() else "workers, new for each pass"
         made = f"{self._workers} {kind}, each {ahead} ahead" if self._workers else "no workers"
+        made += " (the data set uses the GPU, which a forked one cannot)" * self._uses_gpu
         return made + (", pinned" if self.settings.pins else "")
 
     def _own_state(self) -> dict[str, Any]:

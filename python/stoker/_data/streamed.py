@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from stoker import _C, _random
-from stoker._data import inspection, workers
+from stoker._data import inspection, pinning, workers
 from stoker._data.digest import digest_of
 from stoker._data.replay import Replayed, Saved
 
@@ -65,7 +65,9 @@ class Streamed(Replayed):
             return self._persistent.iterate(epoch, told, self.settings)
         if not isinstance(loader, DataLoader):
             return iter(loader)
-        options: dict[str, Any] = {"pin_memory": self.settings.pins} if self._is_tuned() else {}
+        options: dict[str, Any] = {}
+        if self._is_tuned():
+            options = pinning.options(loader, loader.collate_fn, pins=self.settings.pins)
         if loader.num_workers:
             options["worker_init_fn"] = partial(workers.start_worker, loader.worker_init_fn)
         if loader.num_workers and self._is_tuned():

@@ -3,7 +3,7 @@
 import functools
 import pickle
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 
 from stoker import _C, _random
+from stoker._data import pinning
 from stoker._data.digest import digest_of
 from stoker._data.epochs import listens
 from stoker._data.inspection import generators_in
@@ -38,7 +39,7 @@ class Left:
     """How a worker has left its generators."""
 
     worker: int
-    states: States
+    states: States = field(metadata={"pytree_node": False})  # So that they are not pinned.
 
 
 def unchanged(batch: Any) -> Any:
@@ -182,15 +183,14 @@ def pool(
         maker,
         batch_size=None,
         sampler=keys,
-        collate_fn=unchanged,
         num_workers=count,
         persistent_workers=True,
         prefetch_factor=prefetch_factor(loader, settings),
-        pin_memory=settings.pins,
         timeout=loader.timeout,
         worker_init_fn=functools.partial(start_worker, loader.worker_init_fn),
         multiprocessing_context=loader.multiprocessing_context,
         generator=generator if birth is None else generator.set_state(birth),
+        **pinning.options(loader, unchanged, pins=settings.pins),
     )
 
 
