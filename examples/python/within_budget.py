@@ -20,6 +20,8 @@ def plain_peak_mib(name: str, batch: Tensor) -> float:
     """Of a loop without Stoker, once its optimizer has state."""
     tracker = stoker.MemoryTracker()
     tracker.start()
+    before = tracker.stop()["peak_mb"]  # A GPU's libraries keep workspaces, which no budget counts.
+    tracker.start()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     optimizer = torch.optim.AdamW(model.to(device).parameters())
@@ -27,7 +29,7 @@ def plain_peak_mib(name: str, batch: Tensor) -> float:
         language_loss(model, batch.to(device)).backward()
         optimizer.step()
         optimizer.zero_grad()
-    return float(tracker.stop()["peak_mb"])
+    return float(tracker.stop()["peak_mb"] - before)
 
 
 def main() -> None:

@@ -47,7 +47,7 @@ struct AcceleratorConfig {
   OptionValue num_workers = -1;
   int64_t prefetch_factor = 4;
   std::optional<bool> tf32;
-  bool cudnn_benchmark = true;
+  std::optional<bool> cudnn_benchmark;
   OptionValue distributed = "auto";
   OptionValue mesh;
   OptionValue partition_rules;

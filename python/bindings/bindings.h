@@ -48,6 +48,10 @@ std::shared_ptr<Optimizer> adapt_optimizer(py::handle optimizer);
 std::shared_ptr<Scheduler> adapt_scheduler(py::handle driver);
 std::shared_ptr<Host> python_host();
 
+/// Until `torch.cuda` knows that a GPU is in use, it holds seeds back, and checkpoints do not
+/// replay that GPU's generator.
+void start_devices_through_python();
+
 /// Any value that `stoker._state` can encode, and the reverse. `name` is for errors.
 State to_state(py::handle value, const std::string& name = "state");
 py::object from_state(const State& state);

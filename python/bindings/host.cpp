@@ -1,6 +1,9 @@
 // Python's runtime, behind the engine's interface.
 
+#include <torch/csrc/utils/device_lazy_init.h>
+
 #include "bindings.h"
+#include "stoker/hardware/device.h"
 
 namespace stoker::python {
 namespace {
@@ -44,6 +47,12 @@ class PythonHost final : public Host {
     }
   }
 
+  /// Python's own hands its context variables, such as Inductor's settings, to a GPU's thread.
+  void backward(const at::Tensor& loss, const at::Tensor& gradient, bool retain_graph) override {
+    if (loss.is_cpu()) return Host::backward(loss, gradient, retain_graph);
+    call_python("torch.autograd", "backward", loss, gradient, retain_graph);
+  }
+
   bool is_interrupt(const std::exception& error) override {
     const auto* pythons = dynamic_cast<const py::error_already_set*>(&error);
     const py::gil_scoped_acquire gil;
@@ -73,6 +82,11 @@ class PythonHost final : public Host {
 };
 
 }  // namespace
+
+void start_devices_through_python() {
+  before_starting_devices(
+      [](c10::Device device) { torch::utils::maybe_initialize_device(device); });
+}
 
 std::shared_ptr<Host> python_host() { return std::make_shared<PythonHost>(); }
 

@@ -136,6 +136,7 @@ void bind_memory(py::module_& module) {
   bind_snapshots(module);
   py::class_<MemoryTracker>(module, "MemoryTracker")
       .def(py::init(guarded([](std::optional<at::Device> device) {
+        const py::gil_scoped_release no_gil;
         return std::make_unique<MemoryTracker>(device);
       })))
       .def("start", guarded([](MemoryTracker& tracker, const std::vector<at::Tensor>& earlier) {

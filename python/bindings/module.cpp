@@ -1,6 +1,7 @@
 #include "bindings.h"
 
 PYBIND11_MODULE(_C, module) {
+  stoker::python::start_devices_through_python();
   stoker::python::bind_config(module);
   stoker::python::bind_state(module);
   stoker::python::bind_ops(module);

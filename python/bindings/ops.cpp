@@ -53,6 +53,7 @@ void bind_ops(py::module_& module) {
   keep_constructor<0>();
   keep_constructor<1>();
   module.def("is_deferred", &dispatch::is_deferred);
+  module.def("may_be_head", &ops::may_be_head);
   module.def("undisguised", guarded(&dispatch::undisguised));
   module.def("disguised_again", guarded(&dispatch::disguised_again));
   module.def(

@@ -296,6 +296,9 @@ bool step_group(std::string_view rule, const std::vector<at::Tensor>& parameters
   };
   if (!std::ranges::equal(gradients, parameters, is_gradient_of))
     return decline("gradients that are not the parameters' own");
+  const bool is_on_gpu = !parameters.empty() && !parameters.front().is_cpu();
+  if (is_on_gpu && options.contains("fused") && py::bool_(options["fused"]))
+    return decline("fused=True on a GPU, which takes one pass already");
   if (!std::ranges::all_of(steps, is_plain_float))
     return decline("step counts that are not fp32 tensors on the CPU");
   Algorithm algorithm = optim::algorithm_named(rule);

@@ -130,7 +130,7 @@ void bind_offload(py::module_& module) {
   py::class_<OffloadOptions>(module, "OffloadOptions").def(py::init(guarded(&offload_options)));
   py::class_<RAMVRAM>(module, "RAMVRAM")
       .def(py::init(guarded([](const OffloadOptions& options) {
-        return with_os_errors([&] { return std::make_unique<RAMVRAM>(options); });
+        return with_files([&] { return std::make_unique<RAMVRAM>(options); });
       })))
       .def("store", guarded(raising_os_errors(&RAMVRAM::store)))
       .def("get", guarded(raising_os_errors(&RAMVRAM::get)))
@@ -144,8 +144,8 @@ void bind_offload(py::module_& module) {
       .def("report", &RAMVRAM::report);
   py::class_<RAMVRAMModel>(module, "RAMVRAMModel")
       .def(py::init(guarded([](const py::object& model, const OffloadOptions& options) {
-        return with_os_errors(
-            [&] { return std::make_unique<RAMVRAMModel>(adapt_model(model), options); });
+        const ModelRef adapted = adapt_model(model);
+        return with_files([&] { return std::make_unique<RAMVRAMModel>(adapted, options); });
       })))
       .def("run", guarded(&run_offloaded))
       .def("report", guarded(&RAMVRAMModel::report))

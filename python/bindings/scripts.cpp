@@ -17,8 +17,9 @@ std::unique_ptr<LoopBudget> make_loop_budget(const AcceleratorConfig& config) {
 void train_within(LoopBudget& budget, const py::object& model, const py::object& optimizer,
                   int64_t other_bytes, bool accumulates, bool is_resumed) {
   const memory::TrainState state{adapt_model(model), adapt_optimizer(optimizer),
-                                 /*ema=*/nullptr,    at::kCPU,
+                                 /*ema=*/nullptr,    budget.device(),
                                  python_host(),      /*fuses_update=*/true};
+  const py::gil_scoped_release no_gil;
   with_os_errors([&] { budget.train(state, {other_bytes, accumulates, is_resumed}); });
 }
 
@@ -39,13 +40,13 @@ void bind_scripts(py::module_& module) {
   module.def("try_norm", unlocked([](const std::vector<at::Tensor>& gradients) {
                return optim::try_norm(gradients);
              }));
-  module.def("try_to_clip",
-             unlocked([](const std::vector<at::Tensor>& gradients, double norm, double max_norm) {
+  module.def("try_to_clip", unlocked([](const std::vector<at::Tensor>& gradients,
+                                        const at::Tensor& norm, double max_norm) {
                return optim::try_to_clip(gradients, norm, max_norm);
              }));
   py::class_<LoopBudget>(module, "LoopBudget")
       .def(py::init(guarded(&make_loop_budget)))
-      .def("enter", guarded(&LoopBudget::enter))
+      .def("enter", unlocked(&LoopBudget::enter))
       .def("leave", guarded(&LoopBudget::leave))
       .def("train", guarded(&train_within))
       .def("begin_pass", guarded(raising_os_errors(&LoopBudget::begin_pass)))

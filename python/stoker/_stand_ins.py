@@ -16,6 +16,7 @@ from torch import Tensor
 from stoker import _C, _optimizer
 
 Function = Callable[..., Any]
+_USUAL_OPTIONS = {"error_if_nonfinite", "foreach"}
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,11 @@ class _Step:
 def _total_norm(
     torchs: Function, tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any
 ) -> Any:
-    has_dtype = len(args) > 2 or kwargs.keys() - {"error_if_nonfinite", "foreach"}
-    is_usual = type(tensors) is list and norm_type == 2 and not has_dtype
-    if is_usual and (norm := _C.try_norm(tensors)) is not None:
-        return torch.tensor(norm, dtype=torch.float32, device="cpu")
+    options = dict(zip(("error_if_nonfinite", "foreach", "dtype"), args, strict=False)) | kwargs
+    is_usual = type(tensors) is list and norm_type == 2 and options.keys() <= _USUAL_OPTIONS
+    norm = _C.try_norm(tensors) if is_usual else None
+    if norm is not None and (not options.get("error_if_nonfinite") or norm.isfinite()):
+        return norm
     return torchs(tensors, norm_type, *args, **kwargs)
 
 
@@ -64,9 +66,9 @@ def _clip(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    if type(parameters) is list and type(total_norm) is Tensor and total_norm.is_cpu:
+    if type(parameters) is list and type(total_norm) is Tensor:
         gradients = [each.grad for each in parameters if each.grad is not None]
-        if _C.try_to_clip(gradients, float(total_norm), float(max_norm)):
+        if _C.try_to_clip(gradients, total_norm, float(max_norm)):
             return
     torchs(parameters, max_norm, total_norm, *args, **kwargs)
 

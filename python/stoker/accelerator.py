@@ -100,7 +100,10 @@ class Accelerator:
             _compile.obstacle(model, self._config),
         )
         self._native.describe_model(model)
-        self._compiler = _compile.Compiler(self._config) if self._native.compiles() else None
+        compiles = self._native.compiles()
+        self._compiler = (
+            _compile.Compiler(self._config, optimizer, self.device) if compiles else None
+        )
         self._output_dtype = self._native.output_dtype()
         self._forward_class = RepeatableForward if self._native.plan() else Forward
         self.rank, self.world_size, self.data_rank, self.data_ranks = self._native.ranks()

@@ -41,7 +41,7 @@ class Enabled:
 
 
 def enable() -> Enabled:
-    """Give the whole process Stoker's CPU kernels and pool, and fuse torch's optimizers.
+    """Give the whole process Stoker's kernels and pool, and fuse torch's optimizers.
 
     The script keeps its own precision, clipping, schedule and loop, and its results to rounding.
     """

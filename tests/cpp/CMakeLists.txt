@@ -12,7 +12,8 @@ foreach(name cuda nvidia-ml)
     OUTPUT_NAME ${name} SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY stand_ins/${name})
 endforeach()
 
-add_library(stand_in_gpu SHARED stand_ins/gpu.cpp stand_ins/gpu_autocast.cpp stand_ins/gpu_kernels.cpp)
+add_library(stand_in_gpu SHARED
+  stand_ins/gpu.cpp stand_ins/gpu_autocast.cpp stand_ins/gpu_kernels.cpp stand_ins/nccl.cpp)
 target_link_libraries(stand_in_gpu PRIVATE stoker)
 target_compile_options(stand_in_gpu PRIVATE -O0)
 set_source_files_properties(stand_ins/gpu_kernels.cpp PROPERTIES COMPILE_OPTIONS

@@ -1,8 +1,12 @@
+import os
+import sys
+import textwrap
 import warnings
 from contextlib import contextmanager
 
 import pytest
 import torch
+from support import run_python
 
 import stoker
 
@@ -44,20 +48,43 @@ def driver(capability=90, kernels="right"):
 
 
 @contextmanager
-def no_waiting():
-    """Fails if the host waits for all the work that it has given the device."""
+def waits():
+    """Gives a list, which afterwards has an entry for each time that the host waited."""
+    seen = []
     if IS_STAND_IN:
         before = counters()["waits"]
-        yield
-        assert counters()["waits"] == before
+        yield seen
+        seen += ["a wait"] * (counters()["waits"] - before)
         return
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # That the mode is a prototype.
-        torch.cuda.set_sync_debug_mode("error")
-    try:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield seen
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    seen += [
+        f"{each.filename}:{each.lineno}"
+        for each in caught
+        if "called a synchronizing" in str(each.message)
+    ]
+
+
+@contextmanager
+def no_waiting():
+    """Fails if the host waits for all the work that it has given the device."""
+    with waits() as seen:
         yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    assert not seen
+
+
+def in_new_process(source, **environment):
+    """For what can be seen only once in a process. It has `torch`, `stoker` and `device`."""
+    start = "import stand_in_gpu\n" * IS_STAND_IN + f"import stoker, torch\ndevice = '{DEVICE}'\n"
+    path = os.pathsep.join(sys.path)
+    result = run_python(start + textwrap.dedent(source), PYTHONPATH=path, **environment)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 def on_cpu(model):

@@ -10,12 +10,15 @@ import stoker  # noqa: F401 (the stand-in must link to this very libstoker)
 torch.ops.load_library(os.environ["STOKER_STAND_IN"])
 torch.utils.rename_privateuse1_backend("standin")
 torch.ops.stand_in.set_driver(90, "right")
+torch.ops.stand_in.use_nccl()
 
 backend = types.ModuleType("standin")
 vars(backend).update(
-    _initialized=True,
+    # As with CUDA, Python learns that it is in use only when Python itself uses it.
+    _initialized=False,
+    _lazy_init=lambda: setattr(backend, "_initialized", True),
+    is_initialized=lambda: backend._initialized,
     is_available=lambda: True,
-    is_initialized=lambda: True,
     current_device=lambda: 0,
     device_count=lambda: 1,
     device=torch.accelerator.device_index,

@@ -1,53 +1,20 @@
-"""What needs the real thing: Triton, CUDA graphs, CUPTI and NCCL. The stand-in does not run it."""
+"""What needs the real thing: CUPTI, a script's own CUDA graphs, and cuDNN under library models."""
 
+import copy
 import json
-import os
-import subprocess
-import sys
 
 import pytest
+import timm
 import torch
-from budgets import tall, texts
-from devices import accelerate, assert_close, on_cpu
-from support import Weights, classify, labelled, small_mlp
-from torch import optim
+import transformers
+from devices import DEVICE, accelerate, assert_close, on_cpu, waits
+from language import Language, padded
+from peft import LoraConfig, get_peft_model
+from support import classify, labelled, small_mlp
+from torch import nn, optim
+from torch.utils._pytree import tree_map
 
 import stoker
-
-# Inductor has advice to give.
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
-
-
-def test_cuda_graphs_with_four_micro_gradients():
-    model, losses = Weights(torch.zeros(3)), []
-    optimizer = optim.SGD(model.parameters(), lr=1.0)
-    options = {"compile_mode": "reduce-overhead", "grad_accum_steps": 4, "max_grad_norm": 0}
-    accelerator = accelerate(model, optimizer, compile="auto", **options)
-    for gradient in [1.0, 2.0, 3.0, 4.0] * 3:
-        batch = torch.full((3,), gradient)
-        losses.append(accelerator.step(batch, lambda model, x: (model.values[0] * x).sum()))
-    assert accelerator.report().features["compile"].endswith("graphs compiled: 1")
-    assert model.values[0].tolist() == [-7.5] * 3
-    assert [loss.item() for loss in losses[3:6]] == [0.0, -7.5, -15.0]
-
-
-@pytest.mark.parametrize("recomputes", [False, True])
-def test_compiled_steps_of_changing_shape_equal_eager_ones(recomputes):
-    batches = [texts(1, rows, 16)[0] for rows in (4, 4, 6, 3, 4, 6)]
-    models = [tall(depth=2, dropout=0.0) for _ in range(2)]
-    for model, compiles in zip(models, (True, False), strict=True):
-        accelerator = accelerate(
-            model,
-            optim.SGD(model.parameters(), lr=0.05),
-            compile=compiles,
-            compile_mode="reduce-overhead",
-            gradient_checkpointing=recomputes,
-            grad_accum_steps=2,
-        )
-        for batch in batches:
-            accelerator.step(batch, classify)
-        assert "eagerly" not in accelerator.report().features["compile"]
-    assert_close(on_cpu(models[0]), on_cpu(models[1]))
 
 
 def test_a_trace_has_stokers_kernels_on_the_gpu(tmp_path):
@@ -62,26 +29,118 @@ def test_a_trace_has_stokers_kernels_on_the_gpu(tmp_path):
     assert sum("Update<stoker::rules::AdamW>" in name for name in kernels) == 2
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each rank")
-@pytest.mark.parametrize("mesh", ["dp:2", "fsdp:2"])
-def test_two_ranks_over_nccl_equal_one(mesh, tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [*launch, __file__, mesh, tmp_path / "weights.pt"]
-    subprocess.run(command, env=environment, check=True, timeout=300)
-    assert_close(torch.load(tmp_path / "weights.pt"), trained(grad_accum_steps=2).full_state_dict())
+def test_a_script_may_capture_its_whole_step_under_enable():
+    batches = [tree_map(lambda each: each.to(DEVICE), batch) for batch in padded([40] * 4)]
+
+    def trained():
+        model, static = Language().to(DEVICE), copy.deepcopy(batches[0])
+        optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+        def step():
+            optimizer.zero_grad()
+            model(**static).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(2):
+                step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        for batch in batches:
+            tree_map(torch.Tensor.copy_, static, batch)
+            graph.replay()
+        return on_cpu(model)
+
+    with stoker.enable() as enabled:
+        ours = trained()
+    assert_close(ours, trained())
+    assert enabled.report().ops["optimizer_step"].taken == 3
 
 
-def trained(**options):
-    model = tall(depth=2, dropout=0.0)
-    accelerator = accelerate(model, optim.SGD(model.parameters(), 0.05), loader=texts(), **options)
-    for batch in accelerator.dataloader:
-        accelerator.step(batch, classify)
-    return accelerator
+def texts():
+    batches = padded([64, 47, 64], words=8_003)
+    return [
+        {"input_ids": each["ids"], "attention_mask": each["labels"] >= 0, "labels": each["labels"]}
+        for each in batches
+    ]
 
 
-if __name__ == "__main__":
-    rank = trained(mesh=sys.argv[1])
-    weights = rank.full_state_dict()
-    if rank.is_main_process:
-        torch.save(weights, sys.argv[2])
+def of_transformers(kind, config, **sizes):
+    config = config(vocab_size=8_003, bos_token_id=0, eos_token_id=0, use_cache=False, **sizes)
+    return kind(config), texts(), lambda model, batch: model(**batch).loss
+
+
+def gpt2():
+    sizes = {"n_embd": 64, "n_head": 2, "n_layer": 2}
+    return of_transformers(transformers.GPT2LMHeadModel, transformers.GPT2Config, **sizes)
+
+
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 2,
+}
+
+
+def bert():
+    return of_transformers(transformers.BertForMaskedLM, transformers.BertConfig, **SIZES)
+
+
+def lora():
+    model, *rest = of_transformers(transformers.LlamaForCausalLM, transformers.LlamaConfig, **SIZES)
+    return get_peft_model(model, LoraConfig(target_modules="all-linear")), *rest
+
+
+def t5():
+    sizes = {"d_model": 64, "d_ff": 96, "num_layers": 2, "decoder_start_token_id": 0}
+    return of_transformers(transformers.T5ForConditionalGeneration, transformers.T5Config, **sizes)
+
+
+def resnet():
+    return timm.create_model("test_resnet", num_classes=5), labelled(3, (16, 3, 64, 64)), classify
+
+
+def lstm():
+    def forward(model, batch):
+        return nn.functional.cross_entropy(model(batch[0])[0][:, -1], batch[1])
+
+    return nn.LSTM(12, 33, 2, batch_first=True), labelled(3, (8, 9, 12)), forward
+
+
+@pytest.mark.parametrize("dtype", [None, "auto"])
+@pytest.mark.parametrize("job", [gpt2, bert, lora, t5, resnet, lstm])
+def test_library_models_train_as_in_a_plain_loop(job, dtype):
+    model, batches, forward = job()
+    plain, expected = copy.deepcopy(model).to(DEVICE), []
+    batches = tree_map(lambda each: each.to(DEVICE), batches)
+
+    def optimizer_of(model):
+        return optim.SGD([each for each in model.parameters() if each.requires_grad], 0.01)
+
+    torch.manual_seed(0)
+    optimizer = optimizer_of(plain)
+    for batch in batches:
+        with (
+            waits() as plain_waits,
+            torch.autocast("cuda", enabled=bool(dtype), dtype=torch.bfloat16),
+        ):
+            loss = forward(plain, batch)
+        loss.backward()
+        expected.append([loss.item(), nn.utils.clip_grad_norm_(plain.parameters(), 1e9).item()])
+        optimizer.step()
+        optimizer.zero_grad()
+
+    torch.manual_seed(0)
+    config = stoker.AcceleratorConfig(dtype=dtype) if dtype else None
+    accelerator = stoker.Accelerator(model, optimizer_of(model), config=config)
+    for batch, wanted in zip(batches, expected, strict=True):
+        with waits() as seen:
+            loss = accelerator.step(batch, forward)
+        assert [loss.item(), accelerator.grad_norm] == pytest.approx(
+            wanted, rel=3e-2 if dtype else 3e-3
+        )
+    assert len(seen) <= len(plain_waits) + 1, seen
+    assert "failed check" not in accelerator.report().features

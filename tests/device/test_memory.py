@@ -132,6 +132,13 @@ def test_little_more_is_pinned_than_is_offloaded(pin_memory):
     assert torch.equal(store.get(key).cpu(), values)
 
 
+@pytest.mark.parametrize("ranks", [1, 2**30])
+def test_the_ranks_of_a_machine_share_its_free_ram(ranks, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    model = stoker.RAMVRAMModel(wide(), DEVICE)
+    assert any(map(is_on_disk, model.parameters())) == (ranks > 1)
+
+
 def test_the_devices_memory_is_known():
     memory = stoker.detect_memory().device
     assert memory.device == DEVICE

@@ -10,6 +10,8 @@ from devices import CAPABILITY, DEVICE, accelerate, driver, no_waiting, only_sta
 from support import assert_near
 from torch import nn
 
+import stoker
+
 has_fp8 = pytest.mark.skipif(CAPABILITY < (8, 9), reason="this GPU has no FP8")
 
 
@@ -89,6 +91,41 @@ def test_cross_entropy_can_be_differentiated_twice():
     with routed("cross_entropy_loss"):
         ours = curvature(logits.to(DEVICE).requires_grad_(), targets.to(DEVICE))
     assert_near(ours, curvature(logits.double().requires_grad_(), targets), 1e-4)
+
+
+def test_logits_may_change_after_their_loss_and_a_graph_may_be_kept():
+    values, targets = torch.randn(3, 1500), torch.arange(3)
+    expected = loss_and_gradient(values.double(), targets, torch.tensor([2.0]))[1]
+    leaf = values.to(DEVICE).requires_grad_()
+    with routed("cross_entropy_loss"):
+        loss = F.cross_entropy(logits := leaf * 1, targets.to(DEVICE))
+        logits.detach().zero_()
+        loss.backward(retain_graph=True)
+        loss.backward()
+    assert_near(leaf.grad.cpu(), expected, 1e-5)
+
+
+@pytest.mark.parametrize("format", ["nf4", "q8_0"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (33, 257)])
+def test_quantised_weights_are_read_as_on_the_cpu(shape, dtype, format):
+    packed = stoker._C.quantize(torch.randn(shape), format)
+    moved = stoker._C.Quantized(format, packed.codes.to(DEVICE), packed.scales.to(DEVICE), shape)
+    assert torch.equal(moved.dequantize(dtype).cpu(), packed.dequantize(dtype))
+
+
+@pytest.mark.parametrize("kernels", ["right", pytest.param("not built", marks=only_stand_in)])
+def test_quantised_layers_do_not_make_the_host_wait(kernels):
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 9)).requires_grad_(False)
+    stoker.quant.quantize_frozen(model, "nf4")
+    leaf = torch.randn(4, 64, requires_grad=True)
+    (expected,) = torch.autograd.grad(model(leaf).square().sum(), leaf)
+    model, leaf = model.to(DEVICE), leaf.detach().to(DEVICE).requires_grad_()
+    with driver(kernels=kernels):
+        model(leaf)
+        with no_waiting():
+            model(leaf).square().sum().backward()
+    assert_near(leaf.grad.cpu(), expected, 1e-5)
 
 
 @only_stand_in

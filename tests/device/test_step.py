@@ -132,9 +132,9 @@ def _users_own_settings(request):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"tf32": True}, [True, True, True, False]),
+        ({"tf32": True, "cudnn_benchmark": True}, [True, True, True, False]),
         ({"tf32": False, "cudnn_benchmark": False}, [False, False, False, False]),
-        ({"tf32": True, "deterministic": True}, [True, True, False, True]),
+        ({"tf32": True, "cudnn_benchmark": True, "deterministic": True}, [True, True, False, True]),
     ],
 )
 def test_torchs_switches_hold_for_the_step_and_are_put_back(options, expected):

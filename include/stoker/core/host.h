@@ -7,6 +7,10 @@
 #include <functional>
 #include <string>
 
+namespace at {
+class Tensor;
+}
+
 namespace stoker {
 
 class State;
@@ -25,6 +29,9 @@ class Host {
   /// Runs `work`, which may call into the host, so that what it throws can be caught and dropped.
   /// Any failure for want of memory arrives as c10::OutOfMemoryError.
   virtual void attempt(c10::function_ref<void()> work) { work(); }
+
+  /// Runs a backward pass as the language's own programs do.
+  virtual void backward(const at::Tensor& loss, const at::Tensor& gradient, bool retain_graph);
 
   /// Whether the error is a request to stop, which must never be dropped.
   virtual bool is_interrupt(const std::exception& /*error*/) { return false; }

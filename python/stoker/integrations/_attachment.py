@@ -18,8 +18,11 @@ from stoker.report import Report, report_of
 
 def obstacle_in(model: nn.Module) -> str | None:
     """What in a model, or in its wrapper, a budget cannot plan for."""
-    if elsewhere := {each.device.type for each in model.parameters()} - {"cpu"}:
-        return f"a model on {min(elsewhere)}"
+    devices = sorted({str(each.device) for each in model.parameters()})
+    if len(devices) > 1 or devices == ["meta"]:
+        return f"a model on {' and '.join(devices)}"
+    if isinstance(model, nn.DataParallel):
+        return "DataParallel"
     if isinstance(model, DistributedDataParallel) and model.gradient_as_bucket_view:
         return "gradient_as_bucket_view"
     if any(type(each).__name__ == "DTensor" for each in model.parameters()):
@@ -49,6 +52,7 @@ class Attachment:
         with enable() as self._usage:
             pass
         self._is_in_call = False
+        self._device = torch.device("cpu")
         self._pass = ExitStack()
         self._trained: tuple[nn.Module, Optimizer] | None = None
         self._blocks: list[nn.Module] = []
@@ -72,7 +76,7 @@ class Attachment:
         )
 
     @contextmanager
-    def call(self, model: nn.Module) -> Iterator[None]:
+    def call(self, model: nn.Module, device: torch.device) -> Iterator[None]:
         """Around all that the trainer does to train, evaluate or predict. Calls may nest."""
         with ExitStack() as call:
             if not self._is_in_call:
@@ -81,7 +85,8 @@ class Attachment:
                 call.enter_context(enable())
                 if self._budget:
                     call.callback(self._budget.leave)
-                    self._budget.enter(_C.estimate_model_memory(model))
+                    self._device = device
+                    self._budget.enter(device, _C.estimate_model_memory(model))
                 call.callback(self._pass.close)
             yield
 
@@ -128,6 +133,9 @@ class Attachment:
     def _check(self, model: nn.Module, optimizer: Optimizer) -> None:
         if obstacle := obstacle_in(model):
             raise self.refusal(obstacle)
+        place = next((each.device for each in model.parameters()), self._device)
+        if place.type != self._device.type or (place.index or 0) != (self._device.index or 0):
+            raise self.refusal(f"a model on {place} in a trainer on {self._device}")
         if hasattr(optimizer, "consolidate_state_dict"):
             raise self.refusal(f"{type(optimizer).__name__}, which shards its state")
         if _optimizer.needs_closure(optimizer):

@@ -15,9 +15,7 @@ def obstacle_to_budget(trainer: Any) -> str | None:
     names = {base.__name__ for base in type(strategy).__mro__}
     if "DeepSpeedStrategy" in names:
         return "DeepSpeed"
-    if not names & _PLANNABLE_STRATEGIES:
-        return type(strategy).__name__
-    return None if strategy.root_device.type == "cpu" else f"a model on {strategy.root_device.type}"
+    return None if names & _PLANNABLE_STRATEGIES else type(strategy).__name__
 
 
 def _obstacle_to_fitting(trainer: Any, module: Any) -> str | None:
@@ -33,7 +31,7 @@ def _run(trainer: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     is_planned = trainer.stoker.has_budget and trainer.state.fn == "fit"
     if is_planned and (obstacle := _obstacle_to_fitting(trainer, module)):
         raise trainer.stoker.refusal(obstacle)
-    with trainer.stoker.call(module):
+    with trainer.stoker.call(module, trainer.strategy.root_device):
         return type(trainer)._run(trainer, module, *args, **kwargs)
 
 

@@ -291,6 +291,7 @@ class _Fit:
         for name, saver in self._savers().items():
             vars(saver).update(state["savers"].get(name, {}))
         _resuming.set_random_state(trainer.strategy.root_device, state["random"])
+        _resuming.warn_unless_runs_repeat(trainer.strategy.root_device, "deterministic=True")
         return batch
 
     def _begin_epoch_again(self) -> None:

@@ -53,6 +53,15 @@ def set_random_state(device: torch.device, states: dict[str, Any]) -> None:
         torch.get_device_module(device).set_rng_state(states[device.type], device)
 
 
+def warn_unless_runs_repeat(device: torch.device, remedy: str) -> None:
+    if device.type != "cpu" and not torch.are_deterministic_algorithms_enabled():
+        warnings.warn(
+            "Stoker restores all of the run's state, but on a GPU, some of torch's kernels sum in "
+            f"another order in each run. To resume bit for bit, train with {remedy}.",
+            stacklevel=2,
+        )
+
+
 def inexact(cause: str) -> dict[str, Any]:
     """In place of a state."""
     return {"inexact": cause}

@@ -19,13 +19,13 @@ def obstacle_to_budget(trainer: Any) -> str | None:
         "torch_compile": args.torch_compile,
         f"optim={args.optim.value!r}, which steps during backward": "lomo" in args.optim.value
         or args.optim.value.endswith("layerwise"),
-        f"a model on {args.device.type}": args.device.type != "cpu",
+        "DataParallel, which it takes for several GPUs in one process": args.n_gpu > 1,
     }
     return next((name for name, holds in obstacles.items() if holds), obstacle_in(trainer.model))
 
 
 def _whole_call(trainer: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-    with trainer.stoker.call(trainer.model):
+    with trainer.stoker.call(trainer.model, trainer.args.device):
         return method(*args, **kwargs)
 
 
@@ -35,7 +35,8 @@ def _training_step(
     optimizer = trainer.optimizer
     while hasattr(optimizer, "optimizer"):  # Accelerate wraps it at each call of `train`.
         optimizer = optimizer.optimizer
-    with trainer.stoker.call(model):  # A loop of the user's own may call this too.
+    # A loop of the user's own may call this too.
+    with trainer.stoker.call(model, trainer.args.device):
         trainer.stoker.begin_pass(
             model,
             optimizer,

@@ -297,6 +297,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         trainer._globalstep_last_logged = saved["last_logged"]
         _buckets.restore(trainer.model_wrapped, saved["buckets"])
         _resuming.set_random_state(trainer.args.device, saved["random"])
+        _resuming.warn_unless_runs_repeat(trainer.args.device, "full_determinism=True")
         trainer.accelerator.wait_for_everyone()  # The same step may be saved again at once.
         if saved["awaits_on_save"]:
             trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)

@@ -11,6 +11,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from stoker import _C
 from stoker.implicit._quantized import Array8B, ArrayNF4, QuantizedArray
+from stoker.quant import _traced
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -133,6 +134,10 @@ def _quantized_class(plain: Any) -> type[QuantizedLayer]:
         """What the class's own would come to, without the cost of going through `weight`."""
         if type(input) is not Tensor:
             return plain.forward(self, input)
+        if torch.compiler.is_dynamo_compiling():
+            codes, scales = (getattr(self, name) for name in self._buffer_names())
+            layout = self._weight_format, list(self._weight_shape), is_linear
+            return _traced.multiply(input, self.bias, codes, scales, *layout)
         return self._packed().multiply(input, self.bias, is_linear)
 
     members: dict[str, Any] = {"_plain_class": plain}

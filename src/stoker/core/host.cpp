@@ -10,6 +10,10 @@
 
 namespace stoker {
 
+void Host::backward(const at::Tensor& loss, const at::Tensor& gradient, bool retain_graph) {
+  loss.backward(gradient, retain_graph);
+}
+
 void Host::write(const std::string& text) { std::cout << text << std::flush; }
 
 int Host::terminal_columns() {

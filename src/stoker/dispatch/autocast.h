@@ -12,6 +12,7 @@ namespace stoker::dispatch {
 ///
 /// torch's cache of cast weights is off meanwhile. A cached cast would outlive an update, and one
 /// that was made without gradients would cut its weight off from a later training pass.
+/// shared_casts.h does its work.
 class Autocast {
  public:
   Autocast(c10::DeviceType device, std::optional<c10::ScalarType> type);

@@ -101,7 +101,8 @@ AppliedGpuSettings::AppliedGpuSettings(const GpuSettings* settings) {
     set_tf32_in_cudnn(*tf32, undo_);
   }
   undo_.emplace_back([was = context().benchmarkCuDNN()] { context().setBenchmarkCuDNN(was); });
-  context().setBenchmarkCuDNN(settings->cudnn_benchmark);
+  if (const std::optional<bool> tunes = settings->cudnn_benchmark)
+    context().setBenchmarkCuDNN(*tunes);
   if (settings->deterministic) set_deterministic(undo_);
   in_force().push_back(this);
 }

@@ -6,11 +6,11 @@
 
 namespace stoker::dispatch {
 
-/// torch's switches for GPUs.
+/// torch's switches for GPUs. The defaults leave the program's own choices.
 struct GpuSettings {
-  std::optional<bool> tf32;  ///< Nothing leaves the program's own choice.
-  bool cudnn_benchmark = false;
-  bool deterministic = false;  ///< False leaves the program's own choice.
+  std::optional<bool> tf32;
+  std::optional<bool> cudnn_benchmark;
+  bool deterministic = false;
 };
 
 /// Whether torch is set to round to TF32 in matmuls, and in convolutions.

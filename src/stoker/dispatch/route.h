@@ -67,19 +67,30 @@ std::optional<Result> count(Routed<Result> routed, const ScopeSettings& scope, i
   return std::move(by_torch->result);
 }
 
-template <class Op, class Kernel>
-void register_kernel(c10::DispatchKey key, Kernel kernel) {
-  const std::string overload = Op::overload_name;
-  const std::string name = Op::name + (overload.empty() ? "" : "." + overload);
+template <class Kernel>
+void register_kernel(const std::string& op, c10::DispatchKey key, Kernel kernel) {
   // Never destroyed: that would unregister the kernel while other threads may still call it.
   static auto& library =
       *new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
-  library.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
+  library.impl(op.c_str(), torch::dispatch(key, std::move(kernel)));
+}
+
+template <class Op, class Kernel>
+void register_kernel(c10::DispatchKey key, Kernel kernel) {
+  const std::string overload = Op::overload_name;
+  register_kernel(Op::name + (overload.empty() ? "" : "." + overload), key, std::move(kernel));
 }
 
 inline bool with_kernels(const ScopeSettings& scope) { return scope.kernels; }
 
 }  // namespace detail
+
+/// torch warns of a kernel that is replaced, but Stoker still calls it wherever it ran.
+class ReplacingKernelsGuard : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+
+  c10::WarningUtils::WarningHandlerGuard guard_{this};
+};
 
 /// Whose tensors a composite op is taken for.
 enum class On : std::uint8_t { cpu, gpus, cpu_and_gpus };
@@ -251,11 +262,7 @@ class FrontRoute<Op, Place, Ours, First, Result(Arguments...)> {
     // An op that autocast passes over, as it may in another release, has nothing to stand before.
     if (kIsBeforeAutocast<Place> && !op.hasKernelForDispatchKey(Place::kKey)) return;
     torchs_ = new c10::SafeKernelFunction(op.getComputedKernelForDispatchKey(Place::kKey));
-    // torch warns of a replaced kernel, but this one still runs wherever it did.
-    struct Silence : c10::WarningHandler {
-      void process(const c10::Warning& /*warning*/) override {}
-    } silence;
-    const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+    const ReplacingKernelsGuard quiet;
     detail::register_kernel<Op>(Place::kKey, TORCH_FN(call));
   }
 

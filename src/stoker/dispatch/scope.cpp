@@ -15,6 +15,7 @@
 #include "stoker/allocator/pool.h"
 #include "stoker/core/fork_safe_mutex.h"
 #include "stoker/dispatch/route_registry.h"
+#include "stoker/dispatch/shared_casts.h"
 
 namespace stoker::dispatch {
 
@@ -135,8 +136,10 @@ Scope::Scope(Settings settings) {
   install_routes();
   leave_ended_scopes();
   auto entered = std::make_unique<EnteredScope>();
-  if (settings && settings->autocast)
+  if (settings && settings->autocast) {
     entered->autocast.emplace(settings->device, settings->autocast);
+    forget_shared_casts();
+  }
   History::instance().note_change(settings);
   entered->settings = std::move(settings);
   entered->node = torch::autograd::get_current_node().get();
@@ -163,6 +166,7 @@ ProcessScope::~ProcessScope() {
 const Settings& ProcessScope::settings() {
   static const Settings& settings =
       *new Settings(new ScopeSettings{.kernels = true,
+                                      .cuda_kernels = true,
                                       .channels_last = true,
                                       .is_process_wide = true,
                                       .tally = std::make_shared<OpTally>()});

@@ -13,8 +13,8 @@ struct EnteredScope;
 
 /// What a scope changes about torch's ops.
 struct ScopeSettings {
-  bool kernels = false;  ///< Those for the CPU.
-  bool cuda_kernels = false;
+  bool kernels = false;       ///< Those for the CPU.
+  bool cuda_kernels = false;  ///< On any GPU that can run them.
   bool channels_last = false;
   bool without_dropout = false;  ///< Lets two runs that draw masks differently be compared.
   bool is_process_wide = false;  ///< Then it covers all of a program, and not only its passes.
@@ -54,7 +54,7 @@ class Scope {
   EnteredScope* entered_;  ///< Belongs to the thread that made it.
 };
 
-/// While one lives, every thread that is in no `Scope` has the CPU's kernels.
+/// While one lives, every thread that is in no `Scope` has Stoker's kernels.
 class ProcessScope {
  public:
   ProcessScope();

@@ -13,14 +13,13 @@ namespace {
 /// Large enough to fill a link, and small enough that most all-reduces end with backward.
 int64_t bucket_numel(c10::Device device) { return int64_t{device.is_cpu() ? 1 : 6} << 20; }
 
-/// What a rank says of each weight's gradient, if it has one. Summed, they still tell whether any
-/// was dense.
-constexpr float kSparse = 1;
-constexpr float kDense = 1 << 20;
-
 /// Sums in 16 bits would lose the small shares.
 at::ScalarType reduce_type(const at::Tensor& weight) {
   return c10::promoteTypes(weight.scalar_type(), at::kFloat);
+}
+
+int64_t room_for(const at::Tensor& weight) {
+  return aligned_numel(weight.numel(), reduce_type(weight));
 }
 
 /// A weight's place in its bucket, in the weight's own layout.
@@ -65,15 +64,15 @@ void Buckets::lay_out(std::span<const at::Tensor> parameters) {
       if (is_new) buckets_.push_back({&device_mesh_.for_gradients(axes)});
       Bucket& bucket = buckets_[place->second];
       bucket.weights.push_back(weight);
-      bucket.numel += weight.numel();
-      if (bucket.numel >= bucket_numel(weight.device())) open.erase(place);
+      bucket.numel += room_for(weight);
+      if (bucket.numel >= bucket_numel(bucket.group->device())) open.erase(place);
     }
   }
 }
 
 std::unique_ptr<dispatch::GradientHooks> Buckets::watch_backward(
     std::span<const at::Tensor> parameters) {
-  if (is_frugal_ || started_ > 0) return nullptr;
+  if (!can_start_early()) return nullptr;
   lay_out(parameters);
   std::vector<at::Tensor> weights;
   std::vector<size_t> bucket_of;
@@ -84,36 +83,51 @@ std::unique_ptr<dispatch::GradientHooks> Buckets::watch_backward(
   return std::make_unique<dispatch::GradientHooks>(
       weights, [](size_t /*weight*/) { return true; },
       [this, bucket_of](size_t weight) {
+        // A weight on the CPU has its hook called by another thread than the GPU's.
+        const std::scoped_lock lock(hooks_mutex_);
         ++buckets_[bucket_of[weight]].arrived;
         while (started_ < buckets_.size() &&
                buckets_[started_].arrived >= buckets_[started_].weights.size()) {
-          start(buckets_[started_++]);
+          start_next();
         }
       });
 }
 
-/// After the gradients comes a number for each weight, which says whether it has one.
+void Buckets::start_all(std::span<const at::Tensor> parameters) {
+  if (started_ == 0) lay_out(parameters);
+  start_rest();
+}
+
+void Buckets::start_rest() {
+  while (started_ < buckets_.size()) start_next();
+}
+
+/// One that runs out of memory is still the next, or it would meet the others' sum of the one
+/// before.
+void Buckets::start_next() {
+  start(buckets_[started_]);
+  ++started_;
+}
+
+/// A gradient may be elsewhere than the group's tensors, as an offloaded one is.
 void Buckets::start(Bucket& bucket) {
   const c10::NoGradGuard no_grad;
-  const int64_t count = std::ssize(bucket.weights);
-  const at::Tensor& first = bucket.weights.front();
-  const at::Tensor flat =
-      at::empty({bucket.numel + count}, first.options().dtype(reduce_type(first)));
-  const at::Tensor flags = at::empty({count}, at::kFloat);
+  const at::Tensor flat = at::empty(
+      {bucket.numel},
+      at::TensorOptions(bucket.group->device()).dtype(reduce_type(bucket.weights.front())));
   bucket.sent.clear();
   int64_t offset = 0;
   for (const at::Tensor& weight : bucket.weights) {
     const at::Tensor& gradient = weight.grad();
-    const at::Tensor place = place_in(flat, std::exchange(offset, offset + weight.numel()), weight);
-    flags.mutable_data_ptr<float>()[bucket.sent.size()] = !gradient.defined()    ? 0
-                                                          : gradient.is_sparse() ? kSparse
-                                                                                 : kDense;
+    const at::Tensor place =
+        place_in(flat, std::exchange(offset, offset + room_for(weight)), weight);
     gradient.defined() ? place.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient)
                        : place.zero_();
+    if (const int64_t padding = room_for(weight) - weight.numel(); padding > 0)
+      flat.narrow(0, offset - padding, padding).zero_();
     bucket.sent.push_back({decltype(Sent::gradient)(gradient.getIntrusivePtr()),
                            memory::Version(gradient.defined() ? gradient : weight)});
   }
-  flat.narrow(0, offset, count).copy_(flags, /*non_blocking=*/true);
   bucket.reduced = bucket.group->all_reduce(flat, "summing gradients");
 }
 
@@ -130,41 +144,41 @@ bool Buckets::is_stale() const {
   return false;
 }
 
-void Buckets::write_back(Bucket& bucket) const {
+void Buckets::write_back(Bucket& bucket, const GradientKinds& kinds) const {
   const at::Tensor flat = std::exchange(bucket.reduced, nullptr)();
-  const at::Tensor counts = flat.slice(0, bucket.numel).to(at::kCPU, at::kFloat);
-  const auto* next_count = counts.const_data_ptr<float>();
   int64_t offset = 0;
   for (const at::Tensor& weight : bucket.weights) {
     const at::Tensor reduced =
-        place_in(flat, std::exchange(offset, offset + weight.numel()), weight);
+        place_in(flat, std::exchange(offset, offset + room_for(weight)), weight);
     at::Tensor& gradient = weight.mutable_grad();
-    const float count = *next_count++;
-    if (count == 0) continue;
-    if (count < kDense) {
-      gradient = reduced.to(weight.scalar_type()).to_sparse(1);
+    const GradientKind kind = kinds.of(weight);
+    if (kind == GradientKind::none) continue;
+    if (kind == GradientKind::sparse) {
+      gradient = reduced.to(weight.device(), weight.scalar_type()).to_sparse(1);
     } else if (is_frugal_ && gradient.defined() && !gradient.is_sparse()) {
       gradient.copy_(reduced);
     } else {
-      gradient = reduced.to(weight.scalar_type(), /*non_blocking=*/false, /*copy=*/is_frugal_);
+      gradient = reduced.to(weight.device(), weight.scalar_type(), /*non_blocking=*/false,
+                            /*copy=*/is_frugal_);
     }
   }
 }
 
-void Buckets::finish(std::span<const at::Tensor> parameters, bool again) {
+void Buckets::finish(std::span<const at::Tensor> parameters, const GradientKinds& kinds,
+                     bool again) {
   const c10::NoGradGuard no_grad;
   const size_t started = std::exchange(started_, 0);
   if (started == 0) lay_out(parameters);
   for (Bucket& bucket : std::span(buckets_).subspan(started)) {
     start(bucket);
-    if (is_frugal_) write_back(bucket);
+    if (is_frugal_) write_back(bucket, kinds);
   }
   if (is_frugal_) return;
   for (Bucket& bucket : again ? std::span(buckets_) : std::span<Bucket>()) {
     bucket.reduced();
     start(bucket);
   }
-  for (Bucket& bucket : buckets_) write_back(bucket);
+  for (Bucket& bucket : buckets_) write_back(bucket, kinds);
 }
 
 bool Buffers::may_have_changed(const std::string& name, const at::Tensor& buffer) const {

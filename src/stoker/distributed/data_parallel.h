@@ -2,8 +2,11 @@
 
 // Data parallelism: what keeps the replicas of a model the same.
 
+#include <mutex>
+
 #include "stoker/dispatch/graph.h"
 #include "stoker/distributed/comm/coordinator.h"
+#include "stoker/distributed/gradient_kinds.h"
 #include "stoker/distributed/mesh.h"
 #include "stoker/distributed/placement.h"
 #include "stoker/memory/tensor_metadata.h"
@@ -17,15 +20,21 @@ class Buckets {
   /// With `is_frugal`, one bucket at a time is in memory, and none starts early.
   Buckets(DeviceMesh& device_mesh, const Placement& placement, bool is_frugal);
 
+  bool can_start_early() const { return !is_frugal_ && started_ == 0; }
+
   /// Sums start early for as long as the result lives.
   std::unique_ptr<dispatch::GradientHooks> watch_backward(std::span<const at::Tensor> parameters);
+
+  /// These start the sums with the gradients as they are: all, or those that a watch has left.
+  void start_all(std::span<const at::Tensor> parameters);
+  void start_rest();
 
   /// Whether a gradient has changed since its all-reduce started.
   bool is_stale() const;
 
   /// Leaves the sums in `grad`, for each weight that has a gradient on any rank. With `again`,
   /// which must be the same on every rank, the early all-reduces are not used.
-  void finish(std::span<const at::Tensor> parameters, bool again);
+  void finish(std::span<const at::Tensor> parameters, const GradientKinds& kinds, bool again);
 
  private:
   struct Sent {
@@ -43,14 +52,16 @@ class Buckets {
   };
 
   void lay_out(std::span<const at::Tensor> parameters);
+  void start_next();
   static void start(Bucket& bucket);
-  void write_back(Bucket& bucket) const;
+  void write_back(Bucket& bucket, const GradientKinds& kinds) const;
 
   DeviceMesh& device_mesh_;
   const Placement& placement_;
   bool is_frugal_;
   std::vector<Bucket> buckets_;
   size_t started_ = 0;
+  std::mutex hooks_mutex_;
 };
 
 /// Keeps a model's buffers the same on the ranks that see different samples.

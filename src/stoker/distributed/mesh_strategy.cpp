@@ -15,16 +15,25 @@ namespace {
 
 using Kind = Coordinator::Kind;
 
-/// Each rank's numbers, a row for each.
 template <size_t Count>
-std::vector<std::array<double, Count>> all_gather_numbers(ProcessGroup& group,
-                                                          std::array<double, Count> mine,
-                                                          const char* doing) {
-  const at::Tensor own = at::empty({Count}, at::kDouble);
-  std::ranges::copy(mine, own.mutable_data_ptr<double>());
+struct FromEachRank {
+  std::vector<std::array<double, Count>> numbers;
+  at::Tensor kinds;  ///< A row of bytes for each rank.
+};
+
+/// Each rank's numbers and any kinds of gradient, by one all-gather.
+template <size_t Count>
+FromEachRank<Count> all_gather_numbers(ProcessGroup& group, std::array<double, Count> numbers,
+                                       std::span<const GradientKind> kinds, const char* doing) {
+  constexpr auto kNumberBytes = static_cast<int64_t>(sizeof numbers);
+  const at::Tensor own = at::empty({kNumberBytes + std::ssize(kinds)}, at::kByte);
+  auto* const bytes = static_cast<std::byte*>(own.mutable_data_ptr());
+  std::ranges::copy(std::as_bytes(std::span(numbers)), bytes);
+  std::ranges::copy(std::as_bytes(kinds), bytes + kNumberBytes);
   const at::Tensor all = group.all_gather(own, doing)();
-  const auto* rows = static_cast<const std::array<double, Count>*>(all.const_data_ptr());
-  return {rows, rows + group.size()};
+  const at::Tensor leading = all.slice(1, 0, kNumberBytes).contiguous();
+  const auto* rows = static_cast<const std::array<double, Count>*>(leading.const_data_ptr());
+  return {{rows, rows + group.size()}, all.slice(1, kNumberBytes)};
 }
 
 }  // namespace
@@ -54,6 +63,9 @@ MeshStrategy::MeshStrategy(memory::TrainState state, const Options& options)
 void MeshStrategy::serve(Coordinator::Item item, double value) {
   switch (item.kind) {
     case Kind::choose_unit: unit_count_ = value > 0 ? value : 1; break;
+    case Kind::start_all_reduce:
+      if (!is_overlapping_) buckets_.start_all(state_.optimizer->parameters());
+      break;
     case Kind::update: update_(); break;
     case Kind::gather_rows:
       all_rows_ = coordinator_.all_gather_now("gather_for_metrics()", std::exchange(own_rows_, {}));
@@ -73,14 +85,29 @@ std::shared_ptr<MeshMode::Scope> MeshStrategy::enter_forward() {
   return mode_->enter();
 }
 
-/// Not on CUDA: an all-reduce that one rank starts alone can block its host in NCCL, while another
-/// that has no batch or no such gradient waits for that host.
+/// A GPU's all-reduce may block its host until all ranks have started it, so none of them may wait
+/// for another host meanwhile. They agree first, and each then starts every bucket before it next
+/// talks to them: during its backward pass and at the end of that, or at once if it has none. A
+/// split model talks throughout its passes, in which its shards' gradients are reduced anyway.
 std::unique_ptr<dispatch::GradientHooks> MeshStrategy::overlap_all_reduce(Parameters parameters) {
-  return state_.device.is_cuda() ? nullptr : buckets_.watch_backward(parameters);
+  if (!state_.device.is_cpu()) {
+    if (mode_ || !unit_count_ || !buckets_.can_start_early()) return nullptr;
+    is_overlapping_ = true;
+    coordinator_.request({Kind::start_all_reduce}, "a window's last backward pass");
+  }
+  return buckets_.watch_backward(parameters);
+}
+
+void MeshStrategy::finish_overlapping() {
+  if (is_overlapping_ && !coordinator_.session()->has_failed()) buckets_.start_rest();
+  is_overlapping_ = false;
 }
 
 void MeshStrategy::backward(Work run) {
-  if (!mode_) return run();
+  if (!mode_) {
+    run();
+    return finish_overlapping();
+  }
   TORCH_CHECK_VALUE(mode_->sequence != MeshMode::Sequence::sharded,
                     "shard_sequence() split the sequence, but the model did not call "
                     "scaled_dot_product_attention, so each rank saw only its own part; use that "
@@ -118,16 +145,23 @@ std::optional<double> MeshStrategy::all_reduce_gradients(const Gradients& own) {
   enum Column : uint8_t { kCount, kIsBusy, kIsStale, kHasBuffers, kDiscards, kColumns };
   const auto number = [](auto value) { return static_cast<double>(value); };
   const NamedTensors buffers = state_.model->buffers();
-  const auto windows =
+  std::vector<GradientKind> own_kinds;
+  for (const at::Tensor& weight : own.parameters) {
+    const bool is_sent = mode_ && mode_->sharded().has_sent_gradient(placement_.find(weight));
+    own_kinds.push_back(is_sent ? GradientKind::dense : kind_of_gradient(weight));
+  }
+  const auto gathered =
       all_gather_numbers<kColumns>(coordinator_.everyone(),
                                    {own.count, number(own.has_batches), number(buckets_.is_stale()),
                                     number(buffers.size()), number(std::exchange(discards_, 0))},
-                                   "an update");
+                                   own_kinds, "an update");
+  const auto& windows = gathered.numbers;
+  const GradientKinds kinds(device_mesh_, placement_, own.parameters, gathered.kinds);
   const auto any = [&](Column column, double other_than = 0) {
     return std::ranges::any_of(windows, [&](const auto& row) { return row[column] != other_than; });
   };
-  if (mode_) mode_->sharded().hand_over_gradients();
-  buckets_.finish(own.parameters, any(kIsStale));
+  if (mode_) mode_->sharded().hand_over_gradients(kinds);
+  buckets_.finish(own.parameters, kinds, any(kIsStale));
   double total = 0;
   std::optional<int64_t> first_busy;
   const std::vector<int64_t> peers = device_mesh_.mesh().peers(gradient_axes(), rank());
@@ -145,6 +179,7 @@ std::optional<double> MeshStrategy::all_reduce_gradients(const Gradients& own) {
 }
 
 void MeshStrategy::discard_gradients() {
+  finish_overlapping();
   if (mode_ && mode_->sharded().drop_gradients()) ++discards_;
 }
 
@@ -159,7 +194,7 @@ Strategy::Norm MeshStrategy::global_norm() {
     const double own = optim::global_norm(counted);
     double sum = 0;
     for (const auto& [part] :
-         all_gather_numbers<1>(coordinator_.everyone(), {own}, "the gradients' norm")) {
+         all_gather_numbers<1>(coordinator_.everyone(), {own}, {}, "the gradients' norm").numbers) {
       sum += part * part;
     }
     return std::sqrt(sum);

@@ -74,6 +74,7 @@ class MeshStrategy : public Strategy {
 
  private:
   void serve(Coordinator::Item item, double value);
+  void finish_overlapping();
   AllGatherObject all_gather_for(const char* name);
 
   Coordinator coordinator_;
@@ -87,6 +88,7 @@ class MeshStrategy : public Strategy {
   std::optional<double> unit_count_;  ///< The same on every rank, and for the whole run.
   std::optional<std::string> pairing_;
   bool has_inspected_ = false;
+  bool is_overlapping_ = false;  ///< Whether it has promised all-reduces that it has yet to start.
   int64_t discards_ = 0;  ///< Of shards that held other ranks' gradients, since the last update.
   State own_rows_;
   std::vector<State> all_rows_;

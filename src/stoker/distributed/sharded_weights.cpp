@@ -125,8 +125,8 @@ void ShardedWeights::serve(Coordinator::Item item) {
 void ShardedWeights::start_all_gather(size_t block) {
   int64_t length = 0;
   for (const size_t i : blocks_[block].weights) length += weights_[i].padded_numel;
-  const at::Tensor row =
-      at::empty({length}, weights_[blocks_[block].weights.front()].split->weight.options());
+  const at::Tensor& first = weights_[blocks_[block].weights.front()].split->weight;
+  const at::Tensor row = at::empty({aligned_numel(length, first.scalar_type())}, first.options());
   int64_t offset = 0;
   for (const size_t i : blocks_[block].weights) {
     const Weight& weight = weights_[i];
@@ -238,7 +238,6 @@ void ShardedWeights::end_backward() {
   }
 }
 
-/// Each row ends in a number for each weight, which says whether it has a gradient.
 void ShardedWeights::start_reduce_scatter(size_t block) {
   finish_reduce_scatters(kReductionsUnderWay - 1);
   std::vector<size_t> trained = blocks_[block].weights;
@@ -246,14 +245,15 @@ void ShardedWeights::start_reduce_scatter(size_t block) {
   int64_t length = 0;
   for (const size_t i : trained) length += weights_[i].padded_numel;
   const at::Tensor& first = weights_[blocks_[block].weights.front()].split->weight;
+  const at::ScalarType type = c10::promoteTypes(first.scalar_type(), at::kFloat);
   const at::Tensor rows =
-      at::empty({group_.size(), length + std::ssize(trained)},
-                first.options().dtype(c10::promoteTypes(first.scalar_type(), at::kFloat)));
+      at::empty({group_.size(), aligned_numel(length, type)}, first.options().dtype(type));
+  rows.slice(1, length).zero_();
   int64_t offset = 0;
   for (const size_t i : trained) {
     Weight& weight = weights_[i];
     const at::Tensor gradient = std::exchange(weight.gradient, {});
-    rows.select(1, length++).fill_(gradient.defined() ? 1 : 0);
+    weight.has_sent_gradient |= gradient.defined();
     for (int64_t rank = 0; rank < group_.size(); ++rank) {
       const at::Tensor shard = shard_in_row(rows[rank], offset, weight, rank);
       gradient.defined() ? shard.copy_(shard_of_whole(gradient, weight, rank)) : shard.zero_();
@@ -268,26 +268,30 @@ void ShardedWeights::finish_reduce_scatters(size_t left) {
     const Reduction done = std::move(reductions_.front());
     reductions_.pop_front();
     const at::Tensor row = done.reduced();
-    const at::Tensor flags = row.slice(0, row.size(0) - std::ssize(done.weights)).ne(0).cpu();
-    const bool* has_gradient = flags.const_data_ptr<bool>();
     int64_t offset = 0;
     for (const size_t i : done.weights) {
       Weight& weight = weights_[i];
       const at::Tensor shard = shard_in_row(
           row, std::exchange(offset, offset + weight.padded_numel), weight, group_.rank());
-      if (*has_gradient++)
-        weight.reduced = weight.reduced.defined() ? weight.reduced.add_(shard) : shard;
+      weight.reduced = weight.reduced.defined() ? weight.reduced.add_(shard) : shard;
     }
   }
 }
 
-void ShardedWeights::hand_over_gradients() {
+bool ShardedWeights::has_sent_gradient(const Split* split) const {
+  const auto found = places_.find(split);
+  return found != places_.end() && weights_[found->second].has_sent_gradient;
+}
+
+void ShardedWeights::hand_over_gradients(const GradientKinds& kinds) {
   const dispatch::UntracedGuard untraced;
   finish_reduce_scatters(0);
   for (Weight& weight : weights_) {
     const at::Tensor& object = weight.split->weight;
     const at::Tensor reduced = std::exchange(weight.reduced, {});
-    if (reduced.defined()) object.mutable_grad() = reduced.to(object.scalar_type());
+    weight.has_sent_gradient = false;
+    if (reduced.defined() && kinds.of(object) != GradientKind::none)
+      object.mutable_grad() = reduced.to(object.scalar_type());
   }
 }
 
@@ -297,7 +301,10 @@ bool ShardedWeights::drop_gradients() {
       std::ranges::any_of(weights_, [](const Weight& weight) { return weight.reduced.defined(); });
   reductions_.clear();
   open_.reset();
-  for (Weight& weight : weights_) weight.gradient = weight.reduced = at::Tensor();
+  for (Weight& weight : weights_) {
+    weight.gradient = weight.reduced = at::Tensor();
+    weight.has_sent_gradient = false;
+  }
   return had_reduced;
 }
 

@@ -4,6 +4,7 @@
 
 #include "stoker/dispatch/saved_tensors.h"
 #include "stoker/distributed/comm/coordinator.h"
+#include "stoker/distributed/gradient_kinds.h"
 #include "stoker/distributed/mesh.h"
 #include "stoker/distributed/placement.h"
 
@@ -39,8 +40,11 @@ class ShardedWeights {
   /// Reduce-scatters whatever gradients are left.
   void end_backward();
 
-  /// Waits for the reduce-scatters, and leaves the sums in the shards' `grad`.
-  void hand_over_gradients();
+  /// Whether this rank has had a gradient of that weight in this window. It may be null.
+  bool has_sent_gradient(const Split* split) const;
+
+  /// Waits for the reduce-scatters, and leaves in the shards' `grad` the sums that any rank is in.
+  void hand_over_gradients(const GradientKinds& kinds);
 
   /// Whether any of them had been reduced with other ranks'.
   bool drop_gradients();
@@ -60,6 +64,7 @@ class ShardedWeights {
     at::Tensor whole;
     at::Tensor gradient;  ///< Of the whole, from this rank's batch.
     at::Tensor reduced;   ///< Of the shard, from all ranks'.
+    bool has_sent_gradient = false;
   };
 
   struct Block {

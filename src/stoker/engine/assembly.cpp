@@ -1,9 +1,12 @@
 #include "stoker/engine/assembly.h"
 
+#include <algorithm>
+
 #include "stoker/distributed/mesh_strategy.h"
 #include "stoker/engine/budget_executor.h"
 #include "stoker/engine/epoch_iterator.h"
 #include "stoker/optim/averages.h"
+#include "stoker/optim/optimizer.h"
 #include "stoker/precision.h"
 
 namespace stoker::engine {
@@ -18,6 +21,14 @@ std::string shared_settings(const Context& context) {
     text += c10::str(name, '=', to_text(config.options().find(name).get(config)), '\n');
   }
   return text + (has_budget(config) ? "a memory_budget\n" : "no memory_budget\n");
+}
+
+/// An optimizer that was loaded, or that makes its state at once, has it where the weights were.
+/// Loading puts each tensor where that optimizer wants it.
+void move_state_to_weights(Optimizer& optimizer, at::Device device) {
+  const auto is_there = [&](const at::Tensor& state) { return state.device() == device; };
+  if (!std::ranges::all_of(optim::state_tensors(optimizer), is_there))
+    optimizer.load_state_dict(optimizer.state_dict());
 }
 
 }  // namespace
@@ -63,7 +74,11 @@ std::unique_ptr<StepExecutor> make_executor(const Context& context,
     if (EMA* const ema = context.attachments.ema) ema->averages().stop_sharing();
     return std::make_unique<BudgetExecutor>(context, strategy);
   }
+  const bool moves = std::ranges::any_of(context.model->parameters(), [&](const auto& named) {
+    return named.second.device() != context.device;
+  });
   context.model->move_to(context.device);
+  if (moves) move_state_to_weights(*context.optimizer, context.device);
   return std::make_unique<StepExecutor>(context, strategy);
 }
 

@@ -51,10 +51,11 @@ memory::PlanRequest plan_request_for(const Tree& batch, const memory::TrainState
 }
 
 BudgetKeeper::BudgetKeeper(memory::TrainState state, AcceleratorConfig config,
-                           dispatch::ScopeSettings scope)
+                           dispatch::ScopeSettings scope, bool may_offload_state)
     : state_(std::move(state)),
       config_(std::move(config)),
       scope_(std::move(scope)),
+      may_offload_state_(may_offload_state),
       budget_(budget_of(config_, state_.device)),
       aim_(budget_),
       offload_(state_, {spill_dir_of(config_)}),
@@ -67,9 +68,10 @@ BudgetKeeper::BudgetKeeper(memory::TrainState state, AcceleratorConfig config,
 TrainingPlan BudgetKeeper::provisional_plan() const {
   const int64_t usable = budget_ / 10 * 9;
   const int64_t with_gradients = static_memory_.weights + static_memory_.gradients;
-  TrainingPlan plan{.grad_accum_steps = config_.grad_accum_steps,
-                    .offload_optimizer = with_gradients + static_memory_.state > usable,
-                    .budget_bytes = budget_};
+  TrainingPlan plan{
+      .grad_accum_steps = config_.grad_accum_steps,
+      .offload_optimizer = may_offload_state_ && with_gradients + static_memory_.state > usable,
+      .budget_bytes = budget_};
   plan.offload_weights = state_.device.is_cpu() ? with_gradients > usable : plan.offload_optimizer;
   plan.parts = memory::held_under(plan, static_memory_);
   plan.parts.gradients = plan.offload_weights ? 0 : static_memory_.gradients;

@@ -25,8 +25,10 @@ memory::PlanRequest plan_request_for(const Tree& batch, const memory::TrainState
 /// Until there is a batch to measure, a provisional plan offloads what cannot fit in any case.
 class BudgetKeeper {
  public:
-  /// Also puts the model in its place, on the device or off it.
-  BudgetKeeper(memory::TrainState state, AcceleratorConfig config, dispatch::ScopeSettings scope);
+  /// Also puts the model in its place, on the device or off it. Without `may_offload_state`, its
+  /// provisional plan leaves the weights and the optimizer on the device.
+  BudgetKeeper(memory::TrainState state, AcceleratorConfig config, dispatch::ScopeSettings scope,
+               bool may_offload_state = true);
 
   const memory::TrainState& train_state() const { return state_; }
   const TrainingPlan& plan() const { return plan_; }
@@ -72,6 +74,7 @@ class BudgetKeeper {
   memory::TrainState state_;
   AcceleratorConfig config_;
   dispatch::ScopeSettings scope_;
+  bool may_offload_state_;
   int64_t budget_;
   int64_t aim_;  ///< Below the budget, once that has proved to be more than there is.
   memory::OffloadManager offload_;

@@ -240,6 +240,9 @@ void Checkpointer::restore(const Parts& parts, const State& saved, const std::st
     }
     executor_.after_load();
   });
+  const std::optional<std::string> why = why_runs_differ(context_.config, context_.device);
+  if (why && context_.config.verbose)
+    context_.host().print("Stoker: all state is restored, but " + *why + ".");
 }
 
 State Checkpointer::state_dict() {

@@ -1,5 +1,6 @@
 #include "stoker/engine/config.h"
 
+#include <ATen/Context.h>
 #include <c10/util/env.h>
 
 #include <algorithm>
@@ -139,7 +140,7 @@ dispatch::GpuSettings gpu_settings_for(const AcceleratorConfig& config) {
   const bool may_tune = !config.deterministic && !has_budget(config);
   std::optional<bool> tf32 = config.tf32;
   if (!tf32 && Precision::asks_for_speed(config.dtype)) tf32 = true;
-  return {tf32, config.cudnn_benchmark && may_tune, config.deterministic};
+  return {tf32, may_tune ? config.cudnn_benchmark : false, config.deterministic};
 }
 
 bool rounds_to_tf32(const AcceleratorConfig& config, const Model& model) {
@@ -155,15 +156,21 @@ dispatch::AppliedGpuSettings apply_gpu_settings(const AcceleratorConfig& config,
   return dispatch::AppliedGpuSettings(device.is_cpu() ? nullptr : &settings);
 }
 
+std::optional<std::string> why_runs_differ(const AcceleratorConfig& config, at::Device device) {
+  if (device.is_cpu() || config.deterministic || at::globalContext().deterministicAlgorithms())
+    return std::nullopt;
+  return "on a GPU, some of torch's kernels sum in another order in each run; to resume bit for "
+         "bit, train with deterministic=True";
+}
+
 Compilation Compilation::choose(const AcceleratorConfig& config, const Precision& precision,
                                 at::Device device,
                                 const std::optional<std::string>& hosts_obstacle) {
   const bool is_demanded = config.compile == OptionValue(true);
-  const std::string unused = config.compile_mode == AcceleratorConfig().compile_mode
-                                 ? ""
-                                 : ", so compile_mode is not used";
-  if (config.compile == OptionValue(false) || (!is_demanded && !device.is_cuda()))
-    return {false, "off" + unused};
+  const bool names_mode = config.compile_mode != AcceleratorConfig().compile_mode;
+  const std::string unused = names_mode ? ", so compile_mode is not used" : "";
+  const bool is_implied = config.compile == OptionValue("auto") && names_mode && !device.is_cpu();
+  if (!is_demanded && !is_implied) return {false, "off" + unused};
   const std::optional<std::string> obstacle =
       hosts_obstacle ? hosts_obstacle : obstacle_in(config, precision);
   if (!obstacle) return {true, "on"};

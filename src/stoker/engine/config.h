@@ -32,6 +32,9 @@ bool rounds_to_tf32(const AcceleratorConfig& config, const Model& model);
 /// Changes nothing on the CPU.
 dispatch::AppliedGpuSettings apply_gpu_settings(const AcceleratorConfig& config, at::Device device);
 
+/// Why a resumed run may differ from the unbroken one by rounding, with the remedy, if it may.
+std::optional<std::string> why_runs_differ(const AcceleratorConfig& config, at::Device device);
+
 /// Whether the host is to run forward functions under torch.compile.
 struct Compilation {
   /// `hosts_obstacle` is why the host cannot, if it cannot. Throws c10::ValueError, naming the

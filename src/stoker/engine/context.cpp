@@ -68,6 +68,7 @@ Context::Context(ModelRef model, OptimizerRef optimizer, AcceleratorConfig confi
 void Context::choose_and_check() {
   config.validate();
   check_interval(attachments.scheduler, config);
+  start_device(device);
   runtime::fastest_isa();  // A bad STOKER_CPU is refused here, and not in the middle of a step.
   precision = Precision::choose(config.dtype, *model, device);
   if (rounds_to_tf32(config, *model)) precision.allow_tf32(device);

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "stoker/dispatch/op_observer.h"
+#include "stoker/ops/counted_labels.h"
 
 namespace stoker::engine {
 namespace {
@@ -67,6 +68,7 @@ Samples Samples::in(const Tree& batch) {
 
 DefaultCount::DefaultCount(const Tree& batch, bool is_from_labels) : batch_(&batch) {
   if (!is_from_labels) return;
+  ops::forget_counted_labels();
   observer_.emplace(dispatch::OpObserver::Purpose::count,
                     [this](const dispatch::ObservedOp& op) { observe(op); });
 }
@@ -85,6 +87,7 @@ void DefaultCount::observe(const dispatch::ObservedOp& op) {
 }
 
 double DefaultCount::Targets::count() const {
+  if (const std::optional<double> known = ops::counted_weight_of(classes)) return *known;
   const c10::NoGradGuard no_grad;
   const at::Tensor counts = classes.ne(ignore_index);
   if (!class_weights.defined()) return counts.sum().item<double>();

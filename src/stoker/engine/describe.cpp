@@ -25,9 +25,11 @@ namespace stoker {
 namespace {
 
 std::string switches_of(const dispatch::GpuSettings& settings) {
-  const auto state = [](bool is_on) { return is_on ? "on" : "off"; };
-  return c10::str("tf32 ", settings.tf32 ? state(*settings.tf32) : "as torch has it",
-                  ", cudnn_benchmark ", state(settings.cudnn_benchmark), ", deterministic ",
+  const auto state = [](std::optional<bool> is_on) {
+    return !is_on ? "as torch has it" : *is_on ? "on" : "off";
+  };
+  return c10::str("tf32 ", state(settings.tf32), ", cudnn_benchmark ",
+                  state(settings.cudnn_benchmark), ", deterministic ",
                   state(settings.deterministic));
 }
 
@@ -114,7 +116,10 @@ Report engine::describe(Engine& engine) {
                        : context.compilation.is_on    ? "left to torch.compile"
                                                       : "off (not for this device)");
   add("memory pool", pool_state());
-  if (!context.device.is_cpu()) add("gpu settings", switches_of(gpu_settings_for(config)));
+  if (!context.device.is_cpu()) {
+    add("gpu settings", switches_of(gpu_settings_for(config)));
+    add("resuming", why_runs_differ(config, context.device).value_or("bit for bit"));
+  }
   for (const std::string& failure : runtime::failed_checks()) add("failed check", failure);
   return report;
 }

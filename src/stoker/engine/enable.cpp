@@ -9,6 +9,7 @@
 #include "stoker/dispatch/scope.h"
 #include "stoker/engine/describe.h"
 #include "stoker/optim/stand_ins.h"
+#include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"
 #include "stoker/runtime/table_gradients.h"
 #include "stoker/runtime/work_counts.h"
@@ -84,6 +85,8 @@ Report Enabled::report() const {
                                       "Muon so far; any other runs as it is")},
       {"clipping", state_of_stand_in(report, optim::kClipOp, "none fused so far")},
       {"memory pool", engine::pool_state()}};
+  if (const std::optional<c10::Device> gpu = runtime::latest_gpu())
+    report.features.insert(report.features.begin() + 1, {"gpu kernels", engine::kernels_on(*gpu)});
   for (const std::string& failure : runtime::failed_checks())
     report.features.push_back({"failed check", failure});
   return report;

@@ -51,7 +51,7 @@ void GradAccumulator::backward(const Loss& loss, bool retain_graph) {
     const dispatch::Autocast off(context_.device.type(), std::nullopt);  // A scope may be open.
     const at::Tensor wide = widened(loss.mean);
     if (weight == 0) dispatch::zero_gradients_of_numbers(wide);
-    wide.backward(at::full_like(wide, weight * scale), retain_graph);
+    context_.host().backward(wide, at::full_like(wide, weight * scale), retain_graph);
   });
   if (of_others) other_leaves_ = of_others->finish();
 }
@@ -110,9 +110,9 @@ void GradAccumulator::undo_non_finite() {
 
 void GradAccumulator::discard() {
   checker_.close_window();
-  strategy_.discard_gradients();
   window_->close();
   buffers_.restore();
+  strategy_.discard_gradients();  // Last, since it may need the memory that the gradients had.
 }
 
 void GradAccumulator::save_into(State& state) {

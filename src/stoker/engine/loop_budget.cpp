@@ -2,6 +2,9 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
+
+#include "stoker/hardware/device.h"
 #include "stoker/memory/plan/budget.h"
 
 namespace stoker::engine {
@@ -15,11 +18,6 @@ constexpr double kGrowthToMeasure = 1.1;
 /// is left over is usually one large buffer, which the disk can hold.
 constexpr int64_t kMostOverflow = 3;
 
-int64_t checked_budget(const AcceleratorConfig& config) {
-  memory::prepare_to_count(at::kCPU);
-  return memory::budget_bytes("memory_budget", config.memory_budget, at::kCPU).value_or(0);
-}
-
 }  // namespace
 
 /// Either measured, or run by the plan.
@@ -32,9 +30,9 @@ struct LoopBudget::Pass {
 };
 
 LoopBudget::LoopBudget(AcceleratorConfig config)
-    : config_(std::move(config)),
-      budget_(checked_budget(config_)),
-      spill_(&allocator::Spill::in(config_.spill_dir)) {}
+    : config_(std::move(config)), spill_(&allocator::Spill::in(config_.spill_dir)) {
+  memory::check_budget("memory_budget", config_.memory_budget);
+}
 
 LoopBudget::~LoopBudget() = default;
 
@@ -54,7 +52,7 @@ memory::Limit LoopBudget::limit(int64_t batch_bytes) const {
 }
 
 void LoopBudget::limit_between_passes() {
-  between_passes_.emplace(at::kCPU, limit(0));
+  if (device_.is_cpu()) between_passes_.emplace(device_, limit(0));
   unmapping_.emplace();
 }
 
@@ -64,8 +62,11 @@ void LoopBudget::lift_limit() {
   unmapping_.reset();
 }
 
-void LoopBudget::enter(int64_t weight_bytes) {
+void LoopBudget::enter(at::Device device, int64_t weight_bytes) {
   leave();
+  device_ = choose_device(device);
+  memory::prepare_to_count(device_);
+  budget_ = memory::budget_bytes("memory_budget", config_.memory_budget, device_).value_or(0);
   entered_ = std::make_unique<Entered>();
   entered_->weight_bytes = weight_bytes;
   limit_between_passes();
@@ -83,7 +84,12 @@ void LoopBudget::train(memory::TrainState state, Loop loop) {
   const auto limit_again = c10::make_scope_exit([&] { limit_between_passes(); });
   keeper_.reset();
   measured_.reset();
-  keeper_ = std::make_unique<BudgetKeeper>(std::move(state), config_, dispatch::ScopeSettings());
+  // torch's own step makes copies of 16-bit weights on a GPU, all at once.
+  const auto is_narrow = [](const at::Tensor& weight) { return is_half(weight); };
+  if (!device_.is_cpu() && std::ranges::any_of(state.optimizer->parameters(), is_narrow))
+    state.fuses_update = false;
+  keeper_ = std::make_unique<BudgetKeeper>(std::move(state), config_, dispatch::ScopeSettings(),
+                                           /*may_offload_state=*/device_.is_cpu());
   loop_ = loop;
   state_entries_ = -1;
 }
@@ -113,7 +119,7 @@ void LoopBudget::begin_pass(int64_t batch_bytes, int64_t state_entries) try {
                                                       pass->limit);
   } else {
     pass->hooks = keeper().offload().begin_pass(keeper().plan().recomputed_blocks);
-    pass->gauge = std::make_unique<memory::Gauge>(at::kCPU, pass->limit);
+    pass->gauge = std::make_unique<memory::Gauge>(device_, pass->limit);
   }
   pass_ = std::move(pass);
 } catch (...) {
@@ -160,7 +166,8 @@ void LoopBudget::plan(bool may_refuse) {
                                     .batch_bytes = measured_->batch_bytes + loop_.other_bytes,
                                     .grad_accum_steps = loop_.accumulates ? 2 : 1,
                                     .budget_bytes = std::max<int64_t>(aim_, 1),
-                                    .is_on_cpu = true};
+                                    .is_on_cpu = device_.is_cpu(),
+                                    .may_offload_state = device_.is_cpu()};
   const memory::Planner planner(request, keeper().train_state().static_memory(),
                                 [&](int64_t /*rows*/) { return measured_->profile; });
   has_room_to_tighten_ = planner.cheapest().has_value();
@@ -168,20 +175,22 @@ void LoopBudget::plan(bool may_refuse) {
     return keeper().adopt(*cheapest);
 
   TrainingPlan smallest = planner.smallest().value_or(keeper().plan());
-  if (may_refuse && smallest.peak_bytes() > kMostOverflow * budget_) {
+  if (may_refuse && smallest.peak_bytes() > (device_.is_cpu() ? kMostOverflow : 1) * budget_) {
     measured_.reset();
     C10_THROW_ERROR(ValueError, planner.shortfall() +
                                     ". To lower that, use a smaller batch with gradient "
                                     "accumulation, or shorter or smaller inputs");
   }
-  smallest.reason = c10::str("No plan fits the budget of ", memory::in_units(budget_),
-                             ". The smallest needs ", memory::in_units(smallest.peak_bytes()),
-                             ", so some tensors are made on the disk, which is slow.");
+  smallest.reason =
+      c10::str("No plan fits the budget of ", memory::in_units(budget_), ". The smallest needs ",
+               memory::in_units(smallest.peak_bytes()),
+               device_.is_cpu() ? ", so some tensors are made on the disk, which is slow."
+                                : ", and is used.");
   keeper().adopt(std::move(smallest));
 }
 
 std::string LoopBudget::describe() const {
-  if (!keeper_) return memory::in_units(budget_) + "; nothing has been trained yet";
+  if (!keeper_) return to_text(config_.memory_budget) + "; nothing has been trained yet";
   if (overflows_ == 0) return keeper_->plan().reason;
   return c10::str(keeper_->plan().reason, " Recovered from running out of memory ", overflows_,
                   " times.");

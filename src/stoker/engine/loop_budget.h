@@ -5,11 +5,14 @@
 
 namespace stoker::engine {
 
-/// Holds another library's training loop on the CPU to a `memory_budget`.
+/// Holds another library's training loop to a `memory_budget`.
 ///
 /// Such a loop's passes log, call hooks and talk to other ranks, so none of them is run twice. The
 /// plan is made from a real pass. A tensor that would pass the budget is made on the disk, and the
 /// plan is then tightened. No bit of the results depends on either.
+///
+/// A GPU has nowhere to overflow to, so there a pass takes what it needs before the plan is
+/// tightened. The loop steps the weights where they are, so they and their state stay on the GPU.
 class LoopBudget {
  public:
   /// What the loop does beside its passes.
@@ -27,8 +30,9 @@ class LoopBudget {
 
   /// From `enter` to `leave`, all that this thread does is within the budget: updates, evaluation,
   /// saving and loading too. `weight_bytes` stands for what is held until `train` says more.
-  void enter(int64_t weight_bytes);
+  void enter(at::Device device, int64_t weight_bytes);
   void leave();
+  at::Device device() const { return device_; }
 
   /// Names what the passes train. Between passes only.
   void train(memory::TrainState state, Loop loop);
@@ -65,7 +69,8 @@ class LoopBudget {
   void lift_limit();
 
   AcceleratorConfig config_;
-  int64_t budget_;
+  at::Device device_ = at::kCPU;
+  int64_t budget_ = 0;
   allocator::Spill* spill_;
   Loop loop_;
   std::unique_ptr<BudgetKeeper> keeper_;

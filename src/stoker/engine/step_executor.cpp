@@ -14,7 +14,7 @@ Outcome StepExecutor::run(const Tree& batch, const Forward& forward, GradAccumul
 
   const auto on_mesh = strategy_.enter_forward();
   Outcome outcome = forward_pass(batch);
-  const auto overlapped = accumulator.is_next_last()
+  const auto overlapped = accumulator.is_next_last() && outcome.loss.count > 0
                               ? strategy_.overlap_all_reduce(accumulator.window().parameters())
                               : nullptr;
   accumulator.backward(outcome.loss);

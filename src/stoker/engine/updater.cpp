@@ -1,6 +1,7 @@
 #include "stoker/engine/updater.h"
 
 #include "stoker/core/span.h"
+#include "stoker/dispatch/shared_casts.h"
 
 namespace stoker::engine {
 
@@ -69,6 +70,7 @@ void Updater::apply(double gradient_scale) {
   const dispatch::Autocast off(context_.device.type(), std::nullopt);
   Optimizer& optimizer = *context_.optimizer;
   tracker_.synchronize();
+  dispatch::forget_shared_casts();
   if (scheduler_) scheduler_->undo_manual_steps(optimizer);
   optim::UpdateSettings settings{.gradient_scale = gradient_scale / tracker_.scale_of_loss(),
                                  .max_grad_norm = clip_norm_for(context_.config, optimizer),

@@ -21,6 +21,8 @@ namespace {
   return dlopen(library.c_str(), RTLD_LAZY) != nullptr;
 }();
 
+void (*hosts_start)(c10::Device) = nullptr;
+
 }  // namespace
 
 c10::Device choose_device(std::optional<c10::Device> wanted) {
@@ -42,8 +44,12 @@ c10::Device choose_device(std::optional<c10::Device> wanted) {
 }
 
 void start_device(c10::Device device) {
-  if (!device.is_cpu()) at::globalContext().lazyInitDevice(device.type());
+  if (device.is_cpu()) return;
+  if (hosts_start) hosts_start(device);
+  at::globalContext().lazyInitDevice(device.type());
 }
+
+void before_starting_devices(void (*start)(c10::Device)) { hosts_start = start; }
 
 void synchronize(c10::Device device) {
   if (!device.is_cpu()) at::accelerator::synchronizeDevice(device.index());

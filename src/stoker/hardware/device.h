@@ -14,6 +14,9 @@ c10::Device choose_device(std::optional<c10::Device> wanted);
 /// Sets up torch's support for the device, which it otherwise leaves until the first tensor.
 void start_device(c10::Device device);
 
+/// Has `start_device` call `start` first, for a host that has more of its own to set up.
+void before_starting_devices(void (*start)(c10::Device));
+
 /// Waits until the device has finished its queued work.
 void synchronize(c10::Device device);
 

@@ -69,7 +69,7 @@ int64_t Gauge::take_peak() {
 }
 
 void Gauge::check() {
-  if (meter_ || !limit_) return;
+  if (meter_ || !limit_ || limit_->overflow) return;
   const std::scoped_lock lock(mutex);
   share_peak(device_);
   if (peak_ - start_ > limit_->room_bytes) limit_->refuse(peak_ - start_);
@@ -84,7 +84,7 @@ void prepare_to_count(c10::Device device) {
   TORCH_CHECK(!device.is_cpu() || allocator::pool::is_installed(),
               "the program has its own CPU allocator, so Stoker cannot count its tensors");
   start_device(device);
-  if (device.is_cuda()) start_cublas(device);
+  if (!device.is_cpu()) start_cublas(device);
 }
 
 }  // namespace stoker::memory

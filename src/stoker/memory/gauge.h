@@ -27,7 +27,8 @@ class Gauge {
   /// The most that `bytes` has been since the last call.
   int64_t take_peak();
 
-  /// Throws c10::OutOfMemoryError if the limit has been passed since the last `take_peak`.
+  /// Throws c10::OutOfMemoryError if the limit has been passed since the last `take_peak`,
+  /// unless it is one that may overflow.
   void check();
 
   /// What the device held when the gauge was made. Zero on the CPU.
@@ -47,6 +48,7 @@ class Gauge {
 void release_cached_memory(c10::Device device);
 
 /// Installs the pool, or starts the GPU. Throws if the device's tensors cannot be counted.
+/// It may run a backward pass, so Python must not hold its lock.
 void prepare_to_count(c10::Device device);
 
 }  // namespace stoker::memory

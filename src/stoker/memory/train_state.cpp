@@ -4,6 +4,7 @@
 #include "stoker/memory/forward_snapshot.h"
 #include "stoker/memory/offload/weights.h"
 #include "stoker/optim/averages.h"
+#include "stoker/runtime/cuda.h"
 
 namespace stoker::memory {
 namespace {
@@ -110,7 +111,7 @@ StaticMemory TrainState::static_memory() const {
 
   // Anything but the fused pass makes a few copies of a weight, and on a GPU one of all of them.
   constexpr int64_t kCopies = 4;
-  if (!states || !fuses_update || !device.is_cpu() ||
+  if (!states || !fuses_update || (!device.is_cpu() && runtime::why_no_cuda_kernels(device)) ||
       !std::ranges::all_of(*states, &optim::ParamState::is_elementwise)) {
     held.update_scratch = std::max(kCopies * largest_trained * int64_t{sizeof(float)},
                                    device.is_cpu() ? 0 : held.gradients);

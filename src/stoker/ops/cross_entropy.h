@@ -6,6 +6,8 @@
 
 #include <optional>
 
+#include "stoker/kernels/cross_entropy.h"
+
 namespace stoker::ops {
 
 /// The labels of a batch of rows. Both tensors are contiguous; the weights may be undefined.
@@ -19,6 +21,9 @@ struct Labels {
   /// Nothing if a target is out of range.
   std::optional<double> total_weight(int64_t classes) const;
 };
+
+/// Contiguous logits with their labels, as the kernels take them.
+kernels::LogitRows logit_rows(const at::Tensor& logits, const Labels& labels);
 
 inline bool is_valid_smoothing(double smoothing) { return smoothing >= 0 && smoothing <= 1; }
 

@@ -66,9 +66,16 @@ std::optional<std::vector<int64_t>> row_slots(at::IntArrayRef sizes, at::IntArra
 
 }  // namespace
 
+at::Tensor kept_for_logits(const at::Tensor& operand, at::ScalarType type) {
+  if (!operand.defined()) return {};
+  return operand.is_cpu() ? dispatch::values_now(operand)
+                          : operand.detach().to(type, /*non_blocking=*/false, /*copy=*/true);
+}
+
 DeferredGroup::DeferredGroup(const Head& head, const at::Tensor& logits)
-    : pending_({{dispatch::values_now(head.input), dispatch::values_now(head.weight),
-                 head.bias.defined() ? dispatch::values_now(head.bias) : at::Tensor()},
+    : pending_({{kept_for_logits(head.input, logits.scalar_type()),
+                 kept_for_logits(head.weight, logits.scalar_type()),
+                 kept_for_logits(head.bias, logits.scalar_type())},
                 head.weight.tensor_data(),
                 logits}),
       awaits_loss_(c10::GradMode::is_enabled()),

@@ -29,6 +29,15 @@ void store_deferred_since(uint64_t first_node);
 /// The weights that deferred logits keep alive.
 std::vector<at::Tensor> weights_of_deferred();
 
+/// An operand's present values, for logits of that type. On the CPU they are copy-on-write, and
+/// keep their own type. On a GPU they are a copy: a write would move shared memory, whose address
+/// CUDA graphs keep, and torch does not follow such memory from one stream to another.
+at::Tensor kept_for_logits(const at::Tensor& operand, at::ScalarType type);
+
+/// Whether a layer on that kind of device is so wide that it may be a head. The shapes alone
+/// decide, so that a run rounds in the same way whatever came before.
+bool may_be_head(int64_t rows, int64_t features, int64_t classes, bool is_on_cpu);
+
 /// A head's deferred logits with the copies that have been made of them. They are all stored at
 /// once, as they would have been, so none can be written to while another still depends on it.
 class DeferredGroup {

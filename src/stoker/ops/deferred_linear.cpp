@@ -3,35 +3,24 @@
 #include "stoker/dispatch/copy_on_write.h"
 #include "stoker/dispatch/graph.h"
 #include "stoker/dispatch/intercept.h"
-#include "stoker/hardware/device.h"
 #include "stoker/ops/deferred.h"
+#include "stoker/ops/gpu_chunked_loss.h"
 #include "stoker/ops/linear_routes.h"
 #include "stoker/runtime/cuda.h"
 
 namespace stoker::ops {
 namespace {
 
-/// Whether a layer is so wide that it may be a head. Narrower ones make less than four times their
-/// input, and small results cost nothing to store. The shapes alone decide, so that a run rounds in
-/// the same way whatever came before.
-bool may_be_head(int64_t rows, int64_t features, int64_t classes) {
-  return classes >= 1024 && classes > 4 * features && rows * classes >= int64_t{1} << 19;
-}
-
-/// A CUDA graph's replays would not renew the logits. Older releases cannot tell.
-bool is_being_captured(const auto& stream) {
-  if constexpr (requires { stream.is_capturing(); }) {
-    return stream.device_type() == at::kCUDA && stream.is_capturing();
-  }
-  return false;
-}
-
-bool defers_heads_on(c10::Device device) {
+bool defers_heads_on(c10::Device device, at::ScalarType type) {
   const dispatch::ScopeSettings& scope = *dispatch::current_scope();
-  const bool is_derivative = dispatch::is_in_derivative();
-  return (device.is_cpu() ? scope.kernels : scope.cuda_kernels) && !scope.fp8 && !is_derivative &&
-         !c10::InferenceMode::is_enabled() && !dispatch::NoInterceptGuard::is_active() &&
-         !is_being_captured(current_stream(device));
+  if (scope.fp8 || dispatch::is_in_derivative() || c10::InferenceMode::is_enabled() ||
+      dispatch::NoInterceptGuard::is_active()) {
+    return false;
+  }
+  // A CUDA graph's replays would not renew the logits.
+  return device.is_cpu() ? scope.kernels
+                         : scope.cuda_kernels && !runtime::is_capturing(device) &&
+                               GpuChunkedLoss::runs_on(device, type);
 }
 
 /// Under a GPU's autocast a head is taken before its weight is cast, and nothing else is.
@@ -55,6 +44,13 @@ const LinearRoutes<BeforeGpuAutocast<c10::DispatchKey::AutocastPrivateUse1>, &no
 
 }  // namespace
 
+/// Narrower layers make less than four times their input, and small results cost nothing to store.
+/// A GPU copies the weight, which pays only for enough rows, and must spare the widest MLPs that.
+bool may_be_head(int64_t rows, int64_t features, int64_t classes, bool is_on_cpu) {
+  return classes >= 1024 && classes > 4 * features && rows * classes >= int64_t{1} << 19 &&
+         (is_on_cpu || (classes > 8 * features && 2 * rows >= features));
+}
+
 Routed<at::Tensor> deferred_linear(const at::Tensor& input, const at::Tensor& matrix,
                                    bool is_weight, const at::Tensor& bias,
                                    bool is_before_autocast) {
@@ -71,14 +67,14 @@ Routed<at::Tensor> deferred_linear(const at::Tensor& input, const at::Tensor& ma
   const int64_t features = matrix.size(is_weight ? 1 : 0);
   const int64_t classes = matrix.size(is_weight ? 0 : 1);
   if (features == 0 || input.size(-1) != features ||
-      !may_be_head(input.numel() / features, features, classes) ||
-      (bias.defined() && (!is_plain(bias) || bias.sizes() != at::IntArrayRef{classes})) ||
-      !defers_heads_on(input.device())) {
+      !may_be_head(input.numel() / features, features, classes, input.is_cpu()) ||
+      (bias.defined() && (!is_plain(bias) || bias.sizes() != at::IntArrayRef{classes}))) {
     return kNothingToDo;
   }
   const at::ScalarType type =
       (is_before_autocast ? dispatch::autocast_type(input.device().type()) : std::nullopt)
           .value_or(input.scalar_type());
+  if (!defers_heads_on(input.device(), type)) return kNothingToDo;
 
   dispatch::make_shareable(matrix);
   const at::Tensor weight = is_weight ? matrix : matrix.t();

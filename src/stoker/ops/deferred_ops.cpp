@@ -9,7 +9,6 @@
 
 #include <unordered_map>
 
-#include "stoker/dispatch/copy_on_write.h"
 #include "stoker/dispatch/intercept.h"
 #include "stoker/ops/deferred.h"
 #include "stoker/ops/head_loss.h"
@@ -120,7 +119,7 @@ at::Tensor logits_plus_bias(const CallOnLogits& call) {
       (logits.is_view() || logits.numel() != std::ssize(call.map.rows) * call.map.classes)) {
     return {};
   }
-  const at::Tensor values = dispatch::values_now(bias);
+  const at::Tensor values = kept_for_logits(bias, bias.scalar_type());
   MakeMember add = [values](at::Tensor& result, const at::Tensor& from) {
     result.is_same(from) ? result.add_(values) : at::add_out(result, from, values);
   };
@@ -188,10 +187,10 @@ std::optional<Labels> labels_of(const CallOnLogits& call) {
       return std::nullopt;
     }
   }
-  Labels labels{targets.flatten().contiguous(), {}, given[4].toInt(), smoothing};
-  if (targets.is_cpu() && !labels.total_weight(call.map.classes)) return std::nullopt;
-  labels.class_weights = weights;
-  return labels;
+  const int64_t ignored = given[4].toInt();
+  if (targets.is_cpu() && !Labels{targets.contiguous(), {}, ignored}.total_weight(call.map.classes))
+    return std::nullopt;
+  return Labels{targets, weights, ignored, smoothing};
 }
 
 at::Tensor loss_of_logits(const CallOnLogits& call) {
@@ -225,7 +224,7 @@ at::Tensor loss_of_logits(const CallOnLogits& call) {
   at::Tensor loss = head_loss(matrix, *head, at::tensor(*rows).to(logits.device(), at::kLong, true),
                               *labels, {call.arguments[3].toInt(), is_nll});
   if (scope->tally) {
-    head->has_kernel()
+    head->has_kernel() || !logits.is_cpu()
         ? scope->tally->count_taken(kLossOfDeferredLogits)
         : scope->tally->count_declined(kLossOfDeferredLogits, "in tiles, by torch's matmul");
   }

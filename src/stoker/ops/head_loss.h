@@ -12,7 +12,8 @@ struct HeadLossOptions {
 };
 
 /// The cross-entropy of distinct `rows` of a head's logits, in fp32 or wider. The rows' numbers are
-/// on the head's device. On the CPU, the targets must be known to be in range.
+/// on the head's device. The targets may have any shape and strides, and on the CPU must be
+/// known to be in range.
 ///
 /// `logits` is rows x classes, and only its history is used; see head.h. Gradients go straight to
 /// the head's operands, and by way of that history only if something there looks at them.

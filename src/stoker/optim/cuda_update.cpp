@@ -101,6 +101,21 @@ void update_on_cuda(c10::Device device, const kernels::FusedUpdate& job,
   finish();
 }
 
+void clip_on_cuda(std::span<const at::Tensor> gradients, const at::Tensor& norm, double max_norm) {
+  cuda::ClipToNorm job{floats(norm), static_cast<float>(max_norm)};
+  for (const at::Tensor& gradient : gradients) {
+    job.list.add(mutable_floats(gradient), gradient.numel());
+    gradient.unsafeGetTensorImpl()->bump_version();
+    if (!job.list.is_full() && &gradient != &gradients.back()) continue;
+    runtime::launch(norm.device(), {job});
+    job.list.count = 0;
+  }
+}
+
+at::Tensor norm_in(const at::Tensor& clip_result) {
+  return clip_result.view(at::kDouble)[offsetof(cuda::ClipResult, norm) / sizeof(double)];
+}
+
 at::Tensor allows_step(const at::Tensor& clip_result) {
   return clip_result[offsetof(cuda::ClipResult, not_finite) / sizeof(int64_t)].eq(cuda::kAllFinite);
 }

@@ -28,6 +28,13 @@ at::Tensor grad_norm_on_cuda(std::span<const at::Tensor> gradients, double gradi
 void update_on_cuda(c10::Device device, const kernels::FusedUpdate& job,
                     const at::Tensor& clip_result = {});
 
+/// Scales fp32 gradients in place so that their norm is at most `max_norm`. `norm` is one float on
+/// their GPU.
+void clip_on_cuda(std::span<const at::Tensor> gradients, const at::Tensor& norm, double max_norm);
+
+/// A clip result's norm, as a double on its GPU.
+at::Tensor norm_in(const at::Tensor& clip_result);
+
 /// Whether a clip result allows the step, as a flag on its GPU.
 at::Tensor allows_step(const at::Tensor& clip_result);
 

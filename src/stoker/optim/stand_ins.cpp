@@ -1,5 +1,6 @@
 #include "stoker/optim/stand_ins.h"
 
+#include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include "stoker/dispatch/modes.h"
 #include "stoker/dispatch/route_registry.h"
 #include "stoker/dispatch/scope.h"
+#include "stoker/optim/cuda_update.h"
 #include "stoker/optim/fused_update.h"
 #include "stoker/optim/norm.h"
 #include "stoker/optim/update_kernel.h"
@@ -23,7 +25,7 @@ using runtime::TableGradients;
 const int kStepRoute = dispatch::add_route(kStepOp, [] {});
 const int kClipRoute = dispatch::add_route(kClipOp, [] {});
 
-constexpr const char* kNotDenseFloats = "not dense fp32 tensors on the CPU";
+constexpr const char* kNotDenseFloats = "not dense fp32 tensors on the CPU or on one NVIDIA GPU";
 
 /// Null outside a scope with kernels, and where a tracer or a mode must see torch's own ops.
 const dispatch::ScopeSettings* scope_to_stand_in() {
@@ -42,7 +44,13 @@ bool takes_call(int route, const char* reason) {
 
 /// torch rounds 16-bit weights in a way of its own, which a program's results depend on.
 bool is_dense_float(const at::Tensor& tensor) {
-  return is_plain_float(tensor) && suits_kernel(tensor);
+  return tensor.defined() && tensor.scalar_type() == at::kFloat && suits_kernel(tensor);
+}
+
+bool are_dense_floats_of_one_device(std::span<const at::Tensor> tensors) {
+  return std::ranges::all_of(tensors, [&](const at::Tensor& tensor) {
+    return is_dense_float(tensor) && tensor.device() == tensors.front().device();
+  });
 }
 
 const char* why_own_step(std::span<const ParamState> params) {
@@ -51,7 +59,7 @@ const char* why_own_step(std::span<const ParamState> params) {
     if (!is_dense_float(weight) || !is_dense_float(weight.grad())) return kNotDenseFloats;
     for (const at::Tensor& state : param.state) {
       if (!state.defined()) continue;
-      if (!is_dense_float(state)) return kNotDenseFloats;
+      if (!is_dense_float(state) || state.device() != weight.device()) return kNotDenseFloats;
       if (state.sizes() == weight.sizes() && !same_layout(state, weight))
         return "state in another layout than its weight";
     }
@@ -62,8 +70,8 @@ const char* why_own_step(std::span<const ParamState> params) {
 /// torch has written every zero of a table's new state. Untouched, the rows that never get a
 /// gradient take no memory, and are read from the cache.
 void spare_untouched_rows(const ParamState& param) {
-  if (param.steps > 0 || !param.counts_steps() || !param.parameter.is_contiguous() ||
-      !TableGradients::live_blocks(param.parameter.grad())) {
+  if (!param.parameter.is_cpu() || param.steps > 0 || !param.counts_steps() ||
+      !param.parameter.is_contiguous() || !TableGradients::live_blocks(param.parameter.grad())) {
     return;
   }
   for (const at::Tensor& state : param.state) {
@@ -87,25 +95,35 @@ bool try_to_step(std::span<ParamState> params) {
 
 void count_own_step(const char* reason) { takes_call(kStepRoute, reason); }
 
-std::optional<double> try_norm(std::span<const at::Tensor> gradients) {
+std::optional<at::Tensor> try_norm(std::span<const at::Tensor> gradients) {
   if (gradients.empty() || !scope_to_stand_in()) return std::nullopt;
-  if (!std::ranges::all_of(gradients, is_dense_float)) {
+  if (!are_dense_floats_of_one_device(gradients)) {
     takes_call(kClipRoute, kNotDenseFloats);
     return std::nullopt;
   }
-  const double norm = global_norm(gradients);
   // torch sums in fp32, and a program may act on the infinity that it then gets.
+  if (!gradients.front().is_cpu()) {
+    takes_call(kClipRoute, nullptr);
+    return norm_in(grad_norm_on_cuda(gradients)).square().to(at::kFloat).sqrt_();
+  }
+  const double norm = global_norm(gradients);
   const bool fits = norm * norm < std::numeric_limits<float>::max();
   takes_call(kClipRoute, fits ? nullptr : "a norm that is not finite in fp32");
-  return fits ? std::optional(norm) : std::nullopt;
+  return fits ? std::optional(at::scalar_tensor(norm, at::kFloat)) : std::nullopt;
 }
 
-bool try_to_clip(std::span<const at::Tensor> gradients, double norm, double max_norm) {
-  const double factor = max_norm / (norm + 1e-6);
-  if (!scope_to_stand_in() || !std::isfinite(norm) || std::isnan(factor) ||
-      !std::ranges::all_of(gradients, is_dense_float)) {
+bool try_to_clip(std::span<const at::Tensor> gradients, const at::Tensor& norm, double max_norm) {
+  if (gradients.empty() || !scope_to_stand_in() || !are_dense_floats_of_one_device(gradients) ||
+      norm.numel() != 1 || norm.device() != gradients.front().device()) {
     return false;
   }
+  if (!norm.is_cpu()) {
+    if (!is_dense_float(norm)) return false;
+    clip_on_cuda(gradients, norm, max_norm);
+    return true;
+  }
+  const double factor = max_norm / (norm.item<double>() + 1e-6);
+  if (!std::isfinite(norm.item<double>()) || std::isnan(factor)) return false;
   if (factor >= 1) return true;
   const c10::NoGradGuard no_grad;
   for (const at::Tensor& gradient : gradients)

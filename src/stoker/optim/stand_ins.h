@@ -21,10 +21,10 @@ bool try_to_step(std::span<ParamState> params);
 /// For a step that the caller cannot offer. `reason` must be a string literal.
 void count_own_step(const char* reason);
 
-/// The L2 norm of all of them together.
-std::optional<double> try_norm(std::span<const at::Tensor> gradients);
+/// The L2 norm of all of them together, on their device. Neither this nor the next waits for a GPU.
+std::optional<at::Tensor> try_norm(std::span<const at::Tensor> gradients);
 
 /// Scales gradients whose norm is `norm`, so that it is at most `max_norm`.
-bool try_to_clip(std::span<const at::Tensor> gradients, double norm, double max_norm);
+bool try_to_clip(std::span<const at::Tensor> gradients, const at::Tensor& norm, double max_norm);
 
 }  // namespace stoker::optim

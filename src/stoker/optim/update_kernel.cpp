@@ -75,11 +75,18 @@ bool steps_alike(c10::Device device, const Rule& rule, at::ScalarType type, doub
          average.cpu().allclose(torchs_average, 0, tolerance);
 }
 
+bool clips_alike(c10::Device device) {
+  const at::Tensor gradient = sample({4096 + 259});
+  const at::Tensor clipped = gradient.to(device);
+  clip_on_cuda({&clipped, 1}, clipped.new_full({}, 8), 2);
+  return nearly_equal(clipped.cpu(), gradient / 4);
+}
+
 bool agrees_on_gpu(c10::Device device) {
   const at::Tensor infinite = (sample({37}) / 0).to(device);
   constexpr rules::AdamW kAdamW{{.lr = 0.25, .eps = 0.25}};
   return ClipResult::from(grad_norm_on_cuda({&infinite, 1}).cpu()).not_finite == 0 &&
-         steps_alike(device, kAdamW, at::kFloat, 1e-5) &&
+         clips_alike(device) && steps_alike(device, kAdamW, at::kFloat, 1e-5) &&
          steps_alike(device, kAdamW, at::kBFloat16, 2e-2) &&
          steps_alike(device, kAdamW, at::kHalf, 3e-3) &&
          steps_alike(device, rules::AdamW{{.lr = 0.25, .eps = 0.25, .state_bits = 8}}, at::kFloat,

@@ -64,12 +64,21 @@ at::Tensor by_kernel(Isa isa, const at::Tensor& input, QuantizedOperand right,
 /// By torch's matmul, on a chunk of the matrix's rows at a time. Any transform can follow this.
 at::Tensor by_torch_in_chunks(const at::Tensor& input, QuantizedOperand right,
                               const at::Tensor& bias) {
-  const int64_t chunk_size = input.is_cpu() ? 1 << 19 : 1 << 22;
+  const int64_t chunk_size = input.is_cpu() ? 1 << 19 : 1 << 24;
   const int64_t height = right.matrix.shape()[0];
   const int64_t width = right.matrix.shape()[1];
   const int64_t step = kernels::round_up(chunk_size / std::max<int64_t>(width, 1) + 1, 64);
   const at::ScalarType type = right.type;
   const at::Tensor rows = as_rows(input).to(type);
+  const auto finished = [&](const at::Tensor& result) {
+    return (bias.defined() ? result + bias : result)
+        .to(right.result_type)
+        .view(right.result_shape(input));
+  };
+  if (step >= height) {
+    const at::Tensor whole = right.matrix.dequantize(type);
+    return finished(rows.mm(right.is_transposed ? whole.t() : whole));
+  }
   const at::Tensor result =
       right.is_transposed
           ? rows.new_empty({rows.size(0), height})
@@ -81,9 +90,7 @@ at::Tensor by_torch_in_chunks(const at::Tensor& input, QuantizedOperand right,
     right.is_transposed ? result.narrow(1, top, count).copy_(rows.mm(chunk.t()))
                         : result.add_(rows.narrow(1, top, count).mm(chunk));
   }
-  return (bias.defined() ? result + bias : result)
-      .to(right.result_type)
-      .view(right.result_shape(input));
+  return finished(result);
 }
 
 bool matmul_agrees(Isa isa) {

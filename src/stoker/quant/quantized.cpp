@@ -11,8 +11,10 @@
 
 #include "stoker/core/text.h"
 #include "stoker/dispatch/modes.h"
+#include "stoker/kernels/cuda/launch.h"
 #include "stoker/quant/blocks.h"
 #include "stoker/runtime/arrays.h"
+#include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"
 
 namespace stoker::quant {
@@ -29,8 +31,12 @@ at::Tensor in_blocks(const at::Tensor& values, int64_t block) {
 
 at::Tensor table(at::ArrayRef<float> values, at::Device device) {
   // Unlike at::tensor, this works under a transform. Nothing writes to it.
-  return at::from_blob(const_cast<float*>(values.data()), {std::ssize(values)}, at::kFloat)
-      .to(device);
+  if (device.is_cpu())
+    return at::from_blob(const_cast<float*>(values.data()), {std::ssize(values)}, at::kFloat);
+  // A copy from the host would wait for a GPU, and could not be part of a CUDA graph.
+  at::Tensor filled = at::empty({std::ssize(values)}, at::device(device).dtype(at::kFloat));
+  for (int64_t i = 0; i < std::ssize(values); ++i) filled[i].fill_(values[i]);
+  return filled;
 }
 
 CodesAndScales to_q8_0(const at::Tensor& blocks, const at::Tensor& absmax, int64_t size) {
@@ -148,6 +154,36 @@ bool quantization_agrees(Isa isa) {
 
 constinit const runtime::KernelChoice kQuantizationChoice("quantisation", &quantization_agrees);
 
+at::Tensor dequantize_on_gpu(const Quantized& tensor, int64_t first, int64_t size,
+                             at::ScalarType type) {
+  const at::Tensor& codes = tensor.codes();
+  at::Tensor values = codes.new_empty({size}, type);
+  const kernels::QuantizedBlocks blocks{block_format(tensor.format()), codes.const_data_ptr(),
+                                        tensor.scales().const_data_ptr()};
+  runtime::launch(codes.device(), {kernels::cuda::Dequantize{blocks, first, size,
+                                                             runtime::mutable_array_of(values)}});
+  return values;
+}
+
+constinit const runtime::CudaKernel kDequantizeKernel("dequantisation", [](c10::Device device) {
+  return std::ranges::all_of(std::array{Format::q8_0, Format::nf4}, [&](Format format) {
+    const Quantized torchs =
+        shaped(format, quantize_by_torch(runtime::sample({4270}).pow(3), format), {4270});
+    const Quantized ours(format, torchs.codes().to(device), torchs.scales().to(device));
+    return dequantize_on_gpu(ours, 3, 4266, at::kFloat)
+        .cpu()
+        .equal(dequantize_by_torch(torchs, 3, 4266));
+  });
+});
+
+bool has_gpu_kernel(const Quantized& tensor) {
+  const auto is_readable = [](const at::Tensor& part) {
+    return runtime::is_plain_gpu(part) && !part.key_set().has(kInterceptKey);
+  };
+  return is_readable(tensor.codes()) && is_readable(tensor.scales()) && !dispatch::is_traced() &&
+         kDequantizeKernel.runs_on(tensor.codes().device());
+}
+
 }  // namespace
 
 Format format_named(std::string_view name) {
@@ -198,11 +234,12 @@ at::Tensor Quantized::dequantize_range(int64_t first, int64_t size, at::ScalarTy
   TORCH_CHECK(!dispatch::is_jit_tracing(),
               "torch.jit.trace cannot record how a quantised weight is read; call "
               "dequantize_frozen(model) first");
+  const at::ScalarType written = is_half(type) ? type : at::kFloat;
+  if (has_gpu_kernel(*this)) return dequantize_on_gpu(*this, first, size, written).to(type);
   const std::optional<kernels::QuantizedBlocks> memory = blocks_of(*this);
   const std::optional<Isa> isa = kQuantizationChoice.get();
   if (!memory || !isa) return dequantize_by_torch(*this, first, size).to(type);
-  return dequantize_by_kernel(*isa, *memory, first, size, is_half(type) ? type : at::kFloat)
-      .to(type);
+  return dequantize_by_kernel(*isa, *memory, first, size, written).to(type);
 }
 
 Quantized quantize(const at::Tensor& tensor, Format format) {

@@ -24,12 +24,16 @@ std::optional<int> capability_of_real_gpu(int index) {
 const char* launch_on_real_gpu(const kernels::cuda::Job& job, c10::Stream stream) {
   return kernels::cuda::launch(job, stream.device_index(), stream.native_handle());
 }
-CudaDriver driver{c10::kCUDA, &capability_of_real_gpu, &launch_on_real_gpu};
+bool is_real_gpu_capturing(c10::Stream stream) {
+  return kernels::cuda::is_capturing(stream.device_index(), stream.native_handle());
+}
+CudaDriver driver{c10::kCUDA, &capability_of_real_gpu, &launch_on_real_gpu, &is_real_gpu_capturing};
 #else
-CudaDriver driver{c10::kCUDA, &capability_of_real_gpu, nullptr};
+CudaDriver driver{c10::kCUDA, &capability_of_real_gpu, nullptr, nullptr};
 #endif
 
 std::atomic<int> driver_generation = 1;
+std::atomic<c10::DeviceIndex> latest_index = -1;
 
 }  // namespace
 
@@ -58,6 +62,17 @@ void launch(c10::Device device, const kernels::cuda::Job& job) {
   TORCH_CHECK(!error, "CUDA refused a kernel of Stoker's: ", error);
 }
 
+bool is_capturing(c10::Device device) {
+  if (!driver.is_capturing || !cuda_capability(device)) return false;
+  const c10::DeviceGuard on_device(device);
+  return driver.is_capturing(current_stream(device));
+}
+
+std::optional<c10::Device> latest_gpu() {
+  const c10::DeviceIndex index = latest_index;
+  return index < 0 ? std::nullopt : std::optional(c10::Device(driver.type, index));
+}
+
 bool is_plain_gpu(const at::Tensor& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kPlain({Key::CUDA, Key::AutogradCUDA, Key::AutocastCUDA,
@@ -68,10 +83,13 @@ bool is_plain_gpu(const at::Tensor& tensor) {
 }
 
 bool CudaKernel::runs_on(c10::Device device) const {
+  latest_index = device.index();
   // Threads that race here all reach the same answer.
   std::atomic<int>& checked = checked_.at(device.index());
-  if (const int now = driver_generation; std::abs(checked) != now)
+  if (const int now = driver_generation; std::abs(checked) != now) {
+    if (is_capturing(device)) return false;
     checked = check(device) ? now : -now;
+  }
   return checked > 0;
 }
 

@@ -23,6 +23,8 @@ struct CudaDriver {
   std::optional<int> (*capability)(int index);
   /// Returns an error's text, or null. It is itself null in a build without nvcc.
   const char* (*launch)(const kernels::cuda::Job& job, c10::Stream stream);
+  /// Null where `launch` is.
+  bool (*is_capturing)(c10::Stream stream);
 };
 
 /// For a device that stands in for a GPU. Kernels are checked again afterwards.
@@ -37,6 +39,13 @@ std::optional<std::string> why_no_cuda_kernels(c10::Device device);
 /// Queues the job on torch's current stream. Throws c10::Error if CUDA refuses it.
 void launch(c10::Device device, const kernels::cuda::Job& job);
 
+/// Whether work for the device now goes into a CUDA graph, so that the host must not wait for it.
+/// A build without kernels cannot tell, and says no.
+bool is_capturing(c10::Device device);
+
+/// The GPU for which a kernel was last wanted, if any was. Asking starts no GPU.
+std::optional<c10::Device> latest_gpu();
+
 /// What `is_plain_cpu` is for the CPU.
 bool is_plain_gpu(const at::Tensor& tensor);
 
@@ -47,6 +56,7 @@ class CudaKernel {
   constexpr CudaKernel(const char* name, bool (*agrees)(c10::Device))
       : name_(name), agrees_(agrees) {}
 
+  /// A check waits for the GPU, so an unchecked kernel does not run while a CUDA graph is captured.
   bool runs_on(c10::Device device) const;
 
  private:

@@ -15,6 +15,7 @@ void BatchRunner::train_next() {
   std::optional<Tree> batch;
   rolling_back_on_error([&] { batch = engine_.epochs.next(); });
   const bool has_any = engine_.strategy->all_reduce_max("the start of a batch", batch ? 1 : 0) > 0;
+  if (!has_any) logger_.share_rest();
   if (!has_any || train_on(batch)) finish_epoch();
 }
 

@@ -24,22 +24,32 @@ void MetricsLogger::open(const std::optional<Path>& run_dir) {
 }
 
 bool MetricsLogger::add_step(const Tree* step, double count) {
-  distributed::Strategy& strategy = *run_.engine.strategy;
-  Means& of_window = run_.progress.of_window;
-  if (strategy.world_size() == 1) {  // Then the values need not be read yet, which would wait.
-    of_window.add(*step, count);
+  const engine::Engine& engine = run_.engine;
+  if (engine.strategy->world_size() ==
+      1) {  // Then the values need not be read yet, which would wait.
+    run_.progress.of_window.add(*step, count);
     samples_since_log_ += count;
     return run_.engine.cursor.is_exhausted();
   }
-  Means own;
-  if (step) own.add(*step, count);
+  if (step) unshared_.add(*step, count);
+  const bool is_over = !step || run_.engine.cursor.is_exhausted();
+  // Reading them waits for a GPU, so it is done once a window.
+  const bool reads = engine.context.device.is_cpu() || is_over || !engine.accumulator.is_open();
+  return all_gather(reads, count, is_over);
+}
+
+void MetricsLogger::share_rest() {
+  if (run_.engine.strategy->world_size() > 1) all_gather(/*reads=*/true, 0, /*is_over=*/true);
+}
+
+bool MetricsLogger::all_gather(bool reads, double count, bool is_over) {
+  distributed::Strategy& strategy = *run_.engine.strategy;
   const double copies =
       static_cast<double>(strategy.world_size()) / static_cast<double>(strategy.data_ranks());
-  bool is_over = true;
-  const State mine =
-      State::List{own.state_dict(), count, !step || run_.engine.cursor.is_exhausted()};
+  const Means own = reads ? std::exchange(unshared_, {}) : Means();
+  const State mine = State::List{own.state_dict(), count, is_over};
   for (const State& theirs : strategy.all_gather_object("the end of a batch", mine)) {
-    of_window.add_sums(theirs.list()[0]);
+    run_.progress.of_window.add_sums(theirs.list()[0]);
     samples_since_log_ += theirs.list()[1].number() / copies;
     is_over = is_over && theirs.list()[2].flag();
   }

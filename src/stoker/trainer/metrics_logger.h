@@ -18,6 +18,9 @@ class MetricsLogger {
   /// whether all have come to the end of the epoch, which is returned.
   bool add_step(const Tree* step, double count);
 
+  /// For when the ranks find, only after a step, that it was the last of the epoch.
+  void share_rest();
+
   /// Adds to the means whatever windows have been updated on. Does not wait for a GPU.
   void book_windows();
 
@@ -35,10 +38,12 @@ class MetricsLogger {
   }
 
  private:
+  bool all_gather(bool reads, double count, bool is_over);
   void log_own(Metrics values);
 
   Run& run_;
   std::unique_ptr<logging::LogBook> log_book_;
+  Means unshared_;  ///< This rank's values that the others have not had.
   int64_t attempts_booked_;
   double samples_since_log_ = 0;
   std::chrono::steady_clock::time_point logged_at_ = std::chrono::steady_clock::now();

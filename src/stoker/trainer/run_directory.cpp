@@ -1,14 +1,36 @@
 #include "stoker/trainer/run_directory.h"
 
+#include <c10/util/env.h>
+
 #include <algorithm>
+#include <chrono>
+#include <cmath>
 
 #include "stoker/checkpoint/series.h"
+#include "stoker/hardware/launcher.h"
 #include "stoker/io/checksum.h"
 #include "stoker/logging/json_lines.h"
 #include "stoker/trainer/base_model.h"
 #include "stoker/trainer/settings.h"
 
 namespace stoker::trainer {
+namespace {
+
+using Seconds = std::chrono::duration<double>;
+
+/// A rank that gets SIGTERM may have one save to finish and another to make.
+void warn_if_too_slow_for_torchrun(Seconds save) {
+  if (!c10::utils::has_env("TORCHELASTIC_RUN_ID")) return;
+  const int64_t grace = number_in("TORCH_ELASTIC_SHUTDOWN_TIMEOUT").value_or(30);
+  if (2 * save <= std::chrono::seconds(grace)) return;
+  TORCH_WARN_ONCE("A checkpoint took ", std::ceil(save.count()),
+                  " s to write, and torchrun kills its ranks ", grace,
+                  " s after SIGTERM. A run that is stopped may then have to go back to the "
+                  "checkpoint before. Set save_every to what you can afford to repeat, or raise "
+                  "TORCH_ELASTIC_SHUTDOWN_TIMEOUT if your torchrun has --shutdown-timeout.");
+}
+
+}  // namespace
 
 RunDirectory::RunDirectory(Run& run, const FitOptions& options, Display& display)
     : run_(run), options_(options) {
@@ -116,7 +138,9 @@ void RunDirectory::save() {
   const profile::Lap lap = run_.engine.context.time(profile::Phase::save);
   const bool is_best = run_.best.is_to_be_saved();
   const auto write = [run_dir = *options_.run_dir, place = run_.progress.place,
-                      keep_last = options_.config.keep_last](const checkpoint::Snapshot& snapshot) {
+                      keep_last = options_.config.keep_last,
+                      began =
+                          std::chrono::steady_clock::now()](const checkpoint::Snapshot& snapshot) {
     // The log up to a checkpoint must be on the disk before that is.
     snapshot.ranks().together([&] {
       if (!snapshot.ranks().leads()) return;
@@ -124,6 +148,8 @@ void RunDirectory::save() {
       io::File(run_dir / logging::kLogName, io::File::Mode::append).sync();
     });
     checkpoint::Series(run_dir).add(snapshot, place, keep_last);
+    if (snapshot.ranks().leads())
+      warn_if_too_slow_for_torchrun(std::chrono::steady_clock::now() - began);
   };
   run_.writes.add({.what = c10::str("the checkpoint of update ", run_.progress.place.updates),
                    .done = run_.engine.checkpointer.save_async(run_.state.parts(), is_best, write),

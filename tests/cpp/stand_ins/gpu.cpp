@@ -1,7 +1,7 @@
 // A stand-in GPU: torch's spare device type, with a bounded allocator of its own. Its ops run on
 // the CPU, but it refuses tensors of mixed devices and runs out of memory as a real one does. It
-// counts the host's waits, and races between its streams. Load it before the first backward pass,
-// in a process of its own.
+// counts the host's waits, and races between its streams. It does not survive a fork. Load it
+// before the first backward pass, in a process of its own.
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
@@ -10,19 +10,25 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/native_batch_norm.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <bit>
 #include <map>
 #include <mutex>
 
+#include "gpu_rules.h"
 #include "timeline.h"
 
 namespace {
@@ -73,7 +79,13 @@ thread_local bool is_within_op = false;
 /// Copies to pinned memory that were not waited for. They arrive only once the host does wait.
 thread_local std::vector<std::pair<at::Tensor, at::Tensor>> late_copies;
 
+void check_process() {
+  static const pid_t first = getpid();
+  TORCH_CHECK(getpid() == first, "Cannot re-initialize CUDA in forked subprocess");
+}
+
 void wait_for(Timeline::Moment moment) {
+  TORCH_CHECK(!is_capturing, "operation not permitted when stream is capturing");
   if (moment.stream == 0 && moment.time == timeline.now(0).time) ++waits;
   timeline.host_waits(moment);
   if (moment.stream != 0) return;
@@ -82,7 +94,8 @@ void wait_for(Timeline::Moment moment) {
 
 struct DeviceAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t bytes) override {
-    void* pointer = device_memory.take(bytes);
+    check_process();
+    void* pointer = device_memory.take((bytes + 511) / 512 * 512);  // As torch's rounds up.
     timeline.allocate(pointer, current_stream);
     return {pointer, pointer, &free, kDevice};
   }
@@ -191,6 +204,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 /// The same memory, as a CPU tensor.
 at::Tensor on_host(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.is_cpu()) return tensor;
+  check_process();
   timeline.use(tensor.storage().data(), current_stream);
   return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
                        at::TensorOptions(tensor.dtype()));
@@ -266,6 +280,16 @@ at::Tensor copy_from_and_resize(const at::Tensor& from, const at::Tensor& to) {
   return copy_from(from, resize(to, from.sizes(), {}), false);
 }
 
+at::Tensor& set_storage(at::Tensor& tensor, at::Storage storage, int64_t offset,
+                        at::IntArrayRef sizes, at::IntArrayRef strides) {
+  c10::TensorImpl& target = *tensor.unsafeGetTensorImpl();
+  target.set_storage_keep_dtype(std::move(storage));
+  strides.empty() ? target.set_sizes_contiguous(sizes)
+                  : target.set_sizes_and_strides(sizes, strides);
+  target.set_storage_offset(offset);
+  return tensor;
+}
+
 at::Tensor reshape_alias(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides) {
   return at::native::as_strided_tensorimpl(tensor, sizes, strides, tensor.storage_offset());
 }
@@ -331,11 +355,29 @@ void by_the_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       check_on_device(each, op.schema().name());
     }
   }
+  check_has_kernel(op, *stack);
+  const bool is_sized_by_values = has_size_from_values(op, *stack);
   struct Within {
     ~Within() { is_within_op = outer; }
     bool outer = std::exchange(is_within_op, true);
   } const within;
   at::native::cpu_fallback(op, stack);
+  if (is_sized_by_values) wait_for(timeline.now(current_stream));
+}
+
+/// Only a GPU sums 16-bit operands into an fp32 result.
+at::Tensor& wide_addmm(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
+                       at::ScalarType type, const at::Scalar& beta, const at::Scalar& alpha,
+                       at::Tensor& result) {
+  TORCH_CHECK(a.dtype() == b.dtype() && result.scalar_type() == type);
+  at::Tensor values = on_host(result);
+  at::addmm_out(values, on_host(addend), on_host(a).to(type), on_host(b).to(type), beta, alpha);
+  return result;
+}
+
+at::Tensor& wide_mm(const at::Tensor& a, const at::Tensor& b, at::ScalarType type,
+                    at::Tensor& result) {
+  return wide_addmm(result, a, b, type, 0, 1, result);
 }
 
 c10::Dict<std::string, int64_t> counters() {
@@ -362,6 +404,7 @@ C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard)
 TORCH_LIBRARY(stand_in, library) {
   library.def("counters", &counters);
   library.def("take_races", [] { return timeline.take_races(); });
+  library.def("set_capturing", [](bool captures) { is_capturing = captures; });
   library.def("set_capacity", [](int64_t bytes) { device_memory.capacity = bytes; });
 }
 
@@ -374,10 +417,17 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("resize_", &resize);
   library.impl("as_strided", &at::native::as_strided_tensorimpl);
   library.impl("view", &view);
+  library.impl("view_as_real", &at::native::view_as_real);
+  library.impl("view_as_complex", &at::native::view_as_complex);
+  library.impl("set_.source_Storage",
+               static_cast<at::Tensor& (*)(at::Tensor&, at::Storage)>(&at::native::set_));
+  library.impl("set_.source_Storage_storage_offset", &set_storage);
   library.impl("_reshape_alias", &reshape_alias);
   library.impl("convolution_overrideable", &convolution);
   library.impl("convolution_backward_overrideable", &convolution_backward);
   library.impl("native_batch_norm", &batch_norm);
+  library.impl("addmm.dtype_out", &wide_addmm);
+  library.impl("mm.dtype_out", &wide_mm);
   // CUDA has these, and Stoker asks whether a device does.
   for (const char* name : {"_fused_adam_", "_fused_adamw_", "_fused_sgd_"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&by_the_cpu>());

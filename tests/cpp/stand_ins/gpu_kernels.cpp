@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "gpu_rules.h"
 #include "stoker/kernels/cuda/launch.h"
 #include "stoker/runtime/cuda.h"
 
@@ -47,6 +48,7 @@ const char* run_wrongly(const cuda::Job& job, c10::Stream stream) {
   cuda::Job wrong = job;
   if (auto* lion = std::get_if<cuda::Update<stoker::rules::Lion>>(&wrong.which)) lion->step.lr *= 2;
   if (auto* loss = std::get_if<cuda::CrossEntropyBackward>(&wrong.which)) loss->input.smoothing = 0;
+  if (auto* head = std::get_if<cuda::CrossEntropyInPlace>(&wrong.which)) head->input.smoothing = 0;
   return run(wrong, stream);
 }
 
@@ -63,7 +65,8 @@ void set_driver(int64_t new_capability, const std::string& kernels) {
        kernels == "right"     ? &run
        : kernels == "wrong"   ? &run_wrongly
        : kernels == "refused" ? &refuse
-                              : nullptr});
+                              : nullptr,
+       [](c10::Stream /*stream*/) { return is_capturing.load(); }});
 }
 
 }  // namespace

@@ -146,6 +146,18 @@ def test_recomputation_saves_less_and_moves_the_statistics_once(breaks):
     assert breaks or features["compile"].endswith("graphs compiled: 1")
 
 
+def test_a_wide_head_stays_out_of_the_graph_and_skips_ignored_rows():
+    model = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 4099))
+    batches = [labelled(1, (rows, 12), 4099)[0] for rows in (150, 150, 170)]
+    for _, labels in batches:
+        labels[::2] = -100
+    expected, accelerator = plainly_trained(model, batches), compiled(model)
+    for batch in batches:
+        accelerator.step(batch, classify)
+    assert_close(model, expected)
+    assert accelerator.report().work["ignored_logits"] == 3 * 235 * model[2].weight.numel()
+
+
 def test_a_run_with_dropout_resumes_bit_for_bit(tmp_path):
     model, batches = small_mlp(0.5), labelled(4)
     unbroken, resumed = compiled(model), compiled(small_mlp(0.5))

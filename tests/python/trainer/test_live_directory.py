@@ -10,7 +10,7 @@ import sys
 
 import pytest
 from runs import curve, make_trainer
-from support import assert_identical
+from support import assert_identical, run_python
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import stoker
@@ -110,3 +110,16 @@ trainer.fit()
     with subprocess.Popen([sys.executable, "-c", source], env=os.environ, **pipes) as killed:
         assert (killed.stdout.readline(), killed.wait()) == (b"\n", -signal.SIGKILL)
         assert len(make_trainer(run_dir=tmp_path).fit()["train_loss"]) == 1
+
+
+def test_a_save_that_torchrun_would_cut_short_is_warned_of(tmp_path):
+    source = f"""
+        import stoker, torch
+        model = torch.nn.Linear(2, 1)
+        optimizer, loss = torch.optim.SGD(model.parameters()), lambda output, _: output.mean()
+        batches = [torch.ones(1, 2)]
+        stoker.Trainer(model, optimizer, batches, loss_fn=loss, run_dir="{tmp_path}").fit()
+    """
+    result = run_python(source, TORCHELASTIC_RUN_ID="job", TORCH_ELASTIC_SHUTDOWN_TIMEOUT="0")
+    assert result.returncode == 0, result.stderr
+    assert "torchrun kills its ranks 0 s after SIGTERM" in result.stderr

@@ -14,7 +14,15 @@ namespace stoker::distributed {
 class Coordinator {
  public:
   /// Most urgent first.
-  enum class Kind : uint8_t { gather, choose_unit, reduce, update, gather_rows, barrier };
+  enum class Kind : uint8_t {
+    gather,
+    choose_unit,
+    reduce,
+    start_all_reduce,
+    update,
+    gather_rows,
+    barrier
+  };
 
   struct Item {
     Kind kind;

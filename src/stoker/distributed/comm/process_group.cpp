@@ -7,6 +7,7 @@
 
 #include "stoker/core/errors.h"
 #include "stoker/dispatch/modes.h"
+#include "stoker/hardware/device.h"
 #include "stoker/io/state_file.h"
 
 namespace stoker::distributed {
@@ -23,17 +24,19 @@ ProcessGroup::ProcessGroup(std::shared_ptr<const Session> session, const std::st
                            const std::vector<int64_t>& members, c10::Device device)
     : session_(std::move(session)),
       rank_(std::ranges::find(members, session_->rank()) - members.begin()),
-      size_(std::ssize(members)) {
+      size_(std::ssize(members)),
+      device_(device) {
   if (size_ > 1) backend_ = session_->connect(name, members, device);
 }
 
-/// NCCL wants to be shut down, but that waits for work which a failure may have left hanging.
+/// NCCL's shutdown is a collective, which a rank that has raised would wait in while the others
+/// wait for it elsewhere. So each lets its own work end, and then aborts, as torch does
+/// for a group that was never destroyed.
 ProcessGroup::~ProcessGroup() {
-  if (!backend_ || !backend_->getBackendName().starts_with("nccl") ||
-      std::uncaught_exceptions() > 0)
-    return;
+  if (!backend_ || !backend_->getBackendName().starts_with("nccl")) return;
   try {
-    backend_->shutdown();
+    if (!session_->has_failed()) synchronize(device_);
+    backend_->abort();
   } catch (const std::exception& error) {
     TORCH_WARN("NCCL did not shut down: ", message_of(error));
   }

@@ -9,6 +9,13 @@
 
 namespace stoker::distributed {
 
+/// The least count from `numel` on that fills whole 16-byte words. NCCL and the update's kernel are
+/// several times slower on parts that do not begin at one.
+inline int64_t aligned_numel(int64_t numel, at::ScalarType type) {
+  const auto per_word = std::max<int64_t>(16 / static_cast<int64_t>(c10::elementSize(type)), 1);
+  return (numel + per_word - 1) / per_word * per_word;
+}
+
 /// Some of a job's ranks, with the collectives that Stoker needs of c10d. A collective that fails
 /// or times out throws c10::DistError. Tensors must be contiguous.
 class ProcessGroup {
@@ -25,6 +32,9 @@ class ProcessGroup {
 
   int64_t rank() const { return rank_; }
   int64_t size() const { return size_; }
+
+  /// Where its tensors must be.
+  c10::Device device() const { return device_; }
 
   /// In place.
   Pending all_reduce(const at::Tensor& tensor, const char* doing);
@@ -52,6 +62,7 @@ class ProcessGroup {
   std::shared_ptr<const Session> session_;
   int64_t rank_;
   int64_t size_;
+  c10::Device device_;
   c10::intrusive_ptr<c10d::Backend> backend_;  ///< Null for a single rank.
   std::atomic<int64_t> bytes_sent_ = 0;
 };

@@ -32,6 +32,8 @@ class Session {
   /// too, since it is one of those that died or hangs.
   [[noreturn]] void fail(const std::string& doing, const std::string& cause) const;
 
+  bool has_failed() const { return has_failed_; }
+
   int64_t rank() const { return rank_; }
   int64_t size() const { return size_; }
   std::vector<int64_t> all_ranks() const;
@@ -43,6 +45,7 @@ class Session {
   int64_t rank_;
   int64_t size_;
   Timeout timeout_;
+  mutable std::atomic<bool> has_failed_ = false;
   c10::intrusive_ptr<c10d::Store> store_;
 };
 

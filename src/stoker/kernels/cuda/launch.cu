@@ -67,4 +67,12 @@ const char* launch(const Job& job, int device, void* stream) {
   return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
 
+bool is_capturing(int device, void* stream) {
+  // The call fails for the default stream while another one is captured.
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  return cudaSetDevice(device) != cudaSuccess ||
+         cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status) != cudaSuccess ||
+         status != cudaStreamCaptureStatusNone;
+}
+
 }  // namespace stoker::kernels::cuda

@@ -34,8 +34,7 @@ struct SumOfSquares {
   STOKER_HOST_DEVICE static Real share_of(int thread, Array values, int64_t size) {
     return with_elements(values, [=](const auto* data) {
       Real sum = 0;
-      for_each_quad<kThreads>(data, size, thread, [&](int64_t i, int count) {
-        const Quad quad = load(data + i, count);
+      for_each_quad<kThreads>(data, size, thread, [&](int64_t /*i*/, int /*count*/, Quad quad) {
         for (const Real value : quad.lanes) sum += value * value;
       });
       return sum;
@@ -95,6 +94,32 @@ struct FinishNorm {
   double gradient_scale = 1;
   double max_norm = 0;
   ClipResult* clip_result = nullptr;
+};
+
+/// Clips gradients in place, by torch's formula. It touches none that need no clipping.
+struct ClipToNorm {
+  static constexpr int kThreads = 256;
+
+  int64_t blocks() const { return list.chunks(); }
+
+  template <class ThreadBlock>
+  STOKER_HOST_DEVICE void run(const ThreadBlock& block, int64_t index) const {
+    const float factor = max_norm / (*norm + 1e-6F);
+    if (factor >= 1) return;
+    list.for_each_part(index, [&](int tensor, int64_t begin, int64_t end) {
+      float* const data = list.tensors[tensor] + begin;
+      block.for_each_thread([&](int thread) {
+        for_each_quad<kThreads>(data, end - begin, thread, [&](int64_t i, int count, Quad quad) {
+          for (float& value : quad.lanes) value *= factor;
+          store(data + i, quad, count);
+        });
+      });
+    });
+  }
+
+  const float* norm = nullptr;
+  float max_norm = 0;
+  TensorList<float*, 120, 16384> list;
 };
 
 }  // namespace stoker::kernels::cuda

@@ -9,6 +9,12 @@
 
 #include "stoker/kernels/job.h"
 
+#ifdef __CUDA_ARCH__
+#define STOKER_UNROLL _Pragma("unroll")
+#else
+#define STOKER_UNROLL
+#endif
+
 namespace stoker::kernels::cuda {
 
 inline constexpr int kQuad = 4;
@@ -33,17 +39,21 @@ STOKER_HOST_DEVICE bool is_aligned(const Element* data) {
   return reinterpret_cast<uintptr_t>(data) % sizeof(QuadOf<Element>) == 0;
 }
 
+template <class Element>
+STOKER_HOST_DEVICE Quad widened(QuadOf<Element> stored) {
+  Quad values;
+  for (int lane = 0; lane < kQuad; ++lane) values[lane] = stored[lane];
+  return values;
+}
+
 /// Lanes from `count` on are zero.
 template <class Element>
 STOKER_HOST_DEVICE Quad load(const Element* from, int count) {
+  if (count == kQuad && is_aligned(from))
+    return widened(*reinterpret_cast<const QuadOf<Element>*>(from));
   Quad values{};
-  if (count == kQuad && is_aligned(from)) {
-    const auto stored = *reinterpret_cast<const QuadOf<Element>*>(from);
-    for (int lane = 0; lane < kQuad; ++lane) values[lane] = stored[lane];
-  } else {
-    for (int lane = 0; lane < kQuad; ++lane) {
-      if (lane < count) values[lane] = from[lane];
-    }
+  for (int lane = 0; lane < kQuad; ++lane) {
+    if (lane < count) values[lane] = from[lane];
   }
   return values;
 }
@@ -78,18 +88,32 @@ STOKER_HOST_DEVICE void store(MutableArray array, int64_t index, const Quad& val
   with_elements(array, [&](auto* data) { store(data + index, values, count); });
 }
 
-/// Calls `work(index, count)` for one thread's share of `size` elements. Whatever the address of
-/// `data`, all quads but the first and the last are whole and aligned.
+/// Calls `work(index, count, values)` for one thread's share of `size` elements. Whatever the
+/// address of `data`, all quads but the first and the last are whole and aligned.
 template <int Threads, class Element, class Work>
 STOKER_HOST_DEVICE void for_each_quad(const Element* data, int64_t size, int thread,
                                       const Work& work) {
+  constexpr int kStride = Threads * kQuad;
+  constexpr int kInFlight = 4;  // One load at a time would leave the memory idle.
   const auto lead = static_cast<int>(reinterpret_cast<uintptr_t>(data) / sizeof(Element) % kQuad);
   const int to_aligned = (kQuad - lead) % kQuad;
   const int head = size < to_aligned ? static_cast<int>(size) : to_aligned;
   const int64_t tail = head + (size - head) / kQuad * kQuad;
-  if (thread == 0 && head > 0) work(0, head);
-  for (int64_t i = head + thread * kQuad; i < tail; i += Threads * kQuad) work(i, kQuad);
-  if (thread == Threads - 1 && tail < size) work(tail, static_cast<int>(size - tail));
+  if (thread == 0 && head > 0) work(0, head, load(data, head));
+  for (int64_t first = head + thread * kQuad; first < tail; first += kInFlight * kStride) {
+    QuadOf<Element> stored[kInFlight]{};
+    STOKER_UNROLL
+    for (int k = 0; k < kInFlight; ++k) {
+      if (const int64_t i = first + k * kStride; i < tail)
+        stored[k] = *reinterpret_cast<const QuadOf<Element>*>(data + i);
+    }
+    STOKER_UNROLL
+    for (int k = 0; k < kInFlight; ++k) {
+      if (const int64_t i = first + k * kStride; i < tail) work(i, kQuad, widened(stored[k]));
+    }
+  }
+  if (const auto rest = static_cast<int>(size - tail); thread == Threads - 1 && rest > 0)
+    work(tail, rest, load(data + tail, rest));
 }
 
 }  // namespace stoker::kernels::cuda

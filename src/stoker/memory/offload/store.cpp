@@ -12,6 +12,7 @@
 #include "stoker/dispatch/op_observer.h"
 #include "stoker/hardware.h"
 #include "stoker/hardware/device.h"
+#include "stoker/hardware/launcher.h"
 #include "stoker/memory/plan/budget.h"
 #include "stoker/memory/tensor_metadata.h"
 
@@ -83,7 +84,10 @@ OffloadStore::OffloadStore(c10::Device device, const Options& options)
       spill_(&Spill::in(options.spill_dir)),
       pins_(options.pin_memory && !device.is_cpu()) {
   if (device.is_cpu()) return;
-  ram_bytes_ = options.ram_bytes.value_or(memory_of(c10::kCPU).free_bytes / 4 * 3);
+  start_device(device);
+  // The machine's other ranks see the same free memory.
+  ram_bytes_ =
+      options.ram_bytes.value_or(memory_of(c10::kCPU).free_bytes / 4 * 3 / launched_on_machine());
   // MPS has one stream.
   const c10::impl::VirtualGuardImpl streams(device.type());
   side_stream_ =

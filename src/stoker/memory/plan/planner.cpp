@@ -97,7 +97,7 @@ void Planner::consider_all(const Profile& profile) {
     plan.recomputed_blocks = std::min(count, blocks);
     for (const auto& [state, weights] : {std::pair(false, false), {true, false}, {true, true}}) {
       // A GPU's update runs where the weights are, so state cannot leave without them.
-      if (state && !weights && !request_.is_on_cpu) continue;
+      if (state && (!request_.may_offload_state || (!weights && !request_.is_on_cpu))) continue;
       plan.offload_optimizer = state;
       plan.offload_weights = weights;
       for (const std::optional<int64_t> kept : {std::optional<int64_t>(), {int64_t{0}}}) {

@@ -17,6 +17,7 @@ struct PlanRequest {
   bool has_batch_norm;  ///< Then the batch is not split, whatever `may_split` says.
   bool use_amp;
   bool is_on_cpu;
+  bool may_offload_state = true;  ///< The optimizer's, and the weights.
 };
 
 /// Chooses the cheapest plan that fits. It is a pure function of the profiles, with costs counted

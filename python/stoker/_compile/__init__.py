@@ -9,12 +9,14 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from stoker import _tree
 from stoker._C import AcceleratorConfig
+from stoker._compile import cuda_graphs, heads
 from stoker._forward import ForwardFn
 from stoker.offload import RAMVRAMModel
 
+_CUDA_GRAPHS = "triton.cudagraphs"
 _serials = itertools.count()
 
 
@@ -72,20 +74,24 @@ def _without_atomic_adds(inputs: list[Any]) -> Iterator[None]:
 
 
 def _options_for_dynamic_shapes(inputs: list[Any]) -> dict[str, Any]:
-    """Tuning Inductor's C++ bmm writes the example's sizes into the graph, with no guard."""
+    """Tuning Inductor's C++ bmm writes the example's sizes into the graph, with no guard. And a
+    CUDA graph would be recorded for each size, of which padded batches have hundreds.
+    """
     from torch._inductor import config
 
     if not any(isinstance(each, torch.SymInt) for each in inputs):
         return {}
     backends = [name.strip() for name in config.max_autotune_gemm_backends.upper().split(",")]
     others = [name for name in backends if name != "CPP"]
-    return {"max_autotune_gemm_backends": ",".join(others) or "ATEN"}
+    return {"max_autotune_gemm_backends": ",".join(others) or "ATEN", _CUDA_GRAPHS: False}
 
 
 class Compiler:
     """Compiles with Inductor. If that fails, it warns, and from then on runs code as it is."""
 
-    def __init__(self, config: AcceleratorConfig) -> None:
+    def __init__(
+        self, config: AcceleratorConfig, optimizer: Optimizer, device: torch.device
+    ) -> None:
         from torch._inductor import list_mode_options
 
         self._mode = config.compile_mode
@@ -97,6 +103,13 @@ class Compiler:
                 "coordinate_descent_tuning": False,
                 "deterministic": True,
             }
+        if device.type == "cpu":
+            self._options.pop(_CUDA_GRAPHS, None)
+        self._trained = {
+            id(each): each for group in optimizer.param_groups for each in group["params"]
+        }
+        self._defers_heads = config.kernels
+        self._notes: dict[str, None] = {}
         self._calls, self._graphs, self._skipped_frames = 0, 0, 0
         self._failure: str | None = None
         # torch allows each code object only a few recompiles, and remembers by a function's name
@@ -108,8 +121,7 @@ class Compiler:
     def call(self, forward_fn: ForwardFn, model: nn.Module, batch: Any) -> Any:
         if self._failure:
             return forward_fn(model, batch)
-        uses_cuda_graphs = self._options.get("triton.cudagraphs") and torch.cuda.is_initialized()
-        if uses_cuda_graphs:
+        if self._options.get(_CUDA_GRAPHS):
             torch.compiler.cudagraph_mark_step_begin()
         self._calls += 1
         skipped_frames = _frames_skipped()
@@ -118,15 +130,14 @@ class Compiler:
         self._skipped_frames += _frames_skipped() - skipped_frames
         if self._failure:
             warnings.warn(f"torch.compile {self.state()}", stacklevel=1)
-        # The next replay of a CUDA graph overwrites its outputs.
-        return _tree.map_tensors(Tensor.clone, output) if uses_cuda_graphs else output
+        return output
 
     def state(self) -> str:
         if self._calls == 0:
             return f"{self._mode}, for step() alone, which has not been called"
         if self._failure:
             return f"failed, so the step runs eagerly ({self._failure})"
-        state = f"{self._mode}; graphs compiled: {self._graphs}"
+        state = f"{'; '.join([self._mode, *self._notes])}; graphs compiled: {self._graphs}"
         if self._graphs and self._skipped_frames:
             return f"{state}; functions that run eagerly: {self._skipped_frames}"
         return state if self._graphs else f"{state}, so the step runs eagerly"
@@ -142,13 +153,24 @@ class Compiler:
         # runs it with autocast off.
         settings = config.patch(force_non_lazy_backward_lowering=True, backward_pass_autocast="off")
         options = self._options | _options_for_dynamic_shapes(inputs)
+        has_cuda_graphs = options.get(_CUDA_GRAPHS)
         try:
+            with_head = heads.cut_off_head(graph) if self._defers_heads else None
+            if has_cuda_graphs:
+                cuda_graphs.prepare(inputs)
             with settings, _without_atomic_adds(inputs):
-                compiled = compile_fx(graph, inputs, config_patches=options)
+                compiled: Any = compile_fx(graph, inputs, config_patches=options)
         except (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback):
             raise  # These ask Dynamo to trace in another way.
         except Exception as error:
             self._failure = _first_line(getattr(error, "inner_exception", error))
             raise  # With errors suppressed, Dynamo then runs the Python code itself.
         self._graphs += 1
+        if has_cuda_graphs:
+            compiled = cuda_graphs.with_own_results(compiled, self._trained)
+        elif self._options.get(_CUDA_GRAPHS):
+            self._notes["no CUDA graphs where shapes change"] = None
+        if with_head:
+            self._notes["Stoker runs the head and its loss"] = None
+            compiled = with_head(compiled)
         return cast(Callable[..., Any], compiled)
