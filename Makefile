@@ -28,7 +28,7 @@ endef
 .PHONY: setup wheel plain-wheel check test test-large test-kill test-kill-hosts test-differential demo demo-cpp
 .PHONY: lint quick-lint format sanitized-build sanitize fuzz clean
 .PHONY: bench bench-kernels bench-optimizers bench-precision bench-quantized bench-convergence bench-trainer
-.PHONY: bench-hosts bench-tiles bench-cores bench-memory bench-distributed bench-scale build-gpu test-gpu test-gpu-eager test-gpu-compiled bench-gpu
+.PHONY: bench-hosts bench-tiles bench-cores bench-memory bench-distributed bench-scale build-gpu test-gpu bench-gpu
 
 # The first build takes minutes, and so shows its progress.
 setup: $(VENV)/installed
@@ -126,21 +126,17 @@ bench-distributed: setup
 bench-scale: setup
 	$(BIN)/python benchmarks/scale.py $(ARGS)
 
-# For a machine with a GPU, which may be offline: these install nothing, and need only CMake, Ninja,
-# nvcc, and a PYTHON with torch and pytest. Each part can be run by itself.
+# For a machine with a GPU, which may be offline: these install nothing. docs/gpu.md lists what they
+# need. ARGS may name parts of the proof.
 GPU_BUILD := $(abspath $(BUILD))-gpu
-GPU_PYTHON = PYTHONPATH="$(GPU_BUILD)/site:$$PYTHONPATH" $(INTERPRETER)
-
-test-gpu: test-gpu-eager test-gpu-compiled bench-gpu
+GPU_PYTHON = STOKER_BUILD=$(GPU_BUILD) PYTHONPATH="$(GPU_BUILD)/site:$$PYTHONPATH" $(INTERPRETER)
 
 build-gpu:
-	$(call build_apart,$(GPU_BUILD),$(INTERPRETER),-DSTOKER_CUDA=ON)
+	$(call build_apart,$(GPU_BUILD),$(INTERPRETER),-DSTOKER_CUDA=ON -DSTOKER_EXAMPLES=ON \
+	  -DCMAKE_CUDA_ARCHITECTURES=$(or $(CUDAARCHS),native))
 
-test-gpu-eager: build-gpu
-	$(GPU_PYTHON) -m pytest tests/device --ignore tests/device/test_cuda.py $(ARGS)
-
-test-gpu-compiled: build-gpu
-	$(GPU_PYTHON) -m pytest tests/device/test_cuda.py $(ARGS)
+test-gpu: build-gpu
+	$(GPU_PYTHON) tools/prove_gpu.py $(ARGS)
 
 bench-gpu: build-gpu
 	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)

@@ -26,6 +26,9 @@ from typing import Any
 
 import torch
 
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = (
+    "1"  # Else an import that looks for GPUs spoils forks.
+)
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/helpers"))
 host_jobs = importlib.import_module("host_jobs")
 
@@ -44,6 +47,7 @@ class Run:
     ranks: int
     updates: int
     memory_budget: str | None
+    on_gpu: bool
     folder: Path
 
 
@@ -67,6 +71,10 @@ def make_job(run: Run, after_update: Any) -> Any:
             "dataloader_persistent_workers": run.host == "transformers",
             "save_total_limit": 1,
         }
+    if run.on_gpu and run.host == "lightning":
+        options |= {"accelerator": "gpu", "deterministic": True}
+    elif run.on_gpu:
+        options |= {"use_cpu": False, "ddp_backend": None, "full_determinism": True}
     job = JOBS[run.host](run.folder, after_update=after_update, **options)
     budget = {"memory_budget": run.memory_budget} if run.memory_budget else {}
     return host_jobs.attach(job, **budget)
@@ -149,7 +157,7 @@ def finish(run: Run) -> Any:
         kill(ranks)
     if statuses := [process.exitcode for process in ranks if process.exitcode]:
         sys.exit(f"{run.host} failed with status {statuses[0]}")
-    return torch.load(run.folder.with_suffix(".outcome"))
+    return torch.load(run.folder.with_suffix(".outcome"), "cpu")
 
 
 def kill_repeatedly(run: Run, kills: int, chance: random.Random) -> tuple[int, int]:
@@ -185,6 +193,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--memory-budget", help="for stoker.attach, such as 2MB")
+    parser.add_argument("--gpu", action="store_true", help="one for each rank")
     parser.add_argument("--seed", type=int, default=0, help="of the moments")
     arguments = parser.parse_args(argv)
     updates, chance = UPDATES_PER_KILL * (arguments.kills + 3), random.Random(arguments.seed)
@@ -195,7 +204,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         for ranks in arguments.ranks:
             with tempfile.TemporaryDirectory() as folder:
                 whole, killed = (
-                    Run(host, ranks, updates, arguments.memory_budget, Path(folder, name))
+                    Run(
+                        host,
+                        ranks,
+                        updates,
+                        arguments.memory_budget,
+                        arguments.gpu,
+                        Path(folder, name),
+                    )
                     for name in ("whole", "killed")
                 )
                 expected = finish(whole)

@@ -1,7 +1,8 @@
 """Kills a real training process at random moments, and compares its end with an unbroken run's.
 
 The job has dropout, BatchNorm, shuffling, random augmentation in a worker, accumulation, a
-schedule, an EMA and validation. It saves so often that many kills land in a save.
+schedule, an EMA and validation. It saves so often that many kills land in a save. It runs on the
+best device present.
 """
 
 import argparse
@@ -68,7 +69,7 @@ def train(run_dir: Path, updates: int, progress: Connection) -> None:
         loss_fn=lambda output, batch: F.cross_entropy(output, batch[1]),
         scheduler=stoker.create_cosine_schedule(optimizer, 5, updates),
         ema=stoker.EMA(model, 0.99),
-        config=stoker.AcceleratorConfig(grad_accum_steps=WINDOW, verbose=False),
+        config=stoker.AcceleratorConfig(grad_accum_steps=WINDOW, deterministic=True, verbose=False),
         max_updates=updates,
         run_dir=run_dir,
         checkpoint_path=run_dir / "best.safetensors",

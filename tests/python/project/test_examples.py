@@ -8,6 +8,7 @@ import sys
 from pydoc_data.topics import topics
 
 import pytest
+import torch
 from jobs import ENVIRONMENT, free_port
 from support import BUILD, ROOT
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -77,7 +78,8 @@ def test_a_run_in_half_the_memory_is_killed_resumed_and_loaded_by_transformers(
     assert re.search(r"update-000000\d0", output), "it did not resume"
     before, after, loaded = numbers(r"loss: (\S+) at first, (\S+) at the end, (\S+) as", output)
     assert after < 0.9 * before
-    assert loaded == pytest.approx(after, abs=2e-4)
+    # The loaded model is scored in fp32, and so was the run unless it had a GPU.
+    assert loaded == pytest.approx(after, abs=2e-2 if torch.cuda.is_available() else 2e-4)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -52,6 +52,25 @@ def test_a_run_that_is_really_killed_ends_as_the_unbroken_one():
     assert "bit for bit" in result.stdout
 
 
+def test_the_proof_on_a_gpu_goes_on_past_a_failure_and_ends_with_a_table(tmp_path, capsys):
+    parts = {"first": "echo a fault; false", "second": "sleep 60", "third": "echo '3 passed'"}
+    with pytest.raises(SystemExit) as ending:
+        load("tools/prove_gpu.py").main(["--limit", "2", "--logs", str(tmp_path)], parts)
+    rows = [re.split(" {2,}", line) for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert [row[:2] + row[3:] for row in rows] == [
+        ["first", "FAILED", "a fault"],
+        ["second", "TOO SLOW", ""],
+        ["third", "passed", "3 passed"],
+    ]
+    assert ending.value.code
+
+
+def test_the_proof_on_a_gpu_has_every_test_of_the_device():
+    commands = " ".join(load("tools/prove_gpu.py").PARTS.values())
+    named = set(re.findall(r"tests/device/\w+\.py", commands))
+    assert named == {str(path.relative_to(ROOT)) for path in ROOT.glob("tests/device/test_*.py")}
+
+
 @pytest.mark.slow
 def test_random_jobs_agree_with_a_plain_loop_with_and_without_a_kill():
     result = run_script("tools/differential/compare.py", "--jobs", "24")
@@ -174,21 +193,7 @@ def test_every_option_is_documented_and_typed():
         ("convergence.py", ["--cases", "8-bit-state", "--updates", "2"], "8-bit-state # #% #%"),
         ("quantized.py", ["--jobs", "narrow-512", "--seconds", "0"], r"narrow-512 .* 0\.266"),
         ("scale.py", ["--shrink", "100"], "checkpoint bytes #"),
-        (
-            "gpu.py",
-            [
-                "--device",
-                "cpu",
-                "--jobs",
-                "perceptron",
-                "--seconds",
-                "0",
-                "--mode",
-                "none",
-                "--small",
-            ],
-            "perceptron: # ms against #, #x",
-        ),
+        ("gpu.py", ["--jobs", "small", "--seconds", "0", "--mode", "none"], "small #x in #% of"),
         (
             "hosts.py",
             ["--runs", "transformers:bert", "lightning:mobilenet", "--steps", "1", "--rounds", "1"],
