@@ -17,7 +17,6 @@ from transformers import AutoModelForCausalLM
 import stoker
 from stoker.aparser import Argu, ConfigError, DataClassArgumentParser
 from stoker.quant import quantize_frozen
-from stoker.tree import tree_bytes
 
 
 @dataclass
@@ -42,7 +41,7 @@ class Run:
 
 
 def weight_bytes(model: nn.Module) -> str:
-    return stoker.format_bytes(tree_bytes([*model.parameters(), *model.buffers()]))
+    return stoker.format_bytes(sum(each.nbytes for each in [*model.parameters(), *model.buffers()]))
 
 
 def adapted_model(run: Run) -> Any:
