@@ -44,6 +44,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   stoker_add_kernel_build(avx2 -DSTOKER_AVX2 -mavx2 -mfma -mf16c -mtune=skylake)
   stoker_add_kernel_build(avx512 -DSTOKER_AVX512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma
     -mtune=skylake-avx512 -mprefer-vector-width=512)
+  # AVX2's tile takes 15 of the 16 vector registers. When GCC allocates them loop by loop, it keeps
+  # sums on the stack in the innermost one, which costs a matmul more than a quarter of its speed.
+  set(is_gcc_for_avx2 "$<AND:$<CXX_COMPILER_ID:GNU>,$<STREQUAL:$<TARGET_PROPERTY:NAME>,stoker_avx2>>")
+  set_source_files_properties(stoker/kernels/cpu/fma_tile.cpp PROPERTIES
+    COMPILE_OPTIONS "$<${is_gcc_for_avx2}:-fira-region=one>")
 endif()
 
 if(stoker_has_nvcc)
