@@ -7,6 +7,7 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 CUDA ?= AUTO
 DIST ?= dist
+SITE ?= $(BUILD)-docs
 FETCH_GTEST = OFF
 
 INTERPRETER := $(shell command -v $(PYTHON))
@@ -26,7 +27,7 @@ define build_apart
 endef
 
 .PHONY: setup wheel plain-wheel check test test-large test-kill test-kill-hosts test-differential demo demo-cpp
-.PHONY: lint quick-lint format sanitized-build sanitize fuzz clean
+.PHONY: docs lint quick-lint format sanitized-build sanitize fuzz clean
 .PHONY: bench bench-kernels bench-optimizers bench-precision bench-quantized bench-convergence bench-trainer
 .PHONY: bench-hosts bench-tiles bench-cores bench-memory bench-distributed bench-scale build-gpu test-gpu bench-gpu
 
@@ -78,8 +79,8 @@ test-kill-hosts: setup
 test-differential: setup
 	$(BIN)/python tools/differential/compare.py $(ARGS)
 
-# Else torch's matmuls take a slow path on AMD, which would flatter Stoker. On Intel it does nothing.
-FAIR_MKL = LD_PRELOAD="$(STOKER_BUILD)/benchmarks/libmkl_intel_path.so $$LD_PRELOAD"
+# On AMD, either of MKL's paths may be the slow one, which would flatter Stoker.
+FAIR_MKL = $(BIN)/python benchmarks/blas.py
 
 demo: setup
 	$(FAIR_MKL) $(BIN)/python examples/python/gpt.py $(if $(TEXT),"$(TEXT)")
@@ -141,6 +142,17 @@ test-gpu: build-gpu
 bench-gpu: build-gpu
 	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
 
+# The manual and the reference, as a site in $(SITE)/html. Any warning fails it. It starts afresh,
+# since Sphinx would not repeat the warnings of a page that has not changed.
+docs: export override SITE := $(abspath $(SITE))
+docs: setup
+	@command -v doxygen >/dev/null || { echo "make docs needs Doxygen: apt-get install doxygen" >&2; exit 1; }
+	rm -rf $(addprefix $(SITE)/,xml html doctrees)
+	doxygen docs/site/Doxyfile
+	$(BIN)/sphinx-build --quiet --fail-on-warning --jobs $(JOBS) --conf-dir docs/site \
+	  --doctree-dir $(SITE)/doctrees docs $(SITE)/html
+	@echo "Open $(SITE)/html/index.html"
+
 lint: quick-lint
 	$(BIN)/python tools/tidy.py $(BUILD) --jobs $(JOBS)
 
@@ -176,4 +188,4 @@ fuzz: sanitized-build
 	$(SANITIZED_PYTHON) tools/fuzz.py $(ARGS)
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-wheel
+	rm -rf $(BUILD) $(BUILD)-sanitize $(BUILD)-wheel $(BUILD)-docs

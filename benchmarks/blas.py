@@ -1,4 +1,7 @@
-"""Finds the fastest BLAS that an expert could give torch. As a program, times the one it has."""
+"""Finds the fastest BLAS that an expert could give torch.
+
+As a program, it runs the command in its arguments with that BLAS, or else times the one it has.
+"""
 
 import os
 import re
@@ -31,7 +34,7 @@ def gigaflops(environment: dict[str, str]) -> float:
 
 
 def fastest_blas() -> Blas:
-    """MKL takes a slower path on other makers' CPUs, unless it is told that they are Intel's."""
+    """On other makers' CPUs, MKL's path for Intel's may be far faster than its own, or slower."""
     if not torch.backends.mkl.is_available() or cpu_info("vendor_id") == "GenuineIntel":
         return Blas(name_of_blas(), {})
     preload = {"LD_PRELOAD": str(INTEL_PATH.resolve(strict=True))}
@@ -43,5 +46,9 @@ def fastest_blas() -> Blas:
 
 
 if __name__ == "__main__":
+    if command := sys.argv[1:]:
+        blas = fastest_blas()
+        print(f"torch's BLAS is {blas.name}", flush=True)
+        os.execvpe(command[0], command, os.environ | blas.environment)
     matmul = partial(torch.mm, *torch.randn(2, SIZE, SIZE))
-    print(2 * SIZE**3 / min(seconds(matmul) for _ in range(100)) / 1e9)
+    print(2 * SIZE**3 / min(seconds(matmul) for _ in range(40)) / 1e9)
