@@ -42,25 +42,43 @@ class _Options(TypedDict, total=False):
     verbose: bool
 
 class _Config:
-    def replace(self, **options: Any) -> Self: ...
-    def to_dict(self) -> dict[str, Any]: ...
+    def replace(self, **options: Any) -> Self:
+        """Return a copy with some options changed."""
+    def to_dict(self) -> dict[str, Any]:
+        """Every option by name."""
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> Self: ...
-    def to_json(self) -> str: ...
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        """Read what `to_dict` returns. Options that it lacks keep their defaults."""
+    def to_json(self) -> str:
+        """Every option, as JSON text."""
     @classmethod
-    def from_json(cls, source: str | bytes | os.PathLike[str]) -> Self: ...
+    def from_json(cls, source: str | bytes | os.PathLike[str]) -> Self:
+        """Read JSON text, bytes, or the file at a `pathlib.Path`."""
 
 class AcceleratorConfig(_Config):
+    """The options of an `Accelerator`, which the table in docs/accelerator.md describes.
+
+    Each is a keyword and an attribute. An unknown option or a wrong type raises `TypeError`, and an
+    invalid value `ValueError`.
+    """
+
     def __init__(self, **options: Unpack[_Options]) -> None: ...
     def __getattr__(self, option: str) -> Any: ...
     def __setattr__(self, option: str, value: Any) -> None: ...
 
 class Schedule(_Config):
+    """The shape of a learning-rate schedule: a linear warm-up, and then a fall to `min_lr`."""
+
     name: str
+    """`"constant"`, `"linear"`, `"cosine"` or `"onecycle"`."""
     warmup_steps: int
+    """The steps over which the learning rate rises from 0."""
     total_steps: int | None
+    """All steps, the warm-up included. Only `"constant"` does without."""
     max_lr: float | None
+    """The highest group's peak. By default, its learning rate."""
     min_lr: float
+    """The learning rate at the end."""
     def __init__(
         self,
         name: str,
@@ -69,17 +87,27 @@ class Schedule(_Config):
         max_lr: float | None,
         min_lr: float,
     ) -> None: ...
-    def rests_at(self, steps: int) -> bool: ...
-    def rates(self, steps: int, base_rates: list[float]) -> list[float]: ...
+    def rests_at(self, steps: int) -> bool:
+        """Whether this step leaves the learning rates alone, so that edits to them last."""
+    def rates(self, steps: int, base_rates: list[float]) -> list[float]:
+        """Each group's learning rate after `steps` updates, in the proportions of `base_rates`."""
     @staticmethod
-    def names() -> list[str]: ...
+    def names() -> list[str]:
+        """The names that a schedule may have."""
 
 class SchedulerConfig(_Config):
+    """A learning-rate schedule, as `OptimizerFactory` and config files describe it."""
+
     scheduler_type: str | None
+    """The name of one of Stoker's schedules, or of a registered one. None is `"constant"`."""
     learning_rate: float
+    """The peak."""
     learning_rate_end: float | None
+    """The learning rate at the end. None is 0."""
     warmup_steps: int | None
+    """The steps over which the learning rate rises from 0."""
     steps: int | None
+    """All steps, the warm-up included."""
     def __init__(
         self,
         scheduler_type: str | None = None,
@@ -88,7 +116,8 @@ class SchedulerConfig(_Config):
         warmup_steps: int | None = None,
         steps: int | None = None,
     ) -> None: ...
-    def schedule(self) -> Schedule: ...
+    def schedule(self) -> Schedule:
+        """The same as a `Schedule`. Raises `ValueError` unless it describes one of Stoker's own."""
 
 class OptimizerConfig:
     name: Final[str]
@@ -104,9 +133,17 @@ class OptimizerConfig:
     def from_json(source: str | bytes | os.PathLike[str]) -> OptimizerConfig: ...
 
 class Policy:
+    """The types of a model's weights, of its arithmetic and of its results.
+
+    The compute type defaults to that of the weights, and the output type to the compute type.
+    """
+
     param_dtype: Final[torch.dtype]
+    """The type of the weights."""
     compute_dtype: Final[torch.dtype]
+    """The type of the arithmetic."""
     output_dtype: Final[torch.dtype]
+    """The type of the results."""
     def __init__(
         self,
         param_dtype: str | torch.dtype = "fp32",
@@ -114,13 +151,20 @@ class Policy:
         output_dtype: str | torch.dtype | None = None,
     ) -> None: ...
     @staticmethod
-    def from_string(text: str) -> Policy: ...
+    def from_string(text: str) -> Policy:
+        """Read text such as `"p=f32,c=bf16,o=f32"`, or one type for all three."""
 
 class LossScaleConfig(_Config):
+    """How a `DynamicLossScale` starts and changes."""
+
     initial_scale: float
+    """The scale of the first update."""
     growth_interval: int
+    """The updates in a row without overflow before it grows."""
     scale_factor: float
+    """What it grows and shrinks by."""
     min_scale: float
+    """It never shrinks below this."""
     def __init__(
         self,
         initial_scale: float = 32768,
@@ -298,6 +342,11 @@ class Logger:
     def __init__(self, logger: object) -> None: ...
 
 class TrainerConfig(_Config):
+    """The options of a Trainer's loop, as `Trainer.options` holds them.
+
+    Each is a keyword of `Trainer`, and the table in docs/trainer.md describes it.
+    """
+
     def __init__(self, **options: Any) -> None: ...
     def __getattr__(self, option: str) -> Any: ...
     def __setattr__(self, option: str, value: Any) -> None: ...
@@ -333,17 +382,30 @@ class StateManager:
     def save_scheduler(self, trainer: Trainer, encode: Callable[[], bytes]) -> Path: ...
 
 class DeviceMemory:
+    """The memory of one GPU."""
+
     device: Final[torch.device]
+    """The GPU."""
     total_bytes: Final[int]
+    """All that it has."""
     free_bytes: Final[int]
+    """What is not in use."""
 
 class MemoryProfile:
+    """The machine's memory, and what is left of it. `detect_memory` returns one."""
+
     ram_bytes: Final[int]
+    """All of the RAM."""
     available_ram_bytes: Final[int]
+    """The RAM that can still be allocated."""
     container_limit_bytes: Final[int | None]
+    """The limit of the process's cgroup, or None."""
     cores: Final[int]
+    """The CPU cores that the process may use."""
     device: Final[DeviceMemory | None]
-    def print_info(self) -> None: ...
+    """The current GPU's memory, or None."""
+    def print_info(self) -> None:
+        """Print all of this."""
 
 class MemoryTracker:
     present_phase: Final[str]
@@ -354,18 +416,32 @@ class MemoryTracker:
     def stop(self) -> tuple[int, int, int, list[tuple[str, int, int]]]: ...
 
 class TrainingPlan:
+    """How a run is to fit its memory budget, and what it will then need. It prints as a table."""
+
     batch_size: Final[int]
+    """The samples of one forward pass."""
     grad_accum_steps: Final[int]
+    """With `batch_size`, it makes up the batch that was asked for."""
     gradient_checkpointing: Final[bool]
+    """Whether any block is recomputed in the backward pass."""
     recomputed_blocks: Final[int]
+    """How many blocks are. They are the first of each forward pass."""
     offload_weights: Final[bool]
+    """Whether weights and their gradients are offloaded."""
     offload_optimizer: Final[bool]
+    """Whether the optimizer's state is offloaded."""
     offload_activations: Final[bool]
+    """Whether saved activations are offloaded."""
     use_amp: Final[bool]
+    """Whether mixed precision was asked for."""
     budget_bytes: Final[int | None]
+    """The budget that it was made for, or None."""
     peak_bytes: Final[int]
+    """The predicted peak of a whole update."""
     parts: Final[dict[str, int]]
+    """The peak's `weights`, `gradients`, `optimizer`, `batch`, `activations` and `working`."""
     reason: Final[str]
+    """Why the plan is as it is."""
 
 def plan(
     model: nn.Module,
@@ -399,7 +475,20 @@ def estimate_training_vram(
     grad_accum_steps: int = 1,
     saved_widths: float = 16,
     optimizer_states: float = 2,
-) -> int: ...
+) -> int:
+    """Estimate the peak bytes of a whole update by formula, for a transformer that is not built.
+
+    `plan` measures one that is built, and is far closer.
+
+    Args:
+        model_bytes: The size of the parameters.
+        max_len: The tokens in a sample.
+        vocab_size: The size of a language model's head. 0 leaves the logits out.
+        use_amp: Whether it trains in mixed precision.
+        saved_widths: What a layer saves for each token, in multiples of `d_model`.
+        optimizer_states: The numbers that the optimizer keeps for each weight.
+    """
+
 def suggest_batch_size(
     model_bytes: int,
     max_len: int,
@@ -413,7 +502,12 @@ def suggest_batch_size(
     grad_accum_steps: int = 1,
     saved_widths: float = 16,
     optimizer_states: float = 2,
-) -> int: ...
+) -> int:
+    """Return the largest batch size that `estimate_training_vram` puts within the budget.
+
+    The budget is by default 90% of the free memory. Raises `ValueError` if no batch fits.
+    """
+
 def plan_training(
     profile: MemoryProfile,
     model_bytes: int,
@@ -429,12 +523,25 @@ def plan_training(
     grad_accum_steps: int = 1,
     saved_widths: float = 16,
     optimizer_states: float = 2,
-) -> TrainingPlan: ...
+) -> TrainingPlan:
+    """Fit a transformer's batch in the budget, going by `estimate_training_vram`.
+
+    It uses gradient accumulation if that is enough, and else recomputation too. The budget is by
+    default 90% of what `profile` has free. Raises `ValueError` if nothing fits.
+    """
 
 class Mesh:
+    """A device mesh: ranks laid out along axes, the last of which varies fastest.
+
+    `create_mesh` makes one.
+    """
+
     shape: Final[dict[str, int]]
+    """The size of each axis."""
     size: Final[int]
-    def index(self, axis: str) -> int: ...
+    """The number of ranks."""
+    def index(self, axis: str) -> int:
+        """This rank's place along the axis."""
 
 def create_mesh(sizes: Sequence[int], names: Sequence[str]) -> Mesh: ...
 def parse_mesh(text: str) -> Mesh: ...
@@ -489,18 +596,32 @@ class RAMVRAMModel:
     def report(self) -> str: ...
 
 class Verification:
+    """What `verify` returns. Errors are relative L2 norms, and the worst of all updates."""
+
     ok: Final[bool]
+    """Whether each error is within the tolerance for its precision."""
     precision: Final[str]
+    """What Stoker's side ran in."""
     memory: Final[str]
+    """What Stoker's side recomputed or offloaded, if anything."""
     max_error: Final[float]
+    """The largest of the three errors."""
     loss_error: Final[float]
+    """The error of the loss."""
     gradient_error: Final[float]
+    """The error of the gradients, over all parameters."""
     update_error: Final[float]
+    """The error of the weights or buffers, after an update from equal gradients."""
     speedup: Final[float]
+    """How many times as fast Stoker's update was."""
     plain_seconds: Final[float]
+    """Plain PyTorch's time for an update."""
     stoker_seconds: Final[float]
+    """Stoker's time for an update."""
     plain_peak_bytes: Final[int]
+    """Plain PyTorch's peak of CPU tensors, parameters included."""
     stoker_peak_bytes: Final[int]
+    """Stoker's peak of CPU tensors, parameters included."""
 
 def verify(
     make_copy: Callable[[], tuple[nn.Module, Optimizer, Callable[[Any], Any]]],
@@ -520,7 +641,18 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     reduction: Literal["mean", "sum", "none"] = "mean",
     label_smoothing: float = 0.0,
-) -> Tensor: ...
+) -> Tensor:
+    """Compute `cross_entropy(linear(input, weight, bias), target)` without storing all the logits.
+
+    Rows with an ignored target are not computed at all. It works on any device, with or without an
+    Accelerator. The keywords are those of torch's `cross_entropy`.
+
+    Args:
+        input: Of shape `(..., features)`.
+        weight: Of shape `(classes, features)`.
+        target: A class for each row of `input`.
+    """
+
 def rule_options(rule: str, given: dict[str, Any]) -> dict[str, Any]: ...
 def check_group(rule: str, group: dict[str, Any]) -> None: ...
 def check_saved_state(
@@ -541,13 +673,24 @@ def cast_floats(tree: Any, dtype: torch.dtype) -> Any: ...
 def cast_weights(model: nn.Module, dtype: torch.dtype) -> None: ...
 def plain_name(name: str) -> str: ...
 def refuse_name(kind: str, name: str, known: list[str]) -> NoReturn: ...
-def format_bytes(n: float) -> str: ...
-def empty_cache() -> None: ...
+def format_bytes(n: float) -> str:
+    """Format a byte count, such as `"1.50 GiB"`."""
+
+def empty_cache() -> None:
+    """Give memory that no tensor uses back to the system, on the CPU and on any GPU."""
+
 def reset_pool_peak() -> None: ...
 def pool_stats() -> tuple[int, int, int]: ...
 def rehearse(threads: int, function: Callable[[], object]) -> list[tuple[str, list[float]]]: ...
-def cpu_variants() -> list[str]: ...
-def pin_cpu_variant(name: str | None) -> None: ...
+def cpu_variants() -> list[str]:
+    """The instruction sets that this CPU can run the kernels with, fastest first."""
+
+def pin_cpu_variant(name: str | None) -> None:
+    """Make every kernel use one instruction set, as `STOKER_CPU` does. None undoes that.
+
+    Raises `ValueError` if the CPU cannot run it.
+    """
+
 def write_state_file(path: _Path, state: Any) -> None: ...
 def read_state_file(path: _Path) -> Any: ...
 def weights_for(model: nn.Module, path: _Path, prefix: str) -> dict[str, Any]: ...
@@ -578,15 +721,28 @@ def is_launched() -> bool: ...
 def local_rank() -> int | None: ...
 def derive_seed(seed: int, index: int) -> int: ...
 def tensorboard_logger(log_dir: _Path | None) -> Logger: ...
-def write_report(run_dir: _Path, page: _Path | None = None) -> Path: ...
+def write_report(run_dir: _Path, page: _Path | None = None) -> Path:
+    """Write a run's curves as one self-contained HTML page, and return its path.
+
+    `page` is by default `report.html` in `run_dir`. The run may still be going.
+    """
+
 def system_info() -> str: ...
 def note_signal(number: int) -> None: ...
 def shield_worker() -> None: ...
-def detect_memory() -> MemoryProfile: ...
+def detect_memory() -> MemoryProfile:
+    """Read the RAM, any container's limit, and the current GPU's memory."""
+
 def read_limits(root: _Path) -> tuple[int, int | None, int, int | None]: ...
-def get_tflops(device_num: int = 0, highest_clock: bool = False) -> float | None: ...
-def get_gpu_stats(device_num: int = 0) -> str: ...
-def estimate_model_memory(model: nn.Module) -> int: ...
+def get_tflops(device_num: int = 0, highest_clock: bool = False) -> float | None:
+    """An NVIDIA GPU's peak FP32 TFLOPS, at its present or highest clock. None without CUDA."""
+
+def get_gpu_stats(device_num: int = 0) -> str:
+    """An NVIDIA GPU's name, CUDA version and memory, as text."""
+
+def estimate_model_memory(model: nn.Module) -> int:
+    """The bytes of a model's parameters, with tied ones counted once."""
+
 def wants_blocks() -> bool: ...
 def call_block(inputs: list[Tensor], run: Callable[[bool], Any]) -> Any: ...
 def has_forward_snapshot() -> bool: ...
@@ -645,24 +801,47 @@ def optimizer_option_names() -> list[str]: ...
 def check_optimizer_options(config: OptimizerConfig) -> None: ...
 
 class BenchmarkResult:
+    """What `benchmark` returns: how long one call takes."""
+
     mean_ms: Final[float]
+    """The mean, in milliseconds."""
     median_ms: Final[float]
+    """The median."""
     std_ms: Final[float]
+    """The standard deviation."""
     min_ms: Final[float]
+    """The fastest call."""
     max_ms: Final[float]
+    """The slowest call."""
     throughput: Final[float]
+    """Samples a second, at the mean."""
     batch_size: Final[int]
+    """The samples in each call."""
     n_runs: Final[int]
+    """The calls that were timed."""
 
 def benchmark(
     fn: Callable[[], object], batch_size: int, n_runs: int = 100, n_warmup: int = 10
-) -> BenchmarkResult: ...
-def compare_speedup(baseline: BenchmarkResult, other: BenchmarkResult) -> float: ...
+) -> BenchmarkResult:
+    """Time `n_runs` calls of `fn()`, after `n_warmup` that are not timed.
+
+    Each time includes whatever the call has queued on a GPU. `batch_size` gives the throughput.
+    """
+
+def compare_speedup(baseline: BenchmarkResult, other: BenchmarkResult) -> float:
+    """Print both, and return how many times as fast `other` is for each sample, by the medians."""
 
 class Trace:
+    """The steps that `profile_training` records."""
+
     steps: Final[int]
+    """The number of steps that have been recorded."""
     def __init__(self, active_steps: int, output_path: _Path, warmup_steps: int) -> None: ...
-    def step(self) -> None: ...
-    def finish(self) -> None: ...
-    def print_top(self, n: int = 10) -> None: ...
-    def phases(self) -> dict[str, float]: ...
+    def step(self) -> None:
+        """End a step. After the last that is to be recorded, it finishes."""
+    def finish(self) -> None:
+        """Stop recording and write the file, if that is still to be done."""
+    def print_top(self, n: int = 10) -> None:
+        """Finish, and print the phases and the `n` costliest ops and kernels."""
+    def phases(self) -> dict[str, float]:
+        """Finish, and return the milliseconds in each phase over all steps."""

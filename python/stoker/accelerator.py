@@ -52,11 +52,28 @@ class _Registered:
 
 
 class Accelerator:
-    """Runs training steps of `model` and `optimizer`, which stay true and usable.
+    """Run the training steps of `model` and `optimizer`, for a loop of your own.
 
-    The model is moved to `device`, by default the best one present. A `scheduler` or `ema` is
-    stepped with each update; stepping it by hand as well does nothing. An exception or Ctrl-C in
-    any method discards the open accumulation window and leaves the Accelerator usable.
+    It does the backward pass, gradient accumulation, mixed precision, clipping and the update.
+    Neither the model nor the optimizer is wrapped, so both can still be used directly. An exception
+    or Ctrl-C during a step discards the gradients accumulated so far, and leaves the Accelerator
+    usable.
+
+    Args:
+        loader: Any iterable of batches. `dataloader` reads it, and checkpoints keep its place.
+        config: The options, which docs/accelerator.md describes.
+        scheduler: A learning-rate scheduler. It is stepped with each update, and stepping it by
+            hand as well does nothing.
+        ema: An average of the weights, which moves with each update.
+        device: Where the model is moved to. By default, the best device present.
+        loss_scale: Turns loss scaling on in any precision. fp16 has it by default.
+
+    Attributes:
+        rank (int): This process's number in the job, from 0.
+        world_size (int): The number of processes in the job.
+        data_rank (int): This rank's place among the `data_ranks`.
+        data_ranks (int): The number of ranks that take different samples. Tensor- and
+            sequence-parallel ranks work on one batch together, and count once.
     """
 
     def __init__(
@@ -107,7 +124,6 @@ class Accelerator:
         self._output_dtype = self._native.output_dtype()
         self._forward_class = RepeatableForward if self._native.plan() else Forward
         self.rank, self.world_size, self.data_rank, self.data_ranks = self._native.ranks()
-        """The last two are among the ranks that take different samples."""
         self._traces_blocks = self._config.gradient_checkpointing if self._compiler else None
         if self._scheduler:
             self._scheduler.take_over()
@@ -125,11 +141,18 @@ class Accelerator:
         self._native.check_step_by_hand()
 
     def step(self, batch: Any, forward_fn: ForwardFn) -> Tensor:
-        """Run forward and backward on `batch`, and update if that fills the window.
+        """Run forward and backward on a micro-batch, and update after `grad_accum_steps` of them.
 
-        `forward_fn(model, batch)` returns a mean loss, `(mean loss, count)`, or a dict with `loss`
-        and perhaps `count`. Micro-batches are weighted by count: by default the samples, or for a
-        model that takes `labels`, those that count. Returns the loss, detached and unscaled.
+        Args:
+            batch: Tensors in any nesting of lists, tuples, mappings and dataclasses. They are moved
+                to the device.
+            forward_fn: `forward_fn(model, batch)` returns a mean loss, `(mean loss, count)`, or a
+                dict with `loss` and perhaps `count`. The count is the micro-batch's weight in
+                gradient accumulation: by default its samples, or for a model that takes `labels`,
+                the labels that are not ignored.
+
+        Returns:
+            The loss, which is detached, unscaled and at least fp32.
         """
         if self._compiler:
             forward_fn = functools.partial(self._compiler.call, forward_fn)
@@ -159,7 +182,7 @@ class Accelerator:
             return self._native.plan_for(batch, forward)
 
     def evaluate(self, batch: Any, forward_fn: ForwardFn) -> Any:
-        """`forward_fn(model, batch)` on the device, in the scope and without gradients.
+        """Return `forward_fn(model, batch)`, run on the device in `scope()` without gradients.
 
         If that does not fit the `memory_budget`, it is undone and run again with more offloaded.
         """
@@ -171,7 +194,10 @@ class Accelerator:
         return self._native.evaluate(batch, forward)
 
     def backward(self, loss: Tensor, count: float | Tensor = 1, retain_graph: bool = False) -> None:
-        """The first half of `step`, for a mean loss that was computed inside `scope()`."""
+        """Run the backward pass of a mean loss that was computed inside `scope()`.
+
+        `count` is the micro-batch's weight in gradient accumulation. Call `update` after it.
+        """
         try:
             self._native.backward(loss, count, retain_graph)
         except BaseException:
@@ -179,14 +205,15 @@ class Accelerator:
             raise
 
     def update(self) -> None:
-        """The second half of `step`: update weights, schedule and EMA if the window is full.
+        """Clip, and step the optimizer, schedule and EMA, after `grad_accum_steps` micro-batches.
 
-        With no `backward` since the last call, it takes the gradients of another Accelerator's.
+        It clears the gradients, and skips the update if one is not finite. With no `backward` since
+        the last call, it takes the gradients that another Accelerator's has left.
         """
         self._native.update()
 
     def flush(self) -> None:
-        """Update on whatever the window holds. Of several ranks, each waits here for all."""
+        """Update on the gradients accumulated so far, however few. Every rank must call it."""
         self._native.flush()
 
     def end_epoch(self) -> None:
@@ -195,7 +222,7 @@ class Accelerator:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Stoker's kernels, precision and memory plan for any other code on this thread."""
+        """Give a `with` block on this thread Stoker's kernels, precision and memory plan."""
         with (
             closing(self._native.scope()),
             recompute.blocks_marked(self._blocks, self._traces_blocks, self._marks),
@@ -203,36 +230,41 @@ class Accelerator:
             yield
 
     def gather_for_metrics(self, tree: Any) -> Any:
-        """Each tensor's rows from all ranks, in the loader's order. A single number is one row."""
+        """All-gather each tensor along its first dimension, in the loader's order.
+
+        A single number is one row. A rank that has run out of batches adds none.
+        """
         return self._native.gather_for_metrics(tree)
 
     def full_state_dict(self) -> dict[str, Any]:
-        """A copy of the whole model's state dict, on the CPU. Every rank must ask."""
+        """A CPU copy of the model's state dict, with any shards joined. Every rank must call it."""
         return self._native.full_state_dict()
 
     def bytes_sent(self) -> dict[str, int]:
-        """By this rank so far, for each group of ranks."""
+        """The bytes that this rank has sent so far, for each process group."""
         return self._native.bytes_sent()
 
     def report(self) -> Report:
-        """What is on, what fell back and why, where the time went, and what work was skipped."""
+        """What is on, what fell back to torch and why, and where the time went."""
         if self._compiler:
             self._native.note_compilation(self._compiler.state())
         return report_of(*self._native.report())
 
     def save(self, directory: StrPath, *, background: bool = False) -> None:
-        """Write the whole training state, an open window too, as a checkpoint.
+        """Write the whole training state, accumulated gradients too, as a checkpoint.
 
-        With `background`, it returns as soon as it has a copy. A failure is then printed, and
+        It is atomic: a kill or a full disk leaves the directory's earlier checkpoint. With
+        `background`, it returns as soon as it has a copy. A failure is then printed, and
         `wait_for_save` raises it.
         """
         self._native.save(directory, background)
 
     def wait_for_save(self) -> None:
+        """Wait for any save in the background, and raise its failure."""
         self._native.wait_for_save()
 
     def load(self, directory: StrPath) -> None:
-        """Restore a checkpoint, or the newest in a run's directory. All or nothing.
+        """Restore a checkpoint, or the newest in a run's directory. If it raises, nothing changes.
 
         It may also be a `checkpoint-N` of Transformers' Trainer, or the `output_dir` of such.
         """
@@ -256,7 +288,7 @@ class Accelerator:
     def register_state(self, name: str, obj: Any, *, required: bool = True) -> None:
         """Add anything with `state_dict` and `load_state_dict` to what is saved and loaded.
 
-        A checkpoint that lacks it is refused, or unless it is `required`, only warns.
+        Loading a checkpoint that lacks it raises if it is `required`, and else warns.
         """
         if not _data.is_stateful(obj):
             raise TypeError(
@@ -267,29 +299,33 @@ class Accelerator:
         self._registered.append(saved)
 
     def state_dict(self) -> dict[str, Any]:
-        """What `save` writes, with live tensors."""
+        """What `save` writes, with live tensors and not copies."""
         return self._native.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         self._native.load_state_dict(state)
 
     @property
     def dataloader(self) -> "Loader":
-        """The loader: prefetched and resumable. Its last batch closes a short window."""
+        """The loader, made resumable. Its last batch always ends in an update."""
         if self._source is None:
             raise ValueError("this Accelerator has no loader; pass one as its third argument")
         return Loader(self, self._source)
 
     @property
     def is_main_process(self) -> bool:
+        """Whether this is rank 0, as a single process is."""
         return self.rank == 0
 
     @property
     def model(self) -> nn.Module:
+        """The model that it was given."""
         return self._model
 
     @property
     def optimizer(self) -> Optimizer:
+        """The optimizer that it was given."""
         return self._optimizer
 
     @property
@@ -299,37 +335,41 @@ class Accelerator:
 
     @property
     def device(self) -> torch.device:
+        """The device that it trains on."""
         return self._native.device
 
     @property
     def plan(self) -> TrainingPlan | None:
-        """The plan in force. None without a `memory_budget`."""
+        """The memory plan in force. None without a `memory_budget`."""
         return self._native.plan()
 
     @property
     def loss_scale(self) -> DynamicLossScale | None:
-        """None unless the loss is scaled: in fp16, or when a `loss_scale` was handed in."""
+        """The loss scale, in fp16 or when a `loss_scale` was handed in. Else None."""
         native = self._native.loss_scale()
         return DynamicLossScale._of(native) if native else None
 
     @property
     def updates(self) -> int:
-        """Updates that were applied. This and the next two wait for a GPU."""
+        """The number of updates that were applied. On a GPU, reading it waits for the latest."""
         return self._native.updates
 
     @property
     def skipped(self) -> int:
-        """Updates that were skipped because a gradient was not finite."""
+        """The number of updates that were skipped because a gradient was not finite."""
         return self._native.skipped
 
     @property
     def grad_norm(self) -> float | None:
-        """The norm of the latest window's mean gradient, before clipping."""
+        """The L2 norm of the latest update's gradient, before clipping. None before the first."""
         return self._native.grad_norm
 
 
 class Loader:
-    """An Accelerator's loader. Each `for` is an epoch; the first after `load` goes on in one."""
+    """What `Accelerator.dataloader` returns.
+
+    Each `for` over it is one epoch. The first after `load` goes on from the saved position.
+    """
 
     def __init__(self, accelerator: Accelerator, source: _data.Source) -> None:
         self._accelerator, self._source = accelerator, source
@@ -354,10 +394,10 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """Epochs that are complete."""
+        """The number of complete epochs."""
         return self._accelerator._native.position()[0]
 
     @property
     def batch(self) -> int:
-        """Batches that the present epoch has given."""
+        """The number of batches that the present epoch has given."""
         return self._accelerator._native.position()[1]

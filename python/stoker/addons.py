@@ -39,9 +39,14 @@ class _Mixing(AddOnBase):
 
 
 class PrecisionMixerAddon(_Mixing):
-    """Adds `precision`: a name, a policy, or a list in order of preference."""
+    """Add the keyword `precision`, which sets the config's `dtype`.
+
+    It is a type's name, a policy, or a list in order of preference. The default is `"auto"`.
+    """
 
     class Mixin(Trainer):
+        """What the add-on gives a Trainer."""
+
         def __init__(self, *args: Any, precision: Any = "auto", **kwargs: Any) -> None:
             config = config_or_default(kwargs.pop("config", None))
             wanted = config.replace(dtype=precision)
@@ -55,7 +60,11 @@ class PrecisionMixerAddon(_Mixing):
 
 
 class MultiGPUAddon(_Mixing):
-    """Takes a list as `device`, and `init_method`. `run` and `fit` start a process for each."""
+    """Train data parallel without torchrun: `run` and `fit` start a process for each device.
+
+    `device` may be a list, and `init_method` is where the processes rendezvous. It needs
+    `cloudpickle`, and the script needs an `if __name__ == "__main__":`.
+    """
 
     Mixin = SpawningTrainer
 
@@ -67,9 +76,15 @@ def _saved(stateful: Any) -> bytes:
 
 
 class StateManagerAddon(_Mixing):
-    """Adds `save_path` and `save_format`, and saves there whenever the monitored value improves."""
+    """Save a checkpoint and the weights whenever the monitored value improves.
+
+    They go to the directory `save_path`. `save_format` is `"ckpt"`, which `torch.load` opens, or
+    `"safetensor"`.
+    """
 
     class Mixin(Trainer):
+        """What the add-on gives a Trainer."""
+
         def __init__(
             self,
             *args: Any,
@@ -82,27 +97,32 @@ class StateManagerAddon(_Mixing):
             self._state_manager.attach(self._native)
 
         def save_state(self) -> None:
-            """Save everything, as the checkpoint "state"."""
+            """Save a whole checkpoint, as `state` in `save_path`."""
             self._state_manager.save_state(self._native)
 
         def load_state(self) -> None:
+            """Restore that checkpoint."""
             self._state_manager.load_state(self._native)
 
         def save_model(self, filename: StrPath = "model") -> Path:
-            """A name without a format's ending gets `save_format`'s."""
+            """Save the weights, and return the path. A name with no format gets `save_format`."""
             return self._state_manager.save_model(self._native, str(filename))
 
         def save_optimizer(self) -> Path:
+            """Save the optimizer's state, and return the file's path."""
             return self._state_manager.save_optimizer(self._native, lambda: _saved(self.optimizer))
 
         def save_scheduler(self) -> Path:
+            """Save the scheduler's state, and return the file's path."""
             return self._state_manager.save_scheduler(self._native, lambda: _saved(self.scheduler))
 
 
 class TensorBoardAddon(_Mixing):
-    """Adds `log_dir`, by default "tensorboard" in `run_dir`. It needs no package."""
+    """Log to TensorBoard, which needs no package. `log_dir` defaults to a folder in `run_dir`."""
 
     class Mixin(Trainer):
+        """What the add-on gives a Trainer."""
+
         def __init__(self, *args: Any, log_dir: StrPath | None = None, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             self._native.add_logger(_C.tensorboard_logger(log_dir))
@@ -132,9 +152,11 @@ class _Tracked(Trainer):
 
 
 class WandBLoggerAddon(_Mixing):
-    """Adds `web_logger={"wandb": {arguments of wandb.init}}`."""
+    """Log to Weights & Biases, with `web_logger={"wandb": {arguments of wandb.init}}`."""
 
     class Mixin(_Tracked):
+        """What the add-on gives a Trainer."""
+
         tracker = "wandb"
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -149,9 +171,11 @@ class WandBLoggerAddon(_Mixing):
 
 
 class NeptuneLoggerAddon(_Mixing):
-    """Adds `web_logger={"neptune": {"project_name": ..., "api_tkn": ...}}`."""
+    """Log to Neptune, with `web_logger={"neptune": {"project_name": ..., "api_tkn": ...}}`."""
 
     class Mixin(_Tracked):
+        """What the add-on gives a Trainer."""
+
         tracker = "neptune"
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -166,9 +190,11 @@ class NeptuneLoggerAddon(_Mixing):
 
 
 class MLflowLoggerAddon(_Mixing):
-    """Adds `web_logger={"mlflow": {"tracking_uri": ..., "experiment_name": ...}}`."""
+    """Log to MLflow, with `web_logger={"mlflow": {arguments of MLflowLogger}}`."""
 
     class Mixin(_Tracked):
+        """What the add-on gives a Trainer."""
+
         tracker = "mlflow"
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:

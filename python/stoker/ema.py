@@ -12,11 +12,15 @@ from stoker._types import check_state_of
 
 
 class EMA:
-    """Keeps `average += (1 - decay) * (weight - average)` for parameters and buffers.
+    """An exponential moving average of a model's parameters and buffers.
 
-    It starts as a copy of them in fp32, on their device or on `device`. Integer buffers and masks
-    are copied. Handed to an Accelerator, it moves with each update. With `warmup`, the decay of
-    update n is at most `(1 + n) / (10 + n)`, so that the first weights soon fade.
+    It starts as a copy of them in fp32, and keeps `average += (1 - decay) * (weight - average)`.
+    Integer buffers and masks are copied. Handed to an Accelerator, it moves with each update.
+
+    Args:
+        device: Where the averages are kept. By default, with the weights.
+        warmup: Limits the decay of update n to `(1 + n) / (10 + n)`, so that the first weights soon
+            fade.
     """
 
     def __init__(
@@ -34,6 +38,7 @@ class EMA:
 
     @property
     def decay(self) -> float:
+        """The decay after any warm-up. It may be set."""
         return self._native.decay
 
     @decay.setter
@@ -42,6 +47,7 @@ class EMA:
 
     @property
     def warmup(self) -> bool:
+        """Whether the decay warms up."""
         return self._native.warmup
 
     @property
@@ -50,7 +56,7 @@ class EMA:
         return self._native.updates
 
     def update(self) -> None:
-        """Move the average. Does nothing while an Accelerator has this EMA."""
+        """Move the average towards the weights. Does nothing while an Accelerator has this EMA."""
         self._native.update()
 
     @contextmanager
@@ -67,7 +73,7 @@ class EMA:
         self.load_state_dict(state[1])
 
     def state_dict(self) -> dict[str, Any]:
-        """`decay`, `updates`, `warmup`, and `averages` by name."""
+        """A dict of `decay`, `updates`, `warmup`, and the live `averages` by name."""
         averages = dict(self._native.averages())
         return {
             "decay": self.decay,
@@ -77,7 +83,7 @@ class EMA:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Changes nothing unless every name and shape fits."""
+        """Restore a state. Changes nothing unless every name and shape fits."""
         check_state_of("EMA", state, {"decay", "updates", "averages"})
         averages, warmup = list(state["averages"].items()), state.get("warmup", False)
         self._native.load(state["decay"], state["updates"], averages, warmup)

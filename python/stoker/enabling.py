@@ -12,7 +12,10 @@ _installed = ExitStack()
 
 
 class Enabled:
-    """One call of `enable`. It lasts until `disable`, even if nothing refers to it."""
+    """What `enable` returns. It is a context manager too.
+
+    Stoker stays on until `disable`, even if nothing refers to this.
+    """
 
     def __init__(self) -> None:
         with _lock:
@@ -22,7 +25,7 @@ class Enabled:
             _in_force.add(self)
 
     def disable(self) -> None:
-        """Give the process back to torch, once every other call of `enable` has ended too."""
+        """Go back to torch's kernels, once every other call of `enable` has ended too."""
         with _lock:
             _in_force.discard(self)
             self._native.disable()
@@ -41,8 +44,9 @@ class Enabled:
 
 
 def enable() -> Enabled:
-    """Give the whole process Stoker's kernels and pool, and fuse torch's optimizers.
+    """Give the whole process Stoker's kernels and memory pool, and fuse torch's optimizers.
 
-    The script keeps its own precision, clipping, schedule and loop, and its results to rounding.
+    The script keeps its own precision, clipping, schedule and loop, and its results change only by
+    rounding. `stoker run` does the same for a script that is not edited.
     """
     return Enabled()

@@ -19,11 +19,14 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CpuAcceleratorConfig:
-    """A job of `workers` ranks."""
+    """The size of a job on a Ray cluster, without GPUs, and how long it waits."""
 
     workers: int = 1
+    """The number of ranks."""
     cpus_per_worker: float = 1
+    """The CPUs that Ray reserves for each."""
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """More environment variables for each."""
     start_timeout: float = 600
     """Seconds to wait for the cluster to have room."""
     grace: float = 10
@@ -31,6 +34,7 @@ class CpuAcceleratorConfig:
     backoff: float = 1
     """Seconds before the first retry. Each later one waits twice as long, up to `max_backoff`."""
     max_backoff: float = 60
+    """The most seconds before a retry."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.workers, int) or self.workers < 1:
@@ -40,22 +44,28 @@ class CpuAcceleratorConfig:
                 raise ValueError(f"{name} must be 0 or more, but got {getattr(self, name)!r}")
 
     def resources(self) -> dict[str, Any]:
-        """For each rank, as Ray's options."""
+        """What each rank needs, as Ray's options."""
         return {"num_cpus": self.cpus_per_worker}
 
 
 @dataclass(frozen=True)
 class GpuAcceleratorConfig(CpuAcceleratorConfig):
-    """The same, with a GPU for each rank."""
+    """A job with a GPU for each rank. Its other fields are those of `CpuAcceleratorConfig`."""
 
     accelerator_type: str | None = None
+    """The kind of GPU, as Ray names it. By default, any."""
 
     def resources(self) -> dict[str, Any]:
         return {**super().resources(), "num_gpus": 1, "accelerator_type": self.accelerator_type}
 
 
 class JobFailed(RuntimeError):
-    """The job did not finish. Its `__cause__` is the last attempt's first error."""
+    """The job did not finish. Its `__cause__` is the last attempt's first error.
+
+    Attributes:
+        preemptions (int): The attempts that lost a machine, or got SIGTERM.
+        failures (int): The attempts that ended in an exception or a crash.
+    """
 
     def __init__(self, message: str, *, preemptions: int, failures: int) -> None:
         super().__init__(message)
@@ -168,11 +178,14 @@ def _results(runs: list[Any], nodes: list[str], grace: float) -> list[Any]:
 
 
 class RayExecutor:
-    """`fn()` runs once on each rank, with torchrun's variables set. Ray is started if need be."""
+    """Run `fn()` on each rank of a Ray job, with torchrun's environment variables set.
+
+    Ray is started if need be.
+    """
 
     @staticmethod
     def execute(fn: Callable[[], Result], config: CpuAcceleratorConfig) -> list[Result]:
-        """Each rank's result. Raises JobFailed if any fails."""
+        """Run the job once, and return each rank's result. Raises `JobFailed` if any fails."""
         return RayExecutor.execute_resumable(fn, config, 0, 0)
 
     @staticmethod
@@ -182,7 +195,11 @@ class RayExecutor:
         max_retries_preemption: int = 1_000_000,
         max_retries_failure: int = 10,
     ) -> list[Result]:
-        """The same, started again after each loss. A Trainer with a `run_dir` resumes."""
+        """Run the job, start all ranks again whenever one is lost, and return each rank's result.
+
+        A Trainer with a `run_dir` then resumes. A machine that goes away, or SIGTERM, is a
+        preemption; an exception or a crash is a failure. Past either limit it raises `JobFailed`.
+        """
         ray = _ray()
         counts = {"preemptions": 0, "failures": 0}
         most = {"preemptions": max_retries_preemption, "failures": max_retries_failure}

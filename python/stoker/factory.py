@@ -22,11 +22,14 @@ MakeScheduler = Callable[[Optimizer, SchedulerConfig], LRScheduler]
 
 @dataclass
 class OptimizerConfig:
-    """All that `OptimizerFactory.from_config` needs but the parameters."""
+    """An optimizer and its schedule as data, for `OptimizerFactory.from_config`."""
 
     name: str = "adamw"
+    """The optimizer's name in the factory."""
     options: dict[str, Any] = field(default_factory=dict)
+    """Its keyword arguments, such as `weight_decay`."""
     scheduler: SchedulerConfig | None = None
+    """Its schedule. By default, the learning rate is constant."""
 
     def to_dict(self) -> dict[str, Any]:
         """The name and the options side by side, and the scheduler's under "scheduler"."""
@@ -35,16 +38,18 @@ class OptimizerConfig:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "OptimizerConfig":
+        """Read what `to_dict` returns."""
         options = dict(values)
         name, scheduler = options.pop("name", cls.name), options.pop("scheduler", None)
         return cls(name, options, _scheduler_config(scheduler))
 
     def to_json(self) -> str:
+        """What `to_dict` returns, as JSON text."""
         return _C.OptimizerConfig(self.name, self.options, self.scheduler).to_json()
 
     @classmethod
     def from_json(cls, source: str | bytes | os.PathLike[str]) -> "OptimizerConfig":
-        """Reads JSON text, bytes, or the file at a `pathlib.Path`."""
+        """Read JSON text, bytes, or the file at a `pathlib.Path`."""
         native = _C.OptimizerConfig.from_json(source)
         return cls(native.name, native.options(), native.scheduler)
 
@@ -54,7 +59,11 @@ def _own_schedule(optimizer: Optimizer, config: SchedulerConfig) -> LRScheduler:
 
 
 class OptimizerFactory:
-    """Names ignore letter case, "-" and "_"."""
+    """Make optimizers and their schedulers by name.
+
+    The names are `adamw`, `lion`, `sgd`, `rmsprop`, `adafactor`, `muon` and any that you register.
+    They ignore letter case, "-" and "_".
+    """
 
     _optimizers: ClassVar[dict[str, MakeOptimizer]] = {
         optimizer._stoker_rule: optimizer for optimizer in OPTIMIZERS
@@ -73,11 +82,14 @@ class OptimizerFactory:
         weight_decay_mask: DecayMask | None = None,
         **options: Any,
     ) -> tuple[Optimizer, LRScheduler]:
-        """An optimizer with `options`, and its scheduler, which is constant without a config.
+        """Return an optimizer with `options`, and its scheduler.
 
-        `params` is a model, named parameters, or anything that torch's optimizers take.
-        `weight_decay_mask` says where decay applies: a function of a parameter's name and the
-        parameter, or a mapping from each name. Those without decay get a group of their own.
+        Args:
+            params: A model, named parameters, or anything that torch's optimizers take.
+            scheduler_config: The schedule and its peak. Without it, the learning rate is constant.
+            weight_decay_mask: Where decay applies: a function of a parameter's name and the
+                parameter, or a mapping from each name. Those without decay get a group of their
+                own.
         """
         config = _scheduler_config(scheduler_config)
         lr_option = {"lr": options["lr"]} if "lr" in options else {}
@@ -93,6 +105,7 @@ class OptimizerFactory:
     def from_config(
         cls, config: OptimizerConfig, params: Parameters, weight_decay_mask: DecayMask | None = None
     ) -> tuple[Optimizer, LRScheduler]:
+        """Call `create` with the config's name, options and schedule."""
         return cls.create(
             config.name,
             params,
@@ -103,12 +116,18 @@ class OptimizerFactory:
 
     @classmethod
     def register_optimizer(cls, name: str, make: MakeOptimizer) -> None:
-        """`make(params, **options)` returns an optimizer, as an optimizer's class does."""
+        """Add an optimizer to the factory. Raises `ValueError` if the name is taken.
+
+        `make(params, **options)` returns an optimizer, as an optimizer's class does.
+        """
         _add(cls._optimizers, "optimizer", _C.OptimizerConfig(name, {}, None).plain_name(), make)
 
     @classmethod
     def register_scheduler(cls, name: str, make: MakeScheduler) -> None:
-        """`make(optimizer, scheduler_config)` returns a scheduler."""
+        """Add a schedule to the factory. Raises `ValueError` if the name is taken.
+
+        `make(optimizer, scheduler_config)` returns a scheduler.
+        """
         _add(cls._schedulers, "schedule", _C.plain_name(name), make)
 
 

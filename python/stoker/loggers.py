@@ -11,14 +11,16 @@ from typing import Any, Literal
 
 from stoker import _C, _secrets
 
+__all__ = ["Logger", "MLflowLogger", "NeptuneLogger", "WandBLogger"]
+
 Status = Literal["finished", "failed", "killed"]
 
 
 class Logger:
-    """Somewhere that a run's records go.
+    """The base class of loggers, which `Trainer.add_logger` takes. Override `log`.
 
-    It gets each name's steps once and in order, even across resumes. Whatever it raises becomes a
-    warning, and the record is offered again later.
+    A logger gets each metric's steps once and in order, even across resumes. Whatever it raises
+    becomes a warning, and the record is offered again later.
     """
 
     settings: Mapping[str, Any] = {}
@@ -29,24 +31,30 @@ class Logger:
 
     @property
     def name(self) -> str:
+        """What warnings call it. By default, from the name of its class."""
         return type(self).__name__.removesuffix("Logger") or "Logger"
 
     def begin(self, run_id: str, run_dir: Path | None) -> dict[str, int] | None:
-        """Return the last step that it holds of each name, if it can tell."""
+        """Called before the first record. `run_id` is the same each time that a run resumes.
+
+        Return the last step that it already holds of each metric, or None if it cannot tell.
+        """
         return None
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        """Called on a thread of the logger's own, so it may be slow."""
+        """Take one record. It is called on a thread of the logger's own, so it may be slow."""
         raise NotImplementedError
 
     def end(self) -> None:
-        return None
+        """Called when `fit` ends. `status` says how."""
 
     def end_as(self, status: Status) -> None:
+        """Set `status`, and call `end`."""
         self.status = status
         self.end()
 
     def describe_failure(self, error: BaseException) -> str:
+        """The text of a warning about `error`, without any token that is in `settings`."""
         return _secrets.left_out_of(f"{type(error).__name__}: {error}", self.settings)
 
 
@@ -87,7 +95,10 @@ class _RunLogger(Logger):
 
 
 class WandBLogger(_RunLogger):
-    """Weights & Biases. `settings` are arguments of `wandb.init`. Charts are by `global_step`."""
+    """Log to Weights & Biases. `settings` are arguments of `wandb.init`.
+
+    Charts are by `global_step`.
+    """
 
     _NAMING = ("id", "name", "project", "entity", "group")
     _EXIT_CODES: Mapping[Status, int] = {"finished": 0, "failed": 1, "killed": 255}
@@ -105,6 +116,7 @@ class WandBLogger(_RunLogger):
         return is_same and not settings.get("reinit")
 
     def start(self, settings: Mapping[str, Any]) -> Any:
+        """Start W&B's run, or take the script's active one if it fits the settings. Returns it."""
         self._started_with, active = settings, self._wandb.run
         if active is not None and self._matches(active, settings):
             if settings.get("config"):
@@ -141,13 +153,17 @@ class WandBLogger(_RunLogger):
 
 
 class NeptuneLogger(_RunLogger):
-    """Neptune. `settings` are arguments of `neptune.init_run`, or `project_name` and `api_tkn`."""
+    """Log to Neptune.
+
+    `settings` are arguments of `neptune.init_run`, or `project_name` and `api_tkn`.
+    """
 
     def __init__(self, **settings: Any) -> None:
         self._neptune = _client("neptune")
         super().__init__(settings)
 
     def start(self, settings: Mapping[str, Any]) -> Any:
+        """Start Neptune's run, and return it."""
         names = {"project_name": "project", "api_tkn": "api_token"}
         self._started_with = settings
         self.run = self._started = self._neptune.init_run(
@@ -174,7 +190,10 @@ class NeptuneLogger(_RunLogger):
 
 
 class MLflowLogger(Logger):
-    """MLflow. A resumed run is found by its tag `stoker.run_id`."""
+    """Log to MLflow. A resumed run is found by its tag `stoker.run_id`.
+
+    `settings` are `tracking_uri`, `experiment_name`, `run_name`, `run_id` and `tags`.
+    """
 
     _OPTIONS = ("tracking_uri", "experiment_name", "run_name", "run_id", "tags")
     _TAG = "stoker.run_id"

@@ -12,10 +12,12 @@ MIB = 2**20
 
 
 class PoolStats(NamedTuple):
-    """Counts of the CPU tensors that were made since Stoker's first use."""
+    """The bytes in the memory pool, which CPU tensors come from once Stoker has been used."""
 
     live_bytes: int
+    """What live tensors hold."""
     peak_bytes: int
+    """The most that they have held since `reset_pool_peak`."""
     held_bytes: int
     """What the pool has taken from the system, at most."""
 
@@ -37,12 +39,13 @@ def _cpu_tensors() -> list[torch.Tensor]:
 
 
 class MemoryTracker:
-    """Measures the memory of all live tensors on `device`, by default the best one present."""
+    """Measure the memory of all live tensors on `device`, by default the best one present."""
 
     def __init__(self, device: torch.device | str | None = None) -> None:
         self._native = _C.MemoryTracker(None if device is None else torch.device(device))
 
     def start(self) -> None:
+        """Start measuring. On a GPU, this resets torch's own peak."""
         self._native.start(_cpu_tensors())
 
     def phase(self, name: str) -> AbstractContextManager[Any]:
@@ -54,7 +57,10 @@ class MemoryTracker:
         return stack
 
     def stop(self) -> dict[str, Any]:
-        """`peak_mb`, `delta_mb` and `utilization_pct`, and the first two for each of `phases`."""
+        """Stop measuring, and return a dict of `peak_mb`, `delta_mb` and `utilization_pct`.
+
+        Its `phases` has the first two for each phase. Sizes are in MiB.
+        """
         peak, delta, capacity, phases = self._native.stop()
         return {
             "peak_mb": peak / MIB,

@@ -11,10 +11,16 @@ from stoker._types import Budget, Device, StrPath
 
 
 class RAMVRAM:
-    """A store of tensors that keeps the most recently used on the device, up to a limit.
+    """A store that keeps its most recently used tensors on the device, and offloads the rest.
 
-    `budget`, in any form of `memory_budget`, replaces `max_vram_percent`. A GPU's tensors go to
-    RAM, up to `ram_budget`, and then to `spill_dir`. An unknown id is a KeyError.
+    A GPU offloads to RAM and then the disk, and the CPU to the disk. An unknown id is a `KeyError`.
+
+    Args:
+        max_vram_percent: The limit, in percent of the device's memory.
+        pin_memory: Whether a GPU's tensors may go to pinned RAM.
+        budget: The limit in any form of `memory_budget`. It replaces the percentage.
+        spill_dir: The directory for tensors offloaded to disk.
+        ram_budget: What a GPU may put in RAM before it uses the disk.
     """
 
     def __init__(
@@ -44,12 +50,15 @@ class RAMVRAM:
         return self._native.get(self._known(tensor_id))
 
     def offload(self, tensor_id: int) -> None:
+        """Move a tensor off the device."""
         self._native.offload(self._known(tensor_id))
 
     def restore(self, tensor_id: int) -> Tensor:
+        """Bring a tensor back to the device, and return it, as `get` does."""
         return self.get(tensor_id)
 
     def remove(self, tensor_id: int) -> None:
+        """Forget a tensor."""
         self._native.remove(self._known(tensor_id))
 
     def offload_oldest(self) -> int | None:
@@ -57,10 +66,11 @@ class RAMVRAM:
         return self._native.offload_oldest()
 
     def clear(self) -> None:
+        """Forget every tensor."""
         self._native.clear()
 
     def stats(self) -> dict[str, int]:
-        """The tensors and bytes in each tier, the limit, and the moves so far."""
+        """The tensors and bytes on and off the device, the limit, and the moves so far."""
         return self._native.stats()
 
     def usage(self) -> float:
@@ -68,6 +78,7 @@ class RAMVRAM:
         return self._native.usage()
 
     def report(self) -> str:
+        """The stats, as text."""
         return self._native.report()
 
     def __contains__(self, tensor_id: object) -> bool:
@@ -108,6 +119,7 @@ class RAMVRAMModel(nn.Module):
         self.training = model.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model, with the arguments moved to the device."""
         return self._native.run((args, kwargs), lambda call: self._offloaded(*call[0], **call[1]))
 
     def get_model(self) -> nn.Module:
@@ -115,10 +127,12 @@ class RAMVRAMModel(nn.Module):
         return self._offloaded
 
     def report(self) -> str:
+        """The size of the weights, the limit and the bytes copied so far, as text."""
         return self._native.report()
 
     @property
     def device(self) -> torch.device:
+        """The device that it computes on."""
         return self._native.device
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RAMVRAMModel":
@@ -133,6 +147,7 @@ class RAMVRAMModel(nn.Module):
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own state dict."""
         return self._offloaded.state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:

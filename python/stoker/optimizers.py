@@ -25,7 +25,10 @@ def _hide_state(_: Optimizer, saved: StateDict) -> StateDict:
 
 
 class FusedOptimizer(Optimizer):
-    """What Stoker's optimizers share. The rules, and the checks of their options, are in C++."""
+    """The base class of Stoker's optimizers: a `torch.optim.Optimizer` with a fused step.
+
+    Each works with or without an Accelerator, and refuses an unknown or invalid option by name.
+    """
 
     _stoker_rule: ClassVar[str]
 
@@ -33,7 +36,7 @@ class FusedOptimizer(Optimizer):
         super().__init__(params, _C.rule_options(self._stoker_rule, options))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """A group may have keys of its own, unless they look like a misspelt option."""
+        """Add a group. It may have keys of its own, unless they look like a misspelt option."""
         if isinstance(param_group, dict):
             for key in param_group.keys() - self.defaults.keys():
                 for meant in difflib.get_close_matches(str(key), self.defaults, 1, cutoff=0.85):
@@ -57,7 +60,7 @@ class FusedOptimizer(Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Takes a copy, in the saved types. Changes nothing unless all of it fits."""
+        """Load a copy of the state, in the saved types. Changes nothing unless all of it fits."""
         with self.register_load_state_dict_pre_hook(_hide_state):
             super().load_state_dict(state_dict)
 
@@ -85,7 +88,10 @@ class FusedOptimizer(Optimizer):
 
 
 class FusedAdamW(FusedOptimizer):
-    """torch's AdamW, with `amsgrad` and `maximize` too. `state_bits=8` quarters its state."""
+    """torch's AdamW with a fused step. `options` are `amsgrad` and `maximize`.
+
+    `state_bits=8` keeps each moment in a byte, which quarters the state.
+    """
 
     _stoker_rule = "adamw"
 
@@ -104,7 +110,10 @@ class FusedAdamW(FusedOptimizer):
 
 
 class Lion(FusedOptimizer):
-    """Steps by the sign of the momentum, so wants a learning rate well below AdamW's."""
+    """Lion, which steps by the sign of the momentum. `options` has `maximize`.
+
+    It wants a learning rate well below AdamW's.
+    """
 
     _stoker_rule = "lion"
 
@@ -120,7 +129,7 @@ class Lion(FusedOptimizer):
 
 
 class SGD(FusedOptimizer):
-    """torch's SGD."""
+    """torch's SGD with a fused step. `options` has `maximize`."""
 
     _stoker_rule = "sgd"
 
@@ -139,7 +148,7 @@ class SGD(FusedOptimizer):
 
 
 class RMSProp(FusedOptimizer):
-    """torch's RMSprop."""
+    """torch's RMSprop with a fused step. `options` has `maximize`."""
 
     _stoker_rule = "rmsprop"
 
@@ -159,7 +168,7 @@ class RMSProp(FusedOptimizer):
 
 
 class Adafactor(FusedOptimizer):
-    """torch's Adafactor, whose state for a matrix is one row and one column."""
+    """torch's Adafactor, with a row and a column of state per matrix. `options` has `maximize`."""
 
     _stoker_rule = "adafactor"
 
@@ -180,7 +189,8 @@ class Adafactor(FusedOptimizer):
 class Muon(FusedOptimizer):
     """torch's Muon for matrices, and AdamW for other parameters and groups with `use_muon=False`.
 
-    AdamW takes the group's `lr` and `weight_decay`, with `adamw_betas` and `adamw_eps`.
+    AdamW takes the group's `lr` and `weight_decay`, with the options `adamw_betas` and `adamw_eps`.
+    `adjust_lr_fn` is `"original"`, as by default, `"match_rms_adamw"` or `"spectral_unclamped"`.
     """
 
     _stoker_rule = "muon"

@@ -25,10 +25,19 @@ def plan(
     *,
     ema: EMA | None = None,
 ) -> TrainingPlan:
-    """What a whole update on `batch` needs, and the cheapest way to fit it in the budget.
+    """Measure what a whole update on `batch` needs, and find the cheapest way to fit a budget.
 
     It runs `forward_fn` a few times, in far less memory than it predicts, and leaves the weights,
-    gradients, buffers and random state as they were. A budget that cannot be met is a ValueError.
+    gradients, buffers and RNG state as they were.
+
+    Args:
+        forward_fn: As for `Accelerator.step`.
+        budget: In any form of `memory_budget`. By default, the config's.
+        config: The options that training will have.
+        ema: An EMA whose memory counts too.
+
+    Raises:
+        ValueError: If the budget cannot be met. It names the smallest that would do.
     """
     _model.check_initialised(model, "measure")
     with recompute.blocks_marked(recompute.blocks_to_plan(model)):
@@ -66,10 +75,16 @@ def find_batch_size(
     config: AcceleratorConfig | None = None,
     ema: EMA | None = None,
 ) -> int:
-    """The largest batch for which a whole update fits, by default in 90% of the free memory.
+    """Return the largest batch size for which a whole update fits the budget.
 
-    `sample_input_fn(n)` makes a batch of `n`, or of all that there is. By default the loss is the
-    output's mean and the optimizer AdamW. As `plan` does, it leaves no trace.
+    Like `plan`, it trains nothing and changes nothing.
+
+    Args:
+        sample_input_fn: `sample_input_fn(n)` makes a batch of `n` samples, or of all that there
+            are.
+        forward_fn: As for `Accelerator.step`. By default, the loss is the mean of the output.
+        optimizer: The optimizer whose state counts. By default, AdamW.
+        budget: In any form of `memory_budget`. By default, 90% of the free memory.
     """
     _model.check_initialised(model, "measure")
     with recompute.blocks_marked(recompute.blocks_to_plan(model)):

@@ -35,6 +35,7 @@ class DynamicLossScale:
 
     @property
     def loss_scale(self) -> float:
+        """The present scale."""
         return self._native.state()[0]
 
     @property
@@ -43,15 +44,15 @@ class DynamicLossScale:
         return self._native.config()
 
     def scale(self, losses: Any) -> Any:
-        """Multiply the floating-point leaves. 16-bit ones become fp32."""
+        """Multiply the floating-point leaves by the scale. 16-bit ones become fp32."""
         return self._native.scale(losses)
 
     def unscale(self, gradients: Any) -> Any:
-        """Divide the floating-point leaves. 16-bit ones become fp32."""
+        """Divide the floating-point leaves by the scale. 16-bit ones become fp32."""
         return self._native.unscale(gradients)
 
     def adjust(self, gradients_are_finite: bool | Tensor) -> None:
-        """Call once for each update, made or skipped."""
+        """Shrink or grow the scale. Call it once for each update, made or skipped."""
         self._native.adjust(bool(gradients_are_finite))
 
     def __getstate__(self) -> tuple[LossScaleConfig, dict[str, Any]]:
@@ -62,17 +63,19 @@ class DynamicLossScale:
         self.load_state_dict(state[1])
 
     def state_dict(self) -> dict[str, Any]:
+        """A dict of `loss_scale`, and the `clean_updates` since it last changed."""
         return dict(zip(("loss_scale", "clean_updates"), self._native.state(), strict=True))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         check_state_of("loss scale", state, {"loss_scale", "clean_updates"})
         self._native.load(state["loss_scale"], state["clean_updates"])
 
 
 class PrecisionHandler:
-    """Applies a policy such as "p=f32,c=bf16,o=f32" to trees of tensors and to functions.
+    """Apply a policy such as `"p=f32,c=bf16,o=f32"` in a loop that has no Accelerator.
 
-    Without `use_dynamic_scale`, the scale stays at the config's initial one, or else at 1.
+    Without `use_dynamic_scale`, the loss scale stays at the config's initial one, or else at 1.
     """
 
     def __init__(
@@ -96,10 +99,12 @@ class PrecisionHandler:
 
     @property
     def policy(self) -> Policy:
+        """The policy that it applies."""
         return self._policy
 
     @property
     def loss_scale(self) -> DynamicLossScale:
+        """The scale that training steps use."""
         return DynamicLossScale._of(self._native.loss_scale())
 
     def cast_params(self, tree: Any) -> Any:
@@ -118,7 +123,7 @@ class PrecisionHandler:
         return _C.cast_floats(tree, self._policy.output_dtype)
 
     def inference_wrapper(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """Run `fn` in the compute type with no gradients, and cast its result for output."""
+        """Wrap `fn` to run in the compute type without gradients, and cast its result."""
 
         @functools.wraps(fn, updated=())
         def infer(*args: Any, **kwargs: Any) -> Any:
@@ -129,10 +134,10 @@ class PrecisionHandler:
     def training_step_wrapper(
         self, fn: Callable[..., Tensor]
     ) -> Callable[..., tuple[Tensor, bool]]:
-        """Run `fn`, which returns a loss, in the compute type, and then a scaled backward pass.
+        """Wrap `fn`, which returns a loss, to run in the compute type with a scaled backward pass.
 
-        The result returns the loss and whether the gradients are finite. If they are, the true
-        gradients have been added to `.grad`. If not, `.grad` is as it was.
+        The wrapper returns the loss and whether the gradients are finite. If they are, they have
+        been added, unscaled, to `.grad`. If not, `.grad` is as it was.
         """
 
         @functools.wraps(fn, updated=())

@@ -329,10 +329,10 @@ def blocks_marked(
 
 
 def apply_activation_checkpointing(model: Model, module_types: ModuleTypes = ()) -> Model:
-    """Have modules of these types, or by default the repeated blocks, recomputed for backward.
+    """Recompute the modules of these types in the backward pass, and not keep their activations.
 
-    The model is changed in place, and its state dict's keys are not. Gradients, buffers and random
-    state are exactly a plain run's.
+    By default those are the model's repeated blocks. The model is changed in place and returned,
+    and its state dict keeps its keys. Gradients, buffers and RNG state are exactly a plain run's.
     """
     blocks = find_blocks(model, module_types)
     for block in blocks:

@@ -11,7 +11,7 @@ from stoker._types import check_state_of
 
 
 class LRSchedule(LRScheduler):
-    """A torch scheduler that follows a Schedule. See `get_scheduler`."""
+    """A torch `LRScheduler` that follows a `Schedule`. `get_scheduler` makes one."""
 
     def __init__(self, optimizer: Optimizer, schedule: _C.Schedule) -> None:
         _optimizer.check_is_optimizer(optimizer)
@@ -21,6 +21,7 @@ class LRSchedule(LRScheduler):
         super().__init__(optimizer)
 
     def get_lr(self) -> list[float | Tensor]:
+        """Each group's learning rate at the present step."""
         for group in self.optimizer.param_groups[len(self.base_lrs) :]:
             self.base_lrs.append(group.setdefault("initial_lr", float(group["lr"])))
         if self.schedule.rests_at(self.last_epoch):
@@ -31,7 +32,7 @@ class LRSchedule(LRScheduler):
         return self.schedule.rates(self.last_epoch, [float(lr) for lr in self.base_lrs])
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values only, so that `torch.load(weights_only=True)` opens them."""
+        """The state, in plain values that `torch.load(weights_only=True)` opens."""
         base_lrs = [float(lr) for lr in self.base_lrs]
         return {
             "schedule": self.schedule.to_dict(),
@@ -40,7 +41,7 @@ class LRSchedule(LRScheduler):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The optimizer may be restored before or after, or not at all."""
+        """Restore a state. The optimizer may be restored before or after, or not at all."""
         check_state_of("schedule", state_dict, {"schedule", "last_epoch", "base_lrs"})
         schedule = _C.Schedule.from_dict(state_dict["schedule"])
         last_epoch, base_lrs = state_dict["last_epoch"], list(state_dict["base_lrs"])
@@ -67,14 +68,15 @@ def get_scheduler(
     max_lr: float | None = None,
     min_lr: float = 0.0,
 ) -> LRSchedule:
-    """A "cosine", "linear", "onecycle" or "constant" schedule.
+    """Make a `"cosine"`, `"linear"`, `"onecycle"` or `"constant"` learning-rate schedule.
 
     The learning rate rises linearly from 0 over `warmup_steps`, which count within `total_steps`,
     to `max_lr`: by default, the optimizer's. It then falls to `min_lr`, and stays there.
+    `"constant"` does not fall, and needs no `total_steps`.
     """
     return LRSchedule(optimizer, _C.Schedule(name, warmup_steps, total_steps, max_lr, min_lr))
 
 
 def create_cosine_schedule(optimizer: Optimizer, warmup_steps: int, total_steps: int) -> LRSchedule:
-    """A warm-up, and then half a cosine down to 0."""
+    """Make a schedule with a linear warm-up, and then half a cosine down to 0."""
     return get_scheduler("cosine", optimizer, warmup_steps, total_steps)

@@ -18,7 +18,13 @@ def _call_on_inputs(model: nn.Module, batch: Any) -> Any:
 
 
 class SWA:
-    """The plain mean of a model's weights at the ends of its last epochs, kept as an EMA's is."""
+    """Stochastic weight averaging: the plain mean of a model's weights over its last epochs.
+
+    Args:
+        swa_start_epoch: The first epoch whose weights join the mean.
+        swa_lr: The learning rate from then on.
+        device: Where the mean is kept. By default, with the weights.
+    """
 
     def __init__(
         self,
@@ -47,7 +53,10 @@ class SWA:
         self.optimizer = optimizer
 
     def update(self, epoch: int) -> None:
-        """From `swa_start_epoch` on, average the weights and set the learning rate to `swa_lr`."""
+        """Call after each epoch. From `swa_start_epoch` on, it adds the weights to the mean.
+
+        It then also sets the attached optimizer's learning rate to `swa_lr`.
+        """
         self._native.update(epoch)
 
     def finalize(
@@ -55,10 +64,10 @@ class SWA:
         loader: Iterable[Any] | None = None,
         forward_fn: Callable[[Any, Any], object] = _call_on_inputs,
     ) -> None:
-        """Install the mean, and measure BatchNorm's statistics anew on `loader`, if given.
+        """Put the mean into the model, and measure BatchNorm's statistics anew on any `loader`.
 
-        By default the model is called as a Trainer with a `loss_fn` calls it.
-        If anything fails, the model is left as it was.
+        `forward_fn(model, batch)` runs each batch. By default the model is called as a Trainer with
+        a `loss_fn` calls it. If anything fails, the model is left as it was.
         """
 
         def run(announce: Callable[[Any], None]) -> None:
@@ -80,10 +89,10 @@ class SWA:
             self.attach_optimizer(optimizer)
 
     def state_dict(self) -> dict[str, Any]:
-        """`count`, and `averages` by name."""
+        """A dict of `count`, and the live `averages` by name."""
         return {"count": self.count, "averages": dict(self._native.averages())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Changes nothing unless every name and shape fits."""
+        """Restore a state. Changes nothing unless every name and shape fits."""
         check_state_of("SWA", state, {"count", "averages"})
         self._native.load(state["count"], list(state["averages"].items()))

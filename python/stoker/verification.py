@@ -22,10 +22,15 @@ def verify(
     forward_fn: ForwardFn,
     config: AcceleratorConfig | None = None,
 ) -> Verification:
-    """Train copies of `model` for a few updates, plain PyTorch beside Stoker, and compare them.
+    """Train copies of `model` for up to four updates, with and without Stoker, and compare them.
 
-    `make_optimizer(parameters)` builds an optimizer for a copy. The result is printed unless
-    `config.verbose` is off. `model` itself is left as it is.
+    `model` itself is left as it is. The result is printed unless `config.verbose` is off, and its
+    `ok` says whether they agree.
+
+    Args:
+        make_optimizer: `make_optimizer(parameters)` builds an optimizer for a copy.
+        forward_fn: As for `Accelerator.step`.
+        config: The options of Stoker's side.
     """
     config = config_or_default(config)
     taken = list(itertools.islice(batches, MAX_UPDATES * config.grad_accum_steps))

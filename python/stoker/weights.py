@@ -11,10 +11,12 @@ from stoker._types import StrPath
 
 
 class KeyReport(NamedTuple):
+    """The keys that only one side had, when weights were loaded."""
+
     missing: list[str]
-    """The model has them, and the file does not."""
+    """In the model, but not in the file."""
     unexpected: list[str]
-    """The file has them, and the model does not."""
+    """In the file, but not in the model."""
 
 
 def load_weights(
@@ -22,10 +24,14 @@ def load_weights(
 ) -> KeyReport:
     """Load weights into `model`, all or nothing, without running any code from a file.
 
-    `path` is a safetensors file, a state dict from `torch.save`, a Lightning checkpoint, a folder
-    of Transformers, diffusers or PEFT, a checkpoint, or a run's directory. Unless `strict`, keys
-    that only one side has are returned and not refused. With a `prefix`, only the keys that begin
-    with it are taken.
+    Args:
+        path: A safetensors file, a state dict from `torch.save`, a Lightning checkpoint, a folder
+            of Transformers, diffusers or PEFT, a checkpoint, or a run's directory.
+        strict: If false, keys that only one side has are returned, and not refused.
+        prefix: Takes only the keys that begin with this.
+
+    Raises:
+        ValueError: For a wrong shape, or if `strict`, a missing or unexpected key.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, but got a {type(model).__name__}")
@@ -34,7 +40,7 @@ def load_weights(
 
 
 def save_weights(model: nn.Module, path: StrPath) -> None:
-    """Write a state dict for `torch.load` if the name ends in .pt or .ckpt, else safetensors."""
+    """Write the weights: for `torch.load` if `path` ends in .pt or .ckpt, else as safetensors."""
     _C.save_weights(model, path)
 
 

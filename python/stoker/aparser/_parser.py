@@ -119,6 +119,7 @@ class DataClassArgumentParser(argparse.ArgumentParser):
     def parse_dict(
         self, args: Mapping[str, Any], allow_extra_keys: bool = False
     ) -> tuple[Any, ...]:
+        """Read a mapping of fields to values. An unknown key raises, unless `allow_extra_keys`."""
         settings = Settings(self._sections, allow_extra_keys)
         settings.read(args, "")
         return settings.build()
@@ -126,11 +127,13 @@ class DataClassArgumentParser(argparse.ArgumentParser):
     def parse_json_file(
         self, json_file: StrPath, allow_extra_keys: bool = False
     ) -> tuple[Any, ...]:
+        """Read a JSON file, as `parse_dict` reads a mapping."""
         return self._parse_file(json_file, read_json, allow_extra_keys)
 
     def parse_yaml_file(
         self, yaml_file: StrPath, allow_extra_keys: bool = False
     ) -> tuple[Any, ...]:
+        """Read a YAML file, as `parse_dict` reads a mapping."""
         return self._parse_file(yaml_file, read_yaml, allow_extra_keys)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> NoReturn:
@@ -143,7 +146,7 @@ class DataClassArgumentParser(argparse.ArgumentParser):
     parse_known_intermixed_args = parse_known_args
 
     def set_defaults(self, **defaults: Any) -> None:
-        """Serves only what `add_argument` has added."""
+        """Set defaults for flags that `add_argument` has added. A field's is refused."""
         taken = options_by_key(self._sections).keys() | self._flags.keys()
         for name, value in defaults.items():
             if option_name(name) in taken:
@@ -154,6 +157,7 @@ class DataClassArgumentParser(argparse.ArgumentParser):
         super().set_defaults(**defaults)
 
     def error(self, message: str) -> NoReturn:
+        """Raise `ConfigError`, where argparse would exit."""
         raise ConfigError(f"{message}; --help lists the flags")
 
     def _parse_file(

@@ -34,8 +34,10 @@ def Argu(
     default: Any = MISSING,
     **options: Any,
 ) -> Any:
-    """A dataclass field with more flags ("--lr", "-l") and help. The default may be a list or a
-    dict. Other `options` are those of `dataclasses.field`."""
+    """A dataclass field with help, and with `aliases` such as `"--lr"` and `"-l"` as more flags.
+
+    The default may be a list or a dict. Other `options` are those of `dataclasses.field`.
+    """
     names = [aliases] if isinstance(aliases, str) else list(aliases or ())
     metadata = {**(options.pop("metadata", None) or {}), "aliases": names}
     if help is not None:

@@ -6,9 +6,10 @@ from stoker import _C
 
 
 class MixtureOfExperts(nn.Module):
-    """Sends each token to its `top_k` experts, which are GELU feed-forward layers.
+    """A layer that sends each token to its `top_k` experts, which are GELU feed-forward layers.
 
-    Their outputs are weighted by the router's probabilities among those. No token is dropped.
+    Their outputs are weighted by the router's probabilities among those. No token is dropped. A
+    mesh with `"ep"` spreads the experts over its ranks.
     """
 
     def __init__(self, d_model: int, d_hidden: int, num_experts: int, top_k: int = 2) -> None:
@@ -18,8 +19,9 @@ class MixtureOfExperts(nn.Module):
         self.top_k = top_k
 
     def forward(self, x: Tensor) -> Tensor:
+        """The output alone, for an input whose last size is `d_model`."""
         return self.mix(x)[0]
 
     def mix(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and the Switch Transformer's balance loss over this rank's tokens."""
+        """The output, and the Switch Transformer's load-balancing loss over this rank's tokens."""
         return _C.mix_experts(x, self.router, self.experts_up, self.experts_down, self.top_k)

@@ -15,7 +15,11 @@ def create_mesh(
     axis_dims: Sequence[int] | str = (1, -1, 1, 1, 1),
     axis_names: Sequence[str] = ("dp", "fsdp", "ep", "tp", "sp"),
 ) -> Mesh:
-    """Lay out the job's ranks. One size may be -1. Text such as "dp:2,tp:2" will do too."""
+    """Lay out the job's ranks as a device mesh, from sizes and names or text such as `"dp:2,tp:2"`.
+
+    One size may be -1, and takes the remaining ranks. Raises `ValueError` unless the sizes come to
+    the number of ranks.
+    """
     join_process_group()
     if isinstance(axis_dims, str):
         return _C.parse_mesh(axis_dims)
@@ -36,9 +40,10 @@ def _named(tree: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Ten
 
 
 def match_partition_rules(rules: Rules, tree: Any) -> Any:
-    """The tree, or a module's parameters, with the first matching rule's spec for each tensor.
+    """Return the tree, or a module's parameters, with a `PartitionSpec` in place of each tensor.
 
-    A rule's expression is searched for in the tensor's dotted path. With none, it is `Replicated`.
+    It is that of the first rule whose regular expression is found in the tensor's dotted path, or
+    else `Replicated`.
     """
     tree = dict(tree.named_parameters()) if isinstance(tree, nn.Module) else tree
     texts = [rule if isinstance(rule, str) else rule[1].as_rule(rule[0]) for rule in rules]
@@ -68,12 +73,12 @@ def _spec_texts(tree: Any, specs: Any) -> Iterator[str]:
 
 
 def shard(tree: Any, specs: Any, mesh: Mesh | str) -> Any:
-    """This rank's part of each tensor. `specs` is one spec, or a tree of them."""
+    """Return this rank's shard of each tensor. `specs` is one spec, or a tree of them."""
     return _C.shard(tree, list(_spec_texts(tree, specs)), _as_mesh(mesh))
 
 
 def gather(tree: Any, specs: Any, mesh: Mesh | str) -> Any:
-    """The reverse of `shard`: the whole of each tensor, on every rank. Every rank must call it."""
+    """The reverse of `shard`: all-gather each tensor, onto every rank. Every rank must call it."""
     return _C.gather(tree, list(_spec_texts(tree, specs)), _as_mesh(mesh))
 
 

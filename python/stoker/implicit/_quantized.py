@@ -55,12 +55,14 @@ class Array8B(QuantizedArray):
     """A frozen tensor in Q8_0, with its shape and dtype."""
 
     format = "q8_0"
+    """The name of its format."""
 
 
 class ArrayNF4(QuantizedArray):
     """A frozen tensor in NF4, with its shape and dtype."""
 
     format = "nf4"
+    """The name of its format."""
 
 
 def _packed_matmul(

@@ -33,7 +33,9 @@ class ArrayValue(Implicit, ABC):
     """
 
     shape: torch.Size
+    """The shape of the tensor that it stands for."""
     dtype: torch.dtype
+    """The type of the tensor that it stands for."""
     _how_to_write = "materialize() it first"
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -44,7 +46,7 @@ class ArrayValue(Implicit, ABC):
 
     @abstractmethod
     def materialize(self) -> Tensor:
-        """The tensor that this stands for."""
+        """Compute the tensor that this stands for. A subclass must define it."""
 
     def as_tensor(self) -> Tensor:
         """The tensor without storage that `implicit` passes on."""

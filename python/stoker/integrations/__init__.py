@@ -34,10 +34,19 @@ def attach(
     *,
     spill_dir: StrPath | None = None,
 ) -> AnyTrainer:
-    """Give a Transformers or Lightning Trainer Stoker's speed, exact resume and any memory budget.
+    """Give a Transformers, TRL or Lightning Trainer Stoker's speed and exact resume.
 
-    Returns the same trainer, which gains an `Attachment` as `trainer.stoker`. A second call
-    replaces the budget.
+    Args:
+        memory_budget: Bytes, a size such as `"6GiB"`, or a share of the device such as `"80%"`. A
+            second call replaces it.
+        spill_dir: The directory for tensors that the budget offloads to disk.
+
+    Returns:
+        The same trainer, which gains an `Attachment` as `trainer.stoker`.
+
+    Raises:
+        TypeError: For any other kind of trainer.
+        ValueError: If the trainer's settings rule a budget out.
     """
     integration = _integration_for(trainer)
     attachment = Attachment(memory_budget, spill_dir)

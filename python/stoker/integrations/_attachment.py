@@ -40,7 +40,7 @@ def _bytes_of(tensor: Tensor) -> int:
 
 
 class Attachment:
-    """Stoker's part in another library's trainer."""
+    """What `attach` leaves as `trainer.stoker`."""
 
     def __init__(self, memory_budget: int | str | None, spill_dir: StrPath | None) -> None:
         if spill_dir is not None and memory_budget is None:
@@ -67,9 +67,14 @@ class Attachment:
 
     @property
     def has_budget(self) -> bool:
+        """Whether it was given a `memory_budget`."""
         return self._budget is not None
 
     def refusal(self, obstacle: str) -> ValueError:
+        """The error for a budget that `obstacle` rules out.
+
+        :meta private:
+        """
         return ValueError(
             f"memory_budget={self._arguments[0]!r} cannot be kept with {obstacle}; "
             "do without one or the other"
@@ -77,7 +82,10 @@ class Attachment:
 
     @contextmanager
     def call(self, model: nn.Module, device: torch.device) -> Iterator[None]:
-        """Around all that the trainer does to train, evaluate or predict. Calls may nest."""
+        """Around all that the trainer does to train, evaluate or predict. Calls may nest.
+
+        :meta private:
+        """
         with ExitStack() as call:
             if not self._is_in_call:
                 self._is_in_call = True
@@ -102,6 +110,8 @@ class Attachment:
         """Before a training batch's forward pass. `model` has any wrapper on.
 
         `accumulates` says that a forward pass may find gradients in place.
+
+        :meta private:
         """
         self.abandon_pass()
         if not self._budget:
@@ -118,16 +128,21 @@ class Attachment:
         self._pass.enter_context(recompute.blocks_marked(self._blocks))
 
     def end_forward(self) -> None:
+        """:meta private:"""
         if self._budget:
             self._budget.end_forward()
 
     def end_pass(self) -> None:
-        """After its backward pass."""
+        """After its backward pass.
+
+        :meta private:
+        """
         with self._pass:
             if self._budget:
                 self._budget.end_pass()
 
     def abandon_pass(self) -> None:
+        """:meta private:"""
         self._pass.close()
 
     def _check(self, model: nn.Module, optimizer: Optimizer) -> None:

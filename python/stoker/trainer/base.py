@@ -35,16 +35,18 @@ _ONE_EPOCH = _Default(1)
 
 
 class Best(NamedTuple):
-    """The best value of what is monitored, and when it was seen."""
+    """The best value of the monitored metric, and when it was seen."""
 
     value: float
+    """The metric's value."""
     epoch: int
-    """From 1."""
+    """The epoch, counted from 1."""
     updates: int
+    """The updates by then."""
 
 
 class AddOnBase:
-    """Derive from this, and override `apply`."""
+    """The base class of what `Trainer.add_on` takes. Derive from it, and override `apply`."""
 
     @classmethod
     def apply(cls, base_cls: type["Trainer"]) -> type["Trainer"]:
@@ -53,11 +55,26 @@ class AddOnBase:
 
 
 class Trainer:
-    """Epochs, validation, early stopping, logs, and checkpoints from which a run resumes.
+    """Run a whole training: epochs, validation, early stopping, logs and checkpoints.
 
-    `forward_fn(model, batch)` gives the output, `loss_fn(output, batch)` the loss, and
-    `metric_fn(output, batch)` a dict of means. The `*_every` options count updates. With
-    `max_updates`, there is no limit on epochs unless one is given.
+    With a `run_dir`, running the script again resumes it. `scheduler`, `ema`, `device` and `config`
+    are as for an `Accelerator`. The `*_every` options count updates. The table in docs/trainer.md
+    describes every argument.
+
+    Args:
+        forward_fn: `forward_fn(model, batch)` returns the output. By default, the model is called
+            with the batch as the signature of its `forward` suggests.
+        loss_fn: `loss_fn(output, batch)` returns a mean loss, `(loss, count)` or a dict with
+            `loss`. By default, the output is the loss.
+        metric_fn: `metric_fn(output, batch)` returns a dict of means, or of metric objects such as
+            torchmetrics'. Validation logs each as `val_<name>`.
+        run_dir: The directory for checkpoints and logs. Without it, the run cannot resume.
+
+    Attributes:
+        accelerator (Accelerator): What runs the steps.
+        model (torch.nn.Module): The model that it was given. `optimizer`, `scheduler`, `ema`,
+            `swa`, the two loaders and the three functions are attributes too.
+        device (torch.device): The device that it trains on.
     """
 
     def __init__(
@@ -104,6 +121,7 @@ class Trainer:
             min_delta=min_delta,
             resume=resume,
         )
+        """The loop's options, as a `TrainerConfig`. They may be changed between runs."""
         for name, function in {
             "forward_fn": forward_fn,
             "loss_fn": loss_fn,
@@ -136,7 +154,7 @@ class Trainer:
 
     @classmethod
     def add_on(cls, *add_ons: type[AddOnBase]) -> Any:
-        """A subclass with the add-ons. Later ones wrap earlier ones."""
+        """Return a subclass with these add-ons. Later ones wrap earlier ones."""
         combined: type[Trainer] = cls
         for add_on in add_ons:
             if not (isinstance(add_on, type) and issubclass(add_on, AddOnBase)):
@@ -154,8 +172,15 @@ class Trainer:
     def fit(self) -> History:
         """Train up to `epochs` or `max_updates`, which count from the start of the run.
 
-        The first call resumes from `run_dir`. With one, SIGTERM and Ctrl-C save first. It raises
-        if its last save has failed.
+        The first call resumes from `run_dir`. To go on afterwards, raise a limit and call it again.
+
+        Returns:
+            The `history`.
+
+        Raises:
+            Terminated: On SIGTERM, after saving, if there is a `run_dir`. Ctrl-C saves too, and
+                then raises `KeyboardInterrupt`.
+            OSError: If the last checkpoint or the `checkpoint_path` could not be written.
         """
         return self._train(None, {})
 
@@ -166,7 +191,10 @@ class Trainer:
         valid_loader: Loader | None = None,
         **aux_run_kwargs: Any,
     ) -> History:
-        """The same loop, for `n_epoch` more epochs. Other keywords go to `run_batch`."""
+        """Run the loop of `fit` on these loaders, for `n_epoch` more epochs.
+
+        Other keywords go to `run_batch`, which a subclass must then override.
+        """
         if aux_run_kwargs and not self._overrides("run_batch"):
             raise TypeError(
                 f"nothing takes {sorted(aux_run_kwargs)}; override run_batch, or leave them out"
@@ -176,23 +204,26 @@ class Trainer:
         return self._train(n_epoch, aux_run_kwargs)
 
     def validate(self, loader: Loader | None = None) -> dict[str, float]:
-        """The means of `test_step`, with the EMA's weights if there is one, as `val_<name>`."""
+        """Return the means of `test_step` over `loader`, by default the `val_loader`.
+
+        Each is named `val_<name>`. It uses the EMA's weights if there is one.
+        """
         source = self._source_of(self.val_loader if loader is None else loader)
         with closing(self._hooks.whole_set):
             return dict(self._native.validate(source.native))
 
     def inference(self, loader: Loader) -> list[Any]:
-        """Each batch's `predict_step`, on the CPU, with the weights that the model holds."""
+        """Return each batch's `predict_step`, on the CPU, with the weights that the model holds."""
         source = self._source_of(loader)
         with closing(self._hooks.whole_set):
             return self._native.inference(source.native)
 
     def load_best(self) -> None:
-        """Install the best weights, as they were validated."""
+        """Put the best weights into the model, as they were validated."""
         self._native.load_best()
 
     def save(self, directory: StrPath, *, background: bool = False) -> None:
-        """The Accelerator's `save`, with the loop's own state."""
+        """Write a checkpoint as `Accelerator.save` does, with the loop's own state."""
         self._native.save(directory, background)
 
     def load(self, directory: StrPath) -> None:
@@ -204,17 +235,21 @@ class Trainer:
             self._native.load(directory)
 
     def register_state(self, name: str, obj: Any) -> None:
-        """As the Accelerator's, but a checkpoint that lacks the object only warns."""
+        """Add anything with `state_dict` and `load_state_dict` to the checkpoints.
+
+        Loading a checkpoint that lacks it only warns.
+        """
         self.accelerator.register_state(name, obj, required=False)
 
     def add_logger(self, logger: Logger) -> None:
+        """Send the run's records to `logger` too."""
         if not isinstance(logger, Logger):
             raise TypeError(f"expected a stoker.loggers.Logger, but got a {type(logger).__name__}")
         self._native.add_logger(_C.Logger(logger))
         self._loggers.append(logger)
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
-        """From a hook: add values to this update's record."""
+        """From a hook: add values to the log's record for this update."""
         self._native.log([(name, float(value)) for name, value in values.items()])
 
     def stop(self) -> None:
@@ -222,16 +257,20 @@ class Trainer:
         self._native.stop()
 
     def report(self) -> Report:
+        """The Accelerator's report: what is on, and where the time went."""
         return self.accelerator.report()
 
     # The hooks of subclasses and add-ons. The steps only compute.
 
     def train_step(self, batch: Any) -> Mapping[str, Any]:
-        """A dict with `loss` and perhaps `count`. The means of its other numbers are logged."""
+        """Hook: compute a training batch's loss. The Trainer runs backward and the update.
+
+        Return a dict with `loss` and perhaps `count`. The means of its other numbers are logged.
+        """
         return self._loss_of(self._forward(batch), batch)
 
     def test_step(self, batch: Any) -> Mapping[str, Any]:
-        """The same for validation, where each number becomes `val_<name>`."""
+        """Hook: compute a validation batch's dict. Each of its numbers becomes `val_<name>`."""
         output = self.train_step(batch) if self._has_only_steps() else self._forward(batch)
         if self.metric_fn is None:
             return self._loss_of(output, batch)
@@ -244,61 +283,74 @@ class Trainer:
         return {**step, **metrics}
 
     def test_end(self) -> Mapping[str, SupportsFloat]:
-        """After a validation's last batch: values of the whole set, such as an F1."""
+        """Hook: after a validation's last batch, return metrics of the whole set, such as an F1."""
         return {}
 
     def predict_step(self, batch: Any) -> Any:
-        """The output for `inference`. If a subclass has its own steps, `test_step`'s dict."""
+        """Hook: compute a batch's output for `inference`.
+
+        By default it is the model's output, or if a subclass has its own steps, `test_step`'s dict.
+        """
         return self.test_step(batch) if self._has_only_steps("test_step") else self._forward(batch)
 
     def run_batch(self, batch: Any, **kwargs: Any) -> Mapping[str, Any]:
-        """Train on a batch, and return `train_step`'s dict, detached."""
+        """Hook: train on a batch, and return `train_step`'s dict, detached.
+
+        An override calls `super().run_batch`, and returns its dict.
+        """
         self.accelerator.step(batch, self._step_on)
         return as_step(self.accelerator.last_output)
 
     def logging(self, step_dict: Mapping[str, Any]) -> None:
-        """Gets every training batch's dict."""
+        """Hook: called with each training step's dict."""
 
     def on_fit_start(self) -> None:
-        """After any resume."""
+        """Hook: called before the first batch, after any resume."""
 
     def on_validation(self, metrics: dict[str, float]) -> None:
-        """After each validation of a run."""
+        """Hook: called after each validation of a run, with its metrics."""
 
     def on_epoch_end(self, metrics: dict[str, float]) -> None:
-        """Gets the epoch's entry of the history."""
+        """Hook: called after each epoch, with its entry of the history."""
 
     def on_best(self) -> None:
-        """The monitored value has improved."""
+        """Hook: called when the monitored value has improved."""
 
     def on_fit_end(self) -> None:
-        """Not called if the run ends in an exception."""
+        """Hook: called when the run ends, unless that is by an exception."""
 
     @property
     def history(self) -> History:
-        """Per-epoch lists. An epoch that is under way has an entry too."""
+        """Lists of `train_loss`, `val_loss`, `lr` and `val_<metric>`, with an entry for each epoch.
+
+        An epoch that is under way has an entry too.
+        """
         return self._native.history()
 
     @property
     def epoch(self) -> int:
-        """Epochs that are complete."""
+        """The number of complete epochs."""
         return self._native.epoch
 
     @property
     def updates(self) -> int:
+        """The number of optimizer updates so far."""
         return self.accelerator.updates
 
     @property
     def best(self) -> Best | None:
+        """The best monitored value so far, or None."""
         best = self._native.best()
         return Best(*best) if best else None
 
     @property
     def stopped_early(self) -> bool:
+        """Whether early stopping has ended the run."""
         return self._native.stopped_early
 
     @property
     def epochs(self) -> int | None:
+        """The limit on epochs. By default 1, or with `max_updates`, None. It may be set."""
         epochs: int | None = self.options.epochs
         return 1 if epochs is None and self.max_updates is None else epochs
 
@@ -308,6 +360,7 @@ class Trainer:
 
     @property
     def max_updates(self) -> int | None:
+        """The limit on updates, or None. It may be set."""
         limit: int | None = self.options.max_updates
         return limit
 

@@ -48,7 +48,10 @@ def _work(rank: int, job: bytes, meeting: tuple[str, int, float], folder: Path) 
 
 
 class SpawningTrainer(Trainer):
-    """Each process builds the Trainer again from its arguments, so set it up in its constructor."""
+    """What `MultiGPUAddon` gives a Trainer.
+
+    Each process builds the Trainer again from its arguments, so set it up in its constructor.
+    """
 
     _made_from: tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -10,7 +10,10 @@ from stoker import _C
 
 
 class Terminated(SystemExit):
-    """SIGTERM asked the run to stop, and it has, after saving. Uncaught, it ends Python quietly."""
+    """Raised by `Trainer.fit` after SIGTERM, once the run is saved.
+
+    It is a `SystemExit`, so uncaught, it ends Python quietly with the status 143.
+    """
 
     def __init__(self, code: int = 128 + signal.SIGTERM) -> None:
         super().__init__(code)

@@ -26,7 +26,7 @@ def save(tree: Any, path: StrPath) -> None:
 
 
 def load(path: StrPath, like: Any = None) -> Any:
-    """The tree in dicts, lists and tuples, on the CPU.
+    """Read a saved tree as dicts, lists and tuples on the CPU. No code from the file is run.
 
     With `like`, a tree of the same structure and shapes, it has that one's classes and devices.
     """

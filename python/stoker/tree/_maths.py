@@ -46,6 +46,7 @@ def tree_dot(a: Any, b: Any) -> Tensor:
 
 
 def tree_isfinite(tree: Any) -> bool:
+    """Whether no element is NaN or infinite."""
     return _C.tree_isfinite(_operands(tree, sparse=_sparse_values)[0])
 
 
@@ -68,7 +69,7 @@ def tree_equal(a: Any, b: Any, *, rtol: float = 0.0, atol: float = 0.0) -> bool:
 
 
 def tree_add(a: Any, b: Any, *, alpha: float = 1) -> Any:
-    """a + alpha b. Shapes are not broadcast."""
+    """Compute `a + alpha * b` for each leaf. Shapes are not broadcast."""
     return _combine(lambda x, y: x + (y if alpha == 1 else alpha * y), a, b)
 
 
@@ -80,6 +81,7 @@ def tree_stack(trees: Iterable[Any], dim: int = 0) -> Any:
 
 
 def tree_zeros_like(tree: Any) -> Any:
+    """The same structure, with zeros."""
     return _combine(lambda x: torch.zeros_like(_as_tensor(x)) if _is_array(x) else type(x)(), tree)
 
 

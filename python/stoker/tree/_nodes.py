@@ -13,6 +13,7 @@ from stoker import _tree
 from stoker.implicit._value import ArrayValue
 
 NAMESPACE = "stoker"
+"""The optree namespace of these functions. A class that is registered in it is a tree too."""
 
 Class = TypeVar("Class", bound=type)
 IsLeaf = Callable[[Any], bool] | None

@@ -26,19 +26,23 @@ def leaves_in(structure: optree.PyTreeSpec, tree: Any) -> list[Any]:
 
 
 def tree_leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
-    """Depth first, with a dict's keys in sorted order."""
+    """List the leaves, depth first, with a dict's keys in sorted order."""
     return leaves_in(structure_of(tree, is_leaf), tree)
 
 
 def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
-    """`tree`, with `fn(leaf, *leaves of the rest in the same place)` for each leaf."""
+    """Return `tree` with `fn(leaf, ...)` for each leaf.
+
+    The leaves in the same place of the `rest` are further arguments. A node that `is_leaf` holds
+    for is passed whole. Raises `ValueError` if the structures differ.
+    """
     return tree_map_with_path(lambda _, *leaves: fn(*leaves), tree, *rest, is_leaf=is_leaf)
 
 
 def tree_map_with_path(
     fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None
 ) -> Any:
-    """The same with `fn(path, leaf, ...)`. A path is a tuple of keys, indices and field names."""
+    """As `tree_map`, with `fn(path, leaf, ...)`. A path is a tuple of keys, indices and names."""
     structure = structure_of(tree, is_leaf)
     columns = [leaves_in(structure, each) for each in (tree, *rest)]
     return structure.unflatten(list(map(fn, structure.paths(), *columns)))
