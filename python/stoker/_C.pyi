@@ -56,7 +56,7 @@ class _Config:
         """Read JSON text, bytes, or the file at a `pathlib.Path`."""
 
 class AcceleratorConfig(_Config):
-    """The options of an `Accelerator`, which the table in docs/accelerator.md describes.
+    """The options of an `Accelerator`, which docs/accelerator.md describes in a table.
 
     Each is a keyword and an attribute. An unknown option or a wrong type raises `TypeError`, and an
     invalid value `ValueError`.
@@ -81,11 +81,11 @@ class Schedule(_Config):
     """The learning rate at the end."""
     def __init__(
         self,
-        name: str,
-        warmup_steps: int,
-        total_steps: int | None,
-        max_lr: float | None,
-        min_lr: float,
+        name: str = "constant",
+        warmup_steps: int = 0,
+        total_steps: int | None = None,
+        max_lr: float | None = None,
+        min_lr: float = 0.0,
     ) -> None: ...
     def rests_at(self, steps: int) -> bool:
         """Whether this step leaves the learning rates alone, so that edits to them last."""

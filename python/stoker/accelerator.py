@@ -69,10 +69,10 @@ class Accelerator:
         loss_scale: Turns loss scaling on in any precision. fp16 has it by default.
 
     Attributes:
-        rank (int): This process's number in the job, from 0.
-        world_size (int): The number of processes in the job.
-        data_rank (int): This rank's place among the `data_ranks`.
-        data_ranks (int): The number of ranks that take different samples. Tensor- and
+        rank: This process's number in the job, from 0.
+        world_size: The number of processes in the job.
+        data_rank: This rank's place among the `data_ranks`.
+        data_ranks: The number of ranks that take different samples. Tensor- and
             sequence-parallel ranks work on one batch together, and count once.
     """
 

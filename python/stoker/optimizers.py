@@ -88,7 +88,7 @@ class FusedOptimizer(Optimizer):
 
 
 class FusedAdamW(FusedOptimizer):
-    """torch's AdamW with a fused step. `options` are `amsgrad` and `maximize`.
+    """torch's AdamW with a fused step. `options` has `amsgrad` and `maximize`.
 
     `state_bits=8` keeps each moment in a byte, which quarters the state.
     """
