@@ -31,6 +31,28 @@ def tiny(kind, seed=0, **options):
     return model(model.config_class(**SMALL | own.get(family, TEXT) | options))
 
 
+def save_tokenizer(folder, **options):
+    """Of 256 bytes, and then any special tokens."""
+    tokenizers = library("tokenizers")
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    numbers = {letter: number for number, letter in enumerate(letters)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(numbers, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    fast = library("transformers").PreTrainedTokenizerFast(tokenizer_object=tokenizer, **options)
+    fast.save_pretrained(folder)
+
+
+def save_chat_model(folder):
+    template = (
+        "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    save_tokenizer(folder, eos_token="<end>", pad_token="<end>", chat_template=template)
+    # A frozen head must start wide enough for a confident prediction.
+    options = {"vocab_size": 257, "initializer_range": 0.2, "num_hidden_layers": 2}
+    tiny("LlamaForCausalLM", **options).save_pretrained(folder)
+
+
 def with_lora(model, name="default", **options):
     peft = library("peft")
     usual = {"target_modules": "all-linear", "r": 2, "init_lora_weights": False}

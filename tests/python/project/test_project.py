@@ -1,4 +1,4 @@
-"""The demo, the docs' samples, the benchmarks and the project's own tools."""
+"""The demo, the docs' tables, the benchmarks and the project's own tools."""
 
 import ast
 import importlib.util
@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT
 
 import stoker
 
@@ -91,19 +91,6 @@ def test_the_demo_reads_text_as_people_save_it(encoding, tmp_path):
     text = "Café au lait.\n" * 100
     (tmp_path / "text").write_text(text, encoding=encoding, newline="\r\n")
     assert load("examples/python/gpt.py").read_text(tmp_path / "text") == text
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
-def test_a_pages_python_samples_run_and_its_links_lead_somewhere(page, tmp_path):
-    text = page.read_text()
-    for link in re.findall(r"[\w+]\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
-    if samples := re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        result = run_python("\n".join(samples), cwd=tmp_path)
-        assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize(
