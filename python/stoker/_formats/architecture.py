@@ -11,7 +11,7 @@ from stoker.quant._frozen import quantized_layers
 
 
 def describe(model: nn.Module) -> dict[str, Any] | None:
-    """The part "architecture", which docs/checkpoints.md lists."""
+    """The part "architecture", which docs/formats.md lists."""
     model = _model.unwrapped(model)
     if not adapters.configs_of(model) and not pretrained.library_of(type(model)):
         return None

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from stoker import _C
-from stoker._formats import adapters, offline, pretrained
+from stoker._formats import adapters, offline, pretrained, transformers_run
 from stoker._state import Weights
 from stoker._types import StrPath
 from stoker.quant._frozen import dequantized
@@ -38,6 +38,12 @@ def export(checkpoint: StrPath, out: StrPath, *, ema: bool, merge: bool) -> None
     architecture: Architecture = parts.get("architecture") or {}
     is_folder = path.is_dir() or (path.suffix.lower() not in _FILE_ENDINGS and not path.exists())
     has_adapters = "adapters" in architecture
+    if (merge or is_folder) and (saved := transformers_run.find(checkpoint)):
+        raise ValueError(
+            f"'{saved}' was saved by Transformers' Trainer, so from_pretrained loads it as it is. "
+            "To merge an adapter into its base, load it with peft.AutoPeftModel.from_pretrained, "
+            "and call merge_and_unload()"
+        )
     if "error" in architecture and (merge or is_folder):
         raise ValueError(
             f"'{checkpoint}' does not say what its model is, as describing that failed with "

@@ -192,3 +192,11 @@ def test_what_does_not_carry_over_is_told(message, schedule, batch_size, runs):
     trainer = make_trainer(model, optimizer, schedule, same_loader(batch_size))
     with pytest.warns(UserWarning, match=message):
         trainer.load(runs["whole"][0] / "checkpoint-4")
+
+
+@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("within", ["", f"checkpoint-{UPDATES}"])
+def test_export_says_that_such_a_folder_loads_as_it_is(within, merge, runs, tmp_path):
+    with pytest.raises(ValueError, match=f"checkpoint-{UPDATES}' was saved by Transformers"):
+        stoker.export_weights(runs["lora"][0] / within, tmp_path / "out", merge=merge)
+    assert not (tmp_path / "out").exists()
