@@ -11,21 +11,27 @@
 
 namespace stoker {
 
+/// @cond internal
 std::string options_to_json_text(const OptionValues& values);
 
 /// Throws c10::ValueError or c10::TypeError unless the text is a JSON object of at most 1 MiB.
 OptionValues options_from_json_text(std::string_view text);
+/// @endcond
 
+/// Writes a config, which is any struct with an OptionTable, as a JSON object.
 template <class Config>
 std::string config_to_json(const Config& config) {
   return options_to_json_text(Config::options().values_of(config));
 }
 
+/// Reads a config from a JSON object of at most 1 MiB. Options that it lacks keep their defaults.
+/// Throws c10::ValueError or c10::TypeError for bad JSON, an unknown option or an invalid value.
 template <class Config>
 Config config_from_json(std::string_view text) {
   return Config::options().with({}, options_from_json_text(text));
 }
 
+/// @cond internal
 /// A config, as an ArgumentParser sees it. `arguments_of(config)` makes one.
 struct Arguments {
   OptionValues defaults;
@@ -50,6 +56,7 @@ Arguments arguments_of(Config& config) {
                 [&config, changed = Config::options().with(config, values)] { config = changed; };
           }};
 }
+/// @endcond
 
 /// Fills configs from flags, and from the JSON files that `--config` names. Flags win over files,
 /// and later files over earlier ones.
@@ -67,12 +74,17 @@ class ArgumentParser {
     return add_arguments(arguments_of(config), section);
   }
 
-  /// Returns false, having printed the help, if that is what the flags ask for.
+  /// Fills the configs from `main`'s arguments. Returns false, having printed the help, if that is
+  /// what the flags ask for.
   [[nodiscard]] bool parse(int argc, const char* const* argv) const;
+
+  /// Fills the configs from flags, without the program's name before them.
   [[nodiscard]] bool parse(const std::vector<std::string>& words) const;
 
+  /// Fills the configs from one JSON file.
   void parse_json_file(const std::filesystem::path& file) const;
 
+  /// The text that `--help` prints.
   std::string help() const;
 
  private:

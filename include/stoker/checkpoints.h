@@ -11,10 +11,12 @@
 
 namespace stoker {
 
+/// The keys that only one side had, when weights were loaded.
 struct KeyReport {
-  std::vector<std::string> missing;     ///< The model has them, and the file does not.
-  std::vector<std::string> unexpected;  ///< The file has them, and the model does not.
+  std::vector<std::string> missing;     ///< In the model, but not in the file.
+  std::vector<std::string> unexpected;  ///< In the file, but not in the model.
 
+  /// Both lists, for printing.
   std::string text() const;
 };
 
@@ -45,9 +47,10 @@ namespace checkpoint {
 
 /// A point in a run. Checkpoints are ordered by it, and never by their files' times.
 struct Place {
-  int64_t updates = 0;
-  int64_t batches = 0;  ///< Since the last of those.
+  int64_t updates = 0;  ///< Optimizer updates so far.
+  int64_t batches = 0;  ///< Micro-batches since the last update.
 
+  /// Orders by updates, and then by batches.
   auto operator<=>(const Place&) const = default;
 };
 

@@ -13,6 +13,7 @@
 namespace stoker {
 namespace data {
 
+/// @cond internal
 /// How an Accelerator wants its batches to be made. docs/data.md describes the rules.
 struct Settings {
   static constexpr int64_t kMostAddedWorkers = 8;
@@ -39,31 +40,39 @@ struct Settings {
 
   bool pins() const;
 };
+/// @endcond
 
 }  // namespace data
 
 /// A source of batches, which can be gone through many times and can resume in the middle.
+/// `tensor_batches`, `sample_batches` and `stream_batches` make one.
 class Batches {
  public:
+  /// @cond internal
   static constexpr int64_t kNoEpoch = -1;  ///< Of an epoch that is not training's.
+  /// @endcond
 
+  /// A place in the data.
   struct Position {
-    int64_t epoch = 0;
-    int64_t batch = 0;
+    int64_t epoch = 0;  ///< From 0, or -1 for a pass that is not training's.
+    int64_t batch = 0;  ///< Batches of that epoch that came before.
   };
 
   virtual ~Batches() = default;
 
+  /// @cond internal
   /// Called before the first epoch.
   virtual void configure(const data::Settings& /*settings*/) {}
+  /// @endcond
 
   /// At batch 0, begins a new epoch. At a later one, takes up the epoch that was last begun or
   /// whose state was loaded, and leaves the global generators as they are.
   virtual void start(Position position) = 0;
 
-  /// Nothing at the end of the epoch.
+  /// The next batch, or nothing at the end of the epoch.
   virtual std::optional<Tree> next() = 0;
 
+  /// @cond internal
   /// Whether `next` is sure to give nothing. It may do now what `next` would to find that out.
   virtual bool is_exhausted() const { return false; }
 
@@ -72,13 +81,15 @@ class Batches {
 
   /// Lets go of workers. The epoch can still go on.
   virtual void release_workers() {}
+  /// @endcond
 
-  /// Batches in an epoch. It may be an estimate.
+  /// The number of batches in an epoch, if it is known. It may be an estimate.
   virtual std::optional<int64_t> size() const { return std::nullopt; }
 
-  /// What the batches are. A saved position is used only if this has not changed.
+  /// Text that identifies the data. A saved position is used only if this has not changed.
   virtual std::string signature() const = 0;
 
+  /// @cond internal
   /// If the samples come in an order that does not depend on it.
   virtual std::optional<int64_t> batch_size() const { return std::nullopt; }
 
@@ -87,10 +98,12 @@ class Batches {
 
   /// Whether it gives only the batches of its settings' rank. Else the others are read and dropped.
   virtual bool skips_for_ranks() const { return false; }
+  /// @endcond
 
-  /// How they are made, for the report.
+  /// Says how the batches are made, for the report.
   virtual std::string method() const = 0;
 
+  /// @cond internal
   /// Those that make the batches. Nothing unless `num_workers` could add any.
   virtual std::optional<int64_t> workers() const { return std::nullopt; }
 
@@ -100,69 +113,80 @@ class Batches {
   /// Whether the batch at this position may depend on more than `state_dict` and the generators
   /// hold, and only making it twice can tell.
   virtual bool may_hide_state(Position /*position*/) const { return false; }
+  /// @endcond
 
   /// What `start` needs to take up the present epoch, apart from the generators. Reading on does
   /// not change it.
   virtual State state_dict() const { return {}; }
+
+  /// Restores what `state_dict` returned.
   virtual void load_state_dict(const State& /*state*/) {}
 
+  /// @cond internal
   /// Any random generators of its own.
   virtual State generators() const { return {}; }
   virtual void set_generators(const State& /*state*/) {}
 
   /// Known once the ranks have compared their batches.
   std::optional<bool> is_same_on_all_ranks;
+  /// @endcond
 };
 
-/// Takes a source of batches, a list of ready ones, or nothing.
+/// A loader, as an argument: a source of batches, a list of ready ones, or nothing.
 class BatchesRef {
  public:
+  /// No loader.
   BatchesRef() = default;
+
+  /// Shares a source of batches.
   template <std::derived_from<Batches> Source>
   BatchesRef(std::shared_ptr<Source> batches) : batches_(std::move(batches)) {}
+
+  /// Keeps a list of ready batches.
   BatchesRef(std::vector<Tree> batches);
 
+  /// @cond internal
   explicit operator bool() const { return batches_ != nullptr; }
   bool operator==(const BatchesRef&) const = default;
   Batches* operator->() const { return batches_.get(); }
   Batches& operator*() const { return *batches_; }
+  /// @endcond
 
  private:
   std::shared_ptr<Batches> batches_;
 };
 
-// Batches of a data set whose samples have indices. Resuming fetches none of them again.
-
-/// These mean what they do for Python's DataLoader, and give the same order from the same seed.
+/// How samples become batches. These mean what they do for Python's DataLoader, and give the same
+/// order from the same seed.
 struct BatchOptions {
-  int64_t batch_size = 1;
-  bool shuffle = false;
-  bool drop_last = false;
-  int64_t num_workers = 0;
-  std::optional<at::Generator> generator;  ///< By default, torch's global one.
+  int64_t batch_size = 1;                  ///< Samples in each batch.
+  bool shuffle = false;                    ///< Whether each epoch has a new random order.
+  bool drop_last = false;                  ///< Whether a short last batch is left out.
+  int64_t num_workers = 0;                 ///< Threads that make batches ahead.
+  std::optional<at::Generator> generator;  ///< For shuffling. By default, torch's global one.
 };
 
 /// Makes the batch of the samples at `indices`. It may be called on several threads at once, and
 /// resumes exactly if it draws only from `random`, which is seeded for this batch.
 using Fetch = std::function<Tree(const at::Tensor& indices, const at::Generator& random)>;
 
+/// Batches of a data set whose `samples` have indices. Resuming fetches none of them again.
 std::shared_ptr<Batches> sample_batches(int64_t samples, Fetch fetch, BatchOptions options);
 
-/// Tensors in memory, whose first dimension counts the samples. Each batch is gathered whole, in
-/// the same structure.
+/// Batches of tensors in memory, whose first dimension counts the samples. Each batch is gathered
+/// whole, in the same structure.
 std::shared_ptr<Batches> tensor_batches(const Tree& tensors, BatchOptions options);
 
-// Batches that can only be read in order. Resuming reads the epoch again up to its position.
-
-/// Gives one epoch's batches, and then nothing.
+/// Each call gives the next batch of one epoch, or nothing at its end.
 using NextBatch = std::function<std::optional<Tree>()>;
 
-/// `open` begins an epoch. It draws as it would in a plain loop. Resuming is exact if its only
-/// randomness is torch's global CPU generator, and warns if it reads anything else than before.
+/// Batches that can only be read in order. `open` begins an epoch. Resuming reads the epoch again
+/// up to its position: that is exact if the stream's only randomness is torch's global CPU
+/// generator, and warns if it gives other batches than before.
 std::shared_ptr<Batches> stream_batches(std::function<NextBatch()> open);
 
-/// The same for a range that outlives the result, such as a LibTorch data loader. It holds trees,
-/// or stacked `Example`s, which become {data, target}.
+/// A stream of the batches in a range that outlives the result, such as a LibTorch data loader. It
+/// holds trees, or stacked examples, which become `{data, target}`.
 template <class Range>
   requires requires(Range& range) { range.begin(); }
 std::shared_ptr<Batches> stream_batches(Range& range) {

@@ -1,8 +1,6 @@
 #pragma once
 
 // Stoker's speed for a program that keeps its own loop.
-//
-//     const auto enabled = stoker::enable();
 
 #include <memory>
 
@@ -14,12 +12,16 @@ namespace stoker {
 /// precision, clipping, schedule and loop. The memory pool stays for good.
 class [[nodiscard]] Enabled {
  public:
+  /// The same as `enable()`.
   Enabled();
+
+  /// @cond internal
   ~Enabled();
   Enabled(Enabled&&) noexcept;
   Enabled& operator=(Enabled&&) noexcept;
+  /// @endcond
 
-  /// Ends it early. The kernels stay on until every other has ended too.
+  /// Ends it early. The kernels stay on until every other Enabled has ended too.
   void disable();
 
   /// What has run on Stoker's kernels since this was made, and what was left to torch.
@@ -30,6 +32,10 @@ class [[nodiscard]] Enabled {
   std::unique_ptr<Parts> parts_;
 };
 
+/// Gives a program that keeps its own loop Stoker's kernels, for as long as the result lives.
+///
+///     const auto enabled = stoker::enable();
+///
 /// Throws c10::ValueError if STOKER_CPU names an instruction set that the CPU lacks.
 inline Enabled enable() { return {}; }
 

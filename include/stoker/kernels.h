@@ -10,10 +10,11 @@
 
 namespace stoker {
 
+/// The options of `linear_cross_entropy`, which mean what they do for torch's `cross_entropy`.
 struct CrossEntropyOptions {
-  int64_t ignore_index = -100;
-  std::string reduction = "mean";  ///< Or "sum", or "none".
-  double label_smoothing = 0;
+  int64_t ignore_index = -100;     ///< A target whose row adds nothing to the loss.
+  std::string reduction = "mean";  ///< "mean", "sum" or "none".
+  double label_smoothing = 0;      ///< From 0 to 1.
 };
 
 /// cross_entropy(linear(input, weight, bias), target), computed a few rows at a time so that the

@@ -20,7 +20,7 @@ class KeptFile;
 /// Values by name, in a fixed order.
 using Metrics = std::vector<std::pair<std::string, double>>;
 
-/// Null if there is no such name.
+/// The value of this name, or null.
 const double* find_metric(const Metrics& metrics, std::string_view name);
 
 /// Adds `more`, in place of any values of the same names.
@@ -31,44 +31,50 @@ struct Record {
   int64_t step = 0;   ///< Updates so far.
   int64_t epoch = 0;  ///< The one that the step belongs to, from 1.
   double time = 0;    ///< Seconds since 1970.
-  Metrics values;
+  Metrics values;     ///< The loss, the learning rate and so on.
 };
 
 /// For each name, the last step that has a value.
 using LastSteps = std::map<std::string, int64_t>;
 
+/// The run that a Logger is about to get the records of.
 struct RunInfo {
-  std::string id;  ///< The same each time that the run is resumed.
-  std::optional<Path> directory;
+  std::string id;                 ///< The same each time that the run is resumed.
+  std::optional<Path> directory;  ///< The Trainer's `run_dir`, if it has one.
 };
 
 /// How a call of `fit` ended. A run that a signal has stopped is killed, even if it has saved.
 enum class RunStatus { finished, failed, killed };
 
-/// Somewhere that records go. A logger gets each name's steps once and in order, even across
-/// resumes. Whatever it throws becomes a warning, and the record is offered again later.
+/// The base class of loggers, which `Trainer::add_logger` takes. A logger gets each metric's steps
+/// once and in order, even across resumes. Whatever it throws becomes a warning, and the record is
+/// offered again later.
 class Logger {
  public:
   virtual ~Logger() = default;
 
+  /// What warnings call it.
   virtual std::string name() const = 0;
 
-  /// Returns what it already holds of the run. If it cannot tell, the run's directory remembers.
+  /// Called before the first record. Returns the last step that it already holds of each metric. If
+  /// it cannot tell, the run's directory remembers.
   virtual std::optional<LastSteps> begin(const RunInfo& /*run*/) { return std::nullopt; }
 
-  /// Called on a thread of the logger's own, so it may be slow.
+  /// Takes one record. It is called on a thread of the logger's own, so it may be slow.
   virtual void log(const Record& record) = 0;
 
+  /// Called when `fit` ends.
   virtual void end() {}
 
-  /// In place of `end`, for a logger that shows how the run ended.
+  /// Override this in place of `end` to learn how the run ended.
   virtual void end_as(RunStatus /*status*/) { end(); }
 };
 
 /// Writes TensorBoard's event files. A run has one file, which a resume writes anew from the log.
 class TensorBoardLogger final : public Logger {
  public:
-  /// By default "tensorboard" in the run's directory, or without one, "runs/<the run's id>".
+  /// `log_dir` is by default "tensorboard" in the run's directory, or without one, a folder in
+  /// "runs" that is named by the run's id.
   explicit TensorBoardLogger(std::optional<Path> log_dir = std::nullopt);
   ~TensorBoardLogger() override;
 

@@ -20,71 +20,84 @@ class OffloadedWeights;
 class OffloadStore;
 }  // namespace memory
 
-/// How a run is to fit its memory, and what it will then need.
+/// How a run is to fit its memory budget, and what it will then need.
 struct TrainingPlan {
   /// What is live at the peak, in bytes.
   struct Parts {
-    int64_t weights = 0;  ///< With the buffers.
-    int64_t gradients = 0;
-    int64_t optimizer = 0;  ///< With any EMA.
-    int64_t batch = 0;
+    int64_t weights = 0;      ///< The parameters and buffers.
+    int64_t gradients = 0;    ///< The parameters' gradients.
+    int64_t optimizer = 0;    ///< The optimizer's state, and any EMA.
+    int64_t batch = 0;        ///< The batch itself.
     int64_t activations = 0;  ///< Saved for backward.
     int64_t working = 0;      ///< In use by ops, or on its way to the device.
 
+    /// The sum of the parts.
     int64_t total() const {
       return weights + gradients + optimizer + batch + activations + working;
     }
   };
 
-  /// Their product is the batch that was asked for.
-  int64_t batch_size = 1;
+  int64_t batch_size = 1;  ///< The samples of one forward pass.
+  /// With `batch_size`, it makes up the batch that was asked for.
   int64_t grad_accum_steps = 1;
-  bool splits_batch = false;
+  bool splits_batch = false;  ///< Whether a batch runs in pieces, under `split_batch`.
 
-  /// The first calls of blocks in each forward pass, whose activations would stay longest.
+  /// How many blocks are recomputed. They are the first of each forward pass, whose activations
+  /// would stay longest.
   int64_t recomputed_blocks = 0;
-  bool offload_optimizer = false;
-  bool offload_weights = false;  ///< And their gradients.
+  bool offload_optimizer = false;  ///< Whether the optimizer's state is offloaded.
+  bool offload_weights = false;    ///< Whether weights and their gradients are offloaded.
   /// If activations are offloaded, how many bytes of them stay.
   std::optional<int64_t> kept_activation_bytes;
-  int64_t prefetch_bytes = 0;  ///< Of weights.
+  int64_t prefetch_bytes = 0;  ///< Offloaded weights that are fetched ahead.
 
-  bool use_amp = false;  ///< True only if mixed precision was asked for, or allowed.
-  std::optional<int64_t> budget_bytes;
-  Parts parts;
-  std::string reason;
+  bool use_amp = false;                 ///< True only if mixed precision was asked for, or allowed.
+  std::optional<int64_t> budget_bytes;  ///< The budget that it was made for.
+  Parts parts;                          ///< What the peak consists of.
+  std::string reason;                   ///< Why the plan is as it is.
 
+  /// The predicted peak of a whole update.
   int64_t peak_bytes() const { return parts.total(); }
+
+  /// Whether any block is recomputed.
   bool gradient_checkpointing() const { return recomputed_blocks > 0; }
+
+  /// Whether saved activations are offloaded.
   bool offload_activations() const { return kept_activation_bytes.has_value(); }
+
+  /// Whether anything is offloaded.
   bool offloads() const { return offload_optimizer || offload_weights || offload_activations(); }
 
+  /// @cond internal
   /// Whether a step would do the same under both.
   bool acts_like(const TrainingPlan& other) const;
+  /// @endcond
 
   /// The reason, and a line for each part.
   std::string text() const;
 
+  /// @cond internal
   State state_dict() const;
   void load_state_dict(const State& state);
+  /// @endcond
 };
 
-// Formulas for a transformer that is not built yet. `plan` measures one that is, and is far closer.
-
-/// The defaults are for AdamW, a feed-forward layer four times as wide as the model, and fused
-/// attention.
+/// The options of the memory formulas. The defaults are for AdamW, a feed-forward layer four times
+/// as wide as the model, and fused attention.
 struct FormulaOptions {
-  int64_t vocab_size = 0;  ///< Of a language model's head. 0 leaves the logits out.
-  bool gradient_checkpointing = false;
-  bool use_amp = false;
-  int64_t grad_accum_steps = 1;
+  int64_t vocab_size = 0;               ///< Of a language model's head. 0 leaves the logits out.
+  bool gradient_checkpointing = false;  ///< Whether every layer is recomputed.
+  bool use_amp = false;                 ///< Whether it trains in mixed precision.
+  int64_t grad_accum_steps = 1;         ///< Micro-batches for each update.
   /// What a layer saves for each token, in multiples of `d_model`.
   double saved_widths = 16;
   /// Numbers that the optimizer keeps for each weight.
   double optimizer_states = 2;
 };
 
-/// The peak of a whole update, in bytes.
+/// Estimates the peak bytes of a whole update by formula, for a transformer that is not built yet.
+/// `model_bytes` is the size of its parameters. `plan` measures one that is built, and is far
+/// closer.
 int64_t estimate_training_vram(int64_t model_bytes, int64_t batch_size, int64_t max_len,
                                int64_t d_model, int64_t total_layers,
                                const FormulaOptions& options = {});
@@ -95,27 +108,29 @@ int64_t suggest_batch_size(int64_t model_bytes, int64_t max_len, int64_t d_model
                            int64_t total_layers, const OptionValue& budget = {},
                            const FormulaOptions& options = {});
 
-/// Keeps the batch: by accumulation if that is enough, and else with recomputation too. The budget
-/// is by default 90% of what the profile has free. Throws c10::ValueError if nothing fits.
+/// Fits a transformer's batch by formula: with gradient accumulation if that is enough, and else
+/// with recomputation too. The budget is by default 90% of what the profile has free. Throws
+/// c10::ValueError if nothing fits.
 TrainingPlan plan_training(const MemoryProfile& profile, int64_t model_bytes, int64_t batch_size,
                            int64_t max_len, int64_t d_model, int64_t total_layers,
                            const OptionValue& budget = {}, FormulaOptions options = {});
 
-// Activation checkpointing: a block keeps only its inputs, and runs again when backward needs more.
-
-/// It is kept until backward, so it must own what it captures, or refer only to the model.
+/// The forward pass of a block. It is kept until backward, so it must own what it captures, or
+/// refer only to the model.
 using BlockFunction = std::function<Tree(const Tree& inputs)>;
 
-/// Runs `forward(inputs)`, to be recomputed. The gradients are exactly those of a plain call: the
-/// second run has the first's random numbers and autocast, finds `module`'s buffers and whatever
-/// else it writes to as the first did, and leaves no trace in them.
+/// Activation checkpointing: runs `forward(inputs)`, keeps only the inputs, and runs it again in
+/// the backward pass. The gradients are exactly those of a plain call: the second run has the
+/// first's random numbers and autocast, finds `module`'s buffers and whatever else it writes to as
+/// the first did, and leaves no trace in them.
 Tree recomputed(const ModelRef& module, BlockFunction forward, const Tree& inputs);
 
 /// Marks a block of a model. It is recomputed under `gradient_checkpointing`, or where the plan
 /// for a `memory_budget` says so, and else just run.
 Tree block(const ModelRef& module, BlockFunction forward, const Tree& inputs);
 
-/// The same for `layer->forward(tensors...)`, where `layer` is a module holder or a shared pointer.
+/// Marks `layer->forward(tensors...)` as a block, where `layer` is a module holder or a shared
+/// pointer.
 ///
 ///     for (const auto& layer : layers) x = stoker::block(layer, x, mask);
 template <class Layer>
@@ -130,63 +145,83 @@ at::Tensor block(const Layer& layer, const std::same_as<at::Tensor> auto&... ten
 
 // Offloading by hand: from a GPU to RAM and then the disk, and from the CPU to the disk.
 
-/// Of RAMVRAM and RAMVRAMModel. With the CPU as the device, tensors go from RAM to the disk.
+/// The options of RAMVRAM and RAMVRAMModel.
 struct OffloadOptions {
+  /// Where tensors are used. A GPU offloads to RAM and then the disk, and the CPU to the disk.
   c10::Device device = c10::kCUDA;
-  /// Of the device's memory. By default 85 for RAMVRAM, and 80 for RAMVRAMModel.
+  /// The limit, in percent of the device's memory. By default 85 for RAMVRAM, and 80 for
+  /// RAMVRAMModel.
   std::optional<double> max_vram_percent;
-  bool pin_memory = true;
-  OptionValue budget;  ///< In any form of `memory_budget`. It replaces the percentage.
-  std::optional<Path> spill_dir;
-  OptionValue ram_budget;  ///< What a GPU may put in RAM before it uses the disk.
+  bool pin_memory = true;         ///< Whether a GPU's tensors may go to pinned RAM.
+  OptionValue budget;             ///< In any form of `memory_budget`. It replaces the percentage.
+  std::optional<Path> spill_dir;  ///< The directory for tensors offloaded to disk.
+  OptionValue ram_budget;         ///< What a GPU may put in RAM before it uses the disk.
 };
 
+/// The bytes that offloading has copied so far.
 struct OffloadTraffic {
-  int64_t to_device_bytes = 0;
-  int64_t from_device_bytes = 0;
-  int64_t overlapped_bytes = 0;  ///< Of both, what was copied beside the computation.
+  int64_t to_device_bytes = 0;    ///< Fetched to the device.
+  int64_t from_device_bytes = 0;  ///< Offloaded from it.
+  int64_t overlapped_bytes = 0;   ///< Of both, what was copied beside the computation.
 };
 
 /// A store of tensors that keeps the most recently used on the device, up to a limit, and offloads
 /// the rest. An unknown id throws c10::IndexError. One thread at a time may use it.
 class RAMVRAM {
  public:
+  /// What the store holds, and has moved.
   struct Stats {
-    int64_t on_device = 0;
-    int64_t offloaded = 0;
-    int64_t device_bytes = 0;
-    int64_t offloaded_bytes = 0;
-    int64_t limit_bytes = 0;
-    int64_t offloads = 0;
-    int64_t restores = 0;
+    int64_t on_device = 0;        ///< Tensors on the device.
+    int64_t offloaded = 0;        ///< Tensors that are offloaded.
+    int64_t device_bytes = 0;     ///< Bytes on the device.
+    int64_t offloaded_bytes = 0;  ///< Bytes that are offloaded.
+    int64_t limit_bytes = 0;      ///< The most that may be on the device.
+    int64_t offloads = 0;         ///< Moves off the device so far.
+    int64_t restores = 0;         ///< Moves back to it so far.
   };
 
+  /// Makes an empty store.
   explicit RAMVRAM(const OffloadOptions& options = {});
+
+  /// @cond internal
   ~RAMVRAM();
   RAMVRAM(RAMVRAM&&) noexcept;
   RAMVRAM& operator=(RAMVRAM&&) noexcept;
+  /// @endcond
 
-  /// Keeps a detached copy. One that is larger than the limit is offloaded at once.
+  /// Keeps a detached copy, and returns its id. One that is larger than the limit is offloaded at
+  /// once.
   int64_t store(const at::Tensor& tensor);
 
   /// The stored tensor itself, on the device. Changes to it are kept until it is next offloaded.
   /// Throws c10::OutOfMemoryError if it is larger than the limit.
   at::Tensor get(int64_t id);
 
+  /// Moves a tensor off the device.
   void offload(int64_t id);
+
+  /// Brings a tensor back to the device.
   void restore(int64_t id) { get(id); }
+
+  /// Forgets a tensor.
   void remove(int64_t id);
+
+  /// Forgets every tensor.
   void clear();
 
-  /// The id of the least recently used, or nothing if none was on the device.
+  /// Offloads the least recently used tensor. Returns its id, or nothing if none was on the device.
   std::optional<int64_t> offload_oldest();
 
+  /// Whether it has a tensor with this id.
   bool contains(int64_t id) const { return entries_.contains(id); }
+
+  /// What it holds, and has moved.
   const Stats& stats() const { return stats_; }
 
   /// What is on the device, in percent of the budget, or without one, of the device's memory.
   double usage() const;
 
+  /// The stats, for printing.
   std::string report() const;
 
  private:
@@ -216,14 +251,23 @@ class RAMVRAMModel {
   /// Throws, with the model as it was, if the limit cannot hold its largest weight twice over.
   explicit RAMVRAMModel(ModelRef model, const OffloadOptions& options = {});
 
-  /// `forward` on the inputs, moved to the device. It and its backward pass throw
+  /// Runs `forward` on the inputs, moved to the device. It and its backward pass throw
   /// c10::OutOfMemoryError if they go past the limit.
   Tree run(const std::function<Tree(const Tree& inputs)>& forward, const Tree& inputs);
 
+  /// The model itself.
   const ModelRef& get_model() const { return model_; }
+
+  /// The device that it computes on.
   c10::Device device() const;
+
+  /// The most that may be on the device.
   int64_t limit_bytes() const { return limit_bytes_; }
+
+  /// The bytes that it has copied so far.
   OffloadTraffic traffic() const;
+
+  /// The limit and the traffic, for printing.
   std::string report() const;
 
  private:
@@ -238,34 +282,42 @@ class RAMVRAMModel {
 /// they reset torch's own peak.
 class MemoryTracker {
  public:
+  /// The memory of one phase.
   struct Phase {
-    std::string name;
-    int64_t peak_bytes = 0;
+    std::string name;         ///< As it was given to `phase`.
+    int64_t peak_bytes = 0;   ///< The most that was live during it.
     int64_t delta_bytes = 0;  ///< What is live at its end, less what was at its start.
   };
 
+  /// The memory between `start` and `stop`.
   struct Result {
-    int64_t peak_bytes = 0;
-    int64_t delta_bytes = 0;
+    int64_t peak_bytes = 0;      ///< The most that was live.
+    int64_t delta_bytes = 0;     ///< What is live at the end, less what was at the start.
     int64_t capacity_bytes = 0;  ///< Of the device, or of the RAM within any container's limit.
     std::vector<Phase> phases;   ///< A name that came again has its highest peak and summed delta.
   };
 
-  /// By default, the best device present.
+  /// Measures on `device`, by default the best one present.
   explicit MemoryTracker(std::optional<at::Device> device = std::nullopt);
-  ~MemoryTracker();
 
-  /// The pool does not know of CPU tensors from before Stoker's first use. Those among `earlier`
-  /// are counted too, until a phase begins without them.
+  /// @cond internal
+  ~MemoryTracker();
+  /// @endcond
+
+  /// Starts measuring. CPU tensors from before Stoker's first use are counted only if they are
+  /// among `earlier`, and then until a phase begins without them.
   void start(std::span<const at::Tensor> earlier = {});
 
   /// Ends any phase, and begins one. An empty name begins none.
   void phase(std::string name);
 
+  /// Stops measuring, and returns the result.
   Result stop();
 
-  /// Empty between phases.
+  /// The name of the present phase. Empty between phases.
   const std::string& present_phase() const { return present_.name; }
+
+  /// Whether it is between `start` and `stop`.
   bool is_running() const { return meter_ != nullptr; }
 
  private:

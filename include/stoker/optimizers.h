@@ -2,8 +2,6 @@
 
 // Optimizers, learning-rate schedules, and a factory of both. Each optimizer is a LibTorch one that
 // also works alone.
-//
-//     stoker::FusedAdamW optimizer(model->parameters(), {.lr = 3e-4, .state_bits = 8});
 
 #include <torch/optim/optimizer.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
@@ -27,43 +25,67 @@ class ReduceLROnPlateauScheduler;
 
 namespace stoker {
 
-/// An optimizer on the fused update. `torch::save` and `torch::load` use the format of LibTorch's
-/// own optimizers, so that a file goes to and from the one with the same rule.
+/// The base class of Stoker's optimizers, which are LibTorch optimizers with a fused step.
+/// `torch::save` and `torch::load` use the format of LibTorch's own, so that a file goes to and
+/// from the one with the same rule.
 class FusedOptimizer : public torch::optim::Optimizer {
  public:
-  /// Has no parameters until `add_group`. Both throw, naming the option, if one is not valid.
+  /// Makes the optimizer of this name, such as "adamw". It has no parameters until `add_group`.
+  /// Throws, naming the option, if one is not valid.
   FusedOptimizer(std::string_view name, const OptionValues& defaults);
+
+  /// Adds a parameter group. Throws, naming the option, if one is not valid.
   void add_group(std::vector<at::Tensor> parameters, const OptionValues& settings);
 
+  /// Steps each parameter that has a gradient. Returns the closure's loss, if there is one.
   at::Tensor step(LossClosure closure = nullptr) final;
+
+  /// Writes the options and the state, for `torch::save`.
   void save(torch::serialize::OutputArchive& archive) const override;
-  /// Changes nothing unless the archive fits.
+  /// Reads them, for `torch::load`. Changes nothing unless the archive fits.
   void load(torch::serialize::InputArchive& archive) override;
 };
 
+/// One of Stoker's optimizers, whose options are a struct. It works with or without an Accelerator.
+///
+///     stoker::FusedAdamW optimizer(model->parameters(), {.lr = 3e-4, .state_bits = 8});
 template <class Options>
 class OptimizerOf final : public FusedOptimizer {
  public:
+  /// Makes one parameter group. Throws, naming the option, if one is not valid.
   explicit OptimizerOf(std::vector<at::Tensor> parameters, const Options& settings = {})
       : FusedOptimizer(Options::kName, Options::options().values_of(settings)) {
     add_group(std::move(parameters), settings);
   }
 
+  /// Adds a parameter group with options of its own.
   void add_group(std::vector<at::Tensor> parameters, const Options& settings) {
     FusedOptimizer::add_group(std::move(parameters), Options::options().values_of(settings));
   }
 
-  /// May be changed between steps.
+  /// A group's options, which may be changed between steps.
   Options& settings(size_t group = 0);
 };
 
+/// torch's AdamW, with optional 8-bit state.
 using FusedAdamW = OptimizerOf<options::AdamW>;
+
+/// Steps by the sign of the momentum, so wants a learning rate well below AdamW's.
 using Lion = OptimizerOf<options::Lion>;
+
+/// torch's SGD.
 using SGD = OptimizerOf<options::SGD>;
+
+/// torch's RMSprop.
 using RMSProp = OptimizerOf<options::RMSProp>;
+
+/// torch's Adafactor, whose state for a matrix is one row and one column.
 using Adafactor = OptimizerOf<options::Adafactor>;
+
+/// torch's Muon for matrices, and AdamW for other parameters.
 using Muon = OptimizerOf<options::Muon>;
 
+/// @cond internal
 namespace optim {
 
 struct ParamState;
@@ -74,13 +96,16 @@ struct NotAdopted {
 };
 
 }  // namespace optim
+/// @endcond
 
-/// The user's optimizer as the engine sees it. The user's object stays the only owner of settings
-/// and state: they are read from it for every update and written back to it.
+/// An optimizer as Stoker sees it, whichever language it is written in. A program need not derive
+/// from this, since OptimizerRef adapts any LibTorch optimizer. That object stays the only owner of
+/// settings and state: they are read from it for every update and written back to it.
 class Optimizer {
  public:
   virtual ~Optimizer() = default;
 
+  /// @cond internal
   virtual std::string name() const = 0;
 
   /// Whether it is one of Stoker's, whose own step is the fused update too.
@@ -127,17 +152,24 @@ class Optimizer {
   /// Whether it trains at other weights than it evaluates at, as a schedule-free one does.
   virtual bool has_modes() const { return false; }
   virtual void switch_mode(bool /*training*/) {}
+  /// @endcond
 };
 
-/// Takes a LibTorch optimizer, which must outlive whatever it is handed to, or an adapter.
+/// An optimizer, as an argument. Any LibTorch optimizer converts to one.
 class OptimizerRef {
  public:
+  /// @cond internal
   template <std::derived_from<Optimizer> Adapter>
   OptimizerRef(std::shared_ptr<Adapter> optimizer) : optimizer_(std::move(optimizer)) {}
+  /// @endcond
+
+  /// The optimizer must outlive whatever it is handed to.
   OptimizerRef(torch::optim::Optimizer& optimizer);
 
+  /// @cond internal
   Optimizer* operator->() const { return optimizer_.get(); }
   Optimizer& operator*() const { return *optimizer_; }
+  /// @endcond
 
  private:
   std::shared_ptr<Optimizer> optimizer_;
@@ -149,15 +181,17 @@ class OptimizerRef {
 ///
 /// "onecycle" with no warm-up rises as torch's OneCycleLR does, and like it ends one step sooner.
 struct Schedule {
-  std::string name = "constant";
-  int64_t warmup_steps = 0;
-  std::optional<int64_t> total_steps;
-  std::optional<double> max_lr;  ///< The highest group's peak; by default, its learning rate.
-  double min_lr = 0;
+  std::string name = "constant";       ///< "constant", "linear", "cosine" or "onecycle".
+  int64_t warmup_steps = 0;            ///< Steps over which the learning rate rises.
+  std::optional<int64_t> total_steps;  ///< Needed by all but "constant".
+  std::optional<double> max_lr;        ///< The highest group's peak; by default, its learning rate.
+  double min_lr = 0;                   ///< The learning rate at the end.
 
+  /// @cond internal
   static const OptionTable<Schedule>& options();
   static std::span<const std::string_view> names();
   void check_together() const;
+  /// @endcond
 
   /// Whether the step that makes `steps` leaves the learning rates alone, so that edits last.
   bool rests_at(int64_t steps) const;
@@ -169,18 +203,21 @@ struct Schedule {
 
 /// A schedule as OptimizerFactory and configuration files describe it.
 struct SchedulerConfig {
-  std::optional<std::string> scheduler_type;  ///< Nothing is "constant".
-  double learning_rate = 5e-5;
-  std::optional<double> learning_rate_end;
-  std::optional<int64_t> warmup_steps;
-  std::optional<int64_t> steps;
+  std::optional<std::string> scheduler_type;  ///< A schedule's name. By default "constant".
+  double learning_rate = 5e-5;                ///< The peak.
+  std::optional<double> learning_rate_end;    ///< The rate at the end. By default 0.
+  std::optional<int64_t> warmup_steps;        ///< Steps over which the rate rises.
+  std::optional<int64_t> steps;               ///< All steps, the warm-up included.
 
+  /// @cond internal
   static const OptionTable<SchedulerConfig>& options();
+  /// @endcond
 
-  /// Throws unless it describes one of Stoker's own schedules.
+  /// The same as a Schedule. Throws unless it describes one of Stoker's own.
   Schedule schedule() const;
 };
 
+/// @cond internal
 /// While one lives, an Accelerator steps an EMA or an LRSchedule, and steps by hand are ignored.
 /// Either may outlive the other.
 class [[nodiscard]] TakeoverGuard {
@@ -195,26 +232,32 @@ class [[nodiscard]] TakeoverGuard {
  private:
   std::shared_ptr<Token> token_;
 };
+/// @endcond
 
 /// A LibTorch scheduler that follows a Schedule. Making it sets the first learning rates.
 class LRSchedule final : public torch::optim::LRScheduler {
  public:
+  /// The optimizer must outlive it, and have all of its groups already.
   LRSchedule(torch::optim::Optimizer& optimizer, Schedule schedule);
 
+  /// What an LRSchedule saves.
   struct StateDict {
-    Schedule schedule;
-    int64_t steps = 0;
-    std::vector<double> base_rates;
+    Schedule schedule;               ///< Its shape.
+    int64_t steps = 0;               ///< Steps so far.
+    std::vector<double> base_rates;  ///< Each group's learning rate before it was scheduled.
   };
+
+  /// The schedule, and how far it has come.
   const StateDict& state_dict() const { return state_; }
-  /// Sets the optimizer's learning rates too, so that the two may be restored in either order.
+  /// Restores a state. It sets the optimizer's learning rates too, so that the two may be restored
+  /// in either order.
   void load_state_dict(StateDict state);
 
-  // What follows is for the Accelerator.
-
+  /// @cond internal
   /// `step` does nothing for as long as the result is kept.
   TakeoverGuard take_over() { return TakeoverGuard(driver_); }
   void advance();
+  /// @endcond
 
  private:
   std::vector<double> get_lrs() override;
@@ -224,6 +267,8 @@ class LRSchedule final : public torch::optim::LRScheduler {
   std::weak_ptr<TakeoverGuard::Token> driver_;
 };
 
+/// Makes a "constant", "linear", "cosine" or "onecycle" schedule. The arguments are the fields of a
+/// Schedule.
 inline LRSchedule get_scheduler(std::string name, torch::optim::Optimizer& optimizer,
                                 int64_t warmup_steps = 0,
                                 std::optional<int64_t> total_steps = std::nullopt,
@@ -231,11 +276,13 @@ inline LRSchedule get_scheduler(std::string name, torch::optim::Optimizer& optim
   return {optimizer, {std::move(name), warmup_steps, total_steps, max_lr, min_lr}};
 }
 
+/// A linear warm-up, and then half a cosine down to 0.
 inline LRSchedule create_cosine_schedule(torch::optim::Optimizer& optimizer, int64_t warmup_steps,
                                          int64_t total_steps) {
   return get_scheduler("cosine", optimizer, warmup_steps, total_steps);
 }
 
+/// @cond internal
 /// The user's learning-rate schedule as the engine sees it.
 class Scheduler {
  public:
@@ -271,18 +318,29 @@ class Scheduler {
   /// ignored as they happen. Called before the learning rate is read.
   virtual void undo_manual_steps(Optimizer& /*optimizer*/) {}
 };
+/// @endcond
 
-/// Takes a LibTorch scheduler, which must outlive whatever it is handed to, an adapter, or nothing.
+/// A learning-rate scheduler, as an argument. Any LibTorch scheduler converts to one.
 class SchedulerRef {
  public:
+  /// No scheduler.
   SchedulerRef() = default;
+
+  /// @cond internal
   template <std::derived_from<Scheduler> Adapter>
   SchedulerRef(std::shared_ptr<Adapter> scheduler) : scheduler_(std::move(scheduler)) {}
+  /// @endcond
+
+  /// The scheduler must outlive whatever it is handed to.
   SchedulerRef(torch::optim::LRScheduler& scheduler);
+
+  /// The same for one that a Trainer steps on its monitored value.
   SchedulerRef(torch::optim::ReduceLROnPlateauScheduler& scheduler);
 
+  /// @cond internal
   explicit operator bool() const { return scheduler_ != nullptr; }
   Scheduler* operator->() const { return scheduler_.get(); }
+  /// @endcond
 
  private:
   std::shared_ptr<Scheduler> scheduler_;
@@ -292,57 +350,74 @@ class SchedulerRef {
 ///
 ///     {"name": "adamw", "weight_decay": 0.1, "scheduler": {"scheduler_type": "cosine", ...}}
 struct OptimizerConfig {
-  std::string name = "adamw";
-  OptionValues options;
-  std::optional<SchedulerConfig> scheduler;
+  std::string name = "adamw";                ///< The optimizer's name in the factory.
+  OptionValues options;                      ///< Its options, such as "lr".
+  std::optional<SchedulerConfig> scheduler;  ///< By default, the rate is constant.
 
+  /// Reads JSON text. Throws c10::ValueError or c10::TypeError if it is not such a config.
   static OptimizerConfig from_json(std::string_view text);
+
+  /// What `from_json` reads.
   std::string to_json() const;
 
+  /// @cond internal
   /// The name as the factory knows it: "Fused_AdamW" is "adamw".
   std::string plain_name() const;
 
   /// `options`, with the scheduler's learning rate as "lr". Throws if it has another already.
   OptionValues options_with_learning_rate() const;
+  /// @endcond
 };
 
+/// @cond internal
 /// For an ArgumentParser: "name", the options of Stoker's optimizers, and the scheduler's under
 /// "scheduler".
 Arguments arguments_of(OptimizerConfig& config);
+/// @endcond
 
 /// Makes optimizers and their schedulers by name. Names ignore letter case, '-' and '_'.
 ///
 ///     auto [optimizer, scheduler] = OptimizerFactory::create({"lion", {{"lr", 1e-4}}}, model);
 class OptimizerFactory {
  public:
+  /// A parameter group, as a registered optimizer gets it.
   struct Group {
-    std::vector<at::Tensor> parameters;
-    OptionValues options;
+    std::vector<at::Tensor> parameters;  ///< Its parameters.
+    OptionValues options;                ///< Its options by name.
   };
 
+  /// What `create` returns.
   struct Made {
-    std::unique_ptr<torch::optim::Optimizer> optimizer;
-    std::unique_ptr<torch::optim::LRScheduler> scheduler;
+    std::unique_ptr<torch::optim::Optimizer> optimizer;    ///< Owns the state.
+    std::unique_ptr<torch::optim::LRScheduler> scheduler;  ///< Refers to the optimizer.
   };
 
+  /// Makes an optimizer of these groups.
   using MakeOptimizer =
       std::function<std::unique_ptr<torch::optim::Optimizer>(std::span<const Group>)>;
+
+  /// Makes a scheduler for an optimizer.
   using MakeScheduler = std::function<std::unique_ptr<torch::optim::LRScheduler>(
       torch::optim::Optimizer&, const SchedulerConfig&)>;
 
   /// Whether weight decay applies to a parameter. Those that it spares get a group of their own.
   using DecayMask = std::function<bool(const std::string& name, const at::Tensor& parameter)>;
 
+  /// Makes the config's optimizer and scheduler for these parameters. Throws c10::ValueError for an
+  /// unknown name.
   static Made create(const OptimizerConfig& config, const NamedTensors& parameters,
                      const DecayMask& weight_decay_mask = {});
 
+  /// The same for all of a model's parameters.
   static Made create(const OptimizerConfig& config, const ModelRef& model,
                      const DecayMask& weight_decay_mask = {}) {
     return create(config, model->parameters(), weight_decay_mask);
   }
 
-  /// These throw if the name is taken.
+  /// Adds an optimizer that configs can name. Throws if the name is taken.
   static void register_optimizer(const std::string& name, MakeOptimizer make);
+
+  /// Adds a scheduler that configs can name. Throws if the name is taken.
   static void register_scheduler(const std::string& name, MakeScheduler make);
 };
 

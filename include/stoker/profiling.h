@@ -32,8 +32,11 @@ class Trace {
 
   /// Calls `finish`, and turns its failure into a warning.
   ~Trace();
+
+  /// @cond internal
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
+  /// @endcond
 
   /// Ends a step. After the last that is to be recorded, it finishes.
   void step();
@@ -41,11 +44,13 @@ class Trace {
   /// Stops recording and writes the file, if that is still to be done.
   void finish();
 
-  /// These two finish first. `phases` gives the milliseconds in each phase over all steps.
+  /// Finishes, and returns the milliseconds in each phase over all steps.
   std::map<std::string, double> phases();
+
+  /// Finishes, and prints the phases and the `n` costliest ops and kernels.
   void print_top(int64_t n = 10);
 
-  /// How many have been recorded.
+  /// The number of steps that have been recorded.
   int64_t steps() const { return steps_; }
 
  private:
@@ -61,6 +66,7 @@ class Trace {
   std::unique_ptr<Recording> recording_;
 };
 
+/// Starts a Trace of `active_steps` steps after `warmup_steps`.
 inline Trace profile_training(int64_t active_steps = 20, const Path& output_path = "trace.json",
                               int64_t warmup_steps = 0) {
   return {active_steps, output_path, warmup_steps};
@@ -68,15 +74,16 @@ inline Trace profile_training(int64_t active_steps = 20, const Path& output_path
 
 /// How long one call takes.
 struct BenchmarkResult {
-  double mean_ms = 0;
-  double median_ms = 0;
-  double std_ms = 0;  ///< The spread: the calls' standard deviation.
-  double min_ms = 0;
-  double max_ms = 0;
-  double throughput = 0;  ///< Samples a second, at the mean.
-  int64_t batch_size = 0;
-  int64_t n_runs = 0;
+  double mean_ms = 0;      ///< The mean, in milliseconds.
+  double median_ms = 0;    ///< The median.
+  double std_ms = 0;       ///< The standard deviation.
+  double min_ms = 0;       ///< The fastest call.
+  double max_ms = 0;       ///< The slowest call.
+  double throughput = 0;   ///< Samples a second, at the mean.
+  int64_t batch_size = 0;  ///< Samples in each call.
+  int64_t n_runs = 0;      ///< Calls that were timed.
 
+  /// The times, for printing.
   std::string text() const;
 };
 
@@ -90,14 +97,17 @@ BenchmarkResult benchmark(const std::function<void()>& work, int64_t batch_size,
 double compare_speedup(const BenchmarkResult& baseline, const BenchmarkResult& other,
                        const std::shared_ptr<Host>& host = std::make_shared<Host>());
 
-/// Of the pool that new CPU tensors come from, once Stoker has been used.
+/// The bytes in the memory pool, which new CPU tensors come from once Stoker has been used.
 struct PoolStats {
   int64_t live_bytes = 0;  ///< Exactly what live tensors asked for.
-  int64_t peak_bytes = 0;  ///< The most that has been since `reset_pool_peak`.
+  int64_t peak_bytes = 0;  ///< The most that has been live since `reset_pool_peak`.
   int64_t held_bytes = 0;  ///< What the pool has taken from the system, at most.
 };
 
+/// What the pool holds now, and its peak.
 PoolStats pool_stats();
+
+/// Starts the peak again from what is live now.
 void reset_pool_peak();
 
 }  // namespace stoker

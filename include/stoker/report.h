@@ -14,16 +14,16 @@ namespace profile {
 
 /// The parts of a run that its time is divided among.
 enum class Phase : std::uint8_t {
-  warm_up,  ///< The first step's passes, with their checks, planning and compiling.
-  wait_for_data,
-  move_batch,
-  forward,
-  backward,
-  reduce,
-  update,
-  evaluate,
-  save,
-  other,  ///< Between the phases, which is mostly the user's own code.
+  warm_up,        ///< The first step's passes, with their checks, planning and compiling.
+  wait_for_data,  ///< Waiting for the loader.
+  move_batch,     ///< Moving and casting the batch.
+  forward,        ///< The forward pass.
+  backward,       ///< The backward pass.
+  reduce,         ///< The all-reduce, and waiting for other ranks.
+  update,         ///< Clipping, the optimizer and the EMA.
+  evaluate,       ///< Validation, and any other scope.
+  save,           ///< What a checkpoint holds training up for.
+  other,          ///< Between the phases, which is mostly the user's own code.
 };
 
 /// Work that Stoker's ops did, or spared a step.
@@ -35,14 +35,17 @@ enum class Work : std::uint8_t {
   embedding_rows,   ///< Bytes of embedding gradients that were never touched.
 };
 
+/// The name that the report prints for a phase.
 std::string_view name_of(Phase phase);
+
+/// The name that the report prints for a kind of work.
 std::string_view name_of(Work work);
 
-/// One of torch's ops whose arithmetic torch did, in a mean step.
+/// The time of an op that ran torch's kernel, in a mean step.
 struct OpTime {
-  std::string op;
-  double seconds = 0;
-  double calls = 0;
+  std::string op;      ///< Its name.
+  double seconds = 0;  ///< Over all of its calls in the step.
+  double calls = 0;    ///< In the step.
   std::string reason;  ///< Why Stoker left it to torch. Empty if it has no kernel for the op.
 };
 
@@ -50,19 +53,21 @@ struct OpTime {
 struct Timing {
   /// The forward pass, backward pass and update of a mean step, among those whose ops were timed.
   struct Sample {
-    int64_t steps = 0;
-    double seconds = 0;
-    double kernel_seconds = 0;      ///< In Stoker's kernels.
-    std::vector<OpTime> torch_ops;  ///< The longest first.
+    int64_t steps = 0;              ///< The steps that were sampled.
+    double seconds = 0;             ///< The mean step's time.
+    double kernel_seconds = 0;      ///< The part of that in Stoker's kernels.
+    std::vector<OpTime> torch_ops;  ///< The parts in torch's ops, the longest first.
   };
 
-  int64_t steps = 0;
-  bool is_of_host = false;         ///< Of a host that queues work for a GPU, and does not wait.
-  std::map<Phase, double> phases;  ///< Seconds in all.
-  Sample sample;
-  std::map<Work, double> work;
+  int64_t steps = 0;  ///< Backward passes so far.
+  /// Whether the times are those of a CPU that queues work for a GPU, and does not wait.
+  bool is_of_host = false;
+  std::map<Phase, double> phases;  ///< Each phase's seconds in all.
+  Sample sample;                   ///< The time within a step.
+  std::map<Work, double> work;     ///< What was done or skipped, in all.
 
-  /// Empty before the first step. Each line is preceded by a line break.
+  /// The part of a report that tells of time. Empty before the first step. Each line is preceded by
+  /// a line break.
   std::string text() const;
 };
 
@@ -70,22 +75,23 @@ struct Timing {
 
 /// How often an op that Stoker has a kernel for was called.
 struct OpUse {
-  std::string op;
+  std::string op;        ///< Its name.
   int64_t taken = 0;     ///< Calls that ran Stoker's kernel.
   int64_t declined = 0;  ///< Calls that were left to torch.
-  std::string reason;    ///< Why the latest of those was.
+  std::string reason;    ///< Why the latest of those was left.
 };
 
 /// What is on, what fell back and why, where the time went, and what work was skipped.
 struct Report {
+  /// One of Stoker's features, such as "precision".
   struct Feature {
-    std::string name;
-    std::string state;
+    std::string name;   ///< Its name.
+    std::string state;  ///< What it does in this run, or why it is off.
   };
 
-  std::vector<Feature> features;
-  std::vector<OpUse> ops;
-  profile::Timing timing;
+  std::vector<Feature> features;  ///< What is on, and what is not.
+  std::vector<OpUse> ops;         ///< The calls of each op that Stoker has a kernel for.
+  profile::Timing timing;         ///< Where the time went.
 
   /// A line for each feature, phase and op.
   std::string text() const;
@@ -94,6 +100,7 @@ struct Report {
   std::string summary() const;
 };
 
+/// Prints the report's `text()`.
 std::ostream& operator<<(std::ostream& stream, const Report& report);
 
 }  // namespace stoker

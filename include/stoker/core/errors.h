@@ -11,11 +11,13 @@
 
 namespace stoker {
 
+/// A file's or a directory's path.
 using Path = std::filesystem::path;
 
 /// The system refused to read or write a file. Python sees an OSError.
 class FileError : public std::system_error {
  public:
+  /// Takes an errno, and a verb such as "write" for the message.
   FileError(int code, std::string_view action, const Path& path)
       : system_error(code, std::generic_category(),
                      c10::str("cannot ", action, " '", path.string(), "'")) {}
@@ -27,6 +29,7 @@ inline std::string message_of(const std::exception& error) {
   return torchs ? torchs->what_without_backtrace() : error.what();
 }
 
+/// @cond internal
 /// Runs `work`. If that refuses its input, throws c10::ValueError with `context` before the cause.
 template <class Work>
 auto in_context(const std::string& context, const Work& work) {
@@ -38,5 +41,6 @@ auto in_context(const std::string& context, const Work& work) {
     C10_THROW_ERROR(ValueError, context + ": " + error.what_without_backtrace());
   }
 }
+/// @endcond
 
 }  // namespace stoker

@@ -15,11 +15,13 @@ namespace stoker {
 
 class State;
 
-/// The language runtime that drives the engine. The defaults are those of a C++ program.
+/// The language runtime that drives Stoker: its output, interrupts and random generators. The
+/// defaults are those of a C++ program, which need never name a Host.
 class Host {
  public:
   virtual ~Host() = default;
 
+  /// @cond internal
   /// Throws if the user has asked to stop.
   virtual void check_interrupt() {}
 
@@ -52,6 +54,7 @@ class Host {
   virtual std::function<void()> keep_random_state() {
     return [] {};
   }
+  /// @endcond
 };
 
 }  // namespace stoker

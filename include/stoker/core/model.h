@@ -15,6 +15,7 @@ class Module;
 
 namespace stoker {
 
+/// @cond internal
 /// A BatchNorm layer that keeps running statistics.
 struct BatchNormLayer {
   std::vector<at::Tensor> floats;  ///< The statistics, and any weight and bias.
@@ -25,18 +26,22 @@ struct BatchNormLayer {
 
 /// For each module by name, parents first, whether it is in training mode. The model's name is "".
 using Modes = std::vector<std::pair<std::string, bool>>;
+/// @endcond
 
-/// A model as the engine sees it, whichever language it is written in: named tensors on a device.
-/// The forward pass is a callable that each step is given.
+/// A model as Stoker sees it, whichever language it is written in: named tensors on a device. The
+/// forward pass is a callable that each step is given. A program need not derive from this, since
+/// ModelRef adapts any LibTorch module.
 class Model {
  public:
   virtual ~Model() = default;
 
-  /// A tied tensor appears once, under its first name.
+  /// The parameters by name. A tied tensor appears once, under its first name.
   virtual NamedTensors parameters() const = 0;
 
-  /// Those of its state dictionary, and no caches.
+  /// The buffers of its state dict, without caches.
   virtual NamedTensors buffers() const = 0;
+
+  /// All of its buffers.
   virtual NamedTensors buffers_and_caches() const { return buffers(); }
 
   /// A flat dict of live tensors, with a tied one under each of its names.
@@ -45,6 +50,7 @@ class Model {
   /// Copies in the entries that the model has, and passes over the rest.
   virtual void load_state_dict(const State& state) = 0;
 
+  /// @cond internal
   /// Returns what gives its modules back their present attributes, in a language that can.
   virtual std::function<void()> keep_attributes() {
     return [] {};
@@ -65,18 +71,22 @@ class Model {
 
   /// Those that are in training mode.
   virtual std::vector<BatchNormLayer> batch_norms() const = 0;
+  /// @endcond
 };
 
-/// Takes a model in any of the forms in which C++ programs hold one.
+/// A model, as an argument. A module converts to one in any form in which C++ programs hold it.
 class ModelRef {
  public:
+  /// @cond internal
   template <std::derived_from<Model> Adapter>
   ModelRef(std::shared_ptr<Adapter> model) : model_(std::move(model)) {}
+  /// @endcond
 
+  /// Shares a module.
   template <std::derived_from<torch::nn::Module> Module>
   ModelRef(const std::shared_ptr<Module>& module) : model_(adapt(module)) {}
 
-  /// A TORCH_MODULE holder, such as torch::nn::Sequential.
+  /// Shares the module of a TORCH_MODULE holder, such as torch::nn::Sequential.
   template <class Holder>
     requires requires(const Holder& holder) { holder.ptr(); }
   ModelRef(const Holder& holder) : model_(adapt(holder.ptr())) {}
@@ -84,7 +94,10 @@ class ModelRef {
   /// The module must outlive whatever it is handed to.
   ModelRef(torch::nn::Module& module) : model_(adapt({std::shared_ptr<void>(), &module})) {}
 
+  /// Reaches the model's named tensors.
   Model* operator->() const { return model_.get(); }
+
+  /// The model.
   Model& operator*() const { return *model_; }
 
  private:

@@ -19,7 +19,7 @@ namespace stoker {
 /// A tuple such as Adam's betas. An entry may be None.
 using Numbers = std::vector<std::optional<double>>;
 
-/// An option's value as it arrives from Python or a file. The first alternative is None.
+/// An option's value: None (the first alternative), a bool, a number, text or a list.
 using OptionValue = std::variant<std::monostate, bool, int64_t, double, std::string,
                                  std::vector<std::string>, Numbers>;
 
@@ -29,6 +29,7 @@ using OptionValues = std::vector<std::pair<std::string, OptionValue>>;
 /// The value as a user would type it.
 std::string to_text(const OptionValue& value);
 
+/// @cond internal
 /// Converts `value` to a field's type, or throws c10::TypeError naming the option.
 void assign(std::string_view name, const OptionValue& value, bool& field);
 void assign(std::string_view name, const OptionValue& value, int64_t& field);
@@ -65,35 +66,50 @@ template <class Field, size_t Size>
 OptionValue value_of(const std::array<Field, Size>& field) {
   return Numbers(field.begin(), field.end());
 }
+/// @endcond
 
 /// What a value must satisfy, and the words that say so after "must be".
 struct Requirement {
-  std::string wording;
-  std::function<bool(const OptionValue&)> holds;
+  std::string wording;                            ///< Such as "1 or more".
+  std::function<bool(const OptionValue&)> holds;  ///< Whether a value satisfies it.
 
   /// Throws c10::ValueError unless the requirement holds.
   void check(std::string_view name, const OptionValue& value) const;
 };
 
-// These ask for a finite number in a range. They pass None, and hold a tuple's entries to the
-// range.
+/// A finite number that is `least` or more. Like the other ranges, it passes None, and applies to
+/// each entry of a tuple.
 Requirement at_least(int64_t least);
-Requirement at_most(int64_t most);
-Requirement above(int64_t bound);
-Requirement between(int64_t least, int64_t most);
-Requirement below_one();  ///< And not negative.
 
+/// A finite number that is `most` or less.
+Requirement at_most(int64_t most);
+
+/// A finite number that is greater than `bound`.
+Requirement above(int64_t bound);
+
+/// A number from `least` to `most`.
+Requirement between(int64_t least, int64_t most);
+
+/// A number that is 0 or more, and less than 1.
+Requirement below_one();
+
+/// One of these values.
 Requirement one_of(std::vector<OptionValue> choices);
 
+/// @cond internal
 /// Throws c10::TypeError for an unknown option, with the nearest and all `known` ones.
 [[noreturn]] void refuse_option(std::string_view name, std::span<const std::string_view> known);
+/// @endcond
 
-/// The options of a config struct, by name. The struct gives their types and defaults, so that
-/// each option is declared once for every language.
+/// The options of a config struct, by name. The struct gives their types and defaults, so that each
+/// option is declared once for every language. A struct whose static `options()` returns its table
+/// works with ArgumentParser and `config_from_json`.
 template <class Config>
 class OptionTable {
  public:
+  /// One option of the table.
   struct Option {
+    /// Names a field of the struct, and says what its value must satisfy.
     template <class Field>
     Option(std::string_view name, Field Config::* member, Requirement requirement = {})
         : name(name),
@@ -103,14 +119,18 @@ class OptionTable {
           }),
           requirement(std::move(requirement)) {}
 
+    /// @cond internal
     std::string_view name;
     std::function<OptionValue(const Config&)> get;
     std::function<void(Config&, const OptionValue&)> set;
     Requirement requirement;
+    /// @endcond
   };
 
+  /// Takes entries such as `{"batch_size", &Run::batch_size, at_least(1)}`.
   OptionTable(std::initializer_list<Option> options) : options_(options) {}
 
+  /// The options' names, in order.
   std::vector<std::string_view> names() const {
     std::vector<std::string_view> names;
     names.reserve(options_.size());
@@ -118,7 +138,7 @@ class OptionTable {
     return names;
   }
 
-  /// Throws c10::TypeError, with the nearest name, for an unknown option.
+  /// The option of this name. Throws c10::TypeError, with the nearest name, for an unknown one.
   const Option& find(std::string_view name) const {
     for (const Option& option : options_) {
       if (option.name == name) return option;
@@ -133,6 +153,7 @@ class OptionTable {
     return config;
   }
 
+  /// Each option's value in `config`.
   OptionValues values_of(const Config& config) const {
     OptionValues values;
     for (const Option& option : options_) values.emplace_back(option.name, option.get(config));
@@ -145,8 +166,10 @@ class OptionTable {
     if constexpr (requires { config.check_together(); }) config.check_together();
   }
 
+  /// @cond internal
   auto begin() const { return options_.begin(); }
   auto end() const { return options_.end(); }
+  /// @endcond
 
  private:
   std::vector<Option> options_;

@@ -24,22 +24,40 @@ namespace stoker {
 /// A leaf converts to its tensor, so `model->forward(pair[0])` needs no cast.
 class Tree {
  public:
+  /// Trees in order.
   using List = std::vector<Tree>;
-  using Dict = std::vector<std::pair<std::string, Tree>>;  ///< Keeps the order it was given in.
 
+  /// Trees by key, in the order given.
+  using Dict = std::vector<std::pair<std::string, Tree>>;
+
+  /// @cond internal
   /// The form that a tree has in another language, such as a Python batch whose tensors a list
   /// holds. It travels with the node, and only that language's bindings look inside.
   struct Structure {
     virtual ~Structure() = default;
   };
+  /// @endcond
 
+  /// An empty node.
   Tree() = default;
+
+  /// A leaf that is a tensor.
   Tree(at::Tensor tensor) : node_(std::move(tensor)) {}
+
+  /// A leaf that is a number.
   Tree(double number) : node_(number) {}
+
+  /// A leaf that is a number, kept as a double.
   template <std::integral Integer>
   Tree(Integer number) : node_(static_cast<double>(number)) {}
+
+  /// A list.
   Tree(List list) : node_(std::move(list)) {}
+
+  /// A dict.
   Tree(Dict dict) : node_(std::move(dict)) {}
+
+  /// A list, such as `{inputs, labels}`.
   Tree(std::initializer_list<Tree> list) : node_(List(list)) {}
 
   /// The node, if it is a `Kind`: at::Tensor, double, List or Dict. Else null.
@@ -48,10 +66,16 @@ class Tree {
     return std::get_if<Kind>(&node_);
   }
 
-  /// These throw if the node is of another kind or lacks the entry.
+  /// The leaf's tensor. Throws if the node is of another kind.
   const at::Tensor& tensor() const;
+
+  /// The same as `tensor()`.
   operator const at::Tensor&() const { return tensor(); }
+
+  /// A list's entry. Throws if there is none.
   const Tree& operator[](int index) const;
+
+  /// A dict's entry. Throws if there is none.
   const Tree& operator[](std::string_view key) const;
 
   /// A dict's entry, or null.
@@ -66,11 +90,13 @@ class Tree {
   /// The same structure, with `change` applied to each tensor.
   Tree map(c10::function_ref<at::Tensor(const at::Tensor&)> change) const;
 
+  /// @cond internal
   /// Null for a tree that was made in C++.
   const std::shared_ptr<const Structure>& structure() const { return structure_; }
   void set_structure(std::shared_ptr<const Structure> structure) {
     structure_ = std::move(structure);
   }
+  /// @endcond
 
   /// For messages: "a tensor of shape [2, 3]", "a list of 4".
   std::string describe() const;
