@@ -7,7 +7,7 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 CUDA ?= AUTO
 DIST ?= dist
-SITE ?= $(BUILD)-docs
+SITE = $(BUILD)-docs
 FETCH_GTEST = OFF
 
 INTERPRETER := $(shell command -v $(PYTHON))

@@ -16,6 +16,7 @@ release = stoker.__version__
 extensions = ["breathe", "myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 exclude_patterns = ["site"]
 myst_heading_anchors = 4
+highlight_language = "none"
 
 # Every reference must resolve, but for other libraries' types, type variables and namespaces.
 nitpicky = True
