@@ -25,10 +25,6 @@ constexpr double kLeastInCommon = 0.875;
 /// Ends the name of a weight's second version in the file, such as its average in fp32.
 constexpr char kVariantMark = '#';
 
-bool can_read_in_place(const at::Tensor& tensor) {
-  return is_plain_cpu(tensor) && !tensor.key_set().has(kInterceptKey) && tensor.is_contiguous();
-}
-
 at::Tensor plain_copy(const at::Tensor& tensor, at::ScalarType type) {
   return at::empty(tensor.sizes(), type).copy_(tensor.detach());
 }
@@ -130,7 +126,8 @@ std::vector<std::string> digests_of(const NamedTensors& tensors) {
   std::vector<std::string> digests(tensors.size());
   at::parallel_for(0, std::ssize(tensors), 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      if (can_read_in_place(tensors[i].second)) digests[i] = digest_in_place(tensors[i].second);
+      const at::Tensor& tensor = tensors[i].second;
+      if (io::can_read_in_place(tensor)) digests[i] = digest_in_place(tensor);
     }
   });
   for (size_t i = 0; i < tensors.size(); ++i) {

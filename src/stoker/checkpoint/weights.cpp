@@ -239,8 +239,14 @@ State averaged_weights(const Path& directory, const FrozenWeights& frozen) {
     const std::unordered_map<std::string, at::Tensor> by_name(averages.begin(), averages.end());
     // In place, so that tied names follow.
     for (const auto& [name, weight] : parts["model"].named_tensors()) {
-      if (const auto found = by_name.find(name); found != by_name.end())
-        weight.copy_(found->second);
+      const auto found = by_name.find(name);
+      if (found == by_name.end()) continue;
+      const at::Tensor& average = found->second;
+      if (weight.options().type_equal(average.options()) && weight.sizes() == average.sizes()) {
+        weight.set_data(average);
+      } else {
+        weight.copy_(average);
+      }
     }
   }
   return parts["model"];

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/util/safe_numerics.h>
+#include <fcntl.h>
 
 #include <algorithm>
 #include <array>
@@ -12,12 +13,16 @@
 #include "stoker/io/checksum.h"
 #include "stoker/io/file.h"
 #include "stoker/io/json_fields.h"
+#include "stoker/io/uncached_writer.h"
 
 namespace stoker::io {
 namespace {
 
 constexpr std::string_view kMetadataKey = "__metadata__";
 constexpr int64_t kLengthBytes = sizeof(uint64_t);
+/// A piece that has just been read is still in the CPU's cache when its checksum is taken.
+constexpr size_t kReadPieceBytes = size_t{256} << 10;
+constexpr int64_t kDroppedAtOnceBytes = int64_t{16} << 20;
 
 struct Type {
   std::string_view name;
@@ -69,6 +74,13 @@ std::string header_for(const NamedTensors& tensors, const Metadata& metadata) {
   TORCH_CHECK_VALUE(std::ssize(text) <= kMaxHeaderBytes, "the names of ", tensors.size(),
                     " tensors do not fit a safetensors header of ", kMaxHeaderBytes, " bytes");
   return bytes_of<uint64_t>(text.size()) + text;
+}
+
+/// With the widest types first, every tensor is aligned.
+void sort_for_file(NamedTensors& tensors) {
+  std::ranges::sort(tensors, {}, [](const auto& named) {
+    return std::pair(-named.second.element_size(), std::string_view(named.first));
+  });
 }
 
 struct Entry {
@@ -127,7 +139,7 @@ std::vector<Entry> read_entries(const Json& header, int64_t data_bytes) {
   return entries;
 }
 
-SafetensorsFile read_tensors(const File& file) {
+SafetensorsFile read_tensors(const File& file, CachedPages pages) {
   const std::string length_bytes = file.read(0, kLengthBytes);
   const auto length = number_at<uint64_t>(length_bytes);
   TORCH_CHECK_VALUE(length_bytes != "version ",
@@ -144,11 +156,21 @@ SafetensorsFile read_tensors(const File& file) {
       result.metadata.emplace_back(key, expect<std::string>(&value, key));
     }
   }
+  int64_t offset = start;
+  int64_t dropped = 0;
   for (Entry& entry : read_entries(header, file.size() - start)) {
     const at::Tensor tensor = at::empty(entry.shape, entry.type);
-    const std::span bytes(static_cast<char*>(tensor.data_ptr()), tensor.nbytes());
-    file.read(start + entry.range.first, bytes);
-    result.crc32c = crc32c({bytes.data(), bytes.size()}, result.crc32c);
+    for (std::span rest(static_cast<char*>(tensor.data_ptr()), tensor.nbytes()); !rest.empty();) {
+      const std::span piece = rest.first(std::min(rest.size(), kReadPieceBytes));
+      file.read(offset, piece);
+      result.crc32c = crc32c({piece.data(), piece.size()}, result.crc32c);
+      rest = rest.subspan(piece.size());
+      offset += std::ssize(piece);
+      if (pages == CachedPages::drop && offset - dropped >= kDroppedAtOnceBytes) {
+        posix_fadvise(file.descriptor(), 0, offset, POSIX_FADV_DONTNEED);
+        dropped = offset;
+      }
+    }
     result.tensors.emplace_back(std::move(entry.name), tensor);
   }
   return result;
@@ -161,10 +183,7 @@ bool safetensors_can_hold(at::ScalarType type) {
 }
 
 SafetensorsImage::SafetensorsImage(NamedTensors tensors, const Metadata& metadata) {
-  // With the widest types first, every tensor is aligned.
-  std::ranges::sort(tensors, {}, [](const auto& named) {
-    return std::pair(-named.second.element_size(), std::string_view(named.first));
-  });
+  sort_for_file(tensors);
   const std::string header = header_for(tensors, metadata);
   size_t size = header.size();
   for (const auto& named : tensors) size += named.second.nbytes();
@@ -186,9 +205,24 @@ void SafetensorsImage::write(const Path& path) const {
   file.commit();
 }
 
-SafetensorsFile read_safetensors(const Path& path) {
+void write_safetensors(const Path& path, NamedTensors tensors, const Metadata& metadata) {
+  sort_for_file(tensors);
+  const std::string header = header_for(tensors, metadata);
+  UncachedWriter file(path);
+  file.write(header);
+  for (const auto& [name, tensor] : tensors) {
+    const at::Tensor plain =
+        can_read_in_place(tensor)
+            ? tensor
+            : at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor.detach());
+    file.write({static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()});
+  }
+  file.commit();
+}
+
+SafetensorsFile read_safetensors(const Path& path, CachedPages pages) {
   const File file(path, File::Mode::read);
-  return reading(path, [&] { return read_tensors(file); });
+  return reading(path, [&] { return read_tensors(file, pages); });
 }
 
 }  // namespace stoker::io

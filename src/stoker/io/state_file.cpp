@@ -163,6 +163,17 @@ bool is_flat(const State& state, const EncodedState& encoded) {
          });
 }
 
+Metadata metadata_for(const EncodedState& encoded, Metadata more) {
+  more.emplace_back("format", "pt");
+  const Metadata reserved = more;
+  for (const auto& tie : encoded.ties) {
+    if (std::ranges::count(reserved, tie.first, &Metadata::value_type::first) == 0) {
+      more.push_back(tie);
+    }
+  }
+  return more;
+}
+
 State flat_state(SafetensorsFile file) {
   const std::unordered_map<std::string, at::Tensor> stored(file.tensors.begin(),
                                                            file.tensors.end());
@@ -182,15 +193,8 @@ State decode(const Json& structure, const NamedTensors& tensors) {
   return Decoder(tensors).decode(structure);
 }
 
-SafetensorsImage image_of(const EncodedState& encoded, Metadata more) {
-  more.emplace_back("format", "pt");
-  const Metadata reserved = more;
-  for (const auto& tie : encoded.ties) {
-    if (std::ranges::count(reserved, tie.first, &Metadata::value_type::first) == 0) {
-      more.push_back(tie);
-    }
-  }
-  return {encoded.tensors, more};
+SafetensorsImage image_of(const EncodedState& encoded) {
+  return {encoded.tensors, metadata_for(encoded, {})};
 }
 
 void write_state_file(const Path& path, const State& state) {
@@ -199,7 +203,7 @@ void write_state_file(const Path& path, const State& state) {
   const EncodedState encoded = encode(state);
   Metadata more;
   if (!is_flat(state, encoded)) more.emplace_back(kStructureKey, encoded.structure.dump());
-  image_of(encoded, more).write(path);
+  write_safetensors(path, encoded.tensors, metadata_for(encoded, std::move(more)));
 }
 
 State read_state_file(const Path& path) {

@@ -8,7 +8,7 @@
 
 namespace stoker::io {
 
-/// A State, parted into what JSON holds and what safetensors does. docs/checkpoints.md has the
+/// A State, parted into what JSON holds and what safetensors does. docs/formats.md has the
 /// format.
 struct EncodedState {
   Json structure;
@@ -23,7 +23,7 @@ EncodedState encode(const State& state);
 State decode(const Json& structure, const NamedTensors& tensors);
 
 /// Marked as torch's, with the ties as the safetensors package records them.
-SafetensorsImage image_of(const EncodedState& encoded, Metadata more = {});
+SafetensorsImage image_of(const EncodedState& encoded);
 
 /// Atomic and durable. A name that ends in .pt or .ckpt, in any letter case, gets the format of
 /// `torch.save`. Any other gets safetensors, with whatever is not a flat dict of tensors described

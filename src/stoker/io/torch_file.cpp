@@ -15,6 +15,7 @@
 #include "stoker/io/file.h"
 #include "stoker/io/pickle.h"
 #include "stoker/io/safetensors.h"
+#include "stoker/io/uncached_writer.h"
 #include "stoker/io/zip.h"
 
 namespace stoker::io {
@@ -301,12 +302,12 @@ State read_torch_file(const Path& path, std::string_view only) {
 
 void write_torch_file(const Path& path, const State& state) {
   const Pickler pickler(state);
-  PendingFile file(path);
+  UncachedWriter file(path);
   // torch's writer finishes in its destructor, which an exception must not cross.
   std::exception_ptr failure;
   caffe2::serialize::PyTorchStreamWriter archive([&](const void* bytes, size_t size) {
     try {
-      if (!failure) file->write({static_cast<const char*>(bytes), size});
+      if (!failure) file.write({static_cast<const char*>(bytes), size});
     } catch (const FileError&) {
       failure = std::current_exception();
     }
