@@ -84,10 +84,13 @@ class TensorBoardLogger final : public Logger {
   void end() override;
 
  private:
+  struct Written;
+
   void write_event(const std::string& event);
 
   std::optional<Path> log_dir_;
   std::unique_ptr<io::KeptFile> file_;
+  std::unique_ptr<Written> written_;
 };
 
 /// Writes one self-contained HTML page of a run's curves, by default as "report.html" in its

@@ -202,6 +202,7 @@ class MLflowLogger(Logger):
         for key in settings.keys() - self._OPTIONS:
             _C.refuse_name("MLflow option", key, list(self._OPTIONS))
         self._mlflow, self.settings = _client("mlflow"), settings
+        self._keys: dict[str, str] = {}
 
     def begin(self, run_id: str, run_dir: Path | None) -> dict[str, int]:
         self.client = self._mlflow.MlflowClient(self.settings.get("tracking_uri"))
@@ -217,7 +218,9 @@ class MLflowLogger(Logger):
             self._held = {}  # What it has is of some other training.
             for key, value in tags.items():
                 self.client.set_tag(self.run_id, key, value)
-        return self._held
+        # By the log's names too, or each later fit would offer the whole log again.
+        held = self._held
+        return held | {name: held[key] for name, key in self._keys.items() if key in held}
 
     def _has_scripts_store(self) -> bool:
         return self.settings.get("tracking_uri") in (None, self._mlflow.get_tracking_uri())
@@ -257,10 +260,9 @@ class MLflowLogger(Logger):
         return self.client.create_run(experiment, tags=tags, run_name=self.settings.get("run_name"))
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        allowed = {
-            re.sub(r"[^\w\- /]|^/|/$|/(?=/)", "_", name)[:250]: value
-            for name, value in values.items()
-        }
+        for name in values.keys() - self._keys.keys():
+            self._keys[name] = re.sub(r"[^\w\- /]|^/|/$|/(?=/)", "_", name)[:250]
+        allowed = {self._keys[name]: value for name, value in values.items()}
         now = int(time.time() * 1000)
         metrics = [
             self._mlflow.entities.Metric(name, value, now, step)

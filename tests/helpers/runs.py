@@ -109,3 +109,26 @@ class PeerModel(nn.Module):
 
     def forward(self, x):
         return self.second(F.dropout(self.norm(self.first(x)).relu(), 0.2, self.training))
+
+
+def one_sample(value=0):
+    return DataLoader(TensorDataset(torch.full((1,), float(value))))
+
+
+def countdown(run_dir, cls=stoker.Trainer, **options):
+    """One weight, which is the loss and falls by 1 in each epoch of one batch.
+
+    Only the first epoch counts as a best, since each best is saved.
+    """
+    model = nn.ParameterList([torch.zeros(())])
+    return cls(
+        model,
+        torch.optim.SGD(model.parameters(), 1),
+        one_sample(),
+        forward_fn=lambda model, _: model[0] + 0,
+        min_delta=1e9,
+        run_dir=run_dir,
+        config=quiet(),
+        device="cpu",
+        **options,
+    )

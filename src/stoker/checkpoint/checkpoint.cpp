@@ -8,8 +8,10 @@
 #include <set>
 
 #include "stoker/allocator/spill.h"
+#include "stoker/checkpoint/sealed.h"
 #include "stoker/core/errors.h"
 #include "stoker/core/text.h"
+#include "stoker/hardware/launcher.h"
 #include "stoker/io/checksum.h"
 #include "stoker/io/json_fields.h"
 #include "stoker/io/lock.h"
@@ -42,9 +44,20 @@ std::vector<Path> files_of_checkpoint_in(const Path& directory) {
   std::vector<Path> files;
   for (const Manifest::Part& part : manifest.parts) {
     if (part.file) files.push_back(directory / part.file->name);
+    for (const auto& sealed : part.sealed) files.push_back(directory / sealed.second.name);
   }
   if (manifest.frozen) files.push_back(directory / manifest.frozen->file.name);
   return files;
+}
+
+NamedTensors take_sealed(NamedTensors& tensors) {
+  NamedTensors sealed;
+  std::erase_if(tensors, [&](const auto& named) {
+    if (!Seal::of(named.second)) return false;
+    sealed.push_back(named);
+    return true;
+  });
+  return sealed;
 }
 
 const char* other_folder(const std::optional<std::string>& in_use) {
@@ -111,12 +124,21 @@ State with_its_shards(const State& rest, const std::string& part,
   return with_whole_tensors(rest, std::move(of_each_rank));
 }
 
+/// A checkpoint is read once, unless other ranks on this machine read it too.
+io::CachedPages pages_of_checkpoints() {
+  try {
+    return launched_on_machine() > 1 ? io::CachedPages::keep : io::CachedPages::drop;
+  } catch (const c10::ValueError&) {
+    return io::CachedPages::keep;  // A fault of the environment must not be taken for damage.
+  }
+}
+
 NamedTensors verified_tensors(const Path& directory, const Manifest::File& file) {
   const Path path = directory / file.name;
   TORCH_CHECK_VALUE(fs::exists(path), "'", file.name, "' is missing");
   TORCH_CHECK_VALUE(std::cmp_equal(fs::file_size(path), file.bytes), "'", file.name, "' has ",
                     fs::file_size(path), " bytes, but was written with ", file.bytes);
-  io::SafetensorsFile read = io::read_safetensors(path);
+  io::SafetensorsFile read = io::read_safetensors(path, pages_of_checkpoints());
   TORCH_CHECK_VALUE(io::to_hex(read.crc32c) == file.crc32c, "'", file.name,
                     "' does not match its checksum");
   return std::move(read.tensors);
@@ -155,6 +177,12 @@ NamedTensors tensors_of(const Path& directory, const Manifest::Part& part,
     if (const auto found = frozen.find(stored_as); found != frozen.end()) {
       tensors.emplace_back(name, found->second);
     }
+  }
+  for (const auto& [name, file] : part.sealed) {
+    const NamedTensors own = verified_tensors(directory, file);
+    TORCH_CHECK_VALUE(own.size() == 1, "'", file.name, "' has ", own.size(),
+                      " tensors, and not one");
+    tensors.emplace_back(name, own.front().second);
   }
   return tensors;
 }
@@ -217,6 +245,7 @@ Snapshot::Snapshot(const State& parts, bool is_best, RankGroup ranks, const Froz
     if (!ranks_.leads()) continue;
     encoded.push_back(encode_part(name, part.rest));
     manifest_.parts.push_back({name, std::move(encoded.back().structure)});
+    sealed_.push_back(take_sealed(encoded.back().tensors));
   }
   if (store_) frozen_ = store_->take(frozen.names, encoded, manifest_.parts);
   for (const io::EncodedState& part : encoded) {
@@ -276,16 +305,31 @@ void Snapshot::write_files(const Path& directory, const std::optional<std::strin
     files.back()->sync();
   }
   if (shards) add_shards(manifest, directory, *shards, ranks_.size);
-  Path added;
+  std::vector<Path> added;
   auto take_back = c10::make_scope_exit([&] {
-    if (std::error_code ignored; !added.empty()) fs::remove(added, ignored);
+    std::error_code ignored;
+    for (const Path& path : added) fs::remove(path, ignored);
   });
+  const auto add = [&](const char* stem) {
+    return added.emplace_back(directory / free_name(directory, stem, names));
+  };
+  std::vector<std::pair<Seal*, Manifest::File>> seals;
+  for (size_t i = 0; i < sealed_.size(); ++i) {
+    for (const auto& [name, tensor] : sealed_[i]) {
+      Seal* const seal = Seal::of(tensor);
+      const std::optional<Manifest::File> kept = seal->file_in(directory);
+      const Manifest::File file = kept ? *kept : seal->write(tensor, add("sealed"));
+      names.insert(file.name);
+      manifest.parts[i].sealed[name] = file;
+      seals.emplace_back(seal, file);
+    }
+  }
+  if (!added.empty()) io::sync_directory(directory);
   if (frozen_) {
     const auto kept = std::ranges::find_if(replaced, [&](const Path& path) {
       return frozen_->earlier && io::is_at(*frozen_->earlier, path);
     });
-    if (kept == replaced.end()) added = directory / free_name(directory, "frozen", names);
-    manifest.frozen = store_->write(*frozen_, kept == replaced.end() ? added : *kept);
+    manifest.frozen = store_->write(*frozen_, kept == replaced.end() ? add("frozen") : *kept);
     names.insert(manifest.frozen->file.name);
   }
   // The manifest is the last to be renamed, and that is the moment at which the save happens.
@@ -294,6 +338,7 @@ void Snapshot::write_files(const Path& directory, const std::optional<std::strin
   take_back.release();
   for (io::PendingFile& file : files) file.commit();
   if (manifest.frozen) store_->remember(directory, *manifest.frozen);
+  for (const auto& [seal, file] : seals) seal->remember(directory, file);
   for (const Path& path : replaced) {
     if (std::error_code ignored; !names.contains(path.filename())) fs::remove(path, ignored);
   }

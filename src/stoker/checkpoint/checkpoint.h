@@ -53,6 +53,7 @@ class Snapshot {
   std::shared_ptr<const Snapshot> own_shards_;
   Manifest manifest_;
   std::vector<std::optional<io::SafetensorsImage>> images_;  ///< One for each part.
+  std::vector<NamedTensors> sealed_;  ///< The same. They never change, so they are not copied.
   std::shared_ptr<FrozenStore> store_;
   std::optional<FrozenStore::Pending> frozen_;
 };

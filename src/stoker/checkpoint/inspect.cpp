@@ -16,7 +16,7 @@ std::string harmless(std::string text) {
   return text;
 }
 
-void describe_part(std::ostream& out, const std::string& name, const State& state,
+void describe_part(std::ostream& out, const std::string& name, size_t width, const State& state,
                    bool list_tensors) {
   const NamedTensors tensors = io::encode(state).tensors;
   double bytes = 0;
@@ -32,7 +32,8 @@ void describe_part(std::ostream& out, const std::string& name, const State& stat
       if (is_plain && facts.size() < 6) facts.push_back(key + "=" + entry.describe());
     }
   }
-  out << "  " << std::left << std::setw(12) << harmless(name) << ' '
+  if (facts.empty()) facts.push_back(state.describe());
+  out << "  " << std::left << std::setw(static_cast<int>(width)) << harmless(name) << "  "
       << harmless(c10::Join(", ", facts)) << '\n';
   if (!list_tensors) return;
   for (const auto& [path, tensor] : tensors) {
@@ -48,13 +49,17 @@ std::string inspect(const Path& path, bool list_tensors) {
   const std::optional<Path> directory = checkpoint::try_locate(path);
   if (!directory) {
     out << path.string() << '\n';
-    describe_part(out, "weights", read_weights(path), list_tensors);
+    describe_part(out, "weights", 0, read_weights(path), list_tensors);
     return out.str();
   }
   const checkpoint::Manifest manifest = checkpoint::Manifest::read(*directory);
   out << directory->string() << (manifest.is_best ? " (its run's best when saved)\n" : "\n");
+  constexpr size_t kWidestColumn = 40;
+  size_t width = 0;
+  for (const auto& part : manifest.parts)
+    width = std::clamp(part.name.size(), width, kWidestColumn);
   for (const auto& part : manifest.parts) {
-    describe_part(out, part.name, checkpoint::read(*directory, {part.name})[part.name],
+    describe_part(out, part.name, width, checkpoint::read(*directory, {part.name})[part.name],
                   list_tensors);
   }
   out << "All checksums match.\n";

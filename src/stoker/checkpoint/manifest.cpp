@@ -51,6 +51,11 @@ Manifest manifest_from(const Json& json) {
     manifest.parts.push_back({name, *state});
     if (const Json* file = io::find(part, "file")) manifest.parts.back().file = file_from(*file);
     if (io::find(part, "frozen")) manifest.parts.back().frozen = texts_in(part, "frozen");
+    if (io::find(part, "sealed")) {
+      for (const auto& [tensor, file] : field<Json::Object>(part, "sealed")) {
+        manifest.parts.back().sealed[tensor] = file_from(file);
+      }
+    }
     for (const auto& tensor : manifest.parts.back().frozen) {
       TORCH_CHECK_VALUE(manifest.frozen && manifest.frozen->digests.contains(tensor.second),
                         "the frozen weight '", tensor.second, "' is not listed");
@@ -121,15 +126,22 @@ std::optional<Manifest> Manifest::try_read(const Path& directory) {
 
 std::string Manifest::text() const {
   Json::Object described;
-  for (const auto& [name, state, file, shared] : parts) {
+  bool has_sealed = false;
+  for (const auto& [name, state, file, shared, sealed] : parts) {
     Json::Object part;
     if (file) part.emplace_back("file", json_of(*file));
     if (!shared.empty()) part.emplace_back("frozen", Json::Object(shared.begin(), shared.end()));
+    if (!sealed.empty()) {
+      Json::Object files;
+      for (const auto& [tensor, own] : sealed) files.emplace_back(tensor, json_of(own));
+      part.emplace_back("sealed", std::move(files));
+      has_sealed = true;
+    }
     part.emplace_back("state", state);
     described.emplace_back(name, std::move(part));
   }
   const bool has_shards = std::ranges::count(parts, kShards, &Part::name) > 0;
-  const int64_t version = frozen || has_frozen_shards ? 3 : has_shards ? 2 : 1;
+  const int64_t version = has_sealed ? 4 : frozen || has_frozen_shards ? 3 : has_shards ? 2 : 1;
   Json::Object entries{{"format", kFormat}, {"version", version}, {"is_best", is_best}};
   if (frozen) {
     Json::Object shared = *json_of(frozen->file).as<Json::Object>();

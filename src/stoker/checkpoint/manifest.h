@@ -15,11 +15,11 @@ class Damaged : public c10::ValueError {
   Damaged(const Path& directory, const std::string& cause);
 };
 
-/// The file that makes a directory a checkpoint. docs/checkpoints.md has the format.
+/// The file that makes a directory a checkpoint. docs/formats.md has the format.
 struct Manifest {
   /// The newest. A checkpoint is written as the oldest that can describe it: shards came with 2,
-  /// and the file of frozen weights with 3.
-  static constexpr int64_t kVersion = 3;
+  /// the file of frozen weights with 3, and sealed tensors with 4.
+  static constexpr int64_t kVersion = 4;
   static constexpr const char* kShards = "shards";
   static constexpr int64_t kMaxBytes = 100'000'000;
   static constexpr const char* kName = "manifest.json";
@@ -35,7 +35,8 @@ struct Manifest {
     Json state;
     std::optional<File> file;  ///< Nothing if it has no tensors of its own.
     std::map<std::string, std::string>
-        frozen;  ///< Its other tensors, and their names in that file.
+        frozen;                          ///< Its other tensors, and their names in that file.
+    std::map<std::string, File> sealed;  ///< Its tensors that each have a file to themselves.
   };
 
   struct Frozen {

@@ -113,7 +113,7 @@ std::optional<Loaded> Series::recover(const FrozenWeights& frozen) const {
   return loaded;
 }
 
-void Series::add(const Snapshot& snapshot, Place place, int64_t keep_last) const {
+void Series::add(const Snapshot& snapshot, Place place, std::optional<int64_t> keep_last) const {
   const Path added = folder_ / name_of(place);
   try {
     write_even_if_removed(snapshot, added);
@@ -122,10 +122,11 @@ void Series::add(const Snapshot& snapshot, Place place, int64_t keep_last) const
     fs::remove(added, ignored);  // Only if it is empty.
     throw;
   }
-  if (!snapshot.ranks().leads()) return;
+  if (!snapshot.ranks().leads() || !keep_last) return;
+  int64_t to_keep = *keep_last;
   std::vector<Path> old = directories();
   std::erase_if(old, [&](const Path& directory) {
-    return (Manifest::is_in(directory) && keep_last-- > 0) || directory == added;
+    return (Manifest::is_in(directory) && to_keep-- > 0) || directory == added;
   });
   // Finding the best reads manifests, of which a run that keeps all would have ever more.
   const std::optional<Path> kept_as_best = old.empty() ? std::nullopt : best();

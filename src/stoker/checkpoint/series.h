@@ -33,8 +33,9 @@ class Series {
     return {folder_ / name, read(folder_ / name, {}, frozen)};
   }
 
-  /// Writes the snapshot, and only then removes all but the last `keep_last` and the best.
-  void add(const Snapshot& snapshot, Place place, int64_t keep_last) const;
+  /// Writes the snapshot, and only then removes all but the last `keep_last` and the best. With
+  /// no number, it does not look at the others.
+  void add(const Snapshot& snapshot, Place place, std::optional<int64_t> keep_last) const;
 
  private:
   /// With or without a manifest, newest first.

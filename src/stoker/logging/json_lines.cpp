@@ -8,6 +8,8 @@
 namespace stoker::logging {
 namespace {
 
+constexpr int64_t kLogEndingBytes = 4096;
+
 std::optional<double> number_in(const Json& json) {
   if (const auto* whole = json.as<int64_t>()) return *whole;
   if (const auto* real = json.as<double>()) return *real;
@@ -31,13 +33,54 @@ std::optional<Record> record_in(std::string_view line) {
   }
 }
 
-std::string text_of(const Path& path) {
-  return io::reading(path, [&] { return io::read_file(path, kMaxLogBytes); });
+std::string text_from(const io::File& file, const Path& path, int64_t offset) {
+  return io::reading(path, [&] {
+    const int64_t size = file.size();
+    TORCH_CHECK_VALUE(size - offset <= kMaxLogBytes, "it has ", size, " bytes, and the limit is ",
+                      kMaxLogBytes);
+    return file.read(offset, size - offset);
+  });
 }
 
 /// With its line ending, if it has one.
 std::string_view first_line(std::string_view text) {
   return text.substr(0, std::min(text.find('\n'), text.size() - 1) + 1);
+}
+
+int64_t for_each_record(std::string_view rest, c10::function_ref<void(const Record&)> take) {
+  int64_t unreadable = 0;
+  while (!rest.empty()) {
+    const std::string_view line = first_line(rest);
+    rest.remove_prefix(line.size());
+    if (line.find_first_not_of(" \t\r\n") == std::string_view::npos) continue;
+    const std::optional<Record> record = record_in(line);
+    record ? take(*record) : void(++unreadable);
+  }
+  return unreadable;
+}
+
+struct LogEnding {
+  int64_t offset = 0;
+  std::string text;
+};
+
+/// The file from the line of some record before `step`, or else all of it.
+LogEnding ending_with(const Path& path, int64_t step) {
+  const io::File file(path, io::File::Mode::read);
+  for (int64_t bytes = kLogEndingBytes; step > 0 && bytes < file.size(); bytes *= 4) {
+    const int64_t offset = file.size() - bytes;
+    const std::string text = text_from(file, path, offset);
+    std::string_view rest = text;
+    rest.remove_prefix(first_line(rest).size());  // Its start may be missing.
+    std::optional<Record> first;
+    while (!rest.empty() && !(first = record_in(first_line(rest)))) {
+      rest.remove_prefix(first_line(rest).size());
+    }
+    if (first && first->step < step) {
+      return {offset + std::ssize(text) - std::ssize(rest), std::string(rest)};
+    }
+  }
+  return {0, text_from(file, path, 0)};
 }
 
 }  // namespace
@@ -58,20 +101,18 @@ std::string line_of(const Record& record) {
 }
 
 int64_t read_records(const Path& path, c10::function_ref<void(const Record&)> take) {
-  const std::string text = text_of(path);
-  int64_t unreadable = 0;
-  for (std::string_view rest = text; !rest.empty();) {
-    const std::string_view line = first_line(rest);
-    rest.remove_prefix(line.size());
-    if (line.find_first_not_of(" \t\r\n") == std::string_view::npos) continue;
-    const std::optional<Record> record = record_in(line);
-    record ? take(*record) : void(++unreadable);
-  }
-  return unreadable;
+  return for_each_record(text_from(io::File(path, io::File::Mode::read), path, 0), take);
+}
+
+void read_records_from(const Path& path, int64_t step,
+                       c10::function_ref<void(const Record&)> take) {
+  for_each_record(ending_with(path, step).text, [&](const Record& record) {
+    if (record.step >= step) take(record);
+  });
 }
 
 void rewind(const Path& path, int64_t step) {
-  const std::string text = text_of(path);
+  const auto [offset, text] = ending_with(path, step);
   std::string_view rest = text;
   while (!rest.empty()) {
     const std::string_view line = first_line(rest);
@@ -82,10 +123,28 @@ void rewind(const Path& path, int64_t step) {
   io::File file(path, io::File::Mode::append);
   if (!rest.empty()) {
     io::File(path.string() + ".abandoned", io::File::Mode::append).write(rest);
-    file.truncate(std::ssize(text) - std::ssize(rest));
+    file.truncate(offset + std::ssize(text) - std::ssize(rest));
   } else if (!text.empty() && !text.ends_with('\n')) {
     file.write("\n");
   }
+}
+
+const LastSteps& LastStepsReader::read(const Path& path) {
+  const io::File file(path, io::File::Mode::read);
+  Known& known = files_[path];
+  const int64_t kept = std::ssize(known.ending);
+  if (file.size() < known.bytes || file.read(known.bytes - kept, kept) != known.ending) known = {};
+  const std::string text = text_from(file, path, known.bytes);
+  for_each_record(text, [&](const Record& record) {
+    for (const auto& value : record.values) {
+      int64_t& last = known.steps.try_emplace(value.first, record.step).first->second;
+      last = std::max(last, record.step);
+    }
+  });
+  known.bytes += std::ssize(text);
+  const int64_t ending = std::min(known.bytes, kLogEndingBytes);
+  known.ending = file.read(known.bytes - ending, ending);
+  return known.steps;
 }
 
 }  // namespace stoker::logging

@@ -7,7 +7,6 @@
 #include "stoker/core/text.h"
 #include "stoker/io/checksum.h"
 #include "stoker/io/file.h"
-#include "stoker/logging/json_lines.h"
 #include "stoker/logging/secrets.h"
 
 namespace stoker::logging {
@@ -37,7 +36,7 @@ Record take_new(Record record, LastSteps& held) {
 
 }  // namespace
 
-Channel::Channel(std::shared_ptr<Logger> logger, const RunInfo& run)
+Channel::Channel(std::shared_ptr<Logger> logger, const RunInfo& run, LastStepsReader& reader)
     : logger_(std::move(logger)), name_(logger_->name()) {
   try {
     if (std::optional<LastSteps> held = logger_->begin(run)) {
@@ -45,12 +44,19 @@ Channel::Channel(std::shared_ptr<Logger> logger, const RunInfo& run)
     } else if (run.directory) {
       const Path path = sent_log_for(*run.directory, name_);
       if (sent_log_.emplace(path).ends_within_a_line()) sent_log_->append("\n");
-      read_records(path, [&](const Record& record) { take_new(record, sent_); });
+      sent_ = reader.read(path);
     }
     is_open_ = true;
   } catch (const std::exception& error) {
     TORCH_WARN("Training goes on without ", name_, ", which could not start: ", fit_to_show(error));
   }
+}
+
+bool Channel::lacks_any_of(const LastSteps& logged) const {
+  return is_open_ && std::ranges::any_of(logged, [&](const auto& last) {
+           const auto sent = sent_.find(last.first);
+           return sent == sent_.end() || sent->second < last.second;
+         });
 }
 
 void Channel::send(const Record& record) {
@@ -133,17 +139,22 @@ std::string run_id(const std::optional<Path>& directory) {
 }
 
 LogBook::LogBook(const RunInfo& run, int64_t step,
-                 const std::vector<std::shared_ptr<Logger>>& loggers)
+                 const std::vector<std::shared_ptr<Logger>>& loggers, LastStepsReader& reader)
     : run_(run) {
   // The file first, so that no tracker is left running if it cannot be read.
+  const Path path = run.directory.value_or(Path()) / kLogName;
+  LastSteps logged;
   if (run.directory) {
-    file_.emplace(*run.directory / kLogName);
-    rewind(*run.directory / kLogName, step);
+    file_.emplace(path);
+    rewind(path, step);
+    // No new record is of an earlier step, so only these could be written twice.
+    read_records_from(path, step, [&](const Record& record) { take_new(record, written_); });
+    if (!loggers.empty()) logged = reader.read(path);
   }
-  for (const auto& logger : loggers) channels_.emplace_back(logger, run);
-  if (!run.directory) return;
-  read_records(*run.directory / kLogName, [&](const Record& record) {
-    take_new(record, written_);
+  for (const auto& logger : loggers) channels_.emplace_back(logger, run, reader);
+  const auto is_behind = [&](const Channel& channel) { return channel.lacks_any_of(logged); };
+  if (std::ranges::none_of(channels_, is_behind)) return;
+  read_records(path, [&](const Record& record) {
     for (Channel& channel : channels_) channel.send(record);
   });
 }

@@ -11,6 +11,7 @@
 #include "stoker/core/worker.h"
 #include "stoker/io/file.h"
 #include "stoker/logging.h"
+#include "stoker/logging/json_lines.h"
 
 namespace stoker::logging {
 
@@ -22,7 +23,10 @@ class Channel {
   static constexpr size_t kMaxBacklog = 100'000;
 
   /// Begins the logger. If that fails, it warns and takes no records.
-  Channel(std::shared_ptr<Logger> logger, const RunInfo& run);
+  Channel(std::shared_ptr<Logger> logger, const RunInfo& run, LastStepsReader& reader);
+
+  /// Whether a log that has come this far has anything to send.
+  bool lacks_any_of(const LastSteps& logged) const;
 
   void send(const Record& record);
 
@@ -61,7 +65,9 @@ std::string run_id(const std::optional<Path>& directory);
 class LogBook {
  public:
   /// Takes the file back to `step`, where the run resumes, and sends each logger what it lacks.
-  LogBook(const RunInfo& run, int64_t step, const std::vector<std::shared_ptr<Logger>>& loggers);
+  /// A `reader` that earlier books have used spares this one from reading what they did.
+  LogBook(const RunInfo& run, int64_t step, const std::vector<std::shared_ptr<Logger>>& loggers,
+          LastStepsReader& reader);
 
   /// Closes it as failed, if it is still open.
   ~LogBook();

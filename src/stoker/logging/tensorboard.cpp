@@ -6,6 +6,7 @@
 #include "stoker/io/checksum.h"
 #include "stoker/io/file.h"
 #include "stoker/logging.h"
+#include "stoker/logging/json_lines.h"
 
 namespace stoker {
 namespace {
@@ -38,6 +39,27 @@ std::string with_checksum(const std::string& bytes) {
 
 }  // namespace
 
+/// What the latest file has, so that the next `fit` can add to it.
+struct TensorBoardLogger::Written {
+  /// Whether the file is as it was left, and the run has not gone back behind its last record.
+  bool can_go_on(const Path& run_dir) const {
+    if (std::error_code ignored; steps.empty() || file_size(path, ignored) != bytes) return false;
+    const Path log = run_dir / logging::kLogName;
+    if (!exists(log)) return false;
+    bool is_in_log = false;
+    logging::read_records_from(log, step, [&](const Record& record) {
+      is_in_log = is_in_log || (record.step == step && record.time == time);
+    });
+    return is_in_log;
+  }
+
+  Path path;
+  uintmax_t bytes = 0;
+  LastSteps steps;
+  int64_t step = 0;  ///< Of the last record.
+  double time = 0;   ///< The same.
+};
+
 TensorBoardLogger::TensorBoardLogger(std::optional<Path> log_dir) : log_dir_(std::move(log_dir)) {}
 TensorBoardLogger::~TensorBoardLogger() = default;
 
@@ -47,6 +69,11 @@ std::optional<LastSteps> TensorBoardLogger::begin(const RunInfo& run) {
   io::make_directories(folder);
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   const std::string ending = ".stoker-" + run.id;
+  if (run.directory && written_ && written_->path.native().ends_with(ending) &&
+      exists(folder / written_->path.filename()) && written_->can_go_on(*run.directory)) {
+    file_ = std::make_unique<io::KeptFile>(written_->path);
+    return written_->steps;
+  }
   if (run.directory) {
     for (const Path& path : std::filesystem::directory_iterator(folder)) {
       if (path.native().ends_with(ending)) remove(path);
@@ -56,9 +83,10 @@ std::optional<LastSteps> TensorBoardLogger::begin(const RunInfo& run) {
   // read. So the name is new each time.
   const int64_t microseconds = std::chrono::duration_cast<std::chrono::microseconds>(now).count();
   const std::string stamp = std::to_string(microseconds);
-  file_ = std::make_unique<io::KeptFile>(folder / c10::str("events.out.tfevents.",
-                                                           stamp.substr(0, stamp.size() - 6), '.',
-                                                           stamp.substr(stamp.size() - 6), ending));
+  const std::string name = c10::str("events.out.tfevents.", stamp.substr(0, stamp.size() - 6), '.',
+                                    stamp.substr(stamp.size() - 6), ending);
+  written_ = std::make_unique<Written>(Written{.path = absolute(folder / name)});
+  file_ = std::make_unique<io::KeptFile>(written_->path);
   write_event(field(kWallTime, static_cast<double>(microseconds) * 1e-6) +
               field(kFileVersion, "brain.Event:2"));
   return LastSteps();
@@ -70,6 +98,9 @@ void TensorBoardLogger::log(const Record& record) {
     summary += field(kValue, field(kTag, name) + field(kSimpleValue, static_cast<float>(value)));
   }
   write_event(field(kWallTime, record.time) + field(kStep, record.step) + field(kSummary, summary));
+  for (const auto& value : record.values) written_->steps[value.first] = record.step;
+  written_->step = record.step;
+  written_->time = record.time;
 }
 
 void TensorBoardLogger::end() {
@@ -78,7 +109,9 @@ void TensorBoardLogger::end() {
 
 void TensorBoardLogger::write_event(const std::string& event) {
   TORCH_CHECK(file_, "the TensorBoardLogger has not begun");
-  file_->append(with_checksum(bytes_of<uint64_t>(event.size())) + with_checksum(event));
+  const std::string framed = with_checksum(bytes_of<uint64_t>(event.size())) + with_checksum(event);
+  file_->append(framed);
+  written_->bytes += framed.size();
 }
 
 }  // namespace stoker

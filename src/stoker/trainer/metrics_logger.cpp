@@ -18,7 +18,7 @@ void MetricsLogger::open(const std::optional<Path>& run_dir) {
       if (!ranks.leads()) return;
       if (run_dir || run_.id.empty()) run_.id = logging::run_id(run_dir);
       log_book_ = std::make_unique<logging::LogBook>(RunInfo{run_.id, run_dir}, run_.updates(),
-                                                     run_.loggers);
+                                                     run_.loggers, run_.log_reader);
     });
   });
 }

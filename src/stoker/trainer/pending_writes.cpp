@@ -24,6 +24,7 @@ void PendingWrites::report_failures() {
     } catch (const std::exception& error) {
       failures_[kind] = std::current_exception();
       if (write.is_checkpoint) has_latest_ = false;
+      has_lost_checkpoint_ = has_lost_checkpoint_ || write.is_checkpoint;
       TORCH_WARN("Stoker could not save ", write.what, ": ", message_of(error),
                  ". Earlier saves are unharmed.");
     }

@@ -34,6 +34,9 @@ class PendingWrites {
   /// Waits, and throws the failure of any write that a later one of its kind has not made good.
   void finish();
 
+  /// Whether any checkpoint is known to have failed, and so may have left files.
+  bool has_lost_checkpoint() const { return has_lost_checkpoint_; }
+
   /// Whether a checkpoint with the run's best weights is known to be on the disk.
   bool has_best() const { return has_best_; }
   void set_has_best(bool has_best) { has_best_ = has_best; }
@@ -42,6 +45,7 @@ class PendingWrites {
   std::deque<Write> writes_;
   std::map<std::string, std::exception_ptr> failures_;  ///< By kind of write.
   bool has_latest_ = true;
+  bool has_lost_checkpoint_ = false;
   bool has_best_ = false;
 };
 

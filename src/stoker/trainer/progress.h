@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "stoker/checkpoint/sealed.h"
 #include "stoker/engine/update_tracker.h"
 #include "stoker/trainer.h"
 #include "stoker/trainer/means.h"
@@ -56,6 +57,10 @@ struct Progress {
 
   /// For each loader that the run has trained on, its signature and a checksum of its fingerprint.
   std::vector<std::pair<std::string, std::string>> data;
+
+  /// The settled starts of `history` and `data`, as `state_dict` last gave them.
+  mutable checkpoint::SealedBlocks early_history;
+  mutable checkpoint::SealedBlocks early_data;
 };
 
 }  // namespace stoker::trainer

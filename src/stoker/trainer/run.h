@@ -1,5 +1,6 @@
 #pragma once
 
+#include "stoker/logging/json_lines.h"
 #include "stoker/trainer/best_tracker.h"
 #include "stoker/trainer/callbacks.h"
 #include "stoker/trainer/evaluator.h"
@@ -52,6 +53,7 @@ struct Run {
   Task& task;
   Callbacks callbacks;
   std::vector<std::shared_ptr<Logger>> loggers;
+  logging::LastStepsReader log_reader;
   LogEntries log_entries;
   PendingWrites writes;
   Progress progress;

@@ -53,6 +53,7 @@ RunDirectory::RunDirectory(Run& run, const FitOptions& options, Display& display
 void RunDirectory::claim(const Path& run_dir) {
   lock_.emplace(run_dir);
   const std::vector<Path> earlier = checkpoint::Series(run_dir).checkpoints();
+  most_checkpoints_ = std::ssize(earlier);
   TORCH_CHECK_VALUE(options_.config.resume || earlier.empty() || !run_.id.empty(),
                     "resume=False, but ", io::quoted(run_dir),
                     " holds another run's checkpoints; remove it, or choose another run_dir");
@@ -137,8 +138,10 @@ void RunDirectory::save() {
   if (!options_.run_dir || !std::exchange(is_unsaved_, false)) return;
   const profile::Lap lap = run_.engine.context.time(profile::Phase::save);
   const bool is_best = run_.best.is_to_be_saved();
-  const auto write = [run_dir = *options_.run_dir, place = run_.progress.place,
-                      keep_last = options_.config.keep_last,
+  // Pruning lists the checkpoints, of which a run that keeps them all has ever more.
+  std::optional<int64_t> keep_last = options_.config.keep_last;
+  if (++most_checkpoints_ <= keep_last && !run_.writes.has_lost_checkpoint()) keep_last.reset();
+  const auto write = [run_dir = *options_.run_dir, place = run_.progress.place, keep_last,
                       began =
                           std::chrono::steady_clock::now()](const checkpoint::Snapshot& snapshot) {
     // The log up to a checkpoint must be on the disk before that is.

@@ -34,6 +34,7 @@ class RunDirectory {
   const FitOptions& options_;
   std::optional<io::DirectoryLock> lock_;
   bool is_unsaved_ = false;
+  int64_t most_checkpoints_ = 0;  ///< Those that were there, and the saves since.
 };
 
 }  // namespace stoker::trainer

@@ -307,7 +307,7 @@ DAMAGE = {
     "model.safetensors' is missing": lambda d: (d / "model.safetensors").unlink(),
     "manifest.json: invalid JSON": lambda d: cut(d / "manifest.json"),
     "manifest.json.* checksum": lambda d: edit_manifest(d, '"updates": 2', '"updates": 3'),
-    "version 4, which is newer": lambda d: edit_manifest(d, '"version": 1', '"version": 4'),
+    "version 5, which is newer": lambda d: edit_manifest(d, '"version": 1', '"version": 5'),
     "nested more than 64": lambda d: (d / "manifest.json").write_text("[" * 100_000),
     "limit is 100000000": lambda d: (d / "manifest.json").open("r+").truncate(2**31),
     "some other program's": lambda d: (d / "manifest.json").write_text('{"name": "app"}'),

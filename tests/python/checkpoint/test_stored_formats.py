@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from runs import countdown, one_sample
 from support import ROOT, Weights, accelerate, assert_identical
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -88,3 +89,17 @@ def test_a_checkpoint_of_version_3():
     assert_identical([*model.values], [torch.arange(2.0**14), torch.tensor([-1.0, -2.0])])
     assert_identical(ema.state_dict()["averages"]["values.0"], torch.arange(2.0**14))
     assert not model.values[0].requires_grad
+
+
+def test_a_checkpoint_of_version_4(tmp_path):
+    """800 epochs, the first 260 each on a loader of its own, validated after 700 and 800."""
+    shutil.copytree(FIXTURES / "history_v4", tmp_path / "checkpoints/update-00000800")
+    history = countdown(tmp_path).run(1, one_sample(100))
+    expected = {
+        "train_loss": [-float(epoch) for epoch in range(800)],
+        "val_loss": [torch.nan] * 699 + [-700.0] * 100 + [-800.0],
+        "lr": [1.0] * 800,
+    }
+    torch.testing.assert_close(history, expected, rtol=0, atol=0, equal_nan=True)
+    with pytest.raises(ValueError, match="other data"):
+        countdown(tmp_path).run(1, one_sample(260))
