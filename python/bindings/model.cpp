@@ -1,6 +1,7 @@
 // A torch.nn.Module, behind the engine's interface.
 
 #include "bindings.h"
+#include "collector.h"
 
 namespace stoker::python {
 namespace {
@@ -35,6 +36,7 @@ class PythonModel final : public Model {
 
   State state_dict() const override {
     const py::gil_scoped_acquire gil;
+    const CollectorPause pause;
     return to_state(call<py::object>("state_dict"), "the model's state");
   }
 
@@ -81,6 +83,7 @@ class PythonModel final : public Model {
   template <class Result = void>
   Result call(const char* helper, const auto&... arguments) const {
     const py::gil_scoped_acquire gil;
+    const CollectorPause pause;
     return call_python<Result>("stoker._model", helper, module_.get(), arguments...);
   }
 

@@ -7,6 +7,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "collector.h"
 #include "options.h"
 #include "stoker/optim/fused_update.h"
 #include "stoker/optim/stand_ins.h"
@@ -224,10 +225,16 @@ class PythonOptimizer final : public Optimizer {
 
   State state_dict() const override {
     const py::gil_scoped_acquire gil;
+    const CollectorPause pause;
     return to_state(call<py::object>("state_dict"), "the optimizer's state");
   }
 
-  void load_state_dict(const State& state) override { call("load_state_dict", state); }
+  void load_state_dict(const State& state) override {
+    const py::gil_scoped_acquire gil;
+    const CollectorPause pause;
+    call("load_state_dict", state);
+  }
+
   void step() override { call("step"); }
   void switch_mode(bool training) override { call("switch_mode", training); }
 

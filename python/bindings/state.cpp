@@ -1,6 +1,7 @@
 // State dictionaries and files, from Python.
 
 #include "bindings.h"
+#include "collector.h"
 #include "stoker/checkpoint/checkpoint.h"
 #include "stoker/checkpoint/series.h"
 #include "stoker/checkpoint/weights.h"
@@ -34,10 +35,12 @@ State from_encoded(py::handle value) {
 }  // namespace
 
 State to_state(py::handle value, const std::string& name) {
+  const CollectorPause pause;
   return from_encoded(call_python<py::object>("stoker._state", "encode", value, name));
 }
 
 py::object from_state(const State& state) {
+  const CollectorPause pause;
   const py::object encoded = to_python<State::List, State::Dict>(state);
   return call_python<py::object>("stoker._state", "decode", encoded);
 }
@@ -54,6 +57,8 @@ void raise_os_error(const std::system_error& error) {
 }
 
 void bind_state(py::module_& module) {
+  py::module_::import("os").attr("register_at_fork")(py::arg("after_in_child") =
+                                                         py::cpp_function(&CollectorPause::end));
   module.def("weights_for",
              guarded([](const py::object& model, const Path& path, const std::string& prefix) {
                const ModelRef adapted = adapt_model(model);

@@ -1,12 +1,13 @@
 """What only Python can tell about a model, and how to call it on a batch."""
 
 import inspect
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import _IncompatibleKeys
 
 from stoker import _C
 from stoker._state import Weights
@@ -37,6 +38,34 @@ def state_dict(model: nn.Module) -> dict[str, Any]:
     return Weights((bare(key), None if nn.parameter.is_lazy(v) else v) for key, v in entries)
 
 
+def _load_in_one_pass(model: nn.Module, given: Any) -> None:
+    """What `model.load_state_dict(given, strict=False)` does, with the same hooks.
+
+    torch searches all of a module's keys for each of its children, which is quadratic in a long
+    list of layers or experts.
+    """
+    metadata = given._metadata or {}
+    keys, errors = _IncompatibleKeys([], []), list[str]()
+
+    def load(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+        own = metadata.get(prefix[:-1], {})
+        module._load_from_state_dict(state, prefix, own, True, *keys, errors)  # May rename keys.
+        by_child = defaultdict(list)
+        for key in state if module._modules else ():
+            by_child[key[len(prefix) :].partition(".")[0]].append(key)
+        for name, child in module._modules.items():
+            if child is not None:
+                inner, near = f"{prefix}{name}.", by_child[name.partition(".")[0]]
+                load(child, {key: state[key] for key in near if key.startswith(inner)}, inner)
+        for hook in module._load_state_dict_post_hooks.values():
+            hook(module, keys)
+
+    load(model, given, "")
+    if errors:
+        heading = f"Error(s) in loading state_dict for {type(model).__name__}:"
+        raise RuntimeError("\n\t".join([heading, *errors]))
+
+
 def load_state_dict(model: nn.Module, state: dict[str, Any]) -> None:
     model = unwrapped(model)
     live = model.state_dict()
@@ -45,7 +74,10 @@ def load_state_dict(model: nn.Module, state: dict[str, Any]) -> None:
         del given[name]
     given._metadata = getattr(live, "_metadata", None)  # Else layers take it for an old format.
     try:
-        model.load_state_dict(given, strict=False)
+        if getattr(model.load_state_dict, "__func__", None) is nn.Module.load_state_dict:
+            _load_in_one_pass(model, given)
+        else:
+            model.load_state_dict(given, strict=False)
     except RuntimeError as error:
         raise ValueError(f"the weights do not fit the model: {error}") from None
 

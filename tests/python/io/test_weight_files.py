@@ -1,5 +1,6 @@
 """Weights to and from safetensors, torch.save and Hugging Face, against those packages."""
 
+import gc
 import json
 import os
 import struct
@@ -71,6 +72,56 @@ def test_views_and_parameters_from_torch_save(protocol, tmp_path):
         model := holding({k: torch.zeros(v.shape) for k, v in tensors.items()}), tmp_path / "w"
     )
     assert_identical(dict(model.state_dict()), tensors)
+
+
+@pytest.mark.parametrize(("name", "read"), [("w.safetensors", load_file), ("w.pt", torch.load)])
+def test_tensors_larger_than_any_buffer_go_through_whole(name, read, tmp_path):
+    tensors = {"a": torch.rand(5_000_003), "b": torch.rand(1001, 3001).T, "c": torch.rand(3).half()}
+    model = holding(tensors)
+    stoker.save_weights(model, tmp_path / name)
+    assert_identical(read(tmp_path / name), tensors)
+
+    model.weight = nn.Parameter(torch.ones(1))
+    stoker.Accelerator(model, torch.optim.SGD(model.parameters())).save(tmp_path / "saved")
+    stoker.export_weights(tmp_path / "saved", tmp_path / name)
+    assert_identical(read(tmp_path / name), dict(model.state_dict()))
+
+
+def test_a_model_is_loaded_with_the_same_hooks_and_keys_as_by_torch(tmp_path):
+    def hooked(calls):
+        model = nn.Sequential(
+            *(nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1)) for _ in range(12))
+        )
+        model.add_module("absent", None)
+
+        def before(_, state, prefix, metadata, *rest):
+            calls.append((prefix, [*state], metadata))
+            if prefix == "1.":
+                state["1.0.bias"] = state.pop("1.1.weight")
+
+        for module in model.modules():
+            module.register_load_state_dict_pre_hook(before)
+            module.register_load_state_dict_post_hook(lambda _, keys: calls.append(repr(keys)))
+        return model
+
+    source, ours, torchs = hooked([]), hooked(our_calls := []), hooked(torchs_calls := [])
+    stoker.save_weights(source, tmp_path / "w.safetensors")
+    stoker.load_weights(ours, tmp_path / "w.safetensors")
+    torchs.load_state_dict(source.state_dict(), strict=False)
+    assert our_calls == torchs_calls
+    assert_identical(ours.state_dict(), torchs.state_dict())
+
+
+@pytest.mark.parametrize("is_collecting", [True, False])
+def test_the_collector_is_left_as_it_was_even_by_a_load_that_fails(is_collecting, tmp_path):
+    stoker.save_weights(holding({"a": torch.ones(2)}), tmp_path / "w.pt")
+    gc.enable() if is_collecting else gc.disable()
+    try:
+        with pytest.raises(ValueError, match="size mismatch for a"):
+            stoker.load_weights(holding({"a": torch.ones(3)}), tmp_path / "w.pt")
+        assert gc.isenabled() == is_collecting
+    finally:
+        gc.enable()
 
 
 def test_ties_are_kept_in_a_pt_file(tmp_path):
