@@ -27,6 +27,7 @@ from stoker import _C
 
 SHARDED = Path(__file__).parents[1] / "tests/fixtures/sharded_v2"  # Holds 0 to 1023.
 FROZEN = SHARDED.with_name("frozen_v3")
+SEALED = SHARDED.with_name("history_v4")
 NUMBERS = [0, 1, -1, 2, 7, 255, 2**31 - 1, 2**31, 2**32 - 1, 2**53, 2**62, 2**63 - 1, -(2**63)]
 VALUES: list[Any] = [
     None,
@@ -126,6 +127,17 @@ class Targets:
         for name, part in self.manifest["parts"].items():  # Keeps the checksum quick to mend.
             if name == "random":
                 part["state"]["host"] = None
+        twin = nn.Linear(1, 1)
+        self.logged = stoker.Trainer.add_on(stoker.TensorBoardAddon)(
+            twin,
+            torch.optim.SGD(twin.parameters()),
+            [torch.ones(1)] * 2,
+            loss_fn=lambda output, _: output.sum(),
+            config=stoker.AcceleratorConfig(verbose=False),
+            run_dir=folder / "logged",
+            log_every=1,
+        )
+        self.logged.fit()
         self.log = (folder / "run/metrics.jsonl").read_bytes()
         weights = self.model.state_dict()
         odd = {"sparse": torch.eye(3).to_sparse(), "complex": torch.ones(2, dtype=torch.complex128)}
@@ -137,6 +149,9 @@ class Targets:
         shutil.copytree(folder / "checkpoint", folder / "mutated")
         shutil.copytree(SHARDED, folder / "sharded")
         shutil.copytree(FROZEN, folder / "frozen")
+        shutil.copytree(folder / "checkpoint", folder / "sealed")
+        for file in SEALED.glob("sealed*"):
+            shutil.copy(file, folder / "sealed")
 
     def _load_weights(self, data: bytes, name: str = "weights") -> None:
         (self.folder / name).write_bytes(data)
@@ -219,6 +234,23 @@ class Targets:
         write_manifest(self.folder / "frozen", manifest | stored)
         _C.inspect(self.folder / "frozen", True)
 
+    def sealed_history(self) -> None:
+        part = json.loads((SEALED / "manifest.json").read_text())["parts"]["trainer"]
+        holder, key = self.chance.choice(
+            [
+                (part, "sealed"),
+                *((part["state"], k) for k in ("history", "early_history", "early_data")),
+            ]
+        )
+        holder[key] = mutate_json(holder[key], self.chance)
+        parts = {**self.manifest["parts"], "trainer": part}
+        write_manifest(self.folder / "sealed", {**self.manifest, "version": 4, "parts": parts})
+        self.trainer.load(self.folder / "sealed")
+        try:
+            self.trainer.save(self.folder / "sealed again")
+        finally:
+            self.trainer.load(self.folder / "checkpoint")
+
     def log_lines(self) -> None:
         line = json.dumps(mutate_json(json.loads(self.log.splitlines()[0]), self.chance)).encode()
         (self.folder / "run/metrics.jsonl").write_bytes(
@@ -226,11 +258,20 @@ class Targets:
         )
         _C.write_report(self.folder / "run", None)
 
+    def log_ending(self) -> None:
+        """A fit looks for its place from the end of a log that is too long to be read whole."""
+        early = self.log.splitlines(keepends=True)[0] * self.chance.choice([0, 30, 150])
+        (self.folder / "logged/metrics.jsonl").write_bytes(
+            mutate_bytes(early + self.log, self.chance)
+        )
+        (self.folder / "logged/metrics.jsonl.abandoned").unlink(missing_ok=True)
+        self.logged.fit()
+
     def all(self) -> list[Callable[[], None]]:
         return [
             self.safetensors_bytes, self.safetensors_header, self.zip_bytes, self.pickle,
             self.shard_index, self.manifest_values, self.manifest_bytes, self.shards_of_ranks,
-            self.frozen_weights, self.log_lines,
+            self.frozen_weights, self.sealed_history, self.log_lines, self.log_ending,
         ]  # fmt: skip
 
 
