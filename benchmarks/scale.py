@@ -145,7 +145,7 @@ def main() -> None:
     too_fast = 0
     for name in run.cases:
         usual, field = CASES[name]
-        amount = max(getattr(usual, field) // run.shrink, 1)
+        amount: Any = max(getattr(usual, field) // run.shrink, 1)
         sizes = [replace(usual, **{field: amount * factor}) for factor in (1, 10)]
         with context.Pool(1, maxtasksperchild=1) as pool:
             figures = pool.map(measure, sizes * run.rounds, chunksize=1)

@@ -1,5 +1,6 @@
 #include <torch/optim/adamw.h>
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
+#include <torch/optim/sgd.h>
 
 #include <csignal>
 
@@ -121,6 +122,28 @@ TEST(Trainer, SavesOnSigtermAndResumesWithPlateauPatienceAndAddOns) {
   EXPECT_EQ(load_weights(whole.net, directory / "whole/best/model.safetensors").text(),
             "all keys matched");
   expect_identical_weights(*second.net, *whole.net);
+}
+
+TEST(Trainer, ResumesALongHistoryFromTheCheckpointAlone) {
+  const TemporaryDirectory directory;
+  const auto losses_of = [&](int64_t epochs) {
+    const auto scalar = std::make_shared<Scalar>();
+    torch::optim::SGD optimizer(scalar->parameters(), 1);
+    Trainer trainer({scalar, optimizer, quiet()},
+                    {.train_loader = std::vector<Tree>{1.0}, .forward_fn = scalar->forward()},
+                    {.epochs = epochs,
+                     .run_dir = directory / "run",
+                     .save_every = 100,
+                     .keep_last = 1,
+                     .min_delta = 1e9});
+    return trainer.fit()["train_loss"];
+  };
+  losses_of(1000);
+  EXPECT_TRUE(
+      std::filesystem::exists(directory / "run/checkpoints/update-00001000/sealed.safetensors"));
+  std::vector<double> falling;
+  for (int epoch = 0; epoch < 1100; ++epoch) falling.push_back(-epoch);
+  EXPECT_EQ(losses_of(1100), falling);
 }
 
 TEST(Trainer, RefusesWhatItCannotDo) {

@@ -58,7 +58,7 @@ void load_history(History& history, const State& state) {
     const State::List& names = block["names"].list();
     TORCH_CHECK_VALUE(values.size(0) == std::ssize(names), "a block of the history has ",
                       values.size(0), " rows for ", names.size(), " names");
-    const double* row = values.const_data_ptr<double>();
+    const auto* row = values.const_data_ptr<double>();
     for (const State& name : names) {
       std::vector<double>& list = history[name.text()];
       list.resize(early, NAN);
