@@ -1,6 +1,7 @@
 #include "stoker/distributed/placement.h"
 
 #include <mutex>
+#include <regex>
 #include <unordered_set>
 
 #include "stoker/core/state.h"
@@ -80,6 +81,25 @@ void check_each_matches(std::span<const PartitionRule> rules, const NamedTensors
   }
 }
 
+/// A quantised weight is no parameter, so a rule would pass over it and split only its bias.
+void check_splits_nothing_quantized(std::span<const PartitionRule> rules, const Model& model) {
+  const std::regex codes("(nf4|q8_0)_codes$");
+  NamedTensors weights;
+  const State state = model.state_dict();
+  for (const auto& [name, entry] : state.dict()) {
+    const auto* tensor = entry.as<at::Tensor>();
+    if (tensor && std::regex_search(name, codes))
+      weights.emplace_back(std::regex_replace(name, codes, "weight"), *tensor);
+  }
+  const std::vector<std::optional<PartitionSpec>> ruled = match_partition_rules(rules, weights);
+  for (size_t i = 0; i < weights.size(); ++i) {
+    TORCH_CHECK_VALUE(!ruled[i].value_or(PartitionSpec()).dim_of(Axis::tp),
+                      "a partition rule splits '", weights[i].first,
+                      "' over 'tp', but that weight is quantised; leave its layer out of the "
+                      "rules, or do not quantise it");
+  }
+}
+
 void make_shard(const at::Tensor& tensor, const Box& box) {
   tensor.set_data(box.within(tensor.variable_data()).clone(at::MemoryFormat::Contiguous));
 }
@@ -89,6 +109,7 @@ void make_shard(const at::Tensor& tensor, const Box& box) {
 Placement::Placement(const Model& model, const Mesh& mesh, std::span<const PartitionRule> rules,
                      int64_t rank) {
   const NamedTensors weights = with_every_name(model);
+  if (mesh.size(Axis::tp) > 1) check_splits_nothing_quantized(rules, model);
   check_each_matches(rules, weights);
   const std::vector<std::optional<PartitionSpec>> ruled = match_partition_rules(rules, weights);
   std::unordered_map<const c10::TensorImpl*, std::vector<size_t>> places;

@@ -112,7 +112,15 @@ def own_backward(_):
     loss.backward()
 
 
+def split_quantized(format, bias):
+    model = nn.Sequential(nn.Linear(64, 64, bias).requires_grad_(False), nn.Linear(64, 64))
+    stoker.quant.quantize_frozen(model, format)
+    start("tp:2", model, partition_rules=[("0", ColumnWise), ("1", RowWise)])
+
+
 REFUSALS = {
+    "'0.weight' over 'tp', but that weight is quantised": lambda _: split_quantized("nf4", True),
+    "quantised; leave its layer out of the rules": lambda _: split_quantized("q8_0", False),
     "'dp:3' does not match the job's 2": lambda _: start("dp:3"),
     "cannot divide 'weight', of shape [3, 3]": lambda _: start(
         "tp:2", nn.Linear(3, 3), partition_rules=[("w", RowWise)]
