@@ -204,7 +204,7 @@ TEST(Budget, OffloadsAndRecoversWithoutChangingABit) {
   Budgeted tight("5MiB", rows);
   tight.expect_weights_of(plain);
   EXPECT_TRUE(tight.plan.offload_weights);
-  EXPECT_NE(tight.report.find("out of memory 1 times"), std::string::npos) << tight.report;
+  EXPECT_NE(tight.report.find("out of memory once"), std::string::npos) << tight.report;
 }
 
 TEST(Budget, RecomputesMarkedBlocks) {

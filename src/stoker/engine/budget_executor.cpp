@@ -156,10 +156,7 @@ void BudgetExecutor::after_update() {
 }
 
 void BudgetExecutor::describe(Report& report) const {
-  std::string state = plan()->reason;
-  if (keeper_.recoveries() > 0) {
-    state += c10::str(" Recovered from running out of memory ", keeper_.recoveries(), " times.");
-  }
+  std::string state = plan()->reason + describe_recoveries(keeper_.recoveries());
   if (offloaded_evaluations_ > 0) {
     state += c10::str(" Offloaded ", offloaded_evaluations_, " evaluations that did not fit.");
   }

@@ -239,4 +239,10 @@ void BudgetKeeper::load_state_dict(const State& saved) {
   plan_ = serves ? std::move(plan) : provisional_plan();
 }
 
+std::string describe_recoveries(int64_t count) {
+  if (count == 0) return "";
+  return c10::str(" Recovered from running out of memory ",
+                  count == 1 ? "once" : c10::str(count, " times"), ".");
+}
+
 }  // namespace stoker::engine

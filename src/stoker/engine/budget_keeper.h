@@ -88,4 +88,7 @@ class BudgetKeeper {
   int64_t recoveries_ = 0;
 };
 
+/// A sentence to follow a plan's reason, or nothing if memory never ran out.
+std::string describe_recoveries(int64_t count);
+
 }  // namespace stoker::engine

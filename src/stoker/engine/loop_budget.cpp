@@ -191,9 +191,7 @@ void LoopBudget::plan(bool may_refuse) {
 
 std::string LoopBudget::describe() const {
   if (!keeper_) return to_text(config_.memory_budget) + "; nothing has been trained yet";
-  if (overflows_ == 0) return keeper_->plan().reason;
-  return c10::str(keeper_->plan().reason, " Recovered from running out of memory ", overflows_,
-                  " times.");
+  return keeper_->plan().reason + describe_recoveries(overflows_);
 }
 
 }  // namespace stoker::engine

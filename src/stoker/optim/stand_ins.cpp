@@ -25,7 +25,8 @@ using runtime::TableGradients;
 const int kStepRoute = dispatch::add_route(kStepOp, [] {});
 const int kClipRoute = dispatch::add_route(kClipOp, [] {});
 
-constexpr const char* kNotDenseFloats = "not dense fp32 tensors on the CPU or on one NVIDIA GPU";
+constexpr const char* kNotDenseFloats =
+    "tensors that are not dense fp32 on the CPU or one NVIDIA GPU";
 
 /// Null outside a scope with kernels, and where a tracer or a mode must see torch's own ops.
 const dispatch::ScopeSettings* scope_to_stand_in() {

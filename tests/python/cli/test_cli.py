@@ -40,6 +40,9 @@ def test_inspect_lists_and_verifies(run, tmp_path, capsys):
         "match",
     ):
         assert fact in output
+    rows = re.findall(r"^(  \w\S* +)(.*)", output, re.MULTILINE)
+    assert len({len(name) for name, _ in rows}) == 1
+    assert all(facts for _, facts in rows)
     flip_byte(tmp_path / "checkpoints/update-00000010/ema.safetensors")
     assert main(["inspect", str(tmp_path)]) == 1
     assert "'ema.safetensors' does not match its checksum" in capsys.readouterr().err

@@ -220,7 +220,7 @@ def test_a_longer_batch_is_planned_for_and_an_unforeseen_need_is_recovered_from(
     roomy = trained(make, tmp_path / "a")
     tight = trained(make, tmp_path / "b", budget := roomy.peak_bytes // 2)
     assert_within(tight, budget)
-    assert re.search("recomputes.*Recovered from running out of memory [12] times", tight.plan)
+    assert re.search("recomputes.*Recovered from running out of memory (once|2 times)", tight.plan)
     assert_identical(tight.weights, roomy.weights)
     assert tight.logs == roomy.logs
 

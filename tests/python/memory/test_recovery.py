@@ -15,7 +15,7 @@ def test_a_longer_batch_is_planned_for_and_changes_no_bit(window):
     options = {"grad_accum_steps": window, "ema": True}
     run = Run(tall(), batches, memory_budget="20MiB", **options)
     assert_identical(run.results(), Run(tall(), batches, **options).results())
-    assert "out of memory 1 times" in run.accelerator.report()
+    assert "out of memory once" in run.accelerator.report()
     assert run.plan.gradient_checkpointing
 
 

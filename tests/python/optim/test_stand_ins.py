@@ -79,7 +79,7 @@ def test_muon_is_fused_too():
 def test_other_types_keep_torchs_bits(dtype):
     ours, expected, report = both(lambda: stepped(optim.AdamW, dtype=dtype))
     assert_identical(ours[0], expected[0])
-    assert "torch's own, for not dense fp32" in report.features["optimizer"]
+    assert "torch's own, for tensors that are not dense fp32" in report.features["optimizer"]
 
 
 def test_what_was_built_before_keeps_its_closure_hooks_schedule_and_subclass():

@@ -109,7 +109,7 @@ TrainingPlan plan_training(const MemoryProfile& profile, int64_t model_bytes, in
       std::string reason =
           c10::str("By formula, the batch needs ", in_units(plain), " of ", in_units(limit), ".");
       if (plain > limit) {
-        reason += c10::str(" As ", pieces, " of ", batch_size / pieces,
+        reason += c10::str(" In micro-batches of ", batch_size / pieces,
                            recomputes ? ", with every layer recomputed," : "", " it needs ",
                            in_units(parts.total()), ".");
       }

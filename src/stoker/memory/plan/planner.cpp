@@ -188,9 +188,9 @@ std::string Planner::explain(const TrainingPlan& plan, const Profile& profile) c
     reason = c10::str("An update needs ", peak, acts.empty() ? "" : " when it " + listed(acts),
                       budget.empty() ? "." : ", which fits the budget of " + budget + ".");
   } else {
-    reason = c10::str("As written, an update needs ",
-                      plain_peak_ ? in_units(*plain_peak_) + ", which is " : "",
-                      "too much for the budget of ", budget, ". The cheapest plan that fits ",
+    reason = c10::str("As written, an update ",
+                      plain_peak_ ? "needs " + in_units(*plain_peak_) + ", which " : "",
+                      "is too much for the budget of ", budget, ". The cheapest plan that fits ",
                       acts.empty() ? "changes nothing" : listed(acts), ", and needs ", peak, ".");
     if (request_.may_split && request_.has_batch_norm) {
       reason += " The batch is not split, since that would change what BatchNorm computes.";
