@@ -318,7 +318,8 @@ void Snapshot::write_files(const Path& directory, const std::optional<std::strin
     for (const auto& [name, tensor] : sealed_[i]) {
       Seal* const seal = Seal::of(tensor);
       const std::optional<Manifest::File> kept = seal->file_in(directory);
-      const Manifest::File file = kept ? *kept : seal->write(tensor, add("sealed"));
+      const Manifest::File file =
+          kept ? *kept : seal->write(tensor, add("sealed"), manifest.is_best);
       names.insert(file.name);
       manifest.parts[i].sealed[name] = file;
       seals.emplace_back(seal, file);
@@ -338,7 +339,7 @@ void Snapshot::write_files(const Path& directory, const std::optional<std::strin
   take_back.release();
   for (io::PendingFile& file : files) file.commit();
   if (manifest.frozen) store_->remember(directory, *manifest.frozen);
-  for (const auto& [seal, file] : seals) seal->remember(directory, file);
+  for (const auto& [seal, file] : seals) seal->remember(directory, file, manifest.is_best);
   for (const Path& path : replaced) {
     if (std::error_code ignored; !names.contains(path.filename())) fs::remove(path, ignored);
   }

@@ -60,8 +60,10 @@ const Seal::Copy* Seal::copy_to_link(const Path& directory) const {
   return equivalent(older.path, newer.path, ignored) ? nullptr : &older;
 }
 
-Manifest::File Seal::write(const at::Tensor& tensor, const Path& path) const {
-  if (const Copy* copy = copy_to_link(path.parent_path())) {
+Manifest::File Seal::write(const at::Tensor& tensor, const Path& path, bool is_best) const {
+  const Copy* const copy = copy_to_link(path.parent_path());
+  // The best is kept until there is a better, so it may become any later checkpoint's neighbour.
+  if (copy && (is_best || !copy->is_best)) {
     std::error_code failure;
     create_hard_link(copy->path, path, failure);
     if (!failure && copy->is_untouched_at(path)) {
@@ -73,12 +75,12 @@ Manifest::File Seal::write(const at::Tensor& tensor, const Path& path) const {
   return {path.filename(), std::ssize(image.bytes()), io::to_hex(io::crc32c(image.bytes()))};
 }
 
-void Seal::remember(const Path& directory, const Manifest::File& file) {
+void Seal::remember(const Path& directory, const Manifest::File& file, bool is_best) {
   const Path own = whole_path_of(directory);
   std::deque<Copy>& copies = copies_[own.parent_path()];
   std::erase_if(copies, [&](const Copy& copy) { return copy.path.parent_path() == own; });
   std::error_code ignored;  // If it is gone already, the next save finds that out.
-  copies.push_back({file, own / file.name, last_write_time(own / file.name, ignored)});
+  copies.push_back({file, own / file.name, last_write_time(own / file.name, ignored), is_best});
   if (copies.size() > 2) copies.pop_front();
 }
 

@@ -27,10 +27,10 @@ class Seal {
   std::optional<Manifest::File> file_in(const Path& directory) const;
 
   /// Puts its file at `path`. The caller syncs the directory.
-  Manifest::File write(const at::Tensor& tensor, const Path& path) const;
+  Manifest::File write(const at::Tensor& tensor, const Path& path, bool is_best) const;
 
   /// For a checkpoint that has been committed.
-  void remember(const Path& directory, const Manifest::File& file);
+  void remember(const Path& directory, const Manifest::File& file, bool is_best);
 
  private:
   friend at::Tensor sealed(std::string bytes, at::IntArrayRef sizes, at::ScalarType type);
@@ -41,6 +41,7 @@ class Seal {
     Manifest::File file;
     Path path;
     std::filesystem::file_time_type written;
+    bool is_best = false;
   };
 
   static void destroy(void* seal);

@@ -242,7 +242,9 @@ State averaged_weights(const Path& directory, const FrozenWeights& frozen) {
       const auto found = by_name.find(name);
       if (found == by_name.end()) continue;
       const at::Tensor& average = found->second;
-      if (weight.options().type_equal(average.options()) && weight.sizes() == average.sizes()) {
+      // Tied names of a complex weight may be views, which share only their memory.
+      if (weight.options().type_equal(average.options()) && weight.sizes() == average.sizes() &&
+          !weight.is_complex()) {
         weight.set_data(average);
       } else {
         weight.copy_(average);

@@ -64,7 +64,13 @@ struct LogEnding {
   std::string text;
 };
 
-/// The file from the line of some record before `step`, or else all of it.
+/// Only Stoker's own records are sure to be in order. A user may add lines for any step.
+std::optional<Record> own_record_in(std::string_view line) {
+  std::optional<Record> record = record_in(line);
+  return record && record->epoch > 0 && record->time > 0 ? record : std::nullopt;
+}
+
+/// The file from the line of one of Stoker's records before `step`, or else all of it.
 LogEnding ending_with(const Path& path, int64_t step) {
   const io::File file(path, io::File::Mode::read);
   for (int64_t bytes = kLogEndingBytes; step > 0 && bytes < file.size(); bytes *= 4) {
@@ -73,7 +79,7 @@ LogEnding ending_with(const Path& path, int64_t step) {
     std::string_view rest = text;
     rest.remove_prefix(first_line(rest).size());  // Its start may be missing.
     std::optional<Record> first;
-    while (!rest.empty() && !(first = record_in(first_line(rest)))) {
+    while (!rest.empty() && !(first = own_record_in(first_line(rest)))) {
       rest.remove_prefix(first_line(rest).size());
     }
     if (first && first->step < step) {

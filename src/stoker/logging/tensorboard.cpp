@@ -69,8 +69,10 @@ std::optional<LastSteps> TensorBoardLogger::begin(const RunInfo& run) {
   io::make_directories(folder);
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   const std::string ending = ".stoker-" + run.id;
+  std::error_code absent;
   if (run.directory && written_ && written_->path.native().ends_with(ending) &&
-      exists(folder / written_->path.filename()) && written_->can_go_on(*run.directory)) {
+      equivalent(folder, written_->path.parent_path(), absent) && exists(written_->path) &&
+      written_->can_go_on(*run.directory)) {
     file_ = std::make_unique<io::KeptFile>(written_->path);
     return written_->steps;
   }

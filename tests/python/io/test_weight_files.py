@@ -11,7 +11,7 @@ import pytest
 import torch
 from runs import PEER, PeerModel, flip_byte
 from safetensors.torch import load_file, save_file
-from support import assert_identical, run_python, small_mlp, snapshot
+from support import accelerate, assert_identical, run_python, small_mlp, snapshot
 from torch import nn
 
 import stoker
@@ -301,3 +301,18 @@ def test_files_that_would_fill_the_memory_are_refused_by_name(tmp_path):
         *["True True"] * 2,
         "",
     ], result.stderr
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.complex128])
+def test_each_name_of_a_tied_weight_gets_its_average(dtype, tmp_path):
+    model = nn.Module()
+    model.a = model.b = nn.Parameter(torch.ones(3, dtype=dtype))
+    accelerator = accelerate(model, ema=(ema := stoker.EMA(model, decay=0.9)))
+    for _ in range(3):
+        accelerator.step(torch.ones(1), lambda model, _: model.a.real.sum())
+    accelerator.save(tmp_path / "saved")
+    stoker.export_weights(tmp_path / "saved", tmp_path / "ema.pt", ema=True)
+    with ema.average_parameters():
+        expected = {"a": model.a.detach().clone(), "b": model.a.detach().clone()}
+    assert not expected["a"].equal(model.a)
+    assert_identical(dict(torch.load(tmp_path / "ema.pt", weights_only=True)), expected)

@@ -117,6 +117,21 @@ def test_a_damaged_file_of_history_spares_the_checkpoint_before(epochs, tmp_path
         assert countdown(tmp_path, epochs=epochs).fit()["train_loss"] == falling(epochs)
 
 
+@pytest.mark.parametrize(("best", "last"), [(257, 262), (260, 261), (260, 262), (260, 264)])
+def test_a_damaged_file_of_history_spares_the_best_when_only_one_other_is_kept(
+    best, last, tmp_path
+):
+    train_to(trainer := countdown(tmp_path, keep_last=1), best - 1, saves_each=3)
+    trainer.options.min_delta = 0
+    train_to(trainer, best, saves_each=1)
+    trainer.options.min_delta = 1e9
+    train_to(trainer, last, saves_each=last - best)
+    assert checkpoint_names(tmp_path) == [f"update-{best:08}", f"update-{last:08}"]
+    flip_byte(*sealed_files(tmp_path / f"checkpoints/update-{last:08}"))
+    (loaded := countdown(None)).load(tmp_path / f"checkpoints/update-{best:08}")
+    assert loaded.history["train_loss"] == falling(best)
+
+
 @pytest.mark.parametrize("mishap", [flip_byte, Path.unlink])
 @pytest.mark.parametrize("keep_last", [1, 2])
 def test_a_file_of_history_that_was_touched_is_not_passed_on(mishap, keep_last, tmp_path):
@@ -190,6 +205,25 @@ def test_a_resume_reads_only_the_end_of_a_long_log(tmp_path):
     assert log.read_text() == "".join([*lines[:2990], "a note\n" * 2000, *lines[2990:3000]])
     assert log.with_suffix(".jsonl.abandoned").read_text() == "".join(lines[3000:]) + '{"step": 31'
     assert counts[0] < log.stat().st_size
+
+
+def test_lines_that_a_user_adds_for_early_steps_do_not_hide_the_abandoned_ones(tmp_path):
+    crash_at(countdown(tmp_path, epochs=100, save_every=50, log_every=1), 70)
+    with (tmp_path / "metrics.jsonl").open("a") as log:
+        for step in range(1, 51):
+            print(json.dumps({"step": step, "test_accuracy": 0.5, "note": "x" * 200}), file=log)
+    countdown(tmp_path, epochs=100, save_every=50, log_every=1).fit()
+    assert [step for step, _ in curve(tmp_path, "loss")] == [*range(1, 101)]
+
+
+def test_a_run_that_moves_to_a_copy_leaves_the_originals_events_alone(tmp_path):
+    trainer = countdown(tmp_path / "a", WithTensorBoard, log_every=1, epochs=3)
+    trainer.fit()
+    trainer.options.run_dir = str(shutil.copytree(tmp_path / "a", tmp_path / "b"))
+    train_to(trainer, 9)
+    for name, steps in {"a": 3, "b": 9}.items():
+        events = EventAccumulator(str(tmp_path / name / "tensorboard")).Reload()
+        assert [each.step for each in events.Scalars("loss")] == [*range(1, steps + 1)]
 
 
 @pytest.mark.parametrize("event", ["gone back", "file removed", "trained by another"])
