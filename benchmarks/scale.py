@@ -6,13 +6,17 @@ take turns, and each figure is the least of its rounds.
 
 A cost holds if it grows at most 12 times. Resuming and exporting also hold if they grow no more
 than a plain read of the checkpoint's files into fresh memory, which shows what the machine's disk
-and pages do at that size. A cost that does not hold has a "!".
+and pages do at that size. A cost that does not hold has a "!". "torch's passes" are the job's
+forward and backward passes in a bare loop, which show how much of a fit's growth is torch's own.
 """
 
 import argparse
+import gc
+import math
 import multiprocessing
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +29,7 @@ from turns import seconds
 import stoker
 
 MOST_GROWTH = 12
-COLUMNS = ("fit, s", "resume, s", "export, s", "plain read, s", "MiB")
+COLUMNS = ("fit, s", "resume, s", "export, s", "plain read, s", "torch's passes, s", "MiB")
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,22 @@ def loss_of(weights: Any, batch: torch.Tensor) -> torch.Tensor:
     return torch.stack([weight.sum() for weight in weights.parameters()]).mean() * batch
 
 
-def make_trainer(size: Size, run_dir: Path) -> stoker.Trainer:
+def make_model(size: Size) -> nn.Module:
     weights = (torch.ones(size.elements) for _ in range(size.tensors))
-    model: nn.Module = (
-        nn.ModuleList(nn.ParameterList([weight]) for weight in weights)
-        if size.has_layers
-        else nn.ParameterList(weights)
-    )
+    if size.has_layers:
+        return nn.ModuleList(nn.ParameterList([weight]) for weight in weights)
+    return nn.ParameterList(weights)
+
+
+def run_bare_passes(size: Size) -> None:
+    model = make_model(size)
+    for _ in range(size.steps * size.calls):
+        loss_of(model, torch.ones(())).backward()
+        model.zero_grad()
+
+
+def make_trainer(size: Size, run_dir: Path) -> stoker.Trainer:
+    model = make_model(size)
     add_ons = [stoker.TensorBoardAddon] * size.has_tensorboard
     trainer: stoker.Trainer = stoker.Trainer.add_on(*add_ons)(
         model,
@@ -103,18 +116,28 @@ def plain_read_seconds(run_dir: Path) -> float:
     return seconds(lambda: held.extend(path.read_bytes() for path in files))
 
 
+def seconds_alone(work: Callable[[], object]) -> float:
+    """Without what came before: its garbage, and the copying of a forked heap's pages."""
+    gc.collect()
+    return seconds(work)
+
+
 def measure(size: Size) -> list[float]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         train(replace(size, tensors=1, elements=1, steps=2, calls=1), folder / "warm-up")
+        gc.collect()
         resting = kibibytes("VmRSS")
         times = [
-            seconds(lambda: train(size, folder / "run")),
-            seconds(lambda: make_trainer(size, folder / "run").fit()),
-            seconds(lambda: stoker.export_weights(folder / "run", folder / "ema.pt", ema=True)),
+            seconds_alone(lambda: train(size, folder / "run")),
+            seconds_alone(lambda: make_trainer(size, folder / "run").fit()),
+            seconds_alone(
+                lambda: stoker.export_weights(folder / "run", folder / "ema.pt", ema=True)
+            ),
         ]
         mebibytes = (kibibytes("VmHWM") - resting) / 1024
-        return [*times, plain_read_seconds(folder / "run"), mebibytes]
+        bare = seconds_alone(lambda: run_bare_passes(size))
+        return [*times, plain_read_seconds(folder / "run"), bare, mebibytes]
 
 
 def least(rounds: list[list[float]]) -> list[float]:
@@ -124,7 +147,7 @@ def least(rounds: list[list[float]]) -> list[float]:
 def cells_of(small: list[float], large: list[float]) -> list[str]:
     growths = [b / max(a, 1e-6) for a, b in zip(small, large, strict=True)]
     of_reading = max(MOST_GROWTH, growths[COLUMNS.index("plain read, s")])
-    limits = [MOST_GROWTH, of_reading, of_reading, of_reading, MOST_GROWTH]
+    limits = [MOST_GROWTH, of_reading, of_reading, math.inf, math.inf, MOST_GROWTH]
     return [
         f"{a:.3f} to {b:.3f} ({growth:.1f}x){'!' if growth > limit else ' '}"
         for a, b, growth, limit in zip(small, large, growths, limits, strict=True)
