@@ -90,7 +90,7 @@ def test_a_chat_model_under_a_budget_is_killed_and_ends_as_the_plain_run(tmp_pat
     save_chat_model(base := tmp_path / "pretrained")
     command = [sys.executable, EXAMPLES / "chat.py", "--model", base, "--output"]
     run(*command, tmp_path / "plain", "--plain")
-    command += [tmp_path / "ours", "--budget", "100MiB"]
+    command += [tmp_path / "ours", "--budget", "100MiB"]  # TRL's loss has a buffer of over 200 MiB.
     kill_at(tmp_path, "ours/checkpoint-10", command)
     output = run(*command)
     assert "the budget of 100.00 MiB" in output
