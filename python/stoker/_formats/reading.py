@@ -22,6 +22,10 @@ def weights_for(model: nn.Module, path: Path, live: Mapping[str, Any], prefix: s
         stored = _C.weights_for(model, path, prefix)
     except UnicodeDecodeError as error:
         raise ValueError(f"cannot read '{path}': it has text that is not UTF-8: {error}") from None
+    if not isinstance(stored, Mapping):
+        raise ValueError(
+            f"'{path}' has a {type(stored).__name__} in place of a dict of weights; it is damaged"
+        )
     if is_checkpoint:
         return Weights(stored)
     if adapters.is_adapter(model, stored, live):

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import runpy
 import struct
 import subprocess
 import zipfile
@@ -11,7 +12,7 @@ import pytest
 import torch
 from runs import PEER, PeerModel, flip_byte
 from safetensors.torch import load_file, save_file
-from support import accelerate, assert_identical, run_python, small_mlp, snapshot
+from support import ROOT, accelerate, assert_identical, run_python, small_mlp, snapshot
 from torch import nn
 
 import stoker
@@ -316,3 +317,12 @@ def test_each_name_of_a_tied_weight_gets_its_average(dtype, tmp_path):
         expected = {"a": model.a.detach().clone(), "b": model.a.detach().clone()}
     assert not expected["a"].equal(model.a)
     assert_identical(dict(torch.load(tmp_path / "ema.pt", weights_only=True)), expected)
+
+
+@pytest.mark.parametrize("state", [0.5, None, "text", [1]])
+def test_a_checkpoint_whose_model_is_no_dict_is_refused(state, tmp_path):
+    manifest = {"format": "stoker-checkpoint", "version": 1, "is_best": False}
+    fuzz = runpy.run_path(ROOT / "tools/fuzz.py")
+    fuzz["write_manifest"](tmp_path, manifest | {"parts": {"model": {"state": state}}})
+    with pytest.raises(ValueError, match="in place of a dict of weights"):
+        stoker.load_weights(small_mlp(), tmp_path)
