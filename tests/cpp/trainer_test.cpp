@@ -142,6 +142,7 @@ TEST(Trainer, ResumesALongHistoryFromTheCheckpointAlone) {
   EXPECT_TRUE(
       std::filesystem::exists(directory / "run/checkpoints/update-00001000/sealed.safetensors"));
   std::vector<double> falling;
+  falling.reserve(1100);
   for (int epoch = 0; epoch < 1100; ++epoch) falling.push_back(-epoch);
   EXPECT_EQ(losses_of(1100), falling);
 }

@@ -54,7 +54,8 @@ def test_nothing_is_lost_or_counted_twice(build, batches, layer, budget, in_back
     failing = Failing(calls, layer, in_backward)
     run = Run(build(), batches, failing, grad_accum_steps=3, memory_budget=budget)
     assert_identical(run.results(), Run(build(), batches, grad_accum_steps=3).results())
-    assert f"out of memory {len(calls)} times" in run.accelerator.report()
+    count = "once" if len(calls) == 1 else f"{len(calls)} times"
+    assert f"out of memory {count}." in run.accelerator.report()
     assert run.accelerator.updates == 2
 
 
