@@ -143,7 +143,8 @@ class TransformersJob:
         self.trainer.train(resume_from_checkpoint=is_begun)
 
     def outcome(self):
-        names = ("loss", "eval_loss", "learning_rate", "grad_norm")
+        trls = ("num_tokens", "entropy", "mean_token_accuracy")
+        names = ("loss", "eval_loss", "learning_rate", "grad_norm", *trls)
         records = self.trainer.state.log_history
         log = [
             (each["step"], name, each[name]) for each in records for name in names if name in each

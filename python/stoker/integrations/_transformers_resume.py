@@ -20,7 +20,7 @@ from stoker import _random
 from stoker._data.inspection import generators_in
 from stoker._data.prepared import PreparedReader, reader_for
 from stoker._data.reader import Reader, StandIn
-from stoker.integrations import _buckets, _resuming
+from stoker.integrations import _buckets, _resuming, _trl_metrics
 from stoker.integrations import _transformers_folders as folders
 from stoker.integrations._resuming import overridden
 from stoker.integrations._transformers_preemption import Preemption, catch_up
@@ -192,6 +192,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
             "buckets": _buckets.next_layout(trainer.model_wrapped),
             "unlogged_loss": trainer._tr_loss.cpu(),
             "last_logged": trainer._globalstep_last_logged,
+            "trl": _trl_metrics.state_of(trainer),
             "random": _resuming.random_state(trainer.args.device),
         }
 
@@ -295,6 +296,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         trainer._tr_loss.copy_(saved["unlogged_loss"])
         trainer._total_loss_scalar -= saved["unlogged_loss"].item()  # That is of this call alone.
         trainer._globalstep_last_logged = saved["last_logged"]
+        _trl_metrics.restore(trainer, saved.get("trl"))
         _buckets.restore(trainer.model_wrapped, saved["buckets"])
         _resuming.set_random_state(trainer.args.device, saved["random"])
         _resuming.warn_unless_runs_repeat(trainer.args.device, "full_determinism=True")
