@@ -73,8 +73,10 @@ def load_state_dict(model: nn.Module, state: dict[str, Any]) -> None:
     for name in [name for name in given if given[name] is None and isinstance(live[name], Tensor)]:
         del given[name]
     given._metadata = getattr(live, "_metadata", None)  # Else layers take it for an old format.
+    # By its module's globals, since a library may have replaced the method on `nn.Module` itself.
+    is_torchs = getattr(model.load_state_dict, "__globals__", None) is vars(nn.modules.module)
     try:
-        if getattr(model.load_state_dict, "__func__", None) is nn.Module.load_state_dict:
+        if is_torchs:
             _load_in_one_pass(model, given)
         else:
             model.load_state_dict(given, strict=False)

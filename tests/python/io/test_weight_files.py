@@ -1,5 +1,6 @@
 """Weights to and from safetensors, torch.save and Hugging Face, against those packages."""
 
+import functools
 import gc
 import json
 import os
@@ -111,6 +112,22 @@ def test_a_model_is_loaded_with_the_same_hooks_and_keys_as_by_torch(tmp_path):
     torchs.load_state_dict(source.state_dict(), strict=False)
     assert our_calls == torchs_calls
     assert_identical(ours.state_dict(), torchs.state_dict())
+
+
+@pytest.mark.parametrize("place", ["the instance", "its class", "nn.Module"])
+def test_a_replaced_load_state_dict_is_called(place, tmp_path, monkeypatch):
+    model, torchs = nn.Linear(1, 1), nn.Module.load_state_dict
+
+    @functools.wraps(torchs)
+    def negating(module, state, **options):
+        return torchs(module, {name: -tensor for name, tensor in state.items()}, **options)
+
+    owner = {"the instance": model, "its class": nn.Linear, "nn.Module": nn.Module}[place]
+    method = functools.partial(negating, model) if owner is model else negating
+    monkeypatch.setattr(owner, "load_state_dict", method)
+    stoker.save_weights(source := nn.Linear(1, 1), tmp_path / "w.pt")
+    stoker.load_weights(model, tmp_path / "w.pt")
+    assert torch.equal(model.weight, -source.weight)
 
 
 @pytest.mark.parametrize("is_collecting", [True, False])
