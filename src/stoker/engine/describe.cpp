@@ -6,6 +6,7 @@
 #include <c10/util/StringUtil.h>
 #include <torch/version.h>
 
+#include <algorithm>
 #include <fstream>
 
 #include "stoker/allocator/pool.h"
@@ -18,6 +19,7 @@
 #include "stoker/hardware/gpu.h"
 #include "stoker/hardware/limits.h"
 #include "stoker/precision.h"
+#include "stoker/quant/frozen.h"
 #include "stoker/runtime/cuda.h"
 #include "stoker/runtime/kernel_choice.h"
 
@@ -46,6 +48,12 @@ const char* auto_precision(at::Device device) {
   if (device.is_cuda()) return "bf16 from Ampere on, else fp16";
   return device.is_cpu() && has_bf16(runtime::tile_isa()) ? "bf16 for large models, else fp32"
                                                           : "fp32";
+}
+
+bool has_quantised_layers(const Model& model) {
+  return std::ranges::any_of(model.buffers(), [](const auto& named) {
+    return quant::holds_codes(named.first, named.second);
+  });
 }
 
 }  // namespace
@@ -80,6 +88,8 @@ Report engine::describe(Engine& engine) {
 
   add("device", context.device);
   add("precision", precision.description,
+      precision.fp8 && has_quantised_layers(*context.model) ? "; quantised layers do not use FP8"
+                                                            : "",
       precision.faster
           ? " (dtype='auto' would take " + dtype_name(*precision.faster) + ", which is faster here)"
           : "");

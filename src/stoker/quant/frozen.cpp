@@ -40,6 +40,10 @@ void check_skip(const std::vector<ModuleInfo>& modules, const std::string& part)
 
 }  // namespace
 
+bool holds_codes(std::string_view name, const at::Tensor& buffer) {
+  return name.ends_with("_codes") && buffer.element_size() == 1;
+}
+
 Conversions plan_conversions(const std::vector<ModuleInfo>& modules, Format format,
                              const std::vector<std::string>& skip) {
   for (const std::string& part : skip) check_skip(modules, part);

@@ -28,6 +28,9 @@ using Conversions = std::vector<std::pair<size_t, NamedTensors>>;
 Conversions plan_conversions(const std::vector<ModuleInfo>& modules, Format format,
                              const std::vector<std::string>& skip);
 
+/// Whether a model's buffer is the codes of a quantised weight.
+bool holds_codes(std::string_view name, const at::Tensor& buffer);
+
 /// The weight that a layer's two buffers hold.
 Quantized weight_in(Format format, const at::Tensor& codes, const at::Tensor& scale_bits,
                     at::IntArrayRef shape);

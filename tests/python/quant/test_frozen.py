@@ -179,6 +179,13 @@ def test_each_precision_trains_beside_an_ema(dtype):
         assert_identical((model[0].weight + 0).float(), weight)
 
 
+@pytest.mark.parametrize(("make", "is_told"), [(small_mlp, False), (frozen_mlp, True)])
+def test_the_report_says_that_fp8_leaves_quantised_layers_out(make, is_told):
+    model = make()
+    accelerator = accelerate(model, torch.optim.SGD(model.parameters()), dtype="f8_e4m3")
+    assert ("quantised layers do not use FP8" in str(accelerator.report())) == is_told
+
+
 def through_torch_save(model):
     file = io.BytesIO()
     torch.save(model.state_dict(), file)
