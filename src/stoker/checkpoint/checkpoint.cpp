@@ -219,7 +219,10 @@ void restore(const Parts& parts, const State& saved, const std::string& source) 
   const State before = gather(present).snapshot();
   try {
     for (const Part& part : present) {
-      in_context(c10::str(source, " does not fit this run's '", part.name, "'"),
+      // Weights are also loaded with no run.
+      const std::string target =
+          part.name == "model" ? "the model" : "this run's '" + part.name + "'";
+      in_context(c10::str(source, " does not fit ", target),
                  [&] { part.object.load(saved[part.name]); });
     }
   } catch (...) {

@@ -6,6 +6,7 @@
 
 #include "stoker/checkpoint/checkpoint.h"
 #include "stoker/checkpoint/series.h"
+#include "stoker/core/state_index.h"
 #include "stoker/core/text.h"
 #include "stoker/io/file.h"
 #include "stoker/io/json_fields.h"
@@ -92,14 +93,14 @@ std::optional<State> lightnings_weights(const State& stored) {
 /// The prefix under which a LightningModule's weights have most of the model's.
 std::string prefix_of(const Model& model, const State& weights, const Path& path) {
   const State live = model.state_dict();
-  const std::unordered_map<std::string, State> own(live.dict().begin(), live.dict().end());
+  const StateIndex own(live);
   std::map<std::string, int64_t> matches{{"", 0}};
   for (const auto& [key, given] : weights.dict()) {
     size_t start = 0;
     do {
-      if (const auto found = own.find(key.substr(start)); found != own.end()) {
+      if (const State* entry = own.find(std::string_view(key).substr(start))) {
         // A shape that fits tells two layers of one class apart.
-        matches[key.substr(0, start)] += found->second.describe() == given.describe() ? 2 : 1;
+        matches[key.substr(0, start)] += entry->describe() == given.describe() ? 2 : 1;
       }
     } while ((start = key.find('.', start) + 1) > 0);
   }
@@ -130,7 +131,7 @@ State under_prefix(const State& weights, std::string prefix, const Path& path) {
 /// Throws for a parameter of another shape. Buffers are left to the model, which may resize them.
 KeyReport compare(const Model& model, const State& weights) {
   const State live = model.state_dict();
-  const std::unordered_map<std::string, State> own(live.dict().begin(), live.dict().end());
+  const StateIndex own(live);
   std::unordered_set<std::string> parameters;
   for (const auto& named : model.parameters()) parameters.insert(identity_of(named.second));
 
@@ -139,10 +140,10 @@ KeyReport compare(const Model& model, const State& weights) {
   std::unordered_set<std::string> given_tensors;
   for (const auto& [key, given] : weights.dict()) {
     given_keys.insert(key);
-    const auto found = own.find(key);
-    if (found == own.end()) {
+    const State* entry = own.find(key);
+    if (!entry) {
       report.unexpected.push_back(key);
-    } else if (const auto* tensor = found->second.as<at::Tensor>()) {
+    } else if (const auto* tensor = entry->as<at::Tensor>()) {
       const bool fits = given.as<at::Tensor>() && given.tensor().sizes() == tensor->sizes();
       TORCH_CHECK_VALUE(fits || !parameters.contains(identity_of(*tensor)), "'", key, "' is ",
                         given.describe(), ", but the model's has shape ", tensor->sizes(),

@@ -1,5 +1,7 @@
 #include "stoker/core/state.h"
 
+#include <c10/util/SmallVector.h>
+
 #include <algorithm>
 #include <cmath>
 #include <unordered_map>
@@ -47,9 +49,14 @@ void collect(const State::Dict& dict, const std::string& prefix, NamedTensors& f
 std::string identity_of(const at::Tensor& tensor) {
   const bool is_plain_view = tensor.layout() == at::kStrided && tensor.has_storage() &&
                              tensor.numel() > 0 && !tensor.is_conj() && !tensor.is_neg();
-  if (!is_plain_view) return c10::str(tensor.unsafeGetTensorImpl());
-  return c10::str(tensor.storage().unsafeGetStorageImpl(), '+', tensor.storage_offset(),
-                  tensor.scalar_type(), tensor.sizes(), tensor.strides());
+  c10::SmallVector<int64_t, 16> words{reinterpret_cast<intptr_t>(tensor.unsafeGetTensorImpl())};
+  if (is_plain_view) {
+    words = {reinterpret_cast<intptr_t>(tensor.storage().unsafeGetStorageImpl()),
+             tensor.storage_offset(), static_cast<int64_t>(tensor.scalar_type())};
+    words.append(tensor.sizes().begin(), tensor.sizes().end());
+    words.append(tensor.strides().begin(), tensor.strides().end());
+  }
+  return {reinterpret_cast<const char*>(words.data()), words.size_in_bytes()};
 }
 
 State State::of(const NamedTensors& tensors) { return Dict(tensors.begin(), tensors.end()); }

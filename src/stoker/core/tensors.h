@@ -50,7 +50,7 @@ inline bool same_layout(const at::Tensor& a, const at::Tensor& b) {
   return true;
 }
 
-/// Equal for two tensors if, and only if, they are one view of the same memory.
+/// Bytes that are equal for two tensors if, and only if, they are one view of the same memory.
 std::string identity_of(const at::Tensor& tensor);
 
 /// Null for an undefined tensor, which is how kernels are told that an operand is absent.

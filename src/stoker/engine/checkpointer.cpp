@@ -10,6 +10,7 @@
 #include "stoker/checkpoint/weights.h"
 #include "stoker/core/errors.h"
 #include "stoker/core/span.h"
+#include "stoker/core/state_index.h"
 #include "stoker/optim/saved.h"
 
 namespace stoker::engine {
@@ -35,11 +36,13 @@ Stateful outside_parameters(const OptimizerRef& optimizer, const ModelRef& model
   return {[=] { return State::of(live()); },
           [=](const State& state) {
             const c10::NoGradGuard no_grad;
+            const StateIndex saved(state);
             for (const auto& [name, parameter] : live()) {
-              TORCH_CHECK_VALUE(state[name].tensor().sizes() == parameter.sizes(), "'", name,
-                                "' is ", state[name].describe(), ", but this run's has shape ",
+              const State& values = saved[name];
+              TORCH_CHECK_VALUE(values.tensor().sizes() == parameter.sizes(), "'", name, "' is ",
+                                values.describe(), ", but this run's has shape ",
                                 parameter.sizes());
-              parameter.copy_(state[name].tensor());
+              parameter.copy_(values.tensor());
             }
           }};
 }
@@ -231,9 +234,11 @@ void Checkpointer::restore(const Parts& parts, const State& saved, const std::st
                     "up; load it in one process, call flush(), and save it again");
   context_.host().without_interrupts([&] {
     try {
-      State to_train = saved;
-      if (const State* weights = saved.find(kTrainingWeights)) to_train.set("model", *weights);
-      checkpoint::restore(parts, to_train, source);
+      std::optional<State> to_train;
+      if (const State* weights = saved.find(kTrainingWeights)) {
+        to_train.emplace(saved).set("model", *weights);
+      }
+      checkpoint::restore(parts, to_train ? *to_train : saved, source);
     } catch (...) {
       executor_.after_load();  // What was put back came from a copy too.
       throw;

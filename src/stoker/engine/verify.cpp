@@ -12,6 +12,7 @@
 #include <iomanip>
 #include <limits>
 #include <sstream>
+#include <unordered_map>
 
 #include "stoker/allocator/pool.h"
 #include "stoker/core/random.h"
@@ -54,10 +55,11 @@ Tensors gradients_of(const Optimizer& optimizer) {
 /// The floating-point ones, but for any that are not finite by design, as a mask may be.
 std::pair<Tensors, Tensors> comparable_buffers(const Model& ours, const Model& plain) {
   std::pair<Tensors, Tensors> found;
-  const NamedTensors our_buffers = ours.buffers();
+  const NamedTensors listed = ours.buffers();
+  const std::unordered_map<std::string, at::Tensor> our_buffers(listed.begin(), listed.end());
   for (const auto& [name, buffer] : plain.buffers()) {
     if (!buffer.is_floating_point() || !buffer.to_dense().isfinite().all().item<bool>()) continue;
-    const auto twin = std::ranges::find(our_buffers, name, &NamedTensors::value_type::first);
+    const auto twin = our_buffers.find(name);
     const bool matches = twin != our_buffers.end() && twin->second.sizes() == buffer.sizes();
     found.first.push_back(matches ? twin->second : at::Tensor());
     found.second.push_back(buffer);

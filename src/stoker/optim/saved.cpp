@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "stoker/core/state_index.h"
 #include "stoker/optim/averages.h"
 
 namespace stoker::optim {
@@ -40,7 +41,7 @@ Names names_in(const State& group, bool keep_order) {
 }
 
 /// The reverse of `by_names`, for an optimizer whose present state by names is `live`.
-State in_order(State saved, const State& live, const Names& names) {
+State in_order(const State& saved, const State& live, const Names& names) {
   check_kind(saved, live["kind"].text());
   State::List groups = saved["param_groups"].list();
   const State::List& live_groups = live["param_groups"].list();
@@ -58,13 +59,19 @@ State in_order(State saved, const State& live, const Names& names) {
                       "; give the optimizer the same parameters");
     groups[i].set("params", std::ssize(ours));
   }
-  const State::Dict& entries = saved["state"].dict();
-  std::unordered_map<std::string, State> by_name(entries.begin(), entries.end());
+  const StateIndex by_name(saved["state"]);
   State::List ordered;
-  for (const std::string& name : names) ordered.push_back(by_name[name]);
-  saved.set("param_groups", std::move(groups));
-  saved.set("state", std::move(ordered));
-  return saved;
+  for (const std::string& name : names) {
+    const State* entry = by_name.find(name);
+    ordered.push_back(entry ? *entry : State());
+  }
+  State::Dict result;
+  result.emplace_back("param_groups", std::move(groups));
+  result.emplace_back("state", std::move(ordered));
+  std::ranges::copy_if(saved.dict(), std::back_inserter(result), [](const auto& entry) {
+    return entry.first != "param_groups" && entry.first != "state";
+  });
+  return result;
 }
 
 /// The model's parameters, and then those that only the optimizer has.

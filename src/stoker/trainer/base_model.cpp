@@ -4,10 +4,11 @@
 #include <ATen/ops/allclose.h>
 
 #include <limits>
-#include <unordered_map>
 #include <unordered_set>
 
 #include "stoker/allocator/spill.h"
+#include "stoker/core/state_index.h"
+#include "stoker/quant/frozen.h"
 
 namespace stoker::trainer {
 namespace {
@@ -22,7 +23,7 @@ NamedTensors base_weights(engine::Engine& engine) {
   NamedTensors weights = engine.checkpointer.frozen_weights().live;
   std::erase_if(weights, [&](const auto& named) {
     const auto& [name, tensor] = named;
-    return !parameters.contains(name) && !(name.ends_with("_codes") && tensor.element_size() == 1);
+    return !parameters.contains(name) && !quant::holds_codes(name, tensor);
   });
   return weights;
 }
@@ -32,15 +33,11 @@ std::string_view type_and_shape(std::string_view digest) {
 }
 
 /// Weights that a script computes, as by an SVD, round differently on another machine.
-bool is_same_to_rounding(const at::Tensor& weight, const State& saved) {
-  const auto* other = saved.as<at::Tensor>();
+bool is_same_to_rounding(const at::Tensor& weight, const State* saved) {
+  const auto* other = saved ? saved->as<at::Tensor>() : nullptr;
   return other && other->sizes() == weight.sizes() && other->dtype() == weight.dtype() &&
          !is_fp8(weight.scalar_type()) &&
          at::allclose(weight.detach().cpu(), *other, /*rtol=*/1e-4, /*atol=*/1e-6);
-}
-
-std::unordered_map<std::string, State> entries_by_name(const State& state) {
-  return {state.dict().begin(), state.dict().end()};
 }
 
 }  // namespace
@@ -71,9 +68,9 @@ int64_t check_base(engine::Engine& engine, const State& given, const State& part
   const State* then = settings ? settings->find("base") : nullptr;
   if (!then || !given.find("base")) return 0;
   const State& base = given["base"];
-  auto before = entries_by_name((*then)["digests"]);
-  auto now = entries_by_name(base["digests"]);
-  auto saved = entries_by_name(parts["model"]);
+  const StateIndex before((*then)["digests"]);
+  const StateIndex now(base["digests"]);
+  const StateIndex saved(parts["model"]);
 
   // Biases and norms often begin alike in any model, so it is the matrices that tell.
   std::vector<std::string> differing;
@@ -82,11 +79,11 @@ int64_t check_base(engine::Engine& engine, const State& given, const State& part
   int64_t elements = 0;
   for (const auto& [name, weight] : base_weights(engine)) {
     elements += weight.numel();
-    if (before[name].is_none() || now[name].is_none()) continue;
+    if (!before.find(name) || !now.find(name)) continue;
     const std::string& digest = now[name].text();
     if (type_and_shape(digest) != type_and_shape(before[name].text())) continue;
     if (weight.dim() > 1) ++matrices;
-    if (digest == before[name].text() || is_same_to_rounding(weight, saved[name])) continue;
+    if (digest == before[name].text() || is_same_to_rounding(weight, saved.find(name))) continue;
     differing.push_back(name);
     if (weight.dim() > 1) ++differing_matrices;
   }

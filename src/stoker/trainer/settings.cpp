@@ -4,6 +4,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "stoker/core/state_index.h"
 #include "stoker/trainer/base_model.h"
 
 namespace stoker::trainer {
@@ -68,11 +69,11 @@ class Merger {
 
   /// For a dict with a flag for each of a model's many parameters or modules.
   void merge_flags(const std::string& name, State& saved, const State& then, const State& now) {
-    const std::unordered_map<std::string, State> before(then.dict().begin(), then.dict().end());
+    const StateIndex before(then);
     std::unordered_map<std::string, bool> changed;
     for (const auto& [key, flag] : now.dict()) {
-      const auto found = before.find(key);
-      if (found != before.end() && found->second.flag() != flag.flag()) changed[key] = flag.flag();
+      const State* earlier = before.find(key);
+      if (earlier && earlier->flag() != flag.flag()) changed[key] = flag.flag();
     }
     if (changed.empty()) return;
     State::Dict flags = saved.dict();
