@@ -82,16 +82,32 @@ at::Tensor entry(const py::dict& state, const char* name) {
   return found && found != Py_None ? py::cast<at::Tensor>(found) : at::Tensor();
 }
 
-int64_t steps_in(const py::dict& state) {
-  int64_t steps = 0;
-  if (state.contains("step")) assign("step", to_option("step", state["step"]), steps);
-  return steps;
-}
-
 /// Undefined if it is absent or a plain number.
 at::Tensor step_tensor(const py::dict& state) {
   PyObject* found = PyDict_GetItemString(state.ptr(), "step");
   return found && THPVariable_Check(found) ? THPVariable_Unpack(found) : at::Tensor();
+}
+
+/// As torch's optimizers keep a step count. Going through Python or an op for each of those would
+/// take longer than to update a small tensor.
+bool is_plain_count(const at::Tensor& step) { return is_plain_float(step) && step.dim() == 0; }
+
+int64_t steps_in(const py::dict& state) {
+  int64_t steps = 0;
+  if (const at::Tensor step = step_tensor(state); is_plain_count(step)) {
+    assign("step", double{*floats(step)}, steps);
+  } else if (state.contains("step")) {
+    assign("step", to_option("step", state["step"]), steps);
+  }
+  return steps;
+}
+
+void write_count(const at::Tensor& step, int64_t value, StepCounts& on_gpu) {
+  if (is_plain_count(step)) {
+    *mutable_floats(step) = static_cast<float>(value);
+  } else {
+    step.is_cpu() ? void(step.fill_(value)) : on_gpu.write(step, value);
+  }
 }
 
 void read_state(const py::dict& state, ParamState& param, StepCounts& on_gpu) {
@@ -107,7 +123,7 @@ void read_state(const py::dict& state, ParamState& param, StepCounts& on_gpu) {
 void write_state(const ParamState& param, const py::dict& state, bool is_step_with_weight,
                  StepCounts& on_gpu) {
   if (const at::Tensor step = step_tensor(state); param.counts_steps() && step.defined()) {
-    step.is_cpu() ? void(step.fill_(param.steps)) : on_gpu.write(step, param.steps);
+    write_count(step, param.steps, on_gpu);
   } else if (param.counts_steps()) {
     state["step"] = at::scalar_tensor(
         param.steps,
@@ -123,8 +139,12 @@ void write_state(const ParamState& param, const py::dict& state, bool is_step_wi
 std::vector<ParamState> read_param_states(py::handle optimizer, const Algorithm& defaults,
                                           bool is_torchs, StepCounts& on_gpu) {
   const py::object find_state = optimizer.attr("state").attr("get");
+  const py::object groups = optimizer.attr("param_groups");
+  size_t count = 0;
+  for (const py::handle group : groups) count += py::len(group["params"]);
   std::vector<ParamState> params;
-  for (const py::handle group : optimizer.attr("param_groups")) {
+  params.reserve(count);
+  for (const py::handle group : groups) {
     const Algorithm algorithm = read_group(defaults, group.cast<py::dict>(), is_torchs);
     if (!is_torchs) optim::validate(algorithm);
     for (const py::handle parameter : group["params"]) {

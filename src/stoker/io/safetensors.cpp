@@ -22,6 +22,7 @@ constexpr std::string_view kMetadataKey = "__metadata__";
 constexpr int64_t kLengthBytes = sizeof(uint64_t);
 /// A piece that has just been read is still in the CPU's cache when its checksum is taken.
 constexpr size_t kReadPieceBytes = size_t{256} << 10;
+constexpr size_t kSmallTensorBytes = size_t{64} << 10;
 constexpr int64_t kDroppedAtOnceBytes = int64_t{16} << 20;
 
 struct Type {
@@ -194,7 +195,12 @@ SafetensorsImage::SafetensorsImage(NamedTensors tensors, const Metadata& metadat
   bytes_ = {next, size};
   next += header.copy(next, header.size());
   for (const auto& [name, tensor] : tensors) {
-    at::from_blob(next, tensor.sizes(), tensor.scalar_type()).copy_(tensor.detach());
+    // torch's copy uses every thread, but takes microseconds to begin.
+    if (tensor.nbytes() <= kSmallTensorBytes && can_read_in_place(tensor)) {
+      std::copy_n(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes(), next);
+    } else {
+      at::from_blob(next, tensor.sizes(), tensor.scalar_type()).copy_(tensor.detach());
+    }
     next += tensor.nbytes();
   }
 }

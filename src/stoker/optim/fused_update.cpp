@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty_like.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
 #include <unordered_map>
@@ -69,9 +70,12 @@ class Launcher {
  public:
   Launcher(const AverageUpdate& averaging, bool shares_memory, at::Tensor clip_result)
       : averaging_(averaging), shares_memory_(shares_memory), clip_result_(std::move(clip_result)) {
+    unmoved_.reserve(averaging.entries.size());
     for (const Entry& entry : averaging.entries)
       unmoved_[entry.weight.unsafeGetTensorImpl()] = &entry;
   }
+
+  void reserve(c10::Device device, size_t targets) { targets_[device].reserve(targets); }
 
   /// Steps the parameter by the next `run` at the latest. The gradient must live until then.
   void add(const ParamState& param, const kernels::Rule& rule, const at::Tensor& gradient,
@@ -94,6 +98,7 @@ class Launcher {
 
   void run(double scale) {
     for (const auto& [device, targets] : std::exchange(targets_, {})) {
+      if (targets.empty()) continue;
       const kernels::FusedUpdate job{targets, static_cast<float>(scale),
                                      static_cast<float>(averaging_.one_minus_decay)};
       device.is_cpu() ? kernels::run(update_isa().value_or(Isa::portable), job)
@@ -130,7 +135,7 @@ class Launcher {
   AverageUpdate averaging_;
   bool shares_memory_;
   at::Tensor clip_result_;
-  std::unordered_map<const c10::TensorImpl*, const Entry*> unmoved_;
+  ska::flat_hash_map<const c10::TensorImpl*, const Entry*> unmoved_;
   std::unordered_map<c10::Device, std::vector<kernels::UpdateTarget>> targets_;
   TorchFusedStep torchs_;
   Fallbacks fallbacks_;
@@ -204,12 +209,14 @@ Fallbacks fused_update(std::span<ParamState> params, double gradient_scale,
   const allocator::UnmapGuard in_case_of_offload;
   std::ranges::for_each(params, check);
   std::vector<at::Tensor> gradients;
+  gradients.reserve(params.size());
   for (ParamState& param : params) {
     param.prepare_state();
     gradients.push_back(in_layout_of(param.parameter, param.parameter.grad()));
   }
 
   Launcher launcher(averaging, overlap(params), clip_result);
+  if (!params.empty()) launcher.reserve(params.front().parameter.device(), params.size());
   const auto for_each_rule = [&](const auto& work) {
     for (int64_t i = 0; i < std::ssize(params); ++i) {
       std::visit([&](const auto& rule) { work(rule, i); }, params[i].algorithm);

@@ -26,12 +26,25 @@ const rules::StateNames& possible_names(const Algorithm& algorithm) {
   return *std::visit([](const auto& rule) { return &rule.kStateNames; }, algorithm);
 }
 
+bool keeps(const ParamState& param, int state) {
+  if (!possible_names(param.algorithm)[state]) return false;
+  return std::visit(
+      [&]<class Rule>(const Rule& rule) -> bool {
+        if constexpr (Elementwise<Rule>) {
+          return rule.keeps(state);
+        } else {
+          return rule.state_shape(state, param.parameter.sizes()).has_value();
+        }
+      },
+      param.algorithm);
+}
+
 std::optional<rules::Shape> shape_of(const ParamState& param, int state) {
-  if (!possible_names(param.algorithm)[state]) return std::nullopt;
+  if (!keeps(param, state)) return std::nullopt;
   return std::visit(
       [&]<class Rule>(const Rule& rule) -> std::optional<rules::Shape> {
         if constexpr (Elementwise<Rule>) {
-          return rule.keeps(state) ? std::optional(param.parameter.sizes().vec()) : std::nullopt;
+          return param.parameter.sizes().vec();
         } else {
           return rule.state_shape(state, param.parameter.sizes());
         }
@@ -52,7 +65,7 @@ at::Tensor prepared(const ParamState& param, int index, at::IntArrayRef shape) {
   const at::Tensor& weight = param.parameter;
   at::Tensor state = param.state[index];
   const bool is_signed = index == 0;
-  if (state.defined()) state = state.to(weight.device());
+  if (state.defined() && state.device() != weight.device()) state = state.to(weight.device());
   if (param.packs_state()) {
     if (!state.defined()) return at::zeros(packed_shape(weight), weight.options().dtype(at::kByte));
     return is_packed(state) ? state.contiguous() : pack(state.to(at::kFloat), is_signed, /*key=*/0);
@@ -83,7 +96,7 @@ ParamState::ParamState(at::Tensor parameter, const Algorithm& group, bool is_tor
 rules::StateNames ParamState::state_names() const {
   rules::StateNames names = possible_names(algorithm);
   for (int i = 0; i < rules::kMaxStates; ++i) {
-    if (!shape_of(*this, i)) names[i] = nullptr;
+    if (!keeps(*this, i)) names[i] = nullptr;
   }
   return names;
 }

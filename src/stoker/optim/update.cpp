@@ -3,6 +3,7 @@
 #include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
 #include <cmath>
@@ -19,7 +20,8 @@ namespace {
 /// The parameters that have a gradient, each once.
 std::vector<at::Tensor> with_gradients(std::span<const at::Tensor> parameters) {
   std::vector<at::Tensor> found;
-  std::unordered_set<const c10::TensorImpl*> seen(parameters.size());
+  ska::flat_hash_set<const c10::TensorImpl*> seen;
+  seen.reserve(parameters.size());
   for (const at::Tensor& parameter : parameters) {
     if (parameter.grad().defined() && seen.insert(parameter.unsafeGetTensorImpl()).second) {
       found.push_back(parameter);
