@@ -149,6 +149,20 @@ def check_the_scripts_own_choices():
     assert any(b"val_loss" in record for record in wandb_records(path))
 
 
+def check_a_name_that_mlflow_refuses():
+    from stoker.loggers import MLflowLogger
+
+    for step in (1, 2):  # The second logger is as after a resume, and is offered both steps.
+        logger = MLflowLogger(tracking_uri=DATABASE, experiment_name="renamed")
+        logger.begin("one-run", None)
+        for offered in range(1, step + 1):
+            logger.log(offered, {"top@5": offered / 4})
+        logger.end()
+    assert logger.begin("one-run", None)["top@5"] == 2
+    history = logger.client.get_metric_history(logger.run_id, "top_5")
+    assert [(each.step, each.value) for each in history] == [(1, 0.25), (2, 0.5)]
+
+
 if __name__ == "__main__":
     keep_to_loopback()
     if sys.argv[1] == "crash":
@@ -158,6 +172,7 @@ if __name__ == "__main__":
         trainer().fit()
         assert statuses() == (0, False, "FINISHED")
         check_the_scripts_own_choices()
+        check_a_name_that_mlflow_refuses()
         stored = {
             "wandb": [*from_wandb()],
             "neptune": [*from_neptune()],
