@@ -127,8 +127,9 @@ def scrambled(random, *shape):
 
 def run_python(source, *, python=sys.executable, cwd=None, **environment):
     """Runs `source` in a new process."""
+    flags = ["-S"] if sys.flags.no_site else []  # Or `make sanitize` would get the ordinary build.
     return subprocess.run(
-        [python, "-c", textwrap.dedent(source)],
+        [python, *flags, "-c", textwrap.dedent(source)],
         env=os.environ | environment,
         cwd=cwd,
         capture_output=True,
