@@ -1,5 +1,5 @@
-# Each target does its own set-up. `make setup PYTHON=...` picks the interpreter; a torch that it
-# already has is used, and otherwise TORCH is installed.
+# Each target does its own set-up, in VENV. PYTHON is the interpreter for a new one, and TORCH is
+# installed there unless it has a torch.
 PYTHON ?= python3
 TORCH ?= torch==2.16.0
 VENV ?= .venv

@@ -165,3 +165,20 @@ def test_an_outside_cmake_project_links_it_without_python(installed, tmp_path):
     losses = [float(loss) for loss in re.findall(r"loss (\d\.\d+)\n", output)]
     assert losses[-1] < 0.7 * losses[0]
     assert "agrees with plain PyTorch" in output
+
+
+def test_make_sets_up_its_own_tools_and_torch_from_an_environment_that_has_both(tmp_path):
+    with zipfile.ZipFile(tmp_path / "torch-0.1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(
+            "torch-0.1.dist-info/METADATA", "Metadata-Version: 2.1\nName: torch\nVersion: 0.1\n"
+        )
+        wheel.writestr("torch-0.1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("torch-0.1.dist-info/RECORD", "")
+    (tmp_path / "requirements-dev.txt").write_text("ninja")
+    (tmp_path / "tools").symlink_to(ROOT / "tools")
+    make = "make", "-C", tmp_path, "-f", ROOT / "Makefile", "new/installed", "VENV=new"
+    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": f"{tmp_path} {Path(sys.prefix, 'wheels')}"}
+    run(*make, f"PYTHON={sys.executable}", "TORCH=torch==0.1", **offline)
+
+    assert run(tmp_path / "new/bin/ninja", "--version")
+    assert "torch==0.1" in run(tmp_path / "new/bin/pip", "freeze").split()
