@@ -42,6 +42,16 @@ $(VENV)/installed: requirements-dev.txt tools/make_venv.sh
 	tools/make_venv.sh '$(INTERPRETER)' $(VENV) '$(TORCH)'
 	touch $@
 
+# A VENV keeps the torch that it has, so naming another would test or build for the wrong one.
+ifeq ($(origin TORCH),command line)
+.PHONY: same-torch
+$(VENV)/installed: | same-torch
+same-torch:
+	@has=$$($(BIN)/pip list --format=freeze 2>/dev/null | grep '^torch==') || exit 0; \
+	$(BIN)/pip install --isolated --dry-run --no-index --no-deps '$(TORCH)' >/dev/null 2>&1 || \
+	  { echo "$(VENV) has $$has, not $(TORCH); name a new VENV and BUILD" >&2; exit 1; }
+endif
+
 # torch's libraries stay out of the wheel, which finds them in the torch beside it.
 PLAIN_WHEEL = $(BUILD)-wheel/plain
 wheel: plain-wheel

@@ -182,3 +182,11 @@ def test_make_sets_up_its_own_tools_and_torch_from_an_environment_that_has_both(
 
     assert run(tmp_path / "new/bin/ninja", "--version")
     assert "torch==0.1" in run(tmp_path / "new/bin/pip", "freeze").split()
+
+    run(*make, "TORCH=torch==0.1.*", **offline)
+    other = subprocess.run([*make, "TORCH=torch==0.2"], capture_output=True, text=True, check=False)
+    assert other.returncode != 0
+    assert "new has torch==0.1, not torch==0.2" in other.stderr
+
+    (tmp_path / "new/installed").unlink()
+    assert "Installing torch==0.1 " in run(*make, MAKEFLAGS="", **offline)
